@@ -1,0 +1,47 @@
+# Older releases silently drop C++20 when they call nvcc.
+cmake_minimum_required(VERSION 3.28)
+
+# Each entry is what follows nvcc's -gencode. No entry names a newer instruction set than Ampere's; the PTX serves
+# later cards.
+set(AMPFLASH_GENCODE
+    "arch=compute_80,code=sm_80" "arch=compute_86,code=sm_86" "arch=compute_86,code=sm_89"
+    "arch=compute_86,code=compute_86"
+    CACHE STRING "GPU code to generate")
+option(AMPFLASH_TESTS "Build the C++ tests" OFF)
+
+set(CMAKE_CUDA_ARCHITECTURES OFF)
+project(ampflash LANGUAGES CXX CUDA)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CUDA_STANDARD 20)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+
+find_package(CUDAToolkit 13.0 REQUIRED)
+find_package(Threads REQUIRED)
+
+add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wno-missing-field-initializers;-Wno-psabi>")
+add_compile_options("$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr>")
+foreach(gencode IN LISTS AMPFLASH_GENCODE)
+  add_compile_options("$<$<COMPILE_LANGUAGE:CUDA>:--generate-code=${gencode}>")
+endforeach()
+
+file(GLOB_RECURSE kernel_sources CONFIGURE_DEPENDS src/core/*.cpp src/kernels/*.cpp src/kernels/*.cu)
+add_library(ampflash_kernels STATIC ${kernel_sources})
+target_include_directories(ampflash_kernels PUBLIC src)
+target_link_libraries(ampflash_kernels PUBLIC CUDA::cudart_static Threads::Threads)
+
+find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+execute_process(COMMAND "${Python_EXECUTABLE}" -m nanobind --cmake_dir OUTPUT_VARIABLE nanobind_ROOT
+                OUTPUT_STRIP_TRAILING_WHITESPACE)
+find_package(nanobind CONFIG REQUIRED)
+file(GLOB binding_sources CONFIGURE_DEPENDS src/bindings/*.cpp)
+nanobind_add_module(_native NB_SUPPRESS_WARNINGS ${binding_sources})
+target_link_libraries(_native PRIVATE ampflash_kernels)
+install(TARGETS _native LIBRARY DESTINATION ampflash)
+
+if(AMPFLASH_TESTS)
+  add_subdirectory(tests/cpp)
+endif()

@@ -1,0 +1,88 @@
+from typing import Literal
+
+from ampflash.engine.specs import EngineSpec, Request
+
+class Error(RuntimeError):
+    """Its message is meant for the user."""
+
+class InvalidRequest(Error): ...
+
+class Card:
+    name: str
+    compute_capability: tuple[int, int]
+    total_bytes: int
+
+def cards() -> list[Card]:
+    """The visible CUDA cards, by ordinal. Raises Error, with the reason, when there is no usable driver."""
+
+def free_bytes(card: int) -> int: ...
+
+class MemoryPlan:
+    """Bytes are for each rank."""
+
+    budget_bytes: int
+    weight_bytes: int
+    activation_bytes: int
+    cache_bytes: int
+    cache_tokens: int  # the longest sequence that the cache could hold
+    max_model_len: int
+    max_running: int
+    concurrency: float  # sequences of max_model_len that fit at once
+
+class Probe:
+    embedding_scale: float
+    acceptance_length: float
+
+class Token:
+    id: int
+    logprob: float  # before temperature and masks
+    top: list[tuple[int, float]]  # (id, logprob), best first
+
+class Draft:
+    id: int
+    top: list[tuple[int, float]]  # (id, logit), best first; empty for prompt lookup
+
+class Event:
+    """What one step gave one request."""
+
+    request_id: int
+    tokens: list[Token]  # a stop token is included; the first `accepted` were drafts
+    drafted: int  # 0 where the step verified no drafts
+    accepted: int
+    drafts: list[Draft]  # with Request.trace_drafts
+    finish: Literal["stop", "length"] | None
+
+class Stats:
+    running: int
+    waiting: int
+    cache_usage: float  # 0 to 1
+    preemptions: int
+    prefill_tokens: int
+    prefill_seconds: float
+    rounds: int
+    round_seconds: float  # from scheduling a round to holding its tokens, summed
+
+class Engine:
+    """Thread-safe. Every call that can wait releases the GIL."""
+
+    def __init__(self, spec: EngineSpec) -> None:
+        """Plans the memory, loads the weights, probes the drafter and starts the step loop. Raises Error."""
+
+    @property
+    def plan(self) -> MemoryPlan: ...
+    @property
+    def probes(self) -> list[Probe]:
+        """The chosen scale first; empty when there was nothing to settle."""
+
+    def submit(self, request: Request) -> None:
+        """Raises InvalidRequest, or Error once the engine has failed or is closed."""
+
+    def cancel(self, request_id: int) -> None:
+        """Frees the request at the next step, with no final event. Unknown ids are ignored."""
+
+    def drain(self, timeout_seconds: float) -> list[Event]:
+        """Waits for events. Raises Error once the engine has failed; returns at once when it is closed."""
+
+    def stats(self) -> Stats: ...
+    def close(self) -> None:
+        """Stops the loop and frees the memory."""

@@ -1,0 +1,130 @@
+"""What the C++ engine is told. It reads these fields by name (src/bindings/specs.cpp)."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+
+@dataclass(frozen=True, kw_only=True)
+class StoredTensor:
+    """One tensor of a safetensors file that is known to be whole."""
+
+    name: str
+    path: str
+    offset: int  # from the start of the file
+    dtype: str  # as safetensors spells it
+    shape: tuple[int, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Quantization:
+    """How int4 modules are stored. A module that still has a float `.weight` is read as such."""
+
+    # "gptq" stores zero - 1, "gptq_v2" the zero itself; "awq" packs along the outputs.
+    packing: Literal["gptq", "gptq_v2", "awq", "compressed_tensors"]
+    group_size: int  # -1: one group a row
+    symmetric: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class Checkpoint:
+    source: str  # the folder or hub name, for messages
+    tensors: tuple[StoredTensor, ...] | None  # None: random values
+    quantization: Quantization | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class LayerSpec:
+    heads: int
+    kv_heads: int
+    head_dim: int
+    window: int  # keys that a row sees, its own included; 0: all
+    causal: bool
+    score_scale: float
+    # Dimension j turns with dimension j + head_dim / 2 by position * rope_frequencies[j]; 0 leaves a pair alone.
+    rope_frequencies: tuple[float, ...]
+    rope_magnitude: float = 1.0  # multiplies cosine and sine (YaRN)
+    values_from_keys: bool = False  # Gemma's attention_k_eq_v: the layer has no v_proj
+
+
+@dataclass(frozen=True, kw_only=True)
+class DecoderSpec:
+    # gemma4: norms on both sides of each branch, q, k and v norms, layer_scalar, GELU. qwen3: q and k norms, SiLU.
+    # llama: SiLU.
+    family: Literal["gemma4", "qwen3", "llama"]
+    prefix: str  # of `embed_tokens.weight`, `layers.N.` and `norm.weight`
+    hidden_size: int
+    intermediate_size: int
+    norm_epsilon: float
+    layers: tuple[LayerSpec, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class TargetSpec:
+    checkpoint: Checkpoint
+    decoder: DecoderSpec
+    vocab_size: int
+    tied_head: bool  # otherwise the head is the module `lm_head`
+    embedding_scale: float
+    logit_cap: float  # 0: none
+    max_positions: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class DFlashSpec:
+    checkpoint: Checkpoint
+    decoder: DecoderSpec  # family "qwen3", prefix ""
+    taps: tuple[int, ...]  # the 0-based target layers whose outputs feed `fc`
+    block_size: int
+    first_draft_row: int  # 1; 0 where the anchor's row proposes too (sample_from_anchor)
+    depth: int  # drafts a round, at most block_size - first_draft_row
+    mask_token: int
+    own_embedding: bool
+    own_head_size: int  # rows of its own `lm_head`, with `d2t` when fewer than the target's; 0: the target's head
+    # With several, the engine keeps the one that gets most drafts accepted on the probe prompts; the first wins a tie.
+    embedding_scales: tuple[float, ...]
+    probe_prompts: tuple[tuple[int, ...], ...] = ()
+    probe_stop_tokens: tuple[int, ...] = ()
+    logit_scale: float = 1.0
+    logit_cap: float = 0.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class PromptLookupSpec:
+    depth: int
+    min_match: int
+    max_match: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineSpec:
+    target: TargetSpec
+    drafter: DFlashSpec | PromptLookupSpec | None
+    devices: tuple[int, ...]  # a CUDA ordinal for each rank, or -1 for each on the CPU
+    # Ranks on different cards use NCCL, ranks on one card or the CPU the in-process collective.
+    nccl_library: str = "libnccl.so.2"
+    force_nccl: bool = False  # also for ranks that share a card, which needs NCCL 2.30
+    max_model_len: int = 0  # 0: the longest that fits, up to target.max_positions
+    max_num_seqs: int = 128
+    max_num_batched_tokens: int = 2048
+    memory_utilization: float = 0.92  # of each card's total; the plan never goes past what is free
+    memory_limit_bytes: int = 0  # for each rank, everything included; 0: none
+    kv_cache_bytes: int = 0  # for each rank; 0: what the plan leaves
+    use_graphs: bool = True
+    threads: int = 0  # 0: every core
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    id: int  # unique among unfinished requests
+    prompt: tuple[int, ...]
+    max_tokens: int  # the end of the context cuts it short
+    min_tokens: int = 0  # stop tokens are masked until then
+    stop_tokens: tuple[int, ...] = ()
+    allowed_tokens: tuple[int, ...] | None = None
+    temperature: float = 0.0  # 0: greedy
+    top_k: int = 0  # 0: off
+    top_p: float = 1.0
+    min_p: float = 0.0
+    seed: int = 0  # 64 bits, unsigned
+    top_logprobs: int = 0  # alternatives reported with each token, at most 20
+    trace_drafts: bool = False  # report each round's drafts with their best logits

@@ -1,0 +1,10 @@
+#include <nanobind/nanobind.h>
+
+#include "core/errors.h"
+
+namespace nb = nanobind;
+
+NB_MODULE(_native, module) {
+  const nb::exception<ampflash::Error> error(module, "Error", PyExc_RuntimeError);
+  const nb::exception<ampflash::InvalidRequest> invalid_request(module, "InvalidRequest", error);
+}

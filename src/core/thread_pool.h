@@ -1,0 +1,44 @@
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <exception>
+#include <functional>
+#include <mutex>
+#include <thread>
+#include <vector>
+
+namespace ampflash {
+
+// The cores that this process may run on.
+int available_cores();
+
+// A fixed set of threads, the caller's among them. One caller at a time.
+class ThreadPool {
+ public:
+  explicit ThreadPool(int threads);
+  ~ThreadPool();
+  ThreadPool(const ThreadPool&) = delete;
+  ThreadPool& operator=(const ThreadPool&) = delete;
+
+  [[nodiscard]] int size() const { return static_cast<int>(workers_.size()) + 1; }
+
+  // Runs task(thread) on every thread at once; the caller is thread 0. Rethrows the first exception.
+  void on_each_thread(const std::function<void(int)>& task);
+
+  // Runs task(0) to task(count - 1), in any order.
+  void for_each(int64_t count, const std::function<void(int64_t)>& task);
+
+ private:
+  void work(int thread);
+  void run_task(int thread);
+
+  const std::function<void(int)>* task_ = nullptr;  // null tells the workers to stop
+  std::atomic<uint32_t> generation_ = 0;
+  std::atomic<uint32_t> finished_ = 0;
+  std::mutex failure_mutex_;
+  std::exception_ptr failure_;
+  std::vector<std::jthread> workers_;
+};
+
+}  // namespace ampflash

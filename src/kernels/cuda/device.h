@@ -1,0 +1,22 @@
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include "core/errors.h"
+
+namespace ampflash::cuda {
+
+// The most shared memory that a block may have on sm_86. Every kernel keeps to it, on every card.
+inline constexpr int kMaxSharedBytes = 101376;
+
+// Where a kernel runs. Launches are planned from `multiprocessors` alone, so tests can plan for an RTX 3090's 82.
+struct Queue {
+  cudaStream_t stream = nullptr;
+  int multiprocessors = 0;
+};
+
+inline void check(cudaError_t status, const char* action) {
+  if (status != cudaSuccess) throw Error(concat("CUDA error while ", action, ": ", cudaGetErrorString(status)));
+}
+
+}  // namespace ampflash::cuda

@@ -1,0 +1,9 @@
+include(FetchContent)
+FetchContent_Declare(GTest GIT_REPOSITORY https://github.com/google/googletest.git GIT_TAG v1.17.0 FIND_PACKAGE_ARGS)
+FetchContent_MakeAvailable(GTest)
+
+file(GLOB attention_tests CONFIGURE_DEPENDS attention/*.cpp)
+if(attention_tests)
+  add_executable(attention_tests ${attention_tests})
+  target_link_libraries(attention_tests PRIVATE ampflash_kernels GTest::gtest_main)
+endif()
