@@ -1,0 +1,18 @@
+#pragma once
+
+#include <cstddef>
+#include <span>
+
+#include "kernels/attention.h"
+#include "kernels/cuda/device.h"
+
+namespace ampflash::cuda {
+
+// Reads shapes only. The result also covers every call that has fewer rows or sequences and is otherwise the same.
+size_t attention_workspace_bytes(const AttentionArgs& args, int multiprocessors);
+
+// Safe to capture in a graph: lengths, row starts and page tables are read on the device. The workspace may hold
+// anything. Throws InvalidRequest for a call that it cannot serve.
+void attention(const AttentionArgs& args, std::span<std::byte> workspace, const Queue& queue);
+
+}  // namespace ampflash::cuda
