@@ -1,0 +1,83 @@
+// Which keys a row sees. Every kind of mask becomes an interval with a few holes, for the CPU and the GPU alike.
+#pragma once
+
+#include <algorithm>
+#include <bit>
+#include <cstdint>
+
+#include "core/numbers.h"
+#include "kernels/attention.h"
+
+namespace ampflash {
+
+// Keys are taken in tiles that start at multiples of this, whatever the rows: one word holds a row's mask for a tile.
+inline constexpr int kKeyTile = 32;
+
+struct SequenceExtent {
+  int first_row = 0;
+  int rows = 0;
+  int length = 0;
+
+  [[nodiscard]] AMPFLASH_HOST_DEVICE int prefix() const { return length - rows; }
+};
+
+AMPFLASH_HOST_DEVICE inline SequenceExtent sequence_extent(const Sequences& sequences, int sequence) {
+  const int first_row = sequences.row_starts[sequence];
+  return {first_row, sequences.row_starts[sequence + 1] - first_row, sequences.lengths[sequence]};
+}
+
+AMPFLASH_HOST_DEVICE inline int count_bits(uint32_t word) {
+#ifdef __CUDA_ARCH__
+  return __popc(word);
+#else
+  return std::popcount(word);
+#endif
+}
+
+// A word with its lowest `count` bits set, for any count.
+AMPFLASH_HOST_DEVICE inline uint32_t low_bits(int count) { return count >= 32 ? ~0U : (1U << std::max(count, 0)) - 1; }
+
+struct RowMask {
+  int begin;
+  int end;
+  uint32_t holes;  // bit j hides key prefix + j, a node on another branch of a tree
+
+  // Bit j is set if the row sees key first_key + j.
+  [[nodiscard]] AMPFLASH_HOST_DEVICE uint32_t visible(int first_key, int prefix) const {
+    const uint32_t inside = low_bits(end - first_key) & ~low_bits(begin - first_key);
+    const int shift = prefix - first_key;
+    if (shift <= -32 || shift >= 32) return inside;
+    return inside & ~(shift >= 0 ? holes << shift : holes >> -shift);
+  }
+};
+
+AMPFLASH_HOST_DEVICE inline int window_begin(const AttentionArgs& args, int position) {
+  return args.window_left < 0 || position < args.window_left ? 0 : position - args.window_left;
+}
+
+AMPFLASH_HOST_DEVICE inline RowMask tree_mask(const AttentionArgs& args, const SequenceExtent& sequence, int row) {
+  uint32_t seen = args.ancestors[sequence.first_row + row] & low_bits(row + 1);
+  const int prefix = sequence.prefix();
+  const int begin = window_begin(args, prefix + count_bits(seen) - 1);
+  for (int behind = begin - prefix; behind > 0; --behind) seen &= seen - 1;  // the window ends inside the tree
+  return {std::max(std::min(begin, prefix), 0), prefix + row + 1, ~seen & low_bits(row + 1)};
+}
+
+// `row` counts from the sequence's first.
+AMPFLASH_HOST_DEVICE inline RowMask row_mask(const AttentionArgs& args, const SequenceExtent& sequence, int row) {
+  const int position = sequence.prefix() + row;
+  const int rows_after = sequence.rows - 1 - row;
+  const int ahead = args.window_right < 0 ? rows_after : std::min(args.window_right, rows_after);
+  RowMask mask{window_begin(args, position), position + ahead + 1, 0};
+  if (args.ancestors != nullptr && sequence.rows <= kMaxTreeRows) mask = tree_mask(args, sequence, row);
+  if (args.spans != nullptr) {
+    const KeySpan span = args.spans[sequence.first_row + row];
+    if (span.last >= 0) {
+      mask.end = std::max(mask.end, std::min(span.last, sequence.length - 1) + 1);
+      if (!args.window_clips_spans) mask.begin = std::min(mask.begin, std::max(span.first, 0));
+    }
+  }
+  return mask;
+}
+
+}  // namespace ampflash

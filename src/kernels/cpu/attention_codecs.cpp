@@ -1,0 +1,99 @@
+#include "kernels/cpu/attention_codecs.h"
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+
+#include "core/numbers.h"
+#include "kernels/cpu/attention.h"
+
+namespace ampflash::cpu {
+namespace {
+
+template <typename Strided>
+int64_t offset_of(const Strided& tensor, const CacheSlot& slot) {
+  return slot.page * tensor.page_stride + slot.token * tensor.token_stride + slot.head * tensor.head_stride;
+}
+
+// e4m3's fields, moved into an fp16, give the value over 2^8.
+float from_fp8(uint8_t byte) {
+  return to_float(Fp16{static_cast<uint16_t>((byte & 0x80U) << 8 | (byte & 0x7fU) << 7)}) * 256;
+}
+
+// Rounds to nearest, ties to even, and saturates.
+uint8_t to_fp8(float value) {
+  const float magnitude = std::fmin(std::fabs(value), largest_code(CacheCodec::kFp8));
+  const int exponent = std::max(std::ilogb(magnitude), -6);
+  const auto steps = static_cast<int>(std::nearbyint(std::ldexp(magnitude, 3 - exponent)));
+  return static_cast<uint8_t>((std::signbit(value) ? 0x80 : 0) | ((exponent + 6) * 8 + steps));
+}
+
+uint8_t to_int8(float value) {
+  const float limit = largest_code(CacheCodec::kInt8);
+  return static_cast<uint8_t>(std::lrint(std::fmax(std::fmin(value, limit), -limit)));
+}
+
+}  // namespace
+
+void widen(const uint16_t* source, HalfType type, std::span<float> values) {
+  if (type == HalfType::kBf16) {
+    for (size_t i = 0; i < values.size(); ++i) values[i] = to_float(Bf16{source[i]});
+  } else {
+    for (size_t i = 0; i < values.size(); ++i) values[i] = to_float(Fp16{source[i]});
+  }
+}
+
+void read_cached(const PagedTensor& tensor, const PagedScales& scales, CacheCodec codec, HalfType type,
+                 const CacheSlot& slot, std::span<float> values) {
+  if (codec == CacheCodec::kHalf) {
+    widen(static_cast<const uint16_t*>(tensor.data) + offset_of(tensor, slot), type, values);
+    return;
+  }
+  const uint8_t* bytes = static_cast<const uint8_t*>(tensor.data) + offset_of(tensor, slot);
+  const float scale = scales.data[offset_of(scales, slot)];
+  if (codec == CacheCodec::kInt8) {
+    for (size_t i = 0; i < values.size(); ++i) values[i] = static_cast<float>(static_cast<int8_t>(bytes[i])) * scale;
+  } else {
+    for (size_t i = 0; i < values.size(); ++i) values[i] = from_fp8(bytes[i]) * scale;
+  }
+}
+
+void write_cached(const PagedTensor& tensor, const PagedScales& scales, CacheCodec codec, HalfType type,
+                  const CacheSlot& slot, std::span<const uint16_t> source) {
+  if (codec == CacheCodec::kHalf) {
+    std::ranges::copy(source, static_cast<uint16_t*>(tensor.data) + offset_of(tensor, slot));
+    return;
+  }
+  std::array<float, kMaxHeadDim> storage;
+  const std::span values(storage.data(), source.size());
+  widen(source.data(), type, values);
+  float& scale = scales.data[offset_of(scales, slot)];
+  if (scales.per_token()) {
+    float peak = 0;
+    for (const float value : values) peak = std::max(peak, std::fabs(value));
+    scale = peak / largest_code(codec);
+  }
+  uint8_t* bytes = static_cast<uint8_t*>(tensor.data) + offset_of(tensor, slot);
+  for (size_t i = 0; i < values.size(); ++i) {
+    const float code = scale == 0 ? 0 : values[i] / scale;
+    bytes[i] = codec == CacheCodec::kInt8 ? to_int8(code) : to_fp8(code);
+  }
+}
+
+void write_attention_cache(const CacheWriteArgs& args) {
+  const PagedCache& cache = args.cache;
+  const auto value_dims = static_cast<size_t>(args.head_dim);
+  const size_t key_dims = cache.compact_keys ? kCompactKeyDims : value_dims;
+  for (int row = 0; row < args.rows; ++row) {
+    if (args.slots[row] < 0) continue;
+    for (int head = 0; head < args.kv_heads; ++head) {
+      const CacheSlot slot{args.slots[row] / cache.table.page_tokens, args.slots[row] % cache.table.page_tokens, head};
+      const auto* key = static_cast<const uint16_t*>(args.k) + row * args.k_row_stride + head * args.k_head_stride;
+      const auto* value = static_cast<const uint16_t*>(args.v) + row * args.v_row_stride + head * args.v_head_stride;
+      write_cached(cache.k, cache.k_scales, cache.codec, args.type, slot, {key, key_dims});
+      write_cached(cache.v, cache.v_scales, cache.codec, args.type, slot, {value, value_dims});
+    }
+  }
+}
+
+}  // namespace ampflash::cpu
