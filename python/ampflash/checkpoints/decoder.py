@@ -1,0 +1,108 @@
+"""The Qwen3 and Llama decoder, which is also the body of every DFlash drafter."""
+
+from collections.abc import Mapping
+from typing import Literal
+
+from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
+
+from ampflash.checkpoints.rope import Rope
+from ampflash.checkpoints.settings import Json, Settings, parse
+from ampflash.engine.specs import DecoderSpec, LayerSpec
+from ampflash.errors import StartupError
+
+LayerType = Literal["full_attention", "sliding_attention"]
+
+
+class StackConfig(Settings):
+    """The keys that every supported architecture spells alike."""
+
+    vocab_size: PositiveInt
+    hidden_size: PositiveInt
+    intermediate_size: PositiveInt
+    num_hidden_layers: PositiveInt
+    num_attention_heads: PositiveInt
+    max_position_embeddings: PositiveInt
+    rms_norm_eps: PositiveFloat = 1e-6
+    layer_types: list[LayerType] | None = None
+    attention_bias: bool = False
+    mlp_bias: bool = False
+
+    def check(self, source: str, unsupported: Mapping[str, object]) -> None:
+        """`unsupported` maps the name of a feature to whether the model has it."""
+        biases = {"biases (attention_bias)": self.attention_bias, "biases (mlp_bias)": self.mlp_bias}
+        if features := [name for name, used in {**biases, **unsupported}.items() if used]:
+            raise StartupError(
+                f"{source} asks for {' and '.join(features)}, which ampflash does not implement. "
+                "It runs dense Gemma-4 models such as the 31B, Qwen3 and Llama."
+            )
+        if self.layer_types is not None and len(self.layer_types) != self.num_hidden_layers:
+            raise StartupError(
+                f"{source} lists {len(self.layer_types)} layer_types for {self.num_hidden_layers} layers. "
+                "Make the two agree."
+            )
+
+
+class DecoderConfig(StackConfig):
+    model_type: str = "qwen3"
+    num_key_value_heads: PositiveInt | None = None
+    head_dim: PositiveInt | None = None
+    hidden_act: str = "silu"
+    tie_word_embeddings: bool = False
+    use_sliding_window: bool = False
+    sliding_window: NonNegativeInt = 0
+    max_window_layers: int = 28
+    rope_theta: float = 10_000.0
+    rope_scaling: Json = {}
+    rope_parameters: Json = {}
+
+    def rope(self, source: str) -> Rope:
+        inherited = {"rope_theta": self.rope_theta, "original_max_position_embeddings": self.max_position_embeddings}
+        return parse(Rope, inherited | self.rope_parameters | self.rope_scaling, f"{source} (RoPE)")
+
+    def decoder(
+        self, source: str, *, family: Literal["qwen3", "llama"], prefix: str, causal: Mapping[LayerType, bool]
+    ) -> DecoderSpec:
+        rope = self.rope(source)
+        layer_types = self._layer_types()
+        self.check(
+            source,
+            {
+                f"the activation {self.hidden_act}": self.hidden_act != "silu",
+                "partial RoPE": rope.partial_rotary_factor != 1,
+                "sliding layers with no sliding_window": "sliding_attention" in layer_types and not self.sliding_window,
+            },
+        )
+        # An absent head_dim means 128 to transformers' Qwen3, and a share of the hidden size to its Llama.
+        head_dim = self.head_dim or (
+            128 if self.model_type == "qwen3" else self.hidden_size // self.num_attention_heads
+        )
+        layers = tuple(
+            LayerSpec(
+                heads=self.num_attention_heads,
+                kv_heads=self.num_key_value_heads or self.num_attention_heads,
+                head_dim=head_dim,
+                window=self.sliding_window if layer_type == "sliding_attention" else 0,
+                causal=causal[layer_type],
+                score_scale=max(head_dim, 1) ** -0.5,
+                rope_frequencies=rope.frequencies(head_dim),
+                rope_magnitude=rope.magnitude(),
+            )
+            for layer_type in layer_types
+        )
+        return DecoderSpec(
+            family=family,
+            prefix=prefix,
+            hidden_size=self.hidden_size,
+            intermediate_size=self.intermediate_size,
+            norm_epsilon=self.rms_norm_eps,
+            layers=layers,
+        )
+
+    def _layer_types(self) -> list[LayerType]:
+        if self.layer_types is not None:
+            return self.layer_types
+        windowed = self.use_sliding_window and self.sliding_window > 0
+        return [
+            "sliding_attention" if windowed and layer >= self.max_window_layers else "full_attention"
+            for layer in range(self.num_hidden_layers)
+        ]

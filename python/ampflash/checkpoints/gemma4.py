@@ -1,0 +1,97 @@
+"""Gemma-4's text decoder. The defaults are those of transformers' Gemma4TextConfig."""
+
+import math
+
+from pydantic import ConfigDict, NonNegativeFloat, PositiveInt
+
+from ampflash.checkpoints.decoder import LayerType, StackConfig
+from ampflash.checkpoints.rope import Rope
+from ampflash.checkpoints.settings import Json, Settings, parse
+from ampflash.engine.specs import DecoderSpec, LayerSpec
+
+_DEFAULT_ROPE: dict[LayerType, Json] = {
+    "sliding_attention": {"rope_theta": 1e4},
+    "full_attention": {"rope_type": "proportional", "rope_theta": 1e6, "partial_rotary_factor": 0.25},
+}
+_SIGNIFICANT_BITS = {"bfloat16": 8, "float16": 11, "float32": 24}
+
+
+class _LayerOverride(Settings):
+    model_config = ConfigDict(extra="forbid")
+
+    head_dim: PositiveInt | None = None
+    num_key_value_heads: PositiveInt | None = None
+
+
+class Gemma4Config(StackConfig):
+    num_key_value_heads: PositiveInt
+    head_dim: PositiveInt = 256
+    sliding_window: PositiveInt = 512
+    attention_k_eq_v: bool = False
+    # The global layers' geometry: as released, and as recent versions of transformers save it.
+    global_head_dim: PositiveInt = 512
+    num_global_key_value_heads: PositiveInt | None = None
+    per_layer_config: dict[int, _LayerOverride] | None = None
+    rope_parameters: dict[LayerType, Json] = {}
+    final_logit_softcapping: NonNegativeFloat = 0.0
+    tie_word_embeddings: bool = True
+    hidden_activation: str = "gelu_pytorch_tanh"
+    hidden_size_per_layer_input: int = 256
+    num_kv_shared_layers: int = 0
+    enable_moe_block: bool = False
+    use_bidirectional_attention: str = ""
+
+    def embedding_scale(self, dtype: str) -> float:
+        """sqrt(H), rounded to the weights' type: 73.5 for the 31B, not 73.32."""
+        bits = _SIGNIFICANT_BITS[dtype]
+        fraction, exponent = math.frexp(math.sqrt(self.hidden_size))
+        return math.ldexp(round(fraction * 2**bits), exponent - bits)
+
+    def decoder(self, source: str, *, prefix: str) -> DecoderSpec:
+        self.check(
+            source,
+            {
+                "a mixture of experts (enable_moe_block)": self.enable_moe_block,
+                "per-layer inputs (hidden_size_per_layer_input)": self.hidden_size_per_layer_input,
+                "shared KV layers (num_kv_shared_layers)": self.num_kv_shared_layers,
+                "bidirectional text attention": self.use_bidirectional_attention == "all",
+                f"the activation {self.hidden_activation}": self.hidden_activation != "gelu_pytorch_tanh",
+            },
+        )
+        return DecoderSpec(
+            family="gemma4",
+            prefix=prefix,
+            hidden_size=self.hidden_size,
+            intermediate_size=self.intermediate_size,
+            norm_epsilon=self.rms_norm_eps,
+            layers=tuple(self._layer(index, source) for index in range(self.num_hidden_layers)),
+        )
+
+    def _layer(self, index: int, source: str) -> LayerSpec:
+        is_global = self.layer_types[index] == "full_attention" if self.layer_types else index % 6 == 5
+        is_global |= index == self.num_hidden_layers - 1
+        layer_type: LayerType = "full_attention" if is_global else "sliding_attention"
+        override = self._override(index, is_global)
+        head_dim = override.head_dim or self.head_dim
+        rope_settings = self.rope_parameters.get(layer_type, _DEFAULT_ROPE[layer_type])
+        inherited = {"original_max_position_embeddings": self.max_position_embeddings}
+        rope = parse(Rope, inherited | rope_settings, f"{source} (RoPE)")
+        return LayerSpec(
+            heads=self.num_attention_heads,
+            kv_heads=override.num_key_value_heads or self.num_key_value_heads,
+            head_dim=head_dim,
+            window=0 if is_global else self.sliding_window,
+            causal=True,
+            score_scale=1.0,
+            rope_frequencies=rope.frequencies(head_dim),
+            rope_magnitude=rope.magnitude(),
+            values_from_keys=is_global and self.attention_k_eq_v,
+        )
+
+    def _override(self, index: int, is_global: bool) -> _LayerOverride:
+        if self.per_layer_config is not None:
+            return self.per_layer_config.get(index, _LayerOverride())
+        if not is_global:
+            return _LayerOverride()
+        kv_heads = self.num_global_key_value_heads if self.attention_k_eq_v else None
+        return _LayerOverride(head_dim=self.global_head_dim, num_key_value_heads=kv_heads)

@@ -1,0 +1,73 @@
+"""Turns a config's RoPE settings into one frequency for each pair of dimensions."""
+
+import math
+from typing import Literal
+
+from pydantic import AliasChoices, Field, PositiveFloat, PositiveInt
+
+from ampflash.checkpoints.settings import Settings
+
+
+class Rope(Settings):
+    rope_type: Literal["default", "proportional", "linear", "llama3", "yarn"] = Field(
+        default="default", validation_alias=AliasChoices("rope_type", "type")
+    )
+    rope_theta: float = Field(default=10_000.0, gt=1)
+    partial_rotary_factor: float = Field(default=1.0, gt=0, le=1)
+    factor: PositiveFloat = 1.0
+    original_max_position_embeddings: PositiveInt
+    # llama3
+    low_freq_factor: PositiveFloat = 1.0
+    high_freq_factor: PositiveFloat = 4.0
+    # YaRN
+    attention_factor: PositiveFloat | None = None
+    beta_fast: PositiveFloat = 32.0
+    beta_slow: PositiveFloat = 1.0
+    mscale: float = 0.0
+    mscale_all_dim: float = 0.0
+    truncate: bool = True
+
+    def frequencies(self, head_dim: int) -> tuple[float, ...]:
+        pairs = head_dim // 2
+        turning = int(self.partial_rotary_factor * pairs) if self.rope_type == "proportional" else pairs
+        unscaled = [self.rope_theta ** (-pair / pairs) if pair < turning else 0.0 for pair in range(pairs)]
+        shares = (self._stretched_share(pair, frequency, pairs) for pair, frequency in enumerate(unscaled))
+        return tuple(f * (1 - share + share / self.factor) for f, share in zip(unscaled, shares, strict=True))
+
+    def magnitude(self) -> float:
+        if self.rope_type != "yarn":
+            return 1.0
+        if self.attention_factor is not None:
+            return self.attention_factor
+        growth = 0.1 * math.log(max(self.factor, 1.0))
+        if self.mscale and self.mscale_all_dim:
+            return (1 + growth * self.mscale) / (1 + growth * self.mscale_all_dim)
+        return 1 + growth
+
+    def reach(self) -> int:
+        """The positions that scaling makes room for. Configs often keep the unscaled max_position_embeddings."""
+        stretch = self.factor if self.rope_type in ("linear", "yarn") else 1
+        return int(self.original_max_position_embeddings * stretch)
+
+    def _stretched_share(self, pair: int, frequency: float, pairs: int) -> float:
+        """From 0, where a pair keeps its frequency, to 1, where it is slowed by the whole factor."""
+        trained = self.original_max_position_embeddings
+        match self.rope_type:
+            case "default":
+                return 0.0
+            case "llama3":
+                return 1 - _ramp(trained * frequency / math.tau, self.low_freq_factor, self.high_freq_factor)
+            case "yarn":
+                # The pairs that make beta_fast and beta_slow turns over the trained context.
+                first, last = (
+                    pairs * math.log(trained / (turns * math.tau), self.rope_theta)
+                    for turns in (self.beta_fast, self.beta_slow)
+                )
+                if self.truncate:
+                    first, last = math.floor(first), math.ceil(last)
+                return _ramp(pair, max(first, 0), min(last, 2 * pairs - 1))
+        return 1.0
+
+
+def _ramp(value: float, low: float, high: float) -> float:
+    return float(value > low) if low == high else min(max((value - low) / (high - low), 0.0), 1.0)

@@ -1,0 +1,113 @@
+"""Turns vLLM's --speculative-config into a drafter for the engine."""
+
+import logging
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from pydantic import ConfigDict, Field, PositiveFloat, PositiveInt
+
+from ampflash.chat.template import ChatTemplate
+from ampflash.chat.tokenizer import Tokenizer
+from ampflash.checkpoints.dflash import read_drafter
+from ampflash.checkpoints.folder import open_model
+from ampflash.checkpoints.settings import Settings, parse
+from ampflash.engine.options import EngineOptions
+from ampflash.engine.specs import DFlashSpec, PromptLookupSpec, TargetSpec
+from ampflash.errors import StartupError
+
+logger = logging.getLogger(__name__)
+
+_PROMPT_LOOKUP = ("ngram", "[ngram]", "ngram_gpu")
+# Keys that tune vLLM's drafting, and can change no answer.
+_INERT_KEYS = (
+    "parallel_drafting",
+    "draft_tensor_parallel_size",
+    "disable_padded_drafter_batch",
+    "disable_by_batch_size",
+    "enforce_eager",
+    "max_model_len",
+    "quantization",
+)
+# Replies that any chat model finds predictable, so that a well-fed drafter stands out within a few rounds.
+_PROBE_QUESTIONS = (
+    "Count from 17 to 60.",
+    "Repeat this text: The quiet teacher passes the old castle in winter, and the lazy river leaves the forest at "
+    "night before the rain returns to the bright tower on the hill.",
+    "Give me a JSON object with name Alice, age 31 and city Oslo.",
+    "Continue this Python code:\n    def __init__(self, name, value):\n        self.name = name",
+)
+
+
+class SpeculativeConfig(Settings):
+    model_config = ConfigDict(extra="forbid")
+
+    method: str | None = None
+    model: str | None = Field(default=None, min_length=1)
+    revision: str | None = None
+    num_speculative_tokens: PositiveInt | None = None
+    attention_backend: str | None = None
+    prompt_lookup_min: PositiveInt | None = None
+    prompt_lookup_max: PositiveInt | None = None
+    embedding_scale: PositiveFloat | None = None  # ours: skips the probe
+
+
+def parse_speculative_config(settings: Mapping[str, Any]) -> SpeculativeConfig:
+    if inert := [key for key in settings if key in _INERT_KEYS]:
+        logger.info("These keys of --speculative-config have no effect here: %s.", ", ".join(inert))
+    config = parse(SpeculativeConfig, {k: v for k, v in settings.items() if k not in inert}, "--speculative-config")
+    if config.method is not None and config.method.lower() not in ("dflash", *_PROMPT_LOOKUP):
+        raise StartupError(f'--speculative-config: the method "{config.method}" is not supported. Use dflash or ngram.')
+    return config
+
+
+def choose_drafter(
+    config: SpeculativeConfig, target: TargetSpec, options: EngineOptions
+) -> DFlashSpec | PromptLookupSpec:
+    if (config.method or config.model or "").lower() in _PROMPT_LOOKUP:
+        return _prompt_lookup(config)
+    if config.model is None:
+        raise StartupError('--speculative-config needs a "model" (a DFlash drafter), or "method": "ngram".')
+    drafter = read_drafter(open_model(config.model, config.revision, options.download_dir), target)
+    spec = drafter.spec if options.load_format == "dummy" else drafter.with_weights()
+    wanted = config.num_speculative_tokens or spec.depth
+    most = spec.block_size - spec.first_draft_row
+    if wanted > most:
+        logger.info(
+            "num_speculative_tokens is clamped from %d to %d: the drafter's block of %d yields %d drafts.",
+            *(wanted, most, spec.block_size, most),
+        )
+    scales = (config.embedding_scale,) if config.embedding_scale else spec.embedding_scales
+    return replace(spec, depth=min(wanted, most), embedding_scales=scales)
+
+
+def with_probe(
+    drafter: DFlashSpec, tokenizer: Tokenizer | None, template: ChatTemplate | None, stop_tokens: tuple[int, ...]
+) -> DFlashSpec:
+    """Where the embedding scale is open, adds the prompts on which the engine settles it."""
+    if len(drafter.embedding_scales) == 1:
+        return drafter
+    if drafter.checkpoint.tensors is None or tokenizer is None or template is None:
+        logger.info(
+            "The drafter's embedding scale is taken to be %g: a probe needs real weights and a chat template.",
+            drafter.embedding_scales[0],
+        )
+        return replace(drafter, embedding_scales=drafter.embedding_scales[:1])
+    prompts = (
+        template.render([{"role": "user", "content": question}], variables={"enable_thinking": False})
+        for question in _PROBE_QUESTIONS
+    )
+    return replace(
+        drafter,
+        probe_prompts=tuple(tuple(tokenizer.encode(prompt)) for prompt in prompts),
+        probe_stop_tokens=stop_tokens,
+    )
+
+
+def _prompt_lookup(config: SpeculativeConfig) -> PromptLookupSpec:
+    # As in vLLM, one bound stands in for the other, and both default to 5.
+    shortest = config.prompt_lookup_min or config.prompt_lookup_max or 5
+    longest = config.prompt_lookup_max or shortest
+    if shortest > longest:
+        raise StartupError(f"--speculative-config: prompt_lookup_min {shortest} exceeds prompt_lookup_max {longest}.")
+    return PromptLookupSpec(depth=config.num_speculative_tokens or 7, min_match=shortest, max_match=longest)

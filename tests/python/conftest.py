@@ -1,0 +1,33 @@
+import json
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+# Property tests draw the same examples on every run.
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def miniature():
+    return Path(__file__).parents[1] / "miniature"
+
+
+@pytest.fixture(scope="session")
+def expected(miniature):
+    """The cases of expected.json, by name."""
+    return {case["name"]: case for case in json.loads((miniature / "expected.json").read_bytes())["cases"]}
+
+
+@pytest.fixture(scope="session", params=["cpu", "cuda"])
+def device(request):
+    if request.param == "cuda":
+        from ampflash import _native
+
+        try:
+            if not _native.cards():
+                pytest.skip("no CUDA card is visible")
+        except _native.Error as error:
+            pytest.skip(str(error))
+    return request.param
