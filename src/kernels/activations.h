@@ -1,0 +1,19 @@
+#pragma once
+
+#include <cmath>
+
+#include "kernels/operations.h"
+
+namespace ampflash {
+
+// Both gates are x * sigmoid(a): the tanh form of GELU has a = 2 sqrt(2 / pi) (x + 0.044715 x^3), SiLU has a = x.
+AMPFLASH_HOST_DEVICE inline float gated(Epilogue epilogue, float gate, float up) {
+  const float argument = epilogue == Epilogue::kGatedGelu ? gate * (1.5957691216F + 0.0713548163F * gate * gate) : gate;
+#ifdef __CUDA_ARCH__
+  return __fdividef(gate, 1 + __expf(-argument)) * up;
+#else
+  return gate / (1 + std::exp(-argument)) * up;
+#endif
+}
+
+}  // namespace ampflash

@@ -1,0 +1,20 @@
+// The CPU kernels other than attention. All of them are row-invariant.
+#pragma once
+
+#include "core/thread_pool.h"
+#include "kernels/operations.h"
+#include "kernels/sampling.h"
+
+namespace ampflash::cpu {
+
+void embed(const EmbedArgs& args);
+void linear(const LinearArgs& args, ThreadPool& threads);
+void add_norm(const AddNormArgs& args, ThreadPool& threads);
+void rotate(const RotateArgs& args, ThreadPool& threads);
+void sum_parts(const SumPartsArgs& args);
+
+void sample(const SampleArgs& args, ThreadPool& threads);
+void place_drafts(const PlaceDraftsArgs& args);
+void accept(const AcceptArgs& args);
+
+}  // namespace ampflash::cpu

@@ -1,0 +1,151 @@
+// The operations that take one row at a time.
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <cstring>
+#include <span>
+
+#include "kernels/cpu/operations.h"
+
+namespace ampflash::cpu {
+namespace {
+
+void widen(const Bf16* source, std::span<float> values) {
+  std::transform(source, source + values.size(), values.begin(), [](Bf16 value) { return to_float(value); });
+}
+
+void narrow(std::span<const float> values, Bf16* destination) { std::ranges::transform(values, destination, to_bf16); }
+
+void rms_norm(std::span<float> values, const float* weights, float epsilon) {
+  std::array<float, 8> squares{};  // independent sums let the loop be vectorised
+  for (size_t i = 0; i < values.size(); i += squares.size()) {
+    for (size_t lane = 0; lane < squares.size(); ++lane) squares[lane] += values[i + lane] * values[i + lane];
+  }
+  float total = 0;
+  for (const float square : squares) total += square;
+  const float factor = 1 / std::sqrt(total / static_cast<float>(values.size()) + epsilon);
+  for (size_t i = 0; i < values.size(); ++i) values[i] *= factor * (weights != nullptr ? weights[i] : 1);
+}
+
+class RowRotation {
+ public:
+  RowRotation(const RotateArgs& args, int sequence, int row)
+      : args_(args),
+        half_(args.head_dim / 2),
+        sequence_(sequence),
+        row_(row),
+        position_(args.sequences.lengths[sequence] - (args.sequences.row_starts[sequence + 1] - row)) {
+    for (int pair = 0; pair < half_; ++pair) {
+      const float angle = static_cast<float>(position_) * args.frequencies[pair];
+      cosines_[pair] = std::cos(angle) * args.magnitude;
+      sines_[pair] = std::sin(angle) * args.magnitude;
+    }
+  }
+
+  void turn_query(int head) {
+    const std::span<float> values = load_turned(args_.q, head, args_.q_norm);
+    if (args_.cache.compact_keys) {
+      for (int dim = 0; dim < args_.head_dim; ++dim)
+        values[dim] *= dim % half_ < kCompactKeyPairs ? 1 : args_.k_norm[dim];
+    }
+    narrow(values, args_.q + offset(head));
+  }
+
+  void store_key(int head) {
+    const std::span<float> values = load_turned(args_.k, head, args_.k_norm);
+    const int pairs = args_.cache.compact_keys ? kCompactKeyPairs : half_;
+    Bf16* key = cached_head(args_.cache.k, args_.cache.table, sequence_, position_, head);
+    narrow(values.first(pairs), key);
+    narrow(values.subspan(half_, pairs), key + pairs);
+  }
+
+  void store_value(int head) {
+    const std::span<float> values = load(args_.v, head);
+    if (args_.normalise_values) rms_norm(values, nullptr, args_.epsilon);
+    narrow(values, cached_head(args_.cache.v, args_.cache.table, sequence_, position_, head));
+  }
+
+ private:
+  [[nodiscard]] int64_t offset(int64_t head) const { return row_ * args_.row_stride + head * args_.head_dim; }
+
+  std::span<float> load(const Bf16* tensor, int head) {
+    const std::span<float> values(head_.data(), args_.head_dim);
+    widen(tensor + offset(head), values);
+    return values;
+  }
+
+  std::span<float> load_turned(const Bf16* tensor, int head, const float* norm) {
+    const std::span<float> values = load(tensor, head);
+    if (norm != nullptr) rms_norm(values, norm, args_.epsilon);
+    for (int pair = 0; pair < half_; ++pair) {
+      const float low = values[pair];
+      const float high = values[half_ + pair];
+      values[pair] = low * cosines_[pair] - high * sines_[pair];
+      values[half_ + pair] = high * cosines_[pair] + low * sines_[pair];
+    }
+    return values;
+  }
+
+  const RotateArgs& args_;
+  int half_;
+  int sequence_;
+  int row_;
+  int position_;
+  std::array<float, kMaxHeadDim / 2> cosines_{};
+  std::array<float, kMaxHeadDim / 2> sines_{};
+  std::array<float, kMaxHeadDim> head_{};
+};
+
+}  // namespace
+
+void embed(const EmbedArgs& args) {
+  const int64_t width = args.table.inputs;
+  std::fill_n(args.out, args.rows * width, Bf16{});
+  for (int row = 0; row < args.rows; ++row) {
+    const int output = args.tokens[row] - args.first_token;
+    if (output < 0 || output >= args.table.outputs) continue;
+    const std::byte* strip = args.table.tile(output / kStripOutputs, 0);
+    for (int64_t word = 0; word < width / 2; ++word) {
+      std::memcpy(args.out + row * width + 2 * word, strip + (word * kStripOutputs + output % kStripOutputs) * 4, 4);
+    }
+  }
+}
+
+void add_norm(const AddNormArgs& args, ThreadPool& threads) {
+  threads.for_each(args.rows, [&](int64_t row) {
+    std::array<float, kMaxHiddenSize> storage;
+    const std::span<float> values(storage.data(), args.width);
+    float* residual = args.residual + row * args.width;
+    widen(args.branch + row * args.width, values);
+    if (args.branch_norm != nullptr) rms_norm(values, args.branch_norm, args.epsilon);
+    if (args.starts_stream) std::fill_n(residual, args.width, 0.0F);
+    for (int i = 0; i < args.width; ++i) values[i] = residual[i] = (residual[i] + values[i]) * args.scale;
+    if (args.tap != nullptr) narrow(values, args.tap + row * args.tap_stride);
+    rms_norm(values, args.next_norm, args.epsilon);
+    narrow(values, args.normed + row * args.width);
+  });
+}
+
+void rotate(const RotateArgs& args, ThreadPool& threads) {
+  const std::span<const int32_t> ends(args.sequences.row_starts + 1, args.sequences.count);
+  threads.for_each(ends.back(), [&](int64_t row) {
+    const auto sequence = std::ranges::upper_bound(ends, row) - ends.begin();
+    RowRotation rotation(args, static_cast<int>(sequence), static_cast<int>(row));
+    for (int head = 0; head < args.heads; ++head) rotation.turn_query(head);
+    for (int head = 0; head < args.kv_heads; ++head) {
+      rotation.store_key(head);
+      rotation.store_value(head);
+    }
+  });
+}
+
+void sum_parts(const SumPartsArgs& args) {
+  const std::span parts(args.parts.data(), args.part_count);
+  for (int64_t i = 0; i < args.size; ++i) {
+    float sum = 0;
+    for (const Bf16* part : parts) sum += to_float(part[i]);
+    for (Bf16* part : parts) part[i] = to_bf16(sum);
+  }
+}
+
+}  // namespace ampflash::cpu

@@ -1,0 +1,21 @@
+#pragma once
+
+#include "kernels/cuda/device.h"
+
+namespace ampflash::cuda {
+
+// Launches a kernel with kSharedBytes of dynamic shared memory. One that would not start on an RTX 3090 does not
+// compile.
+template <int kSharedBytes = 0, typename... Parameters>
+void launch(void (*kernel)(Parameters...), dim3 blocks, int threads, const Queue& queue,
+            const std::type_identity_t<Parameters>&... arguments) {
+  static_assert(kSharedBytes <= kMaxSharedBytes, "an RTX 3090 gives a block 101,376 bytes of shared memory");
+  if constexpr (kSharedBytes > 0) {
+    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kSharedBytes),
+          "reserving shared memory");
+  }
+  kernel<<<blocks, threads, kSharedBytes, queue.stream>>>(arguments...);
+  check(cudaGetLastError(), "launching a kernel");
+}
+
+}  // namespace ampflash::cuda

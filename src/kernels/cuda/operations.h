@@ -1,0 +1,26 @@
+// The CUDA kernels other than attention. Each call only queues work, so all of them can be captured in a graph.
+#pragma once
+
+#include <cstddef>
+
+#include "kernels/cuda/device.h"
+#include "kernels/operations.h"
+#include "kernels/sampling.h"
+
+namespace ampflash::cuda {
+
+void embed(const EmbedArgs& args, const Queue& queue);
+void add_norm(const AddNormArgs& args, const Queue& queue);
+void rotate(const RotateArgs& args, const Queue& queue);
+void sum_parts(const SumPartsArgs& args, const Queue& queue);
+
+// The workspace must be zero before its first use.
+size_t linear_workspace_bytes(int multiprocessors);
+void linear(const LinearArgs& args, std::byte* workspace, const Queue& queue);
+
+size_t sample_workspace_bytes(int rows, int vocab_size);
+void sample(const SampleArgs& args, std::byte* workspace, const Queue& queue);
+void place_drafts(const PlaceDraftsArgs& args, const Queue& queue);
+void accept(const AcceptArgs& args, const Queue& queue);
+
+}  // namespace ampflash::cuda

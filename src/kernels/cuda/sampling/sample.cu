@@ -1,0 +1,210 @@
+// Sampling in two kernels. The first uses the whole card: it caps the logits and summarises each segment of 128. The
+// second takes a row a block, and the summaries let it skip every segment that cannot matter, which under top-k or
+// greedy decoding is nearly all of them.
+#include "kernels/cuda/launch.cuh"
+#include "kernels/cuda/operations.h"
+#include "kernels/cuda/sampling/selection.cuh"
+#include "kernels/cuda/vectors.cuh"
+
+namespace ampflash::cuda {
+namespace {
+
+constexpr int kLaneTokens = 4;
+constexpr int kSegmentTokens = kLaneTokens * kWarpSize;
+constexpr int kSummaryWarps = 8;
+constexpr int kChoiceThreads = 1024;
+constexpr int kThreadSegments = kMaxVocabSize / kSegmentTokens / kChoiceThreads;
+
+struct alignas(16) Summary {
+  float highest;
+  float highest_allowed;
+  float total;  // of exp(logit - highest)
+};
+
+// A lane's four logits of one segment.
+struct alignas(16) Quad {
+  float at[kLaneTokens];
+};
+
+__host__ __device__ int segment_count(int vocab_size) { return ceil_div(vocab_size, kSegmentTokens); }
+
+__device__ const uint32_t* mask_of(const SampleArgs& args, int row) {
+  const int mask = args.settings[row].mask;
+  return mask == kNoMask ? nullptr : args.masks + int64_t{mask} * mask_words(args.vocab_size);
+}
+
+// One bit for each of the four tokens from `first`, set where it exists and is allowed.
+__device__ uint32_t allowed_bits(const uint32_t* mask, TokenId first, int vocab_size) {
+  if (first >= vocab_size) return 0;
+  const uint32_t existing = (1U << min(kLaneTokens, vocab_size - first)) - 1;
+  return mask == nullptr ? existing : mask[first / 32] >> (first % 32) & existing;
+}
+
+__global__ void summarise_kernel(SampleArgs args, Summary* summaries) {
+  const int row = static_cast<int>(blockIdx.y);
+  const int segment = static_cast<int>(blockIdx.x * kSummaryWarps + threadIdx.x / kWarpSize);
+  const int segments = segment_count(args.vocab_size);
+  if (segment >= segments) return;
+  const TokenId first = segment * kSegmentTokens + static_cast<int>(threadIdx.x % kWarpSize) * kLaneTokens;
+  auto logits = load_as<Quad>(args.logit(row, first));
+  const uint32_t allowed = allowed_bits(mask_of(args, row), first, args.vocab_size);
+  Summary summary{-INFINITY, -INFINITY, 0};
+#pragma unroll
+  for (int i = 0; i < kLaneTokens; ++i) {
+    logits.at[i] = first + i < args.vocab_size ? scale_and_cap(logits.at[i], args.scale, args.cap) : -INFINITY;
+    summary.highest = max(summary.highest, logits.at[i]);
+    if ((allowed >> i & 1U) != 0) summary.highest_allowed = max(summary.highest_allowed, logits.at[i]);
+  }
+  store_as(args.logit(row, first), logits);
+  summary.highest = warp_reduce(summary.highest, Max{});
+  summary.highest_allowed = warp_reduce(summary.highest_allowed, Max{});
+#pragma unroll
+  for (const float logit : logits.at) summary.total += __expf(logit - summary.highest);
+  summary.total = warp_reduce(summary.total, Sum{});
+  if (threadIdx.x % kWarpSize == 0) summaries[row * segments + segment] = summary;
+}
+
+// A row's tokens under a mask. Each thread keeps the highest logit of a few segments; neighbouring segments go to
+// different warps, since likely tokens cluster.
+class Candidates {
+ public:
+  __device__ Candidates(const SampleArgs& args, const Summary* summaries, const uint32_t* mask)
+      : args_(args), mask_(mask) {
+#pragma unroll
+    for (int i = 0; i < kThreadSegments; ++i) {
+      const int segment = segment_of(i, static_cast<int>(threadIdx.x % kWarpSize));
+      highest_[i] = segment >= segment_count(args.vocab_size) ? NAN
+                    : mask == nullptr                         ? summaries[segment].highest
+                                                              : summaries[segment].highest_allowed;
+    }
+  }
+
+  // Visits the highest logit of each segment.
+  [[nodiscard]] __device__ auto peaks() const {
+    return [this](const auto& callback) {
+#pragma unroll
+      for (const float highest : highest_) {
+        if (highest > -INFINITY) callback(highest, 0);
+      }
+    };
+  }
+
+  // Visits every token whose logit is at least `floor`.
+  [[nodiscard]] __device__ auto from(float floor) const {
+    return [this, floor](const auto& callback) {
+#pragma unroll
+      for (int i = 0; i < kThreadSegments; ++i) {
+        for (uint32_t live = __ballot_sync(kAllLanes, highest_[i] >= floor ? 1 : 0); live != 0; live &= live - 1) {
+          visit_segment(segment_of(i, __ffs(static_cast<int>(live)) - 1), floor, callback);
+        }
+      }
+    };
+  }
+
+  [[nodiscard]] __device__ float highest() const {
+    float highest = -INFINITY;
+    peaks()([&](float value, TokenId) { highest = max(highest, value); });
+    return block_reduce(highest, Max{}, -INFINITY);
+  }
+
+ private:
+  __device__ static int segment_of(int index, int lane) {
+    return index * kChoiceThreads + lane * (kChoiceThreads / kWarpSize) + static_cast<int>(threadIdx.x / kWarpSize);
+  }
+
+  template <typename Callback>
+  __device__ void visit_segment(int segment, float floor, const Callback& callback) const {
+    const TokenId first = segment * kSegmentTokens + static_cast<int>(threadIdx.x % kWarpSize) * kLaneTokens;
+    const auto logits = load_as<Quad>(args_.logit(static_cast<int>(blockIdx.x), first));
+    const uint32_t allowed = allowed_bits(mask_, first, args_.vocab_size);
+#pragma unroll
+    for (int i = 0; i < kLaneTokens; ++i) {
+      if ((allowed >> i & 1U) != 0 && logits.at[i] >= floor) callback(logits.at[i], first + i);
+    }
+  }
+
+  const SampleArgs& args_;
+  const uint32_t* mask_;
+  float highest_[kThreadSegments];
+};
+
+// The lowest logit that min-p, top-k and top-p keep.
+__device__ float lowest_kept(const Candidates& candidates, const SamplingRow& settings, float highest) {
+  float floor = highest + settings.temperature * max(-kNoiseSpan, logf(settings.min_p));
+  if (settings.top_k > 0) {
+    // k segments reach the k-th highest peak, so the k-th highest token does too.
+    floor = max(floor, kth_highest(candidates.peaks(), settings.top_k));
+    floor = max(floor, kth_highest(candidates.from(floor), settings.top_k));
+  }
+  if (settings.top_p < 1) {
+    const auto mass = [&](float logit) { return __expf((logit - highest) / settings.temperature); };
+    float total = 0;
+    candidates.from(floor)([&](float logit, TokenId) { total += mass(logit); });
+    constexpr float kWhole = 0x1p31F;
+    const float unit = kWhole / block_reduce(total, Sum{}, 0.0F);
+    const auto weight = [&](float logit) { return __float2uint_rn(mass(logit) * unit); };
+    floor = max(floor, cut_at(candidates.from(floor), weight, max(1U, __float2uint_ru(settings.top_p * kWhole))));
+  }
+  return floor;
+}
+
+__device__ TokenId choose(const Candidates& candidates, const SamplingRow& settings) {
+  const float highest = candidates.highest();
+  const bool greedy = settings.temperature == 0;
+  const float floor = greedy ? highest : lowest_kept(candidates, settings, highest);
+  return token_of(best_of(candidates.from(floor), [&](float logit, TokenId token) {
+    if (greedy) return rank(logit, token);
+    return rank((logit - highest) / settings.temperature + gumbel_noise(settings.seed, settings.position, token),
+                token);
+  }));
+}
+
+__device__ void report(Sampled& out, const SampleArgs& args, const Summary* summaries, int top_count) {
+  const Candidates all(args, summaries, nullptr);
+  const float highest = all.highest();
+  float total = 0;
+  for (int segment = static_cast<int>(threadIdx.x); segment < segment_count(args.vocab_size);
+       segment += kChoiceThreads) {
+    total += summaries[segment].total * __expf(summaries[segment].highest - highest);
+  }
+  total = block_reduce(total, Sum{}, 0.0F);
+  if (threadIdx.x == 0) out.log_total = highest + logf(total);
+  if (top_count == 0) return;
+
+  const auto contenders = all.from(kth_highest(all.peaks(), top_count));
+  Ranked previous = ~Ranked{0};
+  for (int place = 0; place < top_count; ++place) {
+    previous = best_of(
+        contenders, [&](float logit, TokenId token) { return rank(logit, token) < previous ? rank(logit, token) : 0; });
+    if (threadIdx.x == 0) {
+      out.top_ids[place] = token_of(previous);
+      out.top_logits[place] = from_ordered_bits(previous >> 32);
+    }
+  }
+}
+
+__global__ void __launch_bounds__(kChoiceThreads)
+    choose_kernel(const __grid_constant__ SampleArgs args, const Summary* summaries) {
+  const int row = static_cast<int>(blockIdx.x);
+  const SamplingRow settings = args.settings[row];
+  summaries += int64_t{row} * segment_count(args.vocab_size);
+  const TokenId token = choose(Candidates(args, summaries, mask_of(args, row)), settings);
+  if (threadIdx.x == 0) {
+    args.out[row].token = token;
+    args.out[row].logit = *args.logit(row, token);
+  }
+  report(args.out[row], args, summaries, settings.top_count);
+}
+
+}  // namespace
+
+size_t sample_workspace_bytes(int rows, int vocab_size) { return sizeof(Summary) * rows * segment_count(vocab_size); }
+
+void sample(const SampleArgs& args, std::byte* workspace, const Queue& queue) {
+  auto* summaries = reinterpret_cast<Summary*>(workspace);
+  launch(summarise_kernel, dim3(ceil_div(segment_count(args.vocab_size), kSummaryWarps), args.rows),
+         kSummaryWarps * kWarpSize, queue, args, summaries);
+  launch(choose_kernel, dim3(args.rows), kChoiceThreads, queue, args, summaries);
+}
+
+}  // namespace ampflash::cuda

@@ -1,0 +1,66 @@
+// The one layout that every weight format takes at load, on every back end.
+//
+// A matrix is cut into strips of 256 outputs, and a strip into tiles along the inputs; both lie one after another, so
+// a kernel that walks them streams memory. The last strip and the last tile are padded with zeros. A tile holds:
+//
+//   codes   uint32 [16][256]       word [r][o] holds the r-th run of consecutive inputs of output o
+//   scales  16-bit [groups][256]   integer codecs only
+//   zeros   4-bit  [groups][256]   asymmetric int4 only
+//
+// weight = scale * (code - zero). The zero of a symmetric code is the middle of its range.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "core/numbers.h"
+
+namespace ampflash {
+
+inline constexpr int kStripOutputs = 256;
+inline constexpr int kTileWordRows = 16;
+inline constexpr int kTileCodeBytes = kStripOutputs * kTileWordRows * 4;
+inline constexpr int kSymmetricInt4Zero = 8;
+
+enum class Codec : uint8_t { kInt4, kBf16 };
+
+// Where input i of an int4 word sits. Neighbours lie 16 bits apart, so one mask yields a tensor-core register.
+AMPFLASH_HOST_DEVICE constexpr int int4_shift(int input) { return 4 * (input / 2) + 16 * (input % 2); }
+
+struct MatrixFormat {
+  Codec codec = Codec::kBf16;
+  int group_size = 0;  // 32, 64 or 128; 0 without scales
+  bool has_zeros = false;
+  bool bf16_scales = false;  // otherwise fp16: scales keep their stored type, as neither holds the other
+
+  [[nodiscard]] AMPFLASH_HOST_DEVICE constexpr int word_inputs() const { return codec == Codec::kInt4 ? 8 : 2; }
+  [[nodiscard]] AMPFLASH_HOST_DEVICE constexpr int tile_inputs() const { return kTileWordRows * word_inputs(); }
+  [[nodiscard]] AMPFLASH_HOST_DEVICE constexpr int groups() const {
+    return group_size == 0 ? 0 : tile_inputs() / group_size;
+  }
+  [[nodiscard]] AMPFLASH_HOST_DEVICE constexpr int zeros_offset() const {
+    return kTileCodeBytes + groups() * kStripOutputs * 2;
+  }
+  [[nodiscard]] AMPFLASH_HOST_DEVICE constexpr int tile_bytes() const {
+    return zeros_offset() + (has_zeros ? groups() * kStripOutputs / 2 : 0);
+  }
+};
+
+struct Matrix {
+  const std::byte* tiles = nullptr;
+  int outputs = 0;  // both are multiples of 8
+  int inputs = 0;
+  MatrixFormat format;
+
+  [[nodiscard]] AMPFLASH_HOST_DEVICE int strips() const { return ceil_div(outputs, kStripOutputs); }
+  [[nodiscard]] AMPFLASH_HOST_DEVICE int steps() const { return ceil_div(inputs, format.tile_inputs()); }
+  [[nodiscard]] AMPFLASH_HOST_DEVICE size_t strip_bytes() const {
+    return static_cast<size_t>(steps()) * format.tile_bytes();
+  }
+  [[nodiscard]] AMPFLASH_HOST_DEVICE const std::byte* tile(int strip, int step) const {
+    return tiles + strip * strip_bytes() + static_cast<size_t>(step) * format.tile_bytes();
+  }
+  [[nodiscard]] Matrix first_outputs(int count) const { return {tiles, count, inputs, format}; }
+};
+
+}  // namespace ampflash
