@@ -1,0 +1,78 @@
+// The one interface through which models compute. Work is queued in order; only `wait` blocks.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "kernels/operations.h"
+#include "kernels/sampling.h"
+
+namespace ampflash {
+
+using Buffer = std::unique_ptr<std::byte, void (*)(std::byte*)>;
+
+struct DeviceMemory {
+  std::string name;
+  bool is_host = false;
+  int64_t total_bytes = 0;
+  int64_t free_bytes = 0;
+};
+
+// The largest calls that a back end must be ready for. Only their shapes count.
+struct Workload {
+  std::vector<AttentionArgs> attention;
+  int sampled_rows = 0;
+  int vocab_size = 0;
+};
+
+// Calls with one key must queue the same work: the same operations, shapes and addresses.
+using GraphKey = std::array<int, 3>;
+
+class Backend {
+ public:
+  Backend() = default;
+  virtual ~Backend() = default;
+  Backend(const Backend&) = delete;
+  Backend& operator=(const Backend&) = delete;
+
+  // A thread calls this before anything else.
+  virtual void bind_thread() {}
+
+  [[nodiscard]] virtual DeviceMemory memory() const = 0;
+  virtual Buffer allocate(size_t bytes) = 0;
+  // Host memory that `copy` reads and writes in the background.
+  virtual Buffer allocate_staging(size_t bytes) = 0;
+  [[nodiscard]] virtual size_t workspace_bytes(const Workload& /*workload*/) const { return 0; }
+  virtual void allocate_workspace(const Workload& /*workload*/) {}
+
+  // Between any two of device, staging and other host memory. The last kind may be reused at once.
+  virtual void copy(void* destination, const void* source, size_t bytes) = 0;
+
+  // `wait` returns when the work queued before the latest `mark` is done. Later work goes on behind the host's back.
+  virtual void mark() {}
+  virtual void wait() {}
+  void synchronize() {
+    mark();
+    wait();
+  }
+
+  // Queues what `body` queues. A back end with graphs records that the first time and replays it afterwards.
+  virtual void replay(const GraphKey& /*key*/, const std::function<void()>& body) { body(); }
+  virtual void forget_graphs() {}
+
+  virtual void embed(const EmbedArgs& args) = 0;
+  virtual void linear(const LinearArgs& args) = 0;
+  virtual void add_norm(const AddNormArgs& args) = 0;
+  virtual void rotate(const RotateArgs& args) = 0;
+  virtual void attention(const AttentionArgs& args) = 0;
+  virtual void sum_parts(const SumPartsArgs& args) = 0;
+  virtual void sample(const SampleArgs& args) = 0;
+  virtual void place_drafts(const PlaceDraftsArgs& args) = 0;
+  virtual void accept(const AcceptArgs& args) = 0;
+};
+
+}  // namespace ampflash

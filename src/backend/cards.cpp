@@ -1,0 +1,35 @@
+#include "backend/cards.h"
+
+#include "kernels/cuda/device.h"
+
+namespace ampflash {
+
+std::vector<Card> cards() {
+  int count = 0;
+  const cudaError_t status = cudaGetDeviceCount(&count);
+  if (status == cudaErrorNoDevice) return {};
+  if (status != cudaSuccess) {
+    throw Error(
+        concat("found no usable NVIDIA driver; version 580 or newer is needed (", cudaGetErrorString(status), ")"));
+  }
+  std::vector<Card> found;
+  for (int card = 0; card < count; ++card) {
+    cudaDeviceProp properties{};
+    cuda::check(cudaGetDeviceProperties(&properties, card), "describing a card");
+    found.push_back({properties.name,
+                     {properties.major, properties.minor},
+                     static_cast<int64_t>(properties.totalGlobalMem),
+                     properties.multiProcessorCount});
+  }
+  return found;
+}
+
+int64_t free_bytes(int card) {
+  size_t free = 0;
+  size_t total = 0;
+  cuda::check(cudaSetDevice(card), "opening a card");
+  cuda::check(cudaMemGetInfo(&free, &total), "reading a card's free memory");
+  return static_cast<int64_t>(free);
+}
+
+}  // namespace ampflash

@@ -1,0 +1,23 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <utility>
+#include <vector>
+
+namespace ampflash {
+
+struct Card {
+  std::string name;
+  std::pair<int, int> compute_capability;
+  int64_t total_bytes = 0;
+  int multiprocessors = 0;
+};
+
+// The visible CUDA cards, by ordinal. Throws, with the reason, when there is no usable driver.
+std::vector<Card> cards();
+
+// Makes the card this thread's current one.
+int64_t free_bytes(int card);
+
+}  // namespace ampflash

@@ -1,0 +1,142 @@
+#include "backend/cuda_backend.h"
+
+#include <algorithm>
+#include <thread>
+
+#include "kernels/cuda/attention/attention.h"
+#include "kernels/cuda/operations.h"
+
+namespace ampflash {
+namespace {
+
+using cuda::check;
+
+// Graphs take memory that the plan can only estimate, so their number is bounded.
+constexpr size_t kMaxGraphs = 24;
+
+}  // namespace
+
+Stream make_stream(int card) {
+  check(cudaSetDevice(card), "opening a card");
+  cudaStream_t stream = nullptr;
+  check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "creating a stream");
+  return {stream, cudaStreamDestroy};
+}
+
+CudaBackend::CudaBackend(CudaRank place)
+    : place_(std::move(place)),
+      card_(cards().at(place_.card)),
+      queue_{place_.stream.get(), place_.multiprocessors > 0 ? place_.multiprocessors : card_.multiprocessors} {
+  bind_thread();
+  cudaEvent_t event = nullptr;
+  check(cudaEventCreateWithFlags(&event, cudaEventDisableTiming), "creating an event");
+  mark_ = {event, cudaEventDestroy};
+}
+
+void CudaBackend::bind_thread() { check(cudaSetDevice(place_.card), "opening a card"); }
+
+DeviceMemory CudaBackend::memory() const {
+  return {concat("card ", place_.card, " (", card_.name, ")"), false, card_.total_bytes, free_bytes(place_.card)};
+}
+
+Buffer CudaBackend::allocate(size_t bytes) {
+  void* data = nullptr;
+  check(cudaMalloc(&data, bytes), "allocating planned memory, which another program may have taken since");
+  return {static_cast<std::byte*>(data), [](std::byte* pointer) { cudaFree(pointer); }};
+}
+
+Buffer CudaBackend::allocate_staging(size_t bytes) {
+  void* data = nullptr;
+  check(cudaMallocHost(&data, bytes), "allocating pinned host memory");
+  return {static_cast<std::byte*>(data), [](std::byte* pointer) { cudaFreeHost(pointer); }};
+}
+
+size_t CudaBackend::linear_bytes() const { return cuda::linear_workspace_bytes(queue_.multiprocessors); }
+
+size_t CudaBackend::scratch_bytes(const Workload& workload) const {
+  size_t bytes = cuda::sample_workspace_bytes(workload.sampled_rows, workload.vocab_size);
+  for (const AttentionArgs& args : workload.attention) {
+    bytes = std::max(bytes, cuda::attention_workspace_bytes(args, queue_.multiprocessors));
+  }
+  return bytes;
+}
+
+size_t CudaBackend::workspace_bytes(const Workload& workload) const { return linear_bytes() + scratch_bytes(workload); }
+
+void CudaBackend::allocate_workspace(const Workload& workload) {
+  workspace_ = allocate(workspace_bytes(workload));
+  scratch_ = {workspace_.get() + linear_bytes(), scratch_bytes(workload)};
+  check(cudaMemsetAsync(workspace_.get(), 0, linear_bytes(), stream()), "clearing the workspace");
+}
+
+void CudaBackend::copy(void* destination, const void* source, size_t bytes) {
+  check(cudaMemcpyAsync(destination, source, bytes, cudaMemcpyDefault, stream()), "copying");
+}
+
+void CudaBackend::mark() { check(cudaEventRecord(mark_.get(), stream()), "marking the stream"); }
+
+// Polls, because a collective whose peer has failed never ends.
+void CudaBackend::wait() {
+  cudaError_t status = cudaEventQuery(mark_.get());
+  for (; status == cudaErrorNotReady; status = cudaEventQuery(mark_.get())) {
+    place_.team->throw_if_abandoned();
+    std::this_thread::yield();
+  }
+  check(status, "running a step");
+}
+
+void CudaBackend::once_per_stream(const std::function<void()>& action) const {
+  if (place_.shares_stream) {
+    place_.team->once(place_.rank, action);
+  } else {
+    action();
+  }
+}
+
+CudaBackend::Graph CudaBackend::record(const std::function<void()>& body) {
+  // Building a graph may wait for the whole card. No rank may be inside a collective meanwhile, or start one.
+  synchronize();
+  place_.team->meet();
+  if (graphs_.size() == kMaxGraphs) {
+    graphs_.erase(std::ranges::min_element(graphs_, {}, [](const auto& entry) { return entry.second.last_use; }));
+  }
+  once_per_stream([&] { check(cudaStreamBeginCapture(stream(), cudaStreamCaptureModeRelaxed), "starting a graph"); });
+  body();
+  Graph graph;
+  once_per_stream([&] {
+    cudaGraph_t recorded = nullptr;
+    check(cudaStreamEndCapture(stream(), &recorded), "recording a graph");
+    const std::shared_ptr<CUgraph_st> owner(recorded, cudaGraphDestroy);
+    cudaGraphExec_t executable = nullptr;
+    check(cudaGraphInstantiate(&executable, recorded), "building a graph");
+    graph.executable = {executable, cudaGraphExecDestroy};
+    check(cudaGraphUpload(executable, stream()), "uploading a graph");
+  });
+  place_.team->meet();
+  return graph;
+}
+
+void CudaBackend::replay(const GraphKey& key, const std::function<void()>& body) {
+  if (!place_.use_graphs) {
+    body();
+    return;
+  }
+  if (!graphs_.contains(key)) graphs_.emplace(key, record(body));
+  Graph& graph = graphs_.at(key);
+  graph.last_use = ++replays_;
+  once_per_stream([&] { check(cudaGraphLaunch(graph.executable.get(), stream()), "replaying a graph"); });
+}
+
+void CudaBackend::forget_graphs() { graphs_.clear(); }
+
+void CudaBackend::embed(const EmbedArgs& args) { cuda::embed(args, queue_); }
+void CudaBackend::linear(const LinearArgs& args) { cuda::linear(args, workspace_.get(), queue_); }
+void CudaBackend::add_norm(const AddNormArgs& args) { cuda::add_norm(args, queue_); }
+void CudaBackend::rotate(const RotateArgs& args) { cuda::rotate(args, queue_); }
+void CudaBackend::attention(const AttentionArgs& args) { cuda::attention(args, scratch_, queue_); }
+void CudaBackend::sum_parts(const SumPartsArgs& args) { cuda::sum_parts(args, queue_); }
+void CudaBackend::sample(const SampleArgs& args) { cuda::sample(args, scratch_.data(), queue_); }
+void CudaBackend::place_drafts(const PlaceDraftsArgs& args) { cuda::place_drafts(args, queue_); }
+void CudaBackend::accept(const AcceptArgs& args) { cuda::accept(args, queue_); }
+
+}  // namespace ampflash

@@ -1,0 +1,79 @@
+#pragma once
+
+#include <map>
+#include <memory>
+#include <span>
+
+#include "backend/backend.h"
+#include "backend/cards.h"
+#include "backend/team.h"
+#include "kernels/cuda/device.h"
+
+namespace ampflash {
+
+using Stream = std::shared_ptr<CUstream_st>;
+
+// Makes the card this thread's current one.
+Stream make_stream(int card);
+
+struct CudaRank {
+  int card = 0;
+  Stream stream;
+  Team* team = nullptr;
+  int rank = 0;
+  // Ranks on one card take turns on one stream, and so record one graph together.
+  bool shares_stream = false;
+  bool use_graphs = true;
+  int multiprocessors = 0;  // to plan launches for; 0: the card's own
+};
+
+class CudaBackend final : public Backend {
+ public:
+  explicit CudaBackend(CudaRank place);
+
+  void bind_thread() override;
+  [[nodiscard]] DeviceMemory memory() const override;
+  Buffer allocate(size_t bytes) override;
+  Buffer allocate_staging(size_t bytes) override;
+  [[nodiscard]] size_t workspace_bytes(const Workload& workload) const override;
+  void allocate_workspace(const Workload& workload) override;
+  void copy(void* destination, const void* source, size_t bytes) override;
+  void mark() override;
+  void wait() override;
+  void replay(const GraphKey& key, const std::function<void()>& body) override;
+  void forget_graphs() override;
+
+  void embed(const EmbedArgs& args) override;
+  void linear(const LinearArgs& args) override;
+  void add_norm(const AddNormArgs& args) override;
+  void rotate(const RotateArgs& args) override;
+  void attention(const AttentionArgs& args) override;
+  void sum_parts(const SumPartsArgs& args) override;
+  void sample(const SampleArgs& args) override;
+  void place_drafts(const PlaceDraftsArgs& args) override;
+  void accept(const AcceptArgs& args) override;
+
+  [[nodiscard]] cudaStream_t stream() const { return queue_.stream; }
+
+ private:
+  struct Graph {
+    std::shared_ptr<CUgraphExec_st> executable;  // null on ranks whose stream rank 0 drives
+    uint64_t last_use = 0;
+  };
+
+  [[nodiscard]] size_t linear_bytes() const;
+  [[nodiscard]] size_t scratch_bytes(const Workload& workload) const;
+  Graph record(const std::function<void()>& body);
+  void once_per_stream(const std::function<void()>& action) const;
+
+  CudaRank place_;
+  Card card_;
+  cuda::Queue queue_;
+  std::shared_ptr<CUevent_st> mark_;
+  Buffer workspace_{nullptr, nullptr};  // the product's, which keeps counters between calls, then `scratch_`
+  std::span<std::byte> scratch_;
+  std::map<GraphKey, Graph> graphs_;
+  uint64_t replays_ = 0;
+};
+
+}  // namespace ampflash

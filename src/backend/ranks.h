@@ -1,0 +1,65 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "backend/collective.h"
+#include "core/thread_pool.h"
+
+namespace ampflash {
+
+inline constexpr int kCpuDevice = -1;
+
+struct Placement {
+  std::vector<int> devices;  // a CUDA ordinal for each rank, or kCpuDevice for each
+  std::string nccl_library;
+  bool force_nccl = false;
+  bool use_graphs = true;
+  int threads = 0;  // for all ranks together; 0: every core
+};
+
+// Which of how many equal parts of a model.
+struct Shard {
+  int index = 0;
+  int count = 1;
+};
+
+// What a model computes with.
+struct Rank {
+  Shard shard;
+  std::unique_ptr<Backend> backend;
+  std::unique_ptr<Collective> collective;
+};
+
+// A tensor-parallel group: a back end, a collective and a thread for each rank.
+class Ranks {
+ public:
+  // Row-invariant all-reduces take at most `invariant_size` elements.
+  Ranks(const Placement& placement, int64_t invariant_size);
+  ~Ranks();
+  Ranks(const Ranks&) = delete;
+  Ranks& operator=(const Ranks&) = delete;
+
+  [[nodiscard]] int size() const { return team_.size(); }
+  [[nodiscard]] int ranks_per_device() const { return ranks_per_device_; }
+  [[nodiscard]] int threads_per_rank() const { return threads_per_rank_; }
+
+  // Runs the task for all ranks at once. If one throws, the others stop, and the group is of no further use.
+  void on_each(const std::function<void(Rank&)>& task);
+
+  // Ends the exchanges, even stuck ones. Freeing a card's memory waits for them, so this comes first.
+  void disconnect();
+
+ private:
+  void place_on_cards(const Placement& placement, int64_t invariant_size);
+
+  Team team_;
+  int ranks_per_device_;
+  int threads_per_rank_;
+  std::vector<Rank> ranks_;
+  ThreadPool threads_;
+};
+
+}  // namespace ampflash
