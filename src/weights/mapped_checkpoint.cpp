@@ -1,0 +1,121 @@
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <map>
+#include <span>
+#include <system_error>
+
+#include "core/errors.h"
+#include "weights/checkpoint.h"
+
+namespace ampflash {
+namespace {
+
+class MappedFile {
+ public:
+  explicit MappedFile(const std::string& path) {
+    const int file = open(path.c_str(), O_RDONLY | O_CLOEXEC);
+    struct stat status{};
+    void* data = file >= 0 && fstat(file, &status) == 0 ? mmap(nullptr, status.st_size, PROT_READ, MAP_PRIVATE, file, 0)
+                                                        : MAP_FAILED;
+    const int failure = errno;
+    if (file >= 0) close(file);
+    if (data == MAP_FAILED) throw Error(concat("cannot read ", path, ": ", std::generic_category().message(failure)));
+    bytes_ = {static_cast<std::byte*>(data), static_cast<size_t>(status.st_size)};
+  }
+  ~MappedFile() { munmap(bytes_.data(), bytes_.size()); }
+  MappedFile(const MappedFile&) = delete;
+  MappedFile& operator=(const MappedFile&) = delete;
+
+  [[nodiscard]] std::span<const std::byte> bytes() const { return bytes_; }
+
+ private:
+  std::span<std::byte> bytes_;
+};
+
+std::optional<DType> fitting_type(const std::string& dtype, Content content) {
+  if (content == Content::kCodes || content == Content::kIndices) {
+    if (dtype == "I32") return DType::kInt32;
+    if (dtype == "I64" && content == Content::kIndices) return DType::kInt64;
+    return std::nullopt;
+  }
+  if (dtype == "BF16") return DType::kBf16;
+  if (dtype == "F16") return DType::kFp16;
+  if (dtype == "F32") return DType::kFp32;
+  return std::nullopt;
+}
+
+std::string spell(const std::vector<int64_t>& shape) {
+  std::string text;
+  for (const int64_t size : shape) text += concat(text.empty() ? "" : ", ", size);
+  return "[" + text + "]";
+}
+
+class MappedCheckpoint final : public Checkpoint {
+ public:
+  explicit MappedCheckpoint(const CheckpointSpec& spec) : Checkpoint(spec) {
+    for (const StoredTensor& tensor : spec.tensors.value_or(std::vector<StoredTensor>{})) {
+      files_.try_emplace(tensor.path, tensor.path);
+      tensors_.emplace(tensor.name, tensor);
+    }
+  }
+
+  [[nodiscard]] std::optional<std::vector<int64_t>> shape_of(const std::string& name) const override {
+    const auto found = tensors_.find(name);
+    return found == tensors_.end() ? std::nullopt : std::optional(found->second.shape);
+  }
+
+  [[nodiscard]] bool is_packed(const std::string& module) const override {
+    return has(module + ".qweight") || has(module + ".weight_packed");
+  }
+
+  [[nodiscard]] TensorView tensor(const std::string& name, const std::vector<int64_t>& shape,
+                                  Content content) const override {
+    if (!has(name)) {
+      throw Error(concat(source(), " has no tensor ", name, "; its weights are incomplete or not those of its config"));
+    }
+    const StoredTensor& stored = tensors_.at(name);
+    const std::optional<DType> type = fitting_type(stored.dtype, content);
+    if (!type) {
+      throw Error(concat(stored.path, ": ", name, " has the unsupported type ", stored.dtype,
+                         "; use a bf16, fp16 or int4 checkpoint"));
+    }
+    if (stored.shape != shape) {
+      throw Error(concat(stored.path, ": ", name, " has the shape ", spell(stored.shape), " but the config implies ",
+                         spell(shape), content == Content::kCodes ? " at 4 bits, the only width supported" : "",
+                         "; the config and the weights must come from one model"));
+    }
+    const int64_t rows = shape.size() == 2 ? shape[0] : 1;
+    const int64_t row_bytes = shape.back() * element_bytes(*type);
+    const std::span<const std::byte> file = files_.at(stored.path).bytes();
+    if (stored.offset < 0 || stored.offset + rows * row_bytes > std::ssize(file)) {
+      throw Error(concat(stored.path, " ends inside ", name, "; download the file again"));
+    }
+    return {file.data() + stored.offset, *type, rows, shape.back(), row_bytes};
+  }
+
+  void prefetch(const TensorView& tensor) const override {
+    // One call reads no more than the disk's read-ahead window.
+    constexpr int64_t kPiece = 1 << 20;
+    const auto skipped = static_cast<int64_t>(reinterpret_cast<uintptr_t>(tensor.data) % sysconf(_SC_PAGESIZE));
+    const int64_t bytes = skipped + tensor.rows * tensor.row_bytes;
+    for (int64_t done = 0; done < bytes; done += kPiece) {
+      madvise(const_cast<std::byte*>(tensor.data) - skipped + done, std::min(kPiece, bytes - done), MADV_WILLNEED);
+    }
+  }
+
+ private:
+  std::map<std::string, MappedFile> files_;
+  std::map<std::string, StoredTensor> tensors_;
+};
+
+}  // namespace
+
+std::unique_ptr<Checkpoint> open_mapped_checkpoint(const CheckpointSpec& spec) {
+  return std::make_unique<MappedCheckpoint>(spec);
+}
+
+}  // namespace ampflash

@@ -1,0 +1,67 @@
+// --load-format dummy. Every tensor is a view of a small pool of random values, with overlapping rows.
+#include <algorithm>
+#include <random>
+
+#include "core/errors.h"
+#include "weights/checkpoint.h"
+
+namespace ampflash {
+namespace {
+
+constexpr int64_t kPoolSize = 1 << 22;
+constexpr int64_t kRowStep = 3;
+
+template <typename Draw>
+auto make_pool(const Draw& draw) {
+  std::mt19937 engine(kPoolSize);
+  std::vector<decltype(draw(engine))> pool(kPoolSize);
+  std::ranges::generate(pool, [&] { return draw(engine); });
+  return pool;
+}
+
+std::vector<Bf16> uniform_pool(float low, float high) {
+  return make_pool([&](std::mt19937& engine) { return to_bf16(std::uniform_real_distribution(low, high)(engine)); });
+}
+
+class RandomCheckpoint final : public Checkpoint {
+ public:
+  using Checkpoint::Checkpoint;
+
+  [[nodiscard]] std::optional<std::vector<int64_t>> shape_of(const std::string& /*name*/) const override {
+    return std::nullopt;
+  }
+
+  [[nodiscard]] bool is_packed(const std::string& module) const override {
+    return quantization() && module.find("layers.") != std::string::npos;
+  }
+
+  [[nodiscard]] TensorView tensor(const std::string& name, const std::vector<int64_t>& shape,
+                                  Content content) const override {
+    const int64_t rows = shape.size() == 2 ? shape[0] : 1;
+    const int64_t slack = kPoolSize - rows * kRowStep - shape.back();
+    if (slack <= 0) throw Error(concat(name, " is too large for --load-format dummy"));
+    const auto first = static_cast<int64_t>(std::hash<std::string>{}(name) % slack);
+    const auto view = [&](const auto& pool, DType type) {
+      return TensorView{reinterpret_cast<const std::byte*>(pool.data() + first), type, rows, shape.back(),
+                        kRowStep * element_bytes(type)};
+    };
+    if (content == Content::kCodes) return view(codes_, DType::kInt32);
+    if (content == Content::kIndices) return view(indices_, DType::kInt32);
+    return view(content == Content::kWeights ? weights_ : content == Content::kGains ? gains_ : scales_, DType::kBf16);
+  }
+
+ private:
+  std::vector<Bf16> weights_ = uniform_pool(-0.03F, 0.03F);
+  std::vector<Bf16> gains_ = uniform_pool(0.4F, 0.6F);
+  std::vector<Bf16> scales_ = uniform_pool(-0.005F, 0.005F);
+  std::vector<uint32_t> codes_ = make_pool([](std::mt19937& engine) { return static_cast<uint32_t>(engine()); });
+  std::vector<int32_t> indices_ = std::vector<int32_t>(kPoolSize);
+};
+
+}  // namespace
+
+std::unique_ptr<Checkpoint> make_random_checkpoint(const CheckpointSpec& spec) {
+  return std::make_unique<RandomCheckpoint>(spec);
+}
+
+}  // namespace ampflash
