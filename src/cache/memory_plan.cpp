@@ -1,0 +1,109 @@
+#include "cache/memory_plan.h"
+
+#include <algorithm>
+#include <iomanip>
+#include <ranges>
+
+#include "core/errors.h"
+
+namespace ampflash {
+namespace {
+
+constexpr int64_t kMiB = 1 << 20;
+// What the driver holds for a process before the plan is made. It counts against a limit; free memory is net of it.
+constexpr int64_t kContextBytes = 512 * kMiB;
+// What the driver takes later: kernels, graphs and its page tables.
+constexpr int64_t kDriverGrowthBytes = 256 * kMiB;
+// On the CPU the cache leaves the rest of the machine its memory.
+constexpr int64_t kHostCacheBytes = 4096 * kMiB;
+constexpr int kShortestContext = 256;
+
+std::string gibibytes(int64_t bytes) {
+  return concat(std::fixed, std::setprecision(2), static_cast<double>(bytes) / (1024 * kMiB), " GiB");
+}
+
+struct Budget {
+  int64_t bytes;
+  std::string reason;
+};
+
+Budget budget_of(const DeviceMemory& device, int ranks_per_device, const MemoryOptions& options) {
+  const int64_t context = device.is_host ? 0 : kContextBytes;
+  const auto share = static_cast<int64_t>(options.utilization * static_cast<double>(device.total_bytes));
+  std::vector<Budget> bounds{
+      {device.free_bytes / ranks_per_device, concat(device.name, " has ", gibibytes(device.free_bytes), " free")}};
+  if (!device.is_host) {
+    bounds.push_back({(share - context) / ranks_per_device, concat("--gpu-memory-utilization is ", options.utilization,
+                                                                   " of ", gibibytes(device.total_bytes))});
+  }
+  if (options.limit_bytes > 0) {
+    bounds.push_back({options.limit_bytes - context, concat("--gpu-memory-limit is ", gibibytes(options.limit_bytes))});
+  }
+  Budget budget = std::ranges::min(bounds, {}, &Budget::bytes);
+  budget.bytes = std::max<int64_t>(0, budget.bytes - (device.is_host ? 0 : kDriverGrowthBytes));
+  return budget;
+}
+
+int64_t blocks_for(int length, const MemoryNeeds& needs, const CacheLayout& layout) {
+  return layout.peak_blocks(length + needs.lookahead, std::max(needs.step_rows, needs.lookahead));
+}
+
+int longest_sequence(int64_t blocks, const MemoryNeeds& needs, const CacheLayout& layout) {
+  const auto lengths = std::views::iota(1, 1 << 30);
+  const auto fits = [&](int length) { return blocks_for(length, needs, layout) <= blocks; };
+  return static_cast<int>(std::ranges::partition_point(lengths, fits) - lengths.begin());
+}
+
+}  // namespace
+
+MemoryPlan plan_memory(const std::vector<DeviceMemory>& devices, int ranks_per_device, const MemoryOptions& options,
+                       const MemoryNeeds& needs, const CacheLayout& layout) {
+  std::vector<Budget> budgets;
+  budgets.reserve(devices.size());
+  for (const DeviceMemory& device : devices) budgets.push_back(budget_of(device, ranks_per_device, options));
+  const Budget budget = std::ranges::min(budgets, {}, &Budget::bytes);
+  const int64_t left = budget.bytes - needs.weight_bytes - needs.activation_bytes;
+  const int required =
+      options.max_model_len > 0 ? options.max_model_len : std::min(kShortestContext, needs.max_positions);
+  const int64_t required_bytes = blocks_for(required, needs, layout) * layout.block_bytes();
+
+  int64_t cache_bytes = left;
+  if (options.cache_bytes > 0) {
+    cache_bytes = options.cache_bytes;
+  } else if (devices[0].is_host) {
+    cache_bytes = std::min(left, std::max(kHostCacheBytes / ranks_per_device, required_bytes));
+  }
+  const int64_t blocks = std::max<int64_t>(0, cache_bytes) / layout.block_bytes();
+  const int longest = longest_sequence(blocks, needs, layout);
+
+  if (cache_bytes > left || (longest < required && options.cache_bytes == 0)) {
+    const bool shorter_fits = cache_bytes <= left && longest >= kShortestContext;
+    throw Error(concat("too little memory: each rank needs ", gibibytes(needs.weight_bytes), " for weights, ",
+                       gibibytes(needs.activation_bytes), " for activations and ",
+                       options.cache_bytes > 0 ? gibibytes(cache_bytes) + " for --kv-cache-memory-bytes"
+                                               : concat(gibibytes(required_bytes), " for ", required, " tokens"),
+                       ", but can use ", gibibytes(budget.bytes), " because ", budget.reason, ". ",
+                       shorter_fits ? concat("Set --max-model-len to ", longest, " or less, or leave it out")
+                                    : "Give it more memory, raise --tensor-parallel-size, or use a smaller model or "
+                                      "no drafter"));
+  }
+  if (longest < required) {
+    throw Error(concat("--kv-cache-memory-bytes is ", cache_bytes, ", but ", required, " tokens need ", required_bytes,
+                       "; raise it or lower --max-model-len"));
+  }
+
+  MemoryPlan plan{.budget_bytes = budget.bytes,
+                  .weight_bytes = needs.weight_bytes,
+                  .activation_bytes = needs.activation_bytes,
+                  .max_model_len = options.max_model_len > 0 ? required : std::min(longest, needs.max_positions),
+                  .max_running = needs.max_running};
+  // A small model on a large card takes no more than its running requests could ever fill.
+  const int64_t sequence_blocks = blocks_for(plan.max_model_len, needs, layout);
+  plan.blocks = static_cast<int>(std::min(blocks, (needs.max_running + 1) * sequence_blocks));
+  plan.cache_bytes = plan.blocks * layout.block_bytes();
+  plan.cache_tokens = longest_sequence(plan.blocks, needs, layout);
+  plan.concurrency = static_cast<double>(plan.blocks) / static_cast<double>(sequence_blocks);
+  return plan;
+}
+
+}  // namespace ampflash

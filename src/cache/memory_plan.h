@@ -1,0 +1,45 @@
+// Memory is planned once, before anything is loaded, so that what starts does not run out later.
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "backend/backend.h"
+#include "cache/layout.h"
+
+namespace ampflash {
+
+struct MemoryOptions {
+  int max_model_len = 0;  // 0: the longest that fits
+  double utilization = 1;
+  int64_t limit_bytes = 0;  // for each rank; 0: none
+  int64_t cache_bytes = 0;  // for each rank; 0: what is left
+};
+
+// Bytes are for each rank, here and in the plan.
+struct MemoryNeeds {
+  int64_t weight_bytes = 0;
+  int64_t activation_bytes = 0;
+  int max_positions = 0;
+  int max_running = 0;
+  int lookahead = 0;  // positions that a round writes past a sequence's end
+  int step_rows = 0;  // the smallest prefill chunk that must always be possible
+};
+
+struct MemoryPlan {
+  int64_t budget_bytes = 0;
+  int64_t weight_bytes = 0;
+  int64_t activation_bytes = 0;
+  int64_t cache_bytes = 0;
+  int blocks = 0;
+  int cache_tokens = 0;  // the longest sequence that the cache could hold
+  int max_model_len = 0;
+  int max_running = 0;
+  double concurrency = 0;  // sequences of max_model_len that fit at once
+};
+
+// `devices` has an entry for each rank. Throws, with the numbers and the way out, when the model does not fit.
+MemoryPlan plan_memory(const std::vector<DeviceMemory>& devices, int ranks_per_device, const MemoryOptions& options,
+                       const MemoryNeeds& needs, const CacheLayout& layout);
+
+}  // namespace ampflash
