@@ -1,0 +1,162 @@
+#include "drafters/dflash.h"
+
+#include <algorithm>
+#include <numeric>
+#include <set>
+
+#include "core/errors.h"
+
+namespace ampflash {
+namespace {
+
+constexpr int kTracedLogits = 5;
+
+TokenTable load_embedding(Loader& loader, const Checkpoint& checkpoint, const DFlashSpec& spec, const Target& target,
+                          Shard shard) {
+  if (!spec.own_embedding) return target.embedding;
+  const StoredLinear stored(checkpoint, "embed_tokens", target.spec.vocab_size, spec.decoder.hidden_size);
+  // It is usually a frozen copy of the target's, and the 31B's takes 2.8 GB.
+  if (stored.same_floats_as(target.stored_embedding)) return target.embedding;
+  return {loader, TokenTable::require_floats(stored), shard};
+}
+
+TokenTable load_head(Loader& loader, const Checkpoint& checkpoint, const DFlashSpec& spec, const Target& target,
+                     Shard shard) {
+  if (spec.own_head_size == 0) return target.head;
+  const StoredLinear stored(checkpoint, "lm_head", spec.own_head_size, spec.decoder.hidden_size);
+  if (stored.same_floats_as(target.stored_embedding)) return target.embedding;
+  return {loader, stored, shard};
+}
+
+std::vector<TokenId> read_target_ids(const Checkpoint& checkpoint, const DFlashSpec& spec, int vocab_size) {
+  std::vector<TokenId> ids(spec.own_head_size > 0 ? spec.own_head_size : vocab_size);
+  std::iota(ids.begin(), ids.end(), 0);
+  if (std::ssize(ids) == vocab_size) return ids;
+  const TensorView offsets = checkpoint.tensor("d2t", {std::ssize(ids)}, Content::kIndices);
+  for (TokenId& id : ids) {
+    const int64_t offset = offsets.type == DType::kInt64 ? offsets.at<int64_t>(0, id) : offsets.at<int32_t>(0, id);
+    if (offset < -id || offset >= vocab_size - id) {
+      throw Error(concat(checkpoint.source(), ": d2t maps token ", id, " outside the target's ", vocab_size,
+                         " tokens; use the drafter made for this target"));
+    }
+    id += static_cast<TokenId>(offset);
+  }
+  return ids;
+}
+
+int taps_width(const DFlashSpec& spec) { return static_cast<int>(spec.taps.size()) * spec.decoder.hidden_size; }
+
+}  // namespace
+
+void check_dflash(const DFlashSpec& spec, const TargetSpec& target, int ranks) {
+  const std::string& source = spec.checkpoint.source;
+  check_decoder(spec.decoder, source, ranks);
+  const std::set taps(spec.taps.begin(), spec.taps.end());
+  const bool taps_fit = !taps.empty() && taps.size() == spec.taps.size() && *taps.begin() >= 0 &&
+                        *taps.rbegin() < std::ssize(target.decoder.layers);
+  if (!taps_fit || spec.decoder.hidden_size != target.decoder.hidden_size || spec.mask_token < 0 ||
+      spec.mask_token >= target.vocab_size || spec.own_head_size > target.vocab_size || spec.embedding_scales.empty()) {
+    throw Error(concat(source, " does not fit ", target.checkpoint.source,
+                       " in its tapped layers, width or tokens; use the drafter made for this target"));
+  }
+  if (spec.block_size > kMaxDepth + 1 || spec.depth < 1 ||
+      spec.depth > std::min(kMaxDepth, spec.block_size - spec.first_draft_row)) {
+    throw Error(concat(source, " drafts ", spec.depth, " tokens from a block of ", spec.block_size, "; blocks of 2 to ",
+                       kMaxDepth + 1, " are supported"));
+  }
+  if (taps_width(spec) % ranks != 0) throw Error(concat(source, " cannot be shared by ", ranks, " ranks"));
+}
+
+DFlash::DFlash(Loader& loader, const Checkpoint& checkpoint, const DFlashSpec& spec, const Target& target, Shard shard,
+               Arena& scratch, Mirror& inputs)
+    : spec_(spec),
+      embedding_scale_(spec.embedding_scales.front()),
+      embedding_(load_embedding(loader, checkpoint, spec, target, shard)),
+      head_(load_head(loader, checkpoint, spec, target, shard)),
+      target_ids_(read_target_ids(checkpoint, spec, target.spec.vocab_size)),
+      device_target_ids_(loader.array(target_ids_)),
+      fused_taps_(share_of(taps_width(spec), shard)),
+      fuse_taps_(loader.matrix(
+          {{{{checkpoint, "fc", spec.decoder.hidden_size, taps_width(spec)}, {0, spec.decoder.hidden_size}}},
+           Join::kStacked,
+           fused_taps_})),
+      context_norm_(loader.gains(checkpoint, "hidden_norm.weight", spec.decoder.hidden_size)),
+      decoder_(loader, checkpoint, spec.decoder, shard, static_cast<int>(target.spec.decoder.layers.size())),
+      block_tokens_(inputs.take<TokenId>(kMaxLogitRows)),
+      row_starts_(inputs.take<int32_t>(kMaxLogitRows + 1)),
+      lengths_(inputs.take<int32_t>(kMaxLogitRows)),
+      settings_(inputs.take<SamplingRow>(kMaxLogitRows)),
+      proposals_(scratch.take<Sampled>(kMaxLogitRows)) {}
+
+int DFlash::depth(int sequences) const { return sequences * spec_.block_size <= kMaxLogitRows ? spec_.depth : 0; }
+
+// The whole block is drafted whatever the depth: in a bidirectional layer every draft depends on the block's length.
+int DFlash::offer(const Offer& offer) {
+  const int first = offer.sequence * spec_.block_size;
+  std::fill_n(block_tokens_.host + first, spec_.block_size, spec_.mask_token);
+  block_tokens_.host[first] = offer.history.back();
+  std::fill_n(settings_.host + first, spec_.block_size, SamplingRow{.top_count = offer.traced ? kTracedLogits : 0});
+  row_starts_.host[offer.sequence] = first;
+  row_starts_.host[offer.sequence + 1] = first + spec_.block_size;
+  lengths_.host[offer.sequence] = static_cast<int>(offer.history.size()) - 1 + spec_.block_size;
+  return static_cast<int>(offer.drafts.size());
+}
+
+void DFlash::propose(const Pass& verification, TokenId* tokens) const {
+  const int sequences = verification.sequences.count;
+  Pass block = verification;
+  block.sequences = {row_starts_.device, lengths_.device, sequences, sequences * spec_.block_size, spec_.block_size};
+  embedding_.embed(block, block_tokens_.device);
+  // The block's keys and values land where `observe` will write the context's.
+  decoder_.forward(block, embedding_scale_, {});
+  head_.sample(block, 0,
+               {.out = proposals_,
+                .rows = block.rows(),
+                .scale = spec_.logit_scale,
+                .cap = spec_.logit_cap,
+                .settings = settings_.device});
+  block.backend().place_drafts({.tokens = tokens,
+                                .proposals = proposals_,
+                                .sequences = sequences,
+                                .depth = verification.sequences.max_rows - 1,
+                                .block_rows = spec_.block_size,
+                                .first_row = spec_.first_draft_row,
+                                .target_ids = device_target_ids_});
+}
+
+void DFlash::observe(const Pass& pass) const {
+  const Activations& act = pass.activations;
+  const int hidden = spec_.decoder.hidden_size;
+  pass.backend().linear({.out = act.branch,
+                         .out_stride = hidden,
+                         .x = act.taps + fused_taps_.first,
+                         .x_stride = taps_width(spec_),
+                         .rows = pass.rows(),
+                         .weights = fuse_taps_,
+                         .row_invariant = pass.row_invariant});
+  pass.sum_branch(hidden);
+  pass.backend().add_norm({.normed = act.normed,
+                           .residual = act.residual,
+                           .branch = act.branch,
+                           .rows = pass.rows(),
+                           .width = hidden,
+                           .starts_stream = true,
+                           .next_norm = context_norm_,
+                           .epsilon = spec_.decoder.norm_epsilon});
+  decoder_.cache_context(pass);
+}
+
+std::vector<Draft> DFlash::trace(Backend& backend, const Offer& offer) const {
+  std::vector<Sampled> rows(offer.drafts.size());
+  backend.copy(rows.data(), proposals_ + int64_t{offer.sequence} * spec_.block_size + spec_.first_draft_row,
+               rows.size() * sizeof(Sampled));
+  backend.synchronize();
+  std::vector<Draft> drafts;
+  for (const Sampled& row : rows) {
+    Draft& draft = drafts.emplace_back(Draft{.id = target_ids_[row.token]});
+    for (int i = 0; i < kTracedLogits; ++i) draft.top.emplace_back(target_ids_[row.top_ids[i]], row.top_logits[i]);
+  }
+  return drafts;
+}
+
+}  // namespace ampflash

@@ -1,0 +1,65 @@
+// DFlash (arXiv 2602.06036) drafts a whole block in one pass. Its layers read the anchor followed by mask tokens, and
+// attend to keys and values made from the target's hidden states.
+#pragma once
+
+#include "drafters/drafter.h"
+#include "models/target.h"
+
+namespace ampflash {
+
+// python/ampflash/engine/specs.py explains the fields.
+struct DFlashSpec {
+  CheckpointSpec checkpoint;
+  DecoderSpec decoder;
+  std::vector<int> taps;
+  int block_size = 0;
+  int first_draft_row = 1;
+  int depth = 0;
+  TokenId mask_token = 0;
+  bool own_embedding = false;
+  int own_head_size = 0;
+  std::vector<float> embedding_scales;
+  std::vector<std::vector<TokenId>> probe_prompts;
+  std::vector<TokenId> probe_stop_tokens;
+  float logit_scale = 1;
+  float logit_cap = 0;
+};
+
+// Throws unless the drafter fits the target.
+void check_dflash(const DFlashSpec& spec, const TargetSpec& target, int ranks);
+
+class DFlash final : public Drafter {
+ public:
+  // It keeps its results in `scratch`, and its inputs in the mirror that the round uploads.
+  DFlash(Loader& loader, const Checkpoint& checkpoint, const DFlashSpec& spec, const Target& target, Shard shard,
+         Arena& scratch, Mirror& inputs);
+
+  [[nodiscard]] int depth(int sequences) const override;
+  int offer(const Offer& offer) override;
+  void propose(const Pass& verification, TokenId* tokens) const override;
+  [[nodiscard]] std::span<const int> taps() const override { return spec_.taps; }
+  void observe(const Pass& pass) const override;
+  [[nodiscard]] std::vector<Draft> trace(Backend& backend, const Offer& offer) const override;
+  void set_embedding_scale(float scale) override { embedding_scale_ = scale; }
+  [[nodiscard]] const Decoder* decoder() const override { return &decoder_; }
+
+ private:
+  const DFlashSpec& spec_;
+  float embedding_scale_;
+  TokenTable embedding_;
+  TokenTable head_;
+  std::vector<TokenId> target_ids_;  // of each token of the head
+  const TokenId* device_target_ids_;
+  Range fused_taps_;
+  Matrix fuse_taps_;
+  const float* context_norm_;
+  Decoder decoder_;
+
+  Mirrored<TokenId> block_tokens_;
+  Mirrored<int32_t> row_starts_;
+  Mirrored<int32_t> lengths_;
+  Mirrored<SamplingRow> settings_;
+  Sampled* proposals_;
+};
+
+}  // namespace ampflash

@@ -1,0 +1,37 @@
+#include "drafters/prompt_lookup.h"
+
+#include "core/errors.h"
+
+namespace ampflash {
+
+PromptLookup::PromptLookup(const PromptLookupSpec& spec) : spec_(spec) {
+  if (spec.depth < 1 || spec.depth > kMaxDepth) {
+    throw Error(concat("num_speculative_tokens is ", spec.depth, " but must be from 1 to ", kMaxDepth));
+  }
+  if (spec.min_match < 1 || spec.max_match < spec.min_match) {
+    throw Error(concat("prompt_lookup_min is ", spec.min_match, " but must be from 1 to prompt_lookup_max (",
+                       spec.max_match, ")"));
+  }
+}
+
+int PromptLookup::offer(const Offer& offer) {
+  const std::span<const TokenId> history = offer.history;
+  const auto size = static_cast<int>(history.size());
+  // The longest match wins, and the latest among equals.
+  int best_end = 0;
+  int best_match = spec_.min_match - 1;
+  for (int end = size - 1; end > best_match && best_match < spec_.max_match; --end) {
+    int match = 0;
+    while (match < spec_.max_match && match < end && history[end - 1 - match] == history[size - 1 - match]) ++match;
+    if (match > best_match) {
+      best_match = match;
+      best_end = end;
+    }
+  }
+  if (best_end == 0) return 0;
+  // A continuation that runs into the present has become a repetition, and goes on as one.
+  for (size_t i = 0; i < offer.drafts.size(); ++i) offer.drafts[i] = history[best_end + i % (size - best_end)];
+  return static_cast<int>(offer.drafts.size());
+}
+
+}  // namespace ampflash

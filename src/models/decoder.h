@@ -1,0 +1,48 @@
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "models/layer_weights.h"
+#include "models/pass.h"
+
+namespace ampflash {
+
+// Values a row takes in the activation buffers of the same names.
+struct Widths {
+  int64_t wide = 0;
+  int64_t attended = 0;
+};
+
+// One rank's share of a stack of layers: Gemma-4, Qwen3, Llama or a DFlash drafter.
+class Decoder {
+ public:
+  // Its layers are those of the cache from `first_cached_layer` on.
+  Decoder(Loader& loader, const Checkpoint& checkpoint, const DecoderSpec& spec, Shard shard, int first_cached_layer);
+
+  // Takes embedded rows in `branch` and leaves the final norm's output in `normed`, and the outputs of the layers
+  // named by `taps` in `taps`.
+  void forward(const Pass& pass, float embedding_scale, std::span<const int> taps) const;
+
+  // Caches every layer's keys and values of the rows in `normed`, as a drafter does with its context.
+  void cache_context(const Pass& pass) const;
+
+  void widen(Widths& widths) const;
+  // Adds the attention calls of such a pass.
+  void describe(const Pass& pass, Workload& workload) const;
+
+ private:
+  void attend(const Pass& pass, int layer) const;
+  void feed_forward(const Pass& pass, int layer) const;
+  [[nodiscard]] int kv_width(int layer) const;
+  [[nodiscard]] AddNormArgs add_norm_args(const Pass& pass, const float* branch_norm, const float* next_norm) const;
+  [[nodiscard]] RotateArgs rotate_args(const Pass& pass, int layer) const;
+  [[nodiscard]] AttentionArgs attention_args(const Pass& pass, int layer) const;
+
+  const DecoderSpec& spec_;
+  int first_cached_layer_;
+  std::vector<LayerWeights> layers_;
+  const float* final_norm_;
+};
+
+}  // namespace ampflash

@@ -1,0 +1,64 @@
+#include "models/sharding.h"
+
+#include <algorithm>
+#include <bit>
+#include <span>
+
+#include "core/errors.h"
+
+namespace ampflash {
+namespace {
+
+// A key that is its value times a gain, but for the first pairs, needs only those pairs stored.
+bool has_compact_keys(const DecoderSpec& spec, const LayerSpec& layer) {
+  return spec.family == Family::kGemma4 && layer.values_from_keys && layer.head_dim == kMaxHeadDim &&
+         layer.rope_magnitude == 1 &&
+         std::ranges::all_of(std::span(layer.rope_frequencies).subspan(kCompactKeyPairs),
+                             [](float frequency) { return frequency == 0; });
+}
+
+void check_layer(const LayerSpec& layer, const std::string& source, int ranks) {
+  if (layer.head_dim < 64 || layer.head_dim > kMaxHeadDim || !std::has_single_bit<unsigned>(layer.head_dim)) {
+    throw Error(concat(source, " has heads of size ", layer.head_dim, "; only 64, 128, 256 and 512 are supported"));
+  }
+  if (layer.kv_heads < 1 || layer.heads < layer.kv_heads || layer.heads % layer.kv_heads != 0 || layer.window < 0 ||
+      std::ssize(layer.rope_frequencies) != layer.head_dim / 2) {
+    throw Error(concat(source, " has ", layer.heads, " query heads over ", layer.kv_heads, " KV heads and a window of ",
+                       layer.window, ", which is no valid layer; check its config.json"));
+  }
+  if (layer.heads % ranks != 0 || (layer.kv_heads % ranks != 0 && ranks % layer.kv_heads != 0)) {
+    throw Error(concat(source, " has ", layer.heads, " query heads and ", layer.kv_heads, " KV heads, which ", ranks,
+                       " ranks cannot share; choose a --tensor-parallel-size that divides them"));
+  }
+}
+
+}  // namespace
+
+void check_decoder(const DecoderSpec& spec, const std::string& source, int ranks) {
+  if (spec.layers.empty()) throw Error(concat(source, " has no layers; check its config.json"));
+  if (spec.hidden_size < 8 || spec.hidden_size > kMaxHiddenSize || spec.hidden_size % 8 != 0) {
+    throw Error(concat(source, " has a hidden size of ", spec.hidden_size, "; only multiples of 8 up to ",
+                       kMaxHiddenSize, " are supported"));
+  }
+  for (const LayerSpec& layer : spec.layers) check_layer(layer, source, ranks);
+  if (spec.intermediate_size < 1 || spec.intermediate_size % (8 * ranks) != 0) {
+    throw Error(concat(source, " has an intermediate size of ", spec.intermediate_size,
+                       ", which must be a multiple of 8 times --tensor-parallel-size (", ranks, ")"));
+  }
+}
+
+HeadShare::HeadShare(const LayerSpec& layer, Shard shard)
+    : heads(share_of(layer.heads, shard)),
+      kv_heads{layer.kv_heads * shard.index / shard.count, std::max(1, layer.kv_heads / shard.count)} {}
+
+std::vector<CachedLayer> cached_layers(const DecoderSpec& spec, int ranks) {
+  std::vector<CachedLayer> layers;
+  layers.reserve(spec.layers.size());
+  for (const LayerSpec& layer : spec.layers) {
+    layers.push_back(
+        {HeadShare(layer, {0, ranks}).kv_heads.count, layer.head_dim, layer.window, has_compact_keys(spec, layer)});
+  }
+  return layers;
+}
+
+}  // namespace ampflash

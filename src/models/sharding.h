@@ -1,0 +1,27 @@
+// What a rank takes of a decoder: some of the heads, and a slice of the feed-forward width.
+#pragma once
+
+#include <vector>
+
+#include "backend/ranks.h"
+#include "cache/layout.h"
+#include "models/spec.h"
+#include "weights/matrix_recipe.h"
+
+namespace ampflash {
+
+// Throws unless the kernels can run the decoder on this many ranks.
+void check_decoder(const DecoderSpec& spec, const std::string& source, int ranks);
+
+inline Range share_of(int size, Shard shard) { return {size / shard.count * shard.index, size / shard.count}; }
+
+struct HeadShare {
+  HeadShare(const LayerSpec& layer, Shard shard);
+
+  Range heads;
+  Range kv_heads;  // with fewer of them than ranks, neighbouring ranks hold the same one
+};
+
+std::vector<CachedLayer> cached_layers(const DecoderSpec& spec, int ranks);
+
+}  // namespace ampflash

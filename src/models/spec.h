@@ -1,0 +1,44 @@
+// A model's shape. python/ampflash/engine/specs.py, which reads it from the configs, explains the fields.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "weights/checkpoint.h"
+
+namespace ampflash {
+
+enum class Family : uint8_t { kGemma4, kQwen3, kLlama };
+
+struct LayerSpec {
+  int heads = 0;
+  int kv_heads = 0;
+  int head_dim = 0;
+  int window = 0;
+  bool causal = true;
+  float score_scale = 1;
+  std::vector<float> rope_frequencies;
+  float rope_magnitude = 1;
+  bool values_from_keys = false;
+};
+
+struct DecoderSpec {
+  Family family = Family::kLlama;
+  std::string prefix;
+  int hidden_size = 0;
+  int intermediate_size = 0;
+  float norm_epsilon = 0;
+  std::vector<LayerSpec> layers;
+};
+
+struct TargetSpec {
+  CheckpointSpec checkpoint;
+  DecoderSpec decoder;
+  int vocab_size = 0;
+  bool tied_head = true;
+  float embedding_scale = 1;
+  float logit_cap = 0;
+  int max_positions = 0;
+};
+
+}  // namespace ampflash

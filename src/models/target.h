@@ -1,0 +1,24 @@
+#pragma once
+
+#include "models/decoder.h"
+#include "models/token_table.h"
+
+namespace ampflash {
+
+// One rank's share of the model that is being served.
+struct Target {
+  Target(Loader& loader, const Checkpoint& checkpoint, const TargetSpec& spec, Shard shard);
+
+  void forward(const Pass& pass, const TokenId* tokens, std::span<const int> taps) const {
+    embedding.embed(pass, tokens);
+    decoder.forward(pass, spec.embedding_scale, taps);
+  }
+
+  const TargetSpec& spec;
+  StoredLinear stored_embedding;
+  TokenTable embedding;
+  TokenTable head;
+  Decoder decoder;
+};
+
+}  // namespace ampflash

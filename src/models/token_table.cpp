@@ -1,0 +1,46 @@
+#include "models/token_table.h"
+
+#include "core/errors.h"
+#include "models/sharding.h"
+
+namespace ampflash {
+
+TokenTable::TokenTable(Loader& loader, const StoredLinear& stored, Shard shard)
+    : size_(stored.outputs()),
+      ranks_(shard.count),
+      tokens_(share_of(round_up(size_, ranks_ * kStripOutputs), shard)),
+      matrix_(loader.matrix({{{stored, tokens_}}, Join::kStacked, {0, stored.inputs()}})) {
+  if (size_ > kMaxVocabSize) {
+    throw Error(
+        concat(stored.checkpoint().source(), " has ", size_, " tokens; at most ", kMaxVocabSize, " are supported"));
+  }
+}
+
+const StoredLinear& TokenTable::require_floats(const StoredLinear& stored) {
+  if (!stored.is_int4()) return stored;
+  throw Error(concat(stored.checkpoint().source(), ": ", stored.module(),
+                     " is quantized, which is not supported; use a checkpoint whose embedding is in 16 bits"));
+}
+
+void TokenTable::embed(const Pass& pass, const TokenId* tokens) const {
+  pass.backend().embed({pass.activations.branch, tokens, pass.rows(), matrix_, tokens_.first});
+  pass.sum_branch(matrix_.inputs);
+}
+
+void TokenTable::sample(const Pass& pass, int first_row, SampleArgs request) const {
+  request.logits = reinterpret_cast<float*>(pass.activations.wide);
+  request.shard_size = tokens_.count;
+  request.vocab_size = size_;
+  pass.backend().linear({.out = request.logit(0, tokens_.first),
+                         .out_stride = tokens_.count,
+                         .x = pass.activations.normed + int64_t{first_row} * matrix_.inputs,
+                         .x_stride = matrix_.inputs,
+                         .rows = request.rows,
+                         .weights = matrix_,
+                         .epilogue = Epilogue::kFloat,
+                         .row_invariant = true});
+  pass.rank.collective->all_gather(request.logits, sizeof(float) * request.rows * tokens_.count);
+  pass.backend().sample(request);
+}
+
+}  // namespace ampflash
