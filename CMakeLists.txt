@@ -33,13 +33,18 @@ add_library(ampflash_kernels STATIC ${kernel_sources})
 target_include_directories(ampflash_kernels PUBLIC src)
 target_link_libraries(ampflash_kernels PUBLIC CUDA::cudart_static Threads::Threads)
 
+file(GLOB engine_sources CONFIGURE_DEPENDS src/backend/*.cpp src/weights/*.cpp src/cache/*.cpp src/models/*.cpp
+     src/drafters/*.cpp src/engine/*.cpp)
+add_library(ampflash_engine STATIC ${engine_sources})
+target_link_libraries(ampflash_engine PUBLIC ampflash_kernels ${CMAKE_DL_LIBS})
+
 find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
 execute_process(COMMAND "${Python_EXECUTABLE}" -m nanobind --cmake_dir OUTPUT_VARIABLE nanobind_ROOT
                 OUTPUT_STRIP_TRAILING_WHITESPACE)
 find_package(nanobind CONFIG REQUIRED)
 file(GLOB binding_sources CONFIGURE_DEPENDS src/bindings/*.cpp)
 nanobind_add_module(_native NB_SUPPRESS_WARNINGS ${binding_sources})
-target_link_libraries(_native PRIVATE ampflash_kernels)
+target_link_libraries(_native PRIVATE ampflash_engine)
 install(TARGETS _native LIBRARY DESTINATION ampflash)
 
 if(AMPFLASH_TESTS)

@@ -1,5 +1,6 @@
 #include <nanobind/nanobind.h>
 
+#include "bindings/engine.h"
 #include "core/errors.h"
 
 namespace nb = nanobind;
@@ -7,4 +8,5 @@ namespace nb = nanobind;
 NB_MODULE(_native, module) {
   const nb::exception<ampflash::Error> error(module, "Error", PyExc_RuntimeError);
   const nb::exception<ampflash::InvalidRequest> invalid_request(module, "InvalidRequest", error);
+  ampflash::bindings::bind_engine(module);
 }

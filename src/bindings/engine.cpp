@@ -1,0 +1,93 @@
+#include "bindings/engine.h"
+
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include "backend/cards.h"
+#include "bindings/specs.h"
+#include "engine/engine.h"
+
+namespace ampflash::bindings {
+namespace {
+
+namespace nb = nanobind;
+using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
+
+void bind_reports(nb::module_& module) {
+  nb::class_<Card>(module, "Card")
+      .def_ro("name", &Card::name)
+      .def_ro("compute_capability", &Card::compute_capability)
+      .def_ro("total_bytes", &Card::total_bytes);
+  nb::class_<MemoryPlan>(module, "MemoryPlan")
+      .def_ro("budget_bytes", &MemoryPlan::budget_bytes)
+      .def_ro("weight_bytes", &MemoryPlan::weight_bytes)
+      .def_ro("activation_bytes", &MemoryPlan::activation_bytes)
+      .def_ro("cache_bytes", &MemoryPlan::cache_bytes)
+      .def_ro("cache_tokens", &MemoryPlan::cache_tokens)
+      .def_ro("max_model_len", &MemoryPlan::max_model_len)
+      .def_ro("max_running", &MemoryPlan::max_running)
+      .def_ro("concurrency", &MemoryPlan::concurrency);
+  nb::class_<Probe>(module, "Probe")
+      .def_ro("embedding_scale", &Probe::embedding_scale)
+      .def_ro("acceptance_length", &Probe::acceptance_length);
+  nb::class_<Stats>(module, "Stats")
+      .def_ro("running", &Stats::running)
+      .def_ro("waiting", &Stats::waiting)
+      .def_ro("cache_usage", &Stats::cache_usage)
+      .def_ro("preemptions", &Stats::preemptions)
+      .def_ro("prefill_tokens", &Stats::prefill_tokens)
+      .def_ro("prefill_seconds", &Stats::prefill_seconds)
+      .def_ro("rounds", &Stats::rounds)
+      .def_ro("round_seconds", &Stats::round_seconds);
+}
+
+void bind_events(nb::module_& module) {
+  nb::class_<Token>(module, "Token")
+      .def_ro("id", &Token::id)
+      .def_ro("logprob", &Token::logprob)
+      .def_ro("top", &Token::top);
+  nb::class_<Draft>(module, "Draft").def_ro("id", &Draft::id).def_ro("top", &Draft::top);
+  nb::class_<Event>(module, "Event")
+      .def_ro("request_id", &Event::request_id)
+      .def_ro("tokens", &Event::tokens)
+      .def_ro("drafted", &Event::drafted)
+      .def_ro("accepted", &Event::accepted)
+      .def_ro("drafts", &Event::drafts)
+      .def_prop_ro("finish", [](const Event& event) -> std::optional<std::string> {
+        if (event.finish == Finish::kNotYet) return std::nullopt;
+        return event.finish == Finish::kStop ? "stop" : "length";
+      });
+}
+
+}  // namespace
+
+void bind_engine(nb::module_& module) {
+  bind_reports(module);
+  bind_events(module);
+  module.def("cards", &cards, WithoutGil());
+  module.def("free_bytes", &free_bytes, nb::arg("card"), WithoutGil());
+  nb::class_<Engine>(module, "Engine")
+      .def(
+          "__init__",
+          [](Engine* engine, nb::handle object) {
+            EngineSpec spec = read_engine_spec(object);
+            const nb::gil_scoped_release released;
+            new (engine) Engine(std::move(spec));
+          },
+          nb::arg("spec"))
+      .def_prop_ro("plan", &Engine::plan, nb::rv_policy::copy)
+      .def_prop_ro("probes", &Engine::probes, nb::rv_policy::copy)
+      .def(
+          "submit", [](Engine& engine, nb::handle request) { engine.submit(read_request(request)); },
+          nb::arg("request"))
+      .def("cancel", &Engine::cancel, nb::arg("request_id"))
+      .def(
+          "drain", [](Engine& engine, double seconds) { return engine.drain(std::chrono::duration<double>(seconds)); },
+          nb::arg("timeout_seconds"), WithoutGil())
+      .def("stats", &Engine::stats)
+      .def("close", &Engine::close, WithoutGil());
+}
+
+}  // namespace ampflash::bindings

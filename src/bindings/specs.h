@@ -1,0 +1,14 @@
+// Reads the dataclasses of python/ampflash/engine/specs.py.
+#pragma once
+
+#include <nanobind/nanobind.h>
+
+#include "engine/request.h"
+#include "engine/spec.h"
+
+namespace ampflash::bindings {
+
+EngineSpec read_engine_spec(nanobind::handle object);
+Request read_request(nanobind::handle object);
+
+}  // namespace ampflash::bindings

@@ -1,0 +1,59 @@
+#include "engine/blueprint.h"
+
+#include <algorithm>
+
+#include "core/errors.h"
+
+namespace ampflash {
+namespace {
+
+// Enough rows to keep a 3090's tensor cores busy.
+constexpr int kMinChunk = 256;
+// Larger chunks gain nothing, and a layer's kernel would near the two seconds after which Windows resets a card.
+constexpr int kMaxChunk = 16384;
+
+int rank_count(const EngineSpec& spec) { return static_cast<int>(spec.placement.devices.size()); }
+
+EngineSpec checked(EngineSpec spec) {
+  if (spec.max_num_seqs < 1 || spec.max_num_batched_tokens < 1 || spec.placement.devices.empty()) {
+    throw Error("--max-num-seqs, --max-num-batched-tokens and --tensor-parallel-size must be at least 1");
+  }
+  check_decoder(spec.target.decoder, spec.target.checkpoint.source, rank_count(spec));
+  if (spec.dflash() != nullptr) check_dflash(*spec.dflash(), spec.target, rank_count(spec));
+  return spec;
+}
+
+SchedulerLimits limits_of(const EngineSpec& spec) {
+  const auto* lookup = std::get_if<PromptLookupSpec>(&spec.drafter);
+  int lookahead = lookup != nullptr ? 1 + lookup->depth : 1;
+  if (const DFlashSpec* dflash = spec.dflash()) lookahead = std::max(dflash->block_size, 1 + dflash->depth);
+  const int max_chunk = std::min(spec.max_num_batched_tokens, kMaxChunk);
+  return {.max_running = std::min(spec.max_num_seqs, kMaxLogitRows),
+          .max_chunk = max_chunk,
+          .min_chunk = std::min(kMinChunk, max_chunk),
+          .lookahead = lookahead};
+}
+
+CacheLayout layout_of(const EngineSpec& spec, int lookahead, int max_rows) {
+  std::vector<CachedLayer> layers = cached_layers(spec.target.decoder, rank_count(spec));
+  if (spec.dflash() != nullptr) {
+    std::ranges::copy(cached_layers(spec.dflash()->decoder, rank_count(spec)), std::back_inserter(layers));
+  }
+  const int longest = spec.memory.max_model_len > 0 ? spec.memory.max_model_len : spec.target.max_positions;
+  if (longest < 2 || longest > 1 << 24) {
+    throw Error(concat("the context length is ", longest, " but must be from 2 to ", 1 << 24, "; set --max-model-len"));
+  }
+  return {layers, longest + lookahead, max_rows};
+}
+
+}  // namespace
+
+Blueprint::Blueprint(EngineSpec unchecked)
+    : spec(checked(std::move(unchecked))),
+      target_weights(open_checkpoint(spec.target.checkpoint)),
+      drafter_weights(spec.dflash() != nullptr ? open_checkpoint(spec.dflash()->checkpoint) : nullptr),
+      limits(limits_of(spec)),
+      max_rows(std::max(limits.max_chunk, kMaxLogitRows)),
+      layout(layout_of(spec, limits.lookahead, max_rows)) {}
+
+}  // namespace ampflash

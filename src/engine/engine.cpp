@@ -1,0 +1,92 @@
+#include "engine/engine.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "core/errors.h"
+
+namespace ampflash {
+
+Engine::Engine(EngineSpec spec)
+    : stepper_(std::make_unique<Stepper>(std::move(spec))),
+      plan_(stepper_->plan()),
+      vocab_size_(stepper_->spec().target.vocab_size),
+      probes_(settle_embedding_scale(*stepper_)),
+      thread_([this] { run(); }) {}
+
+Stats Engine::stats() const {
+  const std::scoped_lock lock(mutex_);
+  return stats_;
+}
+
+void Engine::submit(Request request) {
+  check_request(request, vocab_size_, plan_.max_model_len);
+  const std::scoped_lock lock(mutex_);
+  if (failure_) throw Error(*failure_);
+  if (closing_) throw Error("the engine is closed");
+  messages_.emplace_back(std::move(request));
+  messages_arrived_.notify_one();
+}
+
+void Engine::cancel(RequestId id) {
+  const std::scoped_lock lock(mutex_);
+  messages_.emplace_back(id);
+  messages_arrived_.notify_one();
+}
+
+std::vector<Event> Engine::drain(std::chrono::duration<double> timeout) {
+  std::unique_lock lock(mutex_);
+  events_arrived_.wait_for(lock, timeout, [&] { return !events_.empty() || failure_ || closing_; });
+  if (events_.empty() && failure_) throw Error(*failure_);
+  return std::exchange(events_, {});
+}
+
+void Engine::close() {
+  std::call_once(closed_, [&] {
+    {
+      const std::scoped_lock lock(mutex_);
+      closing_ = true;
+    }
+    messages_arrived_.notify_one();
+    events_arrived_.notify_all();
+    thread_.join();
+    stepper_.reset();
+  });
+}
+
+// Sleeps while there is nothing to do. Returns false when the engine is closing.
+bool Engine::take_messages() {
+  std::vector<Message> messages;
+  {
+    std::unique_lock lock(mutex_);
+    messages_arrived_.wait(lock, [&] { return closing_ || !messages_.empty() || !stepper_->idle(); });
+    if (closing_) return false;
+    messages.swap(messages_);
+  }
+  for (Message& message : messages) {
+    if (auto* request = std::get_if<Request>(&message)) {
+      stepper_->add(std::move(*request));
+    } else {
+      stepper_->cancel(std::get<RequestId>(message));
+    }
+  }
+  return true;
+}
+
+void Engine::run() {
+  try {
+    while (take_messages()) {
+      std::vector<Event> events = stepper_->step();
+      const std::scoped_lock lock(mutex_);
+      stats_ = stepper_->stats();
+      std::ranges::move(events, std::back_inserter(events_));
+      if (!events_.empty()) events_arrived_.notify_all();
+    }
+  } catch (const std::exception& error) {
+    const std::scoped_lock lock(mutex_);
+    failure_ = error.what();
+    events_arrived_.notify_all();
+  }
+}
+
+}  // namespace ampflash

@@ -1,0 +1,60 @@
+#pragma once
+
+#include <chrono>
+#include <condition_variable>
+#include <mutex>
+#include <optional>
+#include <thread>
+#include <variant>
+
+#include "engine/probe.h"
+
+namespace ampflash {
+
+// Runs the steps on a thread of its own. Any thread may call it.
+class Engine {
+ public:
+  // Plans the memory, loads the weights and probes the drafter.
+  explicit Engine(EngineSpec spec);
+  ~Engine() { close(); }
+  Engine(const Engine&) = delete;
+  Engine& operator=(const Engine&) = delete;
+
+  [[nodiscard]] const MemoryPlan& plan() const { return plan_; }
+  [[nodiscard]] const std::vector<Probe>& probes() const { return probes_; }
+  [[nodiscard]] Stats stats() const;
+
+  // Throws InvalidRequest, or Error once the engine has failed or is closed.
+  void submit(Request request);
+  // Frees the request before the next step, with no final event. Unknown ids are ignored.
+  void cancel(RequestId id);
+  // Waits for events. Throws once the engine has failed and its earlier events are out.
+  std::vector<Event> drain(std::chrono::duration<double> timeout);
+  // Stops the steps and frees the memory.
+  void close();
+
+ private:
+  using Message = std::variant<Request, RequestId>;  // to add, or to cancel
+
+  void run();
+  bool take_messages();
+
+  std::unique_ptr<Stepper> stepper_;
+  MemoryPlan plan_;
+  int vocab_size_;
+  std::vector<Probe> probes_;
+
+  mutable std::mutex mutex_;
+  std::condition_variable messages_arrived_;
+  std::condition_variable events_arrived_;
+  std::vector<Message> messages_;
+  std::vector<Event> events_;
+  Stats stats_;
+  std::optional<std::string> failure_;
+  bool closing_ = false;
+
+  std::once_flag closed_;
+  std::thread thread_;
+};
+
+}  // namespace ampflash

@@ -1,0 +1,45 @@
+#include "engine/probe.h"
+
+#include <algorithm>
+#include <functional>
+
+namespace ampflash {
+namespace {
+
+constexpr int kProbeTokens = 64;
+
+double acceptance_length(Stepper& stepper, const DFlashSpec& spec) {
+  int rounds = 0;
+  int accepted = 0;
+  for (const std::vector<TokenId>& prompt : spec.probe_prompts) {
+    if (std::ssize(prompt) >= stepper.plan().max_model_len) continue;
+    const Request request{.prompt = prompt, .max_tokens = kProbeTokens, .stop_tokens = spec.probe_stop_tokens};
+    check_request(request, stepper.spec().target.vocab_size, stepper.plan().max_model_len);
+    stepper.add(request);
+    while (!stepper.idle()) {
+      for (const Event& event : stepper.step()) {
+        rounds += event.drafted > 0 ? 1 : 0;
+        accepted += event.accepted;
+      }
+    }
+  }
+  return 1 + static_cast<double>(accepted) / std::max(1, rounds);
+}
+
+}  // namespace
+
+std::vector<Probe> settle_embedding_scale(Stepper& stepper) {
+  const DFlashSpec* spec = stepper.spec().dflash();
+  if (spec == nullptr || spec->embedding_scales.size() < 2 || spec->probe_prompts.empty()) return {};
+  std::vector<Probe> probes;
+  for (const float scale : spec->embedding_scales) {
+    stepper.set_draft_embedding_scale(scale);
+    probes.push_back({scale, acceptance_length(stepper, *spec)});
+  }
+  std::ranges::stable_sort(probes, std::greater{}, &Probe::acceptance_length);
+  stepper.set_draft_embedding_scale(probes.front().embedding_scale);
+  stepper.reset_stats();
+  return probes;
+}
+
+}  // namespace ampflash

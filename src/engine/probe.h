@@ -1,0 +1,18 @@
+#pragma once
+
+#include <vector>
+
+#include "engine/stepper.h"
+
+namespace ampflash {
+
+struct Probe {
+  float embedding_scale = 0;
+  double acceptance_length = 0;
+};
+
+// Some DFlash configs do not say how their embedding was scaled in training, and a wrong scale only lowers acceptance.
+// So this tries each candidate on a few prompts and keeps the best. Returns the trials, best first.
+std::vector<Probe> settle_embedding_scale(Stepper& stepper);
+
+}  // namespace ampflash

@@ -1,0 +1,50 @@
+// What goes into the engine and what comes out. python/ampflash/engine/specs.py and _native.pyi explain the fields.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <vector>
+
+#include "drafters/drafter.h"
+
+namespace ampflash {
+
+using RequestId = int64_t;
+
+struct Request {
+  RequestId id = 0;
+  std::vector<TokenId> prompt;
+  int max_tokens = 0;
+  int min_tokens = 0;
+  std::vector<TokenId> stop_tokens;
+  std::optional<std::vector<TokenId>> allowed_tokens;
+  float temperature = 0;
+  int top_k = 0;
+  float top_p = 1;
+  float min_p = 0;
+  uint64_t seed = 0;
+  int top_logprobs = 0;
+  bool trace_drafts = false;
+};
+
+// Throws InvalidRequest.
+void check_request(const Request& request, int vocab_size, int max_model_len);
+
+struct Token {
+  TokenId id = 0;
+  float logprob = 0;
+  ScoredTokens top;
+};
+
+enum class Finish : uint8_t { kNotYet, kStop, kLength };
+
+struct Event {
+  RequestId request_id = 0;
+  std::vector<Token> tokens;
+  int drafted = 0;
+  int accepted = 0;
+  std::vector<Draft> drafts;
+  Finish finish = Finish::kNotYet;
+};
+
+}  // namespace ampflash

@@ -1,0 +1,87 @@
+#include "engine/scheduler.h"
+
+#include <algorithm>
+#include <ranges>
+
+namespace ampflash {
+namespace {
+
+// While others decode, a long prompt holds them up for no more than this many rows at a time.
+constexpr int kSharedChunk = 512;
+
+}  // namespace
+
+void Scheduler::remove(RequestId id) {
+  for (std::list<Sequence>* queue : {&running_, &waiting_}) {
+    const auto found = std::ranges::find(*queue, id, [](const Sequence& sequence) { return sequence.request().id; });
+    if (found == queue->end()) continue;
+    pool_.release(found->pages);
+    queue->erase(found);
+    return;
+  }
+}
+
+std::optional<Step> Scheduler::next() {
+  admit();
+  std::optional<Step> step = prefilled_last_ ? plan_round() : plan_prefill();
+  if (!step) step = prefilled_last_ ? plan_prefill() : plan_round();
+  prefilled_last_ = step && !step->is_round();
+  return step;
+}
+
+void Scheduler::advance(Sequence& sequence, int rows) {
+  sequence.computed += rows;
+  pool_.slide(sequence.pages, sequence.computed);
+}
+
+void Scheduler::admit() {
+  if (waiting_.empty() || running() == limits_.max_running) return;
+  if (!running_.empty()) {
+    // A spare block for each running sequence keeps the newcomer from being preempted at once.
+    const int64_t needed =
+        pool_.layout().peak_blocks(waiting_.front().length() + limits_.lookahead, limits_.min_chunk) + running();
+    if (!running_.back().decoding || pool_.free_blocks() < needed) return;
+  }
+  running_.splice(running_.end(), waiting_, waiting_.begin());
+}
+
+std::optional<Step> Scheduler::plan_prefill() {
+  if (running_.empty() || running_.back().decoding) return std::nullopt;
+  Sequence& sequence = running_.back();
+  const int most = std::min(sequence.length() - sequence.computed,
+                            running() > 1 ? std::min(kSharedChunk, limits_.max_chunk) : limits_.max_chunk);
+  // A chunk's sliding keys all take pages until it is done, so a full cache means shorter chunks.
+  const auto sizes = std::views::iota(1, most + 1);
+  const auto fits = [&](int rows) { return pool_.can_grow(sequence.pages, sequence.computed + rows); };
+  const auto rows = static_cast<int>(std::ranges::partition_point(sizes, fits) - sizes.begin());
+  if (rows == 0) return std::nullopt;
+  pool_.grow(sequence.pages, sequence.computed + rows);
+  return Step{{&sequence}, rows};
+}
+
+std::optional<Step> Scheduler::plan_round() {
+  Step step;
+  for (auto sequence = running_.begin(); sequence != running_.end() && sequence->decoding; ++sequence) {
+    const int length = sequence->computed + limits_.lookahead;
+    while (!pool_.can_grow(sequence->pages, length) && &running_.back() != &*sequence) preempt_youngest();
+    if (!pool_.can_grow(sequence->pages, length)) {
+      preempt_youngest();
+      break;
+    }
+    pool_.grow(sequence->pages, length);
+    step.sequences.push_back(&*sequence);
+  }
+  return step.sequences.empty() ? std::nullopt : std::optional(step);
+}
+
+// It keeps its tokens, and is prefilled again when there is room.
+void Scheduler::preempt_youngest() {
+  Sequence& sequence = running_.back();
+  pool_.release(sequence.pages);
+  sequence.computed = 0;
+  sequence.decoding = false;
+  waiting_.splice(waiting_.begin(), running_, std::prev(running_.end()));
+  ++preemptions_;
+}
+
+}  // namespace ampflash

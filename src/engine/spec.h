@@ -1,0 +1,23 @@
+#pragma once
+
+#include <variant>
+
+#include "backend/ranks.h"
+#include "cache/memory_plan.h"
+#include "drafters/dflash.h"
+#include "drafters/prompt_lookup.h"
+
+namespace ampflash {
+
+struct EngineSpec {
+  TargetSpec target;
+  std::variant<std::monostate, DFlashSpec, PromptLookupSpec> drafter;
+  Placement placement;
+  MemoryOptions memory;
+  int max_num_seqs = 0;
+  int max_num_batched_tokens = 0;
+
+  [[nodiscard]] const DFlashSpec* dflash() const { return std::get_if<DFlashSpec>(&drafter); }
+};
+
+}  // namespace ampflash

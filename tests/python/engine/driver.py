@@ -1,0 +1,86 @@
+"""Drives the C++ engine directly, with token ids."""
+
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+
+from ampflash import _native
+from ampflash.engine.options import EngineOptions
+from ampflash.engine.resolve import resolve
+from ampflash.engine.specs import Request
+
+MINIATURE_STOPS = (1, 106, 50)
+
+
+def spec_of(model, device, *, ranks=1, drafter=None, **options):
+    if drafter is not None and not isinstance(drafter, dict):
+        drafter = {"model": str(drafter)}
+    options = EngineOptions(
+        model=str(model),
+        device=device,
+        devices=[0] * ranks if device == "cuda" else None,
+        tensor_parallel_size=ranks,
+        speculative_config=drafter,
+        **options,
+    )
+    return resolve(options).spec
+
+
+@contextmanager
+def running(spec):
+    engine = _native.Engine(spec)
+    try:
+        yield engine
+    finally:
+        engine.close()
+
+
+def started(model, device, **options):
+    return running(spec_of(model, device, **options))
+
+
+def request(prompt, max_tokens, **settings):
+    return Request(id=0, prompt=tuple(prompt), max_tokens=max_tokens, **settings)
+
+
+@dataclass
+class Reply:
+    events: list = field(default_factory=list)
+
+    @property
+    def tokens(self):
+        return [token for event in self.events for token in event.tokens]
+
+    @property
+    def ids(self):
+        return [token.id for token in self.tokens]
+
+    @property
+    def exact(self):
+        """Equal only if the logits were equal to the last bit."""
+        return [(token.id, token.logprob) for token in self.tokens]
+
+    @property
+    def rounds(self):
+        return self.events[1:]
+
+    @property
+    def accepted(self):
+        return [event.accepted for event in self.rounds]
+
+    @property
+    def finish(self):
+        return self.events[-1].finish if self.events else None
+
+
+def generate_together(engine, requests):
+    replies = [Reply() for _ in requests]
+    for index, each in enumerate(requests):
+        engine.submit(replace(each, id=index))
+    while not all(reply.finish for reply in replies):
+        for event in engine.drain(1.0):
+            replies[event.request_id].events.append(event)
+    return replies
+
+
+def generate(engine, prompt, max_tokens, **settings):
+    return generate_together(engine, [request(prompt, max_tokens, **settings)])[0]

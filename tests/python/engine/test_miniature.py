@@ -1,0 +1,90 @@
+"""The trained miniature against what upstream code computes from it, within the tolerances of its README."""
+
+import pytest
+from driver import MINIATURE_STOPS, generate, started
+
+LOGPROB_TOLERANCE = 0.25
+DRAFT_LOGIT_TOLERANCE = 0.52
+CLEAR_MARGIN = 1.0
+
+
+def assert_top_matches(found, ids, values, tolerance):
+    """Near ties may swap places, so values are compared by token, and by place."""
+    by_token = dict(found)
+    for place, (token, value) in enumerate(zip(ids, values, strict=True)):
+        assert found[place][1] == pytest.approx(value, abs=tolerance)
+        if token in by_token:
+            assert by_token[token] == pytest.approx(value, abs=tolerance)
+        else:
+            assert value <= found[-1][1] + tolerance
+
+
+def assert_target_matches(reply, wanted, name):
+    assert reply.ids == wanted["token_ids"], name
+    assert reply.finish == ("length" if wanted["finish_reason"] == "length" else "stop")
+    for token, top in zip(reply.tokens, wanted["top_logprobs"], strict=False):
+        assert token.logprob == pytest.approx(top["logprobs"][0], abs=LOGPROB_TOLERANCE)
+        assert_top_matches(token.top, top["ids"], top["logprobs"], LOGPROB_TOLERANCE)
+
+
+def run_cases(engine, expected):
+    settings = {"stop_tokens": MINIATURE_STOPS, "top_logprobs": 20, "trace_drafts": True}
+    return {
+        name: generate(engine, case["prompt_token_ids"], case["max_tokens"], **settings)
+        for name, case in expected.items()
+    }
+
+
+def acceptance_length(replies):
+    return sum(len(reply.ids) - 1 for reply in replies) / sum(len(reply.rounds) for reply in replies)
+
+
+@pytest.mark.parametrize("target", ["target-autoround", "target-compressed"])
+def test_targets_without_a_drafter(miniature, expected, device, target):
+    with started(miniature / target, device) as engine:
+        for name, reply in run_cases(engine, expected).items():
+            assert_target_matches(reply, expected[name]["targets"][target], name)
+            assert not any(event.drafted for event in reply.events)
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize("drafter", ["drafter-zlab", "drafter-speculators"])
+@pytest.mark.parametrize("target", ["target-autoround", "target-compressed"])
+def test_targets_with_drafters(miniature, expected, device, target, drafter, ranks):
+    with started(miniature / target, device, ranks=ranks, drafter=miniature / drafter) as engine:
+        replies = run_cases(engine, expected)
+
+    for name, reply in replies.items():
+        assert_target_matches(reply, expected[name]["targets"][target], name)
+        assert {event.drafted for event in reply.rounds} == {expected[name]["drafters"][drafter]["drafts_per_round"]}
+
+    wanted_tokens = sum(len(case["targets"]["target-autoround"]["token_ids"]) - 1 for case in expected.values())
+    wanted_rounds = sum(len(case["drafters"][drafter]["accepted"]) for case in expected.values())
+    assert acceptance_length(replies.values()) == pytest.approx(wanted_tokens / wanted_rounds, rel=0.05)
+
+    if target != "target-autoround":
+        return  # the reference drafts were made from that target's hidden states
+    for name, reply in replies.items():
+        wanted = expected[name]["drafters"][drafter]
+        first = wanted["first_round"]
+        for draft, ids, logits in zip(reply.rounds[0].drafts, first["top_ids"], first["top_logits"], strict=True):
+            assert draft.id == draft.top[0][0]
+            assert_top_matches(draft.top, ids, logits, DRAFT_LOGIT_TOLERANCE)
+        if wanted["min_margin"] > CLEAR_MARGIN:
+            assert reply.accepted == wanted["accepted"], name
+
+
+def test_four_ranks_share_two_kv_heads(miniature, expected, device):
+    case = expected["count-past-window"]
+    with started(miniature / "target-autoround", device, ranks=4, drafter=miniature / "drafter-speculators") as engine:
+        reply = generate(engine, case["prompt_token_ids"], 512, stop_tokens=MINIATURE_STOPS, top_logprobs=20)
+    assert_target_matches(reply, case["targets"]["target-autoround"], case["name"])
+    assert reply.accepted == case["drafters"]["drafter-speculators"]["accepted"]
+
+
+def test_the_probe_finds_the_scale_that_the_drafter_was_trained_with(miniature, device):
+    with started(miniature / "target-autoround", device, drafter=miniature / "drafter-zlab") as engine:
+        chosen, other = engine.probes
+        assert (chosen.embedding_scale, other.embedding_scale) == (16.0, 1.0)
+        assert chosen.acceptance_length > other.acceptance_length
+        assert engine.stats().rounds == 0
