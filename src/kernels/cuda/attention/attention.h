@@ -15,4 +15,6 @@ size_t attention_workspace_bytes(const AttentionArgs& args, int multiprocessors)
 // anything. Throws InvalidRequest for a call that it cannot serve.
 void attention(const AttentionArgs& args, std::span<std::byte> workspace, const Queue& queue);
 
+void write_attention_cache(const CacheWriteArgs& args, const Queue& queue);
+
 }  // namespace ampflash::cuda

@@ -1,0 +1,186 @@
+// The launch plan. It reads shapes only, so that a captured graph stays right when the lengths change.
+#include "kernels/cuda/attention/attention.h"
+
+#include <algorithm>
+#include <array>
+#include <limits>
+#include <numbers>
+#include <utility>
+
+#include "kernels/attention_mask.h"
+#include "kernels/cuda/attention/launch.h"
+
+namespace ampflash::cuda {
+namespace flash {
+namespace {
+
+constexpr int kVectorBytes = 16;
+// Decoding, drafting and verifying bring at most this many rows, and a typical round half as many.
+constexpr int kShortRows = kMaxTreeRows;
+constexpr int kTypicalRows = 16;
+// Four of the largest query tiles' partial results.
+constexpr size_t kWorkspacePerMultiprocessor = size_t{4} * 65 * 1024;
+
+int group_size(const AttentionArgs& args) { return args.heads / args.kv_heads; }
+
+int most_useful_splits(const AttentionArgs& args, int run_keys) {
+  if (args.window_left < 0) return std::numeric_limits<int>::max();
+  return args.window_left / run_keys + 1;
+}
+
+// Enough for a single row to occupy every SM.
+int invariant_splits(const AttentionArgs& args, const Kernel& kernel, int multiprocessors) {
+  const int typical_tiles = ceil_div(kTypicalRows * group_size(args), kernel.tile_pairs);
+  const int blocks = multiprocessors * std::max(1, kernel.resident_blocks / typical_tiles);
+  return std::max(1, blocks / args.kv_heads);
+}
+
+// The fewest splits whose waves of blocks are nearly as full as they can be.
+int balanced_splits(int64_t tiles, const Kernel& kernel, int multiprocessors) {
+  const int64_t wave = int64_t{multiprocessors} * kernel.resident_blocks;
+  if (tiles >= 2 * wave) return 1;
+  if (wave / tiles * tiles * 100 >= wave * 80) return static_cast<int>(wave / tiles);
+  const auto fullness = [&](int splits) {
+    return static_cast<double>(tiles * splits) / static_cast<double>(round_up(tiles * splits, wave));
+  };
+  int best = 1;
+  for (int splits = 2; tiles * splits <= 4 * wave; ++splits) {
+    if (fullness(splits) > 1.15 * fullness(best)) best = splits;
+  }
+  return best;
+}
+
+template <typename Strided>
+ByteStrides in_bytes(const Strided& tensor, int64_t bytes) {
+  for (const int64_t stride : {tensor.page_stride * bytes, tensor.token_stride * bytes}) {
+    if (!std::in_range<uint32_t>(stride)) {
+      throw InvalidRequest(
+          concat("the cache has a stride of ", stride, " bytes; pages and tokens must be under 4 GiB apart"));
+    }
+  }
+  return {reinterpret_cast<const char*>(tensor.data), tensor.head_stride * bytes,
+          static_cast<uint32_t>(tensor.page_stride * bytes), static_cast<uint32_t>(tensor.token_stride * bytes)};
+}
+
+Launch describe(const AttentionArgs& args, const Kernel& kernel, RowRange rows) {
+  const PagedCache& cache = args.cache;
+  // fp8 keys are decoded to their value over 2^8.
+  const float scale = args.scale * (cache.codec == CacheCodec::kFp8 ? 256.0F : 1.0F);
+  const bool capped = args.soft_cap > 0;
+  return {.args = args,
+          .rows = rows,
+          .group = Divisor(group_size(args)),
+          .page_tokens = Divisor(cache.table.page_tokens),
+          .tile_pairs = kernel.tile_pairs,
+          .slots_per_sequence = Divisor(ceil_div(rows.most * group_size(args), kernel.tile_pairs)),
+          // A split's partial result should not outweigh the keys that it read.
+          .run_keys = group_size(args) >= 4 ? 2 * kKeyTile : kKeyTile,
+          .keys = in_bytes(cache.k, element_bytes(cache.codec)),
+          .values = in_bytes(cache.v, element_bytes(cache.codec)),
+          .key_scales = in_bytes(cache.k_scales, sizeof(float)),
+          .value_scales = in_bytes(cache.v_scales, sizeof(float)),
+          .cap_factor = capped ? scale / args.soft_cap : 0,
+          .score_factor = (capped ? args.soft_cap : scale) * std::numbers::log2e_v<float>};
+}
+
+int choose_splits(const Launch& launch, const Kernel& kernel, int slots, int multiprocessors) {
+  const AttentionArgs& args = launch.args;
+  if (args.key_splits > 0) return args.key_splits;
+  // Beside longer sequences, the short ones may each fill a single tile.
+  const int busy_slots = launch.rows.most < args.sequences.max_rows ? args.sequences.count : slots;
+  const int wanted = args.row_invariant ? invariant_splits(args, kernel, multiprocessors)
+                                        : balanced_splits(int64_t{busy_slots} * args.kv_heads, kernel, multiprocessors);
+  return std::min(wanted, most_useful_splits(args, launch.run_keys));
+}
+
+// Returns how many slots' partial results fit at once.
+int place_partials(Launch& launch, int slots, std::span<std::byte> workspace) {
+  const AttentionArgs& args = launch.args;
+  const int pairs = std::min(launch.tile_pairs, launch.rows.most * launch.group.value());
+  const size_t per_slot = static_cast<size_t>(args.kv_heads) * pairs * launch.splits;
+  const size_t output_bytes = per_slot * args.head_dim * sizeof(uint16_t);
+  const size_t slot_bytes = output_bytes + per_slot * sizeof(float);
+  if (slot_bytes > workspace.size()) {
+    throw InvalidRequest(concat(launch.splits, " key splits need a workspace of ", slot_bytes, " bytes, not ",
+                                workspace.size(), "; ask for fewer"));
+  }
+  const size_t fitting = std::min<size_t>(slots, workspace.size() / slot_bytes);
+  launch.partials = {reinterpret_cast<uint16_t*>(workspace.data()),
+                     reinterpret_cast<float*>(workspace.data() + fitting * output_bytes), pairs};
+  return static_cast<int>(fitting);
+}
+
+void check_aligned(const char* name, const void* data, int bytes, std::initializer_list<int64_t> strides) {
+  auto bits = reinterpret_cast<uintptr_t>(data);
+  for (const int64_t stride : strides) bits |= static_cast<uintptr_t>(stride * bytes);
+  if (bits % kVectorBytes != 0) {
+    throw InvalidRequest(concat("every head of ", name, " must start at a multiple of ", kVectorBytes, " bytes"));
+  }
+}
+
+void check_alignment(const AttentionArgs& args) {
+  const PagedTensor& k = args.cache.k;
+  const PagedTensor& v = args.cache.v;
+  const int bytes = element_bytes(args.cache.codec);
+  check_aligned("the queries", args.q, 2, {args.q_row_stride, args.q_head_stride});
+  check_aligned("the output", args.out, 2, {args.out_row_stride, args.out_head_stride});
+  check_aligned("the keys", k.data, bytes, {k.page_stride, k.token_stride, k.head_stride});
+  check_aligned("the values", v.data, bytes, {v.page_stride, v.token_stride, v.head_stride});
+}
+
+Kernel select_kernel(const AttentionArgs& args, int rows) {
+  const int pairs = (args.row_invariant ? kTypicalRows : rows) * group_size(args);
+  if (args.cache.codec == CacheCodec::kInt8) return int8_kernel(args, pairs);
+  if (args.cache.codec == CacheCodec::kFp8) return fp8_kernel(args, pairs);
+  return args.type == HalfType::kBf16 ? bf16_kernel(args, pairs) : fp16_kernel(args, pairs);
+}
+
+}  // namespace
+
+void attend(const AttentionArgs& args, const Kernel& kernel, RowRange rows, std::span<std::byte> workspace,
+            const Queue& queue) {
+  Launch launch = describe(args, kernel, rows);
+  const Sequences& sequences = args.sequences;
+  const int64_t even_slots = int64_t{sequences.count} * launch.slots_per_sequence.value();
+  const int64_t packed_slots = int64_t{sequences.total_rows} * group_size(args) / kernel.tile_pairs + sequences.count;
+  launch.packed = packed_slots < even_slots;
+  const auto slots = static_cast<int>(std::min(even_slots, packed_slots));
+  const int splits = choose_splits(launch, kernel, slots, queue.multiprocessors);
+  launch.splits = splits;
+  launch.round_keys = Divisor(splits * launch.run_keys);
+  const int slots_at_once = splits > 1 ? place_partials(launch, slots, workspace) : slots;
+
+  check(cudaFuncSetAttribute(kernel.function, cudaFuncAttributeMaxDynamicSharedMemorySize, kernel.shared_bytes),
+        "reserving attention's shared memory");
+  for (int left = slots; left > 0; left -= slots_at_once) {
+    launch.last_slot = left - 1;
+    const int now = std::min(left, slots_at_once);
+    std::array<void*, 1> parameters{&launch};
+    check(cudaLaunchKernel(kernel.function, dim3(now, splits, args.kv_heads), dim3(kernel.threads), parameters.data(),
+                           kernel.shared_bytes, queue.stream),
+          "launching attention");
+    if (splits > 1) merge_splits(launch, now, queue.stream);
+  }
+}
+
+}  // namespace flash
+
+size_t attention_workspace_bytes(const AttentionArgs& /*args*/, int multiprocessors) {
+  return flash::kWorkspacePerMultiprocessor * multiprocessors;
+}
+
+void attention(const AttentionArgs& args, std::span<std::byte> workspace, const Queue& queue) {
+  check_supported(args);
+  flash::check_alignment(args);
+  const Sequences& sequences = args.sequences;
+  if (sequences.count <= 0 || sequences.total_rows <= 0 || sequences.max_rows <= 0) return;
+  flash::RowRange rows{1, sequences.max_rows};
+  // Beside a prefill, which needs no key splits, a short sequence with a long context would be left to a few SMs.
+  if (sequences.count > 1 && sequences.max_rows > flash::kShortRows && !args.row_invariant) {
+    flash::attend(args, flash::select_kernel(args, 1), {1, flash::kShortRows}, workspace, queue);
+    rows.least = flash::kShortRows + 1;
+  }
+  flash::attend(args, flash::select_kernel(args, rows.most), rows, workspace, queue);
+}
+
+}  // namespace ampflash::cuda

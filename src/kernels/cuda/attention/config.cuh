@@ -1,0 +1,82 @@
+// The compile-time choices behind one kernel.
+//
+// A block holds one query tile and walks the keys 32 at a time. Its warps form a grid:
+//
+//                   slice 0   slice 1   slice 2   slice 3      a slice: a part of the head's dimensions
+//     row group 0   warp 0    warp 1    warp 2    warp 3       a row group: 16 or 32 pairs
+//     row group 1   warp 4    warp 5    warp 6    warp 7
+//
+// A warp keeps its part of the queries and of the output in registers for the whole walk. Slicing is what makes head
+// size 512 fit, and 32 pairs a warp halve the reads of shared memory, which otherwise bound the tensor cores.
+#pragma once
+
+#include <algorithm>
+
+#include "kernels/attention_mask.h"
+#include "kernels/cuda/ptx.cuh"
+
+namespace ampflash::cuda::flash {
+
+enum class Element : uint8_t { kBf16, kFp16, kInt8, kFp8 };
+
+struct Tiling {
+  int head_dim;
+  int slices;
+  int row_tiles;  // of 16 pairs, in a row group
+  int row_groups;
+  int stages;  // key tiles in shared memory
+  int resident_blocks = 1;
+  bool compact_keys = false;
+};
+
+template <Tiling kTiling, Element kCached, AttentionShortcuts kShortcuts = AttentionShortcuts{}>
+struct Config {
+  static constexpr int kHeadDim = kTiling.head_dim;
+  static constexpr int kSlices = kTiling.slices;
+  static constexpr int kSliceDims = kHeadDim / kSlices;
+  static constexpr int kRowTiles = kTiling.row_tiles;
+  static constexpr int kGroupPairs = 16 * kRowTiles;
+  static constexpr int kPairs = kGroupPairs * kTiling.row_groups;
+  static constexpr int kWarps = kSlices * kTiling.row_groups;
+  static constexpr int kThreads = kWarps * kWarpSize;
+  static constexpr int kResidentBlocks = kTiling.resident_blocks;
+
+  // An octet is 8 pairs, of which a thread holds one. Each warp of a row group owns the softmax of some octets.
+  static constexpr int kOctets = 2 * kRowTiles;
+  static constexpr int kOwnedOctets = kOctets / kSlices;
+  static_assert(kOwnedOctets * kSlices == kOctets);
+
+  // Compact keys are mostly read from the value tile, which must therefore land as early as they do.
+  static constexpr bool kCompactKeys = kTiling.compact_keys;
+  static constexpr int kKeyDims = kCompactKeys ? kCompactKeyDims : kHeadDim;
+  static constexpr int kKeyStages = kTiling.stages;
+  static constexpr int kValueStages = kCompactKeys ? std::max(2, kKeyStages) : kKeyStages;
+
+  // 8-bit caches are decoded to fp16 in registers, whatever the queries' type.
+  static constexpr Element kElement = kCached;
+  static constexpr bool kScaled = kCached == Element::kInt8 || kCached == Element::kFp8;
+  static constexpr int kElementBytes = kScaled ? 1 : 2;
+  static constexpr bool kFp16Sums = kShortcuts.fp16_value_sums;
+  static constexpr bool kInt8Scores = kShortcuts.int8_scores;
+  static constexpr bool kBf16Scores = kCached == Element::kBf16;
+  static constexpr bool kBf16Weights = kCached == Element::kBf16 && !kFp16Sums;
+  static_assert(!kScaled || kKeyStages > 1, "the softmax needs the value scales before a single stage has landed");
+};
+
+// A thread's place in the block and in the tensor cores' fragments.
+template <typename C>
+struct Seat {
+  static __device__ int warp() { return static_cast<int>(threadIdx.x / kWarpSize); }
+  static __device__ int lane() { return static_cast<int>(threadIdx.x % kWarpSize); }
+  static __device__ int slice() { return static_cast<int>(threadIdx.x / kWarpSize % C::kSlices); }
+  static __device__ int row_group() { return static_cast<int>(threadIdx.x / kWarpSize / C::kSlices); }
+  static __device__ int quad() { return static_cast<int>(threadIdx.x % kWarpSize / 4); }
+  static __device__ int quad_lane() { return static_cast<int>(threadIdx.x % 4); }
+
+  // Every warp numbers the octets so that its own come first, which keeps all register indices constant.
+  static __device__ int pair(int octet) {
+    return row_group() * C::kGroupPairs + (octet ^ slice() * C::kOwnedOctets) * 8 + quad();
+  }
+};
+
+}  // namespace ampflash::cuda::flash

@@ -1,0 +1,162 @@
+// The instructions and number conversions that only attention uses.
+#pragma once
+
+#include <cuda_fp16.h>
+
+#include <cstdint>
+#include <limits>
+
+#include "kernels/attention.h"
+#include "kernels/cuda/ptx.cuh"
+
+namespace ampflash::cuda::flash {
+
+inline constexpr float kMinusInfinity = -std::numeric_limits<float>::infinity();
+
+// Hides a value's origin from the optimiser, which would otherwise spread its arithmetic over every use.
+__device__ __forceinline__ const char* opaque(const char* pointer) {
+  asm("" : "+l"(pointer));
+  return pointer;
+}
+
+// Starts a copy of 16 or 4 bytes into shared memory. Unless `wanted`, it reads nothing and writes zeros.
+template <int kBytes>
+__device__ __forceinline__ void fetch_or_zero(uint32_t destination, const void* source, bool wanted) {
+  if constexpr (kBytes == 16) {
+    asm volatile("{.reg .pred p; setp.eq.u32 p, %2, 0; cp.async.cg.shared.global [%0], [%1], 16, p;}"
+                 :
+                 : "r"(destination), "l"(source), "r"(static_cast<uint32_t>(wanted)));
+  } else {
+    static_assert(kBytes == 4);
+    asm volatile("{.reg .pred p; setp.eq.u32 p, %2, 0; cp.async.ca.shared.global [%0], [%1], 4, p;}"
+                 :
+                 : "r"(destination), "l"(source), "r"(static_cast<uint32_t>(wanted)));
+  }
+}
+
+__device__ __forceinline__ void load_words(uint32_t (&words)[4], uint32_t address) {
+  asm volatile("ld.shared.v4.b32 {%0,%1,%2,%3}, [%4];"
+               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+               : "r"(address));
+}
+
+// Four 8 x 8 matrices of 16-bit elements, transposed. Each lane gives the address of one row.
+__device__ __forceinline__ void load_transposed(uint32_t (&words)[4], uint32_t address) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0,%1,%2,%3}, [%4];"
+               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+               : "r"(address));
+}
+
+// A barrier for kThreads of the block's threads.
+template <int kThreads>
+__device__ __forceinline__ void sync_named(int barrier) {
+  asm volatile("bar.sync %0, %1;" ::"r"(barrier), "n"(kThreads) : "memory");
+}
+
+// sum (16 x 8, fp32) += a (16 x 16) * b (16 x 8)
+template <bool kBf16>
+__device__ __forceinline__ void mma_half(float (&sum)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+  if constexpr (kBf16) {
+    mma_bf16(sum, a, b0, b1);
+  } else {
+    asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+        : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+  }
+}
+
+// The same with an fp16 sum, which GeForce cards run at twice the rate.
+__device__ __forceinline__ void mma_fp16_sum(uint32_t (&sum)[2], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+  asm("mma.sync.aligned.m16n8k16.row.col.f16.f16.f16.f16 {%0,%1}, {%2,%3,%4,%5}, {%6,%7}, {%0,%1};"
+      : "+r"(sum[0]), "+r"(sum[1])
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+}
+
+// sum (16 x 8, int32) += a (16 x 32) * b (32 x 8)
+__device__ __forceinline__ void mma_int8(int (&sum)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+  asm("mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+      : "+r"(sum[0]), "+r"(sum[1]), "+r"(sum[2]), "+r"(sum[3])
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+}
+
+__device__ __forceinline__ float fast_exp2(float x) {
+  float result;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
+  return result;
+}
+
+__device__ __forceinline__ float fast_log2(float x) {
+  float result;
+  asm("lg2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
+  return result;
+}
+
+__device__ __forceinline__ float fast_inverse(float x) {
+  float result;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
+  return result;
+}
+
+template <bool kBf16>
+__device__ __forceinline__ uint32_t pack_halves(float low, float high) {
+  uint32_t word;
+  if constexpr (kBf16) {
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
+  } else {
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
+  }
+  return word;
+}
+
+template <bool kBf16>
+__device__ __forceinline__ float2 unpack_halves(uint32_t word) {
+  if constexpr (kBf16) return {__uint_as_float(word << 16), __uint_as_float(word & 0xffff0000U)};
+  return __half22float2(reinterpret_cast<const __half2&>(word));
+}
+
+__device__ __forceinline__ uint32_t pack_halves(HalfType type, float low, float high) {
+  return type == HalfType::kBf16 ? pack_halves<true>(low, high) : pack_halves<false>(low, high);
+}
+
+__device__ __forceinline__ float2 unpack_halves(HalfType type, uint32_t word) {
+  return type == HalfType::kBf16 ? unpack_halves<true>(word) : unpack_halves<false>(word);
+}
+
+// Bytes 0 and 2 as two fp16. With 0x64 above it, a byte b reads as 1,024 + b; flipping its sign bit adds 128.
+__device__ __forceinline__ uint32_t decode_even_int8(uint32_t bytes) {
+  constexpr uint32_t kBias = 0x64806480U;
+  uint32_t word;
+  asm("{.reg .b32 t; lop3.b32 t, %1, 0x00ff00ff, %2, 0x6a; sub.f16x2 %0, t, %2;}"
+      : "=r"(word)
+      : "r"(bytes), "r"(kBias));
+  return word;
+}
+
+// Bytes 1 and 3 as two fp16, each the e4m3 value over 2^8: the fields keep their bits, subnormals included.
+__device__ __forceinline__ uint32_t decode_odd_fp8(uint32_t bytes) {
+  return (bytes & 0x80008000U) | (bytes >> 1 & 0x3f803f80U);
+}
+
+struct DecodedBytes {
+  uint32_t even;  // bytes 0 and 2
+  uint32_t odd;
+};
+
+template <bool kInt8>
+__device__ __forceinline__ DecodedBytes decode_bytes(uint32_t bytes) {
+  if constexpr (kInt8) return {decode_even_int8(bytes), decode_even_int8(bytes >> 8)};
+  return {decode_odd_fp8(bytes << 8), decode_odd_fp8(bytes)};
+}
+
+// A quad is the four lanes that share a row of a fragment.
+__device__ __forceinline__ float quad_max(float x) {
+  x = fmaxf(x, __shfl_xor_sync(kAllLanes, x, 1));
+  return fmaxf(x, __shfl_xor_sync(kAllLanes, x, 2));
+}
+
+__device__ __forceinline__ float quad_sum(float x) {
+  x += __shfl_xor_sync(kAllLanes, x, 1);
+  return x + __shfl_xor_sync(kAllLanes, x, 2);
+}
+
+}  // namespace ampflash::cuda::flash

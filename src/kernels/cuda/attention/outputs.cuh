@@ -1,0 +1,169 @@
+// P.V for one warp's slice of the output's dimensions.
+#pragma once
+
+#include "kernels/cuda/attention/exchange.cuh"
+#include "kernels/cuda/attention/tiles.cuh"
+
+namespace ampflash::cuda::flash {
+
+template <typename C>
+class Outputs {
+ public:
+  template <typename Tile>
+  __device__ void add(const OctetWeights (&weights)[C::kOctets], const Tile& tile) {
+    decay(weights);
+    Weights fragments;
+#pragma unroll
+    for (int octet = 0; octet < C::kOctets; ++octet) {
+#pragma unroll
+      for (int n = 0; n < 2 * kSteps; ++n)
+        fragments[octet / 2][n / 2][n % 2 * 2 + octet % 2] = weights[octet].halves[n];
+    }
+    const int lane = Seat<C>::lane();
+    const uint32_t address = tile.address(lane % 16, Seat<C>::slice() * kChunksOfLine + lane / 16);
+    if constexpr (C::kFp16Sums) {
+      multiply_in_fp16<Tile>(fragments, address);
+    } else {
+      multiply<Tile>(fragments, address);
+    }
+  }
+
+  // Writes an octet, times `factor`, to the first `dims` elements of each lane's `row`. The whole warp must call it.
+  __device__ void store(int octet, float factor, HalfType type, uint16_t* row, int dims) const {
+    if constexpr (C::kElement == Element::kFp8) factor *= 256;
+    if constexpr (!C::kScaled) type = C::kElement == Element::kBf16 ? HalfType::kBf16 : HalfType::kFp16;
+    const int lane = Seat<C>::quad_lane();
+    const int first_chunk = Seat<C>::slice() * kChunksOfLine + chunk_step(C::kScaled ? lane % 2 : lane);
+#pragma unroll
+    for (int n = 0; n < kColumnTiles; n += 4) {
+      const auto sum = [&](int tile, int i) { return sums_[octet / 2][n + tile][octet % 2 * 2 + i] * factor; };
+      uint32_t words[4];
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        words[i] = C::kScaled ? pack_halves(type, sum(i / 2 * 2, i % 2), sum(i / 2 * 2 + 1, i % 2))
+                              : pack_halves(type, sum(i, 0), sum(i, 1));
+      }
+      gather_chunks(words);
+      const int dim =
+          C::kScaled ? (first_chunk + chunk_step(n / 2)) * 16 + lane / 2 * 8 : (first_chunk + chunk_step(n)) * 8;
+      if (dim < dims) *reinterpret_cast<uint4*>(row + dim) = {words[0], words[1], words[2], words[3]};
+    }
+  }
+
+ private:
+  static constexpr int kColumnTiles = C::kSliceDims / 8;
+  static constexpr int kSteps = kKeyTile / 16;
+
+  // A slice takes the same few chunks of every line, so that their swizzled addresses differ by constants.
+  static constexpr int kChunksOfLine = kChunksPerLine / C::kSlices;
+  static constexpr __device__ int chunk_step(int i) { return i / kChunksOfLine * kChunksPerLine + i % kChunksOfLine; }
+
+  using Weights = uint32_t[C::kRowTiles][kSteps][4];
+
+  // What one ldmatrix brings: two chunks of 16 keys.
+  static constexpr int kLoadTiles = C::kScaled ? 4 : 2;
+  struct Values {
+    uint32_t words[2 * kLoadTiles];
+  };
+
+  __device__ void decay(const OctetWeights (&weights)[C::kOctets]) {
+    bool moved = false;
+#pragma unroll
+    for (const OctetWeights& octet : weights) moved |= octet.decay != 1;
+    if (!__any_sync(kAllLanes, moved)) return;
+#pragma unroll
+    for (int m = 0; m < C::kRowTiles; ++m) {
+#pragma unroll
+      for (auto& sums : sums_[m]) {
+#pragma unroll
+        for (int i = 0; i < 4; ++i) sums[i] *= weights[2 * m + i / 2].decay;
+      }
+    }
+  }
+
+  // ldmatrix transposes only 16-bit elements, so it moves bytes in twos. A chunk of bytes therefore gives one column
+  // tile of its even dimensions and one of its odd ones; store() puts them back in order.
+  template <typename Tile>
+  static __device__ Values load(uint32_t address, int step, int first_tile) {
+    uint32_t words[4];
+    load_transposed(words, Tile::advance(address, chunk_step(2 * first_tile / kLoadTiles)) + 16 * step * Tile::kStride);
+    Values values;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      if constexpr (C::kScaled) {
+        const auto [even, odd] = decode_bytes<C::kElement == Element::kInt8>(words[i]);
+        values.words[i / 2 * 4 + i % 2] = even, values.words[i / 2 * 4 + 2 + i % 2] = odd;
+      } else if constexpr (C::kElement == Element::kBf16 && C::kFp16Sums) {
+        const float2 two = unpack_halves<true>(words[i]);
+        values.words[i] = pack_halves<false>(two.x, two.y);
+      } else {
+        values.words[i] = words[i];
+      }
+    }
+    return values;
+  }
+
+  template <typename Tile>
+  __device__ void multiply(const Weights& weights, uint32_t address) {
+#pragma unroll
+    for (int step = 0; step < kSteps; ++step) {
+#pragma unroll
+      for (int n = 0; n < kColumnTiles; n += kLoadTiles) {
+        const Values values = load<Tile>(address, step, n);
+#pragma unroll
+        for (int i = 0; i < kLoadTiles; ++i) {
+#pragma unroll
+          for (int m = 0; m < C::kRowTiles; ++m) {
+            mma_half<C::kBf16Weights>(sums_[m][n + i], weights[m][step], values.words[2 * i], values.words[2 * i + 1]);
+          }
+        }
+      }
+    }
+  }
+
+  // Only one tile is summed in fp16, so neither the error nor the range grows with the context.
+  template <typename Tile>
+  __device__ void multiply_in_fp16(const Weights& weights, uint32_t address) {
+#pragma unroll
+    for (int n = 0; n < kColumnTiles; n += kLoadTiles) {
+      const Values values[kSteps] = {load<Tile>(address, 0, n), load<Tile>(address, 1, n)};
+#pragma unroll
+      for (int i = 0; i < kLoadTiles; ++i) {
+#pragma unroll
+        for (int m = 0; m < C::kRowTiles; ++m) {
+          uint32_t halves[2] = {};
+#pragma unroll
+          for (int step = 0; step < kSteps; ++step) {
+            mma_fp16_sum(halves, weights[m][step], values[step].words[2 * i], values[step].words[2 * i + 1]);
+          }
+          const float2 upper = unpack_halves<false>(halves[0]);
+          const float2 lower = unpack_halves<false>(halves[1]);
+          float (&sums)[4] = sums_[m][n + i];
+          sums[0] += upper.x, sums[1] += upper.y, sums[2] += lower.x, sums[3] += lower.y;
+        }
+      }
+    }
+  }
+
+  // Of two lanes `distance` apart, the lower gives its `second` for the upper's `first`.
+  static __device__ void trade(uint32_t& first, uint32_t& second, int distance) {
+    const bool upper = (threadIdx.x & distance) != 0;
+    const uint32_t received = __shfl_xor_sync(kAllLanes, upper ? first : second, distance);
+    first = upper ? received : first;
+    second = upper ? second : received;
+  }
+
+  // Leaves each lane of a quad with 8 neighbouring dimensions, for one 16-byte store.
+  static __device__ void gather_chunks(uint32_t (&words)[4]) {
+    if constexpr (!C::kScaled) {
+      trade(words[0], words[1], 1);
+      trade(words[2], words[3], 1);
+    }
+    trade(words[0], words[2], C::kScaled ? 1 : 2);
+    trade(words[1], words[3], C::kScaled ? 1 : 2);
+  }
+
+  float sums_[C::kRowTiles][kColumnTiles][4] = {};
+};
+
+}  // namespace ampflash::cuda::flash

@@ -1,0 +1,173 @@
+// Q.K over one warp's slice of the dimensions.
+//
+// A dot product does not care about the order of its terms. So each thread takes whole 16-byte chunks of a key and the
+// same dimensions of a query, and treats them as fragments: the queries go from global memory straight to registers.
+// Slice s is the s-th part of each half of the head, which makes Gemma's rotated dimensions exactly slice 0.
+#pragma once
+
+#include <type_traits>
+
+#include "kernels/cuda/attention/exchange.cuh"
+#include "kernels/cuda/attention/tiles.cuh"
+
+namespace ampflash::cuda::flash {
+
+template <typename C>
+class Queries {
+ public:
+  __device__ Queries(const Launch& launch, const QueryTile& tile) {
+    const AttentionArgs& args = launch.args;
+#pragma unroll
+    for (int octet = 0; octet < C::kOctets; ++octet) {
+      const int pair = Seat<C>::pair(octet);
+      const auto [row, head] = tile.locate(launch, pair);
+      uint32_t words[kLoadedWords];
+      load(static_cast<const uint16_t*>(args.q) + row * args.q_row_stride + head * args.q_head_stride,
+           pair < tile.pairs ? args.head_dim : 0, words);
+      if constexpr (C::kInt8Scores) {
+        keep_as_int8(octet, args.type, words);
+      } else if constexpr (C::kScaled) {
+        keep_as_fp16(octet, args.type, words);
+      } else {
+#pragma unroll
+        for (int i = 0; i < kLoadedWords; ++i) word(octet, i) = words[i];
+      }
+    }
+  }
+
+  // Keeps the partial scores of the warp's own octets and sends the others to their owners.
+  template <typename Tile>
+  __device__ void score(const Tile& tile, const float* key_scales, Exchange<C>& exchange,
+                        OctetScores (&own)[C::kOwnedOctets]) const {
+    const uint32_t address = tile.address(Seat<C>::quad(), Seat<C>::slice() * kHalfSliceChunks + Seat<C>::quad_lane());
+#pragma unroll
+    for (int first = 0; first < kKeyTile; first += 8 * kColumnTiles) {
+      Sums sums = {};
+      multiply<Tile>(address + first * Tile::kStride, sums);
+#pragma unroll
+      for (int n = 0; n < kColumnTiles; ++n) {
+        const int column_tile = first / 8 + n;
+#pragma unroll
+        for (int octet = 0; octet < C::kOctets; ++octet) {
+          const float2 two = finish(sums, octet, n, key_scales + first);
+          if (octet < C::kOwnedOctets) {
+            own[octet].of[2 * column_tile] = two.x, own[octet].of[2 * column_tile + 1] = two.y;
+          } else {
+            exchange.send_scores(octet, column_tile, two);
+          }
+        }
+      }
+    }
+  }
+
+ private:
+  static constexpr int kChunkDims = kChunkBytes / C::kElementBytes;
+  static constexpr int kHalfSliceChunks = C::kSliceDims / 2 / kChunkDims;
+  static constexpr int kChunks = 2 * kHalfSliceChunks / 4;  // of one key, for one thread
+  static constexpr int kLoadedWords = kChunks * kChunkDims / 2;
+  static constexpr int kStepsPerChunk = C::kScaled && !C::kInt8Scores ? 4 : 2;
+  // Of 8 keys. Four sums in flight hide the tensor cores' latency, and more would spill.
+  static constexpr int kColumnTiles = 4 / C::kRowTiles;
+  static_assert(kHalfSliceChunks % 4 == 0);
+
+  using Sums = std::conditional_t<C::kInt8Scores, int, float>[C::kRowTiles][kColumnTiles][4];
+
+  // How far the thread's i-th chunk is from its first, in a key of `key_chunks`.
+  static constexpr __device__ int chunk_step(int i, int key_chunks) {
+    return i / (kChunks / 2) * (key_chunks / 2) + i % (kChunks / 2) * 4;
+  }
+
+  __device__ uint32_t& word(int octet, int index) {
+    return fragments_[octet / 2][index / 2][index % 2 * 2 + octet % 2];
+  }
+
+  static __device__ void load(const uint16_t* query, int dims, uint32_t (&words)[kLoadedWords]) {
+    const int first_chunk = Seat<C>::slice() * kHalfSliceChunks + Seat<C>::quad_lane();
+#pragma unroll
+    for (int i = 0; i < kLoadedWords; i += 4) {
+      const int chunk = first_chunk + chunk_step(2 * i / kChunkDims, C::kHeadDim / kChunkDims);
+      const int dim = chunk * kChunkDims + 2 * i % kChunkDims;
+      const uint4 loaded = dim < dims ? __ldg(reinterpret_cast<const uint4*>(query + dim)) : uint4{};
+      words[i] = loaded.x, words[i + 1] = loaded.y, words[i + 2] = loaded.z, words[i + 3] = loaded.w;
+    }
+  }
+
+  // In the order in which decode_bytes() leaves a key's dimensions.
+  __device__ void keep_as_fp16(int octet, HalfType type, const uint32_t (&words)[kLoadedWords]) {
+#pragma unroll
+    for (int i = 0; i < kLoadedWords; i += 2) {
+      const float2 low = unpack_halves(type, words[i]);
+      const float2 high = unpack_halves(type, words[i + 1]);
+      word(octet, i) = pack_halves<false>(low.x, high.x);
+      word(octet, i + 1) = pack_halves<false>(low.y, high.y);
+    }
+  }
+
+  // With a scale for each pair and slice, so an outlier coarsens only its own 128 dimensions.
+  __device__ void keep_as_int8(int octet, HalfType type, const uint32_t (&words)[kLoadedWords]) {
+    float peak = 0;
+#pragma unroll
+    for (const uint32_t halves : words) {
+      const float2 two = unpack_halves(type, halves);
+      peak = fmaxf(peak, fmaxf(fabsf(two.x), fabsf(two.y)));
+    }
+    scales_[octet] = quad_max(peak) * (1 / largest_code(CacheCodec::kInt8));
+    const float inverse = scales_[octet] > 0 ? fast_inverse(scales_[octet]) : 0;
+    const auto two_bytes = [&](uint32_t halves) {
+      const float2 two = unpack_halves(type, halves);
+      return __byte_perm(__float2int_rn(two.x * inverse), __float2int_rn(two.y * inverse), 0x40);
+    };
+#pragma unroll
+    for (int i = 0; i < kLoadedWords; i += 2) {
+      word(octet, i / 2) = __byte_perm(two_bytes(words[i]), two_bytes(words[i + 1]), 0x5410);
+    }
+  }
+
+  template <typename Tile>
+  __device__ void multiply(uint32_t address, Sums& sums) const {
+#pragma unroll
+    for (int chunk = 0; chunk < kChunks; ++chunk) {
+      const uint32_t chunk_address = Tile::advance(address, chunk_step(chunk, Tile::kStride / kChunkBytes));
+      uint32_t keys[kColumnTiles][4];
+#pragma unroll
+      for (int n = 0; n < kColumnTiles; ++n) load_words(keys[n], chunk_address + 8 * n * Tile::kStride);
+#pragma unroll
+      for (int step = 0; step < kStepsPerChunk; ++step) {
+#pragma unroll
+        for (int n = 0; n < kColumnTiles; ++n) multiply_step(chunk, step, keys[n], n, sums);
+      }
+    }
+  }
+
+  __device__ void multiply_step(int chunk, int step, const uint32_t (&key)[4], int n, Sums& sums) const {
+#pragma unroll
+    for (int m = 0; m < C::kRowTiles; ++m) {
+      const uint32_t (&query)[4] = fragments_[m][chunk * kStepsPerChunk + step];
+      if constexpr (C::kInt8Scores) {
+        mma_int8(sums[m][n], query, key[2 * step], key[2 * step + 1]);
+      } else if constexpr (C::kScaled) {
+        const auto [even, odd] = decode_bytes<C::kElement == Element::kInt8>(key[step]);
+        mma_half<false>(sums[m][n], query, even, odd);
+      } else {
+        mma_half<C::kBf16Scores>(sums[m][n], query, key[2 * step], key[2 * step + 1]);
+      }
+    }
+  }
+
+  // The thread's two scores in column tile n. Scales apply before the slices are summed, since compact keys have two.
+  __device__ float2 finish(const Sums& sums, int octet, int n, const float* key_scales) const {
+    const auto* two = &sums[octet / 2][n][octet % 2 * 2];
+    float2 result{static_cast<float>(two[0]), static_cast<float>(two[1])};
+    if constexpr (C::kInt8Scores) result = {result.x * scales_[octet], result.y * scales_[octet]};
+    if constexpr (C::kScaled) {
+      const float2 scale = reinterpret_cast<const float2*>(key_scales + 8 * n)[Seat<C>::quad_lane()];
+      result = {result.x * scale.x, result.y * scale.y};
+    }
+    return result;
+  }
+
+  uint32_t fragments_[C::kRowTiles][kChunks * kStepsPerChunk][4];
+  float scales_[C::kOctets];  // of int8 queries
+};
+
+}  // namespace ampflash::cuda::flash

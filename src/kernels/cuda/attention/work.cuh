@@ -1,0 +1,126 @@
+// A block's share of the work: which pairs, and which key tiles.
+#pragma once
+
+#include <climits>
+#include <numbers>
+
+#include "kernels/attention_mask.h"
+#include "kernels/cuda/attention/launch.h"
+#include "kernels/cuda/ptx.cuh"
+
+namespace ampflash::cuda::flash {
+
+struct RowAndHead {
+  int64_t row;
+  int head;
+};
+
+__device__ __forceinline__ uint16_t* output_row(const AttentionArgs& args, RowAndHead place) {
+  return static_cast<uint16_t*>(args.out) + place.row * args.out_row_stride + place.head * args.out_head_stride;
+}
+
+__device__ __forceinline__ void store_log_sum_exp(const AttentionArgs& args, RowAndHead place, float log2_weight) {
+  if (args.log_sum_exp == nullptr) return;
+  args.log_sum_exp[place.row * args.heads + place.head] = log2_weight * std::numbers::ln2_v<float>;
+}
+
+class QueryTile {
+ public:
+  // The tile of slot blockIdx.x and KV head blockIdx.z.
+  __device__ explicit QueryTile(const Launch& launch) {
+    const int slot = launch.last_slot - static_cast<int>(blockIdx.x);
+    sequence = launch.packed ? find_sequence(launch, slot) : launch.slots_per_sequence.divide(slot);
+    const int first_slot = launch.packed ? packed_slot(launch, sequence) : sequence * launch.slots_per_sequence.value();
+    extent = sequence_extent(launch.args.sequences, sequence);
+    first_pair = (slot - first_slot) * launch.tile_pairs;
+    const bool served = first_pair >= 0 && extent.rows >= launch.rows.least && extent.rows <= launch.rows.most;
+    pairs = served ? min(launch.tile_pairs, extent.rows * launch.group.value() - first_pair) : 0;
+  }
+
+  [[nodiscard]] __device__ RowAndHead locate(const Launch& launch, int pair) const {
+    const int row = launch.group.divide(first_pair + pair);
+    return {extent.first_row + row, (static_cast<int>(blockIdx.z) - row) * launch.group.value() + first_pair + pair};
+  }
+
+  int sequence;
+  SequenceExtent extent;
+  int first_pair;
+  int pairs;  // not positive in an idle slot
+
+ private:
+  // Rounding down and adding a slot for each earlier sequence leaves room for all their tiles, with no prefix sum.
+  static __device__ int packed_slot(const Launch& launch, int sequence) {
+    const int pairs_before = launch.args.sequences.row_starts[sequence] * launch.group.value();
+    return (pairs_before >> (__ffs(launch.tile_pairs) - 1)) + sequence;
+  }
+
+  static __device__ int find_sequence(const Launch& launch, int slot) {
+    int low = 0;
+    for (int high = launch.args.sequences.count; high - low > 1;) {
+      const int middle = (low + high) / 2;
+      (packed_slot(launch, middle) <= slot ? low : high) = middle;
+    }
+    return low;
+  }
+};
+
+// Where split 0 of one of the block's pairs sits in Launch::partials.
+__device__ __forceinline__ int partial_index(const Launch& launch, int pair) {
+  const auto tile = static_cast<int>(blockIdx.x * gridDim.z + blockIdx.z);
+  return (tile * launch.partials.pairs + pair) * launch.splits;
+}
+
+struct alignas(8) KeyRange {
+  int begin;
+  int end;
+};
+
+struct TileKeys {
+  KeyRange any;  // some pair sees these; nothing outside may be read
+  KeyRange all;  // every pair sees these, so they need no mask
+};
+
+// Each warp works the ranges out for itself, which saves a barrier before the first load. Warp 0 stores the masks.
+template <int kPairs>
+__device__ TileKeys survey_masks(const Launch& launch, const QueryTile& tile, RowMask (&masks)[kPairs]) {
+  TileKeys keys{{INT_MAX, 0}, {0, INT_MAX}};
+#pragma unroll 1
+  for (int pair = static_cast<int>(threadIdx.x % kWarpSize); pair < kPairs; pair += kWarpSize) {
+    const int row = launch.group.divide(tile.first_pair + min(pair, tile.pairs - 1));
+    const RowMask mask = row_mask(launch.args, tile.extent, row);
+    if (threadIdx.x < kWarpSize) masks[pair] = mask;
+    keys.any = {min(keys.any.begin, mask.begin), max(keys.any.end, mask.end)};
+    keys.all = {max(keys.all.begin, mask.begin), min(keys.all.end, mask.holes != 0 ? tile.extent.prefix() : mask.end)};
+  }
+  return {{__reduce_min_sync(kAllLanes, keys.any.begin), __reduce_max_sync(kAllLanes, keys.any.end)},
+          {__reduce_max_sync(kAllLanes, keys.all.begin), __reduce_min_sync(kAllLanes, keys.all.end)}};
+}
+
+// One key tile on the walk of split blockIdx.y.
+struct Step {
+  int first_key;
+  uint32_t index;
+
+  // The split's first tile that reaches `key`.
+  static __device__ Step from(const Launch& launch, int key) {
+    const int tile = key & -kKeyTile;
+    const int rounds = launch.round_keys.divide(tile);
+    const int run = rounds * launch.round_keys.value() + static_cast<int>(blockIdx.y) * launch.run_keys;
+    return {tile < run + launch.run_keys ? max(tile, run) : run + launch.round_keys.value(), 0};
+  }
+
+  [[nodiscard]] __device__ Step next(const Launch& launch) const {
+    const bool ends_run = ((first_key + kKeyTile) & (launch.run_keys - 1)) == 0;
+    return {first_key + kKeyTile + (ends_run ? launch.round_keys.value() - launch.run_keys : 0), index + 1};
+  }
+
+  template <int kCount>
+  [[nodiscard]] __device__ Step ahead(const Launch& launch) const {
+    if constexpr (kCount == 0)
+      return *this;
+    else
+      return next(launch).template ahead<kCount - 1>(launch);
+  }
+};
+
+}  // namespace ampflash::cuda::flash

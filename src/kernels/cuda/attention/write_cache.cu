@@ -1,0 +1,76 @@
+#include <cuda_fp8.h>
+
+#include "kernels/cuda/attention/attention.h"
+#include "kernels/cuda/attention/instructions.cuh"
+#include "kernels/cuda/attention/launch.h"
+
+namespace ampflash::cuda {
+namespace flash {
+namespace {
+
+constexpr int kLaneElements = kMaxHeadDim / kWarpSize;
+
+__device__ uint8_t encode(CacheCodec codec, float code) {
+  if (codec == CacheCodec::kFp8) return __nv_cvt_float_to_fp8(code, __NV_SATFINITE, __NV_E4M3);
+  const float limit = largest_code(CacheCodec::kInt8);
+  return static_cast<uint8_t>(__float2int_rn(fmaxf(fminf(code, limit), -limit)));
+}
+
+// One warp writes one head of one row: its key in the grid's first plane, its value in the second.
+__global__ void __launch_bounds__(kWarpSize) write_cache_kernel(const __grid_constant__ CacheWriteArgs args) {
+  const int64_t row = blockIdx.x;
+  const int64_t head = blockIdx.y;
+  const bool is_key = blockIdx.z == 0;
+  const PagedCache& cache = args.cache;
+  const int dims = is_key && cache.compact_keys ? kCompactKeyDims : args.head_dim;
+  const uint16_t* source =
+      is_key ? static_cast<const uint16_t*>(args.k) + row * args.k_row_stride + head * args.k_head_stride
+             : static_cast<const uint16_t*>(args.v) + row * args.v_row_stride + head * args.v_head_stride;
+  const auto dim_of = [](int i) { return i * kWarpSize + static_cast<int>(threadIdx.x); };
+  uint16_t halves[kLaneElements];
+#pragma unroll
+  for (int i = 0; i < kLaneElements; ++i) halves[i] = dim_of(i) < dims ? source[dim_of(i)] : 0;
+
+  const int64_t slot = args.slots[row];
+  if (slot < 0) return;
+  const auto offset = [&](const auto& tensor) {
+    return slot / cache.table.page_tokens * tensor.page_stride + slot % cache.table.page_tokens * tensor.token_stride +
+           head * tensor.head_stride;
+  };
+  const PagedTensor& tensor = is_key ? cache.k : cache.v;
+  if (cache.codec == CacheCodec::kHalf) {
+    uint16_t* destination = static_cast<uint16_t*>(tensor.data) + offset(tensor);
+#pragma unroll
+    for (int i = 0; i < kLaneElements; ++i) {
+      if (dim_of(i) < dims) destination[dim_of(i)] = halves[i];
+    }
+    return;
+  }
+
+  const PagedScales& scales = is_key ? cache.k_scales : cache.v_scales;
+  float peak = 0;
+#pragma unroll
+  for (const uint16_t half : halves) peak = fmaxf(peak, fabsf(unpack_halves(args.type, half).x));
+  // Non-negative floats are ordered as their bits are.
+  peak = __uint_as_float(__reduce_max_sync(kAllLanes, __float_as_uint(peak)));
+  const float scale = scales.per_token() ? peak / largest_code(cache.codec) : scales.data[offset(scales)];
+  if (scales.per_token() && threadIdx.x == 0) scales.data[offset(scales)] = scale;
+  uint8_t* destination = static_cast<uint8_t*>(tensor.data) + offset(tensor);
+#pragma unroll
+  for (int i = 0; i < kLaneElements; ++i) {
+    if (dim_of(i) < dims) {
+      destination[dim_of(i)] = encode(cache.codec, scale == 0 ? 0 : unpack_halves(args.type, halves[i]).x / scale);
+    }
+  }
+}
+
+}  // namespace
+}  // namespace flash
+
+void write_attention_cache(const CacheWriteArgs& args, const Queue& queue) {
+  if (args.rows <= 0) return;
+  flash::write_cache_kernel<<<dim3(args.rows, args.kv_heads, 2), kWarpSize, 0, queue.stream>>>(args);
+  check(cudaGetLastError(), "writing to the KV cache");
+}
+
+}  // namespace ampflash::cuda

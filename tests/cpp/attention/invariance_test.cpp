@@ -1,0 +1,76 @@
+// What speculation relies on: a row's bits do not depend on its company, nor on being replayed from a graph.
+#include <algorithm>
+
+#include "staging.h"
+
+namespace ampflash::attention_test {
+namespace {
+
+std::vector<Problem> layers() {
+  return {{.kv_heads = 2, .group = 2, .head_dim = 256, .window_left = 199, .ring = true},
+          {.kv_heads = 2, .group = 8, .head_dim = 512, .compact_keys = true, .page_tokens = 208},
+          {.group = 3, .head_dim = 512, .codec = CacheCodec::kInt8, .shortcuts = {true, true}},
+          {.group = 8, .head_dim = 256, .codec = CacheCodec::kFp8, .soft_cap = 30, .key_splits = 2},
+          {.group = 3, .head_dim = 512, .type = HalfType::kFp16, .key_splits = 3},
+          {.kv_heads = 2, .group = 8, .head_dim = 128},
+          {.group = 3, .head_dim = 64}};
+}
+
+template <typename T>
+bool has_rows(const std::vector<T>& all, int all_rows, int first_row, const std::vector<T>& part) {
+  return std::equal(part.begin(), part.end(), all.begin() + std::ssize(all) / all_rows * first_row);
+}
+
+TEST_P(OnEveryDevice, ARowHasTheSameBitsInAnyBatch) {
+  constexpr int kPrefix = 430;
+  constexpr int kRows = 32;
+  for (Problem problem : layers()) {
+    problem.row_invariant = true;
+    problem.sequences = {{5, 77, 1}, {kRows, kPrefix + kRows}, {1, 300, 2}};
+    const Answer together = solve(GetParam(), problem);
+    for (const auto& [first, rows] : {std::pair{0, 1}, {1, 1}, {17, 1}, {18, 1}, {31, 1}, {3, 9}, {10, 16}}) {
+      problem.sequences = {{rows, kPrefix + first + rows}};
+      const Answer alone = solve(GetParam(), problem);
+      EXPECT_TRUE(has_rows(together.out, kRows + 6, 5 + first, alone.out)) << problem;
+      EXPECT_TRUE(has_rows(together.log_sum_exp, kRows + 6, 5 + first, alone.log_sum_exp)) << problem;
+    }
+  }
+}
+
+TEST_P(OnEveryDevice, ABatchTooLargeForTheWorkspaceRunsInParts) {
+  Problem problem{.group = 8, .head_dim = 512, .compact_keys = true, .row_invariant = true};
+  for (int id = 0; id < 12; ++id) problem.sequences.push_back({id % 4 == 0 ? 32 : 7, 40 + 17 * id, id});
+  EXPECT_TRUE(matches_reference(GetParam(), problem));
+}
+
+TEST_P(OnEveryDevice, AGraphFollowsChangedLengthsAndRows) {
+  if (GetParam() == Place::kCpu) GTEST_SKIP() << "the CPU has no graphs";
+  for (Problem problem : layers()) {
+    problem.shortcuts = {};
+    problem.sequences = {{16, 500, 1}, {3, 3, 2}, {9, 131, 3}};
+    Device device(GetParam());
+    AttentionArgs args = stage(device, problem);
+    const Sequences final = args.sequences;
+    int32_t* row_starts = device.upload<int32_t>({0, 0, 0, 0});
+    int32_t* lengths = device.upload<int32_t>({0, 0, 0});
+    args.sequences.row_starts = row_starts;
+    args.sequences.lengths = lengths;
+
+    cudaGraph_t graph = nullptr;
+    cudaGraphExec_t replay = nullptr;
+    cuda::check(cudaStreamBeginCapture(device.stream(), cudaStreamCaptureModeGlobal), "starting a capture");
+    device.attention(args);
+    cuda::check(cudaStreamEndCapture(device.stream(), &graph), "ending a capture");
+    cuda::check(cudaGraphInstantiate(&replay, graph, 0), "instantiating a graph");
+    cuda::check(cudaGraphLaunch(replay, device.stream()), "replaying an empty batch");
+    device.copy(row_starts, final.row_starts, 4 * sizeof(int32_t));
+    device.copy(lengths, final.lengths, 3 * sizeof(int32_t));
+    cuda::check(cudaGraphLaunch(replay, device.stream()), "replaying");
+    EXPECT_TRUE(matches(read_answer(device, args), problem));
+    cudaGraphExecDestroy(replay);
+    cudaGraphDestroy(graph);
+  }
+}
+
+}  // namespace
+}  // namespace ampflash::attention_test

@@ -1,0 +1,71 @@
+// An attention problem in plain terms, and its answer in float64. Nothing here shares code with the kernels' masks.
+#pragma once
+
+#include <cstdint>
+#include <ostream>
+#include <vector>
+
+#include "kernels/attention.h"
+
+namespace ampflash::attention_test {
+
+struct Sequence {
+  int rows = 1;
+  int length = 1;
+  int id = 0;  // queries, keys and values are functions of (id, position)
+  std::vector<KeySpan> images;
+  std::vector<int> parents;  // of each row of a tree, -1 for the prefix; empty for a chain
+};
+
+enum class Layout : uint8_t { kTokenMajor, kHeadMajor };
+enum class Data : uint8_t { kRandom, kZeroQueriesAndUnitValues };
+
+struct Problem {
+  std::vector<Sequence> sequences;
+  int kv_heads = 1;
+  int group = 1;
+  int head_dim = 64;
+  HalfType type = HalfType::kBf16;
+  CacheCodec codec = CacheCodec::kHalf;
+  bool compact_keys = false;
+  int window_left = -1;
+  int window_right = 0;
+  bool window_clips_spans = true;
+  float soft_cap = 0;
+  float score_spread = 2;  // the standard deviation of the scaled scores
+  float value_size = 1;
+  Data data = Data::kRandom;
+  int page_tokens = 16;
+  Layout layout = Layout::kTokenMajor;
+  bool ring = false;
+  bool row_invariant = false;
+  int key_splits = 0;
+  AttentionShortcuts shortcuts;
+
+  [[nodiscard]] int heads() const { return kv_heads * group; }
+  [[nodiscard]] float scale() const;
+  [[nodiscard]] bool sees(const Sequence& sequence, int row, int key) const;
+};
+
+std::ostream& operator<<(std::ostream& stream, const Problem& problem);
+
+// One head of one token: 16-bit patterns, or bytes with a scale.
+struct Stored {
+  std::vector<uint16_t> codes;
+  float scale = 1;
+};
+
+enum class Role : uint8_t { kQuery, kKey, kValue };
+
+Stored make_vector(const Problem& problem, Role role, const Sequence& sequence, int position, int head);
+
+double decode(uint16_t code, CacheCodec codec, HalfType type);
+
+struct Answer {
+  std::vector<double> out;  // [row][head][dim]
+  std::vector<double> log_sum_exp;
+};
+
+Answer reference_answer(const Problem& problem);
+
+}  // namespace ampflash::attention_test
