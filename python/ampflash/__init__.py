@@ -1,0 +1,41 @@
+"""Gemma-4 with DFlash speculative decoding on Ampere GPUs. The names in `__all__` are the public interface."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from ampflash.errors import EngineError, Error, RequestError, StartupError
+
+if TYPE_CHECKING:
+    from ampflash.chat.reply_parser import ToolCall
+    from ampflash.generation.outputs import CompletionOutput, Delta, Logprob, RequestOutput
+    from ampflash.generation.params import SamplingParams
+    from ampflash.llm import LLM
+
+__all__ = [
+    "LLM",
+    "CompletionOutput",
+    "Delta",
+    "EngineError",
+    "Error",
+    "Logprob",
+    "RequestError",
+    "RequestOutput",
+    "SamplingParams",
+    "StartupError",
+    "ToolCall",
+]
+
+# Imported on first use: vLLM loads this package in every process, for the attention plugin alone.
+_HOMES = {
+    "LLM": "llm",
+    "SamplingParams": "generation.params",
+    "ToolCall": "chat.reply_parser",
+    **dict.fromkeys(("CompletionOutput", "Delta", "Logprob", "RequestOutput"), "generation.outputs"),
+}
+
+if not TYPE_CHECKING:  # so that type checkers still catch a misspelt name
+
+    def __getattr__(name):
+        if name not in _HOMES:
+            raise AttributeError(f"module 'ampflash' has no attribute {name!r}")
+        return getattr(import_module(f"ampflash.{_HOMES[name]}"), name)

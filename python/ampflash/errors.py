@@ -1,7 +1,5 @@
 """Errors whose message is the whole story: what is wrong, and the way out."""
 
-from pydantic import ValidationError
-
 
 class Error(Exception):
     """The base of every error that ampflash raises on purpose."""
@@ -23,21 +21,16 @@ class RequestError(Error, ValueError):
         self.param = param
 
 
-def first_problem(error: ValidationError) -> tuple[str, str]:
-    """The field at fault and a sentence about it. Of a union's branches, the one that got furthest speaks."""
-    problems = error.errors(include_url=False)
-    siblings = [problem for problem in problems if problem["loc"][:1] == problems[0]["loc"][:1]]
-    problem = max(siblings, key=lambda problem: len(problem["loc"]))
-    # Pydantic names a union's branch in the path, as in "content.list[Part].0".
-    field = ".".join(str(step) for step in problem["loc"] if "[" not in str(step) and step not in _BRANCH_NAMES)
-    if problem["type"] == "missing":
-        return field, f"`{field}` is missing"
-    if problem["type"] == "extra_forbidden":
-        return field, f"`{field}` is not a known field"
-    reason = problem["msg"].removeprefix("Value error, ")
-    if problem["type"] != "value_error":
-        reason += f", got {problem['input']!r:.80}"
-    return field, f"`{field}`: {reason}" if field else reason
+class ContextOverflowError(RequestError):
+    """Agents shorten their history when an error has this wording, which is vLLM's."""
 
-
-_BRANCH_NAMES = ("str", "int", "float", "bool", "constrained-str", "constrained-int")
+    def __init__(self, limit: int, prompt_tokens: int, output_tokens: int, *, counted: bool = True) -> None:
+        bound = "" if counted else "at least "
+        super().__init__(
+            f"This model's maximum context length is {limit} tokens. However, you requested {output_tokens} output "
+            f"tokens and your prompt contains {bound}{prompt_tokens} input tokens, for a total of "
+            f"{bound}{prompt_tokens + output_tokens} tokens. Shorten the prompt or ask for fewer output tokens.",
+            "input_tokens",
+        )
+        self.limit = limit
+        self.prompt_tokens = prompt_tokens

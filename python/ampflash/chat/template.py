@@ -12,9 +12,10 @@ from jinja2.nodes import Node
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
+from ampflash.checkpoints.files import read_text
 from ampflash.checkpoints.folder import ModelFolder
-from ampflash.checkpoints.settings import Json, read_text
 from ampflash.errors import RequestError, StartupError
+from ampflash.schema import Json
 
 
 class ChatTemplate:

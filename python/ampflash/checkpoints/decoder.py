@@ -1,27 +1,30 @@
 """The Qwen3 and Llama decoder, which is also the body of every DFlash drafter."""
 
 from collections.abc import Mapping
-from typing import Literal
+from typing import Annotated, Literal
 
-from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import Field, PositiveFloat
 
 from ampflash.checkpoints.rope import Rope
-from ampflash.checkpoints.settings import Json, Settings, parse
 from ampflash.engine.specs import DecoderSpec, LayerSpec
 from ampflash.errors import StartupError
+from ampflash.schema import Json, Schema, parse
 
 LayerType = Literal["full_attention", "sliding_attention"]
+# Bounds far above any real model's, so that a slip in a config gets a message and not an overflow or a long wait.
+Size = Annotated[int, Field(gt=0, le=2**24)]
+Count = Annotated[int, Field(gt=0, le=2**10)]
 
 
-class StackConfig(Settings):
+class StackConfig(Schema):
     """The keys that every supported architecture spells alike."""
 
-    vocab_size: PositiveInt
-    hidden_size: PositiveInt
-    intermediate_size: PositiveInt
-    num_hidden_layers: PositiveInt
-    num_attention_heads: PositiveInt
-    max_position_embeddings: PositiveInt
+    vocab_size: Size
+    hidden_size: Size
+    intermediate_size: Size
+    num_hidden_layers: Count
+    num_attention_heads: Count
+    max_position_embeddings: Size
     rms_norm_eps: PositiveFloat = 1e-6
     layer_types: list[LayerType] | None = None
     attention_bias: bool = False
@@ -44,19 +47,24 @@ class StackConfig(Settings):
 
 class DecoderConfig(StackConfig):
     model_type: str = "qwen3"
-    num_key_value_heads: PositiveInt | None = None
-    head_dim: PositiveInt | None = None
+    num_key_value_heads: Count | None = None
+    head_dim: Count | None = None
     hidden_act: str = "silu"
     tie_word_embeddings: bool = False
     use_sliding_window: bool = False
-    sliding_window: NonNegativeInt = 0
+    sliding_window: Size | None = None
     max_window_layers: int = 28
     rope_theta: float = 10_000.0
+    partial_rotary_factor: float = 1.0
     rope_scaling: Json = {}
     rope_parameters: Json = {}
 
     def rope(self, source: str) -> Rope:
-        inherited = {"rope_theta": self.rope_theta, "original_max_position_embeddings": self.max_position_embeddings}
+        inherited = {
+            "rope_theta": self.rope_theta,
+            "partial_rotary_factor": self.partial_rotary_factor,
+            "original_max_position_embeddings": self.max_position_embeddings,
+        }
         return parse(Rope, inherited | self.rope_parameters | self.rope_scaling, f"{source} (RoPE)")
 
     def decoder(
@@ -81,7 +89,7 @@ class DecoderConfig(StackConfig):
                 heads=self.num_attention_heads,
                 kv_heads=self.num_key_value_heads or self.num_attention_heads,
                 head_dim=head_dim,
-                window=self.sliding_window if layer_type == "sliding_attention" else 0,
+                window=(self.sliding_window or 0) if layer_type == "sliding_attention" else 0,
                 causal=causal[layer_type],
                 score_scale=max(head_dim, 1) ** -0.5,
                 rope_frequencies=rope.frequencies(head_dim),
@@ -101,7 +109,7 @@ class DecoderConfig(StackConfig):
     def _layer_types(self) -> list[LayerType]:
         if self.layer_types is not None:
             return self.layer_types
-        windowed = self.use_sliding_window and self.sliding_window > 0
+        windowed = self.use_sliding_window and self.sliding_window is not None
         return [
             "sliding_attention" if windowed and layer >= self.max_window_layers else "full_attention"
             for layer in range(self.num_hidden_layers)

@@ -4,20 +4,20 @@ from dataclasses import dataclass, replace
 
 from pydantic import AliasChoices, AliasPath, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
-from ampflash.checkpoints.decoder import DecoderConfig, LayerType
+from ampflash.checkpoints.decoder import Count, DecoderConfig, LayerType, Size
 from ampflash.checkpoints.folder import ModelFolder
 from ampflash.checkpoints.quantization import read_quantization
 from ampflash.checkpoints.safetensors import list_tensors
-from ampflash.checkpoints.settings import Json, Settings, parse
 from ampflash.engine.specs import Checkpoint, DFlashSpec, TargetSpec
 from ampflash.errors import StartupError
+from ampflash.schema import Json, Schema, parse
 
 _USE_DFLASH = "Use a DFlash drafter, such as z-lab/gemma-4-31B-it-DFlash for Gemma-4-31B."
 _MODULES = {"fc", "hidden_norm", "norm", "layers", "embed_tokens", "lm_head", "d2t", "t2d"}
 _LAYER_MODULES = {"input_layernorm", "post_attention_layernorm", "self_attn", "mlp"}
 
 
-class _Identity(Settings):
+class _Identity(Schema):
     architectures: list[str] = []
     model_type: str = ""
     speculators_model_type: str = ""
@@ -27,11 +27,11 @@ class _Identity(Settings):
     )
 
 
-class _Flat(Settings):
+class _Flat(Schema):
     """The top level with `dflash_config` laid over it, since keys have moved from one to the other."""
 
     target_layer_ids: list[int] = Field(min_length=1)
-    block_size: int = Field(ge=2)
+    block_size: Count = Field(ge=2)
     mask_token_id: NonNegativeInt
     num_target_layers: int | None = None
     is_causal: bool | None = Field(default=None, validation_alias=AliasChoices("causal", "is_causal"))
@@ -40,12 +40,12 @@ class _Flat(Settings):
     output_multiplier: PositiveFloat = 1.0
 
 
-class _Nested(Settings):
+class _Nested(Schema):
     transformer_layer_config: DecoderConfig
     aux_hidden_state_layer_ids: list[int] = Field(min_length=1)
-    block_size: int = Field(ge=2)
+    block_size: Count = Field(ge=2)
     mask_token_id: NonNegativeInt
-    draft_vocab_size: PositiveInt | None = None
+    draft_vocab_size: Size | None = None
     target_hidden_size: int | None = None
     sample_from_anchor: bool = False
     sliding_window_non_causal: bool = False

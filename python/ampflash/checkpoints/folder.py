@@ -5,8 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from ampflash.checkpoints.settings import Json, read_json
+from ampflash.checkpoints.files import read_json
 from ampflash.errors import StartupError
+from ampflash.schema import Json
 
 logger = logging.getLogger(__name__)
 

@@ -2,12 +2,12 @@
 
 import math
 
-from pydantic import ConfigDict, NonNegativeFloat, PositiveInt
+from pydantic import ConfigDict, NonNegativeFloat
 
-from ampflash.checkpoints.decoder import LayerType, StackConfig
+from ampflash.checkpoints.decoder import Count, LayerType, Size, StackConfig
 from ampflash.checkpoints.rope import Rope
-from ampflash.checkpoints.settings import Json, Settings, parse
 from ampflash.engine.specs import DecoderSpec, LayerSpec
+from ampflash.schema import Json, Schema, parse
 
 _DEFAULT_ROPE: dict[LayerType, Json] = {
     "sliding_attention": {"rope_theta": 1e4},
@@ -16,21 +16,21 @@ _DEFAULT_ROPE: dict[LayerType, Json] = {
 _SIGNIFICANT_BITS = {"bfloat16": 8, "float16": 11, "float32": 24}
 
 
-class _LayerOverride(Settings):
+class _LayerOverride(Schema):
     model_config = ConfigDict(extra="forbid")
 
-    head_dim: PositiveInt | None = None
-    num_key_value_heads: PositiveInt | None = None
+    head_dim: Count | None = None
+    num_key_value_heads: Count | None = None
 
 
 class Gemma4Config(StackConfig):
-    num_key_value_heads: PositiveInt
-    head_dim: PositiveInt = 256
-    sliding_window: PositiveInt = 512
+    num_key_value_heads: Count
+    head_dim: Count = 256
+    sliding_window: Size = 512
     attention_k_eq_v: bool = False
     # The global layers' geometry: as released, and as recent versions of transformers save it.
-    global_head_dim: PositiveInt = 512
-    num_global_key_value_heads: PositiveInt | None = None
+    global_head_dim: Count = 512
+    num_global_key_value_heads: Count | None = None
     per_layer_config: dict[int, _LayerOverride] | None = None
     rope_parameters: dict[LayerType, Json] = {}
     final_logit_softcapping: NonNegativeFloat = 0.0

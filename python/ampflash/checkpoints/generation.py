@@ -3,10 +3,10 @@
 from pydantic import ConfigDict, Field, NonNegativeFloat, PositiveInt
 
 from ampflash.checkpoints.folder import ModelFolder
-from ampflash.checkpoints.settings import Json, Settings, parse
+from ampflash.schema import Json, Schema, parse
 
 
-class GenerationDefaults(Settings):
+class GenerationDefaults(Schema):
     temperature: NonNegativeFloat = 1.0
     top_k: int = Field(default=0, ge=-1)
     top_p: float = Field(default=1.0, gt=0, le=1)
@@ -21,7 +21,7 @@ class GenerationOverrides(GenerationDefaults):
     model_config = ConfigDict(extra="forbid")
 
 
-class _EndOfText(Settings):
+class _EndOfText(Schema):
     eos_token_id: list[int] | int = []
 
 

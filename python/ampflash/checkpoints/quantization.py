@@ -2,10 +2,12 @@
 
 from typing import Any, Literal
 
+from pydantic import Field
+
 from ampflash.checkpoints.folder import ModelFolder
-from ampflash.checkpoints.settings import Json, Settings, parse
 from ampflash.engine.specs import Quantization
 from ampflash.errors import StartupError
+from ampflash.schema import Json, Schema, parse
 
 _AUTO_ROUND_PACKINGS: dict[str, Literal["gptq", "gptq_v2", "awq"]] = {
     "auto_round:auto_gptq": "gptq",
@@ -19,13 +21,13 @@ class _Unsupported(Exception):
     """Names the scheme."""
 
 
-class _Method(Settings):
+class _Method(Schema):
     quant_method: str
 
 
-class _AutoRound(Settings):
+class _AutoRound(Schema):
     bits: int
-    group_size: int
+    group_size: int = Field(ge=-1, le=2**24)
     sym: bool
     data_type: str = "int"
     act_bits: int = 16
@@ -33,22 +35,22 @@ class _AutoRound(Settings):
     extra_config: dict[str, Json] = {}
 
 
-class _Weights(Settings):
+class _Weights(Schema):
     num_bits: int
     type: str = "int"
     symmetric: bool = True
     strategy: str = "group"
-    group_size: int = -1
+    group_size: int = Field(default=-1, ge=-1, le=2**24)
     actorder: str | bool = False
 
 
-class _Group(Settings):
+class _Group(Schema):
     weights: _Weights | None = None
     input_activations: Json = {}
     format: str | None = None
 
 
-class _CompressedTensors(Settings):
+class _CompressedTensors(Schema):
     format: str
     config_groups: dict[str, _Group]
     transform_config: Json = {}

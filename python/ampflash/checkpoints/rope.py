@@ -5,10 +5,10 @@ from typing import Literal
 
 from pydantic import AliasChoices, Field, PositiveFloat, PositiveInt
 
-from ampflash.checkpoints.settings import Settings
+from ampflash.schema import Schema
 
 
-class Rope(Settings):
+class Rope(Schema):
     rope_type: Literal["default", "proportional", "linear", "llama3", "yarn"] = Field(
         default="default", validation_alias=AliasChoices("rope_type", "type")
     )

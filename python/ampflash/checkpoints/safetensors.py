@@ -6,10 +6,11 @@ from typing import Any
 
 from pydantic import NonNegativeInt, TypeAdapter, ValidationError
 
+from ampflash.checkpoints.files import refuse_lfs_pointer
 from ampflash.checkpoints.folder import ModelFolder
-from ampflash.checkpoints.settings import Settings, parse, refuse_lfs_pointer
 from ampflash.engine.specs import StoredTensor
 from ampflash.errors import StartupError
+from ampflash.schema import Schema, parse
 
 _INDEX = "model.safetensors.index.json"
 _SINGLE_FILE = "model.safetensors"
@@ -23,11 +24,11 @@ _ITEM_BYTES = {
 }
 
 
-class _Index(Settings):
+class _Index(Schema):
     weight_map: dict[str, str]
 
 
-class _Entry(Settings):
+class _Entry(Schema):
     dtype: str
     shape: tuple[NonNegativeInt, ...]
     data_offsets: tuple[NonNegativeInt, NonNegativeInt]

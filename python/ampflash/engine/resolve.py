@@ -8,15 +8,16 @@ from pathlib import Path
 from ampflash.chat.template import ChatTemplate, load_template
 from ampflash.chat.tokenizer import Tokenizer
 from ampflash.checkpoints import dflash
+from ampflash.checkpoints.files import merged, read_json
 from ampflash.checkpoints.folder import ModelFolder, open_model
 from ampflash.checkpoints.generation import GenerationDefaults, GenerationOverrides, read_stop_tokens
-from ampflash.checkpoints.settings import Json, merged, parse, read_json
 from ampflash.checkpoints.target import Outline, read_target, with_target_weights
 from ampflash.engine.devices import choose_devices, nccl_library
 from ampflash.engine.options import EngineOptions
 from ampflash.engine.specs import DFlashSpec, EngineSpec, TargetSpec
 from ampflash.engine.speculation import SpeculativeConfig, choose_drafter, parse_speculative_config, with_probe
 from ampflash.errors import StartupError
+from ampflash.schema import Json, parse
 
 logger = logging.getLogger(__name__)
 

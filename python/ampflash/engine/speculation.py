@@ -5,16 +5,17 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from pydantic import ConfigDict, Field, PositiveFloat, PositiveInt
+from pydantic import ConfigDict, Field, PositiveFloat
 
 from ampflash.chat.template import ChatTemplate
 from ampflash.chat.tokenizer import Tokenizer
+from ampflash.checkpoints.decoder import Count
 from ampflash.checkpoints.dflash import read_drafter
 from ampflash.checkpoints.folder import open_model
-from ampflash.checkpoints.settings import Settings, parse
 from ampflash.engine.options import EngineOptions
 from ampflash.engine.specs import DFlashSpec, PromptLookupSpec, TargetSpec
 from ampflash.errors import StartupError
+from ampflash.schema import Schema, parse
 
 logger = logging.getLogger(__name__)
 
@@ -39,16 +40,16 @@ _PROBE_QUESTIONS = (
 )
 
 
-class SpeculativeConfig(Settings):
+class SpeculativeConfig(Schema):
     model_config = ConfigDict(extra="forbid")
 
     method: str | None = None
     model: str | None = Field(default=None, min_length=1)
     revision: str | None = None
-    num_speculative_tokens: PositiveInt | None = None
+    num_speculative_tokens: Count | None = None
     attention_backend: str | None = None
-    prompt_lookup_min: PositiveInt | None = None
-    prompt_lookup_max: PositiveInt | None = None
+    prompt_lookup_min: Count | None = None
+    prompt_lookup_max: Count | None = None
     embedding_scale: PositiveFloat | None = None  # ours: skips the probe
 
 

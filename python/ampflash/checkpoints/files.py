@@ -1,36 +1,12 @@
-"""Reads the JSON that checkpoints and users supply into typed objects."""
+"""Reads the text and JSON files of a checkpoint."""
 
 import json
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
-from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
-
-from ampflash.errors import StartupError, first_problem
-
-Json = dict[str, Any]
-
-
-class Settings(BaseModel):
-    """Unknown keys are ignored, and null means the same as absent."""
-
-    model_config = ConfigDict(frozen=True, protected_namespaces=(), allow_inf_nan=False)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _drop_nulls(cls, data: Any) -> Any:
-        return {key: value for key, value in data.items() if value is not None} if isinstance(data, dict) else data
-
-
-SettingsT = TypeVar("SettingsT", bound=Settings)
-
-
-def parse(kind: type[SettingsT], data: object, source: str) -> SettingsT:
-    try:
-        return kind.model_validate(data)
-    except ValidationError as error:
-        raise StartupError(f"{source}: {first_problem(error)[1]}.") from None
+from ampflash.errors import StartupError
+from ampflash.schema import Json
 
 
 def refuse_lfs_pointer(path: Path, start: bytes) -> None:

@@ -1,0 +1,5 @@
+import sys
+
+from ampflash.cli import main
+
+sys.exit(main())

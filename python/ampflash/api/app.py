@@ -1,0 +1,99 @@
+"""The routes."""
+
+import asyncio
+import time
+from collections.abc import Callable
+
+from fastapi import FastAPI, Request, Response
+from fastapi.middleware.cors import CORSMiddleware
+from fastapi.responses import JSONResponse
+from prometheus_client import CONTENT_TYPE_LATEST
+from starlette.exceptions import HTTPException
+
+from ampflash.api import admission, anthropic, openai, responses, tokenization
+from ampflash.api.errors import Refusal
+from ampflash.api.exchange import Exchange, ExchangeResponse
+from ampflash.api.metrics import Metrics
+from ampflash.api.options import ServerOptions
+from ampflash.api.unsupported import refuse_unsupported
+from ampflash.errors import Error
+from ampflash.generation.generator import Generator
+from ampflash.generation.prompts import Prompts
+from ampflash.schema import Json
+
+MAX_UNFINISHED_REPLIES = 4096
+
+
+def build_app(generator: Generator, options: ServerOptions) -> FastAPI:
+    runner, names = generator.runner, options.served_model_name
+    metrics = Metrics(runner, names[0])
+    generator.observers.append(metrics.record)
+    started = int(time.time())
+
+    app = FastAPI(openapi_url=None, exception_handlers={Error: _refuse, HTTPException: _refuse_route})
+    app.add_middleware(CORSMiddleware, allow_origins=options.allowed_origins, allow_methods=["*"], allow_headers=["*"])
+
+    @app.get("/health")
+    async def health() -> Response:
+        return Response(status_code=503 if runner.failure else 200)
+
+    @app.get("/metrics")
+    def scrape() -> Response:
+        return Response(metrics.render(), media_type=CONTENT_TYPE_LATEST)
+
+    @app.get("/v1/models")
+    async def models(request: Request) -> Response:
+        admission.check_key(request, options.api_key)
+        card = {
+            "object": "model",
+            "created": started,
+            "owned_by": "ampflash",
+            "root": runner.spec.target.checkpoint.source,
+            "parent": None,
+            "max_model_len": generator.prompts.context,
+        }
+        return JSONResponse({"object": "list", "data": [{"id": name, **card} for name in names]})
+
+    def post(path: str, answer: Callable[[Json, str], Response]) -> None:
+        """`answer` gets the body and the model's name. It runs on a worker thread, as long prompts take time."""
+
+        def admit(raw: bytes) -> Response:
+            body = admission.parse_body(raw)
+            return answer(body, admission.served_name(body, names))
+
+        @app.post(path)
+        async def route(request: Request) -> Response:
+            admission.check_key(request, options.api_key)
+            return await asyncio.to_thread(admit, await admission.read_body(request))
+
+    def generating(dialect: Callable[[Json, str, Prompts], Exchange]) -> Callable[[Json, str], Response]:
+        def answer(body: Json, model: str) -> Response:
+            if runner.unfinished >= MAX_UNFINISHED_REPLIES:
+                raise Refusal(429, f"{MAX_UNFINISHED_REPLIES} replies are already running or queued. Try again later.")
+            refuse_unsupported(body)
+            return ExchangeResponse(dialect(body, model, generator.prompts), generator)
+
+        return answer
+
+    post("/v1/chat/completions", generating(openai.ChatExchange))
+    post("/v1/completions", generating(openai.CompletionExchange))
+    post("/v1/responses", generating(responses.ResponsesExchange))
+    post("/v1/messages", generating(anthropic.MessagesExchange))
+    post("/v1/messages/count_tokens", lambda body, _: JSONResponse(anthropic.count_tokens(body, generator.prompts)))
+    post("/tokenize", lambda body, _: JSONResponse(tokenization.tokenize(body, generator.prompts)))
+    post("/detokenize", lambda body, _: JSONResponse(tokenization.detokenize(body, generator.prompts)))
+    return app
+
+
+async def _refuse(request: Request, error: Error) -> Response:
+    refusal = Refusal.of(error)
+    body = refusal.anthropic_body() if request.url.path.startswith("/v1/messages") else refusal.openai_body()
+    return JSONResponse(body, refusal.status, {"Retry-After": "5"} if refusal.status in (429, 503) else None)
+
+
+async def _refuse_route(request: Request, error: HTTPException) -> Response:
+    response = await _refuse(
+        request, Refusal(error.status_code, f"{error.detail}: {request.method} {request.url.path}")
+    )
+    response.headers.update(error.headers or {})
+    return response

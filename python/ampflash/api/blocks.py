@@ -1,0 +1,50 @@
+"""Groups a reply's deltas into blocks of one kind, the form in which /v1/messages and /v1/responses stream."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Literal
+
+from ampflash.chat.reply_parser import ToolCall
+from ampflash.generation.outputs import Delta
+
+Kind = Literal["reasoning", "text", "call"]
+Change = Literal["start", "grow", "end"]
+
+
+@dataclass
+class Block:
+    index: int
+    kind: Kind
+    call_id: str = ""
+    name: str = ""
+    pieces: list[str] = field(default_factory=list)  # of the text, or of the call's arguments
+
+    @property
+    def text(self) -> str:
+        return "".join(self.pieces)
+
+
+class Blocks:
+    def __init__(self) -> None:
+        self.all: list[Block] = []
+
+    def add(self, delta: Delta) -> Iterator[tuple[Change, Block]]:
+        """Yields each change as it is made. After "grow", the new piece is the block's last."""
+        yield from self._append("reasoning", delta.reasoning or "")
+        yield from self._append("text", delta.text)
+        for call in delta.tool_calls:
+            yield from self._append("call", call.arguments, call)
+        if delta.finish_reason and self.all:
+            yield "end", self.all[-1]
+
+    def _append(self, kind: Kind, piece: str, call: ToolCall | None = None) -> Iterator[tuple[Change, Block]]:
+        if not piece:
+            return
+        call_id, name = (call.id, call.name) if call else ("", "")
+        if not self.all or (self.all[-1].kind, self.all[-1].call_id) != (kind, call_id):
+            if self.all:
+                yield "end", self.all[-1]
+            self.all.append(Block(len(self.all), kind, call_id, name))
+            yield "start", self.all[-1]
+        self.all[-1].pieces.append(piece)
+        yield "grow", self.all[-1]

@@ -1,0 +1,44 @@
+"""A request that gets no answer: its status, and its body in each dialect."""
+
+from __future__ import annotations
+
+from ampflash.errors import ContextOverflowError, EngineError, Error, RequestError
+from ampflash.schema import Json
+
+# By status: vLLM's name for it, and Anthropic's.
+_TYPES = {
+    400: ("BadRequestError", "invalid_request_error"),
+    401: ("AuthenticationError", "authentication_error"),
+    404: ("NotFoundError", "not_found_error"),
+    413: ("BadRequestError", "request_too_large"),
+    429: ("RateLimitError", "rate_limit_error"),
+    500: ("InternalServerError", "api_error"),
+    503: ("ServiceUnavailableError", "api_error"),
+}
+
+
+class Refusal(Error):
+    def __init__(self, status: int, message: str, param: str | None = None) -> None:
+        super().__init__(message)
+        self.status = status
+        self.param = param
+        self.anthropic_message = message
+
+    @staticmethod
+    def of(error: Error) -> Refusal:
+        if isinstance(error, Refusal):
+            return error
+        if not isinstance(error, RequestError):
+            return Refusal(503 if isinstance(error, EngineError) else 500, str(error))
+        refusal = Refusal(400, str(error), error.param)
+        if isinstance(error, ContextOverflowError):  # Anthropic's clients match this wording, and read both numbers
+            refusal.anthropic_message = f"prompt is too long: {error.prompt_tokens} tokens > {error.limit - 1} maximum"
+        return refusal
+
+    def openai_body(self) -> Json:
+        kind, _ = _TYPES.get(self.status, _TYPES[400])
+        return {"error": {"message": str(self), "type": kind, "param": self.param, "code": self.status}}
+
+    def anthropic_body(self) -> Json:
+        _, kind = _TYPES.get(self.status, _TYPES[400])
+        return {"type": "error", "error": {"type": kind, "message": self.anthropic_message}}

@@ -1,0 +1,77 @@
+"""Prometheus series under vLLM's names, so that its dashboards and benchmarks read them unchanged."""
+
+import threading
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
+
+from ampflash.engine.runner import Runner
+from ampflash.generation.generator import Step
+
+_LABELS = ("engine", "model_name")
+_SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 160, 320, 640)
+
+
+class Metrics:
+    def __init__(self, runner: Runner, model_name: str) -> None:
+        self._runner = runner
+        self._registry = registry = CollectorRegistry()
+        labels = ("0", model_name)
+
+        def counter(name: str, meaning: str) -> Counter:
+            return Counter(f"vllm:{name}", meaning, _LABELS, registry=registry).labels(*labels)
+
+        def counters(name: str, meaning: str, label: str, values: list[str]) -> dict[str, Counter]:
+            family = Counter(f"vllm:{name}", meaning, (*_LABELS, label), registry=registry)
+            return {value: family.labels(*labels, value) for value in values}
+
+        def gauge(name: str, meaning: str) -> Gauge:
+            return Gauge(f"vllm:{name}", meaning, _LABELS, registry=registry).labels(*labels)
+
+        def histogram(name: str, meaning: str) -> Histogram:
+            return Histogram(f"vllm:{name}", meaning, _LABELS, registry=registry, buckets=_SECONDS).labels(*labels)
+
+        self._running = gauge("num_requests_running", "Requests in the engine's batch.")
+        self._waiting = gauge("num_requests_waiting", "Requests in the queue.")
+        self._cache_usage = gauge("kv_cache_usage_perc", "Share of the KV cache in use, from 0 to 1.")
+        self._preemptions = counter("num_preemptions", "Requests put back in the queue to free the cache.")
+        self._prompt_tokens = counter("prompt_tokens", "Prompt tokens read.")
+        self._new_tokens = counter("generation_tokens", "Tokens generated.")
+        counter("prefix_cache_queries", "Prompt tokens looked up in a prefix cache; this engine has none.")
+        counter("prefix_cache_hits", "Prompt tokens found in a prefix cache; this engine has none.")
+        self._finished = counters("request_success", "Finished replies.", "finished_reason", ["stop", "length"])
+        self._first_token = histogram("time_to_first_token_seconds", "From submission to the first token.")
+        self._between = histogram("inter_token_latency_seconds", "Between two steps that gave a reply tokens.")
+        self._whole = histogram("e2e_request_latency_seconds", "From submission to the last token.")
+        self._rounds = counter("spec_decode_num_drafts", "Rounds that verified drafts, summed over requests.")
+        self._drafted = counter("spec_decode_num_draft_tokens", "Drafted tokens.")
+        self._accepted = counter("spec_decode_num_accepted_tokens", "Drafted tokens that were accepted.")
+        positions = [str(position) for position in range(runner.spec.drafter.depth if runner.spec.drafter else 0)]
+        self._accepted_at = counters(
+            "spec_decode_num_accepted_tokens_per_pos", "Accepted tokens by place in the draft.", "position", positions
+        )
+        self._counted_preemptions = 0
+        self._scraping = threading.Lock()
+
+    def record(self, step: Step) -> None:
+        self._prompt_tokens.inc(step.prompt_tokens)
+        self._new_tokens.inc(step.new_tokens)
+        (self._first_token if step.prompt_tokens else self._between).observe(step.seconds_since_previous)
+        if step.drafted:
+            self._rounds.inc()
+            self._drafted.inc(step.drafted)
+            self._accepted.inc(step.accepted)
+            for position in range(step.accepted):
+                self._accepted_at[str(position)].inc()
+        if step.finish_reason:
+            self._finished["length" if step.finish_reason == "length" else "stop"].inc()
+            self._whole.observe(step.seconds_since_submission)
+
+    def render(self) -> bytes:
+        with self._scraping:
+            stats = self._runner.stats()
+            self._running.set(stats.running)
+            self._waiting.set(stats.waiting)
+            self._cache_usage.set(stats.cache_usage)
+            self._preemptions.inc(stats.preemptions - self._counted_preemptions)
+            self._counted_preemptions = stats.preemptions
+            return generate_latest(self._registry)

@@ -1,0 +1,96 @@
+"""The HTTP server's life: claiming the port, serving, and ending on a signal or an engine failure."""
+
+import asyncio
+import errno
+import math
+import signal
+import socket
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from types import FrameType
+
+import uvicorn
+
+from ampflash.api.app import build_app
+from ampflash.api.options import ServerOptions
+from ampflash.api.status_log import StatusLog
+from ampflash.errors import StartupError
+from ampflash.generation.generator import Generator
+
+_GRACE_SECONDS = 2  # for clients to read the error that ends their request
+
+
+def claim_port(options: ServerOptions) -> socket.socket:
+    """Binds without listening: a busy port is found before the model loads, and probes are refused until it has."""
+    with _explaining_failure(options):
+        family = socket.AF_INET6 if ":" in options.host else socket.AF_INET
+        listener = socket.socket(family, proto=socket.IPPROTO_TCP)  # asyncio sets TCP_NODELAY only if this is named
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listener.bind((options.host, options.port))
+    return listener
+
+
+@contextmanager
+def _explaining_failure(options: ServerOptions) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, OverflowError) as error:
+        if isinstance(error, OSError) and error.errno == errno.EADDRINUSE:
+            raise StartupError(f"Port {options.port} is in use. Stop what holds it, or pass another --port.") from None
+        raise StartupError(
+            f"Cannot listen on {options.host}:{options.port} ({error}). Check --host and --port."
+        ) from None
+
+
+def serve(
+    generator: Generator, options: ServerOptions, listener: socket.socket, on_ready: Callable[[str], None]
+) -> None:
+    """Returns after SIGINT or SIGTERM, and raises EngineError if the engine fails. `on_ready` gets the server's URL."""
+    server = _Server(generator, options)
+    with _explaining_failure(options):  # another server may have taken the port while the model loaded
+        listener.listen(server.config.backlog)
+    host = f"[{options.host}]" if ":" in options.host else options.host
+    url = f"http://{host}:{listener.getsockname()[1]}"
+    asyncio.run(server.run_until_stopped(listener, lambda: on_ready(url)))
+
+
+class _Server(uvicorn.Server):
+    def __init__(self, generator: Generator, options: ServerOptions) -> None:
+        app = build_app(generator, options)
+        access_log = not options.disable_uvicorn_access_log
+        # Agents pause for long between requests; a connection closed just as they reuse it would fail one.
+        super().__init__(
+            uvicorn.Config(app, log_config=None, access_log=access_log, timeout_keep_alive=75, lifespan="off")
+        )
+        self._runner = generator.runner
+        self._drain_seconds = options.shutdown_timeout
+        self._deadline = math.inf
+        self._status = StatusLog(self._runner)
+        if not options.disable_log_stats:
+            generator.observers.append(self._status.record)
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        """The first SIGTERM lets running requests finish. Ctrl-C, or a second signal, ends them."""
+        patient = sig == signal.SIGTERM and not self.should_exit
+        self._deadline = time.monotonic() + (self._drain_seconds if patient else 0)
+        self.should_exit = True
+
+    async def run_until_stopped(self, listener: socket.socket, on_ready: Callable[[], None]) -> None:
+        serving = asyncio.create_task(self.serve([listener]))
+        while not self.started and not serving.done():
+            await asyncio.sleep(0.01)
+        if self.started:
+            on_ready()
+        while not serving.done() and not self._runner.failure and time.monotonic() < self._deadline:
+            self._status.tick()
+            await asyncio.wait([serving], timeout=0.1)
+        failure = self._runner.failure
+        self.should_exit = True
+        await asyncio.to_thread(self._runner.close)
+        await asyncio.wait([serving], timeout=_GRACE_SECONDS)
+        for connection in list(self.server_state.connections):  # clients that neither read nor leave
+            connection.transport.abort()
+        await serving
+        if failure:
+            raise failure

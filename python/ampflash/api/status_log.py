@@ -1,0 +1,80 @@
+"""The periodic status lines. Scripts written for vLLM parse them, so fields and order are vLLM's."""
+
+import logging
+import threading
+import time
+from collections import Counter
+from dataclasses import dataclass, field
+
+from ampflash.engine.runner import Runner
+from ampflash.generation.generator import Step
+
+logger = logging.getLogger(__name__)
+
+_BUSY_SECONDS = 10.0
+_IDLE_SECONDS = 0.5  # so that back-to-back requests share a line
+
+
+@dataclass
+class _Interval:
+    began: float
+    last_step: float
+    prompt_tokens: int = 0
+    new_tokens: int = 0
+    drafted: int = 0
+    rounds_by_accepted: Counter[int] = field(default_factory=Counter)
+
+
+class StatusLog:
+    def __init__(self, runner: Runner) -> None:
+        self._runner = runner
+        self._interval: _Interval | None = None
+        self._previous_end = 0.0
+        self._lock = threading.Lock()
+
+    def record(self, step: Step) -> None:
+        now = time.monotonic()
+        with self._lock:
+            began = max(now - step.seconds_since_previous, self._previous_end)
+            interval = self._interval = self._interval or _Interval(began, now)
+            interval.last_step = now
+            interval.prompt_tokens += step.prompt_tokens
+            interval.new_tokens += step.new_tokens
+            if step.drafted:
+                interval.drafted += step.drafted
+                interval.rounds_by_accepted[step.accepted] += 1
+
+    def tick(self) -> None:
+        """Logs every ten seconds while busy, and on going idle."""
+        now = time.monotonic()
+        with self._lock:
+            interval = self._interval
+            if interval is None:
+                return
+            idle = not self._runner.unfinished and now - interval.last_step > _IDLE_SECONDS
+            if not idle and now - interval.began < _BUSY_SECONDS:
+                return
+            self._interval, self._previous_end = None, interval.last_step
+        seconds = max(interval.last_step - interval.began, 1e-6)
+        stats = self._runner.stats()
+        logger.info(
+            f"Avg prompt throughput: {interval.prompt_tokens / seconds:.1f} tokens/s, "
+            f"Avg generation throughput: {interval.new_tokens / seconds:.1f} tokens/s, "
+            f"Running: {stats.running} reqs, Waiting: {stats.waiting} reqs, GPU KV cache usage: {stats.cache_usage:.1%}"
+        )
+        if interval.drafted and self._runner.spec.drafter:
+            logger.info(_speculation_line(interval, seconds, self._runner.spec.drafter.depth))
+
+
+def _speculation_line(interval: _Interval, seconds: float, depth: int) -> str:
+    rounds = interval.rounds_by_accepted.total()
+    reached = [sum(n for count, n in interval.rounds_by_accepted.items() if count > place) for place in range(depth)]
+    accepted = sum(reached)
+    return (
+        f"SpecDecoding metrics: Mean acceptance length: {1 + accepted / rounds:.2f}, "
+        f"Accepted throughput: {accepted / seconds:.2f} tokens/s, "
+        f"Drafted throughput: {interval.drafted / seconds:.2f} tokens/s, "
+        f"Accepted: {accepted} tokens, Drafted: {interval.drafted} tokens, "
+        f"Per-position acceptance rate: {', '.join(f'{count / rounds:.3f}' for count in reached)}, "
+        f"Avg Draft acceptance rate: {accepted / interval.drafted:.1%}"
+    )

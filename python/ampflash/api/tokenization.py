@@ -1,0 +1,36 @@
+"""vLLM's /tokenize and /detokenize."""
+
+from pydantic import AliasChoices, Field, StrictInt
+
+from ampflash.chat.conversation import Conversation
+from ampflash.generation.prompts import Prompts
+from ampflash.schema import Json, Schema, parse_request
+
+
+class _Options(Schema):
+    add_special_tokens: bool | None = None  # by default for a prompt; a chat template writes its own
+    return_token_strs: bool = False
+
+
+class _Prompt(Schema):
+    prompt: str = Field(validation_alias=AliasChoices("prompt", "content"))  # the second is llama.cpp's name
+
+
+class _Tokens(Schema):
+    tokens: list[StrictInt]
+
+
+def tokenize(body: Json, prompts: Prompts) -> Json:
+    options = parse_request(_Options, body)
+    is_chat = body.get("messages") is not None
+    text = prompts.render(parse_request(Conversation, body)) if is_chat else parse_request(_Prompt, body).prompt
+    special = not is_chat if options.add_special_tokens is None else options.add_special_tokens
+    tokens = prompts.encode(text, add_special_tokens=special)
+    names = [prompts.tokenizer.piece(token).text for token in tokens] if options.return_token_strs else None
+    return {"count": len(tokens), "max_model_len": prompts.context, "tokens": tokens, "token_strs": names}
+
+
+def detokenize(body: Json, prompts: Prompts) -> Json:
+    tokens = parse_request(_Tokens, body).tokens
+    prompts.check_token_ids(tokens, "tokens")
+    return {"prompt": prompts.tokenizer.decode(tokens)}

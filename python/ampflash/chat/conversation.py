@@ -1,0 +1,126 @@
+"""A conversation in OpenAI's shape, which every dialect translates to, and its rendering as a prompt."""
+
+import secrets
+from typing import Any, Literal, NoReturn
+
+from pydantic import AliasChoices, Field, field_validator
+from pydantic_core import from_json
+
+from ampflash.chat.template import ChatTemplate
+from ampflash.errors import RequestError
+from ampflash.schema import Json, Schema
+
+MAX_MESSAGES = 4096
+MAX_TOOLS = 512
+
+
+def refuse_content(kind: object) -> NoReturn:
+    raise ValueError(f"content of the type {kind!r:.40} is not supported; this server reads text only")
+
+
+def joined_text(content: object) -> object:
+    """Content given as typed parts, as one string. Anything but a list is left for the caller to judge."""
+    if not isinstance(content, list):
+        return content
+    texts = []
+    for part in content:
+        kind = part.get("type", "text") if isinstance(part, dict) else "text"
+        if kind not in ("text", "input_text", "output_text", "reasoning_text", "summary_text", "refusal"):
+            refuse_content(kind)
+        text = part.get("refusal" if kind == "refusal" else "text") if isinstance(part, dict) else part
+        if not isinstance(text, str):
+            raise ValueError("each text part needs a string in `text`")
+        texts.append(text)
+    return "\n".join(texts)
+
+
+class _PastFunction(Schema):
+    name: str
+    arguments: Json = {}
+
+    @field_validator("arguments", mode="before")
+    @classmethod
+    def _decode(cls, value: object) -> object:
+        """The API carries arguments as JSON text, and templates want the object."""
+        try:
+            return from_json(value.strip() or "{}") if isinstance(value, str) else value
+        except ValueError as error:
+            raise ValueError(f"the arguments are not valid JSON ({error})") from None
+
+
+class _PastCall(Schema):
+    id: str | None = None
+    type: Literal["function"] = "function"
+    function: _PastFunction
+
+
+class Message(Schema):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: str = ""
+    name: str | None = None
+    reasoning: str | None = Field(default=None, validation_alias=AliasChoices("reasoning", "reasoning_content"))
+    tool_calls: list[_PastCall] = []
+    tool_call_id: str | None = None
+
+    _join_parts = field_validator("content", mode="before")(joined_text)
+
+    def for_template(self) -> Json:
+        message = self.model_dump(exclude_none=True, exclude=set() if self.tool_calls else {"tool_calls"})
+        if self.role == "developer":  # few templates know this newer name
+            message["role"] = "system"
+        if self.reasoning is not None:
+            message["reasoning_content"] = self.reasoning
+        return message
+
+
+class _Function(Schema):
+    name: str = Field(min_length=1)
+    description: str | None = None
+    parameters: Json | None = None
+
+
+class _Tool(Schema):
+    type: Literal["function"] = "function"
+    function: _Function
+
+
+class Conversation(Schema):
+    messages: list[Message] = Field(min_length=1, max_length=MAX_MESSAGES)
+    tools: list[_Tool] = Field(default=[], max_length=MAX_TOOLS)
+    tool_choice: Literal["auto", "none"] = "auto"
+    parallel_tool_calls: bool = True
+    reasoning_effort: str | None = None
+    include_reasoning: bool = True
+    chat_template_kwargs: dict[str, Any] = {}
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+
+    @field_validator("tool_choice", mode="before")
+    @classmethod
+    def _refuse_forced_choice(cls, choice: object) -> object:
+        if choice == "required" or isinstance(choice, dict):
+            raise ValueError('forcing a tool call is not supported; use "auto" or "none"')
+        return choice
+
+    @property
+    def offers_tools(self) -> bool:
+        return bool(self.tools) and self.tool_choice == "auto"
+
+    def render(self, template: ChatTemplate) -> str:
+        variables: Json = {}
+        if self.reasoning_effort is not None:
+            variables = {"reasoning_effort": self.reasoning_effort, "enable_thinking": self.reasoning_effort != "none"}
+        messages = [message.for_template() for message in self.messages]
+        # The prompt of a message to be continued ends where this mark comes out, before the turn is closed.
+        mark = secrets.token_hex(16)
+        if self.continue_final_message:
+            messages[-1]["content"] += mark
+        text = template.render(
+            messages,
+            tools=[tool.model_dump(exclude_none=True) for tool in self.tools] if self.offers_tools else (),
+            add_generation_prompt=self.add_generation_prompt and not self.continue_final_message,
+            variables=variables | self.chat_template_kwargs,
+        )
+        if self.continue_final_message and mark not in text:
+            raise RequestError("The chat template drops the text of the last message.", "continue_final_message")
+        return text.partition(mark)[0]

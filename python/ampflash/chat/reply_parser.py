@@ -1,0 +1,145 @@
+"""Sorts a reply into reasoning, content and tool calls as it is written."""
+
+import secrets
+from dataclasses import dataclass, field
+
+from ampflash.chat.arguments import ArgumentWriter
+from ampflash.chat.markup import Markup
+
+_LONGEST_HEAD = 256  # pieces of text; past them, looking for a call's name again would only cost time
+
+
+@dataclass(frozen=True)
+class ToolCall:
+    """In a stream, a piece of one call: `arguments` continues the earlier pieces with the same `index`."""
+
+    index: int
+    id: str
+    name: str
+    arguments: str  # JSON text
+
+
+@dataclass
+class Parsed:
+    content: str = ""
+    reasoning: str | None = None  # None: nothing since the last `take` belonged to the reasoning
+    calls: list[ToolCall] = field(default_factory=list)
+
+
+@dataclass
+class _OpenCall:
+    body: list[str] = field(default_factory=list)  # while the name is still to be read
+    id: str = field(default_factory=lambda: f"call_{secrets.token_hex(12)}")
+    name: str = ""
+    arguments: ArgumentWriter | None = None
+
+
+class ReplyParser:
+    """Markers are whole tokens and go to `feed_marker`; text that merely spells one stays text."""
+
+    def __init__(self, markup: Markup, *, in_reasoning: bool = False) -> None:
+        self._markup = markup
+        self._parsed = Parsed()
+        self._in_reasoning = in_reasoning
+        self._label = ""  # what may still turn out to be the label after the reasoning's opener
+        self._held = ""  # reasoning that may be that label, or the line breaks that end it
+        self._after_marker = in_reasoning
+        self._call: _OpenCall | None = None
+        self.finished_calls = 0
+
+    @property
+    def markers(self) -> list[str]:
+        reasoning, calls = self._markup.reasoning, self._markup.calls
+        markers = [marker for markup in (reasoning, calls) if markup for marker in (markup.opener, markup.closer)]
+        return markers + ([calls.quote] if calls and calls.quote else [])
+
+    def feed(self, text: str) -> None:
+        if self._call is not None:
+            self._feed_call(self._call, text)
+        elif self._in_reasoning:
+            self._feed_reasoning(text)
+        else:
+            self._parsed.content += self._without_leading_breaks(text)
+
+    def feed_marker(self, marker: str) -> None:
+        reasoning, calls, call = self._markup.reasoning, self._markup.calls, self._call
+        if calls and marker == calls.quote:
+            if call and call.arguments:
+                call.arguments.feed_quote_token()
+            else:
+                self.feed('"')
+        elif calls and call and call.arguments and call.arguments.in_string and marker != calls.closer:
+            self.feed(marker)
+        else:
+            self._end_span(complete=True)
+            self._after_marker = True
+            if calls and marker == calls.opener:
+                self._call = _OpenCall()
+            elif reasoning and marker == reasoning.opener:
+                self._in_reasoning, self._label = True, reasoning.label
+                self._add_reasoning("")
+
+    def finish(self, *, complete: bool) -> None:
+        """A call that was cut short keeps its unfinished JSON, so that no client runs half of it."""
+        self._end_span(complete)
+
+    def take(self) -> Parsed:
+        if self._call is not None:
+            self._emit_arguments(self._call)
+        parsed, self._parsed = self._parsed, Parsed()
+        return parsed
+
+    def _without_leading_breaks(self, text: str) -> str:
+        if self._after_marker:
+            text = text.lstrip("\n")
+            self._after_marker = not text
+        return text
+
+    def _feed_reasoning(self, text: str) -> None:
+        text, self._held = self._held + text, ""
+        if self._label.startswith(text) and self._label != text:
+            self._held, text = text, ""
+        else:
+            text, self._label = self._without_leading_breaks(text.removeprefix(self._label)), ""
+            self._held = text[len(text.rstrip("\n")) :]
+        self._add_reasoning(text.rstrip("\n"))
+
+    def _add_reasoning(self, text: str) -> None:
+        self._parsed.reasoning = (self._parsed.reasoning or "") + text
+
+    def _feed_call(self, call: _OpenCall, text: str) -> None:
+        if call.arguments is not None:
+            call.arguments.feed(text)
+            return
+        call.body.append(text)
+        if self._markup.calls and len(call.body) <= _LONGEST_HEAD:
+            body = "".join(call.body)
+            if head := self._markup.calls.head.match(body):
+                _begin_arguments(call, head[1], body[head.end() :])
+
+    def _emit_arguments(self, call: _OpenCall) -> None:
+        if call.arguments is not None and (arguments := call.arguments.take()):
+            self._parsed.calls.append(ToolCall(self.finished_calls, call.id, call.name, arguments))
+
+    def _end_span(self, complete: bool) -> None:
+        if self._in_reasoning:
+            self._add_reasoning("")
+            self._in_reasoning, self._label, self._held = False, "", ""
+        call, self._call = self._call, None
+        if call is None:
+            return
+        body = "".join(call.body)
+        if call.arguments is None and complete and self._markup.calls and (found := self._markup.calls.recover(body)):
+            _begin_arguments(call, *found)
+        if call.arguments is None:
+            self._parsed.content += body
+            return
+        if complete:
+            call.arguments.close()
+        self._emit_arguments(call)
+        self.finished_calls += 1
+
+
+def _begin_arguments(call: _OpenCall, name: str, text: str) -> None:
+    call.name, call.arguments = name, ArgumentWriter()
+    call.arguments.feed(text)

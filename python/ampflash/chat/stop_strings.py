@@ -1,0 +1,36 @@
+"""Cuts a stream of text at the first stop string, wherever its pieces happen to end."""
+
+from collections.abc import Sequence
+
+
+class StopStrings:
+    def __init__(self, stops: Sequence[str], *, keep_stop: bool = False) -> None:
+        self._stops = stops
+        self._keep_stop = keep_stop
+        self._held = ""
+        self.found: str | None = None
+
+    def feed(self, text: str, *, armed: bool = True) -> str:
+        """The text that is now sure to stay. While not `armed`, a stop string that ends in `text` is let through."""
+        earlier, text = len(self._held), self._held + text
+        starts = ((text.find(stop, max(earlier - len(stop) + 1, 0)), stop) for stop in self._stops if armed)
+        # The first to end wins, as it would if the text came letter by letter; of those, the longest.
+        if matches := [(start + len(stop), start, stop) for start, stop in starts if start >= 0]:
+            end, start, self.found = min(matches)
+            self._held = ""
+            return text[: end if self._keep_stop else start]
+        cut = min((_start_of_partial(text, stop) for stop in self._stops), default=len(text))
+        self._held = text[cut:]
+        return text[:cut]
+
+    def flush(self) -> str:
+        held, self._held = self._held, ""
+        return held
+
+
+def _start_of_partial(text: str, stop: str) -> int:
+    """Where the longest end of `text` begins that more text could complete to `stop`."""
+    start = text.find(stop[0], max(len(text) - len(stop) + 1, 0))
+    while start >= 0 and not stop.startswith(text[start:]):
+        start = text.find(stop[0], start + 1)
+    return start if start >= 0 else len(text)

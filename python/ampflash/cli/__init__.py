@@ -1,0 +1,28 @@
+"""The `ampflash` command."""
+
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+
+from ampflash.cli.parser import Parser
+from ampflash.cli.process import run_command
+
+_COMMANDS = {
+    "serve": "serve a model over HTTP, with vLLM's flags and API",
+    "bench": "time decoding rounds and prefill on this machine",
+}
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    arguments = sys.argv[1:] if arguments is None else arguments
+    parser = Parser(prog="ampflash", description="Gemma-4 with DFlash speculative decoding on Ampere GPUs.")
+    commands = parser.add_subparsers(dest="command", required=True, title="commands", metavar="COMMAND")
+    for name, summary in _COMMANDS.items():
+        commands.add_parser(name, help=summary)
+
+    def dispatch() -> None:
+        # Each command is imported alone, and parses its own flags.
+        command = parser.parse_args(arguments[:1] or ["--help"]).command
+        import_module(f"ampflash.cli.{command}").main(arguments[1:])
+
+    return run_command(dispatch)

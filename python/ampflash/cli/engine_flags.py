@@ -1,0 +1,141 @@
+"""The flags that `serve` and `bench` share: those that fill EngineOptions, and vLLM's that have no work to do here."""
+
+import argparse
+import dataclasses
+import logging
+from collections.abc import Mapping
+from typing import Any, get_args
+
+from ampflash.cli import values
+from ampflash.cli.parser import Parser
+from ampflash.engine.options import Device, Dtype, EngineOptions, LoadFormat
+from ampflash.errors import StartupError
+
+logger = logging.getLogger(__name__)
+
+# Accepted, so that a command written for vLLM runs unedited. Switches also come as --no-NAME.
+_INERT_SWITCHES = (
+    "async-scheduling",
+    "disable-custom-all-reduce",
+    "disable-hybrid-kv-cache-manager",
+    "disable-log-requests",
+    "enable-auto-tool-choice",
+    "enable-chunked-prefill",
+    "enable-log-requests",
+    "enable-prefix-caching",
+    "enable-prompt-tokens-details",
+    "language-model-only",
+    "skip-mm-profiling",
+    "trust-remote-code",
+)
+_INERT_VALUES = (
+    "attention-config",
+    "block-size",
+    "distributed-executor-backend",
+    "limit-mm-per-prompt",
+    "long-prefill-token-threshold",
+    "max-cudagraph-capture-size",
+    "mm-processor-cache-gb",
+    "mm-processor-kwargs",
+    "performance-mode",
+    "safetensors-load-strategy",
+    "structured-outputs-config",
+    "swap-space",
+    "tokenizer-mode",
+    "uvicorn-log-level",
+)
+_WHY_INERT = {
+    "enable_auto_tool_choice": "always on",
+    "enable_chunked_prefill": "always on",
+    "enable_prefix_caching": "prompts are not cached",
+    "language_model_only": "always text only",
+    "limit_mm_per_prompt": "always text only",
+    "structured_outputs_config": "requests for structured output are refused",
+}
+# Ignoring these would mislead, so only the neutral value passes. Each has its spellings and the way out.
+_NEUTRAL_ONLY = {
+    "pipeline_parallel_size": (("--pipeline-parallel-size", "-pp"), 1, "Use --tensor-parallel-size instead."),
+    "data_parallel_size": (("--data-parallel-size", "-dp"), 1, "Start one server for each card instead."),
+    "cpu_offload_gb": (("--cpu-offload-gb",), 0, "Use an int4 checkpoint, or more cards."),
+}
+
+
+def add_engine_flags(parser: Parser) -> None:
+    model = parser.add_argument_group("model").add_argument
+    model("model_argument", nargs="?", metavar="MODEL", help="a folder or a hub name")
+    model("--model", help="the same, as a flag")
+    model(
+        "--speculative-config",
+        "-sc",
+        type=values.json_object,
+        metavar="JSON",
+        help='{"model": DRAFTER} or {"method": "ngram"}',
+    )
+    model("--revision", help="a branch, tag or commit on the hub")
+    model("--download-dir", metavar="FOLDER", help="where hub models are kept")
+    model("--load-format", choices=get_args(LoadFormat), help="dummy: random weights, from the configs alone")
+    model("--hf-overrides", type=values.json_object, metavar="JSON", help="laid over the model's config.json")
+    model("--dtype", choices=get_args(Dtype), help=argparse.SUPPRESS)
+    model("--quantization", "-q", help=argparse.SUPPRESS)
+    model("--config", metavar="FILE", help="a YAML file of flags")
+
+    machine = parser.add_argument_group("hardware and memory").add_argument
+    machine("--tensor-parallel-size", "-tp", type=int, metavar="N", help="ranks that share each layer (default 1)")
+    machine("--device", choices=get_args(Device), help="auto: CUDA where there is a card")
+    machine("--devices", type=values.ordinals, metavar="0,1", help="the card of each rank; 0,0 shares one")
+    machine(
+        "--max-model-len",
+        type=values.context_length,
+        metavar="N",
+        help="prompt plus reply (default: the most that fits)",
+    )
+    machine("--max-num-seqs", type=values.count, metavar="N", help=_default("requests running at once", "max_num_seqs"))
+    machine(
+        "--max-num-batched-tokens",
+        type=values.count,
+        metavar="N",
+        help=_default("tokens a step", "max_num_batched_tokens"),
+    )
+    machine(
+        "--gpu-memory-utilization", type=float, metavar="SHARE", help=_default("of each card", "gpu_memory_utilization")
+    )
+    machine("--gpu-memory-limit", type=values.size, metavar="SIZE", help="all that a rank may use, such as 22.5GiB")
+    machine("--kv-cache-memory-bytes", type=values.size, metavar="SIZE", help="a rank's cache (default: what is left)")
+    machine("--enforce-eager", action=argparse.BooleanOptionalAction, help="turn CUDA graphs off")
+    machine("--kv-cache-dtype", help=argparse.SUPPRESS)
+    machine("--attention-backend", help=argparse.SUPPRESS)
+
+    for name in _INERT_SWITCHES:
+        parser.add_argument(f"--{name}", action=argparse.BooleanOptionalAction, help=argparse.SUPPRESS)
+    for name in _INERT_VALUES:
+        parser.add_argument(f"--{name}", help=argparse.SUPPRESS)
+    parser.add_argument("--compilation-config", "-cc", help=argparse.SUPPRESS)
+    parser.add_argument("--optimization-level", "-O", help=argparse.SUPPRESS)
+    for spellings, _, _ in _NEUTRAL_ONLY.values():
+        parser.add_argument(*spellings, type=float, help=argparse.SUPPRESS)
+
+
+def take_engine_options(given: dict[str, Any]) -> EngineOptions:
+    """Removes from `given` every flag that is the engine's or has no effect."""
+    for name, (spellings, neutral, way_out) in _NEUTRAL_ONLY.items():
+        if (value := given.pop(name, neutral)) != neutral:
+            raise StartupError(f"{spellings[0]} {value:g} is not supported. {way_out}")
+    names = [name.replace("-", "_") for name in (*_INERT_SWITCHES, *_INERT_VALUES)]
+    inert = {name: given.pop(name) for name in (*names, "compilation_config", "optimization_level") if name in given}
+    fields = {field.name: given.pop(field.name) for field in dataclasses.fields(EngineOptions) if field.name in given}
+    options = EngineOptions(model=fields.pop("model", ""), **fields)
+    if inert:
+        logger.info("These flags are accepted and have no effect here: %s.", _describe(inert))
+    return options
+
+
+def _default(meaning: str, field: str) -> str:
+    return f"{meaning} (default {getattr(EngineOptions, field)})"
+
+
+def _describe(inert: Mapping[str, object]) -> str:
+    return ", ".join(
+        f"--{'no-' if value is False else ''}{name.replace('_', '-')}"
+        + (f" ({_WHY_INERT[name]})" if name in _WHY_INERT else "")
+        for name, value in inert.items()
+    )

@@ -1,0 +1,36 @@
+"""How a command behaves as a process: its log, its errors and its signals."""
+
+import logging
+import os
+import signal
+import sys
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+from ampflash.errors import Error
+
+_Result = TypeVar("_Result")
+
+
+def run_command(command: Callable[[], None]) -> int:
+    """Returns the exit status. An error of ours is one message on standard error."""
+    logging.basicConfig(format="%(levelname)s %(asctime)s %(message)s", datefmt="%m-%d %H:%M:%S")
+    level = os.environ.get("VLLM_LOGGING_LEVEL", "").upper()
+    for name in ("ampflash", "uvicorn"):
+        logging.getLogger(name).setLevel(level if level in ("DEBUG", "WARNING", "ERROR", "CRITICAL") else "INFO")
+    # Until a server takes these over there is nothing to save, and a load in progress cannot be unwound.
+    for stop in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(stop, lambda number, _: os._exit(128 + number))
+    try:
+        command()
+    except Error as error:
+        print(f"ampflash: error: {error}", file=sys.stderr)
+        return 1
+    return 0
+
+
+def interruptibly(work: Callable[[], _Result]) -> _Result:
+    """Python handles signals only on the main thread and outside native calls, so `work` runs on another."""
+    with ThreadPoolExecutor(1) as executor:
+        return executor.submit(work).result()

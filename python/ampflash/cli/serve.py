@@ -1,0 +1,74 @@
+"""`ampflash serve`."""
+
+import logging
+import os
+from collections.abc import Callable, Sequence
+from contextlib import closing
+from typing import Any
+
+from ampflash.api.options import ServerOptions
+from ampflash.cli import values
+from ampflash.cli.engine_flags import add_engine_flags, take_engine_options
+from ampflash.cli.parser import Parser
+from ampflash.cli.process import interruptibly
+
+logger = logging.getLogger(__name__)
+
+
+def build_parser(prog: str = "ampflash serve") -> Parser:
+    parser = Parser(
+        prog=prog,
+        usage="%(prog)s MODEL [flags]",
+        description="Serves a model over HTTP. Flags have vLLM's names and meanings.",
+        epilog="Many more of vLLM's flags are accepted and have no effect; a log line names those given.",
+    )
+    add_engine_flags(parser)
+
+    server = parser.add_argument_group("server").add_argument
+    server("--host", help=f"default {ServerOptions.host}; 0.0.0.0 lets other machines in")
+    server("--port", type=int, help=f"default {ServerOptions.port}")
+    server("--served-model-name", nargs="+", metavar="NAME", help="what requests call the model (default: MODEL)")
+    server("--api-key", nargs="+", metavar="KEY", help="required of requests (default: $VLLM_API_KEY)")
+    server("--allowed-origins", type=values.json_strings, metavar="JSON", help="web pages that may call (default: all)")
+    server("--shutdown-timeout", type=float, metavar="SECONDS", help="that SIGTERM waits for running requests")
+    server("--disable-log-stats", action="store_true", help="no status lines")
+    server("--disable-uvicorn-access-log", action="store_true", help="no line for each request")
+
+    chat = parser.add_argument_group("prompts and replies").add_argument
+    chat("--tokenizer", metavar="MODEL", help="take the tokenizer from another model")
+    chat("--chat-template", metavar="FILE", help="a Jinja template in place of the model's")
+    chat("--default-chat-template-kwargs", type=values.json_object, metavar="JSON", help='{"enable_thinking": true}')
+    chat("--reasoning-parser", metavar="NAME", help="gemma4 or qwen3 (default: the model's)")
+    chat("--tool-call-parser", metavar="NAME", help="gemma4 or hermes (default: the model's)")
+    chat("--generation-config", metavar="FOLDER", help="source of sampling defaults; auto: the model; vllm: none")
+    chat("--override-generation-config", type=values.json_object, metavar="JSON", help='{"temperature": 0.6}')
+    chat("--seed", type=int, help="makes the sampling of requests without a seed repeatable")
+    return parser
+
+
+def main(arguments: Sequence[str]) -> None:
+    run(build_parser().read(arguments))
+
+
+def run(given: dict[str, Any], on_ready: Callable[[str, ServerOptions], None] | None = None) -> None:
+    """`on_ready` gets the server's URL."""
+    logger.info("non-default args: %s", given | ({"api_key": "***"} if "api_key" in given else {}))
+    given = dict(given)
+    engine = take_engine_options(given)
+    # Compose files often pass the variable through unset, which must not make the empty string a key.
+    keys = [key for key in given.pop("api_key", [os.environ.get("VLLM_API_KEY", "")]) if key]
+    options = ServerOptions(served_model_name=given.pop("served_model_name", [engine.model]), api_key=keys, **given)
+
+    from ampflash.api import server  # slow to import, and neither --help nor a bad flag needs these
+    from ampflash.generation.generator import Generator
+
+    def announce(url: str) -> None:
+        access = "an API key is required" if keys else "no API key is required"
+        logger.info("Application startup complete. Serving %s at %s (%s).", options.served_model_name[0], url, access)
+        if on_ready is not None:
+            on_ready(url, options)
+
+    with server.claim_port(options) as listener:
+        generator = interruptibly(lambda: Generator(engine))
+        with closing(generator.runner):
+            server.serve(generator, options, listener, announce)

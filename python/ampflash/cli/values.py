@@ -1,0 +1,67 @@
+"""The values of flags, as people type them."""
+
+import json
+import re
+from argparse import ArgumentTypeError
+from decimal import Decimal
+from typing import Any
+
+_POWERS = {"": 0, "k": 1, "m": 2, "g": 3, "t": 4}
+
+
+def count(text: str) -> int:
+    """As in vLLM: 32k is 32,000 and 32K is 32,768."""
+    match = re.fullmatch(r"(-?\d[\d_]*(?:\.\d+)?)([kmgtKMGT]?)", text.strip())
+    if match:
+        value = Decimal(match[1]) * (1024 if match[2].isupper() else 1000) ** _POWERS[match[2].lower()]
+        if value == int(value):
+            return int(value)
+    raise ArgumentTypeError(f"{text!r} is not a whole number such as 32768, 32K (32,768) or 32k (32,000)")
+
+
+def context_length(text: str) -> int | None:
+    return None if text.strip().lower() in ("auto", "-1") else count(text)
+
+
+def size(text: str) -> int:
+    """In bytes. GiB and G are binary; GB, and vLLM's g, are decimal."""
+    match = re.fullmatch(r"(\d[\d_]*(?:\.\d+)?) ?([kmgt]?)(ib|b|i|)", text.strip(), re.IGNORECASE)
+    if match is None:
+        raise ArgumentTypeError(f"{text!r} is not a size such as 22.5GiB, 24GB or 8000000000")
+    number, prefix, suffix = match.groups()
+    binary = suffix.lower().startswith("i") or (prefix.isupper() and not suffix)
+    value = int(Decimal(number) * (1024 if binary else 1000) ** _POWERS[prefix.lower()])
+    if not prefix and value < 1024:
+        raise ArgumentTypeError(f"{text} would be bytes; add a unit, as in {number}GiB")
+    return value
+
+
+def ordinals(text: str) -> tuple[int, ...]:
+    try:
+        return tuple(int(part) for part in text.split(","))
+    except ValueError:
+        raise ArgumentTypeError(f"{text!r} is not a list of card numbers such as 0,1") from None
+
+
+def json_object(text: str) -> dict[str, Any]:
+    value = _json(text)
+    if not isinstance(value, dict):
+        raise ArgumentTypeError(f'{text} is not a JSON object such as \'{{"key": "value"}}\'')
+    return value
+
+
+def json_strings(text: str) -> list[str]:
+    value = _json(text)
+    if not isinstance(value, list) or not all(isinstance(item, str) for item in value):
+        raise ArgumentTypeError(f'{text} is not a JSON list such as \'["a", "b"]\'')
+    return value
+
+
+def _json(text: str) -> object:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise ArgumentTypeError(
+            f"{text:.200} is not valid JSON ({error}). Put keys and strings in double quotes, and the whole in "
+            "single quotes"
+        ) from None

@@ -1,0 +1,145 @@
+"""Owns the C++ engine: starts it, says what it planned, and hands each event to the request that it belongs to."""
+
+from __future__ import annotations
+
+import itertools
+import logging
+import threading
+import time
+from dataclasses import replace
+from typing import TYPE_CHECKING, Protocol
+
+from ampflash import _native
+from ampflash.engine.specs import DFlashSpec, EngineSpec, Request
+from ampflash.errors import EngineError, Error, RequestError, StartupError
+
+if TYPE_CHECKING:
+    from ampflash._native import Event, Stats
+
+logger = logging.getLogger(__name__)
+
+GIB = 2**30
+
+
+class Listener(Protocol):
+    """Called on the runner's thread, which serves every request, so it must not block."""
+
+    def on_event(self, event: Event) -> bool:
+        """False cancels the request."""
+
+    def on_failure(self, error: Error) -> None: ...
+
+
+class Runner:
+    """Thread-safe."""
+
+    def __init__(self, spec: EngineSpec) -> None:
+        self.spec = spec
+        logger.info("Loading %s on %s", spec.target.checkpoint.source, describe_devices(spec))
+        started = time.monotonic()
+        try:
+            self._engine = _native.Engine(spec)
+        except _native.Error as error:
+            raise StartupError(str(error)) from None
+        except MemoryError:
+            raise StartupError("The host ran out of memory. Lower --max-model-len, or use a smaller model.") from None
+        self.plan = self._engine.plan
+        self._log_start(time.monotonic() - started)
+        self.failure: EngineError | None = None  # set by `close` too
+        self._ids = itertools.count(1)
+        self._listeners: dict[int, Listener] = {}
+        self._lock = threading.Lock()
+        self._thread = threading.Thread(target=self._route_events, name="ampflash-events", daemon=True)
+        self._thread.start()
+
+    @property
+    def unfinished(self) -> int:
+        return len(self._listeners)
+
+    def submit(self, request: Request, listener: Listener) -> int:
+        """Gives the request an id, and returns it."""
+        with self._lock:
+            if self.failure is not None:
+                raise EngineError(str(self.failure))
+            request_id = next(self._ids)
+            self._listeners[request_id] = listener
+        try:
+            self._engine.submit(replace(request, id=request_id))
+        except _native.Error as error:
+            self._listeners.pop(request_id, None)
+            raise (RequestError if isinstance(error, _native.InvalidRequest) else EngineError)(str(error)) from None
+        return request_id
+
+    def cancel(self, request_id: int) -> None:
+        if self._listeners.pop(request_id, None) is not None:
+            self._engine.cancel(request_id)
+
+    def stats(self) -> Stats:
+        return self._engine.stats()
+
+    def close(self) -> None:
+        """Fails the unfinished requests and frees the memory. A second call does nothing."""
+        self._fail(EngineError("The engine was shut down."))
+        self._engine.close()
+        if threading.current_thread() is not self._thread:  # garbage collection may close from any thread
+            self._thread.join()
+
+    def _route_events(self) -> None:
+        try:
+            while self.failure is None:
+                for event in self._engine.drain(0.25):
+                    self._route(event)
+        except _native.Error as error:
+            self._fail(EngineError(f"The engine failed: {error}"))
+
+    def _route(self, event: Event) -> None:
+        find = self._listeners.pop if event.finish else self._listeners.get
+        listener = find(event.request_id, None)
+        if listener is None:
+            return
+        try:
+            wants_more = listener.on_event(event)
+        except Exception as error:  # a fault in one request's handling must not hang the others
+            logger.exception("Handling a request's tokens failed")
+            listener.on_failure(Error(f"Handling the request's tokens failed: {error!r}"))
+            wants_more = False
+        if not wants_more:
+            self.cancel(event.request_id)
+
+    def _fail(self, error: EngineError) -> None:
+        with self._lock:
+            self.failure = self.failure or error
+            listeners, self._listeners = list(self._listeners.values()), {}
+        for listener in listeners:
+            listener.on_failure(error)
+
+    def _log_start(self, seconds: float) -> None:
+        """Scripts written for vLLM read these phrases."""
+        plan, spec = self.plan, self.spec
+        logger.info("Model loading took %.2f GiB memory and %.1f seconds", plan.weight_bytes / GIB, seconds)
+        logger.info("Available KV cache memory: %.2f GiB", plan.cache_bytes / GIB)
+        logger.info("GPU KV cache size: %s tokens", f"{plan.cache_tokens:,}")
+        logger.info("Maximum concurrency for %s tokens per request: %.2fx", f"{plan.max_model_len:,}", plan.concurrency)
+        if not spec.max_model_len:
+            logger.info(
+                "With no --max-model-len, the context is the longest that fits: %s of the model's %s tokens.",
+                *(f"{plan.max_model_len:,}", f"{spec.target.max_positions:,}"),
+            )
+        if spec.drafter is not None:
+            method = "DFlash" if isinstance(spec.drafter, DFlashSpec) else "prompt lookup"
+            logger.info("Drafting up to %d tokens a round by %s.", spec.drafter.depth, method)
+        if probes := self._engine.probes:
+            results = ", ".join(f"{probe.acceptance_length:.2f} at scale {probe.embedding_scale:g}" for probe in probes)
+            logger.info(
+                "The drafter's embedding scale is %g. Tokens a round in the probe: %s.",
+                *(probes[0].embedding_scale, results),
+            )
+
+
+def describe_devices(spec: EngineSpec) -> str:
+    if spec.devices[0] < 0:
+        place = "the CPU"
+    else:
+        cards = _native.cards()
+        place = " and ".join(f"{cards[card].name} (card {card})" for card in dict.fromkeys(spec.devices))
+    return place if len(spec.devices) == 1 else f"{place}, in {len(spec.devices)} ranks"

@@ -1,0 +1,64 @@
+"""What generating gives back: a stream of deltas, and the whole replies that they add up to."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import groupby
+from typing import Literal
+
+from ampflash.chat.reply_parser import ToolCall
+
+FinishReason = Literal["stop", "length", "tool_calls"]
+
+
+@dataclass(frozen=True)
+class Logprob:
+    logprob: float  # of the model's own distribution, before temperature and masks
+    decoded_token: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Delta:
+    """What one token adds to a reply. Its text may be empty, or include text that earlier tokens held back."""
+
+    index: int  # of the reply, where several were asked for
+    token_id: int
+    text: str
+    reasoning: str | None  # None: the token is no part of the reasoning
+    tool_calls: Sequence[ToolCall]
+    logprobs: dict[int, Logprob] | None  # the likeliest tokens, best first, then `token_id` if not among them
+    finish_reason: FinishReason | None
+    stop_reason: str | int | None  # the request's own stop string or stop token, if one ended the reply
+
+
+@dataclass(frozen=True, kw_only=True)
+class CompletionOutput:
+    index: int
+    text: str
+    token_ids: list[int]
+    reasoning: str | None
+    tool_calls: list[ToolCall]
+    logprobs: list[dict[int, Logprob]] | None
+    finish_reason: FinishReason | None
+    stop_reason: str | int | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class RequestOutput:
+    prompt_token_ids: list[int]
+    outputs: list[CompletionOutput]  # `n` of them
+
+
+def join_deltas(deltas: Sequence[Delta]) -> CompletionOutput:
+    """The deltas of one reply. Unstreamed answers are made this way, so they cannot differ from streamed ones."""
+    pieces = (piece for delta in deltas for piece in delta.tool_calls)
+    calls = [list(group) for _, group in groupby(pieces, key=lambda piece: piece.index)]
+    return CompletionOutput(
+        index=deltas[0].index,
+        text="".join(delta.text for delta in deltas),
+        token_ids=[delta.token_id for delta in deltas],
+        reasoning="".join(delta.reasoning or "" for delta in deltas) or None,
+        tool_calls=[replace(call[0], arguments="".join(piece.arguments for piece in call)) for call in calls],
+        logprobs=[delta.logprobs for delta in deltas if delta.logprobs] or None,
+        finish_reason=deltas[-1].finish_reason,
+        stop_reason=deltas[-1].stop_reason,
+    )

@@ -1,0 +1,80 @@
+"""Turns one reply's tokens into deltas: bytes to text, then stop strings, then markup."""
+
+import codecs
+from collections.abc import Sequence
+
+from ampflash.chat.reply_parser import ReplyParser
+from ampflash.chat.stop_strings import StopStrings
+from ampflash.chat.tokenizer import Tokenizer
+from ampflash.generation.job import Job
+from ampflash.generation.outputs import Delta, FinishReason, Logprob
+
+_LOWEST_LOGPROB = -9999.0  # JSON has no infinity; OpenAI's stand-in
+
+
+class Reply:
+    """Takes one token at a time, so the result cannot depend on how speculation grouped them."""
+
+    def __init__(self, job: Job, index: int, tokenizer: Tokenizer) -> None:
+        self._job = job
+        self._index = index
+        self._tokenizer = tokenizer
+        self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        self._stops = StopStrings(job.sampling.stop, keep_stop=job.sampling.include_stop_str_in_output)
+        self._parser = ReplyParser(job.markup, in_reasoning=job.starts_in_reasoning)
+        self._markers = {tokenizer.token_id(marker): marker for marker in self._parser.markers}
+        self._length = 0
+
+    def add(
+        self, token: int, logprob: float, top: Sequence[tuple[int, float]], finish: FinishReason | None = None
+    ) -> Delta:
+        """`finish` is the engine's, on its last token. The reply is over once a delta has a finish_reason."""
+        sampling = self._job.sampling
+        self._length += 1
+        stop_reason: str | int | None = token if finish == "stop" and token in sampling.stop_token_ids else None
+        if finish != "stop" or sampling.include_stop_str_in_output:
+            self._read(token)
+        if finish and self._stops.found is None:
+            self._flush()
+        if self._stops.found is not None:
+            finish, stop_reason = "stop", self._stops.found
+        elif self._job.one_call_only and self._parser.finished_calls:
+            finish = "stop"
+        if finish:
+            ended_by_itself = finish == "stop" and stop_reason is None
+            self._parser.finish(complete=ended_by_itself)
+            if ended_by_itself and self._parser.finished_calls:
+                finish = "tool_calls"
+        parsed = self._parser.take()
+        return Delta(
+            index=self._index,
+            token_id=token,
+            text=parsed.content,
+            reasoning=parsed.reasoning if self._job.include_reasoning else parsed.reasoning and "",
+            tool_calls=parsed.calls,
+            logprobs=None if sampling.logprobs is None else self._logprobs([*top, (token, logprob)]),
+            finish_reason=finish,
+            stop_reason=stop_reason,
+        )
+
+    def _read(self, token: int) -> None:
+        if token in self._markers:
+            self._flush()
+            self._parser.feed_marker(self._markers[token])
+            return
+        piece = self._tokenizer.piece(token)
+        hidden = piece.special and self._job.sampling.skip_special_tokens
+        self._feed(self._decoder.decode(b"" if hidden else piece.data))
+
+    def _feed(self, text: str) -> None:
+        self._parser.feed(self._stops.feed(text, armed=self._length > self._job.sampling.min_tokens))
+
+    def _flush(self) -> None:
+        self._feed(self._decoder.decode(b"", final=True))
+        self._parser.feed(self._stops.flush())
+
+    def _logprobs(self, entries: Sequence[tuple[int, float]]) -> dict[int, Logprob]:
+        return {
+            token: Logprob(max(_LOWEST_LOGPROB, logprob), self._tokenizer.piece(token).text)
+            for token, logprob in entries
+        }

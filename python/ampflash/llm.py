@@ -1,0 +1,138 @@
+"""The engine for Python programs."""
+
+from __future__ import annotations
+
+import dataclasses
+import operator
+import os
+import weakref
+from collections.abc import Generator as Iteration
+from collections.abc import Mapping, Sequence
+from queue import SimpleQueue
+from typing import Any
+
+from ampflash.chat.conversation import Conversation
+from ampflash.engine.options import EngineOptions
+from ampflash.errors import Error, RequestError, StartupError
+from ampflash.generation.generator import Generator
+from ampflash.generation.job import Job
+from ampflash.generation.outputs import Delta, RequestOutput, join_deltas
+from ampflash.generation.params import SamplingParams, checked
+from ampflash.schema import parse_request
+
+Prompt = str | Sequence[int]
+Messages = Sequence[Mapping[str, Any]]
+Params = SamplingParams | Sequence[SamplingParams] | None
+
+
+class LLM:
+    """A loaded model. Several threads may use it at once, and their requests run together.
+
+    `options` are the engine flags of `ampflash serve` in snake_case, such as `tensor_parallel_size=2` or
+    `speculative_config={"model": "z-lab/gemma-4-31B-it-DFlash"}`. Raises StartupError.
+    """
+
+    def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
+        options.pop("trust_remote_code", None)  # common in scripts for vLLM; a checkpoint's code is never run
+        known = [field.name for field in dataclasses.fields(EngineOptions)]
+        if unknown := [name for name in options if name not in known]:
+            raise StartupError(f"LLM has no option {unknown[0]}. It takes {', '.join(known)}.")
+        self._generator = Generator(EngineOptions(model=os.fspath(model), **options))
+        self._close = weakref.finalize(self, self._generator.runner.close)
+
+    @property
+    def max_model_len(self) -> int:
+        """The most tokens that a prompt and its reply may have together."""
+        return self._generator.prompts.context
+
+    def generate(self, prompts: Prompt | Sequence[Prompt], sampling_params: Params = None) -> list[RequestOutput]:
+        """Continues one prompt or several, each a text or token ids. Gives one output for each, in order."""
+        several = not isinstance(prompts, str) and all(hasattr(prompt, "__len__") for prompt in prompts[:1])
+        batch: Sequence[Any] = prompts if several else [prompts]
+        pairs = zip(batch, _one_for_each(sampling_params, len(batch)), strict=True)
+        return self._run([self._completion_job(prompt, params) for prompt, params in pairs])
+
+    def chat(
+        self,
+        messages: Messages | Sequence[Messages],
+        sampling_params: Params = None,
+        *,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[RequestOutput]:
+        """Answers one conversation or several, in OpenAI's format. Gives one output for each, in order."""
+        batch: Sequence[Any] = messages if messages and isinstance(messages[0], list | tuple) else [messages]
+        pairs = zip(batch, _one_for_each(sampling_params, len(batch)), strict=True)
+        return self._run([self._chat_job(each, params, tools, chat_template_kwargs) for each, params in pairs])
+
+    def stream(
+        self,
+        prompt: Prompt | Messages,
+        sampling_params: SamplingParams | None = None,
+        *,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> Iteration[Delta, None, None]:
+        """Yields a delta for each token of the reply to a prompt or a conversation. Closing it cancels the request."""
+        params = sampling_params or SamplingParams()
+        if len(prompt) and isinstance(prompt[0], Mapping):
+            return self._deltas([self._chat_job(prompt, params, tools, chat_template_kwargs)])
+        if tools or chat_template_kwargs:
+            raise RequestError("`tools` and `chat_template_kwargs` need a conversation, not a plain prompt.")
+        return self._deltas([self._completion_job(prompt, params)])
+
+    def close(self) -> None:
+        """Frees the model's memory. Unfinished and later requests raise EngineError."""
+        self._close()
+
+    def __enter__(self) -> LLM:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _completion_job(self, prompt: Any, params: SamplingParams) -> Job:
+        try:
+            prompt = prompt if isinstance(prompt, str) else [operator.index(token) for token in prompt]
+        except TypeError:
+            raise RequestError("A prompt is a text or a list of token ids. For messages, use `chat`.") from None
+        return self._generator.prompts.completion(prompt, checked(params))
+
+    def _chat_job(self, messages: object, params: SamplingParams, tools: object, variables: object) -> Job:
+        fields = {"messages": messages, "tools": tools, "chat_template_kwargs": variables}
+        return self._generator.prompts.chat(parse_request(Conversation, fields), checked(params))
+
+    def _deltas(self, jobs: Sequence[Job]) -> Iteration[Delta, None, None]:
+        steps: SimpleQueue[list[Delta] | Error] = SimpleQueue()
+        unfinished = sum(job.sampling.n for job in jobs)
+        cancel = self._generator.start(jobs, steps.put)
+        try:
+            while unfinished:
+                step = steps.get()
+                if isinstance(step, Error):
+                    raise step
+                unfinished -= step[-1].finish_reason is not None
+                yield from step
+        finally:
+            cancel()
+
+    def _run(self, jobs: Sequence[Job]) -> list[RequestOutput]:
+        replies: list[list[Delta]] = [[] for job in jobs for _ in range(job.sampling.n)]
+        for delta in self._deltas(jobs):
+            replies[delta.index].append(delta)
+        outputs = map(join_deltas, replies)
+        return [
+            RequestOutput(
+                prompt_token_ids=list(job.prompt),
+                outputs=[dataclasses.replace(next(outputs), index=index) for index in range(job.sampling.n)],
+            )
+            for job in jobs
+        ]
+
+
+def _one_for_each(params: Params, count: int) -> Sequence[SamplingParams]:
+    if params is None or isinstance(params, SamplingParams):
+        return [params or SamplingParams()] * count
+    if len(params) != count or not all(isinstance(each, SamplingParams) for each in params):
+        raise RequestError(f"`sampling_params` must be one SamplingParams, or one for each of the {count} prompts.")
+    return params

@@ -1,0 +1,109 @@
+"""What ./run.sh starts: `ampflash serve`, with a model chosen for this machine when none is named."""
+
+import json
+import logging
+import shlex
+import sys
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from ampflash.api.options import ServerOptions
+from ampflash.cli import serve
+from ampflash.cli.process import run_command
+from ampflash.errors import StartupError
+
+logger = logging.getLogger("ampflash.quickstart")
+
+GEMMA = "Intel/gemma-4-31B-it-int4-AutoRound"
+GEMMA_DRAFTER = "z-lab/gemma-4-31B-it-DFlash"
+SMALL_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+SMALLEST_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+MINIATURE = Path("tests/miniature")
+
+# Free bytes that each card needs, by the number of ranks. Gemma's weights take 21 GB with the drafter's.
+_GEMMA_NEEDS = {4: 9e9, 2: 14e9, 1: 23e9}
+_SMALL_MODEL_NEEDS = 6e9
+
+
+def choose_model(given: Mapping[str, Any], free_bytes: Mapping[int, int]) -> dict[str, Any]:
+    """Flags for the best model that the cards can hold. `free_bytes` is by card, and empty for the CPU."""
+    if not free_bytes:
+        return {"model": SMALLEST_MODEL}
+    roomiest = sorted(free_bytes, key=lambda card: -free_bytes[card])
+    if "devices" in given:
+        layouts = [list(given["devices"])]
+    elif "tensor_parallel_size" in given:
+        layouts = [roomiest[: given["tensor_parallel_size"]]]
+    else:
+        layouts = [roomiest[:2], roomiest[:1]]
+    for cards in layouts:
+        share = min((free_bytes.get(card, 0) / cards.count(card) for card in cards), default=0)
+        # Where the user's rank count cannot be met, no cards are named, and serve says what to do.
+        placed = given.get("tensor_parallel_size", len(cards)) == len(cards)
+        placement = {"devices": tuple(cards), "tensor_parallel_size": len(cards)} if placed else {}
+        if min(share, given.get("gpu_memory_limit", share)) >= _GEMMA_NEEDS.get(len(cards), float("inf")):
+            gemma = {"model": GEMMA, "speculative_config": {"model": GEMMA_DRAFTER}}
+            return gemma | placement | ({"gpu_memory_utilization": 0.97} if len(cards) == 1 else {})
+    return {"model": SMALL_MODEL if share >= _SMALL_MODEL_NEEDS else SMALLEST_MODEL} | placement
+
+
+def _free_bytes(given: Mapping[str, Any]) -> dict[int, int]:
+    from ampflash import _native
+
+    try:
+        cards = [] if given.get("device") == "cpu" else _native.cards()
+        return {
+            index: _native.free_bytes(index) for index, card in enumerate(cards) if card.compute_capability >= (8, 0)
+        }
+    except _native.Error:  # serve reports the reason
+        return {}
+
+
+def _demo() -> dict[str, Any]:
+    if not MINIATURE.is_dir():
+        raise StartupError(f"--demo serves {MINIATURE}, which is part of the source. Run it from a checkout's root.")
+    return {
+        "model": str(MINIATURE / "target-autoround"),
+        "speculative_config": {"model": str(MINIATURE / "drafter-zlab")},
+        "served_model_name": ["gemma-4-miniature"],
+    }
+
+
+def _print_request(url: str, options: ServerOptions, question: str) -> None:
+    body = {
+        "model": options.served_model_name[0],
+        "messages": [{"role": "user", "content": question}],
+        "max_tokens": 200,
+    }
+    key = ' -H "Authorization: Bearer $VLLM_API_KEY"' if options.api_key else ""
+    address = shlex.quote(f"{url.replace('//0.0.0.0', '//127.0.0.1')}/v1/chat/completions")
+    command = f"curl {address} -H 'Content-Type: application/json'{key} \\\n    -d {shlex.quote(json.dumps(body))}"
+    print(f"\nReady. In another terminal, try:\n\n  {command}\n", flush=True)
+
+
+def main(arguments: Sequence[str]) -> None:
+    parser = serve.build_parser("./run.sh")
+    parser.usage = "%(prog)s [--demo | MODEL] [flags]"
+    parser.add_argument("--demo", action="store_true", help="serve the miniature Gemma-4; nothing is downloaded")
+    given = parser.read(arguments)
+    question = "Write a quicksort in Python."
+    if given.pop("demo", False):
+        if "model" in given:
+            parser.error("--demo serves the miniature, so name no model with it")
+        given, question = _demo() | given, "Count from 3 to 40."
+        logger.info("The miniature knows a few tasks only; %s lists them.", MINIATURE / "README.md")
+    elif "model" not in given:
+        given = choose_model(given, _free_bytes(given)) | given
+        if given["model"] == GEMMA:
+            logger.info("Serving %s with %s. The first start downloads 22 GB.", GEMMA, GEMMA_DRAFTER)
+        else:
+            logger.info(
+                "Gemma-4-31B needs %d GB free on one card, or %d GB on each of two. Serving the small %s instead.",
+                *(_GEMMA_NEEDS[1] / 1e9, _GEMMA_NEEDS[2] / 1e9, given["model"]),
+            )
+    serve.run(given, lambda url, options: _print_request(url, options, question))
+
+
+if __name__ == "__main__":
+    sys.exit(run_command(lambda: main(sys.argv[1:])))

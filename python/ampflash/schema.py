@@ -1,0 +1,58 @@
+"""Turns untrusted JSON into typed objects, or into one sentence about what is wrong with it."""
+
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+
+from ampflash.errors import RequestError, StartupError
+
+Json = dict[str, Any]
+
+_BRANCH_NAMES = ("str", "int", "float", "bool", "constrained-str", "constrained-int")
+
+
+class Schema(BaseModel):
+    """Unknown keys are ignored, and null means the same as absent."""
+
+    model_config = ConfigDict(frozen=True, protected_namespaces=(), allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_nulls(cls, data: Any) -> Any:
+        return {key: value for key, value in data.items() if value is not None} if isinstance(data, dict) else data
+
+
+SchemaT = TypeVar("SchemaT", bound=Schema)
+
+
+def parse(kind: type[SchemaT], data: object, source: str) -> SchemaT:
+    """For a file or a flag, which `source` names."""
+    try:
+        return kind.model_validate(data)
+    except ValidationError as error:
+        raise StartupError(f"{source}: {_first_problem(error)[1]}.") from None
+
+
+def parse_request(kind: type[SchemaT], data: object) -> SchemaT:
+    try:
+        return kind.model_validate(data)
+    except ValidationError as error:
+        field, sentence = _first_problem(error)
+        raise RequestError(f"{sentence}.", field or None) from None
+
+
+def _first_problem(error: ValidationError) -> tuple[str, str]:
+    """The field at fault and a sentence about it. Of a union's branches, the one that got furthest speaks."""
+    problems = error.errors(include_url=False)
+    siblings = [problem for problem in problems if problem["loc"][:1] == problems[0]["loc"][:1]]
+    problem = max(siblings, key=lambda problem: len(problem["loc"]))
+    # Pydantic names a union's branch in the path, as in "content.list[Part].0".
+    field = ".".join(str(step) for step in problem["loc"] if "[" not in str(step) and step not in _BRANCH_NAMES)
+    if problem["type"] == "missing":
+        return field, f"`{field}` is missing"
+    if problem["type"] == "extra_forbidden":
+        return field, f"`{field}` is not a known field"
+    reason = problem["msg"].removeprefix("Value error, ")
+    if problem["type"] != "value_error":
+        reason += f", got {problem['input']!r:.80}"
+    return field, f"`{field}`: {reason}" if field else reason

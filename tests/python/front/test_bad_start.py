@@ -1,0 +1,76 @@
+"""Start-up that cannot succeed ends with one message, naming the file or number and the way out."""
+
+import json
+import re
+import socket
+
+import pytest
+from harness import MINIATURE, TARGET, ZLAB, copy_of, run
+
+
+def message_of(*arguments, device="cpu"):
+    result = run("serve", "--port", 0, "--device", device, *arguments)
+    messages = [line for line in result.stderr.splitlines() if not line.startswith("INFO ")]
+    assert (result.returncode, len(messages)) == (1, 1), result.stderr
+    assert messages[0].startswith("ampflash: error: ")
+    return messages[0]
+
+
+def test_a_missing_shard(tmp_path):
+    model = copy_of(MINIATURE / "target-compressed", tmp_path)
+    (model / "model-00002-of-00002.safetensors").unlink()
+    assert re.search(r"lacks model-00002-of-00002\.safetensors.* Finish the download", message_of(model))
+
+
+@pytest.mark.parametrize(
+    ("file", "damage", "named"),
+    [
+        ("model.safetensors", lambda content: content[:-1], r"is truncated: it has [\d,]+ of [\d,]+ bytes. Delete"),
+        ("model.safetensors", lambda _: b"version https://git-lfs.github.com/spec/v1\nsize 9\n", "git lfs pull"),
+        ("config.json", lambda content: content[:-9], "is not valid JSON"),
+        ("tokenizer.json", lambda content: content[:999], "is not a tokenizer"),
+    ],
+)
+def test_a_damaged_file(tmp_path, file, damage, named):
+    path = copy_of(TARGET, tmp_path) / file
+    path.write_bytes(damage(path.read_bytes()))
+    assert re.search(f"{re.escape(str(path))} .*{named}", message_of(path.parent))
+
+
+def test_weights_that_contradict_their_config(tmp_path):
+    assert re.search(r"layers\.0\.mlp", message_of(copy_of(TARGET, tmp_path, text_config__intermediate_size=2048)))
+
+
+def test_a_drafter_for_another_model(tmp_path):
+    drafter = json.dumps({"model": str(copy_of(ZLAB, tmp_path, hidden_size=5376))})
+    assert re.search("does not fit .* 5376.* 256.* Use a drafter", message_of(TARGET, "--speculative-config", drafter))
+
+
+def test_an_unsupported_quantization(tmp_path):
+    model = copy_of(TARGET, tmp_path, quantization_config={"quant_method": "fp8"})
+    assert re.search("the method fp8, which is not supported. Use .* int4", message_of(model))
+
+
+def test_too_little_memory_for_the_weights(device):
+    assert re.search(r"\d.*--gpu-memory-limit", message_of(TARGET, "--gpu-memory-limit", "4MiB", device=device))
+
+
+def test_too_little_memory_for_the_context(device):
+    message = message_of(TARGET, "--kv-cache-memory-bytes", "12MiB", "--max-model-len", 4096, device=device)
+    assert re.search("4,?096", message)
+    assert "--max-model-len" in message
+
+
+def test_ranks_that_do_not_divide_the_heads():
+    assert "--tensor-parallel-size" in message_of(TARGET, "-tp", 3)
+
+
+def test_a_model_that_is_nowhere(tmp_path):
+    assert f"There is no folder {tmp_path / 'absent'}" in message_of(tmp_path / "absent")
+    assert "HF_HUB_OFFLINE" in message_of("models/absent")
+
+
+def test_a_busy_port_is_found_before_the_model_is_read():
+    with socket.create_server(("127.0.0.1", 0)) as holder:
+        port = holder.getsockname()[1]
+        assert f"Port {port} is in use" in message_of("./absent", "--port", port)

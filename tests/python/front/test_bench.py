@@ -1,0 +1,43 @@
+"""`ampflash bench`."""
+
+import json
+import shutil
+
+import pytest
+from harness import TARGET, ZLAB, device_flags, run
+
+
+def test_configs_alone_are_enough(tmp_path, device):
+    for source in (TARGET, ZLAB):
+        (tmp_path / source.name).mkdir()
+        shutil.copy(source / "config.json", tmp_path / source.name)
+    flags = ["--load-format", "dummy", "--speculative-config", json.dumps({"model": str(tmp_path / ZLAB.name)})]
+    result = run(
+        *("bench", tmp_path / TARGET.name, *flags, *device_flags(device)),
+        *("--context", 64, 300, "--rounds", 5, "--temperature", 0.6, "--json"),
+    )
+    assert result.returncode == 0, result.stderr
+    report = json.loads(result.stdout)
+    assert [(row["context"], row["rounds"], row["rows_per_round"]) for row in report["results"]] == [
+        (64, 5, 16),
+        (300, 5, 16),
+    ]
+    for row in report["results"]:
+        assert row["decode_tokens_per_second"] == pytest.approx(1000 * row["tokens_per_round"] / row["round_ms"])
+        assert min(row["round_ms"], row["prefill_tokens_per_second"]) > 0
+    assert 0 < report["memory"]["cache_bytes"] <= 2**28
+    assert ("CPU" in report["device"]) == (device == "cpu")
+    assert "Random weights tell nothing of acceptance" in report["note"]
+
+
+def test_the_table_without_a_drafter():
+    lines = run("bench", TARGET, *device_flags("cpu"), "--context", 32, "--rounds", 3).stdout.splitlines()
+    context, rounds, rows, _, tokens, *_ = lines[4].split()
+    assert lines[3].startswith("context  rounds  rows/round  round ms  tokens/round")
+    assert (context, rounds, rows, tokens) == ("32", "3", "1.0", "1.00")
+
+
+def test_a_context_that_leaves_no_room():
+    result = run("bench", TARGET, *device_flags("cpu"), "--context", "4K")
+    assert (result.returncode, result.stdout) == (1, "")
+    assert "--context 4096 leaves no room" in result.stderr

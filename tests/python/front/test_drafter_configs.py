@@ -1,0 +1,170 @@
+"""Both DFlash formats, and --speculative-config."""
+
+import json
+import logging
+import shutil
+
+import pytest
+from ampflash import StartupError
+from ampflash.engine.options import EngineOptions
+from ampflash.engine.resolve import resolve
+from ampflash.engine.specs import PromptLookupSpec
+from harness import DELETE, SPECULATORS, TARGET, ZLAB, copy_of
+
+BODY = "transformer_layer_config__"
+
+
+def drafter_of(model=None, *, target=TARGET, load_format="auto", **settings):
+    settings |= {"model": str(model)} if model else {}
+    options = EngineOptions(model=str(target), device="cpu", load_format=load_format, speculative_config=settings)
+    return resolve(options).spec.drafter
+
+
+def masks(drafter):
+    return [(layer.window, layer.causal) for layer in drafter.decoder.layers]
+
+
+def rename_tensors(folder, renamed):
+    """Renames tensors in the file's header; a name of None drops one."""
+    content = (folder / "model.safetensors").read_bytes()
+    start = 8 + int.from_bytes(content[:8], "little")
+    entries = {renamed.get(name, name): entry for name, entry in json.loads(content[8:start]).items()}
+    header = json.dumps({name: entry for name, entry in entries.items() if name}).encode()
+    (folder / "model.safetensors").write_bytes(len(header).to_bytes(8, "little") + header + content[start:])
+
+
+def test_zlab_format():
+    drafter = drafter_of(ZLAB)
+    assert (drafter.taps, drafter.block_size, drafter.depth, drafter.mask_token) == ((1, 2, 4), 16, 15, 4)
+    assert (drafter.own_embedding, drafter.own_head_size, drafter.logit_cap) == (False, 0, 30)
+    assert masks(drafter) == [(64, True), (0, False)]
+    assert drafter.decoder.layers[0].rope_frequencies[1] == pytest.approx(1e6 ** (-2 / 128))
+    assert drafter.embedding_scales == (16, 1)
+    assert drafter.probe_prompts
+    assert all(prompt[:2] == (2, 105) for prompt in drafter.probe_prompts)  # <bos><|turn>
+
+
+def test_speculators_format_names_layer_inputs_and_is_clamped(caplog):
+    with caplog.at_level(logging.INFO):
+        drafter = drafter_of(SPECULATORS)
+    assert (drafter.taps, drafter.block_size, drafter.first_draft_row, drafter.depth) == ((0, 3, 4), 8, 1, 7)
+    assert (drafter.own_embedding, drafter.own_head_size, drafter.embedding_scales) == (True, 1536, (1,))
+    assert (masks(drafter), drafter.logit_cap, drafter.decoder.family) == ([(0, False)] * 2, 0, "qwen3")
+    assert "clamped from 8 to 7" in caplog.text
+
+
+def test_redhats_later_release_is_told_apart_by_its_tensors(tmp_path):
+    sliding = {f"{BODY}layer_types": ["sliding_attention"] * 2, f"{BODY}sliding_window": 32}
+    later = copy_of(SPECULATORS, tmp_path, draft_vocab_size=4096, **sliding)
+    rename_tensors(later, dict.fromkeys(["embed_tokens.weight", "lm_head.weight", "d2t", "t2d"]))
+    drafter = drafter_of(later)
+    assert (drafter.own_embedding, drafter.own_head_size, masks(drafter)) == (False, 0, [(32, True)] * 2)
+
+
+@pytest.mark.parametrize("non_causal", [False, True])
+def test_speculators_full_layers_stay_bidirectional(tmp_path, non_causal):
+    mixed = {f"{BODY}layer_types": ["sliding_attention", "full_attention"], f"{BODY}sliding_window": 32}
+    drafter = drafter_of(copy_of(SPECULATORS, tmp_path, sliding_window_non_causal=non_causal, **mixed))
+    assert masks(drafter) == [(32, not non_causal), (0, False)]
+
+
+@pytest.mark.parametrize("key", ["is_causal", "dflash_config__causal"])
+@pytest.mark.parametrize("causal", [False, True])
+def test_an_explicit_causality_rules_every_zlab_layer(tmp_path, key, causal):
+    assert masks(drafter_of(copy_of(ZLAB, tmp_path, **{key: causal}))) == [(64, causal), (0, causal)]
+
+
+def test_newer_zlab_spellings(tmp_path):
+    moved = {"block_size": DELETE, "dflash_config__block_size": 8, "rope_theta": DELETE}
+    optional = {"dflash_config__input_embedding_scale": 4.0, "dflash_config__output_multiplier": 0.5}
+    drafter = drafter_of(copy_of(ZLAB, tmp_path, rope_parameters={"rope_theta": 100.0}, **moved, **optional))
+    assert (drafter.depth, drafter.embedding_scales, drafter.logit_scale, drafter.probe_prompts) == (7, (4,), 0.5, ())
+    assert drafter.decoder.layers[0].rope_frequencies[32] == pytest.approx(0.1)
+
+
+def test_depth(tmp_path):
+    assert drafter_of(ZLAB, num_speculative_tokens=4, parallel_drafting=True).depth == 4
+    assert drafter_of(ZLAB, num_speculative_tokens=99).depth == 15
+    from_anchor = drafter_of(copy_of(SPECULATORS, tmp_path, sample_from_anchor=True))
+    assert (from_anchor.first_draft_row, from_anchor.depth) == (0, 8)
+    shallow = copy_of(SPECULATORS, tmp_path, speculators_config__proposal_methods=[{"speculative_tokens": 3}])
+    assert (drafter_of(shallow).depth, drafter_of(shallow, num_speculative_tokens=7).depth) == (3, 7)
+
+
+def test_there_is_no_probe_without_a_tokenizer_or_weights_or_doubt(tmp_path):
+    bare = copy_of(TARGET, tmp_path)
+    (bare / "tokenizer.json").unlink()
+    for drafter in (drafter_of(ZLAB, target=bare), drafter_of(ZLAB, load_format="dummy")):
+        assert (drafter.embedding_scales, drafter.probe_prompts) == ((16,), ())
+    chosen = drafter_of(ZLAB, embedding_scale=1)
+    assert (chosen.embedding_scales, chosen.probe_prompts) == ((1,), ())
+
+
+@pytest.mark.parametrize("verifier", ["gemma-4-miniature", "google/gemma-4-miniature"])
+def test_a_speculators_drafter_given_as_the_model_finds_its_target(tmp_path, verifier):
+    drafter = copy_of(SPECULATORS, tmp_path, speculators_config__verifier__name_or_path=verifier)
+    target = shutil.copytree(TARGET, drafter.parent / "gemma-4-miniature")
+    spec = resolve(EngineOptions(model=str(drafter), device="cpu")).spec
+    assert (spec.target.checkpoint.source, spec.drafter.checkpoint.source) == (str(target), str(drafter))
+    assert drafter_of(target=drafter, num_speculative_tokens=2).depth == 2
+
+
+def test_a_zlab_drafter_given_as_the_model_is_explained():
+    with pytest.raises(StartupError, match="is a drafter, and its config names no target"):
+        resolve(EngineOptions(model=str(ZLAB), device="cpu"))
+
+
+@pytest.mark.parametrize(
+    ("source", "changes", "named"),
+    [
+        (ZLAB, {"hidden_size": 512}, "hidden size of 512, and the target's is 256"),
+        (ZLAB, {"vocab_size": 151936}, "vocabulary size of 151936"),
+        (ZLAB, {"num_target_layers": 60}, "layer count of 60, and the target's is 6"),
+        (ZLAB, {"dflash_config__target_layer_ids": [1, 2, 6]}, "layer 6, and the target's layers are 0 to 5"),
+        (ZLAB, {"dflash_config__mask_token_id": 4096}, "mask token 4096"),
+        (ZLAB, {"dflash_config__mask_token_id": DELETE}, "`mask_token_id` is missing"),
+        (SPECULATORS, {"aux_hidden_state_layer_ids": [1, 4, 7]}, "layer 6"),
+        (SPECULATORS, {"target_hidden_size": 5376}, "hidden size of 5376"),
+        (ZLAB, {"architectures": ["DFlash2DraftModel"]}, "a DFlash2 drafter"),
+        (ZLAB, {"dflash_config__selector_rank": 256}, "a DFlash2 drafter"),
+        (SPECULATORS, {"speculators_model_type": "dspark"}, "a DSpark drafter"),
+        (SPECULATORS, {"speculators_model_type": "eagle3"}, "eagle3"),
+        (TARGET, {"model_type": "gemma4_assistant"}, r"an assistant \(MTP\) drafter"),
+        (TARGET, {}, "no DFlash settings"),
+    ],
+)
+def test_a_drafter_that_does_not_fit_is_refused(tmp_path, source, changes, named):
+    with pytest.raises(StartupError, match=named):
+        drafter_of(copy_of(source, tmp_path, **changes))
+
+
+@pytest.mark.parametrize("name", ["markov_head.markov_w1.weight", "layers.0.mlp_conv.base_kernel"])
+def test_a_successors_tensors_are_refused_whatever_the_config_says(tmp_path, name):
+    disguised = copy_of(SPECULATORS, tmp_path)
+    rename_tensors(disguised, {"t2d": name})
+    with pytest.raises(StartupError, match=name):
+        drafter_of(disguised)
+
+
+def test_prompt_lookup():
+    assert drafter_of(method="ngram") == PromptLookupSpec(depth=7, min_match=5, max_match=5)
+    assert drafter_of("[ngram]", prompt_lookup_max=3) == PromptLookupSpec(depth=7, min_match=3, max_match=3)
+    bounded = drafter_of(method="ngram", num_speculative_tokens=4, prompt_lookup_min=2, prompt_lookup_max=6)
+    assert bounded == PromptLookupSpec(depth=4, min_match=2, max_match=6)
+
+
+@pytest.mark.parametrize(
+    ("settings", "named"),
+    [
+        ({"method": "mtp"}, '"mtp" is not supported'),
+        ({"method": "dflash"}, 'needs a "model"'),
+        ({"method": "ngram", "num_speculative_token": 3}, "`num_speculative_token` is not a known field"),
+        ({"method": "ngram", "num_speculative_tokens": 0}, "num_speculative_tokens"),
+        ({"method": "ngram", "num_speculative_tokens": 10**12}, "num_speculative_tokens"),
+        ({"method": "ngram", "prompt_lookup_min": 4, "prompt_lookup_max": 2}, "exceeds"),
+        ({"model": ZLAB, "attention_backend": "FLASH_INFER"}, "FLASH_INFER is not an attention back end"),
+    ],
+)
+def test_bad_speculative_configs(settings, named):
+    with pytest.raises(StartupError, match=named):
+        drafter_of(**settings)

@@ -1,0 +1,135 @@
+"""Flags as vLLM's users type them, and the model that ./run.sh picks."""
+
+import logging
+import shlex
+from types import SimpleNamespace
+
+import pytest
+from ampflash import StartupError, quickstart
+from ampflash.cli.engine_flags import take_engine_options
+from ampflash.cli.serve import build_parser
+from ampflash.engine.devices import choose_devices
+from ampflash.engine.options import EngineOptions
+
+
+def read(line):
+    return build_parser().read(shlex.split(line))
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        """--model m --tensor-parallel-size 2 --max-model-len 32768 --speculative-config '{"prompt_lookup_max": 3}'""",
+        """m -tp 2 --max_model_len=32K --speculative_config='{"prompt_lookup_max":3}'""",
+        """-tp=2 m --max-model-len 32.768k --speculative-config.prompt_lookup_max 3""",
+    ],
+)
+def test_spellings(line):
+    wanted = {"tensor_parallel_size": 2, "max_model_len": 32768, "speculative_config": {"prompt_lookup_max": 3}}
+    assert take_engine_options(read(line)) == EngineOptions(model="m", **wanted)
+
+
+@pytest.mark.parametrize(
+    ("text", "size"),
+    [("22.5GiB", 45 * 2**29), ("'22.5 gib'", 45 * 2**29), ("24GB", 24 * 10**9), ("2G", 2**31), ("4000000", 4_000_000)],
+)
+def test_sizes(text, size):
+    assert read(f"--gpu-memory-limit {text}") == {"gpu_memory_limit": size}
+
+
+def test_flags_without_work_here_are_named_in_one_line(caplog):
+    flags = (
+        "--disable-custom-all-reduce --trust-remote-code --enable-auto-tool-choice --enable-chunked-prefill "
+        "--no-enable-prefix-caching --async-scheduling --language-model-only --limit-mm-per-prompt '{\"image\":0}' "
+        "--long-prefill-token-threshold 4096 --compilation-config '{}' --structured-outputs-config '{}'"
+    )
+    given = read(f"m {flags} -O3 --pipeline-parallel-size 1 --kv-cache-dtype auto --max-model-len auto")
+    with caplog.at_level(logging.INFO):
+        assert take_engine_options(given) == EngineOptions(model="m")
+    assert given == {}
+    (line,) = caplog.messages
+    assert all(word in line for word in flags.split() if word.startswith("--"))
+
+
+@pytest.mark.parametrize(
+    ("line", "named"),
+    [
+        ("m --kv-cache-dtype int8_per_token_head", "int8_per_token_head is not supported"),
+        ("m --pipeline-parallel-size 2", "--pipeline-parallel-size 2 .* --tensor-parallel-size"),
+        ("m --cpu-offload-gb 4", "--cpu-offload-gb 4"),
+        ("m --gpu-memory-utilization 95", "such as 0.92, not 95"),
+        ("m --max-num-seqs 0", "--max-num-seqs must be"),
+        ("--port 1", "No model was named"),
+    ],
+)
+def test_flags_that_cannot_be_honoured(line, named):
+    with pytest.raises(StartupError, match=named):
+        take_engine_options(read(line))
+
+
+@pytest.mark.parametrize(
+    ("line", "named"),
+    [
+        ("m --max-model-length 1", "Did you mean --max-model-len?"),
+        ("m --speculative-config {method:dflash}", "is not valid JSON"),
+        ("m --gpu-memory-limit 22.5", "add a unit, as in 22.5GiB"),
+        ("m --model n", "two models were named"),
+    ],
+)
+def test_mistyped_flags(capsys, line, named):
+    with pytest.raises(SystemExit):
+        read(line)
+    (message,) = capsys.readouterr().err.splitlines()
+    assert named in message
+
+
+def test_a_config_file_gives_way_to_the_command_line(tmp_path):
+    path = tmp_path / "serve.yaml"
+    path.write_text(
+        "model: m\nport: 1\nmax_model_len: 32K\nenforce-eager: true\ndisable-log-stats: false\nrevision:\n"
+        "served-model-name: [a, b]\ndevices: [0, 0]\nspeculative-config:\n  method: ngram\n",
+        encoding="utf-8-sig",
+        newline="\r\n",
+    )
+    typed = """--max-model-len 32768 --enforce-eager --served-model-name a b --devices 0,0 -sc '{"method":"ngram"}'"""
+    assert read(f"other --config {path} --port 2") == read(f"other --port 2 {typed}")
+    path.write_text("port: [")
+    with pytest.raises(StartupError, match=r"serve\.yaml is not valid YAML"):
+        read(f"--config {path}")
+
+
+def test_placing_ranks_on_cards(monkeypatch):
+    cards = [SimpleNamespace(name="RTX 3090", compute_capability=(8, 6))]
+    monkeypatch.setattr("ampflash._native.cards", lambda: cards)
+    with pytest.raises(StartupError, match="--devices 0,0"):
+        choose_devices(EngineOptions(model="m", tensor_parallel_size=2))
+    assert choose_devices(EngineOptions(model="m", tensor_parallel_size=2, devices=(0, 0))) == (0, 0)
+    with pytest.raises(StartupError, match="names card 1"):
+        choose_devices(EngineOptions(model="m", devices=(1,)))
+    cards.append(SimpleNamespace(name="GTX 1080", compute_capability=(6, 1)))
+    with pytest.raises(StartupError, match="GTX 1080"):
+        choose_devices(EngineOptions(model="m", tensor_parallel_size=2))
+    cards.clear()
+    assert choose_devices(EngineOptions(model="m", tensor_parallel_size=2)) == (-1, -1)
+    with pytest.raises(StartupError, match="--device cpu"):
+        choose_devices(EngineOptions(model="m", device="cuda"))
+
+
+@pytest.mark.parametrize(
+    ("given", "free_gb", "model", "devices"),
+    [
+        ({}, [], quickstart.SMALLEST_MODEL, None),
+        ({}, [25], quickstart.GEMMA, (0,)),
+        ({}, [24, 25], quickstart.GEMMA, (1, 0)),
+        ({}, [12, 25], quickstart.GEMMA, (1,)),
+        ({}, [20], quickstart.SMALL_MODEL, (0,)),
+        ({}, [3], quickstart.SMALLEST_MODEL, (0,)),
+        ({"tensor_parallel_size": 1}, [25, 25], quickstart.GEMMA, (0,)),
+        ({"devices": (0,)}, [12, 25], quickstart.SMALL_MODEL, (0,)),
+        ({"gpu_memory_limit": 10**10}, [80], quickstart.SMALL_MODEL, (0,)),
+    ],
+)
+def test_quickstart_picks_what_the_cards_can_hold(given, free_gb, model, devices):
+    chosen = quickstart.choose_model(given, {card: free * 10**9 for card, free in enumerate(free_gb)})
+    assert (chosen["model"], chosen.get("devices")) == (model, devices)
+    assert ("speculative_config" in chosen) == (model == quickstart.GEMMA)

@@ -1,0 +1,122 @@
+"""Conversations become the prompts that transformers makes of them."""
+
+import pytest
+from ampflash import RequestError, StartupError
+from ampflash.chat.conversation import Conversation
+from ampflash.chat.markup import choose_markup
+from ampflash.chat.template import ChatTemplate
+from ampflash.engine.options import EngineOptions
+from ampflash.engine.resolve import resolve
+from ampflash.generation.params import Sampling
+from ampflash.generation.prompts import Prompts
+from ampflash.schema import parse_request
+from harness import CASES, TARGET, user
+
+TOOLS = CASES["tool-call"]["tools"]
+
+
+@pytest.fixture(scope="module")
+def prompts():
+    model = resolve(EngineOptions(model=str(TARGET), device="cpu"))
+    return Prompts(
+        model.tokenizer, model.template, choose_markup(model.tokenizer, None, None), context=4096, vocab_size=4096
+    )
+
+
+def rendered(prompts, messages, **fields):
+    return prompts.render(parse_request(Conversation, {"messages": messages, **fields}))
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_prompt_ids_equal_the_reference(prompts, name):
+    job = prompts.chat(parse_request(Conversation, CASES[name]), Sampling())
+    assert list(job.prompt) == CASES[name]["prompt_token_ids"]
+
+
+def test_typed_parts_and_the_developer_role_read_as_plain_messages(prompts):
+    parts = [{"type": "text", "text": "Be"}, {"type": "text", "text": "brief."}]
+    plain = rendered(prompts, [{"role": "system", "content": "Be\nbrief."}, *user("Hi")])
+    assert rendered(prompts, [{"role": "developer", "content": parts, "name": None}, *user("Hi")]) == plain
+
+
+@pytest.mark.parametrize(
+    ("fields", "thinks"),
+    [
+        ({}, False),
+        ({"reasoning_effort": "low"}, True),
+        ({"reasoning_effort": "none"}, False),
+        ({"reasoning_effort": "high", "chat_template_kwargs": {"enable_thinking": False}}, False),
+    ],
+)
+def test_thinking_is_off_unless_asked_for(prompts, fields, thinks):
+    assert ("<|think|>" in rendered(prompts, user("Hi"), **fields)) == thinks
+
+
+@pytest.mark.parametrize("field", ["reasoning", "reasoning_content"])
+def test_a_reply_after_a_tool_result_starts_inside_the_reasoning(prompts, field):
+    question, call, result = CASES["tool-response"]["messages"]
+    fields = {"messages": [question, call | {field: "Ask."}, result], "tools": TOOLS, "reasoning_effort": "low"}
+    job = prompts.chat(parse_request(Conversation, fields), Sampling())
+    assert job.starts_in_reasoning
+    assert "<|channel>thought\nAsk.\n<channel|>" in prompts.tokenizer.decode(job.prompt)
+
+
+def test_tool_choice_none_hides_the_tools(prompts):
+    assert rendered(prompts, user("Hi"), tools=TOOLS, tool_choice="none") == rendered(prompts, user("Hi"))
+
+
+def test_a_final_message_can_be_continued(prompts):
+    messages = [*user("Count."), {"role": "assistant", "content": "n"}]  # "n" occurs in <turn|> too
+    assert rendered(prompts, messages, continue_final_message=True).endswith("<|turn>model\nn")
+
+
+def test_a_raw_gemma_prompt_gets_exactly_one_bos(prompts):
+    plain = prompts.completion("Hi", Sampling(), add_special_tokens=False).prompt
+    assert (
+        prompts.completion("Hi", Sampling()).prompt == prompts.completion("<bos>Hi", Sampling()).prompt == (2, *plain)
+    )
+
+
+def test_the_context_is_usable_to_its_last_token(prompts):
+    assert len(prompts.completion([5] * 4000, Sampling(max_tokens=96)).prompt) == 4000
+    with pytest.raises(RequestError, match=r"maximum context length is 4096 tokens.* 97 output .* 4000 input"):
+        prompts.completion([5] * 4000, Sampling(max_tokens=97))
+    assert prompts.completion(range(4096), Sampling(max_tokens=96), truncate=-1).prompt == tuple(range(96, 4096))
+
+
+def test_a_huge_text_is_refused_or_cut_without_being_tokenized_whole(prompts):
+    with pytest.raises(RequestError, match="contains at least"):
+        prompts.completion("word " * 6_000_000, Sampling())
+    cut = prompts.completion("word " * 6_000_000 + "end", Sampling(), truncate=50).prompt
+    assert len(cut) == 50
+    assert prompts.tokenizer.decode(cut).endswith("word end")
+
+
+def test_users_text_is_not_evaluated(prompts):
+    assert "{{ 6 * 7 }}" in rendered(prompts, user("{{ 6 * 7 }}"))
+
+
+@pytest.mark.parametrize("text", ["{{ messages.__class__.__mro__ }}", "{{ messages.append(1) }}", "{% include 'a' %}"])
+def test_templates_are_sandboxed(text):
+    with pytest.raises(RequestError, match="chat template cannot render"):
+        ChatTemplate(text, "a test", {}).render(user("Hi"))
+
+
+def test_templates_get_what_transformers_gives_them():
+    chat_template_utils = pytest.importorskip("transformers.utils.chat_template_utils")
+    text = (
+        "{% for m in messages %}\n  {% generation %}{{ m | tojson }}{% endgeneration %}\n  {% break %}\n{% endfor %}\n"
+        "{{ messages | tojson(indent=2) }} {{ tools is none }} {{ strftime_now('%%') }}"
+    )
+    messages = user("<é>") * 2
+    (reference,), _ = chat_template_utils.render_jinja_template([messages], chat_template=text)
+    assert ChatTemplate(text, "a test", {}).render(messages) == reference
+
+
+def test_a_broken_template_or_a_wrong_parser_stops_the_start(prompts):
+    with pytest.raises(StartupError, match=r"mine\.jinja has a mistake on line 2"):
+        ChatTemplate("\n{% if %}", "mine.jinja", {})
+    with pytest.raises(StartupError, match="--reasoning-parser qwen3 does not fit"):
+        choose_markup(prompts.tokenizer, "qwen3", None)
+    with pytest.raises(StartupError, match="--tool-call-parser pythonic is unknown"):
+        choose_markup(prompts.tokenizer, None, "pythonic")

@@ -1,0 +1,177 @@
+"""Tokens become text, reasoning and tool calls, wherever the pieces happen to end."""
+
+import json
+import re
+
+import pytest
+from ampflash.chat.arguments import ArgumentWriter
+from ampflash.chat.markup import REASONING_PARSERS, TOOL_CALL_PARSERS, Markup
+from ampflash.chat.reply_parser import ReplyParser
+from ampflash.chat.stop_strings import StopStrings
+from ampflash.engine.options import EngineOptions
+from ampflash.engine.resolve import resolve
+from ampflash.generation.job import Job
+from ampflash.generation.outputs import join_deltas
+from ampflash.generation.params import Sampling
+from ampflash.generation.reply import Reply
+from harness import CASES, TARGET, user
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+MODEL = resolve(EngineOptions(model=str(TARGET), device="cpu"))
+GEMMA = Markup(REASONING_PARSERS["gemma4"], TOOL_CALL_PARSERS["gemma4"])
+QWEN = Markup(REASONING_PARSERS["qwen3"], TOOL_CALL_PARSERS["hermes"])
+
+awkward_text = st.text(st.sampled_from('ab {}[],:"\\\n\t<|>é世😀'), max_size=12)
+keys = st.from_regex(r"[a-z_$][a-z0-9_-]{0,5}", fullmatch=True)
+values = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False, allow_infinity=False) | awkward_text,
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(keys, inner, max_size=3),
+    max_leaves=8,
+)
+call_arguments = st.dictionaries(keys, values, max_size=3)
+
+
+def reply_to(tokens, finish="length", *, sampling=None, **job):
+    tokens = MODEL.tokenizer.encode(tokens) if isinstance(tokens, str) else tokens
+    reply = Reply(Job(prompt=(2,), sampling=sampling or Sampling(), **job), 0, MODEL.tokenizer)
+    deltas = []
+    for count, token in enumerate(tokens, 1):
+        deltas.append(reply.add(token, 0.0, [], finish if count == len(tokens) else None))
+        if deltas[-1].finish_reason:
+            break
+    return join_deltas(deltas)
+
+
+def calls_of(reply):
+    return [(call.name, json.loads(call.arguments)) for call in reply.tool_calls]
+
+
+def pieces_of(text, size):
+    return [text[start : start + size] for start in range(0, len(text), size)]
+
+
+def parsed(markup, text, size):
+    """Content, reasoning and calls, with the text between markers fed in pieces of `size` letters."""
+    parser = ReplyParser(markup)
+    results = []
+    for part in re.split(f"({'|'.join(map(re.escape, parser.markers))})", text):
+        for piece in [part] if part in parser.markers else pieces_of(part, size):
+            (parser.feed_marker if part in parser.markers else parser.feed)(piece)
+            results.append(parser.take())
+    parser.finish(complete=True)
+    results.append(parser.take())
+    calls = {}
+    for piece in (piece for result in results for piece in result.calls):
+        calls[piece.index, piece.name] = calls.get((piece.index, piece.name), "") + piece.arguments
+    assert [index for index, _ in calls] == list(range(len(calls)))
+    return (
+        "".join(result.content for result in results),
+        "".join(result.reasoning or "" for result in results),
+        [(name, json.loads(arguments)) for (_, name), arguments in calls.items()],
+    )
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_reference_replies_are_parsed_as_the_reference_says(name):
+    reference = CASES[name]["targets"]["target-autoround"]
+    finish = "length" if reference["finish_reason"] == "length" else "stop"
+    reply = reply_to(reference["token_ids"], finish, markup=GEMMA)
+    assert (reply.text or None, reply.reasoning) == (reference["content"], reference["reasoning"])
+    functions = [call["function"] for call in reference["tool_calls"]]
+    assert calls_of(reply) == [(function["name"], json.loads(function["arguments"])) for function in functions]
+    assert reply.finish_reason == reference["finish_reason"]
+
+
+@given(st.text(st.characters(codec="utf-8", exclude_characters="▁"), min_size=1))
+def test_any_text_survives_token_by_token(text):
+    assert reply_to(text, sampling=Sampling(skip_special_tokens=False)).text == text
+
+
+def test_a_character_cut_short_becomes_one_replacement():
+    assert reply_to(MODEL.tokenizer.encode("a𝄞")[:-1]).text == "a\ufffd"
+
+
+@settings(max_examples=500)
+@given(st.text("abc", max_size=20), st.lists(st.text("abc", min_size=1, max_size=4), max_size=3), st.integers(1, 6))
+def test_stop_strings_cut_where_a_letter_by_letter_search_does(text, stops, size):
+    ends = (text[:end] for end in range(len(text) + 1))
+    kept = next((start for start in ends if start.endswith(tuple(stops))), text)
+    found = max((stop for stop in stops if kept.endswith(stop)), key=len, default=None)
+    for keep_stop in (False, True):
+        cutter, output = StopStrings(stops, keep_stop=keep_stop), ""
+        for piece in pieces_of(text, size):
+            output += cutter.feed(piece) if cutter.found is None else ""
+        assert (output + cutter.flush(), cutter.found) == (kept if keep_stop else kept.removesuffix(found or ""), found)
+
+
+def test_text_is_held_back_only_while_it_may_be_a_stop_string():
+    cutter = StopStrings(["END"])
+    assert [cutter.feed(piece) for piece in ("the E", "N", "TRY", " is")] == ["the ", "", "ENTRY", " is"]
+
+
+def test_stop_strings_wait_for_min_tokens():
+    assert reply_to("1, 2, 3, 4", sampling=Sampling(stop=",", min_tokens=3)).text == "1, 2"
+
+
+@given(st.lists(call_arguments, min_size=1, max_size=3), st.integers(1, 16))
+def test_gemma_calls_read_back_as_its_template_wrote_them(arguments, size):
+    calls = [(f"tool.{index}", each) for index, each in enumerate(arguments)]
+    message = {"role": "assistant", "tool_calls": [{"function": {"name": n, "arguments": a}} for n, a in calls]}
+    text = MODEL.template.render([*user("Hi"), message], add_generation_prompt=False).partition("<|turn>model\n")[2]
+    assert calls_of(reply_to(text, "stop", markup=GEMMA)) == calls
+    assert parsed(GEMMA, text.removesuffix("<|tool_response>"), size) == ("", "", calls)
+
+
+@given(call_arguments, st.booleans(), st.sampled_from([None, 2]), st.booleans(), st.integers(1, 16))
+def test_qwen_calls_read_back_as_json_wrote_them(arguments, ascii_only, indent, name_last, size):
+    body = json.dumps(
+        {"name": "f", "arguments": arguments}, ensure_ascii=ascii_only, indent=indent, sort_keys=name_last
+    )
+    call = f"<tool_call>\n{body}\n</tool_call>"
+    text = f"<think>\nFirst,\n\nthink.\n</think>\n\nNow.{call}\n{call}"
+    assert parsed(QWEN, text, size) == ("Now.", "First,\n\nthink.", [("f", arguments)] * 2)
+
+
+@settings(max_examples=1000)
+@given(st.lists(st.sampled_from([None, *'{}[],:"\\ u0a\n', "true", "-1.5", "NaN", "\\u00e9"]), max_size=25))
+def test_whatever_a_model_writes_its_arguments_are_a_json_object(pieces):
+    writer = ArgumentWriter()
+    for piece in pieces:
+        writer.feed(piece) if piece else writer.feed_quote_token()
+    writer.close()
+    assert isinstance(json.loads(writer.take(), parse_constant=pytest.fail), dict)
+
+
+@pytest.mark.parametrize(
+    ("first", "text", "recovered"),
+    [
+        ("<|tool_call>f{a:1}<tool_call|>", "", [("f", {"a": 1})]),
+        ("<|tool_call>call:f{a:1}", "", [("f", {"a": 1})]),
+        ("<|tool_call>call:f{a:[1<tool_call|>", "", [("f", {"a": [1]})]),
+        ("<|tool_call>call:f<tool_call|>", "", [("f", {})]),
+        ('<|tool_call>call:f{"a": "x, y", b: Oslo}<tool_call|>', "", [("f", {"a": "x, y", "b": "Oslo"})]),
+        ("<|tool_call>no call at all<tool_call|>", "no call at all", []),
+    ],
+)
+def test_a_malformed_call_is_recovered_or_returned_and_spares_the_next(first, text, recovered):
+    reply = reply_to(first + "<|tool_call>call:g{b:2}<tool_call|><|tool_response>", "stop", markup=GEMMA)
+    assert (reply.text, calls_of(reply)) == (text, [*recovered, ("g", {"b": 2})])
+
+
+def test_a_call_cut_short_does_not_look_whole():
+    reply = reply_to('<|tool_call>call:write{text:<|"|>half', markup=GEMMA)
+    assert (reply.finish_reason, reply.tool_calls[0].arguments) == ("length", '{"text": "half')
+
+
+def test_one_call_only():
+    reply = reply_to("<|tool_call>call:f{}<tool_call|>" * 2, markup=GEMMA, one_call_only=True)
+    assert (reply.finish_reason, calls_of(reply)) == ("tool_calls", [("f", {})])
+
+
+def test_reasoning_that_the_prompt_opened():
+    text = "thought so.\n<channel|>Yes.<turn|>"
+    reply = reply_to(text, "stop", markup=GEMMA, starts_in_reasoning=True)
+    assert (reply.reasoning, reply.text) == ("thought so.", "Yes.")
+    hidden = reply_to(text, "stop", markup=GEMMA, starts_in_reasoning=True, include_reasoning=False)
+    assert (hidden.reasoning, hidden.text) == (None, "Yes.")

@@ -1,0 +1,235 @@
+"""Target checkpoints become the specs that transformers and safetensors say they should."""
+
+import json
+import math
+from pathlib import Path
+
+import pytest
+from ampflash import StartupError
+from ampflash.checkpoints.safetensors import read_header
+from ampflash.engine.options import EngineOptions
+from ampflash.engine.resolve import resolve
+from ampflash.engine.specs import Quantization
+from harness import DELETE, MINIATURE, TARGET, copy_of
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+COMPRESSED = MINIATURE / "target-compressed"
+PLAIN = {
+    "vocab_size": 512,
+    "hidden_size": 256,
+    "intermediate_size": 512,
+    "num_hidden_layers": 3,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 32768,
+    "rope_theta": 500000.0,
+}
+WEIGHTS = "quantization_config__config_groups__group_0__weights__"
+
+
+def resolved(model, **options):
+    return resolve(EngineOptions(model=str(model), device="cpu", **options))
+
+
+def from_config(folder, config, **options):
+    (folder / "config.json").write_text(json.dumps(config))
+    return resolved(folder, load_format="dummy", **options).spec.target
+
+
+@pytest.mark.parametrize("folder", [TARGET, COMPRESSED], ids=lambda folder: folder.name)
+def test_tensors_lie_where_safetensors_finds_them(folder):
+    safetensors = pytest.importorskip("safetensors")
+    files = {str(path): path.read_bytes() for path in folder.glob("*.safetensors")}
+    reference = {name: entry for content in files.values() for name, entry in safetensors.deserialize(content)}
+    tensors = resolved(folder).spec.target.checkpoint.tensors
+    assert {tensor.name for tensor in tensors} == set(reference)
+    for tensor in tensors:
+        entry = reference[tensor.name]
+        assert (tensor.dtype, list(tensor.shape)) == (entry["dtype"], entry["shape"])
+        assert files[tensor.path].startswith(entry["data"], tensor.offset)
+
+
+def test_the_miniature_has_the_geometry_of_its_readme():
+    model = resolved(TARGET)
+    target = model.spec.target
+    geometry = [(layer.head_dim, layer.window, layer.values_from_keys) for layer in target.decoder.layers]
+    assert geometry == [(256, 128, False), (256, 128, False), (512, 0, True)] * 2
+    assert (target.vocab_size, target.embedding_scale, target.logit_cap, target.tied_head) == (4096, 16, 30, True)
+    assert target.checkpoint.quantization == Quantization(packing="gptq", group_size=128, symmetric=True)
+    assert model.stop_tokens == (1, 50, 106)
+    assert (model.defaults.temperature, model.defaults.top_k, model.defaults.top_p) == (1.0, 64, 0.95)
+
+
+def test_gemma_reads_alike_as_released_and_as_transformers_saves_it(tmp_path):
+    transformers = pytest.importorskip("transformers")
+    from transformers.models.gemma4.modeling_gemma4 import Gemma4TextRotaryEmbedding
+
+    released = copy_of(TARGET, tmp_path, text_config__num_global_key_value_heads=1)
+    layers = resolved(released).spec.target.decoder.layers
+    assert [layer.kv_heads for layer in layers] == [2, 2, 1] * 2
+    config = transformers.AutoConfig.from_pretrained(released)
+    for name, saved in (("multimodal", config), ("text-only", config.text_config)):
+        saved.save_pretrained(tmp_path / name)
+        assert "per_layer_config" in (tmp_path / name / "config.json").read_text()
+        assert resolved(tmp_path / name, load_format="dummy").spec.target.decoder.layers == layers
+    rotary = Gemma4TextRotaryEmbedding(config.text_config)
+    assert layers[0].rope_frequencies == pytest.approx(rotary.sliding_attention_inv_freq.tolist(), rel=1e-6)
+    assert layers[2].rope_frequencies == pytest.approx(rotary.full_attention_inv_freq.tolist(), rel=1e-6)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"])
+def test_the_embedding_scale_is_rounded_as_torch_rounds_it(dtype):
+    torch = pytest.importorskip("torch")
+    for size in (5376, 2816, 3840, 2560, 1536):
+        overrides = {"dtype": dtype, "text_config": {"hidden_size": size}}
+        scale = resolved(TARGET, load_format="dummy", hf_overrides=overrides).spec.target.embedding_scale
+        assert scale == torch.tensor(math.sqrt(size), dtype=getattr(torch, dtype)).item()
+
+
+@pytest.mark.parametrize("model_type", ["llama", "qwen3"])
+@pytest.mark.parametrize(
+    "scaling",
+    [
+        None,
+        {"type": "linear", "factor": 4.0},
+        {
+            "rope_type": "llama3",
+            "factor": 8.0,
+            "low_freq_factor": 1.0,
+            "high_freq_factor": 4.0,
+            "original_max_position_embeddings": 8192,
+        },
+        {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 8192},
+        {"rope_type": "yarn", "factor": 2.5, "beta_fast": 16, "truncate": False, "mscale": 1.0, "mscale_all_dim": 0.7},
+        {"rope_type": "yarn", "factor": 4.0, "attention_factor": 1.3},
+    ],
+)
+def test_rope_matches_transformers(tmp_path, model_type, scaling):
+    transformers = pytest.importorskip("transformers")
+    from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
+
+    layer = from_config(tmp_path, PLAIN | {"model_type": model_type, "rope_scaling": scaling}).decoder.layers[0]
+    config = transformers.AutoConfig.from_pretrained(tmp_path)
+    reference = LlamaRotaryEmbedding(config)
+    assert layer.rope_frequencies == pytest.approx(reference.inv_freq.tolist(), rel=1e-6)
+    assert layer.rope_magnitude == pytest.approx(reference.attention_scaling)
+    config.save_pretrained(tmp_path)  # now with rope_parameters
+    assert resolved(tmp_path, load_format="dummy").spec.target.decoder.layers[0] == layer
+
+
+def test_qwen3_windows_only_the_layers_past_max_window_layers(tmp_path):
+    config = PLAIN | {"model_type": "qwen3", "sliding_window": 64, "max_window_layers": 1}
+    assert [layer.window for layer in from_config(tmp_path, config).decoder.layers] == [0, 0, 0]
+    windowed = from_config(tmp_path, config | {"use_sliding_window": True})
+    assert [layer.window for layer in windowed.decoder.layers] == [0, 64, 64]
+
+
+@pytest.mark.parametrize(
+    ("changes", "named"),
+    [
+        ({"model_type": "qwen3_moe", "architectures": ["Qwen3MoeForCausalLM"]}, "Qwen3MoeForCausalLM"),
+        ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
+        ({"attention_bias": True}, "attention_bias"),
+        ({"mlp_bias": True}, "mlp_bias"),
+        ({"hidden_act": "gelu"}, "gelu"),
+        ({"partial_rotary_factor": 0.5}, "partial RoPE"),
+        ({"rope_scaling": {"rope_type": "longrope"}}, "longrope"),
+        ({"hidden_size": None}, "`hidden_size` is missing"),
+        ({"num_attention_heads": 0}, "num_attention_heads"),
+        ({"num_hidden_layers": 10**9}, "num_hidden_layers"),
+        ({"head_dim": 10**9}, "head_dim"),
+    ],
+)
+def test_other_decoders_are_refused_by_name(tmp_path, changes, named):
+    with pytest.raises(StartupError, match=named):
+        from_config(tmp_path, PLAIN | {"model_type": "llama"} | changes)
+
+
+@pytest.mark.parametrize(
+    ("source", "changes", "named"),
+    [
+        (TARGET, {"text_config__enable_moe_block": True}, "mixture of experts"),
+        (TARGET, {"text_config__hidden_size_per_layer_input": DELETE}, "per-layer inputs"),
+        (TARGET, {"text_config__num_kv_shared_layers": 2}, "shared KV"),
+        (TARGET, {"text_config__num_hidden_layers": 5}, "6 layer_types for 5 layers"),
+        (TARGET, {"quantization_config": {"quant_method": "bitsandbytes"}}, "bitsandbytes"),
+        (TARGET, {"quantization_config__bits": 8}, "8-bit int"),
+        (TARGET, {"quantization_config__data_type": "mx_fp"}, "mx_fp"),
+        (TARGET, {"quantization_config__packing_format": "auto_round:llm_compressor"}, "llm_compressor"),
+        (TARGET, {"quantization_config__extra_config": {"lm_head": {"bits": 8}}}, "lm_head"),
+        (COMPRESSED, {f"{WEIGHTS}num_bits": 8, f"{WEIGHTS}type": "float"}, "8-bit float"),
+        (COMPRESSED, {f"{WEIGHTS}actorder": "group"}, "actorder"),
+        (COMPRESSED, {"quantization_config__transform_config": {"config_groups": {"u": {}}}}, "transform_config"),
+    ],
+)
+def test_other_gemmas_and_quantizations_are_refused_by_name(tmp_path, source, changes, named):
+    with pytest.raises(StartupError, match=named):
+        resolved(copy_of(source, tmp_path, **changes))
+
+
+@pytest.mark.parametrize(
+    ("written", "packing"),
+    [("auto_round:gptqmodel", "gptq_v2"), ("auto_round", "gptq_v2"), ("auto_round:auto_awq", "awq")],
+)
+def test_autoround_packings(written, packing):
+    changes = {"packing_format": written, "sym": False, "extra_config": {"layers.0.mlp": {"bits": 16}}}
+    checkpoint = resolved(TARGET, hf_overrides={"quantization_config": changes}).spec.target.checkpoint
+    assert checkpoint.quantization == Quantization(packing=packing, group_size=128, symmetric=False)
+
+
+def test_autoround_settings_may_be_in_the_side_file(tmp_path):
+    checkpoint = resolved(copy_of(TARGET, tmp_path, quantization_config=DELETE)).spec.target.checkpoint
+    assert checkpoint.quantization == Quantization(packing="gptq", group_size=128, symmetric=True)
+
+
+def test_files_saved_on_windows_read_alike(tmp_path):
+    copy = copy_of(TARGET, tmp_path)
+    for path in [*copy.glob("*.json"), copy / "chat_template.jinja"]:
+        path.write_text(path.read_text(encoding="utf-8"), encoding="utf-8-sig", newline="\r\n")
+    clean, saved = resolved(TARGET), resolved(copy)
+    assert (saved.spec.target.decoder, saved.defaults) == (clean.spec.target.decoder, clean.defaults)
+    chat = [{"role": "user", "content": "Hi"}]
+    assert saved.tokenizer.encode(saved.template.render(chat)) == clean.tokenizer.encode(clean.template.render(chat))
+
+
+def test_a_context_past_the_models_needs_the_variable(monkeypatch):
+    monkeypatch.delenv("VLLM_ALLOW_LONG_MAX_MODEL_LEN", raising=False)
+    with pytest.raises(StartupError, match=r"5000 exceeds the 4096 .* VLLM_ALLOW_LONG_MAX_MODEL_LEN"):
+        resolved(TARGET, max_model_len=5000)
+    monkeypatch.setenv("VLLM_ALLOW_LONG_MAX_MODEL_LEN", "1")
+    assert resolved(TARGET, max_model_len=5000).spec.target.max_positions == 5000
+
+
+def test_generation_defaults_can_be_overridden_or_dropped():
+    defaults = resolved(TARGET, override_generation_config={"temperature": 0.6, "top_k": -1}).defaults
+    assert (defaults.temperature, defaults.top_k, defaults.top_p) == (0.6, -1, 0.95)
+    neutral = resolved(TARGET, generation_config="vllm")
+    assert (neutral.defaults.top_k, neutral.defaults.top_p, neutral.stop_tokens) == (0, 1.0, (1, 50, 106))
+    with pytest.raises(StartupError, match="temprature"):
+        resolved(TARGET, override_generation_config={"temprature": 0.6})
+
+
+HEADER = json.dumps({"a": {"dtype": "BF16", "shape": [2, 3], "data_offsets": [0, 12]}}).encode()
+WHOLE_FILE = len(HEADER).to_bytes(8, "little") + HEADER + bytes(12)
+
+
+def test_a_file_cut_anywhere_is_called_truncated(tmp_path):
+    path = tmp_path / "model.safetensors"
+    for length in range(len(WHOLE_FILE)):
+        path.write_bytes(WHOLE_FILE[:length])
+        with pytest.raises(StartupError, match=r"model\.safetensors is truncated"):
+            read_header(path)
+
+
+@settings(max_examples=300, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@given(place=st.integers(0, len(WHOLE_FILE) - 13), byte=st.sampled_from(b'\0\xff019-.,"[]{}e'))
+def test_a_damaged_header_is_refused_or_stays_inside_the_file(tmp_path, place, byte):
+    path = tmp_path / "model.safetensors"
+    path.write_bytes(WHOLE_FILE[:place] + bytes([byte]) + WHOLE_FILE[place + 1 :])
+    try:
+        tensors = read_header(path)
+    except StartupError as error:
+        assert str(path) in str(error)
+    else:
+        assert all(t.offset + 2 * math.prod(t.shape) <= Path(t.path).stat().st_size for t in tensors)
