@@ -11,6 +11,7 @@ from typing import Any
 from ampflash.api.options import ServerOptions
 from ampflash.cli import serve
 from ampflash.cli.process import run_command
+from ampflash.engine.devices import prepare_for_several_cards
 from ampflash.errors import StartupError
 
 logger = logging.getLogger("ampflash.quickstart")
@@ -51,6 +52,7 @@ def choose_model(given: Mapping[str, Any], free_bytes: Mapping[int, int]) -> dic
 def _free_bytes(given: Mapping[str, Any]) -> dict[int, int]:
     from ampflash import _native
 
+    prepare_for_several_cards()
     try:
         cards = [] if given.get("device") == "cpu" else _native.cards()
         return {

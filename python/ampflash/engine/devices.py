@@ -1,6 +1,7 @@
 """Gives each rank a card, or the CPU."""
 
 import logging
+import os
 from importlib import metadata
 
 from ampflash.engine.options import EngineOptions
@@ -22,6 +23,9 @@ def choose_devices(options: EngineOptions) -> tuple[int, ...]:
         if options.devices is not None:
             raise StartupError("--devices names CUDA cards, so it does not go with --device cpu. Leave one out.")
         return (CPU,) * ranks
+
+    if len(set(options.devices or range(ranks))) > 1:
+        prepare_for_several_cards()
 
     from ampflash import _native  # configs can be read without the compiled engine
 
@@ -54,6 +58,11 @@ def choose_devices(options: EngineOptions) -> tuple[int, ...]:
                 "or pass --device cpu."
             )
     return devices
+
+
+def prepare_for_several_cards() -> None:
+    """Call before CUDA starts. Loading a kernel on first use can deadlock with another rank's waiting NCCL kernel."""
+    os.environ.setdefault("CUDA_MODULE_LOADING", "EAGER")
 
 
 def nccl_library() -> str:

@@ -1,6 +1,7 @@
 """Flags as vLLM's users type them, and the model that ./run.sh picks."""
 
 import logging
+import os
 import shlex
 from types import SimpleNamespace
 
@@ -101,9 +102,11 @@ def test_a_config_file_gives_way_to_the_command_line(tmp_path):
 def test_placing_ranks_on_cards(monkeypatch):
     cards = [SimpleNamespace(name="RTX 3090", compute_capability=(8, 6))]
     monkeypatch.setattr("ampflash._native.cards", lambda: cards)
+    monkeypatch.setattr("os.environ", {})
     with pytest.raises(StartupError, match="--devices 0,0"):
         choose_devices(EngineOptions(model="m", tensor_parallel_size=2))
     assert choose_devices(EngineOptions(model="m", tensor_parallel_size=2, devices=(0, 0))) == (0, 0)
+    assert os.environ == {"CUDA_MODULE_LOADING": "EAGER"}
     with pytest.raises(StartupError, match="names card 1"):
         choose_devices(EngineOptions(model="m", devices=(1,)))
     cards.append(SimpleNamespace(name="GTX 1080", compute_capability=(6, 1)))
