@@ -7,7 +7,7 @@ set(AMPFLASH_GENCODE
     "arch=compute_80,code=sm_80" "arch=compute_86,code=sm_86" "arch=compute_86,code=sm_89"
     "arch=compute_86,code=compute_86"
     CACHE STRING "GPU code to generate")
-option(AMPFLASH_TESTS "Build the C++ tests" OFF)
+option(AMPFLASH_TESTS "Build the C++ tests and benchmarks" OFF)
 
 set(CMAKE_CUDA_ARCHITECTURES OFF)
 project(ampflash LANGUAGES CXX CUDA)
@@ -49,4 +49,6 @@ install(TARGETS _native LIBRARY DESTINATION ampflash)
 
 if(AMPFLASH_TESTS)
   add_subdirectory(tests/cpp)
+  add_executable(linear_benchmark benchmarks/linear.cpp)
+  target_link_libraries(linear_benchmark PRIVATE ampflash_engine)
 endif()

@@ -2,6 +2,8 @@
 
 #include <dlfcn.h>
 
+#include <cstdlib>
+
 namespace ampflash {
 
 // The few entry points used, with the values of nccl.h, which NCCL 2 keeps stable.
@@ -110,6 +112,8 @@ class NcclCollective final : public Collective {
 }  // namespace
 
 NcclGroup::NcclGroup(const std::string& library, int size) : api(std::make_shared<NcclApi>(library)), size(size) {
+  // The ranks find each other over a socket. They are in one process, so it need not face the network.
+  setenv("NCCL_SOCKET_IFNAME", "lo", 0);
   NcclApi::Id unique{};
   api->check(api->get_unique_id(&unique), "starting");
   id = unique.bytes;

@@ -7,3 +7,7 @@ if(attention_tests)
   add_executable(attention_tests ${attention_tests})
   target_link_libraries(attention_tests PRIVATE ampflash_kernels GTest::gtest_main)
 endif()
+
+file(GLOB engine_tests CONFIGURE_DEPENDS engine/*.cpp)
+add_executable(engine_tests ${engine_tests})
+target_link_libraries(engine_tests PRIVATE ampflash_engine GTest::gmock_main)

@@ -20,7 +20,7 @@ def spec_of(model, device, *, ranks=1, drafter=None, **options):
         devices=[0] * ranks if device == "cuda" else None,
         tensor_parallel_size=ranks,
         speculative_config=drafter,
-        **options,
+        **{"max_num_seqs": 32} | options,  # so that several test processes can share a card
     )
     return resolve(options).spec
 

@@ -38,9 +38,10 @@ struct Stage {
   static constexpr int kWordsPerEight = 8 / MatrixFormat{kCodec}.word_inputs();
   static constexpr int kZerosOffset = MatrixFormat{kCodec, kGroupSize}.zeros_offset();
   static constexpr int kRowsOffset = MatrixFormat{kCodec, kGroupSize, true}.tile_bytes();
-  static constexpr int kRowChunks = kInputs * 2 / kChunkBytes;
+  static constexpr int kRowBytes = kInputs * 2;
+  static constexpr int kRowChunks = kRowBytes / kChunkBytes;
   static constexpr int kWordRowChunks = kStripOutputs * 4 / kChunkBytes;
-  static constexpr int kBytes = kRowsOffset + kRows * kRowChunks * kChunkBytes;
+  static constexpr int kBytes = kRowsOffset + kRows * kRowBytes;
   static constexpr int kCount = std::min(kMaxSharedBytes / kBytes, 6);
   static_assert(kCount >= 2, "copying and computing need a stage each");
   static_assert(kRowsOffset - kTileCodeBytes <= kLinearThreads * kChunkBytes, "one copy a thread moves the scales");
@@ -53,36 +54,6 @@ struct Stage {
   // Eight lanes read half a bank line from each of two rows; odd rows swap the halves.
   __device__ static int row_offset(int row, int chunk) {
     return kRowsOffset + (row * kRowChunks + (kRowChunks >= 8 ? chunk ^ (row % 2 * 4) : chunk)) * kChunkBytes;
-  }
-
-  __device__ static void copy_weights(uint32_t stage, const std::byte* tile, int tile_bytes) {
-    const int thread = static_cast<int>(threadIdx.x);
-    const std::byte* source = tile + thread * kChunkBytes;
-#pragma unroll
-    for (int first = 0; first < kTileCodeBytes / kChunkBytes; first += kLinearThreads) {
-      const int word_row = first / kWordRowChunks + thread / kWordRowChunks;
-      copy_async(stage + codes_offset(word_row, thread % kWordRowChunks), source + first * kChunkBytes);
-    }
-    if (kGroupSize > 0 && kTileCodeBytes + thread * kChunkBytes < tile_bytes) {
-      copy_async(stage + kTileCodeBytes + thread * kChunkBytes, source + kTileCodeBytes);
-    }
-  }
-
-  __device__ static void copy_rows(uint32_t stage, const LinearArgs& args, int first_row, int step) {
-    constexpr int kRowsAtOnce = kLinearThreads / kRowChunks;
-    const int chunk = static_cast<int>(threadIdx.x % kRowChunks);
-    const int input = step * kInputs + chunk * 8;
-    int row = static_cast<int>(threadIdx.x / kRowChunks);
-    const Bf16* source = args.x + (first_row + row) * args.x_stride + input;
-#pragma unroll
-    for (int copied = 0; copied < kRows; copied += kRowsAtOnce) {
-      if (copied + kRowsAtOnce <= kRows || row < kRows) {
-        copy_async_or_zero(stage + row_offset(row, chunk), source,
-                           first_row + row < args.rows && input < args.weights.inputs);
-      }
-      row += kRowsAtOnce;
-      source += kRowsAtOnce * args.x_stride;
-    }
   }
 };
 

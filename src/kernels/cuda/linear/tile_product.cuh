@@ -84,7 +84,8 @@ __device__ __forceinline__ SlabWeights read_int4(const std::byte* stage, int sla
 
 template <typename StageT>
 __device__ __forceinline__ uint4 read_inputs(const std::byte* stage, int row_tile, int slab, Lane lane) {
-  return load_as<uint4>(stage + StageT::row_offset(row_tile * kTileRows + lane.line, 4 * slab + lane.quarter));
+  return load_as<uint4>(stage + row_tile * kTileRows * StageT::kRowBytes +
+                        StageT::row_offset(lane.line, 4 * slab + lane.quarter));
 }
 
 template <typename StageT>
@@ -92,7 +93,9 @@ template <typename StageT>
 __device__ __forceinline__ void multiply_stage(TileSums (&sums)[StageT::kRowTiles], const std::byte* stage,
                                                const MatrixFormat& format, Lane lane) {
   constexpr int kGroupSlabs = StageT::kGroupSize / kSlabInputs;
-#pragma unroll
+  // With many rows, overlapping the groups would take more registers than there are.
+  constexpr int kGroupsAtOnce = StageT::kRowTiles < 8 ? 4 : 1;
+#pragma unroll kGroupsAtOnce
   for (int first_slab = 0; first_slab < StageT::kSlabs; first_slab += kGroupSlabs) {
     const Group group = read_group<StageT>(stage, first_slab / kGroupSlabs, format, lane);
     SlabWeights weights[kGroupSlabs];

@@ -1,0 +1,104 @@
+// Times the four products of one of the 31B's sliding layers, replayed from a graph, beside the time that reading their
+// weights takes at the card's measured bandwidth. The weights rotate through more memory than the L2 cache holds.
+#include <algorithm>
+#include <chrono>
+#include <cstdio>
+#include <vector>
+
+#include "backend/cuda_backend.h"
+#include "weights/loader.h"
+
+namespace ampflash {
+namespace {
+
+struct Product {
+  const char* name;
+  int outputs;
+  int inputs;
+  Epilogue epilogue;
+};
+
+constexpr std::array kProducts{Product{"qkv", 16384, 5376, Epilogue::kBf16}, Product{"o", 5376, 8192, Epilogue::kBf16},
+                               Product{"gate_up", 43008, 5376, Epilogue::kGatedGelu},
+                               Product{"down", 5376, 21504, Epilogue::kBf16}};
+constexpr int kCopies = 8;
+constexpr int kMostRows = 2048;
+constexpr size_t kArenaBytes = 10UL << 30;
+
+// The median of several replays, in microseconds for each of the kCopies calls that `body` makes.
+double time_of(Backend& backend, const std::function<void()>& body) {
+  constexpr int kReplaysAtOnce = 4;
+  backend.forget_graphs();
+  std::vector<double> times;
+  for (int trial = 0; trial < 8; ++trial) {
+    const auto start = std::chrono::steady_clock::now();
+    for (int i = 0; i < kReplaysAtOnce; ++i) backend.replay({}, body);
+    backend.synchronize();
+    const std::chrono::duration<double, std::micro> elapsed = std::chrono::steady_clock::now() - start;
+    times.push_back(elapsed.count() / kCopies / kReplaysAtOnce);
+  }
+  std::ranges::sort(times);
+  return times[times.size() / 2];
+}
+
+double copied_bytes_per_microsecond(Backend& backend) {
+  constexpr size_t kBytes = 1UL << 29;
+  const Buffer buffer = backend.allocate(2 * kBytes);
+  return 2 * kBytes / time_of(backend, [&] {
+           for (int i = 0; i < kCopies; ++i) backend.copy(buffer.get(), buffer.get() + kBytes, kBytes);
+         });
+}
+
+void time_format(Backend& backend, const char* name, const std::optional<Quantization>& quantization,
+                 double bandwidth) {
+  Arena arena(backend.allocate(kArenaBytes));
+  Loader loader(backend, arena, available_cores());
+  const auto checkpoint = make_random_checkpoint({.quantization = quantization});
+  const auto load = [&](const char* module, int outputs, int inputs) {
+    return loader.matrix({{{{*checkpoint, module, outputs, inputs}, {0, outputs}}}, Join::kStacked, {0, inputs}});
+  };
+  const auto* x = reinterpret_cast<const Bf16*>(load("inputs", kMostRows, 21504).tiles);
+  Bf16* out = arena.take<Bf16>(size_t{kMostRows} * 43008);
+  std::vector<std::array<Matrix, kCopies>> weights(kProducts.size());
+  double bytes = 0;
+  for (size_t index = 0; index < kProducts.size(); ++index) {
+    for (Matrix& matrix : weights[index]) matrix = load("layers.0", kProducts[index].outputs, kProducts[index].inputs);
+    bytes += static_cast<double>(weights[index][0].strips() * weights[index][0].strip_bytes());
+  }
+  for (const int rows : {1, 16, 24, 32, 64, 512, kMostRows}) {
+    std::printf("| %s | %d | %.0f |", name, rows, bytes / bandwidth);
+    double total = 0;
+    for (size_t index = 0; index < kProducts.size(); ++index) {
+      const double time = time_of(backend, [&] {
+        for (const Matrix& matrix : weights[index]) {
+          backend.linear({out, matrix.outputs, x, matrix.inputs, rows, matrix, kProducts[index].epilogue});
+        }
+      });
+      std::printf(" %.1f |", time);
+      total += time;
+    }
+    std::printf(" %.1f |\n", total);
+  }
+}
+
+void run() {
+  Team team(1);
+  CudaBackend backend({.stream = make_stream(0), .team = &team});
+  backend.allocate_workspace({});
+  const double bandwidth = copied_bytes_per_microsecond(backend);
+  std::printf("%s copies at %.0f GB/s, reads and writes together. Microseconds:\n\n| Weights | Rows | Reading them |",
+              backend.memory().name.c_str(), bandwidth / 1000);
+  for (const Product& product : kProducts) std::printf(" %s |", product.name);
+  std::printf(" All four |\n|---|---|---|---|---|---|---|---|\n");
+  time_format(backend, "int4, group 128", Quantization{Packing::kGptq, 128, true}, bandwidth);
+  time_format(backend, "int4, group 32, zeros", Quantization{Packing::kCompressedTensors, 32, false}, bandwidth);
+  time_format(backend, "bf16", std::nullopt, bandwidth);
+}
+
+}  // namespace
+}  // namespace ampflash
+
+int main() try { ampflash::run(); } catch (const std::exception& error) {
+  std::fprintf(stderr, "%s\n", error.what());
+  return 1;
+}

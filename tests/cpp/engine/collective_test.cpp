@@ -1,0 +1,118 @@
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <cstdlib>
+
+#include "backend/nccl_collective.h"
+#include "backend/ranks.h"
+#include "every_backend.h"
+
+namespace ampflash::testing {
+namespace {
+
+constexpr int64_t kSize = 16L * 5376;
+constexpr int kNoCard = 77;
+
+// Eager, then recorded, then replayed on new values. The values are small integers, so every sum is exact.
+void exchange(Backend& backend, Collective& collective, Shard shard) {
+  const auto value_of = [](int rank, int64_t index, int turn) {
+    return static_cast<float>((index + turn) % 13 * (rank + 1));
+  };
+  const auto sums = upload(backend, std::vector<Bf16>(2 * kSize));
+  const auto parts = upload(backend, std::vector<Bf16>(shard.count * kSize));
+  const auto body = [&] {
+    collective.all_reduce(sums.get(), kSize, false);
+    collective.all_reduce(sums.get() + kSize, kSize, true);
+    collective.all_gather(parts.get(), kSize * sizeof(Bf16));
+  };
+  for (int turn = 0; turn < 3; ++turn) {
+    std::vector<Bf16> own(kSize);
+    for (int64_t i = 0; i < kSize; ++i) own[i] = to_bf16(value_of(shard.index, i, turn));
+    for (Bf16* destination : {sums.get(), sums.get() + kSize, parts.get() + shard.index * kSize}) {
+      backend.copy(destination, own.data(), kSize * sizeof(Bf16));
+    }
+    if (turn == 0) {
+      body();
+    } else {
+      backend.replay({}, body);
+    }
+    const std::vector<Bf16> summed = sums.read();
+    const std::vector<Bf16> gathered = parts.read();
+    const int rank_sum = shard.count * (shard.count + 1) / 2;
+    int wrong = 0;
+    for (int64_t i = 0; i < std::ssize(summed); ++i) {
+      wrong += to_float(summed[i]) != value_of(rank_sum - 1, i % kSize, turn) ? 1 : 0;
+    }
+    for (int64_t i = 0; i < std::ssize(gathered); ++i) {
+      wrong += to_float(gathered[i]) != value_of(static_cast<int>(i / kSize), i % kSize, turn) ? 1 : 0;
+    }
+    EXPECT_EQ(wrong, 0) << "turn " << turn;
+  }
+  backend.forget_graphs();
+}
+
+Placement sharing(Target target, int ranks) {
+  return {.devices = std::vector(ranks, target == Target::kCpu ? kCpuDevice : 0)};
+}
+
+TEST_P(EveryBackend, RanksOnOneDeviceExchange) {
+  for (const int count : {1, 2, 4}) {
+    Ranks ranks(sharing(GetParam(), count), kSize);
+    ranks.on_each([](Rank& rank) { exchange(*rank.backend, *rank.collective, rank.shard); });
+  }
+}
+
+TEST_P(EveryBackend, OneRanksFailureEndsTheOthersWaiting) {
+  Ranks ranks(sharing(GetParam(), 4), kSize);
+  const auto task = [](Rank& rank) {
+    if (rank.shard.index == 2) throw InvalidRequest("the cause");
+    rank.collective->all_reduce(nullptr, kSize, false);
+  };
+  EXPECT_THROW(ranks.on_each(task), InvalidRequest);
+}
+
+const char* nccl_library() {
+  const char* path = std::getenv("AMPFLASH_TEST_NCCL");
+  return path != nullptr ? path : "libnccl.so.2";
+}
+
+// NCCL takes ranks on one card only from different hosts. So each rank is a process that claims a host of its own, and
+// they talk over loopback.
+[[noreturn]] void be_nccl_rank(Shard shard, const std::array<int, 2>& id_pipe) {
+  alarm(120);
+  if (!has_card()) _exit(kNoCard);
+  setenv("NCCL_HOSTID", concat("rank", shard.index).c_str(), 1);
+  setenv("NCCL_SOCKET_IFNAME", "lo", 1);
+  setenv("NCCL_IB_DISABLE", "1", 1);
+  EXPECT_NO_THROW({
+    NcclGroup group(nccl_library(), shard.count);
+    for (int peer = 1; peer < shard.count && shard.index == 0; ++peer) {
+      EXPECT_EQ(write(id_pipe[1], group.id.data(), group.id.size()), std::ssize(group.id));
+    }
+    if (shard.index > 0) {
+      EXPECT_EQ(read(id_pipe[0], group.id.data(), group.id.size()), std::ssize(group.id));
+    }
+    Team team(1);
+    CudaBackend backend({.stream = make_stream(0), .team = &team});
+    exchange(backend, *make_nccl_collective(backend, group, shard.index, kSize), shard);
+  });
+  _exit(::testing::Test::HasFailure() ? 1 : 0);
+}
+
+// A child cannot use CUDA once its parent has. Suites with this suffix run before all others.
+TEST(NcclDeathTest, ProcessesOnOneCardExchange) {
+  for (const int count : {2, 4}) {
+    std::array<int, 2> id_pipe{};
+    ASSERT_EQ(pipe(id_pipe.data()), 0);
+    for (int index = 0; index < count; ++index) {
+      if (fork() == 0) be_nccl_rank({index, count}, id_pipe);
+    }
+    std::vector<int> codes;
+    for (int status = 0; wait(&status) > 0;) codes.push_back(WIFEXITED(status) ? WEXITSTATUS(status) : -1);
+    if (codes == std::vector(count, kNoCard)) GTEST_SKIP() << "no CUDA card";
+    EXPECT_EQ(codes, std::vector(count, 0));
+  }
+}
+
+}  // namespace
+}  // namespace ampflash::testing

@@ -1,0 +1,50 @@
+#include "every_backend.h"
+
+#include <algorithm>
+
+#include "backend/cpu_backend.h"
+#include "backend/cuda_backend.h"
+
+namespace ampflash::testing {
+
+bool has_card() {
+  try {
+    return !cards().empty();
+  } catch (const Error&) {
+    return false;
+  }
+}
+
+void EveryBackend::SetUp() {
+  if (GetParam() == Target::kCpu) {
+    backend_ = make_cpu_backend(2);
+  } else if (has_card()) {
+    backend_ = std::make_unique<CudaBackend>(CudaRank{
+        .stream = make_stream(0), .team = &team_, .multiprocessors = GetParam() == Target::kCudaAs3090 ? 82 : 0});
+  } else {
+    GTEST_SKIP() << "no CUDA card";
+  }
+  backend_->allocate_workspace({.sampled_rows = 256, .vocab_size = kMaxVocabSize});
+}
+
+std::vector<float> EveryBackend::random_floats(size_t count, float mean, float deviation) {
+  std::vector<float> values(count);
+  std::normal_distribution normal(mean, deviation);
+  std::ranges::generate(values, [&] { return normal(random_); });
+  return values;
+}
+
+std::vector<Bf16> EveryBackend::random_bf16(size_t count, float deviation) {
+  std::vector<Bf16> values(count);
+  std::ranges::transform(random_floats(count, 0, deviation), values.begin(), to_bf16);
+  return values;
+}
+
+INSTANTIATE_TEST_SUITE_P(On, EveryBackend, ::testing::Values(Target::kCpu, Target::kCuda, Target::kCudaAs3090),
+                         [](const auto& test) {
+                           return test.param == Target::kCpu    ? "Cpu"
+                                  : test.param == Target::kCuda ? "Cuda"
+                                                                : "CudaAs3090";
+                         });
+
+}  // namespace ampflash::testing

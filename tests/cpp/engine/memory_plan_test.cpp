@@ -1,0 +1,60 @@
+#include "cache/memory_plan.h"
+
+#include <gmock/gmock.h>
+
+#include "core/errors.h"
+
+namespace ampflash {
+namespace {
+
+using ::testing::AllOf;
+using ::testing::HasSubstr;
+using ::testing::ThrowsMessage;
+
+constexpr int64_t kGiB = 1L << 30;
+constexpr int kPositions = 262144;
+
+// One of two ranks of the 31B with RedHatAI's first drafter.
+CacheLayout gemma_layout() {
+  std::vector<CachedLayer> layers(50, {8, 256, 1024});
+  layers.insert(layers.end(), 10, {2, 512, 0, true});
+  layers.insert(layers.end(), 5, {8, 256, 0});
+  return {layers, kPositions + 8, 2048};
+}
+
+MemoryPlan plan(const MemoryOptions& options, int64_t second_card_free = 23 * kGiB) {
+  return plan_memory({{"card 0", false, 24 * kGiB, 23 * kGiB}, {"card 1", false, 24 * kGiB, second_card_free}}, 1,
+                     options, {11 * kGiB, kGiB / 2, kPositions, 128, 8, 256}, gemma_layout());
+}
+
+TEST(CacheLayout, KindsOfLayerShareOneBlockSize) {
+  const CacheLayout layout = gemma_layout();
+  EXPECT_EQ(layout.block_bytes(), 32 * 400 * 1024);  // half of 800 KiB a token
+  EXPECT_EQ(layout.groups()[1].token_bytes, (25 + 40) * 1024);
+  EXPECT_EQ(layout.groups()[1].page_tokens, 192);
+  EXPECT_EQ(layout.groups()[0].peak_pages(kPositions, 1), 33);
+}
+
+TEST(MemoryPlan, TakesTheLongestContextThatFits) {
+  const MemoryPlan found = plan({.utilization = 0.92});
+  EXPECT_LE(found.weight_bytes + found.activation_bytes + found.cache_bytes, found.budget_bytes);
+  EXPECT_LT(found.budget_bytes, 0.92 * 24 * kGiB);
+  // What is left after the window, at 65 KiB a token.
+  const double tokens = static_cast<double>(found.cache_bytes - 1280 * 400 * 1024L) / (65 * 1024);
+  EXPECT_NEAR(found.max_model_len, tokens, 0.03 * tokens);
+  EXPECT_NO_THROW(plan({found.max_model_len, 0.92}));
+  EXPECT_THAT([&] { plan({found.max_model_len + 1, 0.92}); },
+              ThrowsMessage<Error>(HasSubstr(concat("--max-model-len to ", found.max_model_len))));
+}
+
+TEST(MemoryPlan, NamesWhatBindsIt) {
+  EXPECT_THAT([] { plan({}, 8 * kGiB); },
+              ThrowsMessage<Error>(AllOf(HasSubstr("11.00 GiB for weights"), HasSubstr("card 1 has 8.00 GiB free"))));
+  EXPECT_THAT([] { plan({.utilization = 0.5}); }, ThrowsMessage<Error>(HasSubstr("--gpu-memory-utilization is 0.5")));
+  EXPECT_THAT([] { plan({.limit_bytes = 12 * kGiB}); }, ThrowsMessage<Error>(HasSubstr("--gpu-memory-limit is 12.00")));
+  EXPECT_THAT([] { plan({.cache_bytes = 1000}); }, ThrowsMessage<Error>(HasSubstr("--kv-cache-memory-bytes is 1000")));
+  EXPECT_THAT([] { plan({.cache_bytes = 20 * kGiB}); }, ThrowsMessage<Error>(HasSubstr("20.00 GiB for --kv-cache")));
+}
+
+}  // namespace
+}  // namespace ampflash

@@ -1,0 +1,169 @@
+#include <cmath>
+#include <span>
+
+#include "cache/layout.h"
+#include "every_backend.h"
+
+namespace ampflash::testing {
+namespace {
+
+using Row = std::vector<double>;
+
+constexpr float kEpsilon = 1e-6F;
+
+Row widened(std::span<const Bf16> values) {
+  Row row;
+  for (const Bf16 value : values) row.push_back(to_float(value));
+  return row;
+}
+
+Row rms_normed(Row row, const float* weights) {
+  double squares = 0;
+  for (const double value : row) squares += value * value;
+  const double factor = 1 / std::sqrt(squares / static_cast<double>(row.size()) + kEpsilon);
+  for (size_t i = 0; i < row.size(); ++i) row[i] *= factor * (weights != nullptr ? weights[i] : 1);
+  return row;
+}
+
+Row rotated(const Row& row, const std::vector<float>& frequencies, int position, double magnitude) {
+  Row out(row.size());
+  const size_t half = frequencies.size();
+  for (size_t j = 0; j < half; ++j) {
+    const double angle = static_cast<float>(position) * frequencies[j];  // in fp32, as transformers has it
+    out[j] = (row[j] * std::cos(angle) - row[half + j] * std::sin(angle)) * magnitude;
+    out[half + j] = (row[half + j] * std::cos(angle) + row[j] * std::sin(angle)) * magnitude;
+  }
+  return out;
+}
+
+::testing::AssertionResult rounds_to(const Row& wanted, const Bf16* found) {
+  for (size_t i = 0; i < wanted.size(); ++i) {
+    if (std::abs(to_float(found[i]) - wanted[i]) <= 2e-5 + std::abs(wanted[i]) * kBf16Rounding) continue;
+    return ::testing::AssertionFailure() << "element " << i << " is " << to_float(found[i]) << ", not " << wanted[i];
+  }
+  return ::testing::AssertionSuccess();
+}
+
+TEST_P(EveryBackend, AddNormMatchesReference) {
+  constexpr int kRows = 3;
+  for (const int width : {8, 264, 5376, kMaxHiddenSize}) {
+    for (const bool starts_stream : {false, true}) {
+      const size_t size = size_t{kRows} * width;
+      const std::vector<Bf16> branch = random_bf16(size, 300);
+      const std::vector<float> residual = starts_stream ? std::vector<float>(size, NAN) : random_floats(size);
+      const std::vector<float> gains = random_floats(2L * width, 1, 0.5F);
+      const auto device_branch = put(branch);
+      const auto device_residual = put(residual);
+      const auto device_gains = put(gains);
+      const auto device_normed = put(std::vector<Bf16>(size, kBf16Nan));
+      const auto device_taps = put(std::vector<Bf16>(2 * size, kBf16Nan));
+      backend().add_norm({device_normed.get(), device_residual.get(), device_branch.get(), kRows, width, starts_stream,
+                          starts_stream ? nullptr : device_gains.get(), 0.75F, device_gains.get() + width, kEpsilon,
+                          device_taps.get() + width, 2L * width});
+
+      const std::vector<float> new_residual = device_residual.read();
+      for (size_t first = 0; first < size; first += width) {
+        Row stream = widened({&branch[first], static_cast<size_t>(width)});
+        if (!starts_stream) stream = rms_normed(stream, gains.data());
+        for (int i = 0; i < width; ++i) {
+          stream[i] = (stream[i] + (starts_stream ? 0 : residual[first + i])) * 0.75;
+          ASSERT_NEAR(new_residual[first + i], stream[i], 2e-5);
+        }
+        EXPECT_TRUE(rounds_to(stream, &device_taps.read()[2 * first + width]));
+        EXPECT_TRUE(rounds_to(rms_normed(stream, &gains[width]), &device_normed.read()[first]));
+      }
+    }
+  }
+}
+
+struct RotateCase {
+  int head_dim;
+  bool normalised;
+  bool compact;
+  float magnitude;
+};
+
+TEST_P(EveryBackend, RotateMatchesReferenceAcrossPageEdgesAndAtFullDepth) {
+  constexpr int kHeads = 3;
+  constexpr int kKvHeads = 2;
+  const std::vector<int32_t> row_starts{0, 5, 6};
+  const std::vector<int32_t> lengths{34, 262144};
+  const std::vector<int> positions{29, 30, 31, 32, 33, 262143};
+  for (const auto [dim, normalised, compact, magnitude] :
+       {RotateCase{64, false, false, 1.25F}, RotateCase{128, true, false, 1}, RotateCase{256, true, false, 1},
+        RotateCase{512, true, true, 1}}) {
+    SCOPED_TRACE(concat("head size ", dim));
+    const int64_t stride = int64_t{kHeads + 2 * kKvHeads} * dim;
+    const std::vector<Bf16> projected = random_bf16(positions.size() * stride, 2);
+    const std::vector<float> gains = random_floats(2L * dim, 1, 0.3F);
+    std::vector<float> frequencies(dim / 2);
+    for (int j = 0; j < (compact ? kCompactKeyPairs : dim / 2); ++j) {
+      frequencies[j] = static_cast<float>(std::pow(1e4, -2.0 * j / dim));
+    }
+    const CacheLayout layout({{kKvHeads, dim, 16, compact}}, 262144, 16);
+    const std::vector<int32_t> tables{2, 0, 3, 1};
+    ASSERT_EQ(layout.table_size(), 2);
+
+    const auto device_projected = put(projected);
+    const auto device_gains = put(gains);
+    const auto device_frequencies = put(frequencies);
+    const auto device_starts = put(row_starts);
+    const auto device_lengths = put(lengths);
+    const auto device_tables = put(tables);
+    const auto device_cache = put(std::vector<Bf16>(2 * layout.block_bytes(), kBf16Nan));
+    Bf16* q = device_projected.get();
+    backend().rotate({q,
+                      q + int64_t{kHeads} * dim,
+                      q + int64_t{kHeads + kKvHeads} * dim,
+                      stride,
+                      kHeads,
+                      kKvHeads,
+                      dim,
+                      normalised ? device_gains.get() : nullptr,
+                      normalised ? device_gains.get() + dim : nullptr,
+                      normalised,
+                      kEpsilon,
+                      device_frequencies.get(),
+                      magnitude,
+                      layout.view(0, device_cache.buffer.get(), device_tables.get()),
+                      {device_starts.get(), device_lengths.get(), 2, 6, 5}});
+
+    const std::vector<Bf16> queries = device_projected.read();
+    std::vector<Bf16> blocks = device_cache.read();
+    const PagedCache cache = layout.view(0, reinterpret_cast<std::byte*>(blocks.data()), tables.data());
+    for (int row = 0; row < std::ssize(positions); ++row) {
+      const auto input = [&](int64_t slot, const float* norm) {
+        const Row values = widened({&projected[row * stride + slot * dim], static_cast<size_t>(dim)});
+        return normalised ? rms_normed(values, norm) : values;
+      };
+      for (int64_t head = 0; head < kHeads; ++head) {
+        Row query = rotated(input(head, gains.data()), frequencies, positions[row], magnitude);
+        for (int i = 0; compact && i < dim; ++i) query[i] *= i % 256 < 64 ? 1 : gains[dim + i];
+        EXPECT_TRUE(rounds_to(query, &queries[row * stride + head * dim]));
+      }
+      for (int head = 0; head < kKvHeads; ++head) {
+        Row key = rotated(input(kHeads + head, &gains[dim]), frequencies, positions[row], magnitude);
+        if (compact) {
+          key.erase(key.begin() + 64, key.begin() + 256);
+          key.resize(128);
+        }
+        EXPECT_TRUE(rounds_to(key, cached_head(cache.k, cache.table, row / 5, positions[row], head)));
+        EXPECT_TRUE(rounds_to(input(kHeads + kKvHeads + head, nullptr),
+                              cached_head(cache.v, cache.table, row / 5, positions[row], head)));
+      }
+    }
+  }
+}
+
+TEST_P(EveryBackend, SumPartsGivesEveryPartTheSum) {
+  constexpr int64_t kSize = 1002;
+  const std::vector<Bf16> parts = random_bf16(3 * kSize);
+  const auto device = put(parts);
+  backend().sum_parts({{device.get(), device.get() + kSize, device.get() + 2 * kSize}, 3, kSize});
+  Row sums(kSize);
+  for (size_t i = 0; i < parts.size(); ++i) sums[i % kSize] += to_float(parts[i]);
+  for (int part = 0; part < 3; ++part) EXPECT_TRUE(rounds_to(sums, &device.read()[part * kSize]));
+}
+
+}  // namespace
+}  // namespace ampflash::testing

@@ -1,0 +1,170 @@
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+
+#include "every_backend.h"
+
+namespace ampflash::testing {
+namespace {
+
+// Every row has the same logits.
+struct Problem {
+  std::vector<float> logits;
+  std::vector<SamplingRow> settings;
+  std::vector<uint32_t> masks{0};
+  int shards = 1;
+  float cap = 0;
+
+  [[nodiscard]] int vocab_size() const { return static_cast<int>(logits.size()); }
+  [[nodiscard]] double capped(TokenId token) const {
+    return cap > 0 ? cap * std::tanh(logits[token] / 1.0 / cap) : logits[token];
+  }
+
+  [[nodiscard]] std::vector<TokenId> by_likelihood() const {
+    std::vector<TokenId> tokens(logits.size());
+    std::iota(tokens.begin(), tokens.end(), 0);
+    std::ranges::stable_sort(tokens, std::greater{}, [&](TokenId token) { return logits[token]; });
+    return tokens;
+  }
+
+  // What vLLM's sampler draws from.
+  [[nodiscard]] std::vector<double> distribution(const SamplingRow& row) const {
+    std::vector<TokenId> kept = by_likelihood();
+    if (row.mask != kNoMask) {
+      std::erase_if(
+          kept, [&](TokenId t) { return (masks[row.mask * mask_words(vocab_size()) + t / 32] >> (t % 32) & 1) == 0; });
+    }
+    const double highest = capped(kept[0]);
+    const auto mass = [&](TokenId token) { return std::exp((capped(token) - highest) / row.temperature); };
+    const auto total = [&] { return std::transform_reduce(kept.begin(), kept.end(), 0.0, std::plus{}, mass); };
+    std::erase_if(kept, [&](TokenId token) { return mass(token) < row.min_p; });
+    if (row.top_k > 0) kept.resize(std::min<size_t>(kept.size(), row.top_k));
+    size_t count = 0;
+    for (double missing = row.top_p * total(); missing > 0 && count < kept.size();) missing -= mass(kept[count++]);
+    kept.resize(std::max<size_t>(1, count));
+    std::vector<double> probabilities(logits.size());
+    const double sum = total();
+    for (const TokenId token : kept) probabilities[token] = mass(token) / sum;
+    return probabilities;
+  }
+
+  std::vector<Sampled> run(Backend& backend) const {
+    const auto rows = static_cast<int>(settings.size());
+    const int shard_size = round_up(ceil_div(vocab_size(), shards), 256);
+    std::vector<float> gathered(size_t{1} * shards * rows * shard_size, 1e9F);  // the padding must never win
+    for (int64_t row = 0; row < rows; ++row) {
+      for (TokenId token = 0; token < vocab_size(); ++token) {
+        gathered[(int64_t{token / shard_size} * rows + row) * shard_size + token % shard_size] = logits[token];
+      }
+    }
+    const auto device_logits = upload(backend, gathered);
+    const auto device_settings = upload(backend, settings);
+    const auto device_masks = upload(backend, masks);
+    const auto out = upload(backend, std::vector<Sampled>(rows));
+    backend.sample({out.get(), device_logits.get(), shard_size, rows, vocab_size(), 1, cap, device_settings.get(),
+                    device_masks.get()});
+    return out.read();
+  }
+};
+
+TEST_P(EveryBackend, GreedyReportsTheBestTokensAndTheirTotal) {
+  for (const int vocab_size : {21, 1001, 151936, 262144}) {
+    Problem problem{random_floats(vocab_size, 0, 6), {{.top_count = kMaxTopLogits}, {}}, {0}, 2, 30};
+    problem.logits[vocab_size - 1] = problem.logits[17] = 40;  // a tie across shards goes to the lower id
+    const std::vector<Sampled> rows = problem.run(backend());
+    const std::vector<TokenId> order = problem.by_likelihood();
+    double total = 0;
+    for (const TokenId token : order) total += std::exp(problem.capped(token));
+    for (const Sampled& row : rows) {
+      EXPECT_EQ(row.token, 17);
+      EXPECT_NEAR(row.logit, problem.capped(17), 1e-4);
+      EXPECT_NEAR(row.log_total, std::log(total), 1e-4);
+    }
+    for (int place = 0; place < kMaxTopLogits; ++place) {
+      EXPECT_EQ(rows[0].top_ids[place], order[place]);
+      EXPECT_NEAR(rows[0].top_logits[place], problem.capped(order[place]), 1e-4);
+    }
+  }
+}
+
+TEST_P(EveryBackend, SamplingTakesTheNoisyBestOfWhatTheFiltersKeep) {
+  for (const int vocab_size : {1001, 262144}) {
+    Problem problem{random_floats(vocab_size, 0, 3), {}, {}, 4, 30};
+    for (int word = 0; word < 2 * mask_words(vocab_size); ++word) problem.masks.push_back(random_() & random_());
+    for (int row = 0; row < 24; ++row) {
+      problem.settings.push_back({.temperature = row % 2 == 0 ? 0.6F : 1.5F,
+                                  .top_k = std::array{0, 1, 20, 5000}[row / 2 % 4],
+                                  .top_p = std::array{1.0F, 0.95F, 0.3F}[row / 8],
+                                  .min_p = row % 5 == 0 ? 0.05F : 0,
+                                  .seed = random_(),
+                                  .position = row,
+                                  .mask = row % 3 - 1});
+    }
+    const std::vector<Sampled> rows = problem.run(backend());
+    for (size_t index = 0; index < rows.size(); ++index) {
+      const SamplingRow& row = problem.settings[index];
+      std::vector<double> scores = problem.distribution(row);
+      for (TokenId token = 0; token < vocab_size; ++token) {
+        scores[token] = std::log(scores[token]) + gumbel_noise(row.seed, row.position, token);
+      }
+      EXPECT_EQ(rows[index].token, std::ranges::max_element(scores) - scores.begin()) << "row " << index;
+    }
+  }
+}
+
+TEST_P(EveryBackend, SamplesFollowTheDistributionOverSeedsAndOverPositions) {
+  constexpr int kRows = 256;
+  constexpr int kCalls = 40;
+  const std::vector<SamplingRow> cases{{.temperature = 1},
+                                       {.temperature = 0.7F, .top_k = 12},
+                                       {.temperature = 1.3F, .top_p = 0.8F},
+                                       {.temperature = 1, .min_p = 0.2F, .mask = 0}};
+  for (size_t index = 0; index < cases.size(); ++index) {
+    Problem problem{random_floats(40), std::vector(kRows, cases[index]), {0xf0f0f0f0U, 0xffU}};
+    std::vector<int> counts(problem.vocab_size());
+    for (int draw = 0; draw < kCalls * kRows;) {
+      for (SamplingRow& row : problem.settings) {
+        row.seed = index % 2 == 0 ? draw : 5;
+        row.position = index % 2 == 0 ? 5 : draw;
+        ++draw;
+      }
+      for (const Sampled& row : problem.run(backend())) ++counts[row.token];
+    }
+    const std::vector<double> probabilities = problem.distribution(cases[index]);
+    for (TokenId token = 0; token < problem.vocab_size(); ++token) {
+      const double mean = probabilities[token] * kCalls * kRows;
+      EXPECT_NEAR(counts[token], mean, 4 * std::sqrt(mean)) << "case " << index << ", token " << token;
+    }
+  }
+}
+
+TEST_P(EveryBackend, LogitsThatAreNotNumbersShowInTheTotal) {
+  const Problem problem{std::vector<float>(300, NAN),
+                        {{.top_count = 2}, {.temperature = 1, .top_k = 3, .top_p = 0.5F}}};
+  for (const Sampled& row : problem.run(backend())) {
+    EXPECT_EQ(row.token, 0);
+    EXPECT_FALSE(std::isfinite(row.log_total));
+  }
+}
+
+std::vector<Sampled> choices_of(const std::vector<TokenId>& tokens) {
+  std::vector<Sampled> rows(tokens.size());
+  for (size_t i = 0; i < tokens.size(); ++i) rows[i].token = tokens[i];
+  return rows;
+}
+
+TEST_P(EveryBackend, DraftsArePlacedAndAcceptedUpToTheFirstMistake) {
+  const auto tokens = put<TokenId>({90, 0, 0, 0, 91, 0, 0, 0, 92, 0, 0, 0});
+  const auto proposals = put(choices_of({4, 0, 1, 2, 4, 4, 2, 1, 0, 4, 4, 3, 3, 3, 4}));
+  const auto target_ids = put<TokenId>({10, 11, 12, 13, 14});
+  backend().place_drafts({tokens.get(), proposals.get(), 3, 3, 5, 1, target_ids.get()});
+  EXPECT_EQ(tokens.read(), (std::vector<TokenId>{90, 10, 11, 12, 91, 12, 11, 10, 92, 13, 13, 13}));
+
+  const auto choices = put(choices_of({10, 11, 12, 91, 12, 99, 10, 92, 99, 13, 13, 13}));
+  const auto accepted = put<int32_t>({-1, -1, -1});
+  backend().accept({accepted.get(), tokens.get(), choices.get(), 3, 3});
+  EXPECT_EQ(accepted.read(), (std::vector<int32_t>{3, 1, 0}));
+}
+
+}  // namespace
+}  // namespace ampflash::testing

@@ -1,0 +1,93 @@
+"""Each architecture against transformers, and what the miniature cannot see."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from driver import generate, running, spec_of, started
+from random_models import assert_as_close_as_bf16, gemma, plain, random_prompt, save
+
+LLAMA3_ROPE = {
+    "rope_type": "llama3",
+    "rope_theta": 500.0,
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 64,
+}
+YARN = {"rope_type": "yarn", "rope_theta": 1000.0, "factor": 4.0, "original_max_position_embeddings": 512}
+MODELS = {
+    "gemma4": gemma,
+    "gemma4 with its own values": lambda: gemma(attention_k_eq_v=False),
+    "qwen3": lambda: plain("qwen3", head_dim=128, tie_word_embeddings=True),
+    "qwen3 with yarn": lambda: plain("qwen3", rope_parameters=YARN),
+    "llama": lambda: plain("llama", rope_parameters=LLAMA3_ROPE, num_attention_heads=12, num_key_value_heads=4),
+}
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_logprobs_match_transformers_in_chunks_and_on_any_ranks(tmp_path, device, name):
+    model = MODELS[name]()
+    save(model, tmp_path)
+    prompt = random_prompt(150)
+    for ranks, chunk in ((1, 2048), (2, 64), (4, 37)):
+        with started(tmp_path, device, ranks=ranks, max_num_batched_tokens=chunk) as engine:
+            assert_as_close_as_bf16(model, prompt, generate(engine, prompt, 30, top_logprobs=20))
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
+def test_wider_checkpoints_load(tmp_path, device, dtype):
+    model = plain("llama")
+    prompt = random_prompt(40)
+    with started(save(model, tmp_path, dtype), device) as engine:
+        assert_as_close_as_bf16(model, prompt, generate(engine, prompt, 10, top_logprobs=20))
+
+
+@pytest.mark.parametrize("length", [25, 56, 57, 300])
+def test_the_window_ends_exactly(tmp_path, device, length):
+    """With one sliding layer, a token's only way to the last position is through its own key."""
+    window = 24
+    spec = spec_of(save(gemma(sliding_window=window), tmp_path), device)
+    first_layer = replace(spec.target.decoder, layers=spec.target.decoder.layers[:1])
+    with running(replace(spec, target=replace(spec.target, decoder=first_layer))) as engine:
+
+        def outputs(changed_position):
+            prompt = random_prompt(length)
+            if changed_position is not None:
+                prompt[changed_position] = 4
+            # The forced token keeps the second position's input the same; that one is decoded, not prefilled.
+            return generate(engine, prompt, 2, allowed_tokens=(7,)).exact
+
+        prefilled, decoded = outputs(None)
+        oldest_seen = length - window
+        assert outputs(oldest_seen - 1) == [prefilled, decoded]
+        assert outputs(oldest_seen)[0] != prefilled
+        assert outputs(oldest_seen)[1] == decoded
+        assert outputs(oldest_seen + 1)[1] != decoded
+
+
+def test_the_embedding_scale_is_rounded_as_the_weights_are(tmp_path):
+    save(gemma(), tmp_path)
+    assert spec_of(tmp_path, "cpu").target.embedding_scale == 13.875  # the square root of 192 is 13.856
+
+
+def test_the_31b_s_full_width_matches_transformers_past_the_window(tmp_path, device):
+    if device == "cpu":
+        pytest.skip("3 billion parameters need a GPU")
+    with torch.device("cuda"):
+        model = gemma(
+            vocab_size=16384,
+            hidden_size=5376,
+            intermediate_size=21504,
+            num_attention_heads=32,
+            num_key_value_heads=16,
+            num_global_key_value_heads=4,
+            layer_types=["sliding_attention"] * 5 + ["full_attention"],
+            sliding_window=1024,
+        )
+    save(model, tmp_path)
+    prompt = random_prompt(1500, 16384)
+    for ranks in (1, 2):
+        with started(tmp_path, device, ranks=ranks, max_num_seqs=1, max_num_batched_tokens=1100) as engine:
+            reply = generate(engine, prompt, 40, top_logprobs=20)
+        assert_as_close_as_bf16(model, prompt, reply)

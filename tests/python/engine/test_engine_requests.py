@@ -1,0 +1,124 @@
+"""Limits, masks, cancelling and a full cache, at the engine's own interface."""
+
+import math
+import shutil
+import time
+from dataclasses import replace
+
+import pytest
+from driver import MINIATURE_STOPS, generate, generate_together, request, started
+from safetensors.torch import load_file, save_file
+
+from ampflash import _native
+
+
+@pytest.fixture(scope="module")
+def engine(miniature, device):
+    drafter = miniature / "drafter-speculators"
+    with started(miniature / "target-autoround", device, drafter=drafter, max_model_len=400) as running:
+        yield running
+
+
+@pytest.fixture(scope="module")
+def counting(expected):
+    case = expected["count-short"]
+    return case["prompt_token_ids"], case["targets"]["target-autoround"]["token_ids"]
+
+
+def test_limits_and_stops_cut_inside_an_accepted_block(engine, counting):
+    prompt, answer = counting
+    for length in range(1, 12):
+        reply = generate(engine, prompt, length)
+        assert (reply.ids, reply.finish) == (answer[:length], "length")
+    reply = generate(engine, prompt, 100, stop_tokens=(answer[6],))
+    assert (reply.ids, reply.finish) == (answer[:7], "stop")
+
+
+def test_the_end_of_the_context_ends_the_reply(engine):
+    reply = generate(engine, [2] + [204] * 389, 2**31 - 1)
+    assert (len(reply.ids), reply.finish) == (10, "length")
+
+
+def test_min_tokens_masks_stops_row_by_row(engine, counting):
+    prompt, answer = counting
+    assert generate(engine, prompt, 60, stop_tokens=MINIATURE_STOPS, min_tokens=len(answer) - 1).ids == answer
+    longer = generate(engine, prompt, 60, stop_tokens=MINIATURE_STOPS, min_tokens=len(answer), top_logprobs=4)
+    assert longer.ids[: len(answer) - 1] == answer[:-1]
+    instead = longer.tokens[len(answer) - 1]
+    assert instead.top[0][0] == answer[-1]
+    assert (instead.id, instead.logprob) == next(each for each in instead.top if each[0] not in MINIATURE_STOPS)
+
+
+def test_requests_in_one_round_keep_their_own_masks(engine, counting):
+    prompt, answer = counting
+    masks = [(300, 301, 4095), None, (0,)]
+    replies = generate_together(engine, [request(prompt, 20, allowed_tokens=mask, temperature=0.1) for mask in masks])
+    assert set(replies[0].ids) <= {300, 301, 4095}
+    assert replies[1].ids == answer[:20]
+    assert replies[2].ids == [0] * 20
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"prompt": ()}, "empty"),
+        ({"prompt": (2,) * 400}, "maximum context length is 400 tokens"),
+        ({"prompt": (4096,)}, "4096"),
+        ({"prompt": (2**40,)}, "prompt"),
+        ({"stop_tokens": (-1,)}, "-1"),
+        ({"allowed_tokens": ()}, "no token"),
+        ({"allowed_tokens": (1,), "stop_tokens": (1,), "min_tokens": 1}, "no token"),
+        ({"max_tokens": 0}, "max_tokens"),
+        ({"temperature": math.nan}, "temperature"),
+        ({"top_logprobs": 21}, "top_logprobs"),
+    ],
+)
+def test_a_bad_request_fails_alone(engine, counting, changes, message):
+    prompt, answer = counting
+    with pytest.raises(_native.InvalidRequest, match=message):
+        engine.submit(replace(request(prompt, 5), **changes))
+    assert generate(engine, prompt, 2).ids == answer[:2]
+
+
+def test_cancelling_frees_everything(engine, counting):
+    for id_ in range(3):
+        engine.submit(replace(request(counting[0], 370), id=id_))
+    assert engine.drain(60)
+    for id_ in range(4):
+        engine.cancel(id_)
+    while (stats := engine.stats()).running + stats.waiting:
+        time.sleep(0.01)
+    assert stats.cache_usage == 0
+    assert not any(event.finish for event in engine.drain(0))
+
+
+def test_a_full_cache_preempts_and_every_request_gets_its_answer(miniature, expected, device):
+    case = expected["count-past-window"]
+    options = {"drafter": miniature / "drafter-speculators", "max_model_len": 400, "kv_cache_memory_bytes": 9 << 20}
+    with started(miniature / "target-autoround", device, **options) as engine:
+        assert engine.plan.concurrency < 2
+        replies = generate_together(engine, [request(case["prompt_token_ids"], 512, stop_tokens=MINIATURE_STOPS)] * 5)
+        stats = engine.stats()
+    assert [reply.ids for reply in replies] == [case["targets"]["target-autoround"]["token_ids"]] * 5
+    assert stats.preemptions > 0
+    assert stats.cache_usage == 0
+
+
+def test_the_advertised_context_can_be_filled(miniature, device):
+    options = {"drafter": {"model": str(miniature / "drafter-zlab"), "embedding_scale": 16}}
+    with started(miniature / "target-autoround", device, kv_cache_memory_bytes=12 << 20, **options) as engine:
+        length = engine.plan.max_model_len
+        assert 500 < length < 4096
+        assert len(generate(engine, [204] * (length - 40), 100).ids) == 40
+
+
+def test_damaged_weights_fail_the_engine_with_a_message(tmp_path, miniature, device, counting):
+    shutil.copytree(miniature / "target-autoround", tmp_path, dirs_exist_ok=True)
+    tensors = load_file(miniature / "target-autoround" / "model.safetensors")
+    tensors["model.language_model.norm.weight"][3] = math.nan
+    save_file(tensors, tmp_path / "model.safetensors")
+    with started(tmp_path, device) as engine:
+        with pytest.raises(_native.Error, match="not finite"):
+            generate(engine, counting[0], 5)
+        with pytest.raises(_native.Error, match="not finite"):
+            engine.submit(request(counting[0], 5))

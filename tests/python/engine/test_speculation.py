@@ -1,0 +1,83 @@
+"""Speculation never changes the answer, to the last bit of a logprob."""
+
+import os
+from dataclasses import replace
+
+import pytest
+from driver import MINIATURE_STOPS, generate, generate_together, request, running, spec_of, started
+
+SAMPLERS = ({}, {"temperature": 1.0, "top_k": 64, "top_p": 0.95, "seed": 11}, {"temperature": 1.8, "seed": 2**63})
+
+
+def requests_of(expected):
+    prompts = (expected[name]["prompt_token_ids"] for name in ("code", "repeat-past-window"))
+    return [request(prompt, 48, **sampler) for prompt in prompts for sampler in SAMPLERS]
+
+
+def one_by_one(engine, requests):
+    return [generate_together(engine, [each])[0] for each in requests]
+
+
+@pytest.fixture(scope="module")
+def plain_answers(miniature, expected, device):
+    with started(miniature / "target-autoround", device, enforce_eager=True) as engine:
+        return [reply.exact for reply in one_by_one(engine, requests_of(expected))]
+
+
+@pytest.mark.parametrize(
+    "drafter",
+    [
+        {"model": "drafter-zlab", "embedding_scale": 16},
+        {"model": "drafter-zlab", "embedding_scale": 16, "num_speculative_tokens": 2},
+        {"model": "drafter-speculators"},
+        {"method": "ngram", "prompt_lookup_min": 1, "prompt_lookup_max": 4, "num_speculative_tokens": 31},
+    ],
+    ids=lambda drafter: "-".join(map(str, drafter.values())),
+)
+def test_any_drafter_gives_the_plain_answer_alone_or_in_company(miniature, expected, device, plain_answers, drafter):
+    if "model" in drafter:
+        drafter = drafter | {"model": str(miniature / drafter["model"])}
+    with started(miniature / "target-autoround", device, drafter=drafter) as engine:
+        alone = one_by_one(engine, requests_of(expected))
+        together = generate_together(engine, requests_of(expected))
+    assert [reply.exact for reply in alone] == plain_answers
+    assert [reply.exact for reply in together] == plain_answers
+    assert all(sum(reply.accepted) > 0 for reply in alone[:2])
+
+
+def test_seeds_matter(plain_answers):
+    assert len({tuple(token for token, _ in answer) for answer in plain_answers[:3]}) == 3
+
+
+def test_more_requests_than_can_draft_give_their_own_answers(miniature, expected, device):
+    requests = [request(expected["code"]["prompt_token_ids"], 30 + seed, temperature=1.0, seed=seed) for seed in range(20)]
+    with started(miniature / "target-autoround", device, drafter=miniature / "drafter-speculators") as engine:
+        together = generate_together(engine, requests)
+        alone = one_by_one(engine, requests[-3:])
+    assert [reply.exact for reply in together[-3:]] == [reply.exact for reply in alone]
+    assert {0, 3, 7} <= {event.drafted for reply in together for event in reply.rounds}
+
+
+@pytest.mark.parametrize("ranks", [2, 4])
+def test_sharded_drafting_gives_the_sharded_plain_answer(miniature, expected, device, ranks):
+    answers = []
+    for drafter in (None, miniature / "drafter-speculators"):
+        with started(miniature / "target-autoround", device, drafter=drafter, ranks=ranks) as engine:
+            answers.append([reply.exact for reply in one_by_one(engine, requests_of(expected)[:3])])
+    assert answers[0] == answers[1]
+
+
+@pytest.mark.parametrize("ranks", [2, 4])
+def test_nccl_carries_the_whole_engine(miniature, expected, device, ranks):
+    library = os.environ.get("AMPFLASH_TEST_SHARED_CARD_NCCL")
+    if device == "cpu" or library is None:
+        pytest.skip("needs a card, and an NCCL that lets ranks share it: see docs/development.md")
+    case = expected["count-past-window"]
+    spec = spec_of(miniature / "target-autoround", device, drafter=miniature / "drafter-zlab", ranks=ranks)
+    answers = []
+    for changes in ({"use_graphs": True}, {"use_graphs": False, "drafter": None}):
+        with running(replace(spec, force_nccl=True, nccl_library=library, **changes)) as engine:
+            answers.append(generate(engine, case["prompt_token_ids"], 512, stop_tokens=MINIATURE_STOPS))
+    assert answers[0].ids == case["targets"]["target-autoround"]["token_ids"]
+    assert len(answers[0].rounds) == pytest.approx(len(case["drafters"]["drafter-zlab"]["accepted"]), rel=0.05)
+    assert answers[0].exact == answers[1].exact
