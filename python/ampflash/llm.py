@@ -18,7 +18,7 @@ from ampflash.generation.generator import Generator
 from ampflash.generation.job import Job
 from ampflash.generation.outputs import Delta, RequestOutput, join_deltas
 from ampflash.generation.params import SamplingParams, checked
-from ampflash.schema import parse_request
+from ampflash.schema import parse, parse_request
 
 Prompt = str | Sequence[int]
 Messages = Sequence[Mapping[str, Any]]
@@ -37,7 +37,7 @@ class LLM:
         known = [field.name for field in dataclasses.fields(EngineOptions)]
         if unknown := [name for name in options if name not in known]:
             raise StartupError(f"LLM has no option {unknown[0]}. It takes {', '.join(known)}.")
-        self._generator = Generator(EngineOptions(model=os.fspath(model), **options))
+        self._generator = Generator(parse(EngineOptions, _with_plain_paths({"model": model, **options}), "LLM"))
         self._close = weakref.finalize(self, self._generator.runner.close)
 
     @property
@@ -128,6 +128,12 @@ class LLM:
             )
             for job in jobs
         ]
+
+
+def _with_plain_paths(value: object) -> object:
+    if isinstance(value, Mapping):
+        return {key: _with_plain_paths(inner) for key, inner in value.items()}
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
 def _one_for_each(params: Params, count: int) -> Sequence[SamplingParams]:

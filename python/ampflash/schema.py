@@ -2,7 +2,7 @@
 
 from typing import Any, TypeVar
 
-from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+from pydantic import BaseModel, ConfigDict, TypeAdapter, ValidationError, model_validator
 
 from ampflash.errors import RequestError, StartupError
 
@@ -22,20 +22,20 @@ class Schema(BaseModel):
         return {key: value for key, value in data.items() if value is not None} if isinstance(data, dict) else data
 
 
-SchemaT = TypeVar("SchemaT", bound=Schema)
+_Parsed = TypeVar("_Parsed")
 
 
-def parse(kind: type[SchemaT], data: object, source: str) -> SchemaT:
-    """For a file or a flag, which `source` names."""
+def parse(kind: type[_Parsed], data: object, source: str) -> _Parsed:
+    """For a file, a flag or an option, which `source` names."""
     try:
-        return kind.model_validate(data)
+        return TypeAdapter(kind).validate_python(data)
     except ValidationError as error:
         raise StartupError(f"{source}: {_first_problem(error)[1]}.") from None
 
 
-def parse_request(kind: type[SchemaT], data: object) -> SchemaT:
+def parse_request(kind: type[_Parsed], data: object) -> _Parsed:
     try:
-        return kind.model_validate(data)
+        return TypeAdapter(kind).validate_python(data)
     except ValidationError as error:
         field, sentence = _first_problem(error)
         raise RequestError(f"{sentence}.", field or None) from None

@@ -106,6 +106,16 @@ class Conversation(Schema):
     def offers_tools(self) -> bool:
         return bool(self.tools) and self.tool_choice == "auto"
 
+    def with_text_before_calls(self) -> "Conversation":
+        """Splits each message that has both text and calls in two, in the order in which the model wrote them."""
+        messages = []
+        for message in self.messages:
+            if message.tool_calls and message.content.strip():
+                messages.append(message.model_copy(update={"tool_calls": []}))
+                message = message.model_copy(update={"content": "", "reasoning": None})
+            messages.append(message)
+        return self.model_copy(update={"messages": messages})
+
     def render(self, template: ChatTemplate) -> str:
         variables: Json = {}
         if self.reasoning_effort is not None:

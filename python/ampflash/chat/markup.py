@@ -26,6 +26,8 @@ class CallMarkup:
     # Reads a finished call whose head did not match: its name, and what follows its arguments' opening brace.
     recover: Callable[[str], tuple[str, str] | None]
     quote: str | None = None
+    # The family's template puts a message's text behind its calls' results, and then opens no turn for the reply.
+    misplaces_text: bool = False
 
 
 @dataclass(frozen=True)
@@ -42,7 +44,7 @@ def _recover_gemma_call(body: str) -> tuple[str, str] | None:
 def _recover_json_call(body: str) -> tuple[str, str] | None:
     try:
         call = json.loads(body)
-        name, arguments = call["name"], call.get("arguments") or {}
+        name, arguments = call["name"], call.get("arguments") or call.get("parameters") or {}
         arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
     except (ValueError, KeyError, TypeError, RecursionError):
         return None
@@ -63,6 +65,7 @@ TOOL_CALL_PARSERS = {
         re.compile(r"\s*(?:call\s*:|:)?\s*([\w.:/-]+)\s*\{"),
         _recover_gemma_call,
         quote='<|"|>',
+        misplaces_text=True,
     ),
     "hermes": CallMarkup(
         "<tool_call>",

@@ -75,7 +75,7 @@ class DecoderConfig(StackConfig):
         self.check(
             source,
             {
-                f"the activation {self.hidden_act}": self.hidden_act != "silu",
+                f"the activation {self.hidden_act!r}": self.hidden_act != "silu",
                 "partial RoPE": rope.partial_rotary_factor != 1,
                 "sliding layers with no sliding_window": "sliding_attention" in layer_types and not self.sliding_window,
             },

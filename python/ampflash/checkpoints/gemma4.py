@@ -55,7 +55,7 @@ class Gemma4Config(StackConfig):
                 "per-layer inputs (hidden_size_per_layer_input)": self.hidden_size_per_layer_input,
                 "shared KV layers (num_kv_shared_layers)": self.num_kv_shared_layers,
                 "bidirectional text attention": self.use_bidirectional_attention == "all",
-                f"the activation {self.hidden_activation}": self.hidden_activation != "gelu_pytorch_tanh",
+                f"the activation {self.hidden_activation!r}": self.hidden_activation != "gelu_pytorch_tanh",
             },
         )
         return DecoderSpec(

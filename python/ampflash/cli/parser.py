@@ -67,11 +67,14 @@ def _read_yaml(path: Path) -> dict[object, object]:
 
     try:
         content = yaml.safe_load(read_text(path))
+    except yaml.MarkedYAMLError as error:
+        place = f" on line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise StartupError(f"{path} is not valid YAML{place}: {error.problem}.") from None
     except (yaml.YAMLError, RecursionError, ValueError) as error:
-        raise StartupError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
-    if not isinstance(content, dict | None):
-        raise StartupError(f"{path} must hold lines of the form `flag: value`.")
-    return content or {}
+        raise StartupError(f"{path} is not valid YAML: {' '.join(str(error).split())}.") from None
+    if not isinstance(content, dict):
+        raise StartupError(f"{path} holds no flags. It needs lines of the form `flag: value`.")
+    return content
 
 
 def _with_dashes(word: str) -> str:

@@ -76,6 +76,8 @@ class Prompts:
     def render(self, conversation: Conversation) -> str:
         if self.template is None:
             raise RequestError("This model has no chat template. Pass one as --chat-template, or send a plain prompt.")
+        if self.markup.calls is not None and self.markup.calls.misplaces_text:
+            conversation = conversation.with_text_before_calls()
         return conversation.render(self.template)
 
     def encode(

@@ -1,11 +1,13 @@
 """Start-up that cannot succeed ends with one message, naming the file or number and the way out."""
 
 import json
+import os
 import re
+import signal
 import socket
 
 import pytest
-from harness import MINIATURE, TARGET, ZLAB, copy_of, run
+from harness import MINIATURE, TARGET, ZLAB, Server, copy_of, run
 
 
 def message_of(*arguments, device="cpu"):
@@ -74,3 +76,13 @@ def test_a_busy_port_is_found_before_the_model_is_read():
     with socket.create_server(("127.0.0.1", 0)) as holder:
         port = holder.getsockname()[1]
         assert f"Port {port} is in use" in message_of("./absent", "--port", port)
+
+
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_ends_a_load_that_is_stuck(tmp_path, stop):
+    os.mkfifo(tmp_path / "config.json")
+    loading = Server(tmp_path, "--device", "cpu")
+    with (tmp_path / "config.json").open("w"):  # opens once the server is reading it
+        loading.process.send_signal(stop)
+        assert loading.process.wait(10) == 128 + stop
+    assert "Traceback" not in loading.log

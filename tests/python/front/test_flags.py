@@ -95,7 +95,7 @@ def test_a_config_file_gives_way_to_the_command_line(tmp_path):
     typed = """--max-model-len 32768 --enforce-eager --served-model-name a b --devices 0,0 -sc '{"method":"ngram"}'"""
     assert read(f"other --config {path} --port 2") == read(f"other --port 2 {typed}")
     path.write_text("port: [")
-    with pytest.raises(StartupError, match=r"serve\.yaml is not valid YAML"):
+    with pytest.raises(StartupError, match=r"serve\.yaml is not valid YAML on line 1"):
         read(f"--config {path}")
 
 

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import ampflash
 import pytest
 from ampflash import EngineError, RequestError, SamplingParams, StartupError
-from harness import CASES, LOGPROB_TOLERANCE, TARGET, counting, user
+from harness import CASES, LOGPROB_TOLERANCE, SPECULATORS, TARGET, counting, user
 
 GREEDY = SamplingParams(temperature=0, max_tokens=100)
 COUNT = CASES["count-short"]
@@ -74,7 +74,7 @@ def test_leaving_a_stream_frees_its_place():
 
 
 def test_the_reply_may_fill_the_context_and_a_closed_model_says_so(device):
-    with load(device, max_model_len=64) as llm:
+    with load(device, max_model_len=64, speculative_config={"model": SPECULATORS}) as llm:
         (reply,) = llm.generate([5] * 60, SamplingParams(ignore_eos=True))[0].outputs
         assert (llm.max_model_len, len(reply.token_ids), reply.finish_reason) == (64, 4, "length")
     with pytest.raises(EngineError, match="shut down"):
@@ -95,6 +95,8 @@ def test_bad_input(llm):
         llm.chat("Hi")
     with pytest.raises(StartupError, match="no option tensor_paralel_size"):
         ampflash.LLM(TARGET, tensor_paralel_size=2)
+    with pytest.raises(StartupError, match="`speculative_config`"):
+        ampflash.LLM(TARGET, speculative_config="ngram")
 
 
 def test_imports_are_light():

@@ -61,6 +61,13 @@ def test_a_reply_after_a_tool_result_starts_inside_the_reasoning(prompts, field)
     assert "<|channel>thought\nAsk.\n<channel|>" in prompts.tokenizer.decode(job.prompt)
 
 
+def test_text_beside_a_call_stays_before_it_and_the_turn_stays_open(prompts):
+    question, call, result = CASES["tool-response"]["messages"]
+    silent = rendered(prompts, [question, call, result], tools=TOOLS)
+    spoken = rendered(prompts, [question, call | {"content": "Let me look."}, result], tools=TOOLS)
+    assert spoken == silent.replace("<|tool_call>", "Let me look.<|tool_call>")
+
+
 def test_tool_choice_none_hides_the_tools(prompts):
     assert rendered(prompts, user("Hi"), tools=TOOLS, tool_choice="none") == rendered(prompts, user("Hi"))
 
@@ -96,7 +103,15 @@ def test_users_text_is_not_evaluated(prompts):
     assert "{{ 6 * 7 }}" in rendered(prompts, user("{{ 6 * 7 }}"))
 
 
-@pytest.mark.parametrize("text", ["{{ messages.__class__.__mro__ }}", "{{ messages.append(1) }}", "{% include 'a' %}"])
+@pytest.mark.parametrize(
+    "text",
+    [
+        "{{ messages.__class__.__mro__ }}",
+        "{{ namespace().__class__.__mro__ }}",
+        "{{ namespace(m=messages).m.append(1) }}",
+        "{% include 'a' %}",
+    ],
+)
 def test_templates_are_sandboxed(text):
     with pytest.raises(RequestError, match="chat template cannot render"):
         ChatTemplate(text, "a test", {}).render(user("Hi"))
@@ -116,6 +131,8 @@ def test_templates_get_what_transformers_gives_them():
 def test_a_broken_template_or_a_wrong_parser_stops_the_start(prompts):
     with pytest.raises(StartupError, match=r"mine\.jinja has a mistake on line 2"):
         ChatTemplate("\n{% if %}", "mine.jinja", {})
+    with pytest.raises(StartupError, match="is empty"):
+        ChatTemplate("", "mine.jinja", {})
     with pytest.raises(StartupError, match="--reasoning-parser qwen3 does not fit"):
         choose_markup(prompts.tokenizer, "qwen3", None)
     with pytest.raises(StartupError, match="--tool-call-parser pythonic is unknown"):
