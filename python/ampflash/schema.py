@@ -1,12 +1,15 @@
 """Turns untrusted JSON into typed objects, or into one sentence about what is wrong with it."""
 
-from typing import Any, TypeVar
+from typing import Annotated, Any, TypeVar
 
-from pydantic import BaseModel, ConfigDict, TypeAdapter, ValidationError, model_validator
+from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError, model_validator
 
 from ampflash.errors import RequestError, StartupError
 
 Json = dict[str, Any]
+_Item = TypeVar("_Item")
+# For lists of any length: a report on each of a million bad items would take gigabytes.
+Many = Annotated[list[_Item], Field(fail_fast=True)]
 
 _BRANCH_NAMES = ("str", "int", "float", "bool", "constrained-str", "constrained-int")
 

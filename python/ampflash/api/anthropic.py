@@ -14,7 +14,7 @@ from ampflash.chat.conversation import MAX_MESSAGES, MAX_TOOLS, Conversation, jo
 from ampflash.generation.outputs import Delta
 from ampflash.generation.params import Sampling
 from ampflash.generation.prompts import Prompts
-from ampflash.schema import Json, Schema, parse_request
+from ampflash.schema import Json, Many, Schema, parse_request
 
 # Claude Code's first system block. It differs in every request, and means nothing to the model.
 _BILLING_HEADER = "x-anthropic-billing-header"
@@ -47,7 +47,7 @@ def _as_blocks(content: object) -> object:
 
 class _Message(Schema):
     role: Literal["system", "user", "assistant"]
-    content: list[_Block]
+    content: Many[_Block]
 
     _listed = field_validator("content", mode="before")(_as_blocks)
 
@@ -84,13 +84,13 @@ class _Thinking(Schema):
 
 class _Fields(Schema):
     messages: list[_Message] = Field(min_length=1, max_length=MAX_MESSAGES)
-    system: list[_Block] = []
+    system: Many[_Block] = []
     tools: list[_Tool] = Field(default=[], max_length=MAX_TOOLS)
     tool_choice: _ToolChoice = _ToolChoice()
     thinking: _Thinking | None = None
     chat_template_kwargs: Json = {}
     max_tokens: PositiveInt | None = None
-    stop_sequences: list[str] = []
+    stop_sequences: Many[str] = []
     stream: bool = False
 
     _listed = field_validator("system", mode="before")(_as_blocks)

@@ -18,7 +18,7 @@ from ampflash.generation.job import Job
 from ampflash.generation.outputs import Delta, Logprob, join_deltas
 from ampflash.generation.params import MAX_LOGPROBS, Sampling
 from ampflash.generation.prompts import Prompts
-from ampflash.schema import Json, Schema, parse_request
+from ampflash.schema import Json, Many, Schema, parse_request
 
 MAX_REPLIES = 1024  # prompts times n
 
@@ -45,7 +45,7 @@ class _ChatFields(_SharedFields):
 
 
 class _CompletionFields(_SharedFields):
-    prompt: list[str | list[StrictInt]] = Field(max_length=MAX_REPLIES)
+    prompt: Many[str | Many[StrictInt]] = Field(max_length=MAX_REPLIES)
     add_special_tokens: bool = True
     echo: bool = False
 

@@ -4,7 +4,7 @@ from pydantic import AliasChoices, Field, StrictInt
 
 from ampflash.chat.conversation import Conversation
 from ampflash.generation.prompts import Prompts
-from ampflash.schema import Json, Schema, parse_request
+from ampflash.schema import Json, Many, Schema, parse_request
 
 
 class _Options(Schema):
@@ -17,7 +17,7 @@ class _Prompt(Schema):
 
 
 class _Tokens(Schema):
-    tokens: list[StrictInt]
+    tokens: Many[StrictInt]
 
 
 def tokenize(body: Json, prompts: Prompts) -> Json:

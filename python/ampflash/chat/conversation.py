@@ -8,7 +8,7 @@ from pydantic_core import from_json
 
 from ampflash.chat.template import ChatTemplate
 from ampflash.errors import RequestError
-from ampflash.schema import Json, Schema
+from ampflash.schema import Json, Many, Schema
 
 MAX_MESSAGES = 4096
 MAX_TOOLS = 512
@@ -59,7 +59,7 @@ class Message(Schema):
     content: str = ""
     name: str | None = None
     reasoning: str | None = Field(default=None, validation_alias=AliasChoices("reasoning", "reasoning_content"))
-    tool_calls: list[_PastCall] = []
+    tool_calls: Many[_PastCall] = []
     tool_call_id: str | None = None
 
     _join_parts = field_validator("content", mode="before")(joined_text)

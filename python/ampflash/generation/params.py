@@ -6,7 +6,7 @@ from typing import Annotated
 
 from pydantic import Field, NonNegativeInt, PositiveInt, field_validator
 
-from ampflash.schema import Schema, parse_request
+from ampflash.schema import Many, Schema, parse_request
 
 MAX_CHOICES = 128
 MAX_LOGPROBS = 20
@@ -52,10 +52,10 @@ class Sampling(Schema):
     stop: list[Annotated[str, Field(min_length=1, max_length=MAX_STOP_LENGTH)]] = Field(
         default=[], max_length=MAX_STOP_STRINGS
     )
-    stop_token_ids: list[int] = []
+    stop_token_ids: Many[int] = []
     include_stop_str_in_output: bool = False
     ignore_eos: bool = False
-    allowed_token_ids: list[int] | None = Field(default=None, min_length=1)
+    allowed_token_ids: Many[int] | None = Field(default=None, min_length=1)
     logprobs: int | None = Field(default=None, ge=0, le=MAX_LOGPROBS)
     skip_special_tokens: bool = True
 

@@ -108,6 +108,23 @@ def test_the_body_limit(server, announced):
     assert "32 MiB" in error_of(response, 413)["message"]
 
 
+@pytest.mark.parametrize(
+    ("path", "body"),
+    [
+        ("/v1/completions", lambda junk: {"prompt": [junk]}),
+        ("/v1/completions", lambda junk: {"prompt": "Hi", "stop": junk, "stop_token_ids": junk}),
+        ("/v1/chat/completions", lambda junk: {"messages": [{"role": "assistant", "tool_calls": junk}], "tools": junk}),
+        ("/v1/messages", lambda junk: {"messages": user(junk), "system": junk}),
+        ("/v1/responses", lambda junk: {"input": junk}),
+        ("/detokenize", lambda junk: {"tokens": junk}),
+    ],
+)
+def test_a_million_bad_items_are_refused_at_the_first(server, path, body):
+    response = server.http.post(path, json=body([None] * 1_000_000))
+    assert response.status_code == 400
+    assert response.elapsed.total_seconds() < 1
+
+
 def test_other_routes(server):
     error_of(server.http.get("/props"), 404)  # any success would make scripts take this for llama.cpp
     error_of(server.http.get("/v1/completions"), 405)

@@ -5,6 +5,7 @@ import re
 import shlex
 import signal
 import socket
+from contextlib import ExitStack
 
 import anthropic
 import httpx
@@ -91,6 +92,17 @@ def test_a_disconnect_cancels(server, stream):
     assert server.metric("request_success_total") == finished
 
 
+def test_a_full_queue_says_when_to_retry(server):
+    body = LONG | {"prompt": ["Hi"] * 8, "n": 128, "stream": True}
+    with ExitStack() as streams:
+        for _ in range(4):
+            streams.enter_context(server.http.stream("POST", "/v1/completions", json=body))
+        response = server.http.post("/v1/completions", json={"prompt": "Hi"})
+        assert (response.status_code, response.headers["retry-after"]) == (429, "5")
+    eventually(lambda: server.metric("num_requests_running") == server.metric("num_requests_waiting") == 0)
+    assert server.http.post("/v1/completions", json={"prompt": "Hi", "max_tokens": 1}).status_code == 200
+
+
 def test_the_api_key_guards_all_but_health_and_metrics():
     with Server(TARGET, "--device", "cpu", "--served-model-name", "m", env={"VLLM_API_KEY": "sesame"}) as server:
         assert [server.http.get(path).status_code for path in ("/health", "/metrics", "/v1/models")] == [200, 200, 401]
@@ -125,6 +137,30 @@ def test_ctrl_c_ends_a_running_request_with_an_error(device):
             *_, error, done = (line for line in lines if line)
         assert (json.loads(error.removeprefix("data: "))["error"]["code"], done) == (503, "data: [DONE]")
         assert server.process.wait(10) == 0
+
+
+WITH_A_FAULT = """
+import sys
+from ampflash import _native, cli
+
+class FailingEngine(_native.Engine):
+    def drain(self, timeout_seconds):
+        if super().drain(timeout_seconds):
+            raise _native.Error("the card fell off the bus")
+        return []
+
+_native.Engine = FailingEngine
+sys.exit(cli.main())
+"""
+
+
+def test_an_engine_failure_ends_its_requests_and_the_process(tmp_path):
+    (tmp_path / "with_a_fault.py").write_text(WITH_A_FAULT)
+    with Server(TARGET, "--device", "cpu", module=["with_a_fault", "serve"], cwd=tmp_path) as server:
+        response = server.http.post("/v1/completions", json={"prompt": "Hi"})
+        assert (response.status_code, server.process.wait(10)) == (503, 1)
+        assert "fell off the bus" in response.json()["error"]["message"]
+        assert server.log.endswith("ampflash: error: The engine failed: the card fell off the bus\n")
 
 
 def test_the_demo_prints_a_request_that_works():
