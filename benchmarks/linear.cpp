@@ -25,28 +25,34 @@ constexpr int kCopies = 8;
 constexpr int kMostRows = 2048;
 constexpr size_t kArenaBytes = 10UL << 30;
 
-// The median of several replays, in microseconds for each of the kCopies calls that `body` makes.
+// The median of several trials, in microseconds for each of the kCopies calls that `body` makes.
 double time_of(Backend& backend, const std::function<void()>& body) {
-  constexpr int kReplaysAtOnce = 4;
-  backend.forget_graphs();
+  constexpr int kBodiesAtOnce = 4;
   std::vector<double> times;
   for (int trial = 0; trial < 8; ++trial) {
     const auto start = std::chrono::steady_clock::now();
-    for (int i = 0; i < kReplaysAtOnce; ++i) backend.replay({}, body);
+    for (int i = 0; i < kBodiesAtOnce; ++i) body();
     backend.synchronize();
     const std::chrono::duration<double, std::micro> elapsed = std::chrono::steady_clock::now() - start;
-    times.push_back(elapsed.count() / kCopies / kReplaysAtOnce);
+    times.push_back(elapsed.count() / kCopies / kBodiesAtOnce);
   }
   std::ranges::sort(times);
   return times[times.size() / 2];
 }
 
+double replayed_time_of(Backend& backend, const std::function<void()>& body) {
+  backend.forget_graphs();
+  return time_of(backend, [&] { backend.replay({}, body); });
+}
+
+// Not from a graph, which would hand the copies to the slower copy engines.
 double copied_bytes_per_microsecond(Backend& backend) {
-  constexpr size_t kBytes = 1UL << 29;
+  constexpr size_t kBytes = 1UL << 30;
   const Buffer buffer = backend.allocate(2 * kBytes);
-  return 2 * kBytes / time_of(backend, [&] {
-           for (int i = 0; i < kCopies; ++i) backend.copy(buffer.get(), buffer.get() + kBytes, kBytes);
-         });
+  const auto copies = [&] {
+    for (int i = 0; i < kCopies; ++i) backend.copy(buffer.get(), buffer.get() + kBytes, kBytes);
+  };
+  return 2 * kBytes / time_of(backend, copies);
 }
 
 void time_format(Backend& backend, const char* name, const std::optional<Quantization>& quantization,
@@ -57,7 +63,7 @@ void time_format(Backend& backend, const char* name, const std::optional<Quantiz
   const auto load = [&](const char* module, int outputs, int inputs) {
     return loader.matrix({{{{*checkpoint, module, outputs, inputs}, {0, outputs}}}, Join::kStacked, {0, inputs}});
   };
-  const auto* x = reinterpret_cast<const Bf16*>(load("inputs", kMostRows, 21504).tiles);
+  const auto* x = reinterpret_cast<const Bf16*>(load("inputs", kMostRows, 21504).tiles);  // any random bf16 will do
   Bf16* out = arena.take<Bf16>(size_t{kMostRows} * 43008);
   std::vector<std::array<Matrix, kCopies>> weights(kProducts.size());
   double bytes = 0;
@@ -69,7 +75,7 @@ void time_format(Backend& backend, const char* name, const std::optional<Quantiz
     std::printf("| %s | %d | %.0f |", name, rows, bytes / bandwidth);
     double total = 0;
     for (size_t index = 0; index < kProducts.size(); ++index) {
-      const double time = time_of(backend, [&] {
+      const double time = replayed_time_of(backend, [&] {
         for (const Matrix& matrix : weights[index]) {
           backend.linear({out, matrix.outputs, x, matrix.inputs, rows, matrix, kProducts[index].epilogue});
         }

@@ -70,7 +70,7 @@ class CudaBackend final : public Backend {
   Card card_;
   cuda::Queue queue_;
   std::shared_ptr<CUevent_st> mark_;
-  Buffer workspace_{nullptr, nullptr};  // the product's, which keeps counters between calls, then `scratch_`
+  Buffer workspace_{nullptr, nullptr};  // the product's, which stays zero between calls, then `scratch_`
   std::span<std::byte> scratch_;
   std::map<GraphKey, Graph> graphs_;
   uint64_t replays_ = 0;

@@ -1,11 +1,11 @@
 // The one layout that every weight format takes at load, on every back end.
 //
-// A matrix is cut into strips of 256 outputs, and a strip into tiles along the inputs; both lie one after another, so
+// A matrix is cut into strips of 128 outputs, and a strip into tiles along the inputs; both lie one after another, so
 // a kernel that walks them streams memory. The last strip and the last tile are padded with zeros. A tile holds:
 //
-//   codes   uint32 [16][256]       word [r][o] holds the r-th run of consecutive inputs of output o
-//   scales  16-bit [groups][256]   integer codecs only
-//   zeros   4-bit  [groups][256]   asymmetric int4 only
+//   codes   uint32 [16][128]       word [r][o] holds the r-th run of consecutive inputs of output o
+//   scales  16-bit [groups][128]   integer codecs only
+//   zeros   4-bit  [groups][128]   asymmetric int4 only
 //
 // weight = scale * (code - zero). The zero of a symmetric code is the middle of its range.
 #pragma once
@@ -17,7 +17,7 @@
 
 namespace ampflash {
 
-inline constexpr int kStripOutputs = 256;
+inline constexpr int kStripOutputs = 128;
 inline constexpr int kTileWordRows = 16;
 inline constexpr int kTileCodeBytes = kStripOutputs * kTileWordRows * 4;
 inline constexpr int kSymmetricInt4Zero = 8;

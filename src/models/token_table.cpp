@@ -16,7 +16,7 @@ TokenTable::TokenTable(Loader& loader, const StoredLinear& stored, Shard shard)
   }
 }
 
-const StoredLinear& TokenTable::require_floats(const StoredLinear& stored) {
+StoredLinear TokenTable::require_floats(const StoredLinear& stored) {
   if (!stored.is_int4()) return stored;
   throw Error(concat(stored.checkpoint().source(), ": ", stored.module(),
                      " is quantized, which is not supported; use a checkpoint whose embedding is in 16 bits"));

@@ -11,7 +11,7 @@ class TokenTable {
   TokenTable(Loader& loader, const StoredLinear& stored, Shard shard);
 
   // Throws unless the table can serve as an embedding.
-  static const StoredLinear& require_floats(const StoredLinear& stored);
+  static StoredLinear require_floats(const StoredLinear& stored);
 
   // Leaves the tokens' rows in `branch`.
   void embed(const Pass& pass, const TokenId* tokens) const;

@@ -7,12 +7,12 @@
 namespace ampflash::testing {
 namespace {
 
-const std::vector<MatrixFormat> kFormats{{Codec::kBf16},
-                                         {Codec::kInt4, 128, false, false},
-                                         {Codec::kInt4, 128, true, true},
-                                         {Codec::kInt4, 64, true, false},
-                                         {Codec::kInt4, 32, false, true},
-                                         {Codec::kInt4, 32, true, false}};
+constexpr auto kFormats = std::to_array<MatrixFormat>({{Codec::kBf16},
+                                                       {Codec::kInt4, 128, false, false},
+                                                       {Codec::kInt4, 128, true, true},
+                                                       {Codec::kInt4, 64, true, false},
+                                                       {Codec::kInt4, 32, false, true},
+                                                       {Codec::kInt4, 32, true, false}});
 
 // Random tiles, and their values as kernels/matrix.h defines them.
 class RandomMatrix {
@@ -66,7 +66,7 @@ struct Shape {
 };
 
 TEST_P(EveryBackend, LinearMatchesReferenceAndWritesNothingElse) {
-  // The last shapes reach the kernel for tall tiles, with 82 and with 132 multiprocessors, and leave it a remainder.
+  // The last shapes reach the kernel for whole jobs, with 82 and with 132 multiprocessors, and leave it a remainder.
   const std::vector<Shape> shapes{{1, 8, 8},         {7, 264, 192},   {16, 520, 2688}, {17, 1024, 136},
                                   {31, 256, 5376},   {33, 2304, 640}, {65, 776, 1160}, {200, 5376, 264},
                                   {530, 10240, 136}, {801, 5632, 392}};

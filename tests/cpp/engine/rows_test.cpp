@@ -76,6 +76,12 @@ TEST_P(EveryBackend, AddNormMatchesReference) {
   }
 }
 
+std::vector<float> frequencies_of(int head_dim, int turning_pairs) {
+  std::vector<float> frequencies(head_dim / 2);
+  for (int j = 0; j < turning_pairs; ++j) frequencies[j] = static_cast<float>(std::pow(1e4, -2.0 * j / head_dim));
+  return frequencies;
+}
+
 struct RotateCase {
   int head_dim;
   bool normalised;
@@ -96,10 +102,7 @@ TEST_P(EveryBackend, RotateMatchesReferenceAcrossPageEdgesAndAtFullDepth) {
     const int64_t stride = int64_t{kHeads + 2 * kKvHeads} * dim;
     const std::vector<Bf16> projected = random_bf16(positions.size() * stride, 2);
     const std::vector<float> gains = random_floats(2L * dim, 1, 0.3F);
-    std::vector<float> frequencies(dim / 2);
-    for (int j = 0; j < (compact ? kCompactKeyPairs : dim / 2); ++j) {
-      frequencies[j] = static_cast<float>(std::pow(1e4, -2.0 * j / dim));
-    }
+    const std::vector<float> frequencies = frequencies_of(dim, compact ? kCompactKeyPairs : dim / 2);
     const CacheLayout layout({{kKvHeads, dim, 16, compact}}, 262144, 16);
     const std::vector<int32_t> tables{2, 0, 3, 1};
     ASSERT_EQ(layout.table_size(), 2);

@@ -26,7 +26,9 @@ def random_weights(hidden, taps, layers):
         }
         shapes |= {f"layers.{layer}.{name}": shape for name, shape in own.items()}
     return {
-        f"{name}.weight": (torch.randn(shape) * shape[1] ** -0.5 if len(shape) == 2 else torch.rand(shape) + 0.5).bfloat16()
+        f"{name}.weight": (
+            torch.randn(shape) * shape[1] ** -0.5 if len(shape) == 2 else torch.rand(shape) + 0.5
+        ).bfloat16()
         for name, shape in shapes.items()
     }
 
@@ -57,10 +59,14 @@ class Reference:
         stream = weights.get("embed_tokens", table)[[tokens[-1]] + [MASK] * (BLOCK - 1)] * self.embedding_scale
         for index, (sliding, causal) in enumerate(self.layers):
             prefix = f"layers.{index}."
-            own = {name.removeprefix(prefix).split(".")[-1]: w for name, w in weights.items() if name.startswith(prefix)}
+            own = {
+                name.removeprefix(prefix).split(".")[-1]: w for name, w in weights.items() if name.startswith(prefix)
+            }
             stream = stream + attend(own, context, normed(stream, own["input_layernorm"]), sliding, causal)
             rows = normed(stream, own["post_attention_layernorm"])
-            stream = stream + linear(silu(linear(rows, own["gate_proj"])) * linear(rows, own["up_proj"]), own["down_proj"])
+            stream = stream + linear(
+                silu(linear(rows, own["gate_proj"])) * linear(rows, own["up_proj"]), own["down_proj"]
+            )
         logits = linear(normed(stream, weights["norm"]), weights.get("lm_head", table))[self.first_row :].float()
         if self.logit_cap:
             logits = self.logit_cap * torch.tanh(logits / self.logit_cap)

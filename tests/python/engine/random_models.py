@@ -56,7 +56,9 @@ def plain(family, **changes):
         "head_dim": 64,
         "max_position_embeddings": 2048,
     } | changes
-    return randomised(transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(family, **settings)))
+    return randomised(
+        transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(family, **settings))
+    )
 
 
 def with_weights_in(model, dtype):

@@ -39,7 +39,13 @@ def stored(packing, codes, scales, zeros, symmetric):
 
 def quantization_config(packing, group, symmetric):
     if packing != "compressed-tensors":
-        return {"quant_method": "auto-round", "packing_format": packing, "bits": 4, "group_size": group, "sym": symmetric}
+        return {
+            "quant_method": "auto-round",
+            "packing_format": packing,
+            "bits": 4,
+            "group_size": group,
+            "sym": symmetric,
+        }
     weights = {"num_bits": 4, "type": "int", "symmetric": symmetric, "strategy": "group", "group_size": group}
     if group == -1:
         weights |= {"strategy": "channel", "group_size": None}

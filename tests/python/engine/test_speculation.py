@@ -50,7 +50,9 @@ def test_seeds_matter(plain_answers):
 
 
 def test_more_requests_than_can_draft_give_their_own_answers(miniature, expected, device):
-    requests = [request(expected["code"]["prompt_token_ids"], 30 + seed, temperature=1.0, seed=seed) for seed in range(20)]
+    requests = [
+        request(expected["code"]["prompt_token_ids"], 30 + seed, temperature=1.0, seed=seed) for seed in range(20)
+    ]
     with started(miniature / "target-autoround", device, drafter=miniature / "drafter-speculators") as engine:
         together = generate_together(engine, requests)
         alone = one_by_one(engine, requests[-3:])

@@ -36,26 +36,35 @@ __device__ __forceinline__ void store_job(const LinearArgs& args, const TileSums
 }
 
 template <typename StageT>
-__global__ void __launch_bounds__(kLinearThreads, 1)
+__global__ void __launch_bounds__(kLinearThreads, kResidentBlocks)
     shared_jobs_kernel(LinearArgs args, WorkSplit split, SharedSums shared) {
   const Lane lane;
-  int step = split.first_step(static_cast<int>(blockIdx.x));
-  const int end = split.first_step(static_cast<int>(blockIdx.x) + 1);
+  // An owner waits for later pieces. They go to earlier blocks, which have started even if not all blocks fit at once.
+  const int piece = split.pieces - 1 - static_cast<int>(blockIdx.x);
+  int step = split.first_step(piece);
+  const int end = split.first_step(piece + 1);
   Prefetcher<StageT, true> stages(args, split, split.job(step / split.steps), step % split.steps, end - step);
   for (int job = step / split.steps; step < end; ++job) {
-    const int job_end = min(end, (job + 1) * split.steps);
-    const bool whole = job_end - step == split.steps;
+    const bool owns_job = step == job * split.steps;
+    const int job_end = (job + 1) * split.steps;
     TileSums sums[StageT::kRowTiles] = {};
 #pragma unroll 1
-    for (; step < job_end; ++step) multiply_stage<StageT>(sums, stages.next(args, split), args.weights.format, lane);
-    if (whole || shared.add_up(sums, split, job)) store_job(args, sums, split.job(job), lane);
+    for (; step < min(end, job_end); ++step) {
+      multiply_stage<StageT>(sums, stages.next(args, split), args.weights.format, lane);
+    }
+    if (owns_job) {
+      if (job_end > end) shared.collect(sums, piece + 1, split.piece_of(job_end - 1));
+      store_job(args, sums, split.job(job), lane);
+    } else {
+      shared.post(sums, piece);
+    }
   }
 }
 
-// For prefill, which is bound by arithmetic: taller tiles, and a job a block. The blocks that run at the same time form
+// For prefill, which is bound by arithmetic: a job a block. The blocks that run at the same time form
 // a patch of a few row blocks by a few strips, keep in step, and so meet in the L2 cache.
 template <typename StageT>
-__global__ void __launch_bounds__(kLinearThreads, 1) whole_jobs_kernel(LinearArgs args, WorkSplit split) {
+__global__ void __launch_bounds__(kLinearThreads, kResidentBlocks) whole_jobs_kernel(LinearArgs args, WorkSplit split) {
   const Lane lane;
   const Job job{static_cast<int>(blockIdx.y), static_cast<int>(blockIdx.z * gridDim.x + blockIdx.x)};
   if (job.row_block >= split.row_blocks) return;
@@ -79,21 +88,19 @@ template <typename StageT>
 void launch_shared_jobs(const LinearArgs& args, std::byte* workspace, const Queue& queue) {
   constexpr int kFewestSteps = 2;  // a shorter piece costs more to add up than to compute
   WorkSplit split{args.weights.strips(), ceil_div(args.rows, StageT::kRows), args.weights.steps()};
-  split.blocks = std::clamp(split.total_steps() / kFewestSteps, 1, queue.multiprocessors);
-  const SharedSums shared{reinterpret_cast<int*>(workspace),
-                          reinterpret_cast<float4*>(workspace + SharedSums::arrival_bytes(queue.multiprocessors))};
-  launch<StageT::kCount * StageT::kBytes>(shared_jobs_kernel<StageT>, dim3(split.blocks), kLinearThreads, queue, args,
-                                          split, shared);
+  split.pieces = std::clamp(split.total_steps() / kFewestSteps, 1, kResidentBlocks * queue.multiprocessors);
+  launch<StageT::kCount * StageT::kBytes>(shared_jobs_kernel<StageT>, dim3(split.pieces), kLinearThreads, queue, args,
+                                          split, SharedSums(workspace));
 }
 
 // Takes as many leading rows as leave the card idle for no more than a tenth of the time. Returns their number.
 template <typename StageT>
 int launch_whole_jobs(const LinearArgs& args, const Queue& queue) {
-  constexpr int kPatchRowBlocks = 8;
+  constexpr int kPatchRowBlocks = 12;
   WorkSplit split{args.weights.strips(), args.rows / StageT::kRows, args.weights.steps()};
   for (; split.row_blocks > 0; --split.row_blocks) {
-    split.blocks = split.strips * split.row_blocks;
-    if (10 * split.blocks < 9 * round_up(split.blocks, queue.multiprocessors)) continue;
+    const int jobs = split.strips * split.row_blocks;
+    if (10 * jobs < 9 * round_up(jobs, kResidentBlocks * queue.multiprocessors)) continue;
     const int patches = ceil_div(split.row_blocks, kPatchRowBlocks);
     const dim3 blocks(ceil_div(split.row_blocks, patches), split.strips, patches);
     launch<StageT::kCount * StageT::kBytes>(whole_jobs_kernel<StageT>, blocks, kLinearThreads, queue, args, split);
@@ -104,9 +111,9 @@ int launch_whole_jobs(const LinearArgs& args, const Queue& queue) {
 
 template <Codec kCodec, int kGroupSize>
 void launch_format(const LinearArgs& args, std::byte* workspace, const Queue& queue) {
-  // Two stages of 128 rows leave no room for the scales of the smallest groups.
-  using Tallest = Stage<kCodec, kGroupSize, kGroupSize == 32 ? 12 : 16>;
-  const int rows_at_once = args.row_invariant ? kMaxSharedRowTiles * kTileRows : args.rows;
+  // With the scales of the smallest groups, two blocks of 64 rows would not fit one multiprocessor.
+  using Tallest = Stage<kCodec, kGroupSize, kGroupSize == 32 ? 6 : kMaxRowTiles>;
+  const int rows_at_once = args.row_invariant ? kMaxRowTiles * kTileRows : args.rows;
   for (int row = args.row_invariant ? 0 : launch_whole_jobs<Tallest>(args, queue); row < args.rows;
        row += rows_at_once) {
     const LinearArgs part = rows_of(args, row, rows_at_once);
@@ -114,14 +121,14 @@ void launch_format(const LinearArgs& args, std::byte* workspace, const Queue& qu
                           : part.rows <= 16 ? launch_shared_jobs<Stage<kCodec, kGroupSize, 2>>
                           : part.rows <= 24 ? launch_shared_jobs<Stage<kCodec, kGroupSize, 3>>
                           : part.rows <= 32 ? launch_shared_jobs<Stage<kCodec, kGroupSize, 4>>
-                                            : launch_shared_jobs<Stage<kCodec, kGroupSize, kMaxSharedRowTiles>>;
+                                            : launch_shared_jobs<Stage<kCodec, kGroupSize, kMaxRowTiles>>;
     launcher(part, workspace, queue);
   }
 }
 
 }  // namespace
 
-size_t linear_workspace_bytes(int multiprocessors) { return SharedSums::bytes(multiprocessors); }
+size_t linear_workspace_bytes(int multiprocessors) { return SharedSums::bytes(kResidentBlocks * multiprocessors); }
 
 void linear(const LinearArgs& args, std::byte* workspace, const Queue& queue) {
   const MatrixFormat& format = args.weights.format;

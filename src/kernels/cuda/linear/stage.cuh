@@ -13,6 +13,9 @@ namespace ampflash::cuda {
 inline constexpr int kWarpOutputs = 32;
 inline constexpr int kLinearWarps = kStripOutputs / kWarpOutputs;
 inline constexpr int kLinearThreads = kLinearWarps * kWarpSize;
+// While one block of a multiprocessor waits at its barrier or unpacks codes, the other keeps the tensor cores busy.
+inline constexpr int kResidentBlocks = 2;
+inline constexpr int kResidentSharedBytes = (kMaxSharedBytes - 1024) / kResidentBlocks;  // a second block costs 1 KiB
 inline constexpr int kChunkBytes = 16;
 inline constexpr int kTileRows = 8;     // activation rows are the tensor core's narrow operand
 inline constexpr int kSlabInputs = 32;  // a thread's 16-byte read of a row feeds two 16-deep instructions
@@ -42,8 +45,7 @@ struct Stage {
   static constexpr int kRowChunks = kRowBytes / kChunkBytes;
   static constexpr int kWordRowChunks = kStripOutputs * 4 / kChunkBytes;
   static constexpr int kBytes = kRowsOffset + kRows * kRowBytes;
-  static constexpr int kCount = std::min(kMaxSharedBytes / kBytes, 6);
-  static_assert(kCount >= 2, "copying and computing need a stage each");
+  static constexpr int kCount = std::clamp(kResidentSharedBytes / kBytes, 2, 6);
   static_assert(kRowsOffset - kTileCodeBytes <= kLinearThreads * kChunkBytes, "one copy a thread moves the scales");
 
   // Eight lanes read two neighbouring chunks from each of four word rows. The XOR spreads them over all banks.

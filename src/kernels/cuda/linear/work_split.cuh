@@ -4,7 +4,7 @@
 // and each block takes an equal piece of it, so that any shape fills any card:
 //
 //   jobs    |  0           |  1           |  2           |
-//   blocks  |  0     |  1     |  2     |  3     |  4     |
+//   pieces  |  0     |  1     |  2     |  3     |  4     |
 //
 // With one block of rows the pieces depend on the matrix and the card alone, so a row's sum does not depend on the
 // other rows.
@@ -21,18 +21,18 @@ struct WorkSplit {
   int strips;
   int row_blocks;
   int steps;  // of each job
-  int blocks;
+  int pieces;
 
   [[nodiscard]] __host__ __device__ int total_steps() const { return strips * row_blocks * steps; }
 
-  // The first `total % blocks` pieces are one step longer.
-  [[nodiscard]] __device__ int first_step(int block) const {
-    return block * (total_steps() / blocks) + min(block, total_steps() % blocks);
+  // The first `total % pieces` pieces are one step longer.
+  [[nodiscard]] __device__ int first_step(int piece) const {
+    return piece * (total_steps() / pieces) + min(piece, total_steps() % pieces);
   }
 
-  [[nodiscard]] __device__ int block_of(int step) const {
-    const int shorter = total_steps() / blocks;
-    const int longer_pieces = total_steps() % blocks;
+  [[nodiscard]] __device__ int piece_of(int step) const {
+    const int shorter = total_steps() / pieces;
+    const int longer_pieces = total_steps() % pieces;
     return step < longer_pieces * (shorter + 1) ? step / (shorter + 1) : (step - longer_pieces) / shorter;
   }
 
