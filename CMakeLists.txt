@@ -8,6 +8,7 @@ set(AMPFLASH_GENCODE
     "arch=compute_86,code=compute_86"
     CACHE STRING "GPU code to generate")
 option(AMPFLASH_TESTS "Build the C++ tests and benchmarks" OFF)
+option(AMPFLASH_STRICT "Fail on warnings and on kernels that spill registers" OFF)
 
 set(CMAKE_CUDA_ARCHITECTURES OFF)
 project(ampflash LANGUAGES CXX CUDA)
@@ -32,6 +33,13 @@ file(GLOB_RECURSE kernel_sources CONFIGURE_DEPENDS src/core/*.cpp src/kernels/*.
 add_library(ampflash_kernels STATIC ${kernel_sources})
 target_include_directories(ampflash_kernels PUBLIC src)
 target_link_libraries(ampflash_kernels PUBLIC CUDA::cudart_static Threads::Threads)
+if(AMPFLASH_STRICT)
+  # The kept PTX is read by the test of the kernels' shared memory.
+  set(strict_cuda -Xptxas=--warn-on-spills,--warning-as-error --keep "--keep-dir=${CMAKE_BINARY_DIR}/ptx")
+  file(MAKE_DIRECTORY "${CMAKE_BINARY_DIR}/ptx")
+  target_compile_options(ampflash_kernels PUBLIC "$<$<COMPILE_LANGUAGE:CXX>:-Werror>"
+                         PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:${strict_cuda}>")
+endif()
 
 file(GLOB engine_sources CONFIGURE_DEPENDS src/backend/*.cpp src/weights/*.cpp src/cache/*.cpp src/models/*.cpp
      src/drafters/*.cpp src/engine/*.cpp)
@@ -48,6 +56,7 @@ target_link_libraries(_native PRIVATE ampflash_engine)
 install(TARGETS _native LIBRARY DESTINATION ampflash)
 
 if(AMPFLASH_TESTS)
+  enable_testing()
   add_subdirectory(tests/cpp)
   add_executable(linear_benchmark benchmarks/linear.cpp)
   target_link_libraries(linear_benchmark PRIVATE ampflash_engine)

@@ -20,7 +20,7 @@ GEMMA = "Intel/gemma-4-31B-it-int4-AutoRound"
 GEMMA_DRAFTER = "z-lab/gemma-4-31B-it-DFlash"
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 SMALLEST_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
-MINIATURE = Path("tests/miniature")
+MINIATURE = Path(__file__).parents[2] / "tests" / "miniature"
 
 # Free bytes that each card needs, by the number of ranks. Gemma's weights take 21 GB with the drafter's.
 _GEMMA_NEEDS = {4: 9e9, 2: 14e9, 1: 23e9}
@@ -64,7 +64,7 @@ def _free_bytes(given: Mapping[str, Any]) -> dict[int, int]:
 
 def _demo() -> dict[str, Any]:
     if not MINIATURE.is_dir():
-        raise StartupError(f"--demo serves {MINIATURE}, which is part of the source. Run it from a checkout's root.")
+        raise StartupError("--demo serves tests/miniature, which is part of the source. Use a checkout's ./run.sh.")
     return {
         "model": str(MINIATURE / "target-autoround"),
         "speculative_config": {"model": str(MINIATURE / "drafter-zlab")},

@@ -1,0 +1,9 @@
+#!/usr/bin/env bash
+# Installs what the tests need and runs them and the linters. Tests that need a card run where there is one.
+set -euo pipefail
+cd "$(dirname "$0")"
+scripts/install.sh --tests
+export PATH=$PWD/.venv/bin:$PATH
+scripts/lint.sh
+ctest --test-dir build/tests --output-on-failure --parallel "$(nproc)"
+pytest --numprocesses 2 --dist loadfile
