@@ -26,7 +26,7 @@ python -c 'import pathlib, sysconfig; assert pathlib.Path(sysconfig.get_path("in
   2>/dev/null || fail "Python's headers are needed: sudo apt install python3-dev"
 
 echo "Installing ampflash into .venv. The first build takes a few minutes." >&2
-pip install --quiet 'cmake>=3.28' ninja 'scikit-build-core>=1.0' 'nanobind>=3.0'
+python -m pip install --quiet 'pip>=23.1' 'cmake>=3.28' ninja 'scikit-build-core>=1.0' 'nanobind>=3.0'
 
 # Driver 580 cannot load what a newer toolkit makes, so any other nvcc is passed over.
 nvcc=$(command -v nvcc || true)

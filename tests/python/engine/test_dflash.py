@@ -4,12 +4,11 @@ import json
 
 import pytest
 import torch
+from ampflash import _native
 from dflash_reference import BLOCK, HEAD_DIM, HEADS, KV_HEADS, MASK, THETA, WIDTH, WINDOW, Reference, random_weights
 from driver import generate, started
 from random_models import gemma, random_prompt, save, with_weights_in
 from safetensors.torch import save_file
-
-from ampflash import _native
 
 HIDDEN, VOCABULARY, TAPS = 192, 1000, (0, 2)
 SLIDING, FULL = "sliding_attention", "full_attention"

@@ -6,10 +6,9 @@ import time
 from dataclasses import replace
 
 import pytest
+from ampflash import _native
 from driver import MINIATURE_STOPS, generate, generate_together, request, started
 from safetensors.torch import load_file, save_file
-
-from ampflash import _native
 
 
 @pytest.fixture(scope="module")

@@ -5,11 +5,10 @@ import json
 import numpy as np
 import pytest
 import torch
+from ampflash import _native
 from driver import generate, started
 from random_models import assert_as_close_as_bf16, gemma, random_prompt, save
 from safetensors.torch import load_file, save_file
-
-from ampflash import _native
 
 IN_ORDER = range(8)
 AWQ_ORDER = (0, 2, 4, 6, 1, 3, 5, 7)

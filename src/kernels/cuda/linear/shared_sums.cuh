@@ -31,7 +31,7 @@ class SharedSums {
   // Adds the pieces from `first` to `last` in order, and leaves their places empty for the next launch.
   template <int kRowTiles>
   __device__ void collect(TileSums (&sums)[kRowTiles], int first, int last) const {
-    constexpr int kPieces = kRowTiles <= 2 ? 7 : kRowTiles <= 4 ? 4 : 2;  // requested at once, as registers allow
+    constexpr int kPieces = kRowTiles <= 2 ? 7 : kRowTiles <= 4 ? 4 : 1;  // requested at once, as registers allow
     for (; first <= last; first += kPieces) {
       uint4 posted[kPieces][2 * kRowTiles];
       while (!try_load(posted, first, last)) {
