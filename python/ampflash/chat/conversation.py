@@ -3,7 +3,7 @@
 import secrets
 from typing import Any, Literal, NoReturn
 
-from pydantic import AliasChoices, Field, field_validator
+from pydantic import AliasChoices, Field, field_validator, model_validator
 from pydantic_core import from_json
 
 from ampflash.chat.template import ChatTemplate
@@ -63,6 +63,12 @@ class Message(Schema):
     tool_call_id: str | None = None
 
     _join_parts = field_validator("content", mode="before")(joined_text)
+
+    @model_validator(mode="after")
+    def _user_says_something(self) -> "Message":
+        if self.role == "user" and "content" not in self.model_fields_set:
+            raise ValueError("a user message needs `content`")
+        return self
 
     def for_template(self) -> Json:
         message = self.model_dump(exclude_none=True, exclude=set() if self.tool_calls else {"tool_calls"})

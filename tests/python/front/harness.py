@@ -24,6 +24,8 @@ SPECULATORS = MINIATURE / "drafter-speculators"
 CASES = {case["name"]: case for case in json.loads((MINIATURE / "expected.json").read_bytes())["cases"]}
 LOGPROB_TOLERANCE = 0.25  # from the miniature's README
 DELETE = object()
+# Dozens of servers start, and where packages come without bytecode each would spend a second compiling them.
+_BYTECODE = tempfile.TemporaryDirectory()
 
 
 def user(text):
@@ -61,6 +63,7 @@ def device_flags(device):
 def _environment(variables):
     inherited = {name: value for name, value in os.environ.items() if not name.startswith("VLLM_")}
     paths = [str(Path(path).absolute()) for path in inherited.get("PYTHONPATH", "").split(os.pathsep) if path]
+    inherited |= {"PYTHONPYCACHEPREFIX": _BYTECODE.name, "PYTHONDONTWRITEBYTECODE": ""}
     return inherited | {"PYTHONPATH": os.pathsep.join(paths), "HF_HUB_OFFLINE": "1"} | (variables or {})
 
 

@@ -25,6 +25,7 @@ def error_of(response, status=400):
     [
         ({"messages": []}, "messages"),
         ({"messages": [{"role": "robot", "content": "Hi"}]}, "messages.0.role"),
+        ({"messages": [{"role": "user", "text": "Hi"}]}, "messages.0"),
         ({"messages": user(IMAGE)}, "messages.0.content"),
         ({"temperature": -1}, "temperature"),
         ({"top_p": 0}, "top_p"),
