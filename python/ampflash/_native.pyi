@@ -29,6 +29,12 @@ class MemoryPlan:
     max_running: int
     concurrency: float  # sequences of max_model_len that fit at once
 
+def plan(spec: EngineSpec, card_bytes: int = 0) -> MemoryPlan:
+    """Makes every check that Engine makes, and its memory plan, but loads nothing. Raises Error.
+
+    With `card_bytes`, each rank is taken to have an idle RTX 3090 with that much memory, and no card is needed.
+    """
+
 class Probe:
     embedding_scale: float
     acceptance_length: float

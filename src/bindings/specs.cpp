@@ -24,6 +24,10 @@ Enum read_choice(nb::handle object, const char* name, const std::map<std::string
   return choices.at(nb::cast<std::string>(object.attr(name)));
 }
 
+Codec read_precision(nb::handle object, const char* name) {
+  return read_choice<Codec>(object, name, {{"stored", Codec::kBf16}, {"int8", Codec::kInt8}, {"int4", Codec::kInt4}});
+}
+
 CheckpointSpec read_checkpoint(nb::handle object) {
   CheckpointSpec spec;
   read(object, "source", spec.source);
@@ -73,6 +77,7 @@ DecoderSpec read_decoder(nb::handle object) {
   read(object, "hidden_size", spec.hidden_size);
   read(object, "intermediate_size", spec.intermediate_size);
   read(object, "norm_epsilon", spec.norm_epsilon);
+  spec.float_codec = read_precision(object, "precision");
   for (const nb::handle layer : object.attr("layers")) spec.layers.push_back(read_layer(layer));
   return spec;
 }
@@ -84,6 +89,7 @@ TargetSpec read_target(nb::handle object) {
   read(object, "embedding_scale", spec.embedding_scale);
   read(object, "logit_cap", spec.logit_cap);
   read(object, "max_positions", spec.max_positions);
+  spec.table_codec = read_precision(object, "table_precision");
   return spec;
 }
 
@@ -99,6 +105,7 @@ DFlashSpec read_dflash(nb::handle object) {
   read(object, "embedding_scales", spec.embedding_scales);
   read(object, "probe_prompts", spec.probe_prompts);
   read(object, "probe_stop_tokens", spec.probe_stop_tokens);
+  spec.head_codec = read_precision(object, "head_precision");
   read(object, "logit_scale", spec.logit_scale);
   read(object, "logit_cap", spec.logit_cap);
   return spec;
@@ -131,6 +138,8 @@ EngineSpec read_engine_spec(nb::handle object) {
   read(object, "memory_utilization", spec.memory.utilization);
   read(object, "memory_limit_bytes", spec.memory.limit_bytes);
   read(object, "kv_cache_bytes", spec.memory.cache_bytes);
+  spec.cache_codec = read_choice<CacheCodec>(
+      object, "cache_precision", {{"bf16", CacheCodec::kHalf}, {"int8", CacheCodec::kInt8}, {"fp8", CacheCodec::kFp8}});
   read(object, "max_num_seqs", spec.max_num_seqs);
   read(object, "max_num_batched_tokens", spec.max_num_batched_tokens);
   return spec;

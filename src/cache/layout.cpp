@@ -50,13 +50,21 @@ PagedCache CacheLayout::view(int layer, std::byte* blocks, const int32_t* tables
   const CachedLayer& shape = layers_[layer];
   const CacheGroup& group = groups_[places_[layer].group];
   const int64_t tokens = group.page_tokens;
-  const int64_t page_stride = block_bytes_ / static_cast<int64_t>(sizeof(Bf16));
-  Bf16* keys = reinterpret_cast<Bf16*>(blocks + places_[layer].token_bytes_before * tokens);
-  Bf16* values = keys + tokens * shape.kv_heads * shape.key_dims();
-  return {.k = {keys, page_stride, shape.key_dims(), tokens * shape.key_dims()},
-          .v = {values, page_stride, shape.head_dim, tokens * shape.head_dim},
-          .table = {tables + group.table_offset, table_size(), group.page_tokens, group.table_size - 1},
-          .compact_keys = shape.compact_keys};
+  const int64_t element = element_bytes(shape.codec);
+  // A layer's part of a page: keys, values, then any scales of each, all as [head][token].
+  std::byte* keys = blocks + places_[layer].token_bytes_before * tokens;
+  std::byte* values = keys + tokens * shape.kv_heads * shape.key_dims() * element;
+  PagedCache cache{.k = {keys, block_bytes_ / element, shape.key_dims(), tokens * shape.key_dims()},
+                   .v = {values, block_bytes_ / element, shape.head_dim, tokens * shape.head_dim},
+                   .table = {tables + group.table_offset, table_size(), group.page_tokens, group.table_size - 1},
+                   .compact_keys = shape.compact_keys,
+                   .codec = shape.codec};
+  if (shape.codec != CacheCodec::kHalf) {
+    auto* scales = reinterpret_cast<float*>(values + tokens * shape.kv_heads * shape.head_dim);
+    cache.k_scales = {scales, block_bytes_ / 4, 1, tokens};
+    cache.v_scales = {scales + tokens * shape.kv_heads, block_bytes_ / 4, 1, tokens};
+  }
+  return cache;
 }
 
 }  // namespace ampflash

@@ -19,9 +19,13 @@ struct CachedLayer {
   int head_dim = 0;
   int window = 0;  // 0: none
   bool compact_keys = false;
+  CacheCodec codec = CacheCodec::kHalf;
 
   [[nodiscard]] int key_dims() const { return compact_keys ? kCompactKeyDims : head_dim; }
-  [[nodiscard]] int64_t token_bytes() const { return int64_t{kv_heads} * (key_dims() + head_dim) * 2; }
+  [[nodiscard]] int64_t token_bytes() const {
+    const int64_t scale_bytes = codec == CacheCodec::kHalf ? 0 : 2 * sizeof(float);
+    return kv_heads * (int64_t{key_dims() + head_dim} * element_bytes(codec) + scale_bytes);
+  }
 };
 
 struct CacheGroup {

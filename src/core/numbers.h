@@ -22,7 +22,13 @@ struct Fp16 {
   uint16_t bits;
 };
 
-inline float to_float(Bf16 value) { return std::bit_cast<float>(uint32_t{value.bits} << 16); }
+AMPFLASH_HOST_DEVICE inline float to_float(Bf16 value) {
+#ifdef __CUDA_ARCH__
+  return __uint_as_float(uint32_t{value.bits} << 16);
+#else
+  return std::bit_cast<float>(uint32_t{value.bits} << 16);
+#endif
+}
 
 inline float to_float(Fp16 value) {
   const uint32_t magnitude = uint32_t{value.bits & 0x7fffU} << 13;

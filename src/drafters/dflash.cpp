@@ -17,15 +17,18 @@ TokenTable load_embedding(Loader& loader, const Checkpoint& checkpoint, const DF
   const StoredLinear stored(checkpoint, "embed_tokens", target.spec.vocab_size, spec.decoder.hidden_size);
   // It is usually a frozen copy of the target's, and the 31B's takes 2.8 GB.
   if (stored.same_floats_as(target.stored_embedding)) return target.embedding;
-  return {loader, TokenTable::require_floats(stored), shard};
+  return {loader, TokenTable::require_floats(stored), shard, target.spec.table_codec};
 }
 
 TokenTable load_head(Loader& loader, const Checkpoint& checkpoint, const DFlashSpec& spec, const Target& target,
                      Shard shard) {
-  if (spec.own_head_size == 0) return target.head;
-  const StoredLinear stored(checkpoint, "lm_head", spec.own_head_size, spec.decoder.hidden_size);
-  if (stored.same_floats_as(target.stored_embedding)) return target.embedding;
-  return {loader, stored, shard};
+  const StoredLinear stored = spec.own_head_size == 0
+                                  ? target.stored_head
+                                  : StoredLinear(checkpoint, "lm_head", spec.own_head_size, spec.decoder.hidden_size);
+  // A coarser copy of the target's head costs memory, and halves what drafting reads of it.
+  const bool wants_copy = spec.head_codec != Codec::kBf16 && !stored.is_int4();
+  if (!wants_copy && (spec.own_head_size == 0 || stored.same_floats_as(target.stored_head))) return target.head;
+  return {loader, stored, shard, spec.head_codec};
 }
 
 std::vector<TokenId> read_target_ids(const Checkpoint& checkpoint, const DFlashSpec& spec, int vocab_size) {
@@ -79,7 +82,8 @@ DFlash::DFlash(Loader& loader, const Checkpoint& checkpoint, const DFlashSpec& s
       fuse_taps_(loader.matrix(
           {{{{checkpoint, "fc", spec.decoder.hidden_size, taps_width(spec)}, {0, spec.decoder.hidden_size}}},
            Join::kStacked,
-           fused_taps_})),
+           fused_taps_,
+           spec.decoder.float_codec})),
       context_norm_(loader.gains(checkpoint, "hidden_norm.weight", spec.decoder.hidden_size)),
       decoder_(loader, checkpoint, spec.decoder, shard, static_cast<int>(target.spec.decoder.layers.size())),
       block_tokens_(inputs.take<TokenId>(kMaxLogitRows)),

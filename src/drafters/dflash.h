@@ -23,6 +23,7 @@ struct DFlashSpec {
   std::vector<TokenId> probe_stop_tokens;
   float logit_scale = 1;
   float logit_cap = 0;
+  Codec head_codec = Codec::kBf16;
 };
 
 // Throws unless the drafter fits the target.

@@ -39,6 +39,7 @@ CacheLayout layout_of(const EngineSpec& spec, int lookahead, int max_rows) {
   if (spec.dflash() != nullptr) {
     std::ranges::copy(cached_layers(spec.dflash()->decoder, rank_count(spec)), std::back_inserter(layers));
   }
+  for (CachedLayer& layer : layers) layer.codec = spec.cache_codec;
   const int longest = spec.memory.max_model_len > 0 ? spec.memory.max_model_len : spec.target.max_positions;
   if (longest < 2 || longest > 1 << 24) {
     throw Error(concat("the context length is ", longest, " but must be from 2 to ", 1 << 24, "; set --max-model-len"));

@@ -14,6 +14,7 @@ struct EngineSpec {
   std::variant<std::monostate, DFlashSpec, PromptLookupSpec> drafter;
   Placement placement;
   MemoryOptions memory;
+  CacheCodec cache_codec = CacheCodec::kHalf;
   int max_num_seqs = 0;
   int max_num_batched_tokens = 0;
 

@@ -7,7 +7,7 @@
 //   scales  16-bit [groups][128]   integer codecs only
 //   zeros   4-bit  [groups][128]   asymmetric int4 only
 //
-// weight = scale * (code - zero). The zero of a symmetric code is the middle of its range.
+// weight = scale * (code - zero). Symmetric int4 codes have the zero 8; int8 codes are signed and have none.
 #pragma once
 
 #include <cstddef>
@@ -22,18 +22,21 @@ inline constexpr int kTileWordRows = 16;
 inline constexpr int kTileCodeBytes = kStripOutputs * kTileWordRows * 4;
 inline constexpr int kSymmetricInt4Zero = 8;
 
-enum class Codec : uint8_t { kInt4, kBf16 };
+enum class Codec : uint8_t { kInt4, kInt8, kBf16 };
 
-// Where input i of an int4 word sits. Neighbours lie 16 bits apart, so one mask yields a tensor-core register.
-AMPFLASH_HOST_DEVICE constexpr int int4_shift(int input) { return 4 * (input / 2) + 16 * (input % 2); }
+// Where input i of a word sits. Neighbours lie 16 bits apart, so one mask yields a tensor-core register.
+AMPFLASH_HOST_DEVICE constexpr int code_shift(int bits, int input) { return bits * (input / 2) + 16 * (input % 2); }
 
 struct MatrixFormat {
   Codec codec = Codec::kBf16;
-  int group_size = 0;  // 32, 64 or 128; 0 without scales
+  int group_size = 0;  // 32, 64 or 128 for int4, 64 for int8, 0 without scales
   bool has_zeros = false;
   bool bf16_scales = false;  // otherwise fp16: scales keep their stored type, as neither holds the other
 
-  [[nodiscard]] AMPFLASH_HOST_DEVICE constexpr int word_inputs() const { return codec == Codec::kInt4 ? 8 : 2; }
+  [[nodiscard]] AMPFLASH_HOST_DEVICE constexpr int bits() const {
+    return codec == Codec::kInt4 ? 4 : codec == Codec::kInt8 ? 8 : 16;
+  }
+  [[nodiscard]] AMPFLASH_HOST_DEVICE constexpr int word_inputs() const { return 32 / bits(); }
   [[nodiscard]] AMPFLASH_HOST_DEVICE constexpr int tile_inputs() const { return kTileWordRows * word_inputs(); }
   [[nodiscard]] AMPFLASH_HOST_DEVICE constexpr int groups() const {
     return group_size == 0 ? 0 : tile_inputs() / group_size;
@@ -45,6 +48,11 @@ struct MatrixFormat {
     return zeros_offset() + (has_zeros ? groups() * kStripOutputs / 2 : 0);
   }
 };
+
+// What floating-point weights become when they are rounded at load: a group for each tile.
+constexpr MatrixFormat rounded_format(Codec codec) {
+  return {codec, codec == Codec::kBf16 ? 0 : MatrixFormat{codec}.tile_inputs(), false, true};
+}
 
 struct Matrix {
   const std::byte* tiles = nullptr;

@@ -13,7 +13,7 @@ namespace ampflash {
 inline constexpr int kMaxHiddenSize = 8192;
 inline constexpr int kMaxRanks = 8;
 
-// Copies a row of a bf16 table for each token. Tokens that belong to another rank give zeros.
+// Copies a row of a bf16 or int8 table for each token. Tokens that belong to another rank give zeros.
 struct EmbedArgs {
   Bf16* out = nullptr;  // [rows][table.inputs]
   const TokenId* tokens = nullptr;
@@ -21,6 +21,20 @@ struct EmbedArgs {
   Matrix table;
   TokenId first_token = 0;
 };
+
+AMPFLASH_HOST_DEVICE inline float embedded_value(const EmbedArgs& args, int row, int input) {
+  const int output = args.tokens[row] - args.first_token;
+  if (output < 0 || output >= args.table.outputs) return 0;
+  const MatrixFormat& format = args.table.format;
+  const std::byte* tile = args.table.tile(output / kStripOutputs, input / format.tile_inputs());
+  const int column = output % kStripOutputs;
+  const int word_row = input % format.tile_inputs() / format.word_inputs();
+  const uint32_t code = reinterpret_cast<const uint32_t*>(tile)[word_row * kStripOutputs + column] >>
+                        code_shift(format.bits(), input % format.word_inputs());
+  if (format.codec == Codec::kBf16) return to_float(Bf16{static_cast<uint16_t>(code)});
+  return static_cast<float>(static_cast<int8_t>(code)) *
+         to_float(reinterpret_cast<const Bf16*>(tile + kTileCodeBytes)[column]);
+}
 
 // The gated epilogues read outputs 2i and 2i + 1 as gate and up, and write half as many values, in bf16.
 enum class Epilogue : uint8_t { kBf16, kFloat, kGatedGelu, kGatedSilu };
@@ -76,12 +90,21 @@ struct RotateArgs {
 // The pairs of a compact key that turn, and so are stored.
 inline constexpr int kCompactKeyPairs = kCompactKeyDims / 2;
 
-AMPFLASH_HOST_DEVICE inline Bf16* cached_head(const PagedTensor& tensor, const PageTable& table, int sequence,
-                                              int position, int head) {
-  const int64_t page = table.pages[sequence * table.stride + (position / table.page_tokens & table.index_mask)];
-  return static_cast<Bf16*>(tensor.data) + page * tensor.page_stride +
-         position % table.page_tokens * tensor.token_stride + head * tensor.head_stride;
-}
+// Where a position of a sequence lies in the cache.
+struct CachedToken {
+  AMPFLASH_HOST_DEVICE CachedToken(const PageTable& table, int sequence, int position)
+      : page(table.pages[sequence * table.stride + (position / table.page_tokens & table.index_mask)]),
+        token(position % table.page_tokens) {}
+
+  // In elements of a PagedTensor or of PagedScales.
+  template <typename Paged>
+  [[nodiscard]] AMPFLASH_HOST_DEVICE int64_t offset(const Paged& paged, int head) const {
+    return page * paged.page_stride + token * paged.token_stride + head * paged.head_stride;
+  }
+
+  int64_t page;
+  int64_t token;
+};
 
 // Replaces each part by the sum of all: the all-reduce of ranks that share memory.
 struct SumPartsArgs {

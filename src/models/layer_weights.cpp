@@ -30,7 +30,7 @@ class LayerLoader {
 
     weights.heads = share.heads.count;
     weights.kv_heads = share.kv_heads.count;
-    weights.kvq = loader_.matrix({parts, Join::kStacked, {0, hidden}});
+    weights.kvq = loader_.matrix({parts, Join::kStacked, {0, hidden}, spec_.float_codec});
     weights.attention_output = reduction("self_attn.o_proj", q_width);
     weights.rope_frequencies = loader_.array(layer_.rope_frequencies);
     if (spec_.family == Family::kLlama) return;
@@ -43,7 +43,7 @@ class LayerLoader {
     const int width = spec_.intermediate_size;
     const std::vector<MatrixPart> parts{{stored("mlp.gate_proj", width, hidden), share_of(width, shard_)},
                                         {stored("mlp.up_proj", width, hidden), share_of(width, shard_)}};
-    weights.gate_up = loader_.matrix({parts, Join::kInterleaved, {0, hidden}});
+    weights.gate_up = loader_.matrix({parts, Join::kInterleaved, {0, hidden}, spec_.float_codec});
     weights.down = reduction("mlp.down_proj", width);
   }
 
@@ -73,7 +73,7 @@ class LayerLoader {
   // The last matrix of a branch: each rank takes some of its inputs, and the ranks' results are added.
   [[nodiscard]] Matrix reduction(const char* module, int inputs) const {
     const MatrixPart whole{stored(module, spec_.hidden_size, inputs), {0, spec_.hidden_size}};
-    return loader_.matrix({{whole}, Join::kStacked, share_of(inputs, shard_)});
+    return loader_.matrix({{whole}, Join::kStacked, share_of(inputs, shard_), spec_.float_codec});
   }
 
   Loader& loader_;

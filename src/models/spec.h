@@ -4,6 +4,7 @@
 #include <string>
 #include <vector>
 
+#include "kernels/matrix.h"
 #include "weights/checkpoint.h"
 
 namespace ampflash {
@@ -29,6 +30,7 @@ struct DecoderSpec {
   int intermediate_size = 0;
   float norm_epsilon = 0;
   std::vector<LayerSpec> layers;
+  Codec float_codec = Codec::kBf16;
 };
 
 struct TargetSpec {
@@ -39,6 +41,7 @@ struct TargetSpec {
   float embedding_scale = 1;
   float logit_cap = 0;
   int max_positions = 0;
+  Codec table_codec = Codec::kBf16;
 };
 
 }  // namespace ampflash

@@ -16,6 +16,7 @@ struct Target {
 
   const TargetSpec& spec;
   StoredLinear stored_embedding;
+  StoredLinear stored_head;
   TokenTable embedding;
   TokenTable head;
   Decoder decoder;

@@ -5,11 +5,11 @@
 
 namespace ampflash {
 
-TokenTable::TokenTable(Loader& loader, const StoredLinear& stored, Shard shard)
+TokenTable::TokenTable(Loader& loader, const StoredLinear& stored, Shard shard, Codec float_codec)
     : size_(stored.outputs()),
       ranks_(shard.count),
       tokens_(share_of(round_up(size_, ranks_ * kStripOutputs), shard)),
-      matrix_(loader.matrix({{{stored, tokens_}}, Join::kStacked, {0, stored.inputs()}})) {
+      matrix_(loader.matrix({{{stored, tokens_}}, Join::kStacked, {0, stored.inputs()}, float_codec})) {
   if (size_ > kMaxVocabSize) {
     throw Error(
         concat(stored.checkpoint().source(), " has ", size_, " tokens; at most ", kMaxVocabSize, " are supported"));

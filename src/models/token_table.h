@@ -8,7 +8,7 @@ namespace ampflash {
 // A row for each token, shared out among the ranks: an embedding, an output head, or both.
 class TokenTable {
  public:
-  TokenTable(Loader& loader, const StoredLinear& stored, Shard shard);
+  TokenTable(Loader& loader, const StoredLinear& stored, Shard shard, Codec float_codec);
 
   // Throws unless the table can serve as an embedding.
   static StoredLinear require_floats(const StoredLinear& stored);

@@ -5,6 +5,7 @@
 #include <span>
 
 #include "core/errors.h"
+#include "weights/rounding.h"
 
 namespace ampflash {
 namespace {
@@ -12,7 +13,7 @@ namespace {
 constexpr int kLargestGroup = 128;
 constexpr int kSmallestGroup = 32;
 
-// From the order 0, 1, ... 7 to that of int4_shift: swap the middle nibbles of each half, then the middle bytes.
+// From the order 0, 1, ... 7 to that of code_shift: swap the middle nibbles of each half, then the middle bytes.
 constexpr uint32_t spread_pairs(uint32_t word) {
   word = (word & 0xf00ff00fU) | (word & 0x00f000f0U) << 4 | (word & 0x0f000f00U) >> 4;
   return (word & 0xff0000ffU) | (word & 0x0000ff00U) << 8 | (word & 0x00ff0000U) >> 8;
@@ -21,7 +22,7 @@ static_assert(spread_pairs(0x76543210U) == 0x75316420U);
 
 }  // namespace
 
-MatrixRecipe::MatrixRecipe(std::vector<MatrixPart> parts, Join join, Range inputs)
+MatrixRecipe::MatrixRecipe(std::vector<MatrixPart> parts, Join join, Range inputs, Codec float_codec)
     : parts_(std::move(parts)), join_(join), inputs_(inputs), shape_{.inputs = inputs.count} {
   for (const MatrixPart& part : parts_) {
     if (part.outputs.count % 8 != 0 || inputs.count % 8 != 0) {
@@ -31,10 +32,10 @@ MatrixRecipe::MatrixRecipe(std::vector<MatrixPart> parts, Join join, Range input
     }
     shape_.outputs += part.outputs.count;
   }
-  shape_.format = common_format();
+  shape_.format = common_format(float_codec);
 }
 
-MatrixFormat MatrixRecipe::common_format() const {
+MatrixFormat MatrixRecipe::common_format(Codec float_codec) const {
   const StoredLinear& first = parts_.front().stored;
   // A stored group may be cut into smaller ones that repeat its scale, so that a shard starts on a boundary.
   MatrixFormat format{Codec::kInt4, std::gcd(kLargestGroup, inputs_.first), false, true};
@@ -53,7 +54,7 @@ MatrixFormat MatrixRecipe::common_format() const {
                          "; use another checkpoint or --tensor-parallel-size"));
     }
   }
-  return first.is_int4() ? format : MatrixFormat{};
+  return first.is_int4() ? format : rounded_format(float_codec);
 }
 
 void MatrixRecipe::prefetch() const {
@@ -76,6 +77,10 @@ std::vector<MatrixRecipe::Run> MatrixRecipe::runs_of(int strip) const {
 void MatrixRecipe::pack_tile(int strip, int step, std::byte* tile) const {
   const MatrixFormat& format = shape_.format;
   std::fill_n(tile, format.tile_bytes(), std::byte{0});
+  if (format.codec != Codec::kBf16 && !parts_.front().stored.is_int4()) {
+    for (const Run& run : runs_of(strip)) round_run(run, step, tile);
+    return;
+  }
   const std::span codes(reinterpret_cast<uint32_t*>(tile), kTileCodeBytes / sizeof(uint32_t));
   const int first_word = inputs_.first / format.word_inputs() + step * kTileWordRows;
   const int words = std::min(kTileWordRows, inputs_.count / format.word_inputs() - step * kTileWordRows);
@@ -85,6 +90,22 @@ void MatrixRecipe::pack_tile(int strip, int step, std::byte* tile) const {
     pack_groups(run, step, tile);
   }
   if (format.codec == Codec::kInt4) std::ranges::transform(codes, codes.begin(), spread_pairs);
+}
+
+void MatrixRecipe::round_run(const Run& run, int step, std::byte* tile) const {
+  const MatrixFormat& format = shape_.format;
+  const int first_input = step * format.tile_inputs();
+  const int pairs = std::min(format.tile_inputs(), inputs_.count - first_input) / 2;
+  for (int i = 0; i < run.outputs.count; ++i) {
+    std::array<uint32_t, kLargestGroup / 2> weights{};
+    run.stored->copy_words({run.outputs.first + i, 1, (inputs_.first + first_input) / 2, pairs}, weights.data(), 1, 0);
+    const RoundedGroup rounded = round_group(weights, format.codec);
+    const int column = run.first_column + i * run.column_step;
+    for (int row = 0; row < kTileWordRows; ++row) {
+      reinterpret_cast<uint32_t*>(tile)[row * kStripOutputs + column] = rounded.words[row];
+    }
+    reinterpret_cast<Bf16*>(tile + kTileCodeBytes)[column] = rounded.scale;
+  }
 }
 
 void MatrixRecipe::pack_groups(const Run& run, int step, std::byte* tile) const {

@@ -23,8 +23,9 @@ enum class Join : uint8_t { kStacked, kInterleaved };
 
 class MatrixRecipe {
  public:
-  // Throws if the parts cannot share one format. Interleaved parts have equal counts.
-  MatrixRecipe(std::vector<MatrixPart> parts, Join join, Range inputs);
+  // Throws if the parts cannot share one format. Interleaved parts have equal counts. Parts stored in floating point
+  // are rounded to `float_codec`.
+  MatrixRecipe(std::vector<MatrixPart> parts, Join join, Range inputs, Codec float_codec = Codec::kBf16);
 
   // Without its tiles.
   [[nodiscard]] const Matrix& shape() const { return shape_; }
@@ -41,8 +42,9 @@ class MatrixRecipe {
     int column_step;
   };
 
-  [[nodiscard]] MatrixFormat common_format() const;
+  [[nodiscard]] MatrixFormat common_format(Codec float_codec) const;
   [[nodiscard]] std::vector<Run> runs_of(int strip) const;
+  void round_run(const Run& run, int step, std::byte* tile) const;
   void pack_groups(const Run& run, int step, std::byte* tile) const;
 
   std::vector<MatrixPart> parts_;

@@ -8,7 +8,15 @@ from typing import Any, get_args
 
 from ampflash.cli import values
 from ampflash.cli.parser import Parser
-from ampflash.engine.options import Device, Dtype, EngineOptions, LoadFormat
+from ampflash.engine.options import (
+    Device,
+    DrafterPrecision,
+    Dtype,
+    EngineOptions,
+    KvCacheDtype,
+    LoadFormat,
+    TablePrecision,
+)
 from ampflash.errors import StartupError
 
 logger = logging.getLogger(__name__)
@@ -107,8 +115,15 @@ def add_engine_flags(parser: Parser) -> None:
     machine("--gpu-memory-limit", type=values.size, metavar="SIZE", help="all that a rank may use, such as 22.5GiB")
     machine("--kv-cache-memory-bytes", type=values.size, metavar="SIZE", help="a rank's cache (default: what is left)")
     machine("--enforce-eager", action=argparse.BooleanOptionalAction, help="turn CUDA graphs off")
-    machine("--kv-cache-dtype", help=argparse.SUPPRESS)
     machine("--attention-backend", help=argparse.SUPPRESS)
+
+    precision = parser.add_argument_group(
+        "precision", "auto rounds the weights below for a large int4 model"
+    ).add_argument
+    precision("--kv-cache-dtype", choices=get_args(KvCacheDtype), help="auto: bfloat16; 8 bits double the context")
+    precision("--embedding-precision", choices=get_args(TablePrecision), help="of the embedding and the head")
+    precision("--drafter-precision", choices=get_args(DrafterPrecision), help="of a DFlash drafter's layers")
+    precision("--drafter-head-precision", choices=get_args(DrafterPrecision), help="of its head")
 
     for name in _INERT_SWITCHES:
         parser.add_argument(f"--{name}", action=argparse.BooleanOptionalAction, help=argparse.SUPPRESS)

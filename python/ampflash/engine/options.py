@@ -8,6 +8,9 @@ from ampflash.errors import StartupError
 
 Device = Literal["auto", "cuda", "cpu"]
 LoadFormat = Literal["auto", "safetensors", "dummy"]
+KvCacheDtype = Literal["auto", "bfloat16", "int8_per_token_head", "fp8", "fp8_e4m3"]
+TablePrecision = Literal["auto", "stored", "int8"]
+DrafterPrecision = Literal["auto", "stored", "int4"]
 Dtype = Literal["auto", "bfloat16", "half", "float16", "float", "float32"]
 
 
@@ -43,12 +46,16 @@ class EngineOptions:
     gpu_memory_utilization: float = 0.92
     gpu_memory_limit: int | None = None  # bytes for each rank
     kv_cache_memory_bytes: int | None = None
-    kv_cache_dtype: str = "auto"
+
+    kv_cache_dtype: KvCacheDtype = "auto"
+    embedding_precision: TablePrecision = "auto"  # of the target's embedding and head
+    drafter_precision: DrafterPrecision = "auto"
+    drafter_head_precision: DrafterPrecision = "auto"
 
     def __post_init__(self) -> None:
         if not self.model:
             raise StartupError("No model was named. Pass a folder or a hub name as --model.")
-        for name, kind in (("device", Device), ("load_format", LoadFormat), ("dtype", Dtype)):
+        for name, kind in _CHOICES.items():
             if getattr(self, name) not in get_args(kind):
                 raise self._invalid(name, f"one of {', '.join(get_args(kind))}")
         for name, limit in _LARGEST.items():
@@ -57,16 +64,20 @@ class EngineOptions:
                 raise self._invalid(name, f"a whole number from 1 to {limit:,}")
         if not 0 < self.gpu_memory_utilization <= 1:
             raise self._invalid("gpu_memory_utilization", "a share above 0 and at most 1, such as 0.92")
-        if self.kv_cache_dtype not in ("auto", "bfloat16"):
-            raise StartupError(
-                f"--kv-cache-dtype {self.kv_cache_dtype} is not supported: the cache holds bfloat16. Leave the flag "
-                "out, and --max-model-len too, to get the longest context that fits."
-            )
 
     def _invalid(self, name: str, rule: str) -> StartupError:
         return StartupError(f"--{name.replace('_', '-')} must be {rule}, not {getattr(self, name)}.")
 
 
+_CHOICES = {
+    "device": Device,
+    "load_format": LoadFormat,
+    "dtype": Dtype,
+    "kv_cache_dtype": KvCacheDtype,
+    "embedding_precision": TablePrecision,
+    "drafter_precision": DrafterPrecision,
+    "drafter_head_precision": DrafterPrecision,
+}
 _LARGEST = {
     "tensor_parallel_size": 8,
     "max_model_len": 2**24,

@@ -14,6 +14,7 @@ from ampflash.checkpoints.generation import GenerationDefaults, GenerationOverri
 from ampflash.checkpoints.target import Outline, read_target, with_target_weights
 from ampflash.engine.devices import choose_devices, nccl_library
 from ampflash.engine.options import EngineOptions
+from ampflash.engine.precision import with_precisions
 from ampflash.engine.specs import DFlashSpec, EngineSpec, TargetSpec
 from ampflash.engine.speculation import SpeculativeConfig, choose_drafter, parse_speculative_config, with_probe
 from ampflash.errors import StartupError
@@ -61,7 +62,7 @@ def resolve(options: EngineOptions, *, need_tokenizer: bool = False) -> Resolved
         kv_cache_bytes=options.kv_cache_memory_bytes or 0,
         use_graphs=not options.enforce_eager,
     )
-    return Resolved(spec, tokenizer, template, defaults, stop_tokens)
+    return Resolved(with_precisions(spec, options), tokenizer, template, defaults, stop_tokens)
 
 
 def _open_target(
@@ -110,7 +111,7 @@ def _note_number_formats(options: EngineOptions, target: TargetSpec, stored_dtyp
     if target.checkpoint.quantization is None:
         raise StartupError(
             f"--quantization {options.quantization} was given, but {target.checkpoint.source} is not quantized, and "
-            "ampflash does not quantize while loading. Leave the flag out, or use an int4 checkpoint."
+            "ampflash does not quantize its layers. Leave the flag out, or use an int4 checkpoint."
         )
     logger.info("--quantization %s has no effect: the format is read from the checkpoint.", options.quantization)
 

@@ -56,6 +56,7 @@ class DecoderSpec:
     intermediate_size: int
     norm_epsilon: float
     layers: tuple[LayerSpec, ...]
+    precision: Literal["stored", "int4"] = "stored"  # what floating-point modules are rounded to at load
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -67,6 +68,7 @@ class TargetSpec:
     embedding_scale: float
     logit_cap: float  # 0: none
     max_positions: int
+    table_precision: Literal["stored", "int8"] = "stored"  # of the embedding and the head
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -86,6 +88,7 @@ class DFlashSpec:
     probe_stop_tokens: tuple[int, ...] = ()
     logit_scale: float = 1.0
     logit_cap: float = 0.0
+    head_precision: Literal["stored", "int4"] = "stored"  # int4 makes a second copy of a head that is the target's
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -109,6 +112,7 @@ class EngineSpec:
     memory_utilization: float = 0.92  # of each card's total; the plan never goes past what is free
     memory_limit_bytes: int = 0  # for each rank, everything included; 0: none
     kv_cache_bytes: int = 0  # for each rank; 0: what the plan leaves
+    cache_precision: Literal["bf16", "int8", "fp8"] = "bf16"  # 8 bits come with a scale for each token and head
     use_graphs: bool = True
     threads: int = 0  # 0: every core
 

@@ -48,6 +48,31 @@ template <typename T>
   }
 }
 
+[[gnu::always_inline]] inline Floats load_scales(const std::byte* tile, const MatrixFormat& format, int first) {
+  Floats scales{};
+  for (int lane = 0; lane < kLanes; ++lane) {
+    const auto bits = load<uint16_t>(tile + kTileCodeBytes + (first + lane) * sizeof(uint16_t));
+    scales[lane] = format.bf16_scales ? to_float(Bf16{bits}) : to_float(Fp16{bits});
+  }
+  return scales;
+}
+
+[[gnu::always_inline]] inline void widen_int8(const std::byte* tile, const MatrixFormat& format, int first_output,
+                                              BandWeights& weights) {
+  for (int vector = 0; vector < kBandVectors; ++vector) {
+    const int output = first_output + vector * kLanes;
+    const Floats scales = load_scales(tile, format, output);
+    for (int word_row = 0; word_row < kTileWordRows; ++word_row) {
+      const Words words = load_words(tile, word_row, output);
+#pragma GCC unroll 4
+      for (int input = 0; input < 4; ++input) {
+        const Integers codes = std::bit_cast<Integers>(words << (24 - code_shift(8, input))) >> 24;
+        weights[4 * word_row + input].at[vector] = __builtin_convertvector(codes, Floats) * scales;
+      }
+    }
+  }
+}
+
 [[gnu::always_inline]] inline void widen_int4(const std::byte* tile, const MatrixFormat& format, int first_output,
                                               BandWeights& weights) {
   const int group_words = format.group_size / 8;
@@ -55,11 +80,7 @@ template <typename T>
     for (int vector = 0; vector < kBandVectors; ++vector) {
       const int output = first_output + vector * kLanes;
       const int index = group * kStripOutputs + output;
-      Floats scales{};
-      for (int lane = 0; lane < kLanes; ++lane) {
-        const auto bits = load<uint16_t>(tile + kTileCodeBytes + (index + lane) * sizeof(uint16_t));
-        scales[lane] = format.bf16_scales ? to_float(Bf16{bits}) : to_float(Fp16{bits});
-      }
+      const Floats scales = load_scales(tile, format, index);
       const uint32_t packed_zeros = format.has_zeros ? load<uint32_t>(tile + format.zeros_offset() + index / 2)
                                                      : kSymmetricInt4Zero * 0x11111111U;
       const Words zeros = (Words{} + packed_zeros) >> Words{0, 4, 8, 12, 16, 20, 24, 28} & 15;
@@ -67,7 +88,7 @@ template <typename T>
         const Words words = load_words(tile, word_row, output);
 #pragma GCC unroll 8
         for (int input = 0; input < 8; ++input) {
-          const auto centred = std::bit_cast<Integers>((words >> int4_shift(input) & 15) - zeros);
+          const auto centred = std::bit_cast<Integers>((words >> code_shift(4, input) & 15) - zeros);
           weights[8 * word_row + input].at[vector] = __builtin_convertvector(centred, Floats) * scales;
         }
       }
@@ -83,6 +104,8 @@ template <typename T>
     const std::byte* tile = matrix.tile(first_output / kStripOutputs, step);
     if (matrix.format.codec == Codec::kInt4) {
       widen_int4(tile, matrix.format, first_output % kStripOutputs, weights);
+    } else if (matrix.format.codec == Codec::kInt8) {
+      widen_int8(tile, matrix.format, first_output % kStripOutputs, weights);
     } else {
       widen_bf16(tile, first_output % kStripOutputs, weights);
     }

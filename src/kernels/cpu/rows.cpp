@@ -2,9 +2,9 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
-#include <cstring>
 #include <span>
 
+#include "kernels/cpu/attention_codecs.h"
 #include "kernels/cpu/operations.h"
 
 namespace ampflash::cpu {
@@ -54,19 +54,26 @@ class RowRotation {
   void store_key(int head) {
     const std::span<float> values = load_turned(args_.k, head, args_.k_norm);
     const int pairs = args_.cache.compact_keys ? kCompactKeyPairs : half_;
-    Bf16* key = cached_head(args_.cache.k, args_.cache.table, sequence_, position_, head);
-    narrow(values.first(pairs), key);
-    narrow(values.subspan(half_, pairs), key + pairs);
+    if (pairs < half_) std::ranges::copy(values.subspan(half_, pairs), values.begin() + pairs);
+    store(args_.cache.k, args_.cache.k_scales, head, values.first(2 * pairs));
   }
 
   void store_value(int head) {
     const std::span<float> values = load(args_.v, head);
     if (args_.normalise_values) rms_norm(values, nullptr, args_.epsilon);
-    narrow(values, cached_head(args_.cache.v, args_.cache.table, sequence_, position_, head));
+    store(args_.cache.v, args_.cache.v_scales, head, values);
   }
 
  private:
   [[nodiscard]] int64_t offset(int64_t head) const { return row_ * args_.row_stride + head * args_.head_dim; }
+
+  void store(const PagedTensor& tensor, const PagedScales& scales, int head, std::span<const float> values) const {
+    std::array<uint16_t, kMaxHeadDim> halves{};
+    std::ranges::transform(values, halves.begin(), [](float value) { return to_bf16(value).bits; });
+    const CachedToken place(args_.cache.table, sequence_, position_);
+    write_cached(tensor, scales, args_.cache.codec, HalfType::kBf16, {place.page, place.token, head},
+                 std::span(halves).first(values.size()));
+  }
 
   std::span<float> load(const Bf16* tensor, int head) {
     const std::span<float> values(head_.data(), args_.head_dim);
@@ -99,15 +106,9 @@ class RowRotation {
 }  // namespace
 
 void embed(const EmbedArgs& args) {
-  const int64_t width = args.table.inputs;
-  std::fill_n(args.out, args.rows * width, Bf16{});
+  Bf16* out = args.out;
   for (int row = 0; row < args.rows; ++row) {
-    const int output = args.tokens[row] - args.first_token;
-    if (output < 0 || output >= args.table.outputs) continue;
-    const std::byte* strip = args.table.tile(output / kStripOutputs, 0);
-    for (int64_t word = 0; word < width / 2; ++word) {
-      std::memcpy(args.out + row * width + 2 * word, strip + (word * kStripOutputs + output % kStripOutputs) * 4, 4);
-    }
+    for (int input = 0; input < args.table.inputs; ++input) *out++ = to_bf16(embedded_value(args, row, input));
   }
 }
 

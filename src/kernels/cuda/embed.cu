@@ -8,17 +8,11 @@ namespace {
 constexpr int kThreads = 256;
 
 __global__ void embed_kernel(EmbedArgs args) {
-  const int64_t row = blockIdx.x;
-  const int word = static_cast<int>(blockIdx.y * kThreads + threadIdx.x);
-  const int words = args.table.inputs / 2;
-  if (word >= words) return;
-  const int output = args.tokens[row] - args.first_token;
-  uint32_t pair = 0;
-  if (output >= 0 && output < args.table.outputs) {
-    const auto* strip = reinterpret_cast<const uint32_t*>(args.table.tile(output / kStripOutputs, 0));
-    pair = strip[word * kStripOutputs + output % kStripOutputs];
-  }
-  store_as(args.out + (row * words + word) * 2, pair);
+  const int row = static_cast<int>(blockIdx.x);
+  const int input = static_cast<int>(blockIdx.y * kThreads + threadIdx.x) * 2;
+  if (input >= args.table.inputs) return;
+  store_as(args.out + int64_t{row} * args.table.inputs + input,
+           narrow_pair(embedded_value(args, row, input), embedded_value(args, row, input + 1)));
 }
 
 }  // namespace

@@ -1,5 +1,7 @@
 // A warp takes one head of one row: a query, a key or a value. A lane holds dimensions 2l and 2l + 1 of every 64 in
 // the first half, with their partners in the second.
+#include <cuda_fp8.h>
+
 #include "kernels/cuda/launch.cuh"
 #include "kernels/cuda/operations.h"
 #include "kernels/cuda/reduce.cuh"
@@ -52,8 +54,42 @@ __device__ Run load_run(const RotateArgs& args, Role role, const Bf16* head, int
   return run;
 }
 
-__global__ void __launch_bounds__(kWarps* kWarpSize) rotate_kernel(RotateArgs args) {
-  const int lane = static_cast<int>(threadIdx.x % kWarpSize);
+__device__ int dim_of(int run) { return run * kRunDims + 2 * static_cast<int>(threadIdx.x % kWarpSize); }
+
+// Both store the first `pairs` dimensions of each half, side by side.
+__device__ void store_halves(const Run (&runs)[kMaxRuns], int pairs, Bf16* head) {
+#pragma unroll
+  for (int i = 0; i < kMaxRuns; ++i) {
+    if (dim_of(i) >= pairs) break;
+    store_as(head + dim_of(i), narrow_pair(runs[i].low.x, runs[i].low.y));
+    store_as(head + pairs + dim_of(i), narrow_pair(runs[i].high.x, runs[i].high.y));
+  }
+}
+
+__device__ void store_bytes(const Run (&runs)[kMaxRuns], int pairs, CacheCodec codec, uint8_t* head, float* scale) {
+  const auto largest = [](float2 pair) { return max(fabsf(pair.x), fabsf(pair.y)); };
+  float peak = 0;
+#pragma unroll
+  for (int i = 0; i < kMaxRuns; ++i) {
+    if (dim_of(i) < pairs) peak = max(peak, max(largest(runs[i].low), largest(runs[i].high)));
+  }
+  peak = warp_reduce(peak, Max{});
+  if (dim_of(0) == 0) *scale = peak / largest_code(codec);
+  const float inverse = peak > 0 ? largest_code(codec) / peak : 0;
+  const auto encode = [&](float2 pair) -> uint16_t {
+    pair = times(pair, {inverse, inverse});
+    if (codec == CacheCodec::kFp8) return __nv_cvt_float2_to_fp8x2(pair, __NV_SATFINITE, __NV_E4M3);
+    return __byte_perm(__float2int_rn(pair.x), __float2int_rn(pair.y), 0x40);
+  };
+#pragma unroll
+  for (int i = 0; i < kMaxRuns; ++i) {
+    if (dim_of(i) >= pairs) break;
+    store_as(head + dim_of(i), encode(runs[i].low));
+    store_as(head + pairs + dim_of(i), encode(runs[i].high));
+  }
+}
+
+__global__ void __launch_bounds__(kWarps* kWarpSize) rotate_kernel(const __grid_constant__ RotateArgs args) {
   const int slot = static_cast<int>(blockIdx.y * kWarps + threadIdx.x / kWarpSize);
   const int sequence = static_cast<int>(blockIdx.z);
   const int row = args.sequences.row_starts[sequence] + static_cast<int>(blockIdx.x);
@@ -66,16 +102,13 @@ __global__ void __launch_bounds__(kWarps* kWarpSize) rotate_kernel(RotateArgs ar
   const int head = role == Role::kQuery ? slot : kv_slot % args.kv_heads;
   const int64_t offset = row * args.row_stride + int64_t{head} * args.head_dim;
   const Bf16* source = (role == Role::kQuery ? args.q : role == Role::kKey ? args.k : args.v) + offset;
-  Bf16* destination = role == Role::kQuery ? args.q + offset
-                                           : cached_head(role == Role::kKey ? args.cache.k : args.cache.v,
-                                                         args.cache.table, sequence, position, head);
+  const CachedToken place(args.cache.table, sequence, position);
 
   Run runs[kMaxRuns];
   float squares = 0;
 #pragma unroll
   for (int i = 0; i < kMaxRuns; ++i) {
-    const int dim = i * kRunDims + 2 * lane;
-    if (dim < args.head_dim / 2) runs[i] = load_run(args, role, source, dim);
+    if (dim_of(i) < args.head_dim / 2) runs[i] = load_run(args, role, source, dim_of(i));
   }
 #pragma unroll
   for (const Run& run : runs) {
@@ -85,20 +118,27 @@ __global__ void __launch_bounds__(kWarps* kWarpSize) rotate_kernel(RotateArgs ar
   const float factor =
       normalise ? rsqrtf(warp_reduce(squares, Sum{}) / static_cast<float>(args.head_dim) + args.epsilon) : 1;
 
-  const int stored_pairs = role == Role::kKey && args.cache.compact_keys ? kCompactKeyPairs : args.head_dim / 2;
 #pragma unroll
-  for (int i = 0; i < kMaxRuns; ++i) {
-    const int dim = i * kRunDims + 2 * lane;
-    if (dim >= stored_pairs) break;
-    float2 low = times(times(runs[i].low, {factor, factor}), runs[i].low_weight);
-    float2 high = times(times(runs[i].high, {factor, factor}), runs[i].high_weight);
-    if (role != Role::kValue) {
-      // The product is rounded on its own, as the reference's angle is.
-      turn(low.x, high.x, __fmul_rn(static_cast<float>(position), runs[i].frequency.x), args.magnitude);
-      turn(low.y, high.y, __fmul_rn(static_cast<float>(position), runs[i].frequency.y), args.magnitude);
-    }
-    store_as(destination + dim, narrow_pair(low.x, low.y));
-    store_as(destination + stored_pairs + dim, narrow_pair(high.x, high.y));
+  for (Run& run : runs) {
+    run.low = times(times(run.low, {factor, factor}), run.low_weight);
+    run.high = times(times(run.high, {factor, factor}), run.high_weight);
+    if (role == Role::kValue) continue;
+    // The product is rounded on its own, as the reference's angle is.
+    turn(run.low.x, run.high.x, __fmul_rn(static_cast<float>(position), run.frequency.x), args.magnitude);
+    turn(run.low.y, run.high.y, __fmul_rn(static_cast<float>(position), run.frequency.y), args.magnitude);
+  }
+
+  const bool is_key = role == Role::kKey;
+  const int pairs = is_key && args.cache.compact_keys ? kCompactKeyPairs : args.head_dim / 2;
+  const PagedTensor& tensor = is_key ? args.cache.k : args.cache.v;
+  if (role == Role::kQuery) {
+    store_halves(runs, pairs, args.q + offset);
+  } else if (args.cache.codec == CacheCodec::kHalf) {
+    store_halves(runs, pairs, static_cast<Bf16*>(tensor.data) + place.offset(tensor, head));
+  } else {
+    const PagedScales& scales = is_key ? args.cache.k_scales : args.cache.v_scales;
+    store_bytes(runs, pairs, args.cache.codec, static_cast<uint8_t*>(tensor.data) + place.offset(tensor, head),
+                scales.data + place.offset(scales, head));
   }
 }
 

@@ -1,8 +1,8 @@
 #include <algorithm>
 #include <cmath>
-#include <cstring>
 
 #include "every_backend.h"
+#include "weights/rounding.h"
 
 namespace ampflash::testing {
 namespace {
@@ -12,7 +12,8 @@ constexpr auto kFormats = std::to_array<MatrixFormat>({{Codec::kBf16},
                                                        {Codec::kInt4, 128, true, true},
                                                        {Codec::kInt4, 64, true, false},
                                                        {Codec::kInt4, 32, false, true},
-                                                       {Codec::kInt4, 32, true, false}});
+                                                       {Codec::kInt4, 32, true, false},
+                                                       rounded_format(Codec::kInt8)});
 
 // Random tiles, and their values as kernels/matrix.h defines them.
 class RandomMatrix {
@@ -40,6 +41,8 @@ class RandomMatrix {
     if (format.codec == Codec::kBf16) return to_float(Bf16{half});
     const int group = within / format.group_size * kStripOutputs + column;
     const uint16_t scale = halves[kTileCodeBytes / 2 + group];
+    if (format.codec == Codec::kInt8)
+      return static_cast<int8_t>(half >> (input % 4 / 2 * 8)) * double{to_float(Bf16{scale})};
     const int zero = format.has_zeros ? halves[format.zeros_offset() / 2 + group / 4] >> (group % 4 * 4) & 15 : 8;
     const double centred = (half >> (input % 8 / 2 * 4) & 15) - zero;
     return centred * (format.bf16_scales ? to_float(Bf16{scale}) : to_float(Fp16{scale}));
@@ -147,20 +150,49 @@ TEST_P(EveryBackend, LinearRowDoesNotDependOnItsCompany) {
   }
 }
 
+TEST(Rounding, EveryWeightTakesItsNearestCode) {
+  std::mt19937 random(5);
+  for (int trial = 0; trial < 400; ++trial) {
+    const MatrixFormat format = rounded_format(trial % 2 == 0 ? Codec::kInt4 : Codec::kInt8);
+    std::normal_distribution normal(0.0F, std::pow(10.0F, static_cast<float>(trial % 13 - 8)));
+    std::array<Bf16, 128> weights{};
+    if (trial >= 2) std::ranges::generate(weights, [&] { return to_bf16(normal(random)); });
+    const RoundedGroup group = round_group(std::bit_cast<std::array<uint32_t, 64>>(weights), format.codec);
+
+    RandomMatrix matrix(8, format.tile_inputs(), format, random);
+    for (int i = 0; i < 2 * kTileWordRows; ++i)
+      matrix.tiles[i / 2 * 2 * kStripOutputs + i % 2] = group.words[i / 2] >> (i % 2 * 16);
+    matrix.tiles[kTileCodeBytes / 2] = group.scale.bits;
+    const double step = to_float(group.scale);
+    const int half_range = 1 << (format.bits() - 1);
+    double peak = 0;
+    for (int input = 0; input < format.tile_inputs(); ++input) {
+      const double weight = to_float(weights[input]);
+      peak = std::max(peak, std::abs(weight));
+      const double reachable = step == 0 ? 0 : std::min<double>(weight / step, half_range - 1) * step;
+      ASSERT_NEAR(matrix.weight(0, input), reachable, std::abs(step) * 0.5001) << "trial " << trial;
+    }
+    EXPECT_EQ(std::abs(step) * half_range, peak);
+  }
+}
+
 TEST_P(EveryBackend, EmbedCopiesOwnTokensAndZeroesOthers) {
   constexpr int kWidth = 584;
   constexpr TokenId kFirst = 512;
-  const RandomMatrix table(512, kWidth, kFormats[0], random_);
   const std::vector<TokenId> tokens{0, 511, 512, 767, 768, 1023, 1024};
-  const auto device_tiles = put(table.tiles);
-  const auto device_tokens = put(tokens);
-  const auto device_out = put(std::vector<Bf16>(tokens.size() * kWidth, kBf16Nan));
-  backend().embed(
-      {device_out.get(), device_tokens.get(), static_cast<int>(tokens.size()), table.on(device_tiles), kFirst});
-  const std::vector<Bf16> out = device_out.read();
-  for (int i = 0; i < std::ssize(out); ++i) {
-    const TokenId own = tokens[i / kWidth] - kFirst;
-    ASSERT_EQ(to_float(out[i]), own >= 0 && own < 512 ? table.weight(own, i % kWidth) : 0) << "element " << i;
+  for (const Codec codec : {Codec::kBf16, Codec::kInt8}) {
+    const RandomMatrix table(512, kWidth, rounded_format(codec), random_);
+    const auto device_tiles = put(table.tiles);
+    const auto device_tokens = put(tokens);
+    const auto device_out = put(std::vector<Bf16>(tokens.size() * kWidth, kBf16Nan));
+    backend().embed(
+        {device_out.get(), device_tokens.get(), static_cast<int>(tokens.size()), table.on(device_tiles), kFirst});
+    const std::vector<Bf16> out = device_out.read();
+    for (int i = 0; i < std::ssize(out); ++i) {
+      const TokenId own = tokens[i / kWidth] - kFirst;
+      const double wanted = own >= 0 && own < 512 ? table.weight(own, i % kWidth) : 0;
+      ASSERT_EQ(out[i].bits, to_bf16(static_cast<float>(wanted)).bits) << "element " << i;
+    }
   }
 }
 

@@ -1,8 +1,10 @@
+#include <algorithm>
 #include <cmath>
 #include <span>
 
 #include "cache/layout.h"
 #include "every_backend.h"
+#include "kernels/cpu/attention_codecs.h"
 
 namespace ampflash::testing {
 namespace {
@@ -82,12 +84,33 @@ std::vector<float> frequencies_of(int head_dim, int turning_pairs) {
   return frequencies;
 }
 
+// Half a step of the codec, on top of bf16's.
+void expect_cached(const Row& wanted, const PagedCache& cache, bool is_key, const CachedToken& place, int head) {
+  std::vector<float> found(wanted.size());
+  cpu::read_cached(is_key ? cache.k : cache.v, is_key ? cache.k_scales : cache.v_scales, cache.codec, HalfType::kBf16,
+                   {place.page, place.token, head}, found);
+  const double peak = std::max(std::ranges::max(wanted), -std::ranges::min(wanted));
+  const double absolute = cache.codec == CacheCodec::kInt8 ? peak / 253 : 2e-5;
+  const double relative = kBf16Rounding + (cache.codec == CacheCodec::kFp8 ? 1.0 / 16 : 0);
+  for (size_t i = 0; i < wanted.size(); ++i)
+    ASSERT_NEAR(found[i], wanted[i], absolute + std::abs(wanted[i]) * relative);
+}
+
 struct RotateCase {
   int head_dim;
   bool normalised;
   bool compact;
   float magnitude;
+  CacheCodec codec = CacheCodec::kHalf;
 };
+
+constexpr auto kRotateCases = std::to_array<RotateCase>({{64, false, false, 1.25F},
+                                                         {128, true, false, 1},
+                                                         {256, true, false, 1},
+                                                         {512, true, true, 1},
+                                                         {64, true, false, 1, CacheCodec::kFp8},
+                                                         {256, true, false, 1, CacheCodec::kInt8},
+                                                         {512, true, true, 1, CacheCodec::kInt8}});
 
 TEST_P(EveryBackend, RotateMatchesReferenceAcrossPageEdgesAndAtFullDepth) {
   constexpr int kHeads = 3;
@@ -95,15 +118,13 @@ TEST_P(EveryBackend, RotateMatchesReferenceAcrossPageEdgesAndAtFullDepth) {
   const std::vector<int32_t> row_starts{0, 5, 6};
   const std::vector<int32_t> lengths{34, 262144};
   const std::vector<int> positions{29, 30, 31, 32, 33, 262143};
-  for (const auto [dim, normalised, compact, magnitude] :
-       {RotateCase{64, false, false, 1.25F}, RotateCase{128, true, false, 1}, RotateCase{256, true, false, 1},
-        RotateCase{512, true, true, 1}}) {
+  for (const auto [dim, normalised, compact, magnitude, codec] : kRotateCases) {
     SCOPED_TRACE(concat("head size ", dim));
     const int64_t stride = int64_t{kHeads + 2 * kKvHeads} * dim;
     const std::vector<Bf16> projected = random_bf16(positions.size() * stride, 2);
     const std::vector<float> gains = random_floats(2L * dim, 1, 0.3F);
     const std::vector<float> frequencies = frequencies_of(dim, compact ? kCompactKeyPairs : dim / 2);
-    const CacheLayout layout({{kKvHeads, dim, 16, compact}}, 262144, 16);
+    const CacheLayout layout({{kKvHeads, dim, 16, compact, codec}}, 262144, 16);
     const std::vector<int32_t> tables{2, 0, 3, 1};
     ASSERT_EQ(layout.table_size(), 2);
 
@@ -150,9 +171,9 @@ TEST_P(EveryBackend, RotateMatchesReferenceAcrossPageEdgesAndAtFullDepth) {
           key.erase(key.begin() + 64, key.begin() + 256);
           key.resize(128);
         }
-        EXPECT_TRUE(rounds_to(key, cached_head(cache.k, cache.table, row / 5, positions[row], head)));
-        EXPECT_TRUE(rounds_to(input(kHeads + kKvHeads + head, nullptr),
-                              cached_head(cache.v, cache.table, row / 5, positions[row], head)));
+        const CachedToken place(cache.table, row / 5, positions[row]);
+        expect_cached(key, cache, true, place, head);
+        expect_cached(input(kHeads + kKvHeads + head, nullptr), cache, false, place, head);
       }
     }
   }

@@ -55,7 +55,6 @@ def test_flags_without_work_here_are_named_in_one_line(caplog):
 @pytest.mark.parametrize(
     ("line", "named"),
     [
-        ("m --kv-cache-dtype int8_per_token_head", "int8_per_token_head is not supported"),
         ("m --pipeline-parallel-size 2", "--pipeline-parallel-size 2 .* --tensor-parallel-size"),
         ("m --cpu-offload-gb 4", "--cpu-offload-gb 4"),
         ("m --gpu-memory-utilization 95", "such as 0.92, not 95"),

@@ -132,10 +132,11 @@ size_t linear_workspace_bytes(int multiprocessors) { return SharedSums::bytes(kR
 
 void linear(const LinearArgs& args, std::byte* workspace, const Queue& queue) {
   const MatrixFormat& format = args.weights.format;
-  const auto launcher = format.codec == Codec::kBf16 ? launch_format<Codec::kBf16, 0>
-                        : format.group_size == 128   ? launch_format<Codec::kInt4, 128>
-                        : format.group_size == 64    ? launch_format<Codec::kInt4, 64>
-                                                     : launch_format<Codec::kInt4, 32>;
+  const auto launcher = format.codec == Codec::kBf16   ? launch_format<Codec::kBf16, 0>
+                        : format.codec == Codec::kInt8 ? launch_format<Codec::kInt8, 64>
+                        : format.group_size == 128     ? launch_format<Codec::kInt4, 128>
+                        : format.group_size == 64      ? launch_format<Codec::kInt4, 64>
+                                                       : launch_format<Codec::kInt4, 32>;
   launcher(args, workspace, queue);
 }
 

@@ -1,6 +1,6 @@
 // Multiplies one stage on the tensor cores.
 //
-// Int4 codes enter as the small integers code - zero, which bf16 holds exactly. A group's sum is scaled afterwards, in
+// Codes enter as the small integers code - zero, which bf16 holds exactly. A group's sum is scaled afterwards, in
 // fp32, so no weight is ever rounded.
 #pragma once
 
@@ -37,12 +37,27 @@ __device__ __forceinline__ void multiply_slab(TileSums& sums, const SlabWeights&
 // In bf16, 0x4300 is 128 and its lowest bit is worth 1: OR-ing a code in gives 128 + code.
 inline constexpr uint32_t kTwice128 = 0x43004300U;
 
-__device__ __forceinline__ uint32_t centred_pair(uint32_t codes, uint32_t minus_offset) {
+inline constexpr uint32_t kTwiceMinus128 = 0xc300c300U;
+
+// (bits & mask) | filler, which the compiler would make two instructions.
+__device__ __forceinline__ uint32_t mask_into(uint32_t bits, uint32_t mask, uint32_t filler) {
+  uint32_t result = 0;
+  asm("lop3.b32 %0, %1, %2, %3, 0xea;" : "=r"(result) : "r"(bits), "r"(mask), "r"(filler));
+  return result;
+}
+
+// Ampere has no bf16 addition, only a multiply-add.
+__device__ __forceinline__ uint32_t add_pairs(uint32_t a, uint32_t b) {
   constexpr uint32_t kTwiceOne = 0x3f803f80U;
-  uint32_t pair = 0;
-  asm("lop3.b32 %0, %1, 0x000f000f, %2, 0xea;" : "=r"(pair) : "r"(codes), "r"(kTwice128));  // (a & b) | c
-  asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(pair) : "r"(kTwiceOne), "r"(minus_offset));
-  return pair;
+  asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(kTwiceOne), "r"(b));
+  return a;
+}
+
+template <Codec kCodec>
+__device__ __forceinline__ uint32_t centred_pair(uint32_t codes, uint32_t minus_offset) {
+  if constexpr (kCodec == Codec::kInt4) return add_pairs(mask_into(codes, 0x000f000fU, kTwice128), minus_offset);
+  // A byte's sign lands on the exponent's lowest bit, and turns -128 into -256.
+  return add_pairs(mask_into(codes, 0x007f007fU, kTwice128), mask_into(codes, 0x00800080U, kTwiceMinus128));
 }
 
 struct Group {
@@ -61,22 +76,27 @@ __device__ __forceinline__ Group read_group(const std::byte* stage, int index, c
   for (int output = 0; output < 4; ++output) {
     const auto scale = static_cast<uint16_t>((output < 2 ? scales.x : scales.y) >> (output % 2 * 16));
     group.scales[output] = format.bf16_scales ? widen_pair(scale).x : __half2float(__ushort_as_half(scale));
-    group.minus_offsets[output] = (zeros >> (4 * output) & 0xfU) * 0x10001U + (kTwice128 | 0x80008000U);
+    group.minus_offsets[output] = (zeros >> (4 * output) & 0xfU) * 0x10001U + kTwiceMinus128;
   }
   return group;
 }
 
 template <typename StageT>
-__device__ __forceinline__ SlabWeights read_int4(const std::byte* stage, int slab, const Group& group, Lane lane) {
-  const auto words = load_as<uint4>(stage + StageT::codes_offset(4 * slab + lane.quarter, lane.column));
-  const uint32_t of_output[4] = {words.x, words.y, words.z, words.w};
+__device__ __forceinline__ SlabWeights read_weights(const std::byte* stage, int slab, const Group& group, Lane lane) {
+  constexpr int kWords = StageT::kWordsPerEight;
+  constexpr int kWordPairs = 4 / kWords;
   SlabWeights weights;
 #pragma unroll
-  for (int output = 0; output < 4; ++output) {
+  for (int word = 0; word < kWords; ++word) {
+    const auto words =
+        load_as<uint4>(stage + StageT::codes_offset((4 * slab + lane.quarter) * kWords + word, lane.column));
+    const uint32_t of_output[4] = {words.x, words.y, words.z, words.w};
 #pragma unroll
-    for (int pair = 0; pair < 4; ++pair) {
-      weights.pairs[output][pair] =
-          centred_pair(of_output[output] >> int4_shift(2 * pair), group.minus_offsets[output]);
+    for (int i = 0; i < 4 * kWordPairs; ++i) {
+      const int output = i / kWordPairs;
+      const uint32_t codes = of_output[output] >> code_shift(4 * kWords, i % kWordPairs * 2);
+      weights.pairs[output][word * kWordPairs + i % kWordPairs] =
+          StageT::kCodec == Codec::kBf16 ? codes : centred_pair<StageT::kCodec>(codes, group.minus_offsets[output]);
     }
   }
   return weights;
@@ -89,7 +109,7 @@ __device__ __forceinline__ uint4 read_inputs(const std::byte* stage, int row_til
 }
 
 template <typename StageT>
-  requires(StageT::kCodec == Codec::kInt4)
+  requires(StageT::kCodec != Codec::kBf16)
 __device__ __forceinline__ void multiply_stage(TileSums (&sums)[StageT::kRowTiles], const std::byte* stage,
                                                const MatrixFormat& format, Lane lane) {
   constexpr int kGroupSlabs = StageT::kGroupSize / kSlabInputs;
@@ -101,7 +121,7 @@ __device__ __forceinline__ void multiply_stage(TileSums (&sums)[StageT::kRowTile
     SlabWeights weights[kGroupSlabs];
 #pragma unroll
     for (int slab = 0; slab < kGroupSlabs; ++slab) {
-      weights[slab] = read_int4<StageT>(stage, first_slab + slab, group, lane);
+      weights[slab] = read_weights<StageT>(stage, first_slab + slab, group, lane);
     }
 #pragma unroll
     for (int tile = 0; tile < StageT::kRowTiles; ++tile) {
@@ -120,15 +140,7 @@ template <typename StageT>
   requires(StageT::kCodec == Codec::kBf16)
 __device__ __forceinline__ void multiply_stage(TileSums (&sums)[StageT::kRowTiles], const std::byte* stage,
                                                const MatrixFormat& /*format*/, Lane lane) {
-  SlabWeights weights;
-#pragma unroll
-  for (int pair = 0; pair < 4; ++pair) {
-    const auto words = load_as<uint4>(stage + StageT::codes_offset(4 * lane.quarter + pair, lane.column));
-    weights.pairs[0][pair] = words.x;
-    weights.pairs[1][pair] = words.y;
-    weights.pairs[2][pair] = words.z;
-    weights.pairs[3][pair] = words.w;
-  }
+  const SlabWeights weights = read_weights<StageT>(stage, 0, {}, lane);
 #pragma unroll
   for (int tile = 0; tile < StageT::kRowTiles; ++tile) {
     multiply_slab(sums[tile], weights, read_inputs<StageT>(stage, tile, 0, lane));

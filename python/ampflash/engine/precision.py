@@ -1,0 +1,38 @@
+"""What is kept in fewer bits than the checkpoint has. Each such choice is logged with the flag that undoes it."""
+
+import logging
+from dataclasses import replace
+
+from ampflash.engine.options import EngineOptions
+from ampflash.engine.specs import DFlashSpec, EngineSpec
+
+logger = logging.getLogger(__name__)
+
+_LARGE_TABLE_WEIGHTS = 2**29  # 1 GiB in 16 bits
+
+
+def with_precisions(spec: EngineSpec, options: EngineOptions) -> EngineSpec:
+    target, drafter = spec.target, spec.drafter
+    # Only beside int4 layers are the 16-bit parts a large share of a round's bytes, and small ones cost nothing.
+    pays = (
+        target.checkpoint.quantization is not None
+        and target.vocab_size * target.decoder.hidden_size >= _LARGE_TABLE_WEIGHTS
+    )
+
+    def rounds(choice: str) -> bool:
+        return pays if choice == "auto" else choice != "stored"
+
+    if rounds(options.embedding_precision):
+        logger.info("The embedding and the head are rounded to 8 bits; --embedding-precision stored keeps them.")
+        target = replace(target, table_precision="int8")
+    if isinstance(drafter, DFlashSpec) and rounds(options.drafter_precision):
+        logger.info("The drafter is rounded to 4 bits, which changes no answer; --drafter-precision stored keeps it.")
+        drafter = replace(drafter, decoder=replace(drafter.decoder, precision="int4"))
+    if isinstance(drafter, DFlashSpec) and rounds(options.drafter_head_precision):
+        logger.info("The drafter's head is rounded to 4 bits; --drafter-head-precision stored keeps it.")
+        drafter = replace(drafter, head_precision="int4")
+    spec = replace(spec, target=target, drafter=drafter)
+    if options.kv_cache_dtype in ("auto", "bfloat16"):
+        return spec
+    logger.info("The KV cache is rounded to 8 bits, with a scale for each token and head, as --kv-cache-dtype asks.")
+    return replace(spec, cache_precision="int8" if options.kv_cache_dtype == "int8_per_token_head" else "fp8")

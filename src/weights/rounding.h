@@ -1,0 +1,20 @@
+// Rounding floating-point weights to integers at load.
+#pragma once
+
+#include <array>
+#include <span>
+
+#include "kernels/matrix.h"
+
+namespace ampflash {
+
+// One output's column of a tile in `rounded_format`.
+struct RoundedGroup {
+  std::array<uint32_t, kTileWordRows> words;
+  Bf16 scale;
+};
+
+// Each of `pairs` holds two bf16 weights; the codec's tile_inputs() weights are read.
+RoundedGroup round_group(std::span<const uint32_t> pairs, Codec codec);
+
+}  // namespace ampflash
