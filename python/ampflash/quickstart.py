@@ -11,7 +11,8 @@ from typing import Any
 from ampflash.api.options import ServerOptions
 from ampflash.cli import serve
 from ampflash.cli.process import run_command
-from ampflash.engine.devices import prepare_for_several_cards
+from ampflash.engine.free_memory import usable_bytes
+from ampflash.engine.options import EngineOptions
 from ampflash.errors import StartupError
 
 logger = logging.getLogger("ampflash.quickstart")
@@ -22,16 +23,16 @@ SMALL_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 SMALLEST_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 MINIATURE = Path(__file__).parents[2] / "tests" / "miniature"
 
-# Free bytes that each card needs, by the number of ranks. Gemma's weights take 21 GB with the drafter's.
-_GEMMA_NEEDS = {4: 9e9, 2: 14e9, 1: 23e9}
+# Bytes that each card needs for 16K of context, by the number of ranks. A test holds them against the memory plan.
+GEMMA_NEEDS = {4: 7e9, 2: 12e9, 1: 22e9}
 _SMALL_MODEL_NEEDS = 6e9
 
 
-def choose_model(given: Mapping[str, Any], free_bytes: Mapping[int, int]) -> dict[str, Any]:
-    """Flags for the best model that the cards can hold. `free_bytes` is by card, and empty for the CPU."""
-    if not free_bytes:
+def choose_model(given: Mapping[str, Any], usable: Mapping[int, int]) -> dict[str, Any]:
+    """Flags for the best model that the cards can hold. `usable` is by card, and empty for the CPU."""
+    if not usable:
         return {"model": SMALLEST_MODEL}
-    roomiest = sorted(free_bytes, key=lambda card: -free_bytes[card])
+    roomiest = sorted(usable, key=lambda card: -usable[card])
     if "devices" in given:
         layouts = [list(given["devices"])]
     elif "tensor_parallel_size" in given:
@@ -39,27 +40,21 @@ def choose_model(given: Mapping[str, Any], free_bytes: Mapping[int, int]) -> dic
     else:
         layouts = [roomiest[:2], roomiest[:1]]
     for cards in layouts:
-        share = min((free_bytes.get(card, 0) / cards.count(card) for card in cards), default=0)
+        share = min((usable.get(card, 0) / cards.count(card) for card in cards), default=0)
         # Where the user's rank count cannot be met, no cards are named, and serve says what to do.
         placed = given.get("tensor_parallel_size", len(cards)) == len(cards)
         placement = {"devices": tuple(cards), "tensor_parallel_size": len(cards)} if placed else {}
-        if min(share, given.get("gpu_memory_limit", share)) >= _GEMMA_NEEDS.get(len(cards), float("inf")):
-            gemma = {"model": GEMMA, "speculative_config": {"model": GEMMA_DRAFTER}}
-            return gemma | placement | ({"gpu_memory_utilization": 0.97} if len(cards) == 1 else {})
+        if min(share, given.get("gpu_memory_limit", share)) >= GEMMA_NEEDS.get(len(cards), float("inf")):
+            return {"model": GEMMA, "speculative_config": {"model": GEMMA_DRAFTER}} | placement
     return {"model": SMALL_MODEL if share >= _SMALL_MODEL_NEEDS else SMALLEST_MODEL} | placement
 
 
-def _free_bytes(given: Mapping[str, Any]) -> dict[int, int]:
-    from ampflash import _native
-
-    prepare_for_several_cards()
-    try:
-        cards = [] if given.get("device") == "cpu" else _native.cards()
-        return {
-            index: _native.free_bytes(index) for index, card in enumerate(cards) if card.compute_capability >= (8, 0)
-        }
-    except _native.Error:  # serve reports the reason
+def _usable_bytes(given: Mapping[str, Any]) -> dict[int, int]:
+    if given.get("device") == "cpu":
         return {}
+    # Checks the share before it is used.
+    options = EngineOptions(model=GEMMA, **{key: given[key] for key in given.keys() & {"gpu_memory_utilization"}})
+    return usable_bytes(options.gpu_memory_utilization, given.get("devices", ()))
 
 
 def _demo() -> dict[str, Any]:
@@ -96,13 +91,13 @@ def main(arguments: Sequence[str]) -> None:
         given, question = _demo() | given, "Count from 3 to 40."
         logger.info("The miniature knows a few tasks only; %s lists them.", MINIATURE / "README.md")
     elif "model" not in given:
-        given = choose_model(given, _free_bytes(given)) | given
+        given = choose_model(given, _usable_bytes(given)) | given
         if given["model"] == GEMMA:
             logger.info("Serving %s with %s. The first start downloads 22 GB.", GEMMA, GEMMA_DRAFTER)
         else:
             logger.info(
-                "Gemma-4-31B needs %d GB free on one card, or %d GB on each of two. Serving the small %s instead.",
-                *(_GEMMA_NEEDS[1] / 1e9, _GEMMA_NEEDS[2] / 1e9, given["model"]),
+                "Gemma-4-31B needs %d GB to use on one card, or %d GB on each of two. Serving the small %s instead.",
+                *(GEMMA_NEEDS[1] / 1e9, GEMMA_NEEDS[2] / 1e9, given["model"]),
             )
     serve.run(given, lambda url, options: _print_request(url, options, question))
 

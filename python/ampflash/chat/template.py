@@ -3,7 +3,6 @@
 import json
 from collections.abc import Mapping, Sequence
 from datetime import datetime
-from pathlib import Path
 from typing import Any, NoReturn
 
 import jinja2
@@ -13,7 +12,7 @@ from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import Namespace
 
-from ampflash.checkpoints.files import read_text
+from ampflash.checkpoints.files import read_text, user_path
 from ampflash.checkpoints.folder import ModelFolder
 from ampflash.errors import RequestError, StartupError
 from ampflash.schema import Json
@@ -56,9 +55,9 @@ def load_template(folder: ModelFolder, override: str | None, variables: Mapping[
     if override is not None:
         if "{{" in override or "{%" in override:
             return ChatTemplate(override, "--chat-template", variables)
-        return ChatTemplate(read_text(Path(override).expanduser()), override, variables)
-    if (path := folder.path / "chat_template.jinja").exists():
-        return ChatTemplate(read_text(path), folder.describe(path.name), variables)
+        return ChatTemplate(read_text(user_path(override)), override, variables)
+    if folder.has(file := "chat_template.jinja"):
+        return ChatTemplate(read_text(folder.path / file), folder.describe(file), variables)
     for file in ("tokenizer_config.json", "chat_template.json"):
         text = folder.optional_json(file).get("chat_template")
         if isinstance(text, list):  # several, by name

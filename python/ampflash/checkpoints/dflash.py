@@ -1,5 +1,6 @@
 """Describes a DFlash drafter, from z-lab's flat config or speculators' nested one."""
 
+import os
 from dataclasses import dataclass, replace
 
 from pydantic import AliasChoices, AliasPath, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
@@ -56,7 +57,7 @@ class _Nested(Schema):
 
 @dataclass(frozen=True)
 class Drafter:
-    """A drafter as its config describes it: random weights, and the checkpoint's own depth, not yet clamped."""
+    """A drafter as its config describes it, with random weights."""
 
     spec: DFlashSpec
     folder: ModelFolder
@@ -95,7 +96,8 @@ def find_target(folder: ModelFolder, config: Json) -> str:
         )
     parent = folder.path.absolute().parent
     beside = (parent / name, parent / name.rstrip("/").rpartition("/")[2])
-    return next((str(path) for path in beside if (path / "config.json").exists()), name)
+    # The name is often a path on the trainer's machine, such as /root/..., on which Path.exists would raise.
+    return next((str(path) for path in beside if os.path.exists(path / "config.json")), name)  # noqa: PTH110
 
 
 def refuse_other_drafters(folder: ModelFolder, config: Json) -> None:
@@ -112,7 +114,7 @@ def refuse_other_drafters(folder: ModelFolder, config: Json) -> None:
         kind = f"a drafter of the kind {identity.speculators_model_type}"
     elif not is_drafter(folder, config):
         kind = f"a {next(iter(identity.architectures), 'model')} with no DFlash settings"
-    elif (folder.path / "mask_embedding.pt").exists():
+    elif folder.has("mask_embedding.pt"):
         kind = "a drafter with a mask_embedding.pt"
     else:
         return

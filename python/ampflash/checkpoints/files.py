@@ -1,12 +1,31 @@
 """Reads the text and JSON files of a checkpoint."""
 
 import json
+import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from ampflash.errors import StartupError
 from ampflash.schema import Json
+
+
+def user_path(text: str) -> Path:
+    """As in a shell, a ~name that is no user's stays as it is; Path.expanduser would raise."""
+    if "\0" in text:
+        raise StartupError(f"{text!r} is not a path, as it holds a null character.")
+    return Path(os.path.expanduser(text))  # noqa: PTH111
+
+
+def exists(path: Path) -> bool:
+    """A path that cannot be looked at is an error, not an absent file."""
+    try:
+        path.stat()
+    except (FileNotFoundError, NotADirectoryError, ValueError):
+        return False
+    except OSError as error:
+        raise StartupError(f"Cannot read {path}: {error.strerror}.") from None
+    return True
 
 
 def refuse_lfs_pointer(path: Path, start: bytes) -> None:

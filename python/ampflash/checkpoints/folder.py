@@ -1,15 +1,13 @@
 """Finds a model's files, in a folder or on the Hugging Face hub."""
 
-import logging
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from ampflash.checkpoints.files import read_json
+from ampflash.checkpoints.files import exists, read_json, user_path
 from ampflash.errors import StartupError
 from ampflash.schema import Json
-
-logger = logging.getLogger(__name__)
 
 # Fetched first, so that a model that cannot run is refused before its weights are downloaded.
 _SMALL_FILES = (
@@ -33,8 +31,11 @@ class ModelFolder:
     from_hub: bool = False
     download_dir: str | None = None
 
+    def has(self, file: str) -> bool:
+        return exists(self.path / file)
+
     def config(self) -> Json:
-        if not (self.path / "config.json").exists():
+        if not self.has("config.json"):
             raise StartupError(
                 f"{self.name} has no config.json. Name a folder or hub repository with config.json and "
                 "safetensors weights; GGUF files are not supported."
@@ -42,24 +43,24 @@ class ModelFolder:
         return read_json(self.path / "config.json")
 
     def optional_json(self, file: str) -> Json:
-        return read_json(self.path / file) if (self.path / file).exists() else {}
+        return read_json(self.path / file) if self.has(file) else {}
 
     def describe(self, file: str) -> str:
         return f"{self.name.rstrip('/')}/{file}"
 
     def fetch(self, files: Sequence[str]) -> None:
         """Downloads those of `files` that the hub has and the cache lacks."""
-        if self.from_hub and not all((self.path / file).exists() for file in files):
-            logger.info("Downloading the weights of %s to %s", self.name, self.path)
+        if self.from_hub and not all(map(self.has, files)):
             # A snapshot's folder is named after its commit, so the weights match the config already read.
             _download(self.name, files, revision=self.path.name, download_dir=self.download_dir)
 
 
 def open_model(name: str, revision: str | None = None, download_dir: str | None = None) -> ModelFolder:
-    path = Path(name).expanduser()
-    if path.is_dir():
+    path = user_path(name)
+    # Unlike Path's tests these never raise, so a hub name works from a working directory that cannot be read.
+    if os.path.isdir(path):  # noqa: PTH112
         return ModelFolder(name, path)
-    if path.exists():
+    if os.path.exists(path):  # noqa: PTH110
         raise StartupError(
             f"{name} is a file. Name the folder that holds config.json and the safetensors weights; "
             "GGUF files are not supported."
@@ -67,10 +68,21 @@ def open_model(name: str, revision: str | None = None, download_dir: str | None 
     return ModelFolder(name, _download(name, _SMALL_FILES, revision, download_dir), True, download_dir)
 
 
+def _why_no_folder(path: Path) -> str:
+    try:
+        path = path.absolute()
+        path.stat()
+    except (FileNotFoundError, NotADirectoryError):
+        pass
+    except OSError as error:
+        return f"Cannot open {path} ({error.strerror})"
+    return f"There is no folder {path}"
+
+
 def _download(name: str, files: Sequence[str], revision: str | None, download_dir: str | None) -> Path:
     from huggingface_hub import errors, snapshot_download  # slow to import, and folders do not need it
 
-    no_folder = f"There is no folder {Path(name).expanduser().absolute()}"
+    no_folder = _why_no_folder(user_path(name))
     try:
         return Path(snapshot_download(name, revision=revision, cache_dir=download_dir, allow_patterns=list(files)))
     except errors.HFValidationError:

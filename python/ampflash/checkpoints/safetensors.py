@@ -1,5 +1,6 @@
 """Lists the tensors of a checkpoint, and checks that every one lies whole in its file."""
 
+import logging
 import math
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,8 @@ from ampflash.checkpoints.folder import ModelFolder
 from ampflash.engine.specs import StoredTensor
 from ampflash.errors import StartupError
 from ampflash.schema import Schema, parse
+
+logger = logging.getLogger(__name__)
 
 _INDEX = "model.safetensors.index.json"
 _SINGLE_FILE = "model.safetensors"
@@ -48,18 +51,31 @@ def list_tensors(folder: ModelFolder) -> tuple[StoredTensor, ...]:
     return tuple(tensors.values())
 
 
+def needs_download(folder: ModelFolder) -> bool:
+    if not folder.from_hub or folder.has(_SINGLE_FILE):
+        return False
+    return not (folder.has(_INDEX) and all(map(folder.has, _shards(folder))))
+
+
+def _shards(folder: ModelFolder) -> list[str]:
+    return sorted(set(parse(_Index, folder.optional_json(_INDEX), folder.describe(_INDEX)).weight_map.values()))
+
+
 def _weight_files(folder: ModelFolder) -> list[str]:
-    if not (folder.path / _INDEX).exists():
+    """As in transformers, the single file wins: converters often leave the source's index beside it."""
+    if needs_download(folder):
+        logger.info("Downloading the weights of %s to %s", folder.name, folder.path)
         folder.fetch([_SINGLE_FILE])
-        if (folder.path / _SINGLE_FILE).exists():
-            return [_SINGLE_FILE]
+    if folder.has(_SINGLE_FILE):
+        return [_SINGLE_FILE]
+    if not folder.has(_INDEX):
         raise StartupError(
             f"{folder.name} has neither {_SINGLE_FILE} nor {_INDEX}. Download the safetensors weights with their "
             "index, or pass --load-format dummy to run on random values."
         )
-    files = sorted(set(parse(_Index, folder.optional_json(_INDEX), folder.describe(_INDEX)).weight_map.values()))
+    files = _shards(folder)
     folder.fetch(files)
-    if missing := [file for file in files if not (folder.path / file).exists()]:
+    if missing := [file for file in files if not folder.has(file)]:
         raise StartupError(
             f"{folder.name} lacks {', '.join(missing)}, which {_INDEX} lists among its {len(files)} shards. "
             "Finish the download."

@@ -9,6 +9,7 @@ from ampflash.cli.process import run_command
 
 _COMMANDS = {
     "serve": "serve a model over HTTP, with vLLM's flags and API",
+    "plan": "say what fits on these cards, from the configs alone",
     "bench": "time decoding rounds and prefill on this machine",
 }
 

@@ -1,4 +1,4 @@
-"""The flags that `serve` and `bench` share: those that fill EngineOptions, and vLLM's that have no work to do here."""
+"""The flags that the commands share: those that fill EngineOptions, and vLLM's that have no work to do here."""
 
 import argparse
 import dataclasses

@@ -10,11 +10,23 @@ from typing import Any, NoReturn
 from ampflash.errors import StartupError
 
 
+class _Version(argparse.Action):
+    def __call__(self, parser: argparse.ArgumentParser, *_: object, **__: object) -> NoReturn:
+        from importlib import metadata  # slow to import
+
+        try:
+            print(f"ampflash {metadata.version('ampflash')}")
+        except metadata.PackageNotFoundError:
+            print("ampflash, run from its source without being installed")
+        parser.exit()
+
+
 class Parser(argparse.ArgumentParser):
     """A flag that was not given is absent from the result, so each default is stated once, where it is used."""
 
     def __init__(self, **settings: Any) -> None:
         super().__init__(allow_abbrev=False, argument_default=argparse.SUPPRESS, **settings)
+        self.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
 
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"ampflash: error: {message.rstrip('.')}. See `{self.prog} --help`.\n")
@@ -23,7 +35,9 @@ class Parser(argparse.ArgumentParser):
         """The flags given, by name. The command line wins over the file that --config names."""
         given = self._read(arguments)
         if "config" in given:
-            path = Path(given.pop("config")).expanduser()
+            from ampflash.checkpoints.files import user_path  # slow to import
+
+            path = user_path(given.pop("config"))
             given = self._read(list(self._file_arguments(path)), f" in {path}") | given
         return given
 

@@ -4,6 +4,7 @@ import logging
 import os
 from importlib import metadata
 
+from ampflash import _native
 from ampflash.engine.options import EngineOptions
 from ampflash.errors import StartupError
 
@@ -12,28 +13,40 @@ logger = logging.getLogger(__name__)
 CPU = -1
 
 
-def choose_devices(options: EngineOptions) -> tuple[int, ...]:
-    ranks = options.tensor_parallel_size
-    if options.devices is not None and len(options.devices) != ranks:
+def check_placement(options: EngineOptions) -> None:
+    """What can be said without looking at the cards."""
+    ranks, devices = options.tensor_parallel_size, options.devices
+    if devices is None:
+        return
+    if len(devices) != ranks:
         raise StartupError(
-            f"--devices names {len(options.devices)} card(s) but --tensor-parallel-size is {ranks}. "
+            f"--devices names {len(devices)} card(s) but --tensor-parallel-size is {ranks}. "
             "Name one card for each rank."
         )
+    if len(set(devices)) not in (1, ranks):
+        raise StartupError("--devices must give every rank a card of its own, or all of them the same one.")
     if options.device == "cpu":
-        if options.devices is not None:
-            raise StartupError("--devices names CUDA cards, so it does not go with --device cpu. Leave one out.")
+        raise StartupError("--devices names CUDA cards, so it does not go with --device cpu. Leave one out.")
+
+
+def visible_cards(options: EngineOptions) -> tuple[list[_native.Card], str]:
+    """The cards, and the reason where there are none. Starts CUDA, but opens no card."""
+    if len(set(options.devices or range(options.tensor_parallel_size))) > 1:
+        # Loading a kernel on first use can deadlock with another rank's waiting NCCL kernel.
+        os.environ.setdefault("CUDA_MODULE_LOADING", "EAGER")
+    try:
+        return _native.cards(), "none is visible"
+    except _native.Error as error:
+        return [], str(error).rstrip(".")
+
+
+def choose_devices(options: EngineOptions) -> tuple[int, ...]:
+    check_placement(options)
+    ranks = options.tensor_parallel_size
+    if options.device == "cpu":
         return (CPU,) * ranks
 
-    if len(set(options.devices or range(ranks))) > 1:
-        prepare_for_several_cards()
-
-    from ampflash import _native  # configs can be read without the compiled engine
-
-    try:
-        cards = _native.cards()
-        absence = "" if cards else "none is visible"
-    except _native.Error as error:
-        cards, absence = [], str(error).rstrip(".")
+    cards, absence = visible_cards(options)
     if not cards:
         if options.device == "cuda" or options.devices is not None:
             raise StartupError(
@@ -43,10 +56,9 @@ def choose_devices(options: EngineOptions) -> tuple[int, ...]:
         return (CPU,) * ranks
 
     if options.devices is None and ranks > len(cards):
-        shared = ",".join(str(rank * len(cards) // ranks) for rank in range(ranks))
         raise StartupError(
             f"--tensor-parallel-size {ranks} needs {ranks} cards, and {len(cards)} can be seen. "
-            f"Lower it, or let ranks share a card with --devices {shared}."
+            f"Lower it, or put every rank on one card with --devices {','.join('0' * ranks)}."
         )
     devices = tuple(options.devices or range(ranks))
     for device in devices:
@@ -58,11 +70,6 @@ def choose_devices(options: EngineOptions) -> tuple[int, ...]:
                 "or pass --device cpu."
             )
     return devices
-
-
-def prepare_for_several_cards() -> None:
-    """Call before CUDA starts. Loading a kernel on first use can deadlock with another rank's waiting NCCL kernel."""
-    os.environ.setdefault("CUDA_MODULE_LOADING", "EAGER")
 
 
 def nccl_library() -> str:

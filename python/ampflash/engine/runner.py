@@ -10,6 +10,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Protocol
 
 from ampflash import _native
+from ampflash.engine.advice import AcceptanceWatch, note_limits
 from ampflash.engine.specs import DFlashSpec, EngineSpec, Request
 from ampflash.errors import EngineError, Error, RequestError, StartupError
 
@@ -45,6 +46,10 @@ class Runner:
             raise StartupError("The host ran out of memory. Lower --max-model-len, or use a smaller model.") from None
         self.plan = self._engine.plan
         self._log_start(time.monotonic() - started)
+        note_limits(spec, self.plan)
+        # Prompt lookup often misses at no cost, and random weights always do.
+        watched = isinstance(spec.drafter, DFlashSpec) and spec.drafter.checkpoint.tensors is not None
+        self._watch = AcceptanceWatch() if watched else None
         self.failure: EngineError | None = None  # set by `close` too
         self._ids = itertools.count(1)
         self._listeners: dict[int, Listener] = {}
@@ -93,6 +98,8 @@ class Runner:
             self._fail(EngineError(f"The engine failed: {error}"))
 
     def _route(self, event: Event) -> None:
+        if self._watch is not None and event.drafted:
+            self._watch.record(event.accepted)
         find = self._listeners.pop if event.finish else self._listeners.get
         listener = find(event.request_id, None)
         if listener is None:

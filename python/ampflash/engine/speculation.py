@@ -10,7 +10,7 @@ from pydantic import ConfigDict, Field, PositiveFloat
 from ampflash.chat.template import ChatTemplate
 from ampflash.chat.tokenizer import Tokenizer
 from ampflash.checkpoints.decoder import Count
-from ampflash.checkpoints.dflash import read_drafter
+from ampflash.checkpoints.dflash import Drafter, read_drafter
 from ampflash.checkpoints.folder import open_model
 from ampflash.engine.options import EngineOptions
 from ampflash.engine.specs import DFlashSpec, PromptLookupSpec, TargetSpec
@@ -62,15 +62,13 @@ def parse_speculative_config(settings: Mapping[str, Any]) -> SpeculativeConfig:
     return config
 
 
-def choose_drafter(
-    config: SpeculativeConfig, target: TargetSpec, options: EngineOptions
-) -> DFlashSpec | PromptLookupSpec:
+def choose_drafter(config: SpeculativeConfig, target: TargetSpec, options: EngineOptions) -> Drafter | PromptLookupSpec:
     if (config.method or config.model or "").lower() in _PROMPT_LOOKUP:
         return _prompt_lookup(config)
     if config.model is None:
         raise StartupError('--speculative-config needs a "model" (a DFlash drafter), or "method": "ngram".')
     drafter = read_drafter(open_model(config.model, config.revision, options.download_dir), target)
-    spec = drafter.spec if options.load_format == "dummy" else drafter.with_weights()
+    spec = drafter.spec
     wanted = config.num_speculative_tokens or spec.depth
     most = spec.block_size - spec.first_draft_row
     if wanted > most:
@@ -79,7 +77,7 @@ def choose_drafter(
             *(wanted, most, spec.block_size, most),
         )
     scales = (config.embedding_scale,) if config.embedding_scale else spec.embedding_scales
-    return replace(spec, depth=min(wanted, most), embedding_scales=scales)
+    return replace(drafter, spec=replace(spec, depth=min(wanted, most), embedding_scales=scales))
 
 
 def with_probe(

@@ -1,7 +1,10 @@
 import json
+import subprocess
+import sys
+from types import SimpleNamespace
 
 import pytest
-from harness import TARGET, ZLAB, Server, device_flags
+from harness import CHECKOUT, TARGET, ZLAB, Server, device_flags
 
 
 @pytest.fixture(scope="session")
@@ -11,3 +14,15 @@ def server(device):
     names = ["--served-model-name", "mini", "alias"]
     with Server(TARGET, *names, "--speculative-config", drafter, *device_flags(device)) as running:
         yield running
+
+
+@pytest.fixture(scope="session")
+def full_size(tmp_path_factory):
+    """The configs of the 31B and its drafters."""
+    folder = tmp_path_factory.mktemp("full_size")
+    subprocess.run([sys.executable, CHECKOUT / "benchmarks" / "stand_ins.py", folder], check=True)
+    return SimpleNamespace(
+        target=folder / "gemma-4-31B-it-int4-AutoRound",
+        zlab=folder / "gemma-4-31B-it-DFlash",
+        redhat=folder / "gemma-4-31B-it-speculator-dflash",
+    )

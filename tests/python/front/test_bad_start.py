@@ -1,12 +1,17 @@
 """Start-up that cannot succeed ends with one message, naming the file or number and the way out."""
 
+import errno
 import json
 import os
 import re
 import signal
 import socket
+from pathlib import Path
 
 import pytest
+from ampflash import StartupError
+from ampflash.engine.options import EngineOptions
+from ampflash.engine.resolve import resolve
 from harness import MINIATURE, TARGET, ZLAB, Server, copy_of, run
 
 
@@ -70,6 +75,33 @@ def test_ranks_that_do_not_divide_the_heads():
 def test_a_model_that_is_nowhere(tmp_path):
     assert f"There is no folder {tmp_path / 'absent'}" in message_of(tmp_path / "absent")
     assert "HF_HUB_OFFLINE" in message_of("models/absent")
+
+
+@pytest.mark.parametrize("path", ["~nouser/x", "x" * 300, "a\0b", "loop/x"], ids=["user", "long", "null", "loop"])
+@pytest.mark.parametrize("option", ["model", "tokenizer", "chat_template", "generation_config", "speculative_config"])
+def test_a_path_that_cannot_be_followed(tmp_path, monkeypatch, option, path):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "loop").symlink_to("loop")
+    options = {"model": str(TARGET), option: {"model": path} if option == "speculative_config" else path}
+    with pytest.raises(StartupError, match=re.escape(repr(path)[1:-1])):
+        resolve(EngineOptions(device="cpu", **options))
+
+
+def test_a_folder_that_may_not_be_read(tmp_path, monkeypatch):
+    """Permissions do not bind root, so the refusal is played."""
+    stat = os.stat
+
+    def refusing(path, **settings):
+        if tmp_path in Path(path).parents:
+            raise PermissionError(errno.EACCES, "Permission denied")
+        return stat(path, **settings)
+
+    monkeypatch.setattr(os, "stat", refusing)
+    monkeypatch.setattr(Path, "stat", refusing)
+    for model in (tmp_path, tmp_path / "inside"):
+        with pytest.raises(StartupError, match=f"{model}.*Permission denied"):
+            resolve(EngineOptions(model=str(model), device="cpu"))
 
 
 def test_a_busy_port_is_found_before_the_model_is_read():

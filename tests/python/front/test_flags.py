@@ -1,16 +1,18 @@
-"""Flags as vLLM's users type them, and the model that ./run.sh picks."""
+"""Flags as vLLM's users type them."""
 
 import logging
 import os
+import re
 import shlex
 from types import SimpleNamespace
 
 import pytest
-from ampflash import StartupError, quickstart
+from ampflash import StartupError
 from ampflash.cli.engine_flags import take_engine_options
 from ampflash.cli.serve import build_parser
 from ampflash.engine.devices import choose_devices
 from ampflash.engine.options import EngineOptions
+from harness import run
 
 
 def read(line):
@@ -117,21 +119,18 @@ def test_placing_ranks_on_cards(monkeypatch):
         choose_devices(EngineOptions(model="m", device="cuda"))
 
 
-@pytest.mark.parametrize(
-    ("given", "free_gb", "model", "devices"),
-    [
-        ({}, [], quickstart.SMALLEST_MODEL, None),
-        ({}, [25], quickstart.GEMMA, (0,)),
-        ({}, [24, 25], quickstart.GEMMA, (1, 0)),
-        ({}, [12, 25], quickstart.GEMMA, (1,)),
-        ({}, [20], quickstart.SMALL_MODEL, (0,)),
-        ({}, [3], quickstart.SMALLEST_MODEL, (0,)),
-        ({"tensor_parallel_size": 1}, [25, 25], quickstart.GEMMA, (0,)),
-        ({"devices": (0,)}, [12, 25], quickstart.SMALL_MODEL, (0,)),
-        ({"gpu_memory_limit": 10**10}, [80], quickstart.SMALL_MODEL, (0,)),
-    ],
-)
-def test_quickstart_picks_what_the_cards_can_hold(given, free_gb, model, devices):
-    chosen = quickstart.choose_model(given, {card: free * 10**9 for card, free in enumerate(free_gb)})
-    assert (chosen["model"], chosen.get("devices")) == (model, devices)
-    assert ("speculative_config" in chosen) == (model == quickstart.GEMMA)
+def test_only_placements_that_the_engine_takes_are_suggested(monkeypatch):
+    monkeypatch.setattr("ampflash._native.cards", lambda: [SimpleNamespace(compute_capability=(8, 6))] * 2)
+    monkeypatch.setattr("os.environ", {})
+    with pytest.raises(StartupError, match=r"--devices 0,0,0,0\.$"):
+        choose_devices(EngineOptions(model="m", tensor_parallel_size=4))
+    assert choose_devices(EngineOptions(model="m", tensor_parallel_size=4, devices=(0,) * 4)) == (0,) * 4
+    with pytest.raises(StartupError, match="a card of its own, or all of them the same one"):
+        choose_devices(EngineOptions(model="m", tensor_parallel_size=4, devices=(0, 0, 1, 1)))
+
+
+@pytest.mark.parametrize("command", [[], ["serve"]])
+def test_the_version(command):
+    result = run(*command, "--version")
+    assert result.returncode == 0
+    assert re.fullmatch(r"ampflash( \d+\.\d+\S*|, run from its source.*)\n", result.stdout)

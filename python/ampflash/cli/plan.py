@@ -1,0 +1,95 @@
+"""`ampflash plan`."""
+
+import json
+from collections.abc import Sequence
+from typing import Any
+
+from ampflash.cli import values
+from ampflash.cli.engine_flags import add_engine_flags, take_engine_options
+from ampflash.cli.parser import Parser
+from ampflash.engine.options import EngineOptions
+from ampflash.errors import StartupError
+
+_RTX_3090_BYTES = 24 * 2**30
+_SIZES = {
+    "budget_bytes": "can use",
+    "weight_bytes": "weights",
+    "activation_bytes": "activations",
+    "cache_bytes": "KV cache",
+}
+_COUNTS = ("cache_tokens", "max_model_len", "max_running", "concurrency")
+
+
+def main(arguments: Sequence[str]) -> None:
+    parser = Parser(
+        prog="ampflash plan",
+        usage="%(prog)s MODEL [flags]",
+        description="Says what fits on these cards, from the configs alone. No weights are downloaded or read.",
+    )
+    add_engine_flags(parser)
+    plan = parser.add_argument_group("plan").add_argument
+    plan(
+        "--card-memory",
+        type=values.size,
+        metavar="SIZE",
+        help="plan for an idle card of this size a rank (default: this machine's cards, or 24GiB where it has none)",
+    )
+    plan("--json", action="store_true", help="print JSON in place of the table")
+    given = parser.read(arguments)
+    options = take_engine_options(given)
+    if not 0 < given.get("card_memory", 1) <= 2**44:
+        parser.error("--card-memory must be a size such as 24GiB")
+    report = _plan(options, given.get("card_memory", 0))
+    print(json.dumps(report, indent=2) if given.get("json") else _table(report))
+
+
+def _plan(options: EngineOptions, card_bytes: int) -> dict[str, Any]:
+    from ampflash.engine.advice import note_limits  # slow to import, and neither --help nor a bad flag needs these
+    from ampflash.engine.devices import check_placement, choose_devices, visible_cards
+    from ampflash.engine.runner import describe_devices
+    from ampflash.engine.sketch import sketch
+
+    check_placement(options)
+    ranks = options.tensor_parallel_size
+    if not card_bytes and (options.device == "cpu" or visible_cards(options)[0]):
+        sketched = sketch(options, choose_devices(options))
+        place = f"{describe_devices(sketched.spec)}, with the memory that is free now"
+    else:
+        if options.device == "cpu":
+            raise StartupError("--card-memory plans for cards, so it does not go with --device cpu. Leave one out.")
+        if len(set(options.devices or range(ranks))) < ranks:
+            raise StartupError("A plan for imagined cards gives each rank its own. Leave out --devices.")
+        cards = f"{ranks} idle {'card' if card_bytes else 'RTX 3090'}{'s' if ranks > 1 else ''}"
+        reason = "" if card_bytes else ", as this machine has no CUDA card"
+        card_bytes = card_bytes or _RTX_3090_BYTES
+        place = f"{cards} of {card_bytes / 2**30:.3g} GiB{reason}"
+        sketched = sketch(options, tuple(range(ranks)))
+    try:
+        plan = sketched.plan(card_bytes)
+    except StartupError as error:
+        raise StartupError(f"On {place}: {error}") from None
+    note_limits(sketched.spec, plan)
+    return {
+        "model": sketched.folder.name,
+        "drafter": sketched.drafter.folder.name if sketched.drafter else None,
+        "device": place,
+        "model_positions": sketched.spec.target.max_positions,
+        "memory": {field: getattr(plan, field) for field in (*_SIZES, *_COUNTS)},
+    }
+
+
+def _table(report: dict[str, Any]) -> str:
+    memory = report["memory"]
+    drafter = f" with {report['drafter']}" if report["drafter"] else ""
+    return "\n".join(
+        [
+            f"{report['model']}{drafter}",
+            f"Planned from the configs for {report['device']}.",
+            "",
+            "GiB a rank",
+            *(f"  {name:<12}{memory[field] / 2**30:7.2f}" for field, name in _SIZES.items()),
+            "",
+            f"Context: {memory['max_model_len']:,} of the model's {report['model_positions']:,} tokens. "
+            f"The cache holds {memory['concurrency']:.2f} requests of that length.",
+        ]
+    )

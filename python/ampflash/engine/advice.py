@@ -1,0 +1,69 @@
+"""Warnings about an engine that works, but worse than its owner would expect."""
+
+import logging
+import math
+import time
+
+from ampflash import _native
+from ampflash.engine.specs import EngineSpec
+
+logger = logging.getLogger(__name__)
+
+SHORT_CONTEXT = 8192
+_WATCHED_ROUNDS = 512
+_COLLAPSED_TOKENS_PER_ROUND = 1.2
+_QUIET_SECONDS = 600
+
+
+def note_limits(spec: EngineSpec, plan: _native.MemoryPlan) -> None:
+    if plan.max_running < spec.max_num_seqs:
+        logger.info(
+            "--max-num-seqs %d is capped at %d, the most that run at once; the rest wait.",
+            *(spec.max_num_seqs, plan.max_running),
+        )
+    if not spec.max_model_len and plan.max_model_len < min(SHORT_CONTEXT, spec.target.max_positions):
+        logger.warning(
+            "Only %s tokens of context fit, and longer requests will be refused. For more, %s.",
+            *(f"{plan.max_model_len:,}", ", or ".join(_ways_to_more_context(spec))),
+        )
+
+
+def _ways_to_more_context(spec: EngineSpec) -> list[str]:
+    # A cache of a fixed size gains nothing from memory freed elsewhere.
+    shares_memory, on_cards = not spec.kv_cache_bytes, spec.devices[0] >= 0
+    ways = {
+        "raise --kv-cache-memory-bytes": not shares_memory,
+        "raise --gpu-memory-limit": shares_memory and spec.memory_limit_bytes > 0,
+        "raise --gpu-memory-utilization": shares_memory and on_cards and spec.memory_utilization < 1,
+        "pass --kv-cache-dtype int8_per_token_head": spec.cache_precision == "bf16",
+        "lower --max-num-batched-tokens": shares_memory,
+        "add cards with --tensor-parallel-size": on_cards,
+    }
+    return [way for way, applies in ways.items() if applies]
+
+
+class AcceptanceWatch:
+    """A wrong drafter changes no answer, so only its acceptance gives it away."""
+
+    def __init__(self) -> None:
+        self._rounds = 0
+        self._accepted = 0
+        self._last_warning = -math.inf
+
+    def record(self, accepted: int) -> None:
+        self._rounds += 1
+        self._accepted += accepted
+        if self._rounds < _WATCHED_ROUNDS:
+            return
+        tokens_per_round = 1 + self._accepted / self._rounds
+        self._rounds = self._accepted = 0
+        now = time.monotonic()
+        if tokens_per_round < _COLLAPSED_TOKENS_PER_ROUND and now - self._last_warning > _QUIET_SECONDS:
+            self._last_warning = now
+            logger.warning(
+                "Acceptance has collapsed: %.2f tokens a round over the last %d rounds, so drafting costs more than "
+                "it gains. Likely causes: a drafter trained for another model or fine-tune, a wrong embedding_scale, "
+                "a very high temperature, or prompts unlike its training, such as very long ones or those without "
+                "the chat template. If it lasts, leave out --speculative-config.",
+                *(tokens_per_round, _WATCHED_ROUNDS),
+            )

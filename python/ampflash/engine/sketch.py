@@ -1,0 +1,157 @@
+"""The engine as the options and the configs describe it, before any weights are downloaded or read."""
+
+import logging
+import os
+from dataclasses import dataclass, replace
+
+from ampflash import _native
+from ampflash.checkpoints import dflash
+from ampflash.checkpoints.files import merged
+from ampflash.checkpoints.folder import ModelFolder, open_model
+from ampflash.checkpoints.safetensors import needs_download
+from ampflash.checkpoints.target import Outline, read_target, with_target_weights
+from ampflash.engine.devices import nccl_library
+from ampflash.engine.options import EngineOptions
+from ampflash.engine.precision import with_precisions
+from ampflash.engine.specs import DFlashSpec, EngineSpec, TargetSpec
+from ampflash.engine.speculation import SpeculativeConfig, choose_drafter, parse_speculative_config
+from ampflash.errors import StartupError
+from ampflash.schema import Json, parse
+
+logger = logging.getLogger(__name__)
+
+ATTENTION_BACKENDS = ("FLASH_ATTN", "FLASH_ATTN_DIFFKV", "FLASHINFER", "TRITON_ATTN", "FLEX_ATTENTION", "TREE_ATTN")
+
+
+@dataclass(frozen=True)
+class Sketch:
+    spec: EngineSpec  # with random weights
+    folder: ModelFolder
+    config: Json
+    drafter: dflash.Drafter | None
+    drafter_named_target: bool
+
+    def plan(self, card_bytes: int = 0) -> _native.MemoryPlan:
+        """Raises StartupError where the engine would."""
+        try:
+            return _native.plan(self.spec, card_bytes)
+        except _native.Error as error:
+            raise StartupError(f"{error}{self._way_out(str(error))}") from None
+
+    def with_weights(self) -> EngineSpec:
+        """Downloads what is missing, unless it surely cannot run."""
+        folders = [self.folder, *([self.drafter.folder] if self.drafter else [])]
+        if self.drafter_named_target or any(map(needs_download, folders)):
+            try:
+                _native.plan(_smallest(self.spec))
+            except _native.Error:
+                self.plan()  # its message has the likelier figures
+        drafter = self.spec.drafter
+        if self.drafter and isinstance(drafter, DFlashSpec):
+            drafter = replace(self.drafter, spec=drafter).with_weights()
+        return replace(self.spec, drafter=drafter, target=with_target_weights(self.spec.target, self.folder))
+
+    def _way_out(self, reason: str) -> str:
+        quantized = self.spec.target.checkpoint.quantization is not None
+        if not (self.drafter and self.drafter_named_target and "memory" in reason) or quantized:
+            return ""
+        return (
+            f". The drafter names {self.folder.name}, which is not quantized: pass an int4 checkpoint of it as --model "
+            "(Intel/gemma-4-31B-it-int4-AutoRound for Gemma-4-31B), with "
+            f"""--speculative-config '{{"model": "{self.drafter.folder.name}"}}'."""
+        )
+
+
+def sketch(options: EngineOptions, devices: tuple[int, ...]) -> Sketch:
+    speculation = parse_speculative_config(options.speculative_config) if options.speculative_config else None
+    _note_attention_backends(options.attention_backend, speculation.attention_backend if speculation else None)
+    folder, speculation = _open_target(options, speculation)
+    config = merged(folder.config(), options.hf_overrides)
+    target = _with_context_limit(read_target(folder, config), options.max_model_len)
+    _note_number_formats(options, target, parse(Outline, config, folder.name).dtype)
+    drafter = choose_drafter(speculation, target, options) if speculation else None
+    spec = EngineSpec(
+        target=target,
+        drafter=drafter.spec if isinstance(drafter, dflash.Drafter) else drafter,
+        devices=devices,
+        nccl_library=nccl_library(),
+        max_model_len=options.max_model_len or 0,
+        max_num_seqs=options.max_num_seqs,
+        max_num_batched_tokens=options.max_num_batched_tokens,
+        memory_utilization=options.gpu_memory_utilization,
+        memory_limit_bytes=options.gpu_memory_limit or 0,
+        kv_cache_bytes=options.kv_cache_memory_bytes or 0,
+        use_graphs=not options.enforce_eager,
+    )
+    spec = with_precisions(spec, options)
+    found = drafter if isinstance(drafter, dflash.Drafter) else None
+    return Sketch(spec, folder, config, found, drafter_named_target=folder.name != options.model)
+
+
+def _smallest(spec: EngineSpec) -> EngineSpec:
+    """Only the weights tell whether a table is a copy of the target's embedding, so here every one is."""
+    drafter = spec.drafter
+    if isinstance(drafter, DFlashSpec):
+        drafter = replace(drafter, own_embedding=False, own_head_size=0, head_precision="stored")
+    return replace(spec, target=replace(spec.target, tied_head=True), drafter=drafter)
+
+
+def _open_target(
+    options: EngineOptions, speculation: SpeculativeConfig | None
+) -> tuple[ModelFolder, SpeculativeConfig | None]:
+    """A speculators drafter given as the model stands for its target with itself drafting."""
+    folder = open_model(options.model, options.revision, options.download_dir)
+    config = folder.config()
+    if not dflash.is_drafter(folder, config):
+        return folder, speculation
+    dflash.refuse_other_drafters(folder, config)
+    speculation = speculation or SpeculativeConfig()
+    if speculation.model not in (None, options.model):
+        raise StartupError(
+            f"--model {folder.name} is a drafter, as is {speculation.model}. Pass the target as --model."
+        )
+    name = dflash.find_target(folder, config)
+    logger.info("%s is a drafter; serving its target, %s, with it.", folder.name, name)
+    try:
+        target = open_model(name, download_dir=options.download_dir)
+    except StartupError as error:
+        raise StartupError(
+            f"{folder.name} is a drafter for {name}. {error} Or pass the target as --model, and the drafter in "
+            "--speculative-config."
+        ) from None
+    return target, speculation.model_copy(update={"model": options.model, "revision": options.revision})
+
+
+def _note_attention_backends(*names: str | None) -> None:
+    asked = dict.fromkeys(name.upper() for name in names if name and name.lower() != "auto")
+    if unknown := [name for name in asked if name not in ATTENTION_BACKENDS]:
+        raise StartupError(
+            f"{unknown[0]} is not an attention back end. Leave it out, or name one of {', '.join(ATTENTION_BACKENDS)}."
+        )
+    if asked:
+        logger.info("Attention back end %s was named; ampflash's own kernels serve every layer.", " and ".join(asked))
+
+
+def _note_number_formats(options: EngineOptions, target: TargetSpec, stored_dtype: str) -> None:
+    if options.dtype not in ("auto", "bfloat16"):
+        logger.info("--dtype %s has no effect: the engine computes in bfloat16.", options.dtype)
+    elif stored_dtype != "bfloat16":
+        logger.info("The checkpoint is %s; the engine computes in bfloat16.", stored_dtype)
+    if options.quantization is None:
+        return
+    if target.checkpoint.quantization is None:
+        raise StartupError(
+            f"--quantization {options.quantization} was given, but {target.checkpoint.source} is not quantized, and "
+            "ampflash does not quantize its layers. Leave the flag out, or use an int4 checkpoint."
+        )
+    logger.info("--quantization %s has no effect: the format is read from the checkpoint.", options.quantization)
+
+
+def _with_context_limit(target: TargetSpec, max_model_len: int | None) -> TargetSpec:
+    if max_model_len is None or max_model_len <= target.max_positions:
+        return target
+    excess = f"--max-model-len {max_model_len} exceeds the {target.max_positions} positions that the model was made for"
+    if os.environ.get("VLLM_ALLOW_LONG_MAX_MODEL_LEN", "").lower() not in ("1", "true"):
+        raise StartupError(f"{excess}. Lower it, or set VLLM_ALLOW_LONG_MAX_MODEL_LEN=1.")
+    logger.warning("%s; answers may degrade past that point.", excess)
+    return replace(target, max_positions=max_model_len)

@@ -1,0 +1,53 @@
+"""Warnings about an engine that works, but worse than expected."""
+
+import logging
+
+import pytest
+from ampflash import LLM, SamplingParams
+from ampflash.engine import advice
+from harness import TARGET, ZLAB, copy_of, user
+
+
+def warnings_in(caplog):
+    return [record.message for record in caplog.records if record.levelno == logging.WARNING]
+
+
+@pytest.mark.parametrize(
+    ("options", "warned"),
+    [
+        ({"kv_cache_memory_bytes": 12 * 2**20}, True),
+        ({"kv_cache_memory_bytes": 12 * 2**20, "max_model_len": 256}, False),
+        ({}, False),  # all of the model's 4,096 positions
+    ],
+)
+def test_a_short_context_that_nobody_asked_for(caplog, options, warned):
+    with LLM(TARGET, device="cpu", max_num_seqs=2, **options) as llm:
+        wanted = f"Only {llm.max_model_len:,} tokens of context fit"
+    assert [wanted in line and "raise --kv-cache-memory-bytes" in line for line in warnings_in(caplog)] == [
+        True
+    ] * warned
+
+
+def test_a_cap_on_running_requests_is_logged(caplog):
+    with caplog.at_level(logging.INFO):
+        LLM(TARGET, device="cpu", max_num_seqs=256, max_model_len=256).close()
+    assert "--max-num-seqs 256 is capped at 128" in caplog.text
+
+
+@pytest.mark.parametrize(("taps", "warnings"), [([1, 2, 4], 0), ([5, 0, 3], 1)])
+def test_a_drafter_that_reads_the_wrong_layers_is_noticed(caplog, monkeypatch, tmp_path, taps, warnings):
+    monkeypatch.setattr(advice, "_WATCHED_ROUNDS", 16)
+    drafter = {"model": copy_of(ZLAB, tmp_path, dflash_config__target_layer_ids=taps), "embedding_scale": 16}
+    with LLM(TARGET, device="cpu", speculative_config=drafter, max_num_seqs=2) as llm:
+        llm.chat(user("Count from 100 to 160."), SamplingParams(temperature=0))
+    assert ["Acceptance has collapsed" in line for line in warnings_in(caplog)] == [True] * warnings
+
+
+def test_the_warning_returns_only_after_a_while(caplog, monkeypatch):
+    watch = advice.AcceptanceWatch()
+    for now, warnings in ((0, 1), (300, 1), (700, 2)):
+        monkeypatch.setattr("time.monotonic", lambda now=now: now)
+        for round_ in range(512):
+            watch.record(round_ % 10 == 0)
+        assert len(warnings_in(caplog)) == warnings
+    assert "1.10 tokens a round" in caplog.text
