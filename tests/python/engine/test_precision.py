@@ -1,0 +1,109 @@
+"""The options that keep weights or the cache in fewer bits."""
+
+import json
+from dataclasses import replace
+
+import pytest
+from ampflash import _native
+from driver import MINIATURE_STOPS, generate_together, request, spec_of, started
+
+ROUNDED_DRAFTER = {"drafter_precision": "int4", "drafter_head_precision": "int4"}
+CACHES = ["int8_per_token_head", "fp8"]
+TEXT_CASES = ["count-short", "repeat-multibyte", "recall-500", "add-thinking", "tool-call"]
+LARGE_TABLE = {"text_config": {"vocab_size": 262144, "hidden_size": 5376}}  # the 31B's
+
+
+def drafter_of(miniature, name="drafter-zlab"):
+    return {"model": str(miniature / name)} | ({"embedding_scale": 16} if name == "drafter-zlab" else {})
+
+
+def answers(engine, expected, names, **sampler):
+    cases = (expected[name] for name in names)
+    requests = [request(case["prompt_token_ids"], 40, stop_tokens=MINIATURE_STOPS, **sampler) for case in cases]
+    return generate_together(engine, requests)
+
+
+def precisions(spec):
+    return spec.target.table_precision, spec.drafter.decoder.precision, spec.drafter.head_precision
+
+
+def config_copy(source, folder, **changes):
+    folder.mkdir()
+    (folder / "config.json").write_text(json.dumps(json.loads((source / "config.json").read_bytes()) | changes))
+    return folder
+
+
+def test_auto_rounds_only_a_large_int4_model(miniature, tmp_path):
+    int4 = miniature / "target-autoround"
+    unquantized = config_copy(int4, tmp_path / "unquantized", quantization_config=None)
+    drafter = config_copy(miniature / "drafter-zlab", tmp_path / "drafter", **LARGE_TABLE["text_config"])
+    large = {"load_format": "dummy", "hf_overrides": LARGE_TABLE, "drafter": drafter}
+    rounded = spec_of(int4, "cpu", **large)
+    assert (precisions(rounded), rounded.cache_precision) == (("int8", "int4", "int4"), "bf16")
+    assert precisions(spec_of(unquantized, "cpu", **large)) == ("stored",) * 3
+    assert precisions(spec_of(int4, "cpu", drafter=drafter_of(miniature))) == ("stored",) * 3
+    for place, flag in enumerate(("embedding_precision", "drafter_precision", "drafter_head_precision")):
+        wanted = ["stored" if index == place else each for index, each in enumerate(precisions(rounded))]
+        assert list(precisions(spec_of(int4, "cpu", **large, **{flag: "stored"}))) == wanted
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize(
+    "option",
+    [{"embedding_precision": "int8"}, *({"kv_cache_dtype": cache} for cache in CACHES), ROUNDED_DRAFTER],
+    ids=lambda option: "-".join(option.values()),
+)
+def test_each_option_keeps_the_text(miniature, expected, device, option, ranks):
+    target = miniature / "target-autoround"
+    with started(target, device, ranks=ranks, drafter=drafter_of(miniature), **option) as engine:
+        replies = answers(engine, expected, TEXT_CASES)
+    for name, reply in zip(TEXT_CASES, replies, strict=True):
+        assert reply.ids == expected[name]["targets"]["target-autoround"]["token_ids"][:40], name
+    assert sum(sum(reply.accepted) for reply in replies) > sum(len(reply.rounds) for reply in replies)
+
+
+@pytest.mark.parametrize("name", ["drafter-zlab", "drafter-speculators"])
+def test_a_rounded_drafter_changes_no_answer_and_little_acceptance(miniature, expected, device, name):
+    runs = []
+    for option in ({}, ROUNDED_DRAFTER):
+        with started(miniature / "target-autoround", device, drafter=drafter_of(miniature, name), **option) as engine:
+            runs.append(answers(engine, expected, TEXT_CASES, trace_drafts=True))
+    stored, rounded = runs
+    assert [reply.exact for reply in rounded] == [reply.exact for reply in stored]
+    assert rounded[0].rounds[0].drafts[0].top != stored[0].rounds[0].drafts[0].top
+    assert sum(len(reply.rounds) for reply in rounded) <= 1.1 * sum(len(reply.rounds) for reply in stored)
+
+
+@pytest.fixture(scope="module")
+def stored_answer(miniature, expected, device):
+    with started(miniature / "target-autoround", device) as engine:
+        return answers(engine, expected, ["code"])[0].exact
+
+
+@pytest.mark.parametrize(
+    "option",
+    [{"embedding_precision": "int8"}, *({"kv_cache_dtype": cache} for cache in CACHES)],
+    ids=lambda option: "-".join(option.values()),
+)
+def test_speculation_stays_exact_on_a_rounded_target(miniature, expected, device, stored_answer, option):
+    runs = []
+    for drafter in (None, drafter_of(miniature)):
+        with started(miniature / "target-autoround", device, drafter=drafter, **option) as engine:
+            replies = answers(engine, expected, ["code"])
+            replies += answers(engine, expected, ["repeat-past-window"], temperature=1.0, seed=5)
+        runs.append([reply.exact for reply in replies])
+    assert runs[0] == runs[1]
+    assert all(sum(reply.accepted) > 0 for reply in replies)
+    assert runs[0][0] != stored_answer  # the option is in effect
+
+
+@pytest.mark.parametrize("cache", CACHES)
+def test_capacity_follows_the_bytes_of_a_token(miniature, cache):
+    """With every layer global, a cache's tokens are its bytes over a token's."""
+    overrides = {"text_config": {"layer_types": ["full_attention"] * 6, "max_position_embeddings": 2**20}}
+    options = {"load_format": "dummy", "hf_overrides": overrides, "kv_cache_memory_bytes": 2**28}
+    spec = spec_of(miniature / "target-autoround", "cpu", kv_cache_dtype=cache, **options)
+    heads = sum(layer.kv_heads for layer in spec.target.decoder.layers)
+    values = 512 + 128  # V, and the rotated part of K; in 8 bits each has a float32 scale
+    for each, head_bytes in ((replace(spec, cache_precision="bf16"), 2 * values), (spec, values + 8)):
+        assert _native.plan(each).cache_tokens == pytest.approx(2**28 / (heads * head_bytes), abs=64)
