@@ -93,7 +93,7 @@ void run() {
   backend.allocate_workspace({});
   const double bandwidth = copied_bytes_per_microsecond(backend);
   std::printf("%s copies at %.0f GB/s, reads and writes together. Microseconds:\n\n| Weights | Rows | Reading them |",
-              backend.memory().name.c_str(), bandwidth / 1000);
+              cards()[0].name.c_str(), bandwidth / 1000);
   for (const Product& product : kProducts) std::printf(" %s |", product.name);
   std::printf(" All four |\n|---|---|---|---|---|---|---|---|\n");
   time_format(backend, "int4, group 128", Quantization{Packing::kGptq, 128, true}, bandwidth);

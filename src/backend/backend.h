@@ -5,7 +5,6 @@
 #include <cstdint>
 #include <functional>
 #include <memory>
-#include <string>
 #include <vector>
 
 #include "kernels/operations.h"
@@ -14,13 +13,6 @@
 namespace ampflash {
 
 using Buffer = std::unique_ptr<std::byte, void (*)(std::byte*)>;
-
-struct DeviceMemory {
-  std::string name;
-  bool is_host = false;
-  int64_t total_bytes = 0;
-  int64_t free_bytes = 0;
-};
 
 // The largest calls that a back end must be ready for. Only their shapes count.
 struct Workload {
@@ -42,11 +34,9 @@ class Backend {
   // A thread calls this before anything else.
   virtual void bind_thread() {}
 
-  [[nodiscard]] virtual DeviceMemory memory() const = 0;
   virtual Buffer allocate(size_t bytes) = 0;
   // Host memory that `copy` reads and writes in the background.
   virtual Buffer allocate_staging(size_t bytes) = 0;
-  [[nodiscard]] virtual size_t workspace_bytes(const Workload& /*workload*/) const { return 0; }
   virtual void allocate_workspace(const Workload& /*workload*/) {}
 
   // Between any two of device, staging and other host memory. The last kind may be reused at once.

@@ -27,7 +27,7 @@ std::vector<Card> cards() {
 int64_t free_bytes(int card) {
   size_t free = 0;
   size_t total = 0;
-  cuda::check(cudaSetDevice(card), "opening a card");
+  cuda::check(cudaSetDevice(card), concat("opening card ", card, ", which another program may have filled").c_str());
   cuda::check(cudaMemGetInfo(&free, &total), "reading a card's free memory");
   return static_cast<int64_t>(free);
 }

@@ -1,11 +1,7 @@
 #include "backend/cpu_backend.h"
 
-#include <unistd.h>
-
 #include <cstdlib>
 #include <cstring>
-#include <fstream>
-#include <limits>
 
 #include "core/errors.h"
 #include "kernels/cpu/attention.h"
@@ -14,24 +10,9 @@
 namespace ampflash {
 namespace {
 
-// Unlike the count of free pages, this includes the file cache that the kernel would give up.
-int64_t available_memory(int64_t otherwise) {
-  std::ifstream info("/proc/meminfo");
-  std::string name;
-  for (int64_t kibibytes = 0; info >> name >> kibibytes; info.ignore(std::numeric_limits<int>::max(), '\n')) {
-    if (name == "MemAvailable:") return kibibytes * 1024;
-  }
-  return otherwise;
-}
-
 class CpuBackend final : public Backend {
  public:
   explicit CpuBackend(int threads) : threads_(threads) {}
-
-  [[nodiscard]] DeviceMemory memory() const override {
-    const int64_t total = sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE);
-    return {"the CPU", true, total, available_memory(total)};
-  }
 
   Buffer allocate(size_t bytes) override {
     constexpr size_t kAlignment = 256;

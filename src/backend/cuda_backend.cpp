@@ -11,10 +11,19 @@ namespace {
 
 using cuda::check;
 
-// Graphs take memory that the plan can only estimate, so their number is bounded.
-constexpr size_t kMaxGraphs = 24;
+size_t scratch_bytes(const Workload& workload, int multiprocessors) {
+  size_t bytes = cuda::sample_workspace_bytes(workload.sampled_rows, workload.vocab_size);
+  for (const AttentionArgs& args : workload.attention) {
+    bytes = std::max(bytes, cuda::attention_workspace_bytes(args, multiprocessors));
+  }
+  return bytes;
+}
 
 }  // namespace
+
+size_t cuda_workspace_bytes(const Workload& workload, int multiprocessors) {
+  return cuda::linear_workspace_bytes(multiprocessors) + scratch_bytes(workload, multiprocessors);
+}
 
 Stream make_stream(int card) {
   check(cudaSetDevice(card), "opening a card");
@@ -25,8 +34,8 @@ Stream make_stream(int card) {
 
 CudaBackend::CudaBackend(CudaRank place)
     : place_(std::move(place)),
-      card_(cards().at(place_.card)),
-      queue_{place_.stream.get(), place_.multiprocessors > 0 ? place_.multiprocessors : card_.multiprocessors} {
+      queue_{place_.stream.get(),
+             place_.multiprocessors > 0 ? place_.multiprocessors : cards().at(place_.card).multiprocessors} {
   bind_thread();
   cudaEvent_t event = nullptr;
   check(cudaEventCreateWithFlags(&event, cudaEventDisableTiming), "creating an event");
@@ -34,10 +43,6 @@ CudaBackend::CudaBackend(CudaRank place)
 }
 
 void CudaBackend::bind_thread() { check(cudaSetDevice(place_.card), "opening a card"); }
-
-DeviceMemory CudaBackend::memory() const {
-  return {concat("card ", place_.card, " (", card_.name, ")"), false, card_.total_bytes, free_bytes(place_.card)};
-}
 
 Buffer CudaBackend::allocate(size_t bytes) {
   void* data = nullptr;
@@ -51,22 +56,11 @@ Buffer CudaBackend::allocate_staging(size_t bytes) {
   return {static_cast<std::byte*>(data), [](std::byte* pointer) { cudaFreeHost(pointer); }};
 }
 
-size_t CudaBackend::linear_bytes() const { return cuda::linear_workspace_bytes(queue_.multiprocessors); }
-
-size_t CudaBackend::scratch_bytes(const Workload& workload) const {
-  size_t bytes = cuda::sample_workspace_bytes(workload.sampled_rows, workload.vocab_size);
-  for (const AttentionArgs& args : workload.attention) {
-    bytes = std::max(bytes, cuda::attention_workspace_bytes(args, queue_.multiprocessors));
-  }
-  return bytes;
-}
-
-size_t CudaBackend::workspace_bytes(const Workload& workload) const { return linear_bytes() + scratch_bytes(workload); }
-
 void CudaBackend::allocate_workspace(const Workload& workload) {
-  workspace_ = allocate(workspace_bytes(workload));
-  scratch_ = {workspace_.get() + linear_bytes(), scratch_bytes(workload)};
-  check(cudaMemsetAsync(workspace_.get(), 0, linear_bytes(), stream()), "clearing the workspace");
+  const size_t bytes = cuda_workspace_bytes(workload, queue_.multiprocessors);
+  workspace_ = allocate(bytes);
+  scratch_ = std::span(workspace_.get(), bytes).subspan(cuda::linear_workspace_bytes(queue_.multiprocessors));
+  check(cudaMemsetAsync(workspace_.get(), 0, bytes, stream()), "clearing the workspace");
 }
 
 void CudaBackend::copy(void* destination, const void* source, size_t bytes) {
@@ -97,9 +91,6 @@ CudaBackend::Graph CudaBackend::record(const std::function<void()>& body) {
   // Building a graph may wait for the whole card. No rank may be inside a collective meanwhile, or start one.
   synchronize();
   place_.team->meet();
-  if (graphs_.size() == kMaxGraphs) {
-    graphs_.erase(std::ranges::min_element(graphs_, {}, [](const auto& entry) { return entry.second.last_use; }));
-  }
   once_per_stream([&] { check(cudaStreamBeginCapture(stream(), cudaStreamCaptureModeRelaxed), "starting a graph"); });
   body();
   Graph graph;
@@ -109,7 +100,7 @@ CudaBackend::Graph CudaBackend::record(const std::function<void()>& body) {
     const std::shared_ptr<CUgraph_st> owner(recorded, cudaGraphDestroy);
     cudaGraphExec_t executable = nullptr;
     check(cudaGraphInstantiate(&executable, recorded), "building a graph");
-    graph.executable = {executable, cudaGraphExecDestroy};
+    graph = {executable, cudaGraphExecDestroy};
     check(cudaGraphUpload(executable, stream()), "uploading a graph");
   });
   place_.team->meet();
@@ -122,9 +113,7 @@ void CudaBackend::replay(const GraphKey& key, const std::function<void()>& body)
     return;
   }
   if (!graphs_.contains(key)) graphs_.emplace(key, record(body));
-  Graph& graph = graphs_.at(key);
-  graph.last_use = ++replays_;
-  once_per_stream([&] { check(cudaGraphLaunch(graph.executable.get(), stream()), "replaying a graph"); });
+  once_per_stream([&] { check(cudaGraphLaunch(graphs_.at(key).get(), stream()), "replaying a graph"); });
 }
 
 void CudaBackend::forget_graphs() { graphs_.clear(); }

@@ -16,6 +16,8 @@ using Stream = std::shared_ptr<CUstream_st>;
 // Makes the card this thread's current one.
 Stream make_stream(int card);
 
+size_t cuda_workspace_bytes(const Workload& workload, int multiprocessors);
+
 struct CudaRank {
   int card = 0;
   Stream stream;
@@ -32,10 +34,8 @@ class CudaBackend final : public Backend {
   explicit CudaBackend(CudaRank place);
 
   void bind_thread() override;
-  [[nodiscard]] DeviceMemory memory() const override;
   Buffer allocate(size_t bytes) override;
   Buffer allocate_staging(size_t bytes) override;
-  [[nodiscard]] size_t workspace_bytes(const Workload& workload) const override;
   void allocate_workspace(const Workload& workload) override;
   void copy(void* destination, const void* source, size_t bytes) override;
   void mark() override;
@@ -53,27 +53,21 @@ class CudaBackend final : public Backend {
   void place_drafts(const PlaceDraftsArgs& args) override;
   void accept(const AcceptArgs& args) override;
 
+  [[nodiscard]] const CudaRank& place() const { return place_; }
   [[nodiscard]] cudaStream_t stream() const { return queue_.stream; }
 
  private:
-  struct Graph {
-    std::shared_ptr<CUgraphExec_st> executable;  // null on ranks whose stream rank 0 drives
-    uint64_t last_use = 0;
-  };
+  using Graph = std::shared_ptr<CUgraphExec_st>;  // null on ranks whose stream rank 0 drives
 
-  [[nodiscard]] size_t linear_bytes() const;
-  [[nodiscard]] size_t scratch_bytes(const Workload& workload) const;
   Graph record(const std::function<void()>& body);
   void once_per_stream(const std::function<void()>& action) const;
 
   CudaRank place_;
-  Card card_;
   cuda::Queue queue_;
   std::shared_ptr<CUevent_st> mark_;
   Buffer workspace_{nullptr, nullptr};  // the product's, which stays zero between calls, then `scratch_`
   std::span<std::byte> scratch_;
   std::map<GraphKey, Graph> graphs_;
-  uint64_t replays_ = 0;
 };
 
 }  // namespace ampflash

@@ -2,7 +2,11 @@
 
 #include <dlfcn.h>
 
+#include <algorithm>
+#include <chrono>
 #include <cstdlib>
+#include <future>
+#include <thread>
 
 namespace ampflash {
 
@@ -54,6 +58,59 @@ struct NcclApi {
 
 namespace {
 
+using Communicator = std::shared_ptr<void>;
+
+constexpr std::chrono::seconds kStartLimit{90};
+constexpr const char* kBadLinkAdvice =
+    "; some machines grant peer access that does not work, so try NCCL_P2P_DISABLE=1";
+
+// Joins the group, which also makes NCCL set its links up, and tries them on known values.
+Communicator connect(const NcclGroup& group, int card, int rank) {
+  const NcclApi& api = *group.api;
+  const Stream stream = make_stream(card);
+  NcclApi::Communicator joined = nullptr;
+  api.check(api.init_rank(&joined, group.size, {group.id}, rank), "connecting the cards");
+  // Unlike destroying, aborting does not wait for peers, which may have failed.
+  const Communicator communicator(joined, api.abort);
+
+  // This small buffer is never freed: that waits for the whole card, where a peer may still be waiting for us.
+  constexpr int kPart = 1 << 16;
+  void* memory = nullptr;
+  cuda::check(cudaMalloc(&memory, sizeof(Bf16) * kPart * group.size), "trying the link");
+  auto* parts = static_cast<Bf16*>(memory);
+  std::vector values(kPart * group.size, to_bf16(static_cast<float>(1 + rank)));
+  const size_t bytes = values.size() * sizeof(Bf16);
+  cuda::check(cudaMemcpyAsync(parts, values.data(), bytes, cudaMemcpyDefault, stream.get()), "trying the link");
+  Bf16* own = parts + kPart * rank;
+  api.check(api.all_reduce(own, own, kPart, NcclApi::kBfloat16, NcclApi::kSum, joined, stream.get()),
+            "trying the link");
+  api.check(api.all_gather(own, parts, kPart, NcclApi::kBfloat16, joined, stream.get()), "trying the link");
+  cuda::check(cudaStreamSynchronize(stream.get()), "trying the link");
+  cuda::check(cudaMemcpyAsync(values.data(), parts, bytes, cudaMemcpyDefault, stream.get()), "trying the link");
+  cuda::check(cudaStreamSynchronize(stream.get()), "trying the link");
+  const int sum = group.size * (group.size + 1) / 2;
+  if (std::ranges::any_of(values, [sum](Bf16 value) { return to_float(value) != static_cast<float>(sum); })) {
+    throw Error(concat("the link between the cards delivered wrong values", kBadLinkAdvice));
+  }
+  return communicator;
+}
+
+// NCCL waits without end for a rank that has failed, or on a dead link. Such a wait is left behind on its own thread.
+Communicator connect_or_give_up(const NcclGroup& group, const CudaRank& place, int rank) {
+  std::packaged_task<Communicator()> task([group, card = place.card, rank] { return connect(group, card, rank); });
+  std::future<Communicator> result = task.get_future();
+  std::thread(std::move(task)).detach();
+  const auto deadline = std::chrono::steady_clock::now() + kStartLimit;
+  while (result.wait_for(std::chrono::milliseconds(20)) != std::future_status::ready) {
+    place.team->throw_if_abandoned();
+    if (std::chrono::steady_clock::now() > deadline) {
+      throw Error(
+          concat("the cards did not reach each other within ", kStartLimit.count(), " seconds", kBadLinkAdvice));
+    }
+  }
+  return result.get();
+}
+
 class NcclCollective final : public Collective {
  public:
   NcclCollective(CudaBackend& backend, const NcclGroup& group, int rank, int64_t invariant_size)
@@ -61,16 +118,8 @@ class NcclCollective final : public Collective {
         api_(group.api),
         size_(group.size),
         rank_(rank),
-        gathered_(backend.allocate(size_ * invariant_size * sizeof(Bf16))) {
-    NcclApi::Communicator communicator = nullptr;
-    api_->check(api_->init_rank(&communicator, size_, {group.id}, rank), "connecting the cards");
-    // Unlike destroying, aborting does not wait for peers, which may have failed.
-    communicator_ = {communicator, api_->abort};
-    // NCCL sets links up, and takes their memory, on first use. That must happen before the memory is planned.
-    all_reduce(reinterpret_cast<Bf16*>(gathered_.get()), invariant_size, false);
-    all_gather(gathered_.get(), invariant_size);
-    backend.synchronize();
-  }
+        gathered_(backend.allocate(size_ * invariant_size * sizeof(Bf16))),
+        communicator_(connect_or_give_up(group, backend.place(), rank)) {}
 
   void all_reduce(Bf16* data, int64_t size, bool row_invariant) override {
     // A ring adds each stretch of the data in another order. Only a sum of two does not notice.
@@ -106,7 +155,7 @@ class NcclCollective final : public Collective {
   int size_;
   int rank_;
   Buffer gathered_;
-  std::shared_ptr<void> communicator_;
+  Communicator communicator_;
 };
 
 }  // namespace

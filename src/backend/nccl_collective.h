@@ -20,7 +20,8 @@ struct NcclGroup {
   std::array<char, 128> id{};
 };
 
-// Returns when every rank has joined and the links are up. Row-invariant sums take at most `invariant_size` elements.
+// Returns when every rank has joined and the links have passed a trial.
+// Row-invariant sums take at most `invariant_size` elements.
 std::unique_ptr<Collective> make_nccl_collective(CudaBackend& backend, const NcclGroup& group, int rank,
                                                  int64_t invariant_size);
 

@@ -1,42 +1,14 @@
 #include "backend/ranks.h"
 
 #include <algorithm>
-#include <set>
 
 #include "backend/cpu_backend.h"
 #include "backend/nccl_collective.h"
 
 namespace ampflash {
-namespace {
-
-int checked_size(const std::vector<int>& devices) {
-  if (devices.empty() || devices.size() > kMaxRanks) {
-    throw Error(concat("--tensor-parallel-size is ", devices.size(), " but must be from 1 to ", kMaxRanks));
-  }
-  const size_t distinct = std::set(devices.begin(), devices.end()).size();
-  if (distinct != 1 && (distinct != devices.size() || std::ranges::min(devices) < 0)) {
-    throw Error("--devices must give every rank a card of its own, or all of them the same one");
-  }
-  return static_cast<int>(devices.size());
-}
-
-void check_cards(const std::vector<int>& devices) {
-  const std::vector<Card> visible = cards();
-  for (const int device : devices) {
-    if (device < 0 || device >= std::ssize(visible)) {
-      throw Error(concat("there is no card ", device, ": ", visible.size(), " are visible; check --devices"));
-    }
-    if (visible[device].compute_capability.first < 8) {
-      throw Error(concat("card ", device, " (", visible[device].name, ") is older than Ampere; try --device cpu"));
-    }
-  }
-}
-
-}  // namespace
 
 Ranks::Ranks(const Placement& placement, int64_t invariant_size)
-    : team_(checked_size(placement.devices)),
-      ranks_per_device_(static_cast<int>(std::ranges::count(placement.devices, placement.devices[0]))),
+    : team_(static_cast<int>(placement.devices.size())),
       threads_per_rank_(std::max(1, (placement.threads > 0 ? placement.threads : available_cores()) / size())),
       ranks_(size()),
       threads_(size()) {
@@ -52,8 +24,7 @@ Ranks::Ranks(const Placement& placement, int64_t invariant_size)
 }
 
 void Ranks::place_on_cards(const Placement& placement, int64_t invariant_size) {
-  check_cards(placement.devices);
-  const bool use_nccl = placement.force_nccl || ranks_per_device_ < size();
+  const bool use_nccl = placement.force_nccl || placement.devices.front() != placement.devices.back();
   Stream stream;
   for (int index = 0; index < size(); ++index) {
     if (use_nccl || index == 0) stream = make_stream(placement.devices[index]);

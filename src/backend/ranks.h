@@ -6,14 +6,13 @@
 #include <vector>
 
 #include "backend/collective.h"
+#include "backend/devices.h"
 #include "core/thread_pool.h"
 
 namespace ampflash {
 
-inline constexpr int kCpuDevice = -1;
-
 struct Placement {
-  std::vector<int> devices;  // a CUDA ordinal for each rank, or kCpuDevice for each
+  std::vector<int> devices;  // one for each rank, as describe_devices accepts them
   std::string nccl_library;
   bool force_nccl = false;
   bool use_graphs = true;
@@ -43,7 +42,6 @@ class Ranks {
   Ranks& operator=(const Ranks&) = delete;
 
   [[nodiscard]] int size() const { return team_.size(); }
-  [[nodiscard]] int ranks_per_device() const { return ranks_per_device_; }
   [[nodiscard]] int threads_per_rank() const { return threads_per_rank_; }
 
   // Runs the task for all ranks at once. If one throws, the others stop, and the group is of no further use.
@@ -56,7 +54,6 @@ class Ranks {
   void place_on_cards(const Placement& placement, int64_t invariant_size);
 
   Team team_;
-  int ranks_per_device_;
   int threads_per_rank_;
   std::vector<Rank> ranks_;
   ThreadPool threads_;

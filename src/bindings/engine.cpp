@@ -61,6 +61,16 @@ void bind_events(nb::module_& module) {
       });
 }
 
+MemoryPlan plan(nb::handle object, int64_t card_bytes) {
+  EngineSpec spec = read_engine_spec(object);
+  const nb::gil_scoped_release released;
+  const Blueprint blueprint(std::move(spec));
+  const std::vector<int>& ordinals = blueprint.spec.placement.devices;
+  return make_plan(blueprint, card_bytes > 0 ? std::vector(ordinals.size(), idle_rtx_3090(card_bytes))
+                                             : describe_devices(ordinals))
+      .memory;
+}
+
 }  // namespace
 
 void bind_engine(nb::module_& module) {
@@ -68,6 +78,7 @@ void bind_engine(nb::module_& module) {
   bind_events(module);
   module.def("cards", &cards, WithoutGil());
   module.def("free_bytes", &free_bytes, nb::arg("card"), WithoutGil());
+  module.def("plan", &plan, nb::arg("spec"), nb::arg("card_bytes") = 0);
   nb::class_<Engine>(module, "Engine")
       .def(
           "__init__",

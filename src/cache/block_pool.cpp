@@ -7,6 +7,12 @@
 
 namespace ampflash {
 
+int64_t SequencePages::block_count() const {
+  int64_t count = 0;
+  for (const Run& run : groups) count += std::ssize(run.blocks);
+  return count;
+}
+
 void SequencePages::write_table(const CacheLayout& layout, int32_t* table) const {
   for (size_t index = 0; index < groups.size(); ++index) {
     const CacheGroup& group = layout.groups()[index];

@@ -18,6 +18,7 @@ struct SequencePages {
   };
   std::vector<Run> groups;
 
+  [[nodiscard]] int64_t block_count() const;
   // `table` has layout.table_size() entries.
   void write_table(const CacheLayout& layout, int32_t* table) const;
 };

@@ -10,16 +10,18 @@ namespace ampflash {
 namespace {
 
 constexpr int64_t kMiB = 1 << 20;
-// What the driver holds for a process before the plan is made. It counts against a limit; free memory is net of it.
-constexpr int64_t kContextBytes = 512 * kMiB;
 // What the driver takes later: kernels, graphs and its page tables.
 constexpr int64_t kDriverGrowthBytes = 256 * kMiB;
+// NCCL's kernels and buffers.
+constexpr int64_t kLinkBytes = 384 * kMiB;
 // On the CPU the cache leaves the rest of the machine its memory.
 constexpr int64_t kHostCacheBytes = 4096 * kMiB;
 constexpr int kShortestContext = 256;
 
-std::string gibibytes(int64_t bytes) {
-  return concat(std::fixed, std::setprecision(2), static_cast<double>(bytes) / (1024 * kMiB), " GiB");
+std::string spell(int64_t bytes) {
+  const double mebibytes = static_cast<double>(bytes) / kMiB;
+  return mebibytes < 1024 ? concat(std::fixed, std::setprecision(1), mebibytes, " MiB")
+                          : concat(std::fixed, std::setprecision(2), mebibytes / 1024, " GiB");
 }
 
 struct Budget {
@@ -27,20 +29,21 @@ struct Budget {
   std::string reason;
 };
 
-Budget budget_of(const DeviceMemory& device, int ranks_per_device, const MemoryOptions& options) {
+Budget budget_of(const Device& device, int64_t reserved, const MemoryOptions& options) {
+  // Free memory is net of the context, but a share or a limit must hold that too.
   const int64_t context = device.is_host ? 0 : kContextBytes;
   const auto share = static_cast<int64_t>(options.utilization * static_cast<double>(device.total_bytes));
   std::vector<Budget> bounds{
-      {device.free_bytes / ranks_per_device, concat(device.name, " has ", gibibytes(device.free_bytes), " free")}};
+      {device.free_bytes / device.ranks, concat(device.name, " has ", spell(device.free_bytes), " free")}};
   if (!device.is_host) {
-    bounds.push_back({(share - context) / ranks_per_device, concat("--gpu-memory-utilization is ", options.utilization,
-                                                                   " of ", gibibytes(device.total_bytes))});
+    bounds.push_back({(share - context) / device.ranks,
+                      concat("--gpu-memory-utilization is ", options.utilization, " of ", spell(device.total_bytes))});
   }
   if (options.limit_bytes > 0) {
-    bounds.push_back({options.limit_bytes - context, concat("--gpu-memory-limit is ", gibibytes(options.limit_bytes))});
+    bounds.push_back({options.limit_bytes - context, concat("--gpu-memory-limit is ", spell(options.limit_bytes))});
   }
   Budget budget = std::ranges::min(bounds, {}, &Budget::bytes);
-  budget.bytes = std::max<int64_t>(0, budget.bytes - (device.is_host ? 0 : kDriverGrowthBytes));
+  budget.bytes = std::max<int64_t>(0, budget.bytes - reserved);
   return budget;
 }
 
@@ -56,11 +59,12 @@ int longest_sequence(int64_t blocks, const MemoryNeeds& needs, const CacheLayout
 
 }  // namespace
 
-MemoryPlan plan_memory(const std::vector<DeviceMemory>& devices, int ranks_per_device, const MemoryOptions& options,
-                       const MemoryNeeds& needs, const CacheLayout& layout) {
+MemoryPlan plan_memory(const std::vector<Device>& devices, const MemoryOptions& options, const MemoryNeeds& needs,
+                       const CacheLayout& layout) {
+  const int64_t reserved = devices[0].is_host ? 0 : kDriverGrowthBytes + (devices.size() > 1 ? kLinkBytes : 0);
   std::vector<Budget> budgets;
   budgets.reserve(devices.size());
-  for (const DeviceMemory& device : devices) budgets.push_back(budget_of(device, ranks_per_device, options));
+  for (const Device& device : devices) budgets.push_back(budget_of(device, reserved, options));
   const Budget budget = std::ranges::min(budgets, {}, &Budget::bytes);
   const int64_t left = budget.bytes - needs.weight_bytes - needs.activation_bytes;
   const int required =
@@ -71,25 +75,25 @@ MemoryPlan plan_memory(const std::vector<DeviceMemory>& devices, int ranks_per_d
   if (options.cache_bytes > 0) {
     cache_bytes = options.cache_bytes;
   } else if (devices[0].is_host) {
-    cache_bytes = std::min(left, std::max(kHostCacheBytes / ranks_per_device, required_bytes));
+    cache_bytes = std::min(left, std::max(kHostCacheBytes / devices[0].ranks, required_bytes));
   }
   const int64_t blocks = std::max<int64_t>(0, cache_bytes) / layout.block_bytes();
   const int longest = longest_sequence(blocks, needs, layout);
 
   if (cache_bytes > left || (longest < required && options.cache_bytes == 0)) {
     const bool shorter_fits = cache_bytes <= left && longest >= kShortestContext;
-    throw Error(concat("too little memory: each rank needs ", gibibytes(needs.weight_bytes), " for weights, ",
-                       gibibytes(needs.activation_bytes), " for activations and ",
-                       options.cache_bytes > 0 ? gibibytes(cache_bytes) + " for --kv-cache-memory-bytes"
-                                               : concat(gibibytes(required_bytes), " for ", required, " tokens"),
-                       ", but can use ", gibibytes(budget.bytes), " because ", budget.reason, ". ",
+    throw Error(concat("too little memory: each rank needs ", spell(needs.weight_bytes), " for weights, ",
+                       spell(needs.activation_bytes), " for activations and ",
+                       options.cache_bytes > 0 ? spell(cache_bytes) + " for --kv-cache-memory-bytes"
+                                               : concat(spell(required_bytes), " for ", required, " tokens"),
+                       ", but can use ", spell(budget.bytes), " because ", budget.reason, ". ",
                        shorter_fits ? concat("Set --max-model-len to ", longest, " or less, or leave it out")
-                                    : "Give it more memory, raise --tensor-parallel-size, or use a smaller model or "
-                                      "no drafter"));
+                                    : "Give it more memory, raise --tensor-parallel-size, lower "
+                                      "--max-num-batched-tokens, or use a smaller model"));
   }
   if (longest < required) {
     throw Error(concat("--kv-cache-memory-bytes is ", cache_bytes, ", but ", required, " tokens need ", required_bytes,
-                       "; raise it or lower --max-model-len"));
+                       " bytes; raise it, or lower --max-model-len to ", longest));
   }
 
   MemoryPlan plan{.budget_bytes = budget.bytes,

@@ -4,7 +4,7 @@
 #include <cstdint>
 #include <vector>
 
-#include "backend/backend.h"
+#include "backend/devices.h"
 #include "cache/layout.h"
 
 namespace ampflash {
@@ -38,8 +38,8 @@ struct MemoryPlan {
   double concurrency = 0;  // sequences of max_model_len that fit at once
 };
 
-// `devices` has an entry for each rank. Throws, with the numbers and the way out, when the model does not fit.
-MemoryPlan plan_memory(const std::vector<DeviceMemory>& devices, int ranks_per_device, const MemoryOptions& options,
-                       const MemoryNeeds& needs, const CacheLayout& layout);
+// Throws, with the numbers and the way out, when the model does not fit.
+MemoryPlan plan_memory(const std::vector<Device>& devices, const MemoryOptions& options, const MemoryNeeds& needs,
+                       const CacheLayout& layout);
 
 }  // namespace ampflash

@@ -90,7 +90,7 @@ DFlash::DFlash(Loader& loader, const Checkpoint& checkpoint, const DFlashSpec& s
       row_starts_(inputs.take<int32_t>(kMaxLogitRows + 1)),
       lengths_(inputs.take<int32_t>(kMaxLogitRows)),
       settings_(inputs.take<SamplingRow>(kMaxLogitRows)),
-      proposals_(scratch.take<Sampled>(kMaxLogitRows)) {}
+      proposals_(scratch.take<Sampled>(kMaxLogitRows * shard.count)) {}
 
 int DFlash::depth(int sequences) const { return sequences * spec_.block_size <= kMaxLogitRows ? spec_.depth : 0; }
 
@@ -113,19 +113,20 @@ void DFlash::propose(const Pass& verification, TokenId* tokens) const {
   embedding_.embed(block, block_tokens_.device);
   // The block's keys and values land where `observe` will write the context's.
   decoder_.forward(block, embedding_scale_, {});
-  head_.sample(block, 0,
-               {.out = proposals_,
-                .rows = block.rows(),
-                .scale = spec_.logit_scale,
-                .cap = spec_.logit_cap,
-                .settings = settings_.device});
+  head_.sample_shards(block, {.out = proposals_,
+                              .rows = block.rows(),
+                              .scale = spec_.logit_scale,
+                              .cap = spec_.logit_cap,
+                              .settings = settings_.device});
   block.backend().place_drafts({.tokens = tokens,
                                 .proposals = proposals_,
                                 .sequences = sequences,
                                 .depth = verification.sequences.max_rows - 1,
                                 .block_rows = spec_.block_size,
                                 .first_row = spec_.first_draft_row,
-                                .target_ids = device_target_ids_});
+                                .target_ids = device_target_ids_,
+                                .shards = head_.filled_shards(),
+                                .shard_size = head_.shard_size()});
 }
 
 void DFlash::observe(const Pass& pass) const {
@@ -150,15 +151,24 @@ void DFlash::observe(const Pass& pass) const {
   decoder_.cache_context(pass);
 }
 
-std::vector<Draft> DFlash::trace(Backend& backend, const Offer& offer) const {
-  std::vector<Sampled> rows(offer.drafts.size());
-  backend.copy(rows.data(), proposals_ + int64_t{offer.sequence} * spec_.block_size + spec_.first_draft_row,
-               rows.size() * sizeof(Sampled));
-  backend.synchronize();
-  std::vector<Draft> drafts;
-  for (const Sampled& row : rows) {
-    Draft& draft = drafts.emplace_back(Draft{.id = target_ids_[row.token]});
-    for (int i = 0; i < kTracedLogits; ++i) draft.top.emplace_back(target_ids_[row.top_ids[i]], row.top_logits[i]);
+std::vector<Draft> DFlash::trace(const Pass& verification, const Offer& offer) const {
+  const int shard_rows = verification.sequences.count * spec_.block_size;
+  std::vector<Sampled> proposals(head_.filled_shards() * shard_rows);
+  verification.backend().copy(proposals.data(), proposals_, proposals.size() * sizeof(Sampled));
+  verification.backend().synchronize();
+  std::vector<Draft> drafts(offer.drafts.size());
+  int row = offer.sequence * spec_.block_size + spec_.first_draft_row;
+  for (Draft& draft : drafts) {
+    for (int shard = 0; shard < head_.filled_shards(); ++shard) {
+      const Sampled& best = proposals[shard * shard_rows + row];
+      for (int i = 0; i < std::min(kTracedLogits, head_.tokens_in(shard)); ++i) {
+        draft.top.emplace_back(target_ids_[shard * head_.shard_size() + best.top_ids[i]], best.top_logits[i]);
+      }
+    }
+    std::ranges::stable_sort(draft.top, std::greater{}, &ScoredTokens::value_type::second);
+    draft.top.resize(std::min<size_t>(kTracedLogits, draft.top.size()));
+    draft.id = draft.top.front().first;
+    ++row;
   }
   return drafts;
 }

@@ -40,7 +40,7 @@ class DFlash final : public Drafter {
   void propose(const Pass& verification, TokenId* tokens) const override;
   [[nodiscard]] std::span<const int> taps() const override { return spec_.taps; }
   void observe(const Pass& pass) const override;
-  [[nodiscard]] std::vector<Draft> trace(Backend& backend, const Offer& offer) const override;
+  [[nodiscard]] std::vector<Draft> trace(const Pass& verification, const Offer& offer) const override;
   void set_embedding_scale(float scale) override { embedding_scale_ = scale; }
   [[nodiscard]] const Decoder* decoder() const override { return &decoder_; }
 

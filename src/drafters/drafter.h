@@ -52,7 +52,7 @@ class Drafter {
   virtual void observe(const Pass& /*pass*/) const {}
 
   // After a round, the drafts of a traced offer.
-  [[nodiscard]] virtual std::vector<Draft> trace(Backend& /*backend*/, const Offer& offer) const {
+  [[nodiscard]] virtual std::vector<Draft> trace(const Pass& /*verification*/, const Offer& offer) const {
     std::vector<Draft> drafts;
     for (const TokenId id : offer.drafts) drafts.push_back({.id = id});
     return drafts;

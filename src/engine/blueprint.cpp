@@ -18,6 +18,7 @@ EngineSpec checked(EngineSpec spec) {
   if (spec.max_num_seqs < 1 || spec.max_num_batched_tokens < 1 || spec.placement.devices.empty()) {
     throw Error("--max-num-seqs, --max-num-batched-tokens and --tensor-parallel-size must be at least 1");
   }
+  if (rank_count(spec) > kMaxRanks) throw Error(concat("--tensor-parallel-size must be at most ", kMaxRanks));
   check_decoder(spec.target.decoder, spec.target.checkpoint.source, rank_count(spec));
   if (spec.dflash() != nullptr) check_dflash(*spec.dflash(), spec.target, rank_count(spec));
   return spec;

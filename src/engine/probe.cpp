@@ -1,12 +1,13 @@
 #include "engine/probe.h"
 
 #include <algorithm>
-#include <functional>
 
 namespace ampflash {
 namespace {
 
 constexpr int kProbeTokens = 64;
+// A few dozen rounds differ by less than this through luck alone.
+constexpr double kClearLead = 1.1;
 
 double acceptance_length(Stepper& stepper, const DFlashSpec& spec) {
   int rounds = 0;
@@ -36,7 +37,8 @@ std::vector<Probe> settle_embedding_scale(Stepper& stepper) {
     stepper.set_draft_embedding_scale(scale);
     probes.push_back({scale, acceptance_length(stepper, *spec)});
   }
-  std::ranges::stable_sort(probes, std::greater{}, &Probe::acceptance_length);
+  Probe& best = *std::ranges::max_element(probes, {}, &Probe::acceptance_length);
+  if (best.acceptance_length > kClearLead * probes.front().acceptance_length) std::swap(probes.front(), best);
   stepper.set_draft_embedding_scale(probes.front().embedding_scale);
   stepper.reset_stats();
   return probes;

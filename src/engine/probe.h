@@ -12,7 +12,8 @@ struct Probe {
 };
 
 // Some DFlash configs do not say how their embedding was scaled in training, and a wrong scale only lowers acceptance.
-// So this tries each candidate on a few prompts and keeps the best. Returns the trials, best first.
+// So this tries each candidate on a few prompts, and keeps the first unless another is clearly better. Returns the
+// trials, the chosen one first.
 std::vector<Probe> settle_embedding_scale(Stepper& stepper);
 
 }  // namespace ampflash

@@ -8,6 +8,9 @@ namespace {
 
 // While others decode, a long prompt holds them up for no more than this many rows at a time.
 constexpr int kSharedChunk = 512;
+// A newcomer must leave everyone room for this many more tokens. Short sequences grow fastest, as their windows fill,
+// and work that is preempted is done twice.
+constexpr int kGrowthTokens = 512;
 
 }  // namespace
 
@@ -37,12 +40,17 @@ void Scheduler::advance(Sequence& sequence, int rows) {
 void Scheduler::admit() {
   if (waiting_.empty() || running() == limits_.max_running) return;
   if (!running_.empty()) {
-    // A spare block for each running sequence keeps the newcomer from being preempted at once.
-    const int64_t needed =
-        pool_.layout().peak_blocks(waiting_.front().length() + limits_.lookahead, limits_.min_chunk) + running();
+    int64_t needed = coming_blocks(waiting_.front());
+    for (const Sequence& sequence : running_) needed += coming_blocks(sequence);
     if (!running_.back().decoding || pool_.free_blocks() < needed) return;
   }
   running_.splice(running_.end(), waiting_, waiting_.begin());
+}
+
+int64_t Scheduler::coming_blocks(const Sequence& sequence) const {
+  const int length = std::min(sequence.max_length(), sequence.length() + kGrowthTokens) + limits_.lookahead;
+  const int64_t peak = pool_.layout().peak_blocks(length, sequence.decoding ? limits_.lookahead : limits_.min_chunk);
+  return std::max<int64_t>(0, peak - sequence.pages.block_count());
 }
 
 std::optional<Step> Scheduler::plan_prefill() {

@@ -46,6 +46,7 @@ class Scheduler {
 
  private:
   void admit();
+  [[nodiscard]] int64_t coming_blocks(const Sequence& sequence) const;
   std::optional<Step> plan_prefill();
   std::optional<Step> plan_round();
   void preempt_youngest();

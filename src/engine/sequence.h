@@ -18,6 +18,8 @@ class Sequence {
   [[nodiscard]] const std::vector<TokenId>& tokens() const { return tokens_; }
   [[nodiscard]] int length() const { return static_cast<int>(tokens_.size()); }
 
+  [[nodiscard]] int max_length() const { return max_length_; }
+
   // How the token at `position` is to be chosen; the mask is null where every token is allowed.
   [[nodiscard]] SamplingRow settings_at(int position) const;
   [[nodiscard]] const TokenMask* mask_at(int position) const;

@@ -35,35 +35,17 @@ Event commit(Sequence& sequence, Outcome outcome) {
 
 Stepper::Stepper(EngineSpec spec)
     : blueprint_(std::move(spec)),
+      plan_(make_plan(blueprint_, describe_devices(blueprint_.spec.placement.devices))),
       ranks_(blueprint_.spec.placement, int64_t{kMaxLogitRows} * blueprint_.spec.target.decoder.hidden_size),
-      footprints_(ranks_.size()),
-      plan_(measure_and_plan()),
-      scheduler_(blueprint_.layout, plan_.blocks, blueprint_.limits),
+      scheduler_(blueprint_.layout, plan().blocks, blueprint_.limits),
       workers_(ranks_.size()) {
   ranks_.on_each([&](Rank& rank) {
-    workers_[rank.shard.index] = std::make_unique<Worker>(blueprint_, rank, footprints_[rank.shard.index],
-                                                          plan_.cache_bytes, ranks_.threads_per_rank());
+    workers_[rank.shard.index] = std::make_unique<Worker>(blueprint_, rank, plan_.footprints[rank.shard.index],
+                                                          plan().cache_bytes, ranks_.threads_per_rank());
   });
 }
 
 Stepper::~Stepper() { ranks_.disconnect(); }
-
-MemoryPlan Stepper::measure_and_plan() {
-  std::vector<DeviceMemory> devices(ranks_.size());
-  ranks_.on_each([&](Rank& rank) {
-    footprints_[rank.shard.index] = Worker::measure(blueprint_, rank);
-    devices[rank.shard.index] = rank.backend->memory();
-  });
-  MemoryNeeds needs{.max_positions = spec().target.max_positions,
-                    .max_running = blueprint_.limits.max_running,
-                    .lookahead = blueprint_.limits.lookahead,
-                    .step_rows = blueprint_.limits.min_chunk};
-  for (const Footprint& footprint : footprints_) {
-    needs.weight_bytes = std::max(needs.weight_bytes, static_cast<int64_t>(footprint.weights));
-    needs.activation_bytes = std::max(needs.activation_bytes, footprint.without_weights());
-  }
-  return plan_memory(devices, ranks_.ranks_per_device(), spec().memory, needs, blueprint_.layout);
-}
 
 Stats Stepper::stats() const {
   Stats stats = totals_;
@@ -75,7 +57,7 @@ Stats Stepper::stats() const {
 }
 
 void Stepper::add(Request request) {
-  scheduler_.add({std::move(request), spec().target.vocab_size, plan_.max_model_len});
+  scheduler_.add({std::move(request), spec().target.vocab_size, plan().max_model_len});
 }
 
 void Stepper::set_draft_embedding_scale(float scale) {

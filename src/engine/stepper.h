@@ -3,7 +3,7 @@
 #include <memory>
 #include <vector>
 
-#include "engine/worker.h"
+#include "engine/planning.h"
 
 namespace ampflash {
 
@@ -27,7 +27,7 @@ class Stepper {
   Stepper& operator=(const Stepper&) = delete;
 
   [[nodiscard]] const EngineSpec& spec() const { return blueprint_.spec; }
-  [[nodiscard]] const MemoryPlan& plan() const { return plan_; }
+  [[nodiscard]] const MemoryPlan& plan() const { return plan_.memory; }
   [[nodiscard]] Stats stats() const;
   [[nodiscard]] bool idle() const { return scheduler_.running() + scheduler_.waiting() == 0; }
 
@@ -40,12 +40,9 @@ class Stepper {
   void reset_stats() { totals_ = {}; }
 
  private:
-  MemoryPlan measure_and_plan();
-
   Blueprint blueprint_;
+  Plan plan_;  // before the ranks connect, which a full card could leave waiting
   Ranks ranks_;
-  std::vector<Footprint> footprints_;
-  MemoryPlan plan_;
   Scheduler scheduler_;
   std::vector<std::unique_ptr<Worker>> workers_;
   Stats totals_;

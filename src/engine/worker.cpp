@@ -9,6 +9,9 @@ namespace {
 // Past this many rows a round costs a 3090 more time than its drafts can win.
 constexpr int kMaxVerifiedRows = 64;
 
+// Each count has graphs of its own, which take memory. Larger rounds are long enough to hide their launches.
+constexpr int kMaxGraphedSequences = 16;
+
 enum GraphKind : uint8_t { kVerifyGraph, kObserveGraph };
 
 }  // namespace
@@ -72,18 +75,21 @@ std::vector<Outcome> Worker::round(std::span<Sequence* const> sequences) {
 
   Backend& backend = *rank_.backend;
   const Pass pass = pass_of(count, rows_each, true);
-  backend.replay({kVerifyGraph, count, rows_each}, [&] { draft_and_verify(pass); });
+  const auto queue = [&](GraphKind kind, const std::function<void()>& work) {
+    count <= kMaxGraphedSequences ? backend.replay({kind, count, rows_each}, work) : work();
+  };
+  queue(kVerifyGraph, [&] { draft_and_verify(pass); });
   download_choices(pass.rows());
   // The drafter catches up while the host reads the tokens and prepares the next round.
   backend.mark();
-  if (!drafter_->taps().empty()) backend.replay({kObserveGraph, count, rows_each}, [&] { drafter_->observe(pass); });
+  if (!drafter_->taps().empty()) queue(kObserveGraph, [&] { drafter_->observe(pass); });
   backend.wait();
 
   for (int index = 0; index < count; ++index) {
     Outcome& outcome = outcomes[index];
     const size_t accepted = std::min(accepted_.host[index], outcome.drafted);
     outcome.choices = {choices_.host + int64_t{index} * rows_each, accepted + 1};
-    if (outcome.drafted > 0 && offer_of(index).traced) outcome.drafts = drafter_->trace(backend, offer_of(index));
+    if (outcome.drafted > 0 && offer_of(index).traced) outcome.drafts = drafter_->trace(pass, offer_of(index));
   }
   return outcomes;
 }

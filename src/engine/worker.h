@@ -14,11 +14,7 @@ struct Footprint {
   size_t activations = 0;
   size_t inputs = 0;
   size_t outputs = 0;
-  size_t workspace = 0;
-
-  [[nodiscard]] int64_t without_weights() const {
-    return static_cast<int64_t>(activations + inputs + outputs + workspace);
-  }
+  Workload workload;  // the back end takes a workspace for it
 };
 
 // What a step found for one sequence.
@@ -32,7 +28,7 @@ struct Outcome {
 class Worker {
  public:
   // Checks every tensor and adds up the bytes, but allocates and loads nothing.
-  static Footprint measure(const Blueprint& blueprint, Rank& rank);
+  static Footprint measure(const Blueprint& blueprint, Shard shard);
 
   Worker(const Blueprint& blueprint, Rank& rank, const Footprint& footprint, int64_t cache_bytes, int threads);
 

@@ -1,15 +1,17 @@
 // How a worker is built. worker.cpp has its steps.
 #include <algorithm>
 
+#include "backend/cpu_backend.h"
 #include "engine/worker.h"
 
 namespace ampflash {
 
-Footprint Worker::measure(const Blueprint& blueprint, Rank& rank) {
+Footprint Worker::measure(const Blueprint& blueprint, Shard shard) {
+  Rank rank{shard, make_cpu_backend(1)};  // which is given nothing to do
   const Worker counted(blueprint, rank, Memory{}, 1);
   const Memory& memory = counted.memory_;
   return {memory.weights.used(), memory.activations.used(), memory.inputs.used(), memory.outputs.used(),
-          rank.backend->workspace_bytes(counted.workload())};
+          counted.workload()};
 }
 
 Worker::Worker(const Blueprint& blueprint, Rank& rank, const Footprint& footprint, int64_t cache_bytes, int threads)
@@ -20,7 +22,7 @@ Worker::Worker(const Blueprint& blueprint, Rank& rank, const Footprint& footprin
                     .inputs = Mirror(*rank.backend, footprint.inputs),
                     .outputs = Mirror(*rank.backend, footprint.outputs)},
              threads) {
-  rank.backend->allocate_workspace(workload());
+  rank.backend->allocate_workspace(footprint.workload);
   rank.backend->synchronize();
 }
 

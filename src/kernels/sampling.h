@@ -84,12 +84,14 @@ AMPFLASH_HOST_DEVICE inline float gumbel_noise(uint64_t seed, int position, Toke
 // Writes each sequence's drafts from rows of its drafted block.
 struct PlaceDraftsArgs {
   TokenId* tokens = nullptr;
-  const Sampled* proposals = nullptr;  // [sequence][block_rows]
+  const Sampled* proposals = nullptr;  // [shard][sequence][block_rows]: the best of each shard of the head
   int sequences = 0;
   int depth = 0;
   int block_rows = 0;
   int first_row = 0;
   const TokenId* target_ids = nullptr;  // of each token of the drafter's head
+  int shards = 1;
+  int shard_size = 0;
 };
 
 // Counts each sequence's leading drafts that equal the target's own choice.
@@ -102,7 +104,13 @@ struct AcceptArgs {
 };
 
 AMPFLASH_HOST_DEVICE inline void place_draft(const PlaceDraftsArgs& args, int sequence, int index) {
-  const TokenId id = args.proposals[sequence * args.block_rows + args.first_row + index].token;
+  const Sampled* first = args.proposals + sequence * args.block_rows + args.first_row + index;
+  const int64_t stride = args.sequences * args.block_rows;
+  int best = 0;
+  for (int shard = 1; shard < args.shards; ++shard) {
+    if (first[shard * stride].logit > first[best * stride].logit) best = shard;
+  }
+  const TokenId id = best * args.shard_size + first[best * stride].token;
   args.tokens[sequence * (1 + args.depth) + 1 + index] = args.target_ids[id];
 }
 

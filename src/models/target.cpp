@@ -8,7 +8,10 @@ Target::Target(Loader& loader, const Checkpoint& checkpoint, const TargetSpec& s
       stored_head(spec.tied_head ? stored_embedding
                                  : StoredLinear(checkpoint, "lm_head", spec.vocab_size, spec.decoder.hidden_size)),
       embedding(loader, TokenTable::require_floats(stored_embedding), shard, spec.table_codec),
-      head(spec.tied_head ? embedding : TokenTable(loader, stored_head, shard, spec.table_codec)),
+      // Some checkpoints store their one table twice, and call it untied.
+      head(spec.tied_head || stored_head.same_floats_as(stored_embedding)
+               ? embedding
+               : TokenTable(loader, stored_head, shard, spec.table_codec)),
       decoder(loader, checkpoint, spec.decoder, shard, 0) {}
 
 }  // namespace ampflash

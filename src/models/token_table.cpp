@@ -31,16 +31,33 @@ void TokenTable::sample(const Pass& pass, int first_row, SampleArgs request) con
   request.logits = reinterpret_cast<float*>(pass.activations.wide);
   request.shard_size = tokens_.count;
   request.vocab_size = size_;
-  pass.backend().linear({.out = request.logit(0, tokens_.first),
+  project(pass, first_row, request.rows, request.logit(0, tokens_.first));
+  pass.rank.collective->all_gather(request.logits, sizeof(float) * request.rows * tokens_.count);
+  pass.backend().sample(request);
+}
+
+void TokenTable::sample_shards(const Pass& pass, SampleArgs request) const {
+  Sampled* all = request.out;
+  request.out += pass.rank.shard.index * request.rows;
+  request.logits = reinterpret_cast<float*>(pass.activations.wide);
+  request.shard_size = tokens_.count;
+  request.vocab_size = tokens_in(pass.rank.shard.index);
+  if (request.vocab_size > 0) {
+    project(pass, 0, request.rows, request.logits);
+    pass.backend().sample(request);
+  }
+  pass.rank.collective->all_gather(all, sizeof(Sampled) * request.rows);
+}
+
+void TokenTable::project(const Pass& pass, int first_row, int rows, float* logits) const {
+  pass.backend().linear({.out = logits,
                          .out_stride = tokens_.count,
                          .x = pass.activations.normed + int64_t{first_row} * matrix_.inputs,
                          .x_stride = matrix_.inputs,
-                         .rows = request.rows,
+                         .rows = rows,
                          .weights = matrix_,
                          .epilogue = Epilogue::kFloat,
                          .row_invariant = true});
-  pass.rank.collective->all_gather(request.logits, sizeof(float) * request.rows * tokens_.count);
-  pass.backend().sample(request);
 }
 
 }  // namespace ampflash

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <algorithm>
+
 #include "models/pass.h"
 #include "weights/loader.h"
 
@@ -20,9 +22,18 @@ class TokenTable {
   // table fills in what `request` must know about them.
   void sample(const Pass& pass, int first_row, SampleArgs request) const;
 
+  // The same for each shard on its own, so that no logits travel between ranks. `request.out` is [rank][row], and a
+  // shard counts its tokens from 0.
+  void sample_shards(const Pass& pass, SampleArgs request) const;
+
+  [[nodiscard]] int shard_size() const { return tokens_.count; }
+  [[nodiscard]] int tokens_in(int shard) const { return std::clamp(size_ - shard * shard_size(), 0, shard_size()); }
+  [[nodiscard]] int filled_shards() const { return ceil_div(size_, shard_size()); }
   [[nodiscard]] int64_t logit_row_bytes() const { return int64_t{matrix_.outputs} * ranks_ * 4; }
 
  private:
+  void project(const Pass& pass, int first_row, int rows, float* logits) const;
+
   int size_;
   int ranks_;
   Range tokens_;

@@ -82,7 +82,7 @@ class DFlashSpec:
     mask_token: int
     own_embedding: bool
     own_head_size: int  # rows of its own `lm_head`, with `d2t` when fewer than the target's; 0: the target's head
-    # With several, the engine keeps the one that gets most drafts accepted on the probe prompts; the first wins a tie.
+    # With several, the engine keeps the first unless another gets clearly more drafts accepted on the probe prompts.
     embedding_scales: tuple[float, ...]
     probe_prompts: tuple[tuple[int, ...], ...] = ()
     probe_stop_tokens: tuple[int, ...] = ()

@@ -114,5 +114,13 @@ TEST(NcclDeathTest, ProcessesOnOneCardExchange) {
   }
 }
 
+TEST(Nccl, ARankStopsWaitingForOneThatHasFailed) {
+  if (!has_card()) GTEST_SKIP() << "no CUDA card";
+  Team team(2);
+  team.abandon();
+  CudaBackend backend({.stream = make_stream(0), .team = &team});
+  EXPECT_THROW(make_nccl_collective(backend, NcclGroup(nccl_library(), 2), 0, kSize), TeamAbandoned);
+}
+
 }  // namespace
 }  // namespace ampflash::testing

@@ -23,8 +23,8 @@ CacheLayout gemma_layout() {
 }
 
 MemoryPlan plan(const MemoryOptions& options, int64_t second_card_free = 23 * kGiB) {
-  return plan_memory({{"card 0", false, 24 * kGiB, 23 * kGiB}, {"card 1", false, 24 * kGiB, second_card_free}}, 1,
-                     options, {11 * kGiB, kGiB / 2, kPositions, 128, 8, 256}, gemma_layout());
+  return plan_memory({{"card 0", false, 24 * kGiB, 23 * kGiB}, {"card 1", false, 24 * kGiB, second_card_free}}, options,
+                     {11 * kGiB, kGiB / 2, kPositions, 128, 8, 256}, gemma_layout());
 }
 
 TEST(CacheLayout, KindsOfLayerShareOneBlockSize) {

@@ -153,6 +153,14 @@ std::vector<Sampled> choices_of(const std::vector<TokenId>& tokens) {
   return rows;
 }
 
+TEST_P(EveryBackend, TheLikeliestShardGivesTheDraft) {
+  const auto tokens = put<TokenId>({90, 0, 0, 0});
+  const auto proposals = put<Sampled>({{0, 5}, {1, 2}, {1, 3}, {1, 4}, {0, 6}, {1, 3}});
+  const auto target_ids = put<TokenId>({10, 11, 12, 13});
+  backend().place_drafts({tokens.get(), proposals.get(), 1, 3, 3, 0, target_ids.get(), 2, 2});
+  EXPECT_EQ(tokens.read(), (std::vector<TokenId>{90, 10, 12, 11}));
+}
+
 TEST_P(EveryBackend, DraftsArePlacedAndAcceptedUpToTheFirstMistake) {
   const auto tokens = put<TokenId>({90, 0, 0, 0, 91, 0, 0, 0, 92, 0, 0, 0});
   const auto proposals = put(choices_of({4, 0, 1, 2, 4, 4, 2, 1, 0, 4, 4, 3, 3, 3, 4}));

@@ -12,7 +12,7 @@
 namespace ampflash {
 namespace {
 
-constexpr int kMaxLength = 600;
+constexpr int kMaxLength = 1500;
 constexpr int kVocabSize = 16;
 
 class Simulation {
@@ -25,11 +25,11 @@ class Simulation {
         scheduler_(layout_, fewest_blocks() + between(0, 12), limits_) {}
 
   void run() {
-    int unsent = 30;
+    int unsent = 12;
     for (int steps = 0; unsent > 0 || !open_.empty(); ++steps) {
       ASSERT_LT(steps, 100'000) << "no progress";
       if (unsent > 0 && between(0, 9) == 0) submit(--unsent);
-      if (!open_.empty() && between(0, 200) == 0)
+      if (!open_.empty() && between(0, 1500) == 0)
         close(std::next(open_.begin(), between(0, 99) % std::ssize(open_))->first);
       const std::optional<Step> step = scheduler_.next();
       ASSERT_EQ(step.has_value(), !open_.empty());
@@ -53,7 +53,7 @@ class Simulation {
     for (int blocks = 1;; ++blocks) {
       try {
         const MemoryOptions options{kMaxLength, 1, 0, blocks * layout_.block_bytes()};
-        return plan_memory({{"", true, 1L << 40, 1L << 40}}, 1, options, needs, layout_).blocks;
+        return plan_memory({{"", true, 1L << 40, 1L << 40}}, options, needs, layout_).blocks;
       } catch (const Error&) {
         continue;
       }
@@ -61,7 +61,8 @@ class Simulation {
   }
 
   void submit(RequestId id) {
-    const Request request{id, std::vector<TokenId>(between(1, kMaxLength - 1)), between(1, kMaxLength)};
+    const Request request{id, std::vector<TokenId>(between(1, id % 2 == 0 ? kMaxLength - 1 : 100)),
+                          between(1, 3 * kMaxLength)};
     open_[id] = std::min<int>(kMaxLength, static_cast<int>(request.prompt.size()) + request.max_tokens);
     scheduler_.add({request, kVocabSize, kMaxLength});
   }
@@ -138,6 +139,23 @@ TEST(Scheduler, EveryRequestEndsAndReadsOnlyWhatItWroteOnTheSmallestCaches) {
     preemptions += simulation.preemptions();
   }
   EXPECT_GT(preemptions, 20) << "the caches were meant to run full";
+}
+
+TEST(Scheduler, ShortRequestsWaitRatherThanPreemptEachOther) {
+  const CacheLayout layout({{16, 256, 1024}, {1, 256, 0}}, 8192, 2048);
+  Scheduler scheduler(layout, 88, {128, 2048, 256, 1});
+  for (RequestId id = 0; id < 16; ++id) scheduler.add({{id, std::vector<TokenId>(40), 500}, kVocabSize, 8192});
+  int most_running = 0;
+  while (const std::optional<Step> step = scheduler.next()) {
+    most_running = std::max(most_running, scheduler.running());
+    for (Sequence* sequence : step->sequences) {
+      scheduler.advance(*sequence, std::max(1, step->prefill_rows));
+      sequence->decoding = true;
+      if (sequence->append(0) != Finish::kNotYet) scheduler.remove(sequence->request().id);
+    }
+  }
+  EXPECT_EQ(scheduler.preemptions(), 0);
+  EXPECT_EQ(most_running, 88 / (17 + 2));
 }
 
 TEST(Scheduler, ALongPromptTakesTurnsWithOtherStreams) {

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+from ampflash import _native
 from driver import generate, running, spec_of, started
 from random_models import assert_as_close_as_bf16, gemma, plain, random_prompt, save
 
@@ -69,6 +70,13 @@ def test_the_window_ends_exactly(tmp_path, device, length):
 def test_the_embedding_scale_is_rounded_as_the_weights_are(tmp_path):
     save(gemma(), tmp_path)
     assert spec_of(tmp_path, "cpu").target.embedding_scale == 13.875  # the square root of 192 is 13.856
+
+
+def test_a_head_that_is_a_copy_of_the_embedding_is_loaded_once(tmp_path):
+    model = plain("llama")
+    untied = _native.plan(spec_of(save(model, tmp_path), "cpu")).weight_bytes
+    model.lm_head.weight.data = model.model.embed_tokens.weight.data.clone()
+    assert untied - _native.plan(spec_of(save(model, tmp_path), "cpu")).weight_bytes == 1024 * 192 * 2
 
 
 def test_the_31b_s_full_width_matches_transformers_past_the_window(tmp_path, device):

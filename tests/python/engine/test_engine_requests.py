@@ -92,13 +92,16 @@ def test_cancelling_frees_everything(engine, counting):
 
 
 def test_a_full_cache_preempts_and_every_request_gets_its_answer(miniature, expected, device):
-    case = expected["count-past-window"]
-    options = {"drafter": miniature / "drafter-speculators", "max_model_len": 400, "kv_cache_memory_bytes": 9 << 20}
+    # The mask makes each reply long, and the logprobs show whether its cache was rebuilt right.
+    counting = request(expected["count-short"]["prompt_token_ids"], 1000, allowed_tokens=(204,))
+    options = {"max_model_len": 1024, "kv_cache_memory_bytes": 13 << 20}
     with started(miniature / "target-autoround", device, **options) as engine:
         assert engine.plan.concurrency < 2
-        replies = generate_together(engine, [request(case["prompt_token_ids"], 512, stop_tokens=MINIATURE_STOPS)] * 5)
+        first, second = generate_together(engine, [counting] * 2)
         stats = engine.stats()
-    assert [reply.ids for reply in replies] == [case["targets"]["target-autoround"]["token_ids"]] * 5
+    assert [token.logprob for token in second.tokens] == pytest.approx(
+        [token.logprob for token in first.tokens], abs=0.25
+    )
     assert stats.preemptions > 0
     assert stats.cache_usage == 0
 

@@ -1,7 +1,9 @@
 """The trained miniature against what upstream code computes from it, within the tolerances of its README."""
 
+from dataclasses import replace
+
 import pytest
-from driver import MINIATURE_STOPS, generate, started
+from driver import MINIATURE_STOPS, generate, running, spec_of, started
 
 LOGPROB_TOLERANCE = 0.25
 DRAFT_LOGIT_TOLERANCE = 0.52
@@ -82,8 +84,10 @@ def test_four_ranks_share_two_kv_heads(miniature, expected, device):
     assert reply.accepted == case["drafters"]["drafter-speculators"]["accepted"]
 
 
-def test_the_probe_finds_the_scale_that_the_drafter_was_trained_with(miniature, device):
-    with started(miniature / "target-autoround", device, drafter=miniature / "drafter-zlab") as engine:
+@pytest.mark.parametrize("candidates", [(16.0, 1.0), (1.0, 16.0)])
+def test_the_probe_finds_the_scale_that_the_drafter_was_trained_with(miniature, device, candidates):
+    spec = spec_of(miniature / "target-autoround", device, drafter=miniature / "drafter-zlab")
+    with running(replace(spec, drafter=replace(spec.drafter, embedding_scales=candidates))) as engine:
         chosen, other = engine.probes
         assert (chosen.embedding_scale, other.embedding_scale) == (16.0, 1.0)
         assert chosen.acceptance_length > other.acceptance_length

@@ -1,0 +1,29 @@
+// The devices of a group of ranks, as far as a memory plan must know them.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+namespace ampflash {
+
+inline constexpr int kCpuDevice = -1;
+
+// What the driver holds for a process before anything is allocated.
+inline constexpr int64_t kContextBytes = 512 << 20;
+
+struct Device {
+  std::string name;
+  bool is_host = false;
+  int64_t total_bytes = 0;
+  int64_t free_bytes = 0;
+  int multiprocessors = 0;
+  int ranks = 1;  // that share it
+};
+
+// `ordinals` has a CUDA ordinal for each rank, or kCpuDevice for each. Throws unless the ranks can run there.
+std::vector<Device> describe_devices(const std::vector<int>& ordinals);
+
+Device idle_rtx_3090(int64_t total_bytes);
+
+}  // namespace ampflash
