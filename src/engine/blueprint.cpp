@@ -7,10 +7,10 @@
 namespace ampflash {
 namespace {
 
-// Enough rows to keep a 3090's tensor cores busy.
-constexpr int kMinChunk = 256;
-// Larger chunks gain nothing, and a layer's kernel would near the two seconds after which Windows resets a card.
-constexpr int kMaxChunk = 16384;
+// A 3090 is bound by its tensor cores from about 20 rows on.
+constexpr int kMinChunk = 128;
+// Longer chunks are no faster, and their activations would take the place of context.
+constexpr int kMaxChunk = 2048;
 
 int rank_count(const EngineSpec& spec) { return static_cast<int>(spec.placement.devices.size()); }
 

@@ -80,8 +80,8 @@ def test_a_head_that_is_a_copy_of_the_embedding_is_loaded_once(tmp_path):
 
 
 def test_the_31b_s_full_width_matches_transformers_past_the_window(tmp_path, device):
-    if device == "cpu":
-        pytest.skip("3 billion parameters need a GPU")
+    if device == "cpu" or _native.free_bytes(0) < 35e9:
+        pytest.skip("3 billion parameters in fp32, and a copy of them, need a large card")
     with torch.device("cuda"):
         model = gemma(
             vocab_size=16384,
