@@ -69,6 +69,12 @@ struct KeySpan {
   int32_t last = -1;
 };
 
+enum class SpanRule : uint8_t {
+  kInsideWindow,  // as in Gemma-4: not even an image's rows see behind the window
+  kBeyondWindow,  // as in Gemma 3
+  kOnly,          // a row sees its span and nothing else
+};
+
 // Faster and less exact sums, for GeForce cards, where global layers are bound by the tensor cores. They apply to head
 // sizes above 256 on the GPU, and are ignored elsewhere.
 struct AttentionShortcuts {
@@ -97,7 +103,7 @@ struct AttentionArgs {
   HalfType type = HalfType::kBf16;
   float soft_cap = 0;              // a scaled score x becomes soft_cap * tanh(x / soft_cap); 0 for none
   const KeySpan* spans = nullptr;  // [row]
-  bool window_clips_spans = true;  // as in Gemma-4: not even an image's rows see behind the window
+  SpanRule span_rule = SpanRule::kInsideWindow;
   // [row]. Bit j is set if the row sees its sequence's row j: itself and its ancestors, which come before it. Its
   // position is then the prefix's length plus its depth. Sequences of more than kMaxTreeRows rows ignore this.
   const uint32_t* ancestors = nullptr;

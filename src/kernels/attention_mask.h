@@ -59,22 +59,28 @@ AMPFLASH_HOST_DEVICE inline RowMask tree_mask(const AttentionArgs& args, const S
   uint32_t seen = args.ancestors[sequence.first_row + row] & low_bits(row + 1);
   const int prefix = sequence.prefix();
   const int begin = window_begin(args, prefix + count_bits(seen) - 1);
-  for (int behind = begin - prefix; behind > 0; --behind) seen &= seen - 1;  // the window ends inside the tree
+  // The window may end inside the tree.
+  while (args.window_left >= 0 && count_bits(seen) - 1 > args.window_left) seen &= seen - 1;
   return {std::max(std::min(begin, prefix), 0), prefix + row + 1, ~seen & low_bits(row + 1)};
+}
+
+AMPFLASH_HOST_DEVICE inline RowMask window_mask(const AttentionArgs& args, const SequenceExtent& sequence, int row) {
+  const int position = sequence.prefix() + row;
+  const int rows_after = sequence.rows - 1 - row;
+  const int ahead = args.window_right < 0 ? rows_after : std::min(args.window_right, rows_after);
+  return {window_begin(args, position), position + ahead + 1, 0};
 }
 
 // `row` counts from the sequence's first.
 AMPFLASH_HOST_DEVICE inline RowMask row_mask(const AttentionArgs& args, const SequenceExtent& sequence, int row) {
-  const int position = sequence.prefix() + row;
-  const int rows_after = sequence.rows - 1 - row;
-  const int ahead = args.window_right < 0 ? rows_after : std::min(args.window_right, rows_after);
-  RowMask mask{window_begin(args, position), position + ahead + 1, 0};
-  if (args.ancestors != nullptr && sequence.rows <= kMaxTreeRows) mask = tree_mask(args, sequence, row);
+  const bool in_tree = args.ancestors != nullptr && sequence.rows <= kMaxTreeRows;
+  RowMask mask = in_tree ? tree_mask(args, sequence, row) : window_mask(args, sequence, row);
   if (args.spans != nullptr) {
     const KeySpan span = args.spans[sequence.first_row + row];
+    if (args.span_rule == SpanRule::kOnly) mask = {sequence.length, 0, 0};
     if (span.last >= 0) {
       mask.end = std::max(mask.end, std::min(span.last, sequence.length - 1) + 1);
-      if (!args.window_clips_spans) mask.begin = std::min(mask.begin, std::max(span.first, 0));
+      if (args.span_rule != SpanRule::kInsideWindow) mask.begin = std::min(mask.begin, std::max(span.first, 0));
     }
   }
   return mask;

@@ -20,7 +20,7 @@ class ProblemGenerator {
                     .codec = one_of({kHalf, kHalf, kInt8, kFp8}),
                     .window_left = one_of({-1, -1, between(0, 8), between(9, 200)}),
                     .window_right = one_of({0, 0, -1, between(1, 40)}),
-                    .window_clips_spans = coin(),
+                    .span_rule = one_of({SpanRule::kInsideWindow, SpanRule::kBeyondWindow}),
                     .soft_cap = one_of({0.0F, 0.0F, 3.0F, 50.0F}),
                     .score_spread = one_of({0.5F, 2.0F, 20.0F}),
                     .page_tokens = one_of({16, 32, 48, 208}),
@@ -121,6 +121,15 @@ TEST_P(OnEveryDevice, RowsThatSeeNoKeyAreZero) {
   for (const int splits : {1, 3}) {
     EXPECT_TRUE(
         matches_reference(GetParam(), {.sequences = {{4, 0}, {20, 7}, {2, 9}}, .head_dim = 256, .key_splits = splits}));
+  }
+}
+
+TEST_P(OnEveryDevice, SpansCanBeTheWholeMask) {
+  for (const int splits : {1, 3}) {
+    EXPECT_TRUE(matches_reference(GetParam(), {.sequences = {{150, 200, 1, {{20, 90}, {100, 180}}}, {3, 40, 2}},
+                                               .head_dim = 72,
+                                               .span_rule = SpanRule::kOnly,
+                                               .key_splits = splits}));
   }
 }
 

@@ -114,7 +114,9 @@ bool Problem::sees(const Sequence& sequence, int row, int key) const {
   const bool same_image = std::ranges::any_of(sequence.images, [&](KeySpan image) {
     return image.first <= std::min(position, key) && std::max(position, key) <= image.last;
   });
-  return window_clips_spans ? (in_order || same_image) && in_window : (in_order && in_window) || same_image;
+  if (span_rule == SpanRule::kOnly) return same_image;
+  return span_rule == SpanRule::kInsideWindow ? (in_order || same_image) && in_window
+                                              : (in_order && in_window) || same_image;
 }
 
 std::ostream& operator<<(std::ostream& stream, const Problem& problem) {

@@ -30,7 +30,7 @@ struct Problem {
   bool compact_keys = false;
   int window_left = -1;
   int window_right = 0;
-  bool window_clips_spans = true;
+  SpanRule span_rule = SpanRule::kInsideWindow;
   float soft_cap = 0;
   float score_spread = 2;  // the standard deviation of the scaled scores
   float value_size = 1;

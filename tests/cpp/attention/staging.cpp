@@ -116,7 +116,8 @@ void stage_masks(Device& device, const Problem& problem, AttentionArgs& args) {
       }
     }
   }
-  if (std::ranges::any_of(problem.sequences, [](const Sequence& s) { return !s.images.empty(); })) {
+  if (problem.span_rule == SpanRule::kOnly ||
+      std::ranges::any_of(problem.sequences, [](const Sequence& s) { return !s.images.empty(); })) {
     args.spans = device.upload(spans);
   }
   if (std::ranges::any_of(problem.sequences, [](const Sequence& s) { return !s.parents.empty(); })) {
@@ -150,7 +151,7 @@ AttentionArgs stage(Device& device, const Problem& problem) {
                      .row_invariant = problem.row_invariant,
                      .type = problem.type,
                      .soft_cap = problem.soft_cap,
-                     .window_clips_spans = problem.window_clips_spans,
+                     .span_rule = problem.span_rule,
                      .shortcuts = problem.shortcuts,
                      .key_splits = problem.key_splits};
   Pages pages = assign_pages(problem);

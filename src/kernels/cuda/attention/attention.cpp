@@ -3,7 +3,6 @@
 
 #include <algorithm>
 #include <array>
-#include <limits>
 #include <numbers>
 #include <utility>
 
@@ -15,6 +14,7 @@ namespace flash {
 namespace {
 
 constexpr int kVectorBytes = 16;
+constexpr int kMaxGridHeight = 65535;
 // Decoding, drafting and verifying bring at most this many rows, and a typical round half as many.
 constexpr int kShortRows = kMaxTreeRows;
 constexpr int kTypicalRows = 16;
@@ -23,16 +23,25 @@ constexpr size_t kWorkspacePerMultiprocessor = size_t{4} * 65 * 1024;
 
 int group_size(const AttentionArgs& args) { return args.heads / args.kv_heads; }
 
-int most_useful_splits(const AttentionArgs& args, int run_keys) {
-  if (args.window_left < 0) return std::numeric_limits<int>::max();
-  return args.window_left / run_keys + 1;
+// A split's partial result should not outweigh the keys that it read. A row-invariant call cannot have fewer splits
+// for more rows, so it keeps more of them idle at short contexts.
+int run_keys(const AttentionArgs& args) {
+  if (group_size(args) < 4) return kKeyTile;
+  return args.row_invariant && args.head_dim > 256 ? 4 * kKeyTile : 2 * kKeyTile;
 }
 
-// Enough for a single row to occupy every SM.
+// The fewest splits that leave the busiest one no more of a full window than `splits` would.
+int fit_to_window(const Launch& launch, int splits) {
+  if (launch.args.window_left < 0) return splits;
+  const int64_t runs = ceil_div<int64_t>(int64_t{launch.args.window_left} + kTypicalRows, launch.run_keys) + 1;
+  return static_cast<int>(ceil_div(runs, ceil_div<int64_t>(runs, splits)));
+}
+
+// Enough for a single row to occupy every SM. A window is too short to repay more than that.
 int invariant_splits(const AttentionArgs& args, const Kernel& kernel, int multiprocessors) {
   const int typical_tiles = ceil_div(kTypicalRows * group_size(args), kernel.tile_pairs);
-  const int blocks = multiprocessors * std::max(1, kernel.resident_blocks / typical_tiles);
-  return std::max(1, blocks / args.kv_heads);
+  const int resident_blocks = args.window_left < 0 ? std::max(1, kernel.resident_blocks / typical_tiles) : 1;
+  return std::max(1, multiprocessors * resident_blocks / args.kv_heads);
 }
 
 // The fewest splits whose waves of blocks are nearly as full as they can be.
@@ -64,6 +73,8 @@ ByteStrides in_bytes(const Strided& tensor, int64_t bytes) {
 
 Launch describe(const AttentionArgs& args, const Kernel& kernel, RowRange rows) {
   const PagedCache& cache = args.cache;
+  const int bytes = element_bytes(cache.codec);
+  const int key_dims = cache.compact_keys ? kCompactKeyDims : args.head_dim;
   // fp8 keys are decoded to their value over 2^8.
   const float scale = args.scale * (cache.codec == CacheCodec::kFp8 ? 256.0F : 1.0F);
   const bool capped = args.soft_cap > 0;
@@ -73,12 +84,9 @@ Launch describe(const AttentionArgs& args, const Kernel& kernel, RowRange rows) 
           .page_tokens = Divisor(cache.table.page_tokens),
           .tile_pairs = kernel.tile_pairs,
           .slots_per_sequence = Divisor(ceil_div(rows.most * group_size(args), kernel.tile_pairs)),
-          // A split's partial result should not outweigh the keys that it read.
-          .run_keys = group_size(args) >= 4 ? 2 * kKeyTile : kKeyTile,
-          .keys = in_bytes(cache.k, element_bytes(cache.codec)),
-          .values = in_bytes(cache.v, element_bytes(cache.codec)),
-          .key_scales = in_bytes(cache.k_scales, sizeof(float)),
-          .value_scales = in_bytes(cache.v_scales, sizeof(float)),
+          .run_keys = run_keys(args),
+          .keys = {in_bytes(cache.k, bytes), in_bytes(cache.k_scales, sizeof(float)), key_dims * bytes},
+          .values = {in_bytes(cache.v, bytes), in_bytes(cache.v_scales, sizeof(float)), args.head_dim * bytes},
           .cap_factor = capped ? scale / args.soft_cap : 0,
           .score_factor = (capped ? args.soft_cap : scale) * std::numbers::log2e_v<float>};
 }
@@ -90,7 +98,7 @@ int choose_splits(const Launch& launch, const Kernel& kernel, int slots, int mul
   const int busy_slots = launch.rows.most < args.sequences.max_rows ? args.sequences.count : slots;
   const int wanted = args.row_invariant ? invariant_splits(args, kernel, multiprocessors)
                                         : balanced_splits(int64_t{busy_slots} * args.kv_heads, kernel, multiprocessors);
-  return std::min(wanted, most_useful_splits(args, launch.run_keys));
+  return fit_to_window(launch, wanted);
 }
 
 // Returns how many slots' partial results fit at once.
@@ -148,7 +156,7 @@ void attend(const AttentionArgs& args, const Kernel& kernel, RowRange rows, std:
   const int splits = choose_splits(launch, kernel, slots, queue.multiprocessors);
   launch.splits = splits;
   launch.round_keys = Divisor(splits * launch.run_keys);
-  const int slots_at_once = splits > 1 ? place_partials(launch, slots, workspace) : slots;
+  const int slots_at_once = std::min(splits > 1 ? place_partials(launch, slots, workspace) : slots, kMaxGridHeight);
 
   check(cudaFuncSetAttribute(kernel.function, cudaFuncAttributeMaxDynamicSharedMemorySize, kernel.shared_bytes),
         "reserving attention's shared memory");
@@ -156,7 +164,7 @@ void attend(const AttentionArgs& args, const Kernel& kernel, RowRange rows, std:
     launch.last_slot = left - 1;
     const int now = std::min(left, slots_at_once);
     std::array<void*, 1> parameters{&launch};
-    check(cudaLaunchKernel(kernel.function, dim3(now, splits, args.kv_heads), dim3(kernel.threads), parameters.data(),
+    check(cudaLaunchKernel(kernel.function, dim3(args.kv_heads, now, splits), dim3(kernel.threads), parameters.data(),
                            kernel.shared_bytes, queue.stream),
           "launching attention");
     if (splits > 1) merge_splits(launch, now, queue.stream);

@@ -19,12 +19,14 @@ namespace ampflash::cuda::flash {
 
 enum class Element : uint8_t { kBf16, kFp16, kInt8, kFp8 };
 
+constexpr bool is_scaled(Element element) { return element == Element::kInt8 || element == Element::kFp8; }
+
 struct Tiling {
   int head_dim;
-  int slices;
-  int row_tiles;  // of 16 pairs, in a row group
-  int row_groups;
-  int stages;  // key tiles in shared memory
+  int slices = 1;
+  int row_tiles = 1;  // of 16 pairs, in a row group
+  int row_groups = 1;
+  int stages = 1;  // key tiles in shared memory
   int resident_blocks = 1;
   bool compact_keys = false;
 };
@@ -54,7 +56,7 @@ struct Config {
 
   // 8-bit caches are decoded to fp16 in registers, whatever the queries' type.
   static constexpr Element kElement = kCached;
-  static constexpr bool kScaled = kCached == Element::kInt8 || kCached == Element::kFp8;
+  static constexpr bool kScaled = is_scaled(kCached);
   static constexpr int kElementBytes = kScaled ? 1 : 2;
   static constexpr bool kFp16Sums = kShortcuts.fp16_value_sums;
   static constexpr bool kInt8Scores = kShortcuts.int8_scores;
@@ -63,18 +65,25 @@ struct Config {
   static_assert(!kScaled || kKeyStages > 1, "the softmax needs the value scales before a single stage has landed");
 };
 
+__device__ __forceinline__ int lane() { return static_cast<int>(threadIdx.x % kWarpSize); }
+// A quad is the four lanes that share a row of a fragment.
+__device__ __forceinline__ int quad() { return static_cast<int>(threadIdx.x % kWarpSize / 4); }
+__device__ __forceinline__ int quad_lane() { return static_cast<int>(threadIdx.x % 4); }
+
+// Tells the compiler that all lanes agree, so that it may keep the value, and whatever follows from it, in the uniform
+// registers. The others are all taken.
+__device__ __forceinline__ int uniform(int value) { return __reduce_max_sync(kAllLanes, value); }
+
 // A thread's place in the block and in the tensor cores' fragments.
 template <typename C>
 struct Seat {
-  static __device__ int warp() { return static_cast<int>(threadIdx.x / kWarpSize); }
-  static __device__ int lane() { return static_cast<int>(threadIdx.x % kWarpSize); }
-  static __device__ int slice() { return static_cast<int>(threadIdx.x / kWarpSize % C::kSlices); }
-  static __device__ int row_group() { return static_cast<int>(threadIdx.x / kWarpSize / C::kSlices); }
-  static __device__ int quad() { return static_cast<int>(threadIdx.x % kWarpSize / 4); }
-  static __device__ int quad_lane() { return static_cast<int>(threadIdx.x % 4); }
+  int warp = uniform(static_cast<int>(threadIdx.x / kWarpSize));
+
+  [[nodiscard]] __device__ int slice() const { return warp & (C::kSlices - 1); }
+  [[nodiscard]] __device__ int row_group() const { return static_cast<int>(static_cast<uint32_t>(warp) / C::kSlices); }
 
   // Every warp numbers the octets so that its own come first, which keeps all register indices constant.
-  static __device__ int pair(int octet) {
+  [[nodiscard]] __device__ int pair(int octet) const {
     return row_group() * C::kGroupPairs + (octet ^ slice() * C::kOwnedOctets) * 8 + quad();
   }
 };

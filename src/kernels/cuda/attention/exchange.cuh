@@ -17,7 +17,6 @@ struct OctetScores {
 
 struct OctetWeights {
   uint32_t halves[kThreadKeys / 2];  // in the order of OctetScores
-  float decay;                       // what the earlier sums must be multiplied by
 };
 
 // Every access is as wide as the registers that the tensor cores keep together, and no wider: anything else costs a
@@ -25,12 +24,27 @@ struct OctetWeights {
 template <typename C>
 class Exchange {
  public:
-  __device__ void send_scores(int octet, int column_tile, float2 scores) {
-    box(octet / C::kOwnedOctets).scores[octet - C::kOwnedOctets][column_tile][Seat<C>::lane()] = scores;
+  static constexpr int kLanes = C::kSlices > 1 ? kWarpSize : 1;  // a single slice exchanges nothing
+
+  struct Answer {
+    uint32_t halves[kThreadKeys / 2][kLanes];
+    float factor[kLanes];
+  };
+
+  // A warp's answers take the place of the scores that it has read.
+  union Box {
+    float2 scores[std::max(1, C::kOctets - C::kOwnedOctets)][kThreadKeys / 2][kLanes];
+    Answer answers[C::kSlices > 1 ? C::kOwnedOctets : 1];
+  };
+
+  __device__ Exchange(Seat<C> seat, Box* boxes) : seat_(seat), boxes_(boxes) {}
+
+  __device__ void send_scores(int octet, int column_tile, float2 scores) const {
+    box(octet / C::kOwnedOctets).scores[octet - C::kOwnedOctets][column_tile][lane()] = scores;
   }
 
   // Sums in pairs. Addition commutes, so the result is the same whichever warp owns the row.
-  __device__ void add_received_scores(int octet, OctetScores& scores) {
+  __device__ void add_received_scores(int octet, OctetScores& scores) const {
     static_assert(C::kSlices == 1 || C::kSlices == 2 || C::kSlices == 4);
     if constexpr (C::kSlices > 1) {
 #pragma unroll
@@ -42,52 +56,41 @@ class Exchange {
     }
   }
 
-  __device__ void send_weights(int octet, const OctetWeights& weights) {
+  __device__ void send_weights(int octet, const OctetWeights& weights) const {
     if constexpr (C::kSlices > 1) {
 #pragma unroll
-      for (int n = 0; n < kThreadKeys / 2; ++n) answer(octet).halves[n][Seat<C>::lane()] = weights.halves[n];
+      for (int n = 0; n < kThreadKeys / 2; ++n) answer(octet).halves[n][lane()] = weights.halves[n];
     }
-    send_factor(octet, weights.decay);
   }
 
-  __device__ OctetWeights receive_weights(int octet) {
-    OctetWeights weights{.decay = receive_factor(octet)};
+  __device__ OctetWeights receive_weights(int octet) const {
+    OctetWeights weights;
 #pragma unroll
-    for (int n = 0; n < kThreadKeys / 2; ++n) weights.halves[n] = answer(octet).halves[n][Seat<C>::lane()];
+    for (int n = 0; n < kThreadKeys / 2; ++n) weights.halves[n] = answer(octet).halves[n][lane()];
     return weights;
   }
 
-  __device__ void send_factor(int octet, float value) {
-    if constexpr (C::kSlices > 1) answer(octet).factor[Seat<C>::lane()] = value;
+  __device__ void send_factor(int octet, float value) const {
+    if constexpr (C::kSlices > 1) answer(octet).factor[lane()] = value;
   }
 
-  __device__ float receive_factor(int octet) { return answer(octet).factor[Seat<C>::lane()]; }
+  __device__ float receive_factor(int octet) const { return answer(octet).factor[lane()]; }
 
  private:
-  struct Answer {
-    uint32_t halves[kThreadKeys / 2][kWarpSize];
-    float factor[kWarpSize];
-  };
-
-  // A warp's answers take the place of the scores that it has read.
-  union Box {
-    float2 scores[std::max(1, C::kOctets - C::kOwnedOctets)][kThreadKeys / 2][kWarpSize];
-    Answer answers[C::kSlices > 1 ? C::kOwnedOctets : 1];
-  };
-
   // Explicit rounding keeps the compiler from fusing a scale into the owner's term alone.
   static __device__ float2 add(float2 a, float2 b) { return {__fadd_rn(a.x, b.x), __fadd_rn(a.y, b.y)}; }
 
   // Of the warp whose slice is this one's XOR `distance`.
-  __device__ Box& box(int distance) { return boxes_[Seat<C>::warp() ^ distance]; }
+  __device__ Box& box(int distance) const { return boxes_[seat_.warp ^ distance]; }
 
-  __device__ float2 received(int octet, int column_tile, int distance) {
-    return box(0).scores[(distance - 1) * C::kOwnedOctets + octet][column_tile][Seat<C>::lane()];
+  __device__ float2 received(int octet, int column_tile, int distance) const {
+    return box(0).scores[(distance - 1) * C::kOwnedOctets + octet][column_tile][lane()];
   }
 
-  __device__ Answer& answer(int octet) { return box(octet / C::kOwnedOctets).answers[octet % C::kOwnedOctets]; }
+  __device__ Answer& answer(int octet) const { return box(octet / C::kOwnedOctets).answers[octet % C::kOwnedOctets]; }
 
-  Box boxes_[C::kSlices > 1 ? C::kWarps : 1];
+  Seat<C> seat_;
+  Box* boxes_;  // one for each warp
 };
 
 }  // namespace ampflash::cuda::flash

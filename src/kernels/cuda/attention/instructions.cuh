@@ -14,9 +14,20 @@ namespace ampflash::cuda::flash {
 inline constexpr float kMinusInfinity = -std::numeric_limits<float>::infinity();
 
 // Hides a value's origin from the optimiser, which would otherwise spread its arithmetic over every use.
-__device__ __forceinline__ const char* opaque(const char* pointer) {
+template <typename T>
+__device__ __forceinline__ T* opaque(T* pointer) {
   asm("" : "+l"(pointer));
+  __builtin_assume(__isGlobal(pointer));
   return pointer;
+}
+
+// Volatile, so that the load starts where it is written, and not where its result is first used.
+__device__ __forceinline__ uint4 load_or_zero(const void* source, bool wanted) {
+  uint4 words{};
+  asm volatile("{.reg .pred p; setp.ne.u32 p, %5, 0; @p ld.global.nc.v4.b32 {%0,%1,%2,%3}, [%4];}"
+               : "+r"(words.x), "+r"(words.y), "+r"(words.z), "+r"(words.w)
+               : "l"(source), "r"(static_cast<uint32_t>(wanted)));
+  return words;
 }
 
 // Starts a copy of 16 or 4 bytes into shared memory. Unless `wanted`, it reads nothing and writes zeros.
@@ -51,6 +62,17 @@ __device__ __forceinline__ void load_transposed(uint32_t (&words)[4], uint32_t a
 template <int kThreads>
 __device__ __forceinline__ void sync_named(int barrier) {
   asm volatile("bar.sync %0, %1;" ::"r"(barrier), "n"(kThreads) : "memory");
+}
+
+// The same, and tells every thread whether any came with `flag` set.
+template <int kThreads>
+__device__ __forceinline__ bool sync_named_any(int barrier, bool flag) {
+  uint32_t any;
+  asm volatile("{.reg .pred p; setp.ne.u32 p, %3, 0; bar.red.or.pred p, %1, %2, p; selp.u32 %0, 1, 0, p;}"
+               : "=r"(any)
+               : "r"(barrier), "n"(kThreads), "r"(static_cast<uint32_t>(flag))
+               : "memory");
+  return any != 0;
 }
 
 // sum (16 x 8, fp32) += a (16 x 16) * b (16 x 8)
@@ -148,7 +170,6 @@ __device__ __forceinline__ DecodedBytes decode_bytes(uint32_t bytes) {
   return {decode_odd_fp8(bytes << 8), decode_odd_fp8(bytes)};
 }
 
-// A quad is the four lanes that share a row of a fragment.
 __device__ __forceinline__ float quad_max(float x) {
   x = fmaxf(x, __shfl_xor_sync(kAllLanes, x, 1));
   return fmaxf(x, __shfl_xor_sync(kAllLanes, x, 2));

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/cuda/attention/outputs.cuh"
+#include "kernels/cuda/attention/pipeline.cuh"
 #include "kernels/cuda/attention/scores.cuh"
 #include "kernels/cuda/attention/softmax.cuh"
 
@@ -11,77 +12,67 @@ template <typename C>
 struct SharedStorage {
   KeyRing<C> keys;
   ValueRing<C> values;
-  Exchange<C> exchange;
+  typename Exchange<C>::Box boxes[C::kWarps];
   RowMask masks[C::kPairs];
   // Needed rarely or late, and the loop has no registers to spare.
   QueryTile tile;
-  TileKeys seen;
 };
 
 // A warp's registers, and the three phases that it goes through for each key tile.
 template <typename C>
 class WarpAttention {
  public:
-  __device__ WarpAttention(const Launch& launch, const QueryTile& tile, SharedStorage<C>& shared)
-      : launch_(launch), shared_(shared), queries_(launch, tile) {}
+  __device__ WarpAttention(const Launch& launch, Seat<C> seat, KeyRange unmasked, const Queries<C>& queries,
+                           Pipeline<C>& pipeline, SharedStorage<C>& shared)
+      : launch_(launch),
+        seat_(seat),
+        unmasked_(unmasked),
+        queries_(queries),
+        pipeline_(pipeline),
+        shared_(shared),
+        exchange_(seat, shared.boxes),
+        outputs_(seat) {}
 
-  __device__ void score(Step step, OctetScores (&scores)[C::kOwnedOctets]) const {
-    if (C::kCompactKeys && Seat<C>::slice() != 0) {
-      score_against(shared_.values, step, scores);
+  __device__ void take_step() {
+    OctetScores scores[C::kOwnedOctets];
+    if (C::kCompactKeys && seat_.slice() != 0) {
+      score(shared_.values, scores);
     } else {
-      score_against(shared_.keys, step, scores);
+      score(shared_.keys, scores);
     }
-  }
+    pipeline_.before_softmax();
 
-  __device__ void weigh(Step step, OctetScores (&scores)[C::kOwnedOctets], OctetWeights (&weights)[C::kOctets]) {
-    const KeyRange unmasked = shared_.seen.all;
+    OctetWeights weights[C::kOctets];
+    float decays[C::kOwnedOctets];
+    const bool decayed = weigh(scores, weights, decays);
+    if (pipeline_.before_values(decayed)) {
 #pragma unroll
-    for (int octet = 0; octet < C::kOwnedOctets; ++octet) shared_.exchange.add_received_scores(octet, scores[octet]);
-    if (launch_.cap_factor != 0) {
-#pragma unroll
-      for (OctetScores& octet : scores) apply_cap(octet, launch_.cap_factor);
-    }
-    if (step.first_key < unmasked.begin || step.first_key + kKeyTile > unmasked.end) {
-      const int prefix = shared_.tile.extent.prefix();
-#pragma unroll
-      for (int octet = 0; octet < C::kOwnedOctets; ++octet) {
-        apply_mask(scores[octet], shared_.masks[Seat<C>::pair(octet)].visible(step.first_key, prefix));
+      for (int octet = 0; octet < C::kOctets; ++octet) {
+        outputs_.decay(octet, octet < C::kOwnedOctets ? decays[octet] : exchange_.receive_factor(octet));
       }
     }
 #pragma unroll
-    for (int octet = 0; octet < C::kOwnedOctets; ++octet) {
-      weights[octet] = softmax_[octet].update(scores[octet], launch_.score_factor, shared_.values.scales_at(step));
-    }
-    if constexpr (C::kSlices > 1) __syncwarp();  // the answers overwrite what other lanes have just read
-#pragma unroll
-    for (int octet = 0; octet < C::kOwnedOctets; ++octet) shared_.exchange.send_weights(octet, weights[octet]);
-  }
-
-  __device__ void accumulate(Step step, OctetWeights (&weights)[C::kOctets]) {
-#pragma unroll
-    for (int octet = C::kOwnedOctets; octet < C::kOctets; ++octet) {
-      weights[octet] = shared_.exchange.receive_weights(octet);
-    }
-    outputs_.add(weights, shared_.values.tile_at(step));
+    for (int octet = C::kOwnedOctets; octet < C::kOctets; ++octet) weights[octet] = exchange_.receive_weights(octet);
+    outputs_.add(weights, shared_.values.tile_at(pipeline_.step()));
+    pipeline_.advance();
   }
 
   __device__ void finish() {
     const QueryTile tile = shared_.tile;
     float inverses[C::kOctets];
-    Pipeline<C>::sync_row_group();
 #pragma unroll
     for (int octet = 0; octet < C::kOwnedOctets; ++octet) {
       const auto [inverse, log_weight] = softmax_[octet].total();
       inverses[octet] = inverse;
-      shared_.exchange.send_factor(octet, inverse);
-      const int pair = Seat<C>::pair(octet);
-      if (pair < tile.pairs && Seat<C>::quad_lane() == 0) store_log_weight(tile, pair, log_weight);
+      exchange_.send_factor(octet, inverse);
+      const int pair = seat_.pair(octet);
+      if (pair < tile.pairs && quad_lane() == 0) store_log_weight(tile, pair, log_weight);
     }
-    Pipeline<C>::sync_row_group();
+    pipeline_.sync_row_group();
 #pragma unroll
     for (int octet = 0; octet < C::kOctets; ++octet) {
-      if (octet >= C::kOwnedOctets) inverses[octet] = shared_.exchange.receive_factor(octet);
-      const int pair = Seat<C>::pair(octet);
+      if (octet >= C::kOwnedOctets) inverses[octet] = exchange_.receive_factor(octet);
+      const int pair = seat_.pair(octet);
       outputs_.store(octet, inverses[octet], launch_.args.type, destination(tile, pair),
                      pair < tile.pairs ? launch_.args.head_dim : 0);
     }
@@ -89,26 +80,78 @@ class WarpAttention {
 
  private:
   template <typename Ring>
-  __device__ void score_against(const Ring& ring, Step step, OctetScores (&scores)[C::kOwnedOctets]) const {
-    queries_.score(ring.tile_at(step), ring.scales_at(step), shared_.exchange, scores);
+  __device__ void score(const Ring& ring, OctetScores (&scores)[C::kOwnedOctets]) const {
+    const Step step = pipeline_.step();
+    queries_.score(ring.tile_at(step), ring.scales_at(step), exchange_, scores);
+  }
+
+  __device__ void cap_and_mask(OctetScores (&scores)[C::kOwnedOctets], bool masked) const {
+#pragma unroll
+    for (int octet = 0; octet < C::kOwnedOctets; ++octet) {
+      if (launch_.cap_factor != 0) apply_cap(scores[octet], launch_.cap_factor);
+      if (masked) {
+        const RowMask& mask = shared_.masks[seat_.pair(octet)];
+        apply_mask(scores[octet], mask.visible(pipeline_.step().first_key, shared_.tile.extent.prefix()));
+      }
+    }
+  }
+
+  // Returns whether any of the warp's pairs has a decay other than 1. The tensor cores idle meanwhile, so the usual
+  // tile, with no mask, no cap and no new reference, takes one branch and no shuffle.
+  __device__ bool weigh(OctetScores (&scores)[C::kOwnedOctets], OctetWeights (&weights)[C::kOctets],
+                        float (&decays)[C::kOwnedOctets]) {
+    const Step step = pipeline_.step();
+    const bool masked = step.first_key < unmasked_.begin || step.first_key + kKeyTile > unmasked_.end;
+    const ValueScales<C> scales(shared_.values.scales_at(step));
+    const float factor = launch_.score_factor;
+    bool unusual = masked || launch_.cap_factor != 0;
+#pragma unroll
+    for (int octet = 0; octet < C::kOwnedOctets; ++octet) {
+      exchange_.add_received_scores(octet, scores[octet]);
+      unusual |= softmax_[octet].outgrown(scores[octet], factor, scales);
+      decays[octet] = 1;
+    }
+    bool decayed = false;
+    if (__any_sync(kAllLanes, unusual)) {
+      cap_and_mask(scores, masked);
+#pragma unroll
+      for (int octet = 0; octet < C::kOwnedOctets; ++octet) {
+        decays[octet] = softmax_[octet].follow(scores[octet], factor, scales);
+        decayed |= __any_sync(kAllLanes, decays[octet] != 1);
+      }
+    }
+#pragma unroll
+    for (int octet = 0; octet < C::kOwnedOctets; ++octet)
+      weights[octet] = softmax_[octet].weigh(scores[octet], factor, scales);
+    if constexpr (C::kSlices > 1) __syncwarp();  // the answers overwrite what other lanes have just read
+#pragma unroll
+    for (int octet = 0; octet < C::kOwnedOctets; ++octet) {
+      exchange_.send_weights(octet, weights[octet]);
+      exchange_.send_factor(octet, decays[octet]);
+    }
+    return decayed;
   }
 
   __device__ uint16_t* destination(const QueryTile& tile, int pair) const {
-    if (gridDim.y == 1) return output_row(launch_.args, tile.locate(launch_, pair));
-    return launch_.partials.outputs + (partial_index(launch_, pair) + blockIdx.y) * launch_.args.head_dim;
+    if (launch_.splits == 1) return output_row(launch_.args, tile.locate(launch_, pair));
+    return launch_.partials.outputs + (partial_index(launch_, pair) + key_split()) * launch_.args.head_dim;
   }
 
   __device__ void store_log_weight(const QueryTile& tile, int pair, float log_weight) const {
-    if (gridDim.y == 1) {
+    if (launch_.splits == 1) {
       store_log_sum_exp(launch_.args, tile.locate(launch_, pair), log_weight);
     } else {
-      launch_.partials.log_weights[partial_index(launch_, pair) + blockIdx.y] = log_weight;
+      launch_.partials.log_weights[partial_index(launch_, pair) + key_split()] = log_weight;
     }
   }
 
   const Launch& launch_;
+  Seat<C> seat_;
+  KeyRange unmasked_;
+  const Queries<C>& queries_;
+  Pipeline<C>& pipeline_;
   SharedStorage<C>& shared_;
-  Queries<C> queries_;
+  Exchange<C> exchange_;
   Softmax<C> softmax_[C::kOwnedOctets];
   Outputs<C> outputs_;
 };
@@ -120,39 +163,33 @@ __global__ void __launch_bounds__(C::kThreads, C::kResidentBlocks)
   auto& shared = *reinterpret_cast<SharedStorage<C>*>(attention_memory);
   const QueryTile tile(launch);
   if (tile.pairs <= 0) return;
-  const TileKeys keys = survey_masks(launch, tile, shared.masks);
+  static_assert(C::kPairs <= C::kThreads);
+  const auto pair = static_cast<int>(threadIdx.x);
+  const TileKeys keys = survey_masks(launch, tile);
   const Step first_step = Step::from(launch, keys.any.begin);
-  if (gridDim.y > 1 && first_step.first_key >= keys.any.end) {
-    static_assert(C::kPairs <= C::kThreads);
-    const auto pair = static_cast<int>(threadIdx.x);
-    if (pair < tile.pairs) launch.partials.log_weights[partial_index(launch, pair) + blockIdx.y] = kMinusInfinity;
+  if (launch.splits > 1 && first_step.first_key >= keys.any.end) {
+    if (pair < tile.pairs) launch.partials.log_weights[partial_index(launch, pair) + key_split()] = kMinusInfinity;
     return;
   }
 
-  Pipeline<C> pipeline(launch, {launch, tile.sequence, keys.any}, shared.keys, shared.values, first_step);
-  if (threadIdx.x == 0) shared.tile = tile, shared.seen = keys;
-  __syncthreads();
-  if (Seat<C>::row_group() * C::kGroupPairs >= tile.pairs) {
-    // A row group without pairs only helps to load.
-    for (Step step = first_step; step.first_key < keys.any.end; step = step.next(launch)) {
-      pipeline.before_scores(step);
-      pipeline.after_scores(step);
-      pipeline.before_values();
-    }
+  // The page number, the queries and the first tiles are all on their way before anything waits for the queries.
+  const Seat<C> seat;
+  Pipeline<C> pipeline(launch, seat, {launch, seat, uniform(tile.sequence), keys.any}, shared.keys, shared.values,
+                       first_step);
+  Queries<C> queries(launch, seat, tile);
+  pipeline.fill();
+  if (pair < C::kPairs) shared.masks[pair] = tile.mask(launch, pair);
+  if (pair == 0) shared.tile = tile;
+  pipeline.begin_step();
+  if (seat.row_group() * C::kGroupPairs >= uniform(tile.pairs)) {
+    while (!pipeline.done()) pipeline.only_load();
     pipeline.drain();
     return;
   }
-  WarpAttention<C> warp(launch, tile, shared);
-  for (Step step = first_step; step.first_key < keys.any.end; step = step.next(launch)) {
-    OctetScores scores[C::kOwnedOctets];
-    OctetWeights weights[C::kOctets];
-    pipeline.before_scores(step);
-    warp.score(step, scores);
-    pipeline.after_scores(step);
-    warp.weigh(step, scores, weights);
-    pipeline.before_values();
-    warp.accumulate(step, weights);
-  }
+
+  queries.arrange(launch.args.type);
+  WarpAttention<C> warp(launch, seat, keys.all, queries, pipeline, shared);
+  while (!pipeline.done()) warp.take_step();
   pipeline.drain();
   warp.finish();
 }

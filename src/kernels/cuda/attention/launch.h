@@ -1,7 +1,7 @@
 // What the host tells the attention kernels, and how they divide the work.
 //
 // A pair is one query row with one query head. A sequence's pairs that share a KV head are packed, row by row, into
-// query tiles, so that one read of the keys serves them all. The grid is (slot, key split, KV head), where a slot
+// query tiles, so that one read of the keys serves them all. The grid is (KV head, slot, key split), where a slot
 // names a query tile of some sequence, or none.
 #pragma once
 
@@ -58,6 +58,12 @@ struct ByteStrides {
   uint32_t token = 0;
 };
 
+struct CacheSource {
+  ByteStrides elements;
+  ByteStrides scales;
+  int head_bytes = 0;
+};
+
 struct Launch {
   AttentionArgs args;
   RowRange rows{};
@@ -73,7 +79,8 @@ struct Launch {
   int splits = 1;
   int run_keys = 0;    // a power of two, and at least a tile
   Divisor round_keys;  // splits * run_keys
-  ByteStrides keys, values, key_scales, value_scales;
+  CacheSource keys;
+  CacheSource values;
   Partials partials;
   float cap_factor = 0;    // takes a raw score to the argument of the soft cap's tanh; 0 for no cap
   float score_factor = 0;  // takes a raw or capped score to base-2 units

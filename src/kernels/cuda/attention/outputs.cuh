@@ -9,9 +9,10 @@ namespace ampflash::cuda::flash {
 template <typename C>
 class Outputs {
  public:
+  __device__ explicit Outputs(Seat<C> seat) : seat_(seat) {}
+
   template <typename Tile>
   __device__ void add(const OctetWeights (&weights)[C::kOctets], const Tile& tile) {
-    decay(weights);
     Weights fragments;
 #pragma unroll
     for (int octet = 0; octet < C::kOctets; ++octet) {
@@ -19,8 +20,7 @@ class Outputs {
       for (int n = 0; n < 2 * kSteps; ++n)
         fragments[octet / 2][n / 2][n % 2 * 2 + octet % 2] = weights[octet].halves[n];
     }
-    const int lane = Seat<C>::lane();
-    const uint32_t address = tile.address(lane % 16, Seat<C>::slice() * kChunksOfLine + lane / 16);
+    const uint32_t address = tile.address(lane() % 16, seat_.slice() * kSliceChunks + lane() / 16);
     if constexpr (C::kFp16Sums) {
       multiply_in_fp16<Tile>(fragments, address);
     } else {
@@ -28,12 +28,18 @@ class Outputs {
     }
   }
 
+  __device__ void decay(int octet, float factor) {
+#pragma unroll
+    for (auto& sums : sums_[octet / 2]) sums[octet % 2 * 2] *= factor, sums[octet % 2 * 2 + 1] *= factor;
+  }
+
   // Writes an octet, times `factor`, to the first `dims` elements of each lane's `row`. The whole warp must call it.
   __device__ void store(int octet, float factor, HalfType type, uint16_t* row, int dims) const {
     if constexpr (C::kElement == Element::kFp8) factor *= 256;
     if constexpr (!C::kScaled) type = C::kElement == Element::kBf16 ? HalfType::kBf16 : HalfType::kFp16;
-    const int lane = Seat<C>::quad_lane();
-    const int first_chunk = Seat<C>::slice() * kChunksOfLine + chunk_step(C::kScaled ? lane % 2 : lane);
+    const int place = quad_lane();
+    const int first_dim = seat_.slice() * C::kSliceDims + (C::kScaled ? place % 2 * 16 + place / 2 * 8 : place * 8);
+    uint16_t* first = opaque(row + first_dim);
 #pragma unroll
     for (int n = 0; n < kColumnTiles; n += 4) {
       const auto sum = [&](int tile, int i) { return sums_[octet / 2][n + tile][octet % 2 * 2 + i] * factor; };
@@ -44,49 +50,30 @@ class Outputs {
                               : pack_halves(type, sum(i, 0), sum(i, 1));
       }
       gather_chunks(words);
-      const int dim =
-          C::kScaled ? (first_chunk + chunk_step(n / 2)) * 16 + lane / 2 * 8 : (first_chunk + chunk_step(n)) * 8;
-      if (dim < dims) *reinterpret_cast<uint4*>(row + dim) = {words[0], words[1], words[2], words[3]};
+      if (8 * n < dims - first_dim) *reinterpret_cast<uint4*>(first + 8 * n) = {words[0], words[1], words[2], words[3]};
     }
   }
 
  private:
   static constexpr int kColumnTiles = C::kSliceDims / 8;
   static constexpr int kSteps = kKeyTile / 16;
-
-  // A slice takes the same few chunks of every line, so that their swizzled addresses differ by constants.
-  static constexpr int kChunksOfLine = kChunksPerLine / C::kSlices;
-  static constexpr __device__ int chunk_step(int i) { return i / kChunksOfLine * kChunksPerLine + i % kChunksOfLine; }
+  static constexpr int kSliceChunks = C::kSliceDims * C::kElementBytes / kChunkBytes;
 
   using Weights = uint32_t[C::kRowTiles][kSteps][4];
 
   // What one ldmatrix brings: two chunks of 16 keys.
   static constexpr int kLoadTiles = C::kScaled ? 4 : 2;
+  static constexpr int kLoads = kColumnTiles / kLoadTiles;
   struct Values {
     uint32_t words[2 * kLoadTiles];
   };
-
-  __device__ void decay(const OctetWeights (&weights)[C::kOctets]) {
-    bool moved = false;
-#pragma unroll
-    for (const OctetWeights& octet : weights) moved |= octet.decay != 1;
-    if (!__any_sync(kAllLanes, moved)) return;
-#pragma unroll
-    for (int m = 0; m < C::kRowTiles; ++m) {
-#pragma unroll
-      for (auto& sums : sums_[m]) {
-#pragma unroll
-        for (int i = 0; i < 4; ++i) sums[i] *= weights[2 * m + i / 2].decay;
-      }
-    }
-  }
 
   // ldmatrix transposes only 16-bit elements, so it moves bytes in twos. A chunk of bytes therefore gives one column
   // tile of its even dimensions and one of its odd ones; store() puts them back in order.
   template <typename Tile>
   static __device__ Values load(uint32_t address, int step, int first_tile) {
     uint32_t words[4];
-    load_transposed(words, Tile::advance(address, chunk_step(2 * first_tile / kLoadTiles)) + 16 * step * Tile::kStride);
+    load_transposed(words, Tile::advance(address, 2 * first_tile / kLoadTiles) + 16 * step * Tile::kStride);
     Values values;
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
@@ -106,16 +93,15 @@ class Outputs {
   template <typename Tile>
   __device__ void multiply(const Weights& weights, uint32_t address) {
 #pragma unroll
-    for (int step = 0; step < kSteps; ++step) {
+    for (int part = 0; part < kSteps * kLoads; ++part) {
+      const int step = part / kLoads;
+      const int n = part % kLoads * kLoadTiles;
+      const Values values = load<Tile>(address, step, n);
 #pragma unroll
-      for (int n = 0; n < kColumnTiles; n += kLoadTiles) {
-        const Values values = load<Tile>(address, step, n);
+      for (int i = 0; i < kLoadTiles; ++i) {
 #pragma unroll
-        for (int i = 0; i < kLoadTiles; ++i) {
-#pragma unroll
-          for (int m = 0; m < C::kRowTiles; ++m) {
-            mma_half<C::kBf16Weights>(sums_[m][n + i], weights[m][step], values.words[2 * i], values.words[2 * i + 1]);
-          }
+        for (int m = 0; m < C::kRowTiles; ++m) {
+          mma_half<C::kBf16Weights>(sums_[m][n + i], weights[m][step], values.words[2 * i], values.words[2 * i + 1]);
         }
       }
     }
@@ -163,6 +149,7 @@ class Outputs {
     trade(words[1], words[3], C::kScaled ? 1 : 2);
   }
 
+  Seat<C> seat_;
   float sums_[C::kRowTiles][kColumnTiles][4] = {};
 };
 

@@ -15,48 +15,50 @@ namespace ampflash::cuda::flash {
 template <typename C>
 class Queries {
  public:
-  __device__ Queries(const Launch& launch, const QueryTile& tile) {
+  // Only starts the loads: nothing waits for them before arrange().
+  __device__ Queries(const Launch& launch, Seat<C> seat, const QueryTile& tile) : seat_(seat) {
     const AttentionArgs& args = launch.args;
 #pragma unroll
     for (int octet = 0; octet < C::kOctets; ++octet) {
-      const int pair = Seat<C>::pair(octet);
+      const int pair = seat_.pair(octet);
       const auto [row, head] = tile.locate(launch, pair);
-      uint32_t words[kLoadedWords];
       load(static_cast<const uint16_t*>(args.q) + row * args.q_row_stride + head * args.q_head_stride,
-           pair < tile.pairs ? args.head_dim : 0, words);
+           pair < tile.pairs ? args.head_dim : 0, loaded_[octet]);
+    }
+  }
+
+  __device__ void arrange(HalfType type) {
+#pragma unroll
+    for (int octet = 0; octet < C::kOctets; ++octet) {
       if constexpr (C::kInt8Scores) {
-        keep_as_int8(octet, args.type, words);
+        keep_as_int8(octet, type, loaded_[octet]);
       } else if constexpr (C::kScaled) {
-        keep_as_fp16(octet, args.type, words);
+        keep_as_fp16(octet, type, loaded_[octet]);
       } else {
 #pragma unroll
-        for (int i = 0; i < kLoadedWords; ++i) word(octet, i) = words[i];
+        for (int i = 0; i < kLoadedWords; ++i) word(octet, i) = loaded_[octet][i];
       }
     }
   }
 
-  // Keeps the partial scores of the warp's own octets and sends the others to their owners.
+  // Keeps the partial scores of the warp's own octets and sends the others to their owners. Each chunk of the keys is
+  // read while the one before is multiplied.
   template <typename Tile>
-  __device__ void score(const Tile& tile, const float* key_scales, Exchange<C>& exchange,
+  __device__ void score(const Tile& tile, const float* key_scales, const Exchange<C>& exchange,
                         OctetScores (&own)[C::kOwnedOctets]) const {
-    const uint32_t address = tile.address(Seat<C>::quad(), Seat<C>::slice() * kHalfSliceChunks + Seat<C>::quad_lane());
+    const uint32_t address = tile.address(quad(), seat_.slice() * kHalfSliceChunks + quad_lane());
+    Keys keys = read_keys<Tile>(address, 0);
 #pragma unroll
-    for (int first = 0; first < kKeyTile; first += 8 * kColumnTiles) {
+    for (int pass = 0; pass < kPasses; ++pass) {
       Sums sums = {};
-      multiply<Tile>(address + first * Tile::kStride, sums);
 #pragma unroll
-      for (int n = 0; n < kColumnTiles; ++n) {
-        const int column_tile = first / 8 + n;
-#pragma unroll
-        for (int octet = 0; octet < C::kOctets; ++octet) {
-          const float2 two = finish(sums, octet, n, key_scales + first);
-          if (octet < C::kOwnedOctets) {
-            own[octet].of[2 * column_tile] = two.x, own[octet].of[2 * column_tile + 1] = two.y;
-          } else {
-            exchange.send_scores(octet, column_tile, two);
-          }
-        }
+      for (int chunk = 0; chunk < kChunks; ++chunk) {
+        const int next = pass * kChunks + chunk + 1;
+        const Keys current = keys;
+        if (next < kPasses * kChunks) keys = read_keys<Tile>(address, next);
+        multiply(chunk, current, sums);
       }
+      distribute(pass, sums, key_scales, exchange, own);
     }
   }
 
@@ -68,9 +70,14 @@ class Queries {
   static constexpr int kStepsPerChunk = C::kScaled && !C::kInt8Scores ? 4 : 2;
   // Of 8 keys. Four sums in flight hide the tensor cores' latency, and more would spill.
   static constexpr int kColumnTiles = 4 / C::kRowTiles;
+  static constexpr int kPasses = kKeyTile / (8 * kColumnTiles);
   static_assert(kHalfSliceChunks % 4 == 0);
 
   using Sums = std::conditional_t<C::kInt8Scores, int, float>[C::kRowTiles][kColumnTiles][4];
+
+  struct Keys {
+    uint32_t words[kColumnTiles][4];
+  };
 
   // How far the thread's i-th chunk is from its first, in a key of `key_chunks`.
   static constexpr __device__ int chunk_step(int i, int key_chunks) {
@@ -81,13 +88,13 @@ class Queries {
     return fragments_[octet / 2][index / 2][index % 2 * 2 + octet % 2];
   }
 
-  static __device__ void load(const uint16_t* query, int dims, uint32_t (&words)[kLoadedWords]) {
-    const int first_chunk = Seat<C>::slice() * kHalfSliceChunks + Seat<C>::quad_lane();
+  __device__ void load(const uint16_t* query, int dims, uint32_t (&words)[kLoadedWords]) const {
+    const int first_dim = (seat_.slice() * kHalfSliceChunks + quad_lane()) * kChunkDims;
+    const uint16_t* first = opaque(query + first_dim);
 #pragma unroll
     for (int i = 0; i < kLoadedWords; i += 4) {
-      const int chunk = first_chunk + chunk_step(2 * i / kChunkDims, C::kHeadDim / kChunkDims);
-      const int dim = chunk * kChunkDims + 2 * i % kChunkDims;
-      const uint4 loaded = dim < dims ? __ldg(reinterpret_cast<const uint4*>(query + dim)) : uint4{};
+      const int step = chunk_step(2 * i / kChunkDims, C::kHeadDim / kChunkDims) * kChunkDims + 2 * i % kChunkDims;
+      const uint4 loaded = load_or_zero(first + step, step < dims - first_dim);
       words[i] = loaded.x, words[i + 1] = loaded.y, words[i + 2] = loaded.z, words[i + 3] = loaded.w;
     }
   }
@@ -124,18 +131,21 @@ class Queries {
   }
 
   template <typename Tile>
-  __device__ void multiply(uint32_t address, Sums& sums) const {
+  static __device__ Keys read_keys(uint32_t address, int part) {
+    const uint32_t chunk = Tile::advance(address, chunk_step(part % kChunks, Tile::kStride / kChunkBytes));
+    Keys keys;
 #pragma unroll
-    for (int chunk = 0; chunk < kChunks; ++chunk) {
-      const uint32_t chunk_address = Tile::advance(address, chunk_step(chunk, Tile::kStride / kChunkBytes));
-      uint32_t keys[kColumnTiles][4];
+    for (int n = 0; n < kColumnTiles; ++n) {
+      load_words(keys.words[n], chunk + 8 * (part / kChunks * kColumnTiles + n) * Tile::kStride);
+    }
+    return keys;
+  }
+
+  __device__ void multiply(int chunk, const Keys& keys, Sums& sums) const {
 #pragma unroll
-      for (int n = 0; n < kColumnTiles; ++n) load_words(keys[n], chunk_address + 8 * n * Tile::kStride);
+    for (int step = 0; step < kStepsPerChunk; ++step) {
 #pragma unroll
-      for (int step = 0; step < kStepsPerChunk; ++step) {
-#pragma unroll
-        for (int n = 0; n < kColumnTiles; ++n) multiply_step(chunk, step, keys[n], n, sums);
-      }
+      for (int n = 0; n < kColumnTiles; ++n) multiply_step(chunk, step, keys.words[n], n, sums);
     }
   }
 
@@ -160,12 +170,31 @@ class Queries {
     float2 result{static_cast<float>(two[0]), static_cast<float>(two[1])};
     if constexpr (C::kInt8Scores) result = {result.x * scales_[octet], result.y * scales_[octet]};
     if constexpr (C::kScaled) {
-      const float2 scale = reinterpret_cast<const float2*>(key_scales + 8 * n)[Seat<C>::quad_lane()];
+      const float2 scale = reinterpret_cast<const float2*>(key_scales)[quad_lane()];
       result = {result.x * scale.x, result.y * scale.y};
     }
     return result;
   }
 
+  __device__ void distribute(int pass, const Sums& sums, const float* key_scales, const Exchange<C>& exchange,
+                             OctetScores (&own)[C::kOwnedOctets]) const {
+#pragma unroll
+    for (int n = 0; n < kColumnTiles; ++n) {
+      const int column_tile = pass * kColumnTiles + n;
+#pragma unroll
+      for (int octet = 0; octet < C::kOctets; ++octet) {
+        const float2 two = finish(sums, octet, n, key_scales + 8 * column_tile);
+        if (octet < C::kOwnedOctets) {
+          own[octet].of[2 * column_tile] = two.x, own[octet].of[2 * column_tile + 1] = two.y;
+        } else {
+          exchange.send_scores(octet, column_tile, two);
+        }
+      }
+    }
+  }
+
+  Seat<C> seat_;
+  uint32_t loaded_[C::kOctets][kLoadedWords];
   uint32_t fragments_[C::kRowTiles][kChunks * kStepsPerChunk][4];
   float scales_[C::kOctets];  // of int8 queries
 };

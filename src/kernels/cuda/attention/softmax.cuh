@@ -17,41 +17,58 @@ __device__ __forceinline__ void apply_cap(OctetScores& scores, float cap_factor)
 }
 
 __device__ __forceinline__ void apply_mask(OctetScores& scores, uint32_t visible) {
-  visible >>= threadIdx.x % 4 * 2;
+  visible >>= quad_lane() * 2;
 #pragma unroll
   for (int i = 0; i < kThreadKeys; ++i) {
     if ((visible >> key_offset(i) & 1) == 0) scores.of[i] = kMinusInfinity;
   }
 }
 
+// Of the thread's keys, in the order of OctetScores; nothing for a 16-bit cache.
 template <typename C>
-class Softmax {
- public:
-  __device__ OctetWeights update(const OctetScores& scores, float factor, const float* value_scales) {
-    float scales[kThreadKeys];
+struct ValueScales {
+  __device__ explicit ValueScales(const float* tile_scales) {
     if constexpr (C::kScaled) {
 #pragma unroll
       for (int i = 0; i < kThreadKeys; i += 2) {
-        const float2 two = reinterpret_cast<const float2*>(value_scales + key_offset(i))[Seat<C>::quad_lane()];
-        scales[i] = two.x, scales[i + 1] = two.y;
+        const float2 two = reinterpret_cast<const float2*>(tile_scales + key_offset(i))[quad_lane()];
+        of[i] = two.x, of[i + 1] = two.y;
       }
     }
+  }
+
+  float of[kThreadKeys];
+};
+
+template <typename C>
+class Softmax {
+ public:
+  // Whether this thread's scores call for a new reference.
+  [[nodiscard]] __device__ bool outgrown(const OctetScores& scores, float factor, const ValueScales<C>& scales) const {
+    return thread_peak(scores, factor, scales) > reference_ + kSlack;
+  }
+
+  // Moves the reference if it is outgrown in the quad, and returns what the earlier sums must be multiplied by.
+  __device__ float follow(const OctetScores& scores, float factor, const ValueScales<C>& scales) {
     const float peak = quad_max(thread_peak(scores, factor, scales));
     const bool moves = peak > reference_ + kSlack;
     const float decay = moves ? fast_exp2(reference_ - peak) : 1;
     reference_ = moves ? peak : reference_;
+    sum_ = __fmul_rn(sum_, decay);
+    return decay;
+  }
 
-    float weights[kThreadKeys];
-    float sum = 0;
+  __device__ OctetWeights weigh(const OctetScores& scores, float factor, const ValueScales<C>& scales) {
+    OctetWeights weights;
 #pragma unroll
-    for (int i = 0; i < kThreadKeys; ++i) {
-      weights[i] = fast_exp2(fmaf(scores.of[i], factor, -reference_));
-      sum = i == 0 ? weights[i] : sum + weights[i];
-      if constexpr (C::kScaled) weights[i] *= scales[i];
+    for (int i = 0; i < kThreadKeys; i += 2) {
+      float low = fast_exp2(fmaf(scores.of[i], factor, -reference_));
+      float high = fast_exp2(fmaf(scores.of[i + 1], factor, -reference_));
+      sum_ += low + high;
+      if constexpr (C::kScaled) low *= scales.of[i], high *= scales.of[i + 1];
+      weights.halves[i / 2] = pack_halves<C::kBf16Weights>(low, high);
     }
-    sum_ = fmaf(sum_, decay, sum);
-    const auto pack = [&](int i) { return pack_halves<C::kBf16Weights>(weights[i], weights[i + 1]); };
-    return {{pack(0), pack(2), pack(4), pack(6)}, decay};
+    return weights;
   }
 
   struct Total {
@@ -72,16 +89,13 @@ class Softmax {
   static constexpr float kLeastScale = 0x1p-60F;
 
   // A value's scale goes into its fp16 weight. Counting it in the peak keeps that product in range, whatever the scale.
-  static __device__ float thread_peak(const OctetScores& scores, float factor, const float (&scales)[kThreadKeys]) {
-    float peak = kMinusInfinity;
-#pragma unroll
-    for (int i = 0; i < kThreadKeys; ++i) {
-      if constexpr (C::kScaled) {
-        peak = fmaxf(peak, fmaf(scores.of[i], factor, fast_log2(fmaxf(fabsf(scales[i]), kLeastScale))));
-      } else {
-        peak = fmaxf(peak, scores.of[i]);
-      }
-    }
+  static __device__ float thread_peak(const OctetScores& scores, float factor, const ValueScales<C>& scales) {
+    const auto at = [&](int i) {
+      if constexpr (C::kScaled) return fmaf(scores.of[i], factor, fast_log2(fmaxf(fabsf(scales.of[i]), kLeastScale)));
+      return scores.of[i];
+    };
+    const float peak =
+        fmaxf(fmaxf(fmaxf(at(0), at(1)), fmaxf(at(2), at(3))), fmaxf(fmaxf(at(4), at(5)), fmaxf(at(6), at(7))));
     return C::kScaled ? peak : __fmul_rn(peak, factor);
   }
 

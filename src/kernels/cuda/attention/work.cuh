@@ -10,6 +10,10 @@
 
 namespace ampflash::cuda::flash {
 
+__device__ __forceinline__ int kv_head() { return static_cast<int>(blockIdx.x); }
+__device__ __forceinline__ int slot_in_launch() { return static_cast<int>(blockIdx.y); }
+__device__ __forceinline__ int key_split() { return static_cast<int>(blockIdx.z); }
+
 struct RowAndHead {
   int64_t row;
   int head;
@@ -26,9 +30,8 @@ __device__ __forceinline__ void store_log_sum_exp(const AttentionArgs& args, Row
 
 class QueryTile {
  public:
-  // The tile of slot blockIdx.x and KV head blockIdx.z.
   __device__ explicit QueryTile(const Launch& launch) {
-    const int slot = launch.last_slot - static_cast<int>(blockIdx.x);
+    const int slot = launch.last_slot - slot_in_launch();
     sequence = launch.packed ? find_sequence(launch, slot) : launch.slots_per_sequence.divide(slot);
     const int first_slot = launch.packed ? packed_slot(launch, sequence) : sequence * launch.slots_per_sequence.value();
     extent = sequence_extent(launch.args.sequences, sequence);
@@ -38,8 +41,18 @@ class QueryTile {
   }
 
   [[nodiscard]] __device__ RowAndHead locate(const Launch& launch, int pair) const {
-    const int row = launch.group.divide(first_pair + pair);
-    return {extent.first_row + row, (static_cast<int>(blockIdx.z) - row) * launch.group.value() + first_pair + pair};
+    const int own_row = row(launch, pair);
+    return {extent.first_row + own_row, (kv_head() - own_row) * launch.group.value() + first_pair + pair};
+  }
+
+  // Pairs past the last take its mask.
+  [[nodiscard]] __device__ RowMask mask(const Launch& launch, int pair) const {
+    return row_mask(launch.args, extent, row(launch, min(pair, pairs - 1)));
+  }
+
+  // Counted from the sequence's first.
+  [[nodiscard]] __device__ int row(const Launch& launch, int pair) const {
+    return launch.group.divide(first_pair + pair);
   }
 
   int sequence;
@@ -66,7 +79,7 @@ class QueryTile {
 
 // Where split 0 of one of the block's pairs sits in Launch::partials.
 __device__ __forceinline__ int partial_index(const Launch& launch, int pair) {
-  const auto tile = static_cast<int>(blockIdx.x * gridDim.z + blockIdx.z);
+  const int tile = slot_in_launch() * launch.args.kv_heads + kv_head();
   return (tile * launch.partials.pairs + pair) * launch.splits;
 }
 
@@ -80,23 +93,27 @@ struct TileKeys {
   KeyRange all;  // every pair sees these, so they need no mask
 };
 
-// Each warp works the ranges out for itself, which saves a barrier before the first load. Warp 0 stores the masks.
-template <int kPairs>
-__device__ TileKeys survey_masks(const Launch& launch, const QueryTile& tile, RowMask (&masks)[kPairs]) {
+// Each warp works this out for itself, which saves a barrier before the first load.
+__device__ __forceinline__ TileKeys survey_masks(const Launch& launch, const QueryTile& tile) {
   TileKeys keys{{INT_MAX, 0}, {0, INT_MAX}};
+  if (launch.args.spans == nullptr && launch.args.ancestors == nullptr) {
+    const RowMask first = window_mask(launch.args, tile.extent, tile.row(launch, 0));
+    const RowMask last = window_mask(launch.args, tile.extent, tile.row(launch, tile.pairs - 1));
+    keys = {{first.begin, last.end}, {last.begin, first.end}};
+  } else {
 #pragma unroll 1
-  for (int pair = static_cast<int>(threadIdx.x % kWarpSize); pair < kPairs; pair += kWarpSize) {
-    const int row = launch.group.divide(tile.first_pair + min(pair, tile.pairs - 1));
-    const RowMask mask = row_mask(launch.args, tile.extent, row);
-    if (threadIdx.x < kWarpSize) masks[pair] = mask;
-    keys.any = {min(keys.any.begin, mask.begin), max(keys.any.end, mask.end)};
-    keys.all = {max(keys.all.begin, mask.begin), min(keys.all.end, mask.holes != 0 ? tile.extent.prefix() : mask.end)};
+    for (int first = 0; first < tile.pairs; first += kWarpSize) {
+      const RowMask mask = tile.mask(launch, first + static_cast<int>(threadIdx.x % kWarpSize));
+      keys.any = {min(keys.any.begin, mask.begin), max(keys.any.end, mask.end)};
+      keys.all = {max(keys.all.begin, mask.begin),
+                  min(keys.all.end, mask.holes != 0 ? tile.extent.prefix() : mask.end)};
+    }
   }
   return {{__reduce_min_sync(kAllLanes, keys.any.begin), __reduce_max_sync(kAllLanes, keys.any.end)},
           {__reduce_max_sync(kAllLanes, keys.all.begin), __reduce_min_sync(kAllLanes, keys.all.end)}};
 }
 
-// One key tile on the walk of split blockIdx.y.
+// One key tile on the walk of the block's split.
 struct Step {
   int first_key;
   uint32_t index;
@@ -105,7 +122,7 @@ struct Step {
   static __device__ Step from(const Launch& launch, int key) {
     const int tile = key & -kKeyTile;
     const int rounds = launch.round_keys.divide(tile);
-    const int run = rounds * launch.round_keys.value() + static_cast<int>(blockIdx.y) * launch.run_keys;
+    const int run = rounds * launch.round_keys.value() + key_split() * launch.run_keys;
     return {tile < run + launch.run_keys ? max(tile, run) : run + launch.round_keys.value(), 0};
   }
 
