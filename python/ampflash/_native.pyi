@@ -1,3 +1,4 @@
+from enum import Enum
 from typing import Literal
 
 from ampflash.engine.specs import EngineSpec, Request
@@ -92,3 +93,60 @@ class Engine:
     def stats(self) -> Stats: ...
     def close(self) -> None:
         """Stops the loop and frees the memory."""
+
+# Attention works on raw addresses, with 0 for an absent tensor; src/kernels/attention.h describes the arguments.
+_View = tuple[int, ...]  # an address, then the strides of every dimension but the last
+_Queue = tuple[int, int] | None  # a stream and the card's SM count; None for the CPU
+
+class CacheCodec(Enum):
+    HALF = ...
+    INT8 = ...
+    FP8 = ...
+
+class SpanRule(Enum):
+    INSIDE_WINDOW = ...
+    BEYOND_WINDOW = ...
+    ONLY = ...
+
+class PagedCache:
+    def __init__(
+        self,
+        k: _View,
+        v: _View,
+        k_scales: _View,
+        v_scales: _View,
+        page_tokens: int,
+        codec: CacheCodec,
+        compact_keys: bool,
+        /,
+    ) -> None: ...
+
+class Sequences:
+    def __init__(self, row_starts: int, lengths: int, count: int, total_rows: int, max_rows: int, /) -> None: ...
+
+def attention_workspace_bytes(multiprocessors: int, /) -> int: ...
+def attention(
+    q: _View,
+    out: _View,
+    log_sum_exp: int,
+    is_bf16: bool,
+    heads_and_dim: tuple[int, int, int],  # query heads, KV heads, head size
+    cache: PagedCache,
+    table: _View,
+    sequences: Sequences,
+    scale: float,
+    soft_cap: float,
+    window: tuple[int, int],
+    spans: int,
+    span_rule: SpanRule,
+    ancestors: int,
+    row_invariant: bool,
+    shortcuts: tuple[bool, bool],
+    key_splits: int,
+    queue: _Queue,
+    workspace: tuple[int, int],  # address, bytes
+    threads: int,
+) -> None: ...
+def write_attention_cache(
+    k: _View, v: _View, slots: int, is_bf16: bool, shape: tuple[int, ...], cache: PagedCache, queue: _Queue
+) -> None: ...

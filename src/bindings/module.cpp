@@ -1,5 +1,6 @@
 #include <nanobind/nanobind.h>
 
+#include "bindings/attention.h"
 #include "bindings/engine.h"
 #include "core/errors.h"
 
@@ -9,4 +10,5 @@ NB_MODULE(_native, module) {
   const nb::exception<ampflash::Error> error(module, "Error", PyExc_RuntimeError);
   const nb::exception<ampflash::InvalidRequest> invalid_request(module, "InvalidRequest", error);
   ampflash::bindings::bind_engine(module);
+  ampflash::bindings::bind_attention(module);
 }

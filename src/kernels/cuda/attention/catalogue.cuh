@@ -11,8 +11,7 @@ struct Tilings {
   static constexpr int kStages = is_scaled(kCached) ? 2 : 1;
 
   static constexpr Tiling k64{.head_dim = 64, .row_groups = 4, .stages = 3, .resident_blocks = 3};
-  static constexpr Tiling k128{
-      .head_dim = 128, .row_groups = 4, .stages = 2, .resident_blocks = is_scaled(kCached) ? 2 : 3};
+  static constexpr Tiling k128{.head_dim = 128, .row_groups = 4, .stages = 2, .resident_blocks = 2};
   // Slices let the 32 pairs of a sliding layer's verification use all four of an SM's tensor cores.
   static constexpr Tiling k256Narrow{
       .head_dim = 256, .slices = 2, .row_groups = 2, .stages = kStages, .resident_blocks = 2};

@@ -68,8 +68,8 @@ class Queries {
   static constexpr int kChunks = 2 * kHalfSliceChunks / 4;  // of one key, for one thread
   static constexpr int kLoadedWords = kChunks * kChunkDims / 2;
   static constexpr int kStepsPerChunk = C::kScaled && !C::kInt8Scores ? 4 : 2;
-  // Of 8 keys. Four sums in flight hide the tensor cores' latency, and more would spill.
-  static constexpr int kColumnTiles = 4 / C::kRowTiles;
+  // Of 8 keys. Four sums in flight hide the tensor cores' latency, and only int8 queries leave room for more.
+  static constexpr int kColumnTiles = C::kInt8Scores ? 4 : 4 / C::kRowTiles;
   static constexpr int kPasses = kKeyTile / (8 * kColumnTiles);
   static_assert(kHalfSliceChunks % 4 == 0);
 

@@ -1,0 +1,16 @@
+"""ampflash's attention kernels on PyTorch tensors, called as flash-attn's are. Forward only."""
+
+from ampflash.attention.calls import flash_attn_func, flash_attn_varlen_func, flash_attn_with_kvcache, write_kv_cache
+from ampflash.attention.checks import UnsupportedCallError
+from ampflash.attention.huggingface import register_with_transformers
+from ampflash.attention.options import Options
+
+__all__ = [
+    "Options",
+    "UnsupportedCallError",
+    "flash_attn_func",
+    "flash_attn_varlen_func",
+    "flash_attn_with_kvcache",
+    "register_with_transformers",
+    "write_kv_cache",
+]

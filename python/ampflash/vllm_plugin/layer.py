@@ -1,0 +1,109 @@
+"""One layer's attention on vLLM's cache. This module does not import vLLM; backend.py adapts it."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ampflash.attention import kernels
+
+# vLLM's name for a cache type: how its bytes are read, if not as the model's type.
+CACHE_TYPES: dict[str, torch.dtype | None] = {
+    "auto": None,
+    "bfloat16": None,
+    "float16": None,
+    "fp8": torch.float8_e4m3fn,
+    "fp8_e4m3": torch.float8_e4m3fn,
+    "fp8_per_token_head": torch.float8_e4m3fn,
+    "int8_per_token_head": torch.int8,
+}
+
+
+def content_bytes(head_size: int) -> int:
+    """Of one token and head with scales of its own: the key, the value, two floats and padding.
+
+    The padding keeps the next key aligned. It grows with the head, so that Gemma-4's two page sizes stay in a whole
+    ratio; otherwise vLLM pads the global pages to twice their size.
+    """
+    return 2 * head_size + kernels.VECTOR_BYTES * -(-head_size // 256)
+
+
+@dataclass
+class Batch:
+    """One step. Its tensors are vLLM's or the builder's own, at fixed addresses, so that a graph can replay it."""
+
+    num_actual_tokens: int
+    max_query_len: int
+    query_start_loc: Tensor
+    seq_lens: Tensor
+    block_table: Tensor
+    slot_mapping: Tensor
+    causal: bool
+    # Each row's image. Gemma-4 keeps its global layers causal by clearing a field of this very name.
+    mm_prefix_query_range_tensor: Tensor | None = None
+
+
+class CacheViews(NamedTuple):
+    k: Tensor
+    v: Tensor
+    k_scale: Tensor | None
+    v_scale: Tensor | None
+
+
+@dataclass
+class PagedLayer:
+    head_size: int
+    scale: float
+    sliding_window: int | None
+    soft_cap: float
+    cache_type: str
+    batch_invariant: bool = False
+
+    def views(self, layer: torch.nn.Module, kv_cache: Tensor) -> CacheViews:
+        """`kv_cache` is [blocks, KV heads, block size, content], in any physical order."""
+        size = self.head_size
+        byte_type = CACHE_TYPES[self.cache_type]
+        tokens = (kv_cache if byte_type is None else kv_cache.view(byte_type)).transpose(1, 2)
+        k, v = tokens[..., :size], tokens[..., size : 2 * size]
+        if byte_type is None:
+            return CacheViews(k, v, None, None)
+        if not self.cache_type.endswith("per_token_head"):
+            return CacheViews(k, v, layer.get_buffer("_k_scale"), layer.get_buffer("_v_scale"))
+        scales = tokens[..., 2 * size :].view(torch.float32)
+        return CacheViews(k, v, scales[..., 0], scales[..., 1])
+
+    def write(self, layer: torch.nn.Module, key: Tensor, value: Tensor, kv_cache: Tensor, slots: Tensor) -> None:
+        if kv_cache.numel() > 0:
+            kernels.write_cache(*self.views(layer, kv_cache), key, value, slots)
+
+    def attend(
+        self, layer: torch.nn.Module, query: Tensor, kv_cache: Tensor, batch: Batch | None, output: Tensor
+    ) -> Tensor:
+        if batch is None:  # vLLM is measuring how much memory a step needs
+            kernels.workspace(query.device)
+            return output.zero_()
+        cache = self.views(layer, kv_cache)
+        reach = -1 if self.sliding_window is None else self.sliding_window - 1
+        rows = batch.num_actual_tokens
+        kernels.attend(
+            out=output[:rows],
+            log_sum_exp=None,
+            q=query[:rows],
+            k=cache.k,
+            v=cache.v,
+            table=batch.block_table,
+            row_starts=batch.query_start_loc,
+            lengths=batch.seq_lens[: batch.query_start_loc.shape[0] - 1],
+            max_rows=batch.max_query_len,
+            scale=self.scale,
+            window_left=reach,
+            window_right=0 if batch.causal else reach,
+            soft_cap=self.soft_cap,
+            k_scale=cache.k_scale,
+            v_scale=cache.v_scale,
+            spans=batch.mm_prefix_query_range_tensor,
+            span_rule="inside_window" if getattr(layer, "mm_prefix_clamp_sliding_window", False) else "beyond_window",
+            batch_invariant=self.batch_invariant,
+        )
+        return output
