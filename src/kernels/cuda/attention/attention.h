@@ -8,7 +8,7 @@
 
 namespace ampflash::cuda {
 
-// Reads shapes only. The result also covers every call that has fewer rows or sequences and is otherwise the same.
+// Enough for any call: a batch whose partial results would not fit runs in parts.
 size_t attention_workspace_bytes(const AttentionArgs& args, int multiprocessors);
 
 // Safe to capture in a graph: lengths, row starts and page tables are read on the device. The workspace may hold

@@ -12,10 +12,18 @@ struct Tilings {
 
   static constexpr Tiling k64{.head_dim = 64, .row_groups = 4, .stages = 3, .resident_blocks = 3};
   static constexpr Tiling k128{.head_dim = 128, .row_groups = 4, .stages = 2, .resident_blocks = 2};
+  static constexpr Tiling k128Wide{
+      .head_dim = 128, .row_tiles = 2, .row_groups = 4, .stages = 2, .resident_blocks = 2, .parks_scores = true};
   // Slices let the 32 pairs of a sliding layer's verification use all four of an SM's tensor cores.
   static constexpr Tiling k256Narrow{
       .head_dim = 256, .slices = 2, .row_groups = 2, .stages = kStages, .resident_blocks = 2};
-  static constexpr Tiling k256Wide{.head_dim = 256, .row_groups = 4, .stages = kStages, .resident_blocks = 2};
+  static constexpr Tiling k256Wide{.head_dim = 256,
+                                   .slices = 2,
+                                   .row_tiles = 2,
+                                   .row_groups = 2,
+                                   .stages = kStages,
+                                   .resident_blocks = 2,
+                                   .parks_scores = true};
   static constexpr Tiling k512{.head_dim = 512, .slices = 4, .row_tiles = 2, .row_groups = 2, .stages = kStages};
   static constexpr Tiling k512Compact{
       .head_dim = 512, .slices = 4, .row_tiles = 2, .row_groups = 2, .stages = kStages, .compact_keys = true};
@@ -30,13 +38,13 @@ Kernel largest_head_kernel(const AttentionArgs& args) {
 template <Element kCached>
 Kernel choose_kernel(const AttentionArgs& args, int pairs) {
   using T = Tilings<kCached>;
-  // 64 bytes are less than a line, and decoding bytes needs registers that the wide tiling does not have.
-  if constexpr (!is_scaled(kCached)) {
+  if constexpr (!is_scaled(kCached)) {  // 64 bytes would be less than a line
     if (args.head_dim <= 64) return kernel_for<T::k64, kCached>();
-    if (args.head_dim > 128 && args.head_dim <= 256 && pairs > 32) return kernel_for<T::k256Wide, kCached>();
+    if (args.head_dim <= 128 && pairs > 128) return kernel_for<T::k128Wide, kCached>();
   }
   if (args.head_dim <= 128) return kernel_for<T::k128, kCached>();
-  if (args.head_dim <= 256) return kernel_for<T::k256Narrow, kCached>();
+  if (args.head_dim <= 256)
+    return pairs > 32 ? kernel_for<T::k256Wide, kCached>() : kernel_for<T::k256Narrow, kCached>();
   const auto [fp16_sums, int8_scores] = args.shortcuts;
   if constexpr (kCached == Element::kInt8) {
     if (int8_scores && fp16_sums) return largest_head_kernel<kCached, AttentionShortcuts{true, true}>(args);

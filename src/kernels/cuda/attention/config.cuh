@@ -29,6 +29,7 @@ struct Tiling {
   int stages = 1;  // key tiles in shared memory
   int resident_blocks = 1;
   bool compact_keys = false;
+  bool parks_scores = false;  // a warp's own scores of a tile's first half wait in shared memory, to save registers
 };
 
 template <Tiling kTiling, Element kCached, AttentionShortcuts kShortcuts = AttentionShortcuts{}>
@@ -47,12 +48,16 @@ struct Config {
   static constexpr int kOctets = 2 * kRowTiles;
   static constexpr int kOwnedOctets = kOctets / kSlices;
   static_assert(kOwnedOctets * kSlices == kOctets);
+  static constexpr int kParkedTiles = kTiling.parks_scores ? 2 : 0;  // of 8 keys
 
   // Compact keys are mostly read from the value tile, which must therefore land as early as they do.
   static constexpr bool kCompactKeys = kTiling.compact_keys;
   static constexpr int kKeyDims = kCompactKeys ? kCompactKeyDims : kHeadDim;
   static constexpr int kKeyStages = kTiling.stages;
   static constexpr int kValueStages = kCompactKeys ? std::max(2, kKeyStages) : kKeyStages;
+  // Starting copies holds up the reads of shared memory behind them. Where the products are the bound, the partial
+  // scores therefore go first; where memory is, the copies do.
+  static constexpr bool kLateKeyFetch = kRowTiles > 1;
 
   // 8-bit caches are decoded to fp16 in registers, whatever the queries' type.
   static constexpr Element kElement = kCached;

@@ -23,36 +23,44 @@ struct OctetWeights {
 // register move for each product.
 template <typename C>
 class Exchange {
- public:
-  static constexpr int kLanes = C::kSlices > 1 ? kWarpSize : 1;  // a single slice exchanges nothing
+  static constexpr int kColumnTiles = kKeyTile / 8;
+  static constexpr int kReceivedTiles = (C::kOctets - C::kOwnedOctets) * kColumnTiles;
+  static constexpr int kParkedTiles = C::kOwnedOctets * C::kParkedTiles;
 
+ public:
   struct Answer {
-    uint32_t halves[kThreadKeys / 2][kLanes];
-    float factor[kLanes];
+    uint32_t halves[kThreadKeys / 2][kWarpSize];
+    float factor[kWarpSize];
   };
 
   // A warp's answers take the place of the scores that it has read.
   union Box {
-    float2 scores[std::max(1, C::kOctets - C::kOwnedOctets)][kThreadKeys / 2][kLanes];
+    float2 scores[std::max(kReceivedTiles + kParkedTiles, 1)][kWarpSize];
     Answer answers[C::kSlices > 1 ? C::kOwnedOctets : 1];
   };
 
   __device__ Exchange(Seat<C> seat, Box* boxes) : seat_(seat), boxes_(boxes) {}
 
-  __device__ void send_scores(int octet, int column_tile, float2 scores) const {
-    box(octet / C::kOwnedOctets).scores[octet - C::kOwnedOctets][column_tile][lane()] = scores;
+  // The scores of the warp's own octets stay in `own`, unless they are parked.
+  __device__ void send_scores(int octet, int tile, float2 scores, OctetScores (&own)[C::kOwnedOctets]) const {
+    if (octet >= C::kOwnedOctets) {
+      box(octet / C::kOwnedOctets).scores[(octet - C::kOwnedOctets) * kColumnTiles + tile][lane()] = scores;
+    } else if (tile < C::kParkedTiles) {
+      parked(octet, tile) = scores;
+    } else {
+      own[octet].of[2 * tile] = scores.x, own[octet].of[2 * tile + 1] = scores.y;
+    }
   }
 
   // Sums in pairs. Addition commutes, so the result is the same whichever warp owns the row.
   __device__ void add_received_scores(int octet, OctetScores& scores) const {
     static_assert(C::kSlices == 1 || C::kSlices == 2 || C::kSlices == 4);
-    if constexpr (C::kSlices > 1) {
 #pragma unroll
-      for (int n = 0; n < kThreadKeys / 2; ++n) {
-        float2 sum = add({scores.of[2 * n], scores.of[2 * n + 1]}, received(octet, n, 1));
-        if constexpr (C::kSlices == 4) sum = add(sum, add(received(octet, n, 2), received(octet, n, 3)));
-        scores.of[2 * n] = sum.x, scores.of[2 * n + 1] = sum.y;
-      }
+    for (int n = 0; n < kColumnTiles; ++n) {
+      float2 sum = n < C::kParkedTiles ? parked(octet, n) : float2{scores.of[2 * n], scores.of[2 * n + 1]};
+      if constexpr (C::kSlices >= 2) sum = add(sum, received(octet, n, 1));
+      if constexpr (C::kSlices == 4) sum = add(sum, add(received(octet, n, 2), received(octet, n, 3)));
+      scores.of[2 * n] = sum.x, scores.of[2 * n + 1] = sum.y;
     }
   }
 
@@ -63,11 +71,13 @@ class Exchange {
     }
   }
 
-  __device__ OctetWeights receive_weights(int octet) const {
-    OctetWeights weights;
+  // Those for 16 of the tile's keys, for every octet that the warp does not own.
+  __device__ void receive_weights(int half, OctetWeights (&weights)[C::kOctets]) const {
 #pragma unroll
-    for (int n = 0; n < kThreadKeys / 2; ++n) weights.halves[n] = answer(octet).halves[n][lane()];
-    return weights;
+    for (int octet = C::kOwnedOctets; octet < C::kOctets; ++octet) {
+#pragma unroll
+      for (int n = 2 * half; n < 2 * half + 2; ++n) weights[octet].halves[n] = answer(octet).halves[n][lane()];
+    }
   }
 
   __device__ void send_factor(int octet, float value) const {
@@ -83,8 +93,12 @@ class Exchange {
   // Of the warp whose slice is this one's XOR `distance`.
   __device__ Box& box(int distance) const { return boxes_[seat_.warp ^ distance]; }
 
-  __device__ float2 received(int octet, int column_tile, int distance) const {
-    return box(0).scores[(distance - 1) * C::kOwnedOctets + octet][column_tile][lane()];
+  __device__ float2 received(int octet, int tile, int distance) const {
+    return box(0).scores[((distance - 1) * C::kOwnedOctets + octet) * kColumnTiles + tile][lane()];
+  }
+
+  __device__ float2& parked(int octet, int tile) const {
+    return box(0).scores[kReceivedTiles + octet * C::kParkedTiles + tile][lane()];
   }
 
   __device__ Answer& answer(int octet) const { return box(octet / C::kOwnedOctets).answers[octet % C::kOwnedOctets]; }

@@ -21,12 +21,21 @@ __device__ __forceinline__ T* opaque(T* pointer) {
   return pointer;
 }
 
+// opaque(pointer + 16 * count), with no 64-bit offset to hold.
+__device__ __forceinline__ const char* skip_chunks(const char* pointer, uint32_t count) {
+  asm("mad.wide.u32 %0, %1, 16, %0;" : "+l"(pointer) : "r"(count));
+  return pointer;
+}
+
+// Makes the compiler work a value out here, where it would otherwise do so at the first use.
+__device__ __forceinline__ uint32_t pinned(uint32_t value) { return __shfl_xor_sync(kAllLanes, value, 0); }
+
 // Volatile, so that the load starts where it is written, and not where its result is first used.
-__device__ __forceinline__ uint4 load_or_zero(const void* source, bool wanted) {
-  uint4 words{};
-  asm volatile("{.reg .pred p; setp.ne.u32 p, %5, 0; @p ld.global.nc.v4.b32 {%0,%1,%2,%3}, [%4];}"
-               : "+r"(words.x), "+r"(words.y), "+r"(words.z), "+r"(words.w)
-               : "l"(source), "r"(static_cast<uint32_t>(wanted)));
+__device__ __forceinline__ uint4 load_now(const void* source) {
+  uint4 words;
+  asm volatile("ld.global.nc.v4.b32 {%0,%1,%2,%3}, [%4];"
+               : "=r"(words.x), "=r"(words.y), "=r"(words.z), "=r"(words.w)
+               : "l"(source));
   return words;
 }
 

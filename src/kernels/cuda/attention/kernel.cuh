@@ -45,15 +45,19 @@ class WarpAttention {
     OctetWeights weights[C::kOctets];
     float decays[C::kOwnedOctets];
     const bool decayed = weigh(scores, weights, decays);
-    if (pipeline_.before_values(decayed)) {
+    // What the first products need is fetched ahead of the barrier or the branch, as far as the registers allow.
+    const uint32_t values = pinned(outputs_.address_in(shared_.values.tile_at(pipeline_.step())));
+    const bool any_decayed = pipeline_.before_values(decayed);
+    if constexpr (!C::kFp16Sums) exchange_.receive_weights(0, weights);
+    if (any_decayed) {
 #pragma unroll
       for (int octet = 0; octet < C::kOctets; ++octet) {
         outputs_.decay(octet, octet < C::kOwnedOctets ? decays[octet] : exchange_.receive_factor(octet));
       }
     }
-#pragma unroll
-    for (int octet = C::kOwnedOctets; octet < C::kOctets; ++octet) weights[octet] = exchange_.receive_weights(octet);
-    outputs_.add(weights, shared_.values.tile_at(pipeline_.step()));
+    if constexpr (C::kFp16Sums) exchange_.receive_weights(0, weights);
+    exchange_.receive_weights(1, weights);
+    outputs_.add(weights, values);
     pipeline_.advance();
   }
 
@@ -111,6 +115,7 @@ class WarpAttention {
       unusual |= softmax_[octet].outgrown(scores[octet], factor, scales);
       decays[octet] = 1;
     }
+    pipeline_.after_receiving_scores();
     bool decayed = false;
     if (__any_sync(kAllLanes, unusual)) {
       cap_and_mask(scores, masked);
@@ -180,14 +185,14 @@ __global__ void __launch_bounds__(C::kThreads, C::kResidentBlocks)
   pipeline.fill();
   if (pair < C::kPairs) shared.masks[pair] = tile.mask(launch, pair);
   if (pair == 0) shared.tile = tile;
-  pipeline.begin_step();
+  pipeline.before_first_step();
   if (seat.row_group() * C::kGroupPairs >= uniform(tile.pairs)) {
     while (!pipeline.done()) pipeline.only_load();
     pipeline.drain();
     return;
   }
 
-  queries.arrange(launch.args.type);
+  queries.arrange(launch.args.type, launch.args.head_dim);
   WarpAttention<C> warp(launch, seat, keys.all, queries, pipeline, shared);
   while (!pipeline.done()) warp.take_step();
   pipeline.drain();

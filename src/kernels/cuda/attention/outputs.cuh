@@ -9,10 +9,15 @@ namespace ampflash::cuda::flash {
 template <typename C>
 class Outputs {
  public:
+  using Tile = typename ValueRing<C>::Tile;
+
   __device__ explicit Outputs(Seat<C> seat) : seat_(seat) {}
 
-  template <typename Tile>
-  __device__ void add(const OctetWeights (&weights)[C::kOctets], const Tile& tile) {
+  [[nodiscard]] __device__ uint32_t address_in(const Tile& tile) const {
+    return tile.address(lane() % 16, seat_.slice() * kSliceChunks + lane() / 16);
+  }
+
+  __device__ void add(const OctetWeights (&weights)[C::kOctets], uint32_t address) {
     Weights fragments;
 #pragma unroll
     for (int octet = 0; octet < C::kOctets; ++octet) {
@@ -20,11 +25,10 @@ class Outputs {
       for (int n = 0; n < 2 * kSteps; ++n)
         fragments[octet / 2][n / 2][n % 2 * 2 + octet % 2] = weights[octet].halves[n];
     }
-    const uint32_t address = tile.address(lane() % 16, seat_.slice() * kSliceChunks + lane() / 16);
     if constexpr (C::kFp16Sums) {
-      multiply_in_fp16<Tile>(fragments, address);
+      multiply_in_fp16(fragments, address);
     } else {
-      multiply<Tile>(fragments, address);
+      multiply(fragments, address);
     }
   }
 
@@ -70,7 +74,6 @@ class Outputs {
 
   // ldmatrix transposes only 16-bit elements, so it moves bytes in twos. A chunk of bytes therefore gives one column
   // tile of its even dimensions and one of its odd ones; store() puts them back in order.
-  template <typename Tile>
   static __device__ Values load(uint32_t address, int step, int first_tile) {
     uint32_t words[4];
     load_transposed(words, Tile::advance(address, 2 * first_tile / kLoadTiles) + 16 * step * Tile::kStride);
@@ -90,13 +93,12 @@ class Outputs {
     return values;
   }
 
-  template <typename Tile>
   __device__ void multiply(const Weights& weights, uint32_t address) {
 #pragma unroll
     for (int part = 0; part < kSteps * kLoads; ++part) {
       const int step = part / kLoads;
       const int n = part % kLoads * kLoadTiles;
-      const Values values = load<Tile>(address, step, n);
+      const Values values = load(address, step, n);
 #pragma unroll
       for (int i = 0; i < kLoadTiles; ++i) {
 #pragma unroll
@@ -108,11 +110,10 @@ class Outputs {
   }
 
   // Only one tile is summed in fp16, so neither the error nor the range grows with the context.
-  template <typename Tile>
   __device__ void multiply_in_fp16(const Weights& weights, uint32_t address) {
 #pragma unroll
     for (int n = 0; n < kColumnTiles; n += kLoadTiles) {
-      const Values values[kSteps] = {load<Tile>(address, 0, n), load<Tile>(address, 1, n)};
+      const Values values[kSteps] = {load(address, 0, n), load(address, 1, n)};
 #pragma unroll
       for (int i = 0; i < kLoadTiles; ++i) {
 #pragma unroll

@@ -41,7 +41,7 @@ class TileLoader {
       const uint32_t token = first_token + later + lane / kChunksPerLine;
       const bool seen = step.first_key + key >= keys_.begin && step.first_key + key < keys_.end;
       const int bytes_left = seen ? source.head_bytes - chunk * kChunkBytes : 0;
-      const char* from = opaque(locate(source.elements, page, token) + chunk * kChunkBytes);
+      const char* from = skip_chunks(locate(source.elements, page, token), chunk);
       const uint32_t to = ring.tile_at(step).address(key, chunk);
 #pragma unroll
       for (int byte = 0; byte < Ring::Tile::kStride; byte += kLineBytes) {
@@ -73,9 +73,8 @@ class TileLoader {
 // Walks the steps and keeps the rings full, looking each page up a step before it is needed. With one stage, keys and
 // values take turns, and each is fetched as soon as the other comes into use:
 //
-//     begin_step      scores      before_softmax      softmax      before_values      P.V
-//     keys landed                 fetch next keys                  values landed
-//     fetch values
+//     scores      before_softmax      softmax      before_values      P.V      advance
+//                 fetch next keys                  values landed               keys landed, fetch their values
 template <typename C>
 class Pipeline {
  public:
@@ -104,29 +103,23 @@ class Pipeline {
       }
       commit_copies();
     }
+    fetch_ahead(next_page());
   }
 
-  // Returns once the step's keys have landed and every warp has left the step before.
-  __device__ void begin_step() {
-    const Step fetched = step_.ahead<C::kValueStages - 1>(launch_);
-    wait_copies<kKeyLead - 1>();
+  // Returns once the first step's keys have landed.
+  __device__ void before_first_step() const {
+    wait_copies<kKeyLead>();
     sync_block();
-    if constexpr (C::kKeyStages > 1) loader_.fetch(keys_, launch_.keys, fetched, page_);
-    loader_.fetch(values_, launch_.values, fetched, page_);
-    commit_copies();
-    if constexpr (C::kKeyStages == C::kValueStages) page_ = loader_.find_page(fetched.next(launch_));
   }
 
-  // This and the next also order the exchange within a row group.
+  // This and before_values() also order the exchange within a row group.
   __device__ void before_softmax() {
-    if constexpr (C::kKeyStages == 1) {
-      sync_block();
-      loader_.fetch(keys_, launch_.keys, step_.next(launch_), page_);
-      commit_copies();
-      if constexpr (C::kValueStages > 1) page_ = loader_.find_page(step_.ahead<2>(launch_));
-    } else {
-      sync_row_group();
-    }
+    C::kKeyStages == 1 ? sync_block() : sync_row_group();
+    if constexpr (!C::kLateKeyFetch) refill_single_key_stage();
+  }
+
+  __device__ void after_receiving_scores() {
+    if constexpr (C::kLateKeyFetch) refill_single_key_stage();
   }
 
   // Returns whether any warp of the row group, or perhaps of the block, came with `flag` set.
@@ -139,15 +132,20 @@ class Pipeline {
     return flag;
   }
 
-  // The next step begins inside this one's loop body, where the last products can hide the barrier.
+  // Returns once the next step's keys have landed and every warp has left this one. That is inside this step's loop
+  // body, where the last products can hide the barrier.
   __device__ void advance() {
     step_ = step_.next(launch_);
-    begin_step();
+    const int page = next_page();
+    wait_copies<kKeyLead - 1>();
+    sync_block();
+    fetch_ahead(page);
   }
 
   // A step of a warp that has no pairs.
   __device__ void only_load() {
     before_softmax();
+    after_receiving_scores();
     before_values(false);
     advance();
   }
@@ -165,6 +163,28 @@ class Pipeline {
 
   // Not __syncthreads(), which every warp must reach at the same place in the code.
   static __device__ void sync_block() { sync_named<C::kThreads>(0); }
+
+  __device__ void refill_single_key_stage() {
+    if constexpr (C::kKeyStages == 1) {
+      loader_.fetch(keys_, launch_.keys, step_.next(launch_), page_);
+      commit_copies();
+      if constexpr (C::kValueStages > 1) page_ = loader_.find_page(step_.ahead<2>(launch_));
+    }
+  }
+
+  // Compact keys lag their values, so there the page changes only with the keys.
+  [[nodiscard]] __device__ int next_page() const {
+    return C::kKeyStages == C::kValueStages ? loader_.find_page(step_.ahead<C::kValueStages>(launch_)) : page_;
+  }
+
+  // Into the stages that the step before has left.
+  __device__ void fetch_ahead(int following_page) {
+    const Step fetched = step_.ahead<C::kValueStages - 1>(launch_);
+    if constexpr (C::kKeyStages > 1) loader_.fetch(keys_, launch_.keys, fetched, page_);
+    loader_.fetch(values_, launch_.values, fetched, page_);
+    commit_copies();
+    page_ = following_page;
+  }
 
   const Launch& launch_;
   Seat<C> seat_;

@@ -15,21 +15,30 @@ namespace ampflash::cuda::flash {
 template <typename C>
 class Queries {
  public:
-  // Only starts the loads: nothing waits for them before arrange().
+  // Only starts the loads: nothing waits for them before arrange(). None has a predicate, which would split them into
+  // several round trips. Pairs past the last repeat it, and dimensions past the head's size repeat its first.
   __device__ Queries(const Launch& launch, Seat<C> seat, const QueryTile& tile) : seat_(seat) {
-    const AttentionArgs& args = launch.args;
 #pragma unroll
     for (int octet = 0; octet < C::kOctets; ++octet) {
-      const int pair = seat_.pair(octet);
-      const auto [row, head] = tile.locate(launch, pair);
-      load(static_cast<const uint16_t*>(args.q) + row * args.q_row_stride + head * args.q_head_stride,
-           pair < tile.pairs ? args.head_dim : 0, loaded_[octet]);
+      const uint16_t* query =
+          opaque(query_row(launch.args, tile.locate(launch, min(seat_.pair(octet), tile.pairs - 1))));
+#pragma unroll
+      for (int i = 0; i < kLoadedWords; i += 4) {
+        const uint4 four = load_now(query + (dim_of(i) < launch.args.head_dim ? dim_of(i) : 0U));
+        loaded_[octet][i] = four.x, loaded_[octet][i + 1] = four.y, loaded_[octet][i + 2] = four.z,
+        loaded_[octet][i + 3] = four.w;
+      }
     }
   }
 
-  __device__ void arrange(HalfType type) {
+  __device__ void arrange(HalfType type, int head_dim) {
 #pragma unroll
     for (int octet = 0; octet < C::kOctets; ++octet) {
+      // 16-bit keys are zero past the head's size, but a chunk of bytes may straddle its end.
+      if constexpr (C::kScaled) {
+#pragma unroll
+        for (int i = 0; i < kLoadedWords; ++i) loaded_[octet][i] = dim_of(i / 4 * 4) < head_dim ? loaded_[octet][i] : 0;
+      }
       if constexpr (C::kInt8Scores) {
         keep_as_int8(octet, type, loaded_[octet]);
       } else if constexpr (C::kScaled) {
@@ -46,7 +55,7 @@ class Queries {
   template <typename Tile>
   __device__ void score(const Tile& tile, const float* key_scales, const Exchange<C>& exchange,
                         OctetScores (&own)[C::kOwnedOctets]) const {
-    const uint32_t address = tile.address(quad(), seat_.slice() * kHalfSliceChunks + quad_lane());
+    const uint32_t address = tile.address(quad(), first_chunk());
     Keys keys = read_keys<Tile>(address, 0);
 #pragma unroll
     for (int pass = 0; pass < kPasses; ++pass) {
@@ -79,6 +88,8 @@ class Queries {
     uint32_t words[kColumnTiles][4];
   };
 
+  [[nodiscard]] __device__ int first_chunk() const { return seat_.slice() * kHalfSliceChunks + quad_lane(); }
+
   // How far the thread's i-th chunk is from its first, in a key of `key_chunks`.
   static constexpr __device__ int chunk_step(int i, int key_chunks) {
     return i / (kChunks / 2) * (key_chunks / 2) + i % (kChunks / 2) * 4;
@@ -88,15 +99,9 @@ class Queries {
     return fragments_[octet / 2][index / 2][index % 2 * 2 + octet % 2];
   }
 
-  __device__ void load(const uint16_t* query, int dims, uint32_t (&words)[kLoadedWords]) const {
-    const int first_dim = (seat_.slice() * kHalfSliceChunks + quad_lane()) * kChunkDims;
-    const uint16_t* first = opaque(query + first_dim);
-#pragma unroll
-    for (int i = 0; i < kLoadedWords; i += 4) {
-      const int step = chunk_step(2 * i / kChunkDims, C::kHeadDim / kChunkDims) * kChunkDims + 2 * i % kChunkDims;
-      const uint4 loaded = load_or_zero(first + step, step < dims - first_dim);
-      words[i] = loaded.x, words[i + 1] = loaded.y, words[i + 2] = loaded.z, words[i + 3] = loaded.w;
-    }
+  // The first of the 8 dimensions in loaded words i to i + 3.
+  [[nodiscard]] __device__ int dim_of(int i) const {
+    return (first_chunk() + chunk_step(2 * i / kChunkDims, C::kHeadDim / kChunkDims)) * kChunkDims + 2 * i % kChunkDims;
   }
 
   // In the order in which decode_bytes() leaves a key's dimensions.
@@ -184,11 +189,7 @@ class Queries {
 #pragma unroll
       for (int octet = 0; octet < C::kOctets; ++octet) {
         const float2 two = finish(sums, octet, n, key_scales + 8 * column_tile);
-        if (octet < C::kOwnedOctets) {
-          own[octet].of[2 * column_tile] = two.x, own[octet].of[2 * column_tile + 1] = two.y;
-        } else {
-          exchange.send_scores(octet, column_tile, two);
-        }
+        exchange.send_scores(octet, column_tile, two, own);
       }
     }
   }

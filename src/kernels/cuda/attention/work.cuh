@@ -19,6 +19,10 @@ struct RowAndHead {
   int head;
 };
 
+__device__ __forceinline__ const uint16_t* query_row(const AttentionArgs& args, RowAndHead place) {
+  return static_cast<const uint16_t*>(args.q) + place.row * args.q_row_stride + place.head * args.q_head_stride;
+}
+
 __device__ __forceinline__ uint16_t* output_row(const AttentionArgs& args, RowAndHead place) {
   return static_cast<uint16_t*>(args.out) + place.row * args.out_row_stride + place.head * args.out_head_stride;
 }
