@@ -74,9 +74,8 @@ def flex_attention(inputs: Inputs) -> Entry:
     torch.compiler.reset()
     compiled = torch.compile(flex.flex_attention, dynamic=False)
     q = inputs.q.unflatten(0, (case.batch, case.rows)).transpose(1, 2)
-    mask = None
-    if case.causal:
-        mask = flex.create_block_mask(lambda _b, _h, row, key: case.sees(row, key), None, None, case.rows, case.keys)
+    # Even one that hides nothing: without a block mask it does not split the keys.
+    mask = flex.create_block_mask(lambda _b, _h, row, key: case.sees(row, key), None, None, case.rows, case.keys)
     tiles: Any = {"BLOCK_M": 32, "BLOCK_N": 32} if case.head_dim == 512 else None  # the default ones do not fit
 
     def call(k: Tensor, v: Tensor) -> Tensor:
