@@ -69,7 +69,7 @@ void time_format(Backend& backend, const char* name, const std::optional<Quantiz
   double bytes = 0;
   for (size_t index = 0; index < kProducts.size(); ++index) {
     for (Matrix& matrix : weights[index]) matrix = load("layers.0", kProducts[index].outputs, kProducts[index].inputs);
-    bytes += static_cast<double>(weights[index][0].strips() * weights[index][0].strip_bytes());
+    bytes += static_cast<double>(weights[index][0].bytes());
   }
   for (const int rows : {1, 16, 24, 32, 64, 512, kMostRows}) {
     std::printf("| %s | %d | %.0f |", name, rows, bytes / bandwidth);

@@ -12,6 +12,7 @@ class Card:
     name: str
     compute_capability: tuple[int, int]
     total_bytes: int
+    peak_bytes_per_second: float
 
 def cards() -> list[Card]:
     """The visible CUDA cards, by ordinal. Raises Error, with the reason, when there is no usable driver."""
@@ -29,6 +30,9 @@ class MemoryPlan:
     max_model_len: int
     max_running: int
     concurrency: float  # sequences of max_model_len that fit at once
+
+    def round_bytes(self, context: int) -> int:
+        """The least that a round of one sequence must read."""
 
 def plan(spec: EngineSpec, card_bytes: int = 0) -> MemoryPlan:
     """Makes every check that Engine makes, and its memory plan, but loads nothing. Raises Error.

@@ -16,10 +16,13 @@ std::vector<Card> cards() {
   for (int card = 0; card < count; ++card) {
     cudaDeviceProp properties{};
     cuda::check(cudaGetDeviceProperties(&properties, card), "describing a card");
+    int memory_kilohertz = 0;
+    cuda::check(cudaDeviceGetAttribute(&memory_kilohertz, cudaDevAttrMemoryClockRate, card), "describing a card");
     found.push_back({properties.name,
                      {properties.major, properties.minor},
                      static_cast<int64_t>(properties.totalGlobalMem),
-                     properties.multiProcessorCount});
+                     properties.multiProcessorCount,
+                     2 * 1e3 * memory_kilohertz * properties.memoryBusWidth / 8});
   }
   return found;
 }

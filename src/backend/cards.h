@@ -12,6 +12,7 @@ struct Card {
   std::pair<int, int> compute_capability;
   int64_t total_bytes = 0;
   int multiprocessors = 0;
+  double peak_bytes_per_second = 0;
 };
 
 // The visible CUDA cards, by ordinal. Throws, with the reason, when there is no usable driver.

@@ -19,7 +19,8 @@ void bind_reports(nb::module_& module) {
   nb::class_<Card>(module, "Card")
       .def_ro("name", &Card::name)
       .def_ro("compute_capability", &Card::compute_capability)
-      .def_ro("total_bytes", &Card::total_bytes);
+      .def_ro("total_bytes", &Card::total_bytes)
+      .def_ro("peak_bytes_per_second", &Card::peak_bytes_per_second);
   nb::class_<MemoryPlan>(module, "MemoryPlan")
       .def_ro("budget_bytes", &MemoryPlan::budget_bytes)
       .def_ro("weight_bytes", &MemoryPlan::weight_bytes)
@@ -28,7 +29,8 @@ void bind_reports(nb::module_& module) {
       .def_ro("cache_tokens", &MemoryPlan::cache_tokens)
       .def_ro("max_model_len", &MemoryPlan::max_model_len)
       .def_ro("max_running", &MemoryPlan::max_running)
-      .def_ro("concurrency", &MemoryPlan::concurrency);
+      .def_ro("concurrency", &MemoryPlan::concurrency)
+      .def("round_bytes", &MemoryPlan::round_bytes, nb::arg("context"));
   nb::class_<Probe>(module, "Probe")
       .def_ro("embedding_scale", &Probe::embedding_scale)
       .def_ro("acceptance_length", &Probe::acceptance_length);

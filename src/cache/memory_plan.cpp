@@ -59,6 +59,13 @@ int longest_sequence(int64_t blocks, const MemoryNeeds& needs, const CacheLayout
 
 }  // namespace
 
+int64_t MemoryPlan::round_bytes(int context) const {
+  int64_t bytes = round_weight_bytes;
+  for (const CacheGroup& group : groups)
+    bytes += group.token_bytes * (group.window == 0 ? context : std::min(context, group.window));
+  return bytes;
+}
+
 MemoryPlan plan_memory(const std::vector<Device>& devices, const MemoryOptions& options, const MemoryNeeds& needs,
                        const CacheLayout& layout) {
   const int64_t reserved = devices[0].is_host ? 0 : kDriverGrowthBytes + (devices.size() > 1 ? kLinkBytes : 0);
@@ -100,7 +107,8 @@ MemoryPlan plan_memory(const std::vector<Device>& devices, const MemoryOptions& 
                   .weight_bytes = needs.weight_bytes,
                   .activation_bytes = needs.activation_bytes,
                   .max_model_len = options.max_model_len > 0 ? required : std::min(longest, needs.max_positions),
-                  .max_running = needs.max_running};
+                  .max_running = needs.max_running,
+                  .groups = {layout.groups().begin(), layout.groups().end()}};
   // A small model on a large card takes no more than its running requests could ever fill.
   const int64_t sequence_blocks = blocks_for(plan.max_model_len, needs, layout);
   plan.blocks = static_cast<int>(std::min(blocks, (needs.max_running + 1) * sequence_blocks));

@@ -36,6 +36,11 @@ struct MemoryPlan {
   int max_model_len = 0;
   int max_running = 0;
   double concurrency = 0;  // sequences of max_model_len that fit at once
+  int64_t round_weight_bytes = 0;
+  std::vector<CacheGroup> groups;
+
+  // The least that a round of one sequence must read.
+  [[nodiscard]] int64_t round_bytes(int context) const;
 };
 
 // Throws, with the numbers and the way out, when the model does not fit.

@@ -42,6 +42,9 @@ class DFlash final : public Drafter {
   void observe(const Pass& pass) const override;
   [[nodiscard]] std::vector<Draft> trace(const Pass& verification, const Offer& offer) const override;
   void set_embedding_scale(float scale) override { embedding_scale_ = scale; }
+  [[nodiscard]] size_t round_bytes() const override {
+    return decoder_.matrix_bytes() + head_.bytes() + fuse_taps_.bytes();
+  }
   [[nodiscard]] const Decoder* decoder() const override { return &decoder_; }
 
  private:

@@ -60,6 +60,9 @@ class Drafter {
 
   virtual void set_embedding_scale(float /*scale*/) {}
 
+  // The weights that it reads in a round.
+  [[nodiscard]] virtual size_t round_bytes() const { return 0; }
+
   // Its layers, if it has any, share the activations and the attention workspace.
   [[nodiscard]] virtual const Decoder* decoder() const { return nullptr; }
 };

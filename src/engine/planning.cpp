@@ -23,6 +23,7 @@ Plan make_plan(const Blueprint& blueprint, const std::vector<Device>& devices) {
     }
   }
   plan.memory = plan_memory(devices, blueprint.spec.memory, needs, blueprint.layout);
+  plan.memory.round_weight_bytes = static_cast<int64_t>(plan.footprints.front().round_weights);
   return plan;
 }
 

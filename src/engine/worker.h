@@ -14,7 +14,8 @@ struct Footprint {
   size_t activations = 0;
   size_t inputs = 0;
   size_t outputs = 0;
-  Workload workload;  // the back end takes a workspace for it
+  size_t round_weights = 0;  // not taken, but read in every round
+  Workload workload;         // the back end takes a workspace for it
 };
 
 // What a step found for one sequence.

@@ -10,7 +10,11 @@ Footprint Worker::measure(const Blueprint& blueprint, Shard shard) {
   Rank rank{shard, make_cpu_backend(1)};  // which is given nothing to do
   const Worker counted(blueprint, rank, Memory{}, 1);
   const Memory& memory = counted.memory_;
-  return {memory.weights.used(), memory.activations.used(), memory.inputs.used(), memory.outputs.used(),
+  return {memory.weights.used(),
+          memory.activations.used(),
+          memory.inputs.used(),
+          memory.outputs.used(),
+          counted.target_->decoder.matrix_bytes() + counted.target_->head.bytes() + counted.drafter_->round_bytes(),
           counted.workload()};
 }
 

@@ -68,6 +68,7 @@ struct Matrix {
   [[nodiscard]] AMPFLASH_HOST_DEVICE const std::byte* tile(int strip, int step) const {
     return tiles + strip * strip_bytes() + static_cast<size_t>(step) * format.tile_bytes();
   }
+  [[nodiscard]] size_t bytes() const { return strips() * strip_bytes(); }
   [[nodiscard]] Matrix first_outputs(int count) const { return {tiles, count, inputs, format}; }
 };
 

@@ -68,6 +68,14 @@ void Decoder::cache_context(const Pass& pass) const {
   }
 }
 
+size_t Decoder::matrix_bytes() const {
+  size_t bytes = 0;
+  for (const LayerWeights& weights : layers_) {
+    bytes += weights.kvq.bytes() + weights.attention_output.bytes() + weights.gate_up.bytes() + weights.down.bytes();
+  }
+  return bytes;
+}
+
 void Decoder::widen(Widths& widths) const {
   for (const LayerWeights& weights : layers_) {
     widths.wide = std::max<int64_t>({widths.wide, weights.kvq.outputs, weights.down.inputs});

@@ -27,6 +27,7 @@ class Decoder {
   // Caches every layer's keys and values of the rows in `normed`, as a drafter does with its context.
   void cache_context(const Pass& pass) const;
 
+  [[nodiscard]] size_t matrix_bytes() const;
   void widen(Widths& widths) const;
   // Adds the attention calls of such a pass.
   void describe(const Pass& pass, Workload& workload) const;

@@ -26,6 +26,7 @@ class TokenTable {
   // shard counts its tokens from 0.
   void sample_shards(const Pass& pass, SampleArgs request) const;
 
+  [[nodiscard]] size_t bytes() const { return matrix_.bytes(); }
   [[nodiscard]] int shard_size() const { return tokens_.count; }
   [[nodiscard]] int tokens_in(int shard) const { return std::clamp(size_ - shard * shard_size(), 0, shard_size()); }
   [[nodiscard]] int filled_shards() const { return ceil_div(size_, shard_size()); }

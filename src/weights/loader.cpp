@@ -11,7 +11,7 @@ constexpr int64_t kHalfBytes = 32 << 20;
 
 Matrix Loader::matrix(const MatrixRecipe& recipe) {
   Matrix matrix = recipe.shape();
-  auto* tiles = arena_.take<std::byte>(matrix.strips() * matrix.strip_bytes());
+  auto* tiles = arena_.take<std::byte>(matrix.bytes());
   matrix.tiles = tiles;
   if (arena_.only_counts()) return matrix;
 

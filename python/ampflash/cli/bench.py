@@ -24,6 +24,8 @@ _COLUMNS = (
     ("tokens/round", "tokens_per_round", ".2f"),
     ("decode tokens/s", "decode_tokens_per_second", ",.1f"),
     ("prefill tokens/s", "prefill_tokens_per_second", ",.0f"),
+    ("GB/round", "round_gb", ".2f"),
+    ("floor ms", "floor_ms", ".2f"),
 )
 
 
@@ -59,7 +61,7 @@ def main(arguments: Sequence[str]) -> None:
 def _measure(options: EngineOptions, contexts: Sequence[int], rounds: int, temperature: float) -> dict[str, Any]:
     from ampflash.engine.resolve import resolve  # slow to import, and neither --help nor a bad flag needs these
     from ampflash.engine.runner import Runner, describe_devices
-    from ampflash.engine.timing import time_requests
+    from ampflash.engine.timing import time_requests, used_bytes
 
     resolved = resolve(options)
     samplers = resolved.defaults.model_copy(update={"temperature": temperature})
@@ -72,6 +74,7 @@ def _measure(options: EngineOptions, contexts: Sequence[int], rounds: int, tempe
             "temperature": temperature,
             "memory": {field: getattr(runner.plan, field) for field in _PLAN_FIELDS},
             "results": [asdict(timing) for timing in time_requests(runner, contexts, rounds, samplers)],
+            "card_used_bytes": used_bytes(resolved.spec.devices),
             "note": f"{random_part} tell nothing of acceptance: with real text, expect other tokens a round.",
         }
 
@@ -79,17 +82,19 @@ def _measure(options: EngineOptions, contexts: Sequence[int], rounds: int, tempe
 def _table(report: dict[str, Any]) -> str:
     memory = report["memory"]
     gib = {field.removesuffix("_bytes"): f"{memory[field] / 2**30:.2f}" for field in _PLAN_FIELDS[:4]}
+    columns = [column for column in _COLUMNS if report["results"][0][column[1]] is not None]
     rows = [
-        "  ".join(f"{result[field]:>{len(heading)}{form}}" for heading, field, form in _COLUMNS)
+        "  ".join(f"{result[field]:>{len(heading)}{form}}" for heading, field, form in columns)
         for result in report["results"]
     ]
+    used = f" In use on the card: {used_bytes / 2**30:.2f} GiB." if (used_bytes := report["card_used_bytes"]) else ""
     return "\n".join(
         [
             f"{report['model']} on {report['device']}, temperature {report['temperature']:g}",
             f"GiB a rank: {gib['weight']} weights, {gib['activation']} activations, {gib['cache']} cache, "
-            f"of {gib['budget']}. Longest context: {memory['max_model_len']:,} tokens.",
+            f"of {gib['budget']}. Longest context: {memory['max_model_len']:,} tokens.{used}",
             "",
-            "  ".join(heading for heading, _, _ in _COLUMNS),
+            "  ".join(heading for heading, _, _ in columns),
             *rows,
             "",
             report["note"],

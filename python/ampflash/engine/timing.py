@@ -10,7 +10,9 @@ from dataclasses import dataclass
 from statistics import fmean
 from typing import TYPE_CHECKING
 
+from ampflash import _native
 from ampflash.checkpoints.generation import GenerationDefaults
+from ampflash.engine.devices import CPU
 from ampflash.engine.runner import Runner
 from ampflash.engine.specs import Request
 from ampflash.errors import Error, StartupError
@@ -27,6 +29,8 @@ class Timing:
     rounds: int
     rows_per_round: float
     round_ms: float
+    round_gb: float  # that a rank must read
+    floor_ms: float | None  # the time for that at the card's peak bandwidth
     tokens_per_round: float
     decode_tokens_per_second: float
     prefill_tokens_per_second: float
@@ -42,6 +46,20 @@ def time_requests(runner: Runner, contexts: Sequence[int], rounds: int, samplers
     prompts = random.Random(0)
     _time(runner, min(*contexts, runner.spec.max_num_batched_tokens), _WARM_UP_ROUNDS, samplers, prompts)
     return [_time(runner, context, rounds, samplers, prompts) for context in contexts]
+
+
+def used_bytes(devices: Sequence[int]) -> int | None:
+    """On the fullest of the ranks' cards, by all programs. Memory is taken at the start, so this is also the peak."""
+    if CPU in devices:
+        return None
+    return max(_native.cards()[card].total_bytes - _native.free_bytes(card) for card in devices)
+
+
+def _floor_ms(devices: Sequence[int], rank_bytes: int) -> float | None:
+    if CPU in devices:
+        return None
+    cards = _native.cards()
+    return max(1000 * rank_bytes * devices.count(card) / cards[card].peak_bytes_per_second for card in devices)
 
 
 def _most_rows(runner: Runner) -> int:
@@ -66,11 +84,14 @@ def _time(runner: Runner, context: int, rounds: int, samplers: GenerationDefault
         time.sleep(0.001)
     round_seconds = (after.round_seconds - before.round_seconds) / (after.rounds - before.rounds)
     tokens_per_round = fmean(len(event.tokens) for event in events)
+    round_bytes = runner.plan.round_bytes(context)
     return Timing(
         context=context,
         rounds=len(events),
         rows_per_round=fmean(1 + event.drafted for event in events),
         round_ms=1000 * round_seconds,
+        round_gb=round_bytes / 1e9,
+        floor_ms=_floor_ms(runner.spec.devices, round_bytes),
         tokens_per_round=tokens_per_round,
         decode_tokens_per_second=tokens_per_round / round_seconds,
         prefill_tokens_per_second=(after.prefill_tokens - before.prefill_tokens)

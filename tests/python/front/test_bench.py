@@ -25,6 +25,7 @@ def test_configs_alone_are_enough(tmp_path, device):
     for row in report["results"]:
         assert row["decode_tokens_per_second"] == pytest.approx(1000 * row["tokens_per_round"] / row["round_ms"])
         assert min(row["round_ms"], row["prefill_tokens_per_second"]) > 0
+        assert row["floor_ms"] is None if device == "cpu" else 0 < row["floor_ms"] < row["round_ms"]
     assert 0 < report["memory"]["cache_bytes"] <= 2**28
     assert ("CPU" in report["device"]) == (device == "cpu")
     assert "Random weights tell nothing of acceptance" in report["note"]
@@ -35,6 +36,14 @@ def test_the_table_without_a_drafter():
     context, rounds, rows, _, tokens, *_ = lines[4].split()
     assert lines[3].startswith("context  rounds  rows/round  round ms  tokens/round")
     assert (context, rounds, rows, tokens) == ("32", "3", "1.0", "1.00")
+
+
+def test_a_round_s_bytes_are_the_weights_and_the_visible_cache():
+    result = run("bench", TARGET, *device_flags("cpu"), "--context", 200, "--rounds", 1, "--json")
+    mlp, sliding, full = 3 * 1024 * 256, (1024 + 512 + 512 + 1024) * 256, (2048 + 1024 + 2048) * 256
+    weights = (6 * mlp + 4 * sliding + 2 * full) * 4.125 / 8 + 4096 * 256 * 2
+    cache = (4 * 128 * 2 * (256 + 256) + 2 * 200 * 2 * (128 + 512)) * 2
+    assert json.loads(result.stdout)["results"][0]["round_gb"] == pytest.approx((weights + cache) / 1e9)
 
 
 def test_a_context_that_leaves_no_room():
