@@ -62,9 +62,13 @@ void OnEveryDevice::SetUp() {
   if (GetParam() != Place::kCpu && (cudaGetDeviceCount(&cards) != cudaSuccess || cards == 0)) GTEST_SKIP() << "no GPU";
 }
 
-static std::string place_name(const testing::TestParamInfo<Place>& info) {
+namespace {
+
+std::string place_name(const testing::TestParamInfo<Place>& info) {
   return std::array{"Cpu", "Gpu", "Gpu82"}[info.index];
 }
+
+}  // namespace
 
 INSTANTIATE_TEST_SUITE_P(Attention, OnEveryDevice,
                          testing::Values(Place::kCpu, Place::kGpu, Place::kGpuPlannedAsRtx3090), place_name);

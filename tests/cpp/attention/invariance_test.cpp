@@ -51,8 +51,8 @@ TEST_P(OnEveryDevice, AGraphFollowsChangedLengthsAndRows) {
     Device device(GetParam());
     AttentionArgs args = stage(device, problem);
     const Sequences final = args.sequences;
-    int32_t* row_starts = device.upload<int32_t>({0, 0, 0, 0});
-    int32_t* lengths = device.upload<int32_t>({0, 0, 0});
+    auto* row_starts = device.upload<int32_t>({0, 0, 0, 0});
+    auto* lengths = device.upload<int32_t>({0, 0, 0});
     args.sequences.row_starts = row_starts;
     args.sequences.lengths = lengths;
 

@@ -12,7 +12,7 @@ template <typename C>
 struct SharedStorage {
   KeyRing<C> keys;
   ValueRing<C> values;
-  typename Exchange<C>::Box boxes[C::kWarps];
+  Exchange<C>::Box boxes[C::kWarps];
   RowMask masks[C::kPairs];
   // Needed rarely or late, and the loop has no registers to spare.
   QueryTile tile;
@@ -122,7 +122,7 @@ class WarpAttention {
 #pragma unroll
       for (int octet = 0; octet < C::kOwnedOctets; ++octet) {
         decays[octet] = softmax_[octet].follow(scores[octet], factor, scales);
-        decayed |= __any_sync(kAllLanes, decays[octet] != 1);
+        decayed |= __any_sync(kAllLanes, static_cast<int>(decays[octet] != 1)) != 0;
       }
     }
 #pragma unroll
@@ -164,6 +164,7 @@ class WarpAttention {
 template <typename C>
 __global__ void __launch_bounds__(C::kThreads, C::kResidentBlocks)
     attention_kernel(const __grid_constant__ Launch launch) {
+  // NOLINTNEXTLINE(bugprone-dynamic-static-initializers): shared memory has no initialiser
   extern __shared__ __align__(kLineBytes) std::byte attention_memory[];
   auto& shared = *reinterpret_cast<SharedStorage<C>*>(attention_memory);
   const QueryTile tile(launch);

@@ -9,7 +9,7 @@ namespace ampflash::cuda::flash {
 template <typename C>
 class Outputs {
  public:
-  using Tile = typename ValueRing<C>::Tile;
+  using Tile = ValueRing<C>::Tile;
 
   __device__ explicit Outputs(Seat<C> seat) : seat_(seat) {}
 
