@@ -21,7 +21,7 @@ def kernels_by_shared_memory(ptx):
     declared = re.findall(r"^(\.extern )?[. \w]*\.shared .* ([\w$]+)(?:\[\d*\])?;", preamble + "".join(kernels), re.M)
     kinds = {name: "dynamic" if extern else "static" for extern, name in declared}
     return {
-        kernel.split("(")[0]: {kind for name, kind in kinds.items() if re.search(rf", {re.escape(name)}\b", kernel)}
+        kernel.split("(")[0]: {kind for name, kind in kinds.items() if re.search(rf"[ \[]{re.escape(name)}\b", kernel)}
         | ({"static"} if re.search(r"^\s+\.shared ", kernel, re.M) else set())
         for kernel in kernels
     }
