@@ -117,7 +117,7 @@ class WarpAttention {
     }
     pipeline_.after_receiving_scores();
     bool decayed = false;
-    if (__any_sync(kAllLanes, unusual)) {
+    if (__any_sync(kAllLanes, static_cast<int>(unusual)) != 0) {
       cap_and_mask(scores, masked);
 #pragma unroll
       for (int octet = 0; octet < C::kOwnedOctets; ++octet) {
