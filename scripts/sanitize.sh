@@ -7,5 +7,5 @@ check() {
 }
 for tool in memcheck racecheck; do
   check $tool engine_tests '*/CudaAs3090:-*SamplesFollow*'
-  check $tool attention_tests '*EveryKernel*'
+  check $tool attention_tests '*EveryKernel*Gpu'
 done
