@@ -9,6 +9,7 @@
 
 #include "kernels/attention_mask.h"
 #include "kernels/cpu/attention_codecs.h"
+#include "kernels/cpu/vectorised.h"
 
 namespace ampflash::cpu {
 namespace {
@@ -47,8 +48,7 @@ struct Tile {
   float* values;
 };
 
-__attribute__((target_clones("arch=x86-64-v3", "default"))) void score_keys(const float* query, const Tile& tile,
-                                                                            uint32_t visible, TileScores& scores) {
+AMPFLASH_VECTORISED void score_keys(const float* query, const Tile& tile, uint32_t visible, TileScores& scores) {
   for (int first = 0; first < kKeyTile; first += kVectorsAtOnce) {
     if ((visible >> first & low_bits(kVectorsAtOnce)) == 0) continue;
     std::array<float, size_t{kLanes} * kVectorsAtOnce> lanes;
@@ -68,9 +68,8 @@ __attribute__((target_clones("arch=x86-64-v3", "default"))) void score_keys(cons
   }
 }
 
-__attribute__((target_clones("arch=x86-64-v3", "default"))) void add_values(float* sums, float decay, const Tile& tile,
-                                                                            uint32_t visible,
-                                                                            const TileScores& weights) {
+AMPFLASH_VECTORISED void add_values(float* sums, float decay, const Tile& tile, uint32_t visible,
+                                    const TileScores& weights) {
   for (int dim = 0; dim < tile.width; dim += kDimStep) {
     auto* stored = reinterpret_cast<Lanes*>(sums + dim);
     Lanes held[kVectorsAtOnce];

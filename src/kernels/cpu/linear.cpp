@@ -6,6 +6,7 @@
 
 #include "kernels/activations.h"
 #include "kernels/cpu/operations.h"
+#include "kernels/cpu/vectorised.h"
 
 namespace ampflash::cpu {
 namespace {
@@ -96,8 +97,7 @@ template <typename T>
   }
 }
 
-[[gnu::target_clones("arch=x86-64-v3", "default")]] void multiply_band(const Matrix& matrix, int first_output,
-                                                                       const float* x, int rows, Band* sums) {
+AMPFLASH_VECTORISED void multiply_band(const Matrix& matrix, int first_output, const float* x, int rows, Band* sums) {
   BandWeights weights;
   const int tile_inputs = matrix.format.tile_inputs();
   for (int step = 0; step < matrix.steps(); ++step) {
