@@ -78,6 +78,11 @@ def target(tmp_path_factory):
     return model, save(model, tmp_path_factory.mktemp("target"))
 
 
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(1)
+
+
 def save_drafter(folder, config, weights):
     (folder / "config.json").write_text(json.dumps(config))
     save_file(weights, folder / "model.safetensors")
@@ -117,7 +122,6 @@ def test_drafts_match_the_reference_in_every_round(tmp_path, device, target, nam
 def test_accepted_rows_reach_the_drafter_s_context(tmp_path, device, target):
     """The head knows five tokens and the target may choose one of them, so some rounds accept and others do not."""
     model, folder = target
-    torch.manual_seed(1)
     weights = random_weights(HIDDEN, len(TAPS), 2) | own_tables()
     weights |= {"lm_head.weight": weights["lm_head.weight"][:5], "d2t": torch.full((5,), 10)}
     save_drafter(tmp_path, speculators({}, draft_vocab_size=5), weights)
