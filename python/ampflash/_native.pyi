@@ -61,7 +61,9 @@ class Event:
     drafted: int  # 0 where the step verified no drafts
     accepted: int
     drafts: list[Draft]  # with Request.trace_drafts
-    finish: Literal["stop", "length"] | None
+    finish: Literal["stop", "length", "error"] | None
+    error: str  # why the request's grammar failed
+    cached_tokens: int  # of the prompt, that needed no prefill
 
 class Stats:
     running: int

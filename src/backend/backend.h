@@ -19,6 +19,8 @@ struct Workload {
   std::vector<AttentionArgs> attention;
   int sampled_rows = 0;
   int vocab_size = 0;
+  int max_rows = 0;  // of any product
+  int max_inputs = 0;
 };
 
 // Calls with one key must queue the same work: the same operations, shapes and addresses.

@@ -12,7 +12,8 @@ namespace {
 using cuda::check;
 
 size_t scratch_bytes(const Workload& workload, int multiprocessors) {
-  size_t bytes = cuda::sample_workspace_bytes(workload.sampled_rows, workload.vocab_size);
+  size_t bytes = std::max(cuda::sample_workspace_bytes(workload.sampled_rows, workload.vocab_size),
+                          cuda::linear_scratch_bytes(workload.max_rows, workload.max_inputs));
   for (const AttentionArgs& args : workload.attention) {
     bytes = std::max(bytes, cuda::attention_workspace_bytes(args, multiprocessors));
   }
@@ -119,7 +120,7 @@ void CudaBackend::replay(const GraphKey& key, const std::function<void()>& body)
 void CudaBackend::forget_graphs() { graphs_.clear(); }
 
 void CudaBackend::embed(const EmbedArgs& args) { cuda::embed(args, queue_); }
-void CudaBackend::linear(const LinearArgs& args) { cuda::linear(args, workspace_.get(), queue_); }
+void CudaBackend::linear(const LinearArgs& args) { cuda::linear(args, workspace_.get(), scratch_, queue_); }
 void CudaBackend::add_norm(const AddNormArgs& args) { cuda::add_norm(args, queue_); }
 void CudaBackend::rotate(const RotateArgs& args) { cuda::rotate(args, queue_); }
 void CudaBackend::attention(const AttentionArgs& args) { cuda::attention(args, scratch_, queue_); }

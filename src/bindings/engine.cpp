@@ -57,8 +57,11 @@ void bind_events(nb::module_& module) {
       .def_ro("drafted", &Event::drafted)
       .def_ro("accepted", &Event::accepted)
       .def_ro("drafts", &Event::drafts)
+      .def_ro("error", &Event::error)
+      .def_ro("cached_tokens", &Event::cached_tokens)
       .def_prop_ro("finish", [](const Event& event) -> std::optional<std::string> {
         if (event.finish == Finish::kNotYet) return std::nullopt;
+        if (event.finish == Finish::kError) return "error";
         return event.finish == Finish::kStop ? "stop" : "length";
       });
 }

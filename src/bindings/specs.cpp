@@ -1,11 +1,13 @@
 #include "bindings/specs.h"
 
 #include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
 #include <map>
 
+#include "bindings/grammar.h"
 #include "core/errors.h"
 
 namespace ampflash::bindings {
@@ -138,6 +140,8 @@ EngineSpec read_engine_spec(nb::handle object) {
   read(object, "memory_utilization", spec.memory.utilization);
   read(object, "memory_limit_bytes", spec.memory.limit_bytes);
   read(object, "kv_cache_bytes", spec.memory.cache_bytes);
+  read(object, "prefix_caching", spec.memory.prefix_caching);
+  read(object, "host_cache_bytes", spec.memory.host_cache_bytes);
   spec.cache_codec = read_choice<CacheCodec>(
       object, "cache_precision", {{"bf16", CacheCodec::kHalf}, {"int8", CacheCodec::kInt8}, {"fp8", CacheCodec::kFp8}});
   read(object, "max_num_seqs", spec.max_num_seqs);
@@ -160,6 +164,13 @@ Request read_request(nb::handle object) {
   read(object, "seed", request.seed);
   read(object, "top_logprobs", request.top_logprobs);
   read(object, "trace_drafts", request.trace_drafts);
+  read(object, "logit_bias", request.logit_bias);
+  read(object, "presence_penalty", request.presence_penalty);
+  read(object, "frequency_penalty", request.frequency_penalty);
+  read(object, "repetition_penalty", request.repetition_penalty);
+  read(object, "cache_salt", request.cache_salt);
+  read(object, "resume_points", request.resume_points);
+  request.grammar = read_grammar(object.attr("grammar"));
   return request;
 }
 

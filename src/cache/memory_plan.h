@@ -14,6 +14,8 @@ struct MemoryOptions {
   double utilization = 1;
   int64_t limit_bytes = 0;  // for each rank; 0: none
   int64_t cache_bytes = 0;  // for each rank; 0: what is left
+  bool prefix_caching = true;
+  int64_t host_cache_bytes = 0;  // for all ranks together
 };
 
 // Bytes are for each rank, here and in the plan.

@@ -2,10 +2,13 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <optional>
+#include <string>
 #include <vector>
 
 #include "drafters/drafter.h"
+#include "engine/grammar.h"
 
 namespace ampflash {
 
@@ -25,6 +28,13 @@ struct Request {
   uint64_t seed = 0;
   int top_logprobs = 0;
   bool trace_drafts = false;
+  std::vector<std::pair<TokenId, float>> logit_bias;
+  float presence_penalty = 0;
+  float frequency_penalty = 0;
+  float repetition_penalty = 1;
+  std::shared_ptr<Grammar> grammar;
+  std::string cache_salt;
+  std::vector<int> resume_points;
 };
 
 // Throws InvalidRequest.
@@ -36,7 +46,7 @@ struct Token {
   ScoredTokens top;
 };
 
-enum class Finish : uint8_t { kNotYet, kStop, kLength };
+enum class Finish : uint8_t { kNotYet, kStop, kLength, kError };
 
 struct Event {
   RequestId request_id = 0;
@@ -45,6 +55,8 @@ struct Event {
   int accepted = 0;
   std::vector<Draft> drafts;
   Finish finish = Finish::kNotYet;
+  std::string error;
+  int cached_tokens = 0;
 };
 
 }  // namespace ampflash

@@ -32,6 +32,18 @@ std::optional<Step> Scheduler::next() {
   return step;
 }
 
+bool Scheduler::extend(const Step& round) {
+  admit();
+  if (round.sequences.size() != running_.size()) return false;
+  return std::ranges::all_of(round.sequences, [&](Sequence* sequence) {
+    const int reach = sequence->computed + limits_.lookahead;
+    if (reach + 1 >= sequence->max_length() || !pool_.can_grow(sequence->pages, reach + limits_.lookahead))
+      return false;
+    pool_.grow(sequence->pages, reach + limits_.lookahead);
+    return true;
+  });
+}
+
 void Scheduler::advance(Sequence& sequence, int rows) {
   sequence.computed += rows;
   pool_.slide(sequence.pages, sequence.computed);

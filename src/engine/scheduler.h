@@ -5,6 +5,7 @@
 #include <optional>
 #include <vector>
 
+#include "cache/rank_cache.h"
 #include "engine/sequence.h"
 
 namespace ampflash {
@@ -14,6 +15,7 @@ namespace ampflash {
 struct Step {
   std::vector<Sequence*> sequences;
   int prefill_rows = 0;  // 0 in a round
+  CacheMoves moves;
 
   [[nodiscard]] bool is_round() const { return prefill_rows == 0; }
 };
@@ -27,8 +29,8 @@ struct SchedulerLimits {
 
 class Scheduler {
  public:
-  Scheduler(const CacheLayout& layout, int blocks, const SchedulerLimits& limits)
-      : pool_(layout, blocks), limits_(limits) {}
+  Scheduler(const CacheLayout& layout, const MemoryPlan& plan, const SchedulerLimits& limits)
+      : pool_(layout, plan.blocks), limits_(limits) {}
 
   void add(Sequence sequence) { waiting_.push_back(std::move(sequence)); }
   // For finished and cancelled requests alike. Unknown ids are ignored.
@@ -36,12 +38,18 @@ class Scheduler {
 
   // Empty only when there are no requests. Every sequence of the step has the pages that it needs.
   std::optional<Step> next();
+  // For queueing a round behind one whose tokens are not known yet. True if the next step would be a round of the same
+  // sequences, with no moves; they then have the pages for both.
+  bool extend(const Step& round);
   // Records that `rows` more of the sequence's tokens are cached.
   void advance(Sequence& sequence, int rows);
 
   [[nodiscard]] int running() const { return static_cast<int>(running_.size()); }
   [[nodiscard]] int waiting() const { return static_cast<int>(waiting_.size()); }
   [[nodiscard]] int64_t preemptions() const { return preemptions_; }
+  [[nodiscard]] double cache_usage() const {
+    return 1 - static_cast<double>(pool_.free_blocks()) / pool_.total_blocks();
+  }
   [[nodiscard]] const BlockPool& pool() const { return pool_; }
 
  private:

@@ -20,7 +20,10 @@ Token token_of(const Sampled& choice, int top_count) {
 }
 
 Event commit(Sequence& sequence, Outcome outcome) {
-  Event event{.request_id = sequence.request().id, .drafted = outcome.drafted, .drafts = std::move(outcome.drafts)};
+  Event event{.request_id = sequence.request().id,
+              .drafted = outcome.drafted,
+              .drafts = std::move(outcome.drafts),
+              .cached_tokens = sequence.cached_tokens};
   sequence.decoding = true;
   for (const Sampled& choice : outcome.choices) {
     event.tokens.push_back(token_of(choice, sequence.request().top_logprobs));
@@ -37,11 +40,11 @@ Stepper::Stepper(EngineSpec spec)
     : blueprint_(std::move(spec)),
       plan_(make_plan(blueprint_, describe_devices(blueprint_.spec.placement.devices))),
       ranks_(blueprint_.spec.placement, int64_t{kMaxLogitRows} * blueprint_.spec.target.decoder.hidden_size),
-      scheduler_(blueprint_.layout, plan().blocks, blueprint_.limits),
+      scheduler_(blueprint_.layout, plan(), blueprint_.limits),
       workers_(ranks_.size()) {
   ranks_.on_each([&](Rank& rank) {
-    workers_[rank.shard.index] = std::make_unique<Worker>(blueprint_, rank, plan_.footprints[rank.shard.index],
-                                                          plan().cache_bytes, ranks_.threads_per_rank());
+    workers_[rank.shard.index] = std::make_unique<Worker>(blueprint_, rank, plan_.footprints[rank.shard.index], plan(),
+                                                          ranks_.threads_per_rank());
   });
 }
 
@@ -51,7 +54,7 @@ Stats Stepper::stats() const {
   Stats stats = totals_;
   stats.running = scheduler_.running();
   stats.waiting = scheduler_.waiting();
-  stats.cache_usage = 1 - static_cast<double>(scheduler_.pool().free_blocks()) / scheduler_.pool().total_blocks();
+  stats.cache_usage = scheduler_.cache_usage();
   stats.preemptions = scheduler_.preemptions();
   return stats;
 }

@@ -18,6 +18,7 @@ enum GraphKind : uint8_t { kVerifyGraph, kObserveGraph };
 
 std::vector<Outcome> Worker::run(const Step& step) {
   staged_masks_.clear();
+  memory_.cache.apply(step.moves);
   if (step.is_round()) return round(step.sequences);
   return {prefill(*step.sequences[0], step.prefill_rows)};
 }
@@ -105,7 +106,7 @@ void Worker::draft_and_verify(const Pass& pass) const {
 Pass Worker::pass_of(int sequences, int rows_each, bool is_round) const {
   return {.rank = rank_,
           .activations = activations_,
-          .cache = {&blueprint_.layout, memory_.cache.base(), tables_.device},
+          .cache = {&blueprint_.layout, memory_.cache.blocks(), tables_.device},
           .sequences = {row_starts_.device, lengths_.device, sequences, sequences * rows_each, rows_each},
           .row_invariant = is_round};
 }
@@ -118,8 +119,8 @@ void Worker::stage_sequence(int index, const Sequence& sequence, int rows_each) 
 }
 
 void Worker::stage_choice(int row, const Sequence& sequence, int position) {
-  settings_.host[row] = sequence.settings_at(position);
-  const TokenMask* mask = sequence.mask_at(position);
+  settings_.host[row] = sequence.rules.settings_at(position);
+  const TokenMask* mask = sequence.rules.mask_at(position);
   if (mask == nullptr) return;
   if (staged_masks_.empty() || staged_masks_.back() != mask) {
     rank_.backend->copy(masks_ + staged_masks_.size() * mask->size(), mask->data(), mask->size() * sizeof(uint32_t));

@@ -31,7 +31,7 @@ class Worker {
   // Checks every tensor and adds up the bytes, but allocates and loads nothing.
   static Footprint measure(const Blueprint& blueprint, Shard shard);
 
-  Worker(const Blueprint& blueprint, Rank& rank, const Footprint& footprint, int64_t cache_bytes, int threads);
+  Worker(const Blueprint& blueprint, Rank& rank, const Footprint& footprint, const MemoryPlan& plan, int threads);
 
   // The outcomes hold until the next step.
   std::vector<Outcome> run(const Step& step);
@@ -42,7 +42,7 @@ class Worker {
   struct Memory {
     Arena weights;
     Arena activations;
-    Arena cache;
+    RankCache cache;
     Mirror inputs;
     Mirror outputs;
   };

@@ -18,11 +18,11 @@ Footprint Worker::measure(const Blueprint& blueprint, Shard shard) {
           counted.workload()};
 }
 
-Worker::Worker(const Blueprint& blueprint, Rank& rank, const Footprint& footprint, int64_t cache_bytes, int threads)
+Worker::Worker(const Blueprint& blueprint, Rank& rank, const Footprint& footprint, const MemoryPlan& plan, int threads)
     : Worker(blueprint, rank,
              Memory{.weights = Arena(rank.backend->allocate(footprint.weights)),
                     .activations = Arena(rank.backend->allocate(footprint.activations)),
-                    .cache = Arena(rank.backend->allocate(cache_bytes)),
+                    .cache = RankCache(*rank.backend, plan),
                     .inputs = Mirror(*rank.backend, footprint.inputs),
                     .outputs = Mirror(*rank.backend, footprint.outputs)},
              threads) {

@@ -39,6 +39,9 @@ AMPFLASH_HOST_DEVICE inline float embedded_value(const EmbedArgs& args, int row,
 // The gated epilogues read outputs 2i and 2i + 1 as gate and up, and write half as many values, in bf16.
 enum class Epilogue : uint8_t { kBf16, kFloat, kGatedGelu, kGatedSilu };
 
+// What the tensor cores multiply. A GeForce sums fp16 twice as fast as bf16, and int8 four times.
+enum class Arithmetic : uint8_t { kBf16, kFp16, kInt8 };
+
 // out = x * transpose(weights), summed in fp32.
 struct LinearArgs {
   void* out = nullptr;
@@ -48,7 +51,8 @@ struct LinearArgs {
   int rows = 0;
   Matrix weights;
   Epilogue epilogue = Epilogue::kBf16;
-  bool row_invariant = false;  // a row's bits then do not depend on the other rows or their number
+  bool row_invariant = false;                 // a row's bits then do not depend on the other rows or their number
+  Arithmetic arithmetic = Arithmetic::kBf16;  // a wish, which formats that cannot follow it ignore
 };
 
 // Everything between two branches of a layer:

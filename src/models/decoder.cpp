@@ -84,7 +84,13 @@ void Decoder::widen(Widths& widths) const {
 }
 
 void Decoder::describe(const Pass& pass, Workload& workload) const {
-  for (int layer = 0; layer < std::ssize(layers_); ++layer) workload.attention.push_back(attention_args(pass, layer));
+  for (int layer = 0; layer < std::ssize(layers_); ++layer) {
+    const LayerWeights& weights = layers_[layer];
+    workload.attention.push_back(attention_args(pass, layer));
+    workload.max_inputs =
+        std::max({workload.max_inputs, weights.kvq.inputs, weights.attention_output.inputs, weights.down.inputs});
+  }
+  workload.max_rows = std::max(workload.max_rows, pass.rows());
 }
 
 int Decoder::kv_width(int layer) const { return layers_[layer].kvq.outputs - layers_[layer].attention_output.inputs; }

@@ -29,7 +29,7 @@ class Decoder {
 
   [[nodiscard]] size_t matrix_bytes() const;
   void widen(Widths& widths) const;
-  // Adds the attention calls of such a pass.
+  // Adds the calls of such a pass.
   void describe(const Pass& pass, Workload& workload) const;
 
  private:

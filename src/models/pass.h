@@ -32,13 +32,14 @@ struct Pass {
   KvCache cache;
   Sequences sequences;
   bool row_invariant;  // true in rounds, false in prefill
+  Arithmetic arithmetic = Arithmetic::kBf16;
 
   [[nodiscard]] Backend& backend() const { return *rank.backend; }
   [[nodiscard]] int rows() const { return sequences.total_rows; }
 
   void project(Bf16* out, const Bf16* x, const Matrix& weights, Epilogue epilogue = Epilogue::kBf16) const {
     const int width = epilogue == Epilogue::kBf16 ? weights.outputs : weights.outputs / 2;
-    backend().linear({out, width, x, weights.inputs, rows(), weights, epilogue, row_invariant});
+    backend().linear({out, width, x, weights.inputs, rows(), weights, epilogue, row_invariant, arithmetic});
   }
 
   // Each rank holds a part of the branch's output.

@@ -32,7 +32,6 @@ _INERT_SWITCHES = (
     "enable-chunked-prefill",
     "enable-expert-parallel",
     "enable-log-requests",
-    "enable-prefix-caching",
     "enable-prompt-tokens-details",
     "language-model-only",
     "skip-mm-profiling",
@@ -53,17 +52,15 @@ _INERT_VALUES = (
     "prefix-caching-hash-algo",
     "safetensors-load-strategy",
     "structured-outputs-config",
-    "swap-space",
     "tokenizer-mode",
     "uvicorn-log-level",
 )
 _WHY_INERT = {
     "enable_auto_tool_choice": "always on",
     "enable_chunked_prefill": "always on",
-    "enable_prefix_caching": "prompts are not cached",
     "language_model_only": "always text only",
     "limit_mm_per_prompt": "always text only",
-    "structured_outputs_config": "requests for structured output are refused",
+    "structured_outputs_config": "always llguidance",
 }
 # Ignoring these would mislead, so only the neutral value passes. Each has its spellings and the way out.
 _NEUTRAL_ONLY = {
@@ -114,6 +111,8 @@ def add_engine_flags(parser: Parser) -> None:
     )
     machine("--gpu-memory-limit", type=values.size, metavar="SIZE", help="all that a rank may use, such as 22.5GiB")
     machine("--kv-cache-memory-bytes", type=values.size, metavar="SIZE", help="a rank's cache (default: what is left)")
+    machine("--enable-prefix-caching", action=argparse.BooleanOptionalAction, help="reuse earlier prompts (default on)")
+    machine("--swap-space", type=float, metavar="GIB", help=_default("host memory for the cache", "swap_space"))
     machine("--enforce-eager", action=argparse.BooleanOptionalAction, help="turn CUDA graphs off")
     machine("--attention-backend", help=argparse.SUPPRESS)
 

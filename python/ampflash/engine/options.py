@@ -46,6 +46,8 @@ class EngineOptions:
     gpu_memory_utilization: float = 0.92
     gpu_memory_limit: int | None = None  # bytes for each rank
     kv_cache_memory_bytes: int | None = None
+    enable_prefix_caching: bool = True
+    swap_space: float = 4  # GiB of host memory
 
     kv_cache_dtype: KvCacheDtype = "auto"
     embedding_precision: TablePrecision = "auto"  # of the target's embedding and head
@@ -64,6 +66,8 @@ class EngineOptions:
                 raise self._invalid(name, f"a whole number from 1 to {limit:,}")
         if not 0 < self.gpu_memory_utilization <= 1:
             raise self._invalid("gpu_memory_utilization", "a share above 0 and at most 1, such as 0.92")
+        if not 0 <= self.swap_space <= 2**14:
+            raise self._invalid("swap_space", "a number of GiB from 0 to 16,384")
 
     def _invalid(self, name: str, rule: str) -> StartupError:
         return StartupError(f"--{name.replace('_', '-')} must be {rule}, not {getattr(self, name)}.")

@@ -81,6 +81,8 @@ def sketch(options: EngineOptions, devices: tuple[int, ...]) -> Sketch:
         memory_utilization=options.gpu_memory_utilization,
         memory_limit_bytes=options.gpu_memory_limit or 0,
         kv_cache_bytes=options.kv_cache_memory_bytes or 0,
+        prefix_caching=options.enable_prefix_caching,
+        host_cache_bytes=int(options.swap_space * 2**30),
         use_graphs=not options.enforce_eager,
     )
     spec = with_precisions(spec, options)

@@ -112,6 +112,8 @@ class EngineSpec:
     memory_utilization: float = 0.92  # of each card's total; the plan never goes past what is free
     memory_limit_bytes: int = 0  # for each rank, everything included; 0: none
     kv_cache_bytes: int = 0  # for each rank; 0: what the plan leaves
+    prefix_caching: bool = True
+    host_cache_bytes: int = 0  # host memory for cache blocks that leave the card, for all ranks together
     cache_precision: Literal["bf16", "int8", "fp8"] = "bf16"  # 8 bits come with a scale for each token and head
     use_graphs: bool = True
     threads: int = 0  # 0: every core
@@ -132,3 +134,10 @@ class Request:
     seed: int = 0  # 64 bits, unsigned
     top_logprobs: int = 0  # alternatives reported with each token, at most 20
     trace_drafts: bool = False  # report each round's drafts with their best logits
+    logit_bias: tuple[tuple[int, float], ...] = ()
+    presence_penalty: float = 0.0  # like the next, on the reply's tokens
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0  # on the prompt's too
+    grammar: object | None = None  # for src/bindings/grammar.h
+    cache_salt: str = ""  # only requests with the same one share cached prompts
+    resume_points: tuple[int, ...] = ()  # lengths of the prompt's prefixes after which a later prompt may well differ

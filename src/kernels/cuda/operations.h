@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstddef>
+#include <span>
 
 #include "kernels/cuda/device.h"
 #include "kernels/operations.h"
@@ -14,9 +15,10 @@ void add_norm(const AddNormArgs& args, const Queue& queue);
 void rotate(const RotateArgs& args, const Queue& queue);
 void sum_parts(const SumPartsArgs& args, const Queue& queue);
 
-// The workspace must be zero before its first use.
+// The workspace must be zero before its first use, and is the product's alone. Other kernels share the scratch.
 size_t linear_workspace_bytes(int multiprocessors);
-void linear(const LinearArgs& args, std::byte* workspace, const Queue& queue);
+size_t linear_scratch_bytes(int max_rows, int max_inputs);
+void linear(const LinearArgs& args, std::byte* workspace, std::span<std::byte> scratch, const Queue& queue);
 
 size_t sample_workspace_bytes(int rows, int vocab_size);
 void sample(const SampleArgs& args, std::byte* workspace, const Queue& queue);

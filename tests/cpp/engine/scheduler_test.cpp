@@ -22,7 +22,7 @@ class Simulation {
         limits_{between(1, 6), between(40, 300), between(1, 40), between(1, 16)},
         layout_({{4, 64, between(1, 130)}, {1, 64, 0}, {1, 64, between(131, 200)}}, kMaxLength + limits_.lookahead,
                 limits_.max_chunk),
-        scheduler_(layout_, fewest_blocks() + between(0, 12), limits_) {}
+        scheduler_(layout_, {.blocks = fewest_blocks() + between(0, 12)}, limits_) {}
 
   void run() {
     int unsent = 12;
@@ -143,7 +143,7 @@ TEST(Scheduler, EveryRequestEndsAndReadsOnlyWhatItWroteOnTheSmallestCaches) {
 
 TEST(Scheduler, ShortRequestsWaitRatherThanPreemptEachOther) {
   const CacheLayout layout({{16, 256, 1024}, {1, 256, 0}}, 8192, 2048);
-  Scheduler scheduler(layout, 88, {128, 2048, 256, 1});
+  Scheduler scheduler(layout, {.blocks = 88}, {128, 2048, 256, 1});
   for (RequestId id = 0; id < 16; ++id) scheduler.add({{id, std::vector<TokenId>(40), 500}, kVocabSize, 8192});
   int most_running = 0;
   while (const std::optional<Step> step = scheduler.next()) {
@@ -160,7 +160,7 @@ TEST(Scheduler, ShortRequestsWaitRatherThanPreemptEachOther) {
 
 TEST(Scheduler, ALongPromptTakesTurnsWithOtherStreams) {
   const CacheLayout layout({{1, 64, 0}}, 8192, 4096);
-  Scheduler scheduler(layout, 1000, {4, 4096, 256, 1});
+  Scheduler scheduler(layout, {.blocks = 1000}, {4, 4096, 256, 1});
   scheduler.add({{1, {0}, 100}, kVocabSize, 8192});
   Sequence& stream = *scheduler.next().value_or(Step{}).sequences.at(0);
   scheduler.advance(stream, 1);

@@ -130,7 +130,9 @@ void launch_format(const LinearArgs& args, std::byte* workspace, const Queue& qu
 
 size_t linear_workspace_bytes(int multiprocessors) { return SharedSums::bytes(kResidentBlocks * multiprocessors); }
 
-void linear(const LinearArgs& args, std::byte* workspace, const Queue& queue) {
+size_t linear_scratch_bytes(int /*max_rows*/, int /*max_inputs*/) { return 0; }
+
+void linear(const LinearArgs& args, std::byte* workspace, std::span<std::byte> /*scratch*/, const Queue& queue) {
   const MatrixFormat& format = args.weights.format;
   const auto launcher = format.codec == Codec::kBf16   ? launch_format<Codec::kBf16, 0>
                         : format.codec == Codec::kInt8 ? launch_format<Codec::kInt8, 64>
