@@ -1,63 +1,71 @@
 #include "cache/block_pool.h"
 
-#include <algorithm>
-#include <numeric>
-
-#include "core/numbers.h"
+#include <stdexcept>
+#include <utility>
 
 namespace ampflash {
 
-int64_t SequencePages::block_count() const {
-  int64_t count = 0;
-  for (const Run& run : groups) count += std::ssize(run.blocks);
-  return count;
+BlockPool::BlockPool(int blocks, int scratch_blocks, int host_blocks)
+    : total_(blocks), first_scratch_(blocks - scratch_blocks), host_blocks_(host_blocks) {
+  for (int block = blocks - 1; block >= 0; --block) give_back({block});
 }
 
-void SequencePages::write_table(const CacheLayout& layout, int32_t* table) const {
-  for (size_t index = 0; index < groups.size(); ++index) {
-    const CacheGroup& group = layout.groups()[index];
-    int page = groups[index].first_page;
-    for (const int32_t block : groups[index].blocks) table[group.table_offset + page++ % group.table_size] = block;
+PageRef BlockPool::create() {
+  return {new Page{take_block(), 1}, [this](const Page* page) {
+            if (page->users == 0 && !page->place.on_host) idle_.erase(page->idle_entry);
+            give_back(page->place);
+            delete page;
+          }};
+}
+
+PageRef BlockPool::copy(const Page& page) {
+  PageRef twin = create();
+  moves_.copies.push_back({page.place, twin->place});
+  return twin;
+}
+
+void BlockPool::add_user(Page& page) {
+  if (page.place.on_host) {
+    move(page, take_block());
+  } else if (page.users == 0) {
+    idle_.erase(page.idle_entry);
   }
+  ++page.users;
 }
 
-BlockPool::BlockPool(const CacheLayout& layout, int blocks) : layout_(layout), total_(blocks), free_(blocks) {
-  std::iota(free_.rbegin(), free_.rend(), 0);
+void BlockPool::remove_user(Page& page) {
+  if (--page.users == 0) page.idle_entry = idle_.insert(idle_.end(), &page);
 }
 
-bool BlockPool::can_grow(const SequencePages& pages, int length) const {
-  int missing = 0;
-  for (size_t index = 0; index < layout_.groups().size(); ++index) {
-    const int held = pages.groups.empty() ? 0 : pages.groups[index].end_page();
-    missing += std::max(0, ceil_div(length, layout_.groups()[index].page_tokens) - held);
+bool BlockPool::spill() {
+  if (idle_.empty() || used_host_blocks() == host_blocks_) return false;
+  if (free_host_.empty()) {
+    free_host_.push_back(touched_host_++);
+    moves_.host_blocks = touched_host_;
   }
-  return missing <= free_blocks();
+  move(*idle_.front(), {free_host_.back(), true});
+  free_host_.pop_back();
+  idle_.pop_front();
+  return true;
 }
 
-void BlockPool::grow(SequencePages& pages, int length) {
-  pages.groups.resize(layout_.groups().size());
-  for (size_t index = 0; index < pages.groups.size(); ++index) {
-    SequencePages::Run& run = pages.groups[index];
-    while (run.end_page() * layout_.groups()[index].page_tokens < length) {
-      run.blocks.push_back(free_.back());
-      free_.pop_back();
-    }
-  }
+CacheMoves BlockPool::take_moves() { return std::exchange(moves_, {}); }
+
+Place BlockPool::take_block() {
+  std::vector<int32_t>& blocks = free_.empty() ? free_scratch_ : free_;
+  if (blocks.empty()) throw std::logic_error("the cache was asked for more blocks than it has");
+  const Place place{blocks.back()};
+  blocks.pop_back();
+  return place;
 }
 
-void BlockPool::slide(SequencePages& pages, int position) {
-  for (size_t index = 0; index < pages.groups.size(); ++index) {
-    SequencePages::Run& run = pages.groups[index];
-    for (; run.first_page < layout_.groups()[index].first_page(position) && !run.blocks.empty(); ++run.first_page) {
-      free_.push_back(run.blocks.front());
-      run.blocks.pop_front();
-    }
-  }
+void BlockPool::give_back(Place place) {
+  (place.on_host ? free_host_ : place.block < first_scratch_ ? free_ : free_scratch_).push_back(place.block);
 }
 
-void BlockPool::release(SequencePages& pages) {
-  for (const SequencePages::Run& run : pages.groups) free_.insert(free_.end(), run.blocks.begin(), run.blocks.end());
-  pages.groups.clear();
+void BlockPool::move(Page& page, Place to) {
+  moves_.copies.push_back({page.place, to});
+  give_back(std::exchange(page.place, to));
 }
 
 }  // namespace ampflash

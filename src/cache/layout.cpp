@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <numeric>
 
 #include "core/numbers.h"
 
@@ -27,7 +28,7 @@ CacheLayout::CacheLayout(std::vector<CachedLayer> layers, int max_length, int ma
   for (const CachedLayer& layer : layers_) {
     auto group = std::ranges::find(groups_, layer.window, &CacheGroup::window);
     if (group == groups_.end()) group = groups_.insert(group, {.window = layer.window});
-    places_.push_back({static_cast<int>(group - groups_.begin()), group->token_bytes});
+    parts_.push_back({static_cast<int>(group - groups_.begin()), group->token_bytes});
     group->token_bytes += layer.token_bytes();
     block_bytes_ = std::max(block_bytes_, kSmallestPage * group->token_bytes);
   }
@@ -37,7 +38,21 @@ CacheLayout::CacheLayout(std::vector<CachedLayer> layers, int max_length, int ma
     group.table_offset = table_offset;
     group.table_size = static_cast<int>(std::bit_ceil<unsigned>(group.peak_pages(max_length, max_step_rows)));
     table_offset += group.table_size;
+    plan_scratch(group, max_step_rows);
   }
+}
+
+void CacheLayout::plan_scratch(CacheGroup& group, int max_step_rows) {
+  const int pages = group.window == 0 ? 0 : (max_step_rows - (group.window - 1)) / group.page_tokens;
+  if (pages > 0) {
+    for (const CachedLayer& layer : layers_) {
+      if (layer.window == group.window)
+        group.scratch_stride = std::max(group.scratch_stride, layer.token_bytes() * group.page_tokens);
+    }
+    const auto blocks = static_cast<int>(1 + ceil_div((pages - 1) * group.scratch_stride, block_bytes_));
+    scratch_blocks_ = std::max(scratch_blocks_, blocks);
+  }
+  group.table_unit = std::gcd(block_bytes_, group.scratch_stride);
 }
 
 int64_t CacheLayout::peak_blocks(int length, int step_rows) const {
@@ -48,21 +63,21 @@ int64_t CacheLayout::peak_blocks(int length, int step_rows) const {
 
 PagedCache CacheLayout::view(int layer, std::byte* blocks, const int32_t* tables) const {
   const CachedLayer& shape = layers_[layer];
-  const CacheGroup& group = groups_[places_[layer].group];
+  const CacheGroup& group = groups_[parts_[layer].group];
   const int64_t tokens = group.page_tokens;
   const int64_t element = element_bytes(shape.codec);
   // A layer's part of a page: keys, values, then any scales of each, all as [head][token].
-  std::byte* keys = blocks + places_[layer].token_bytes_before * tokens;
+  std::byte* keys = blocks + parts_[layer].token_bytes_before * tokens;
   std::byte* values = keys + tokens * shape.kv_heads * shape.key_dims() * element;
-  PagedCache cache{.k = {keys, block_bytes_ / element, shape.key_dims(), tokens * shape.key_dims()},
-                   .v = {values, block_bytes_ / element, shape.head_dim, tokens * shape.head_dim},
+  PagedCache cache{.k = {keys, group.table_unit / element, shape.key_dims(), tokens * shape.key_dims()},
+                   .v = {values, group.table_unit / element, shape.head_dim, tokens * shape.head_dim},
                    .table = {tables + group.table_offset, table_size(), group.page_tokens, group.table_size - 1},
                    .compact_keys = shape.compact_keys,
                    .codec = shape.codec};
   if (shape.codec != CacheCodec::kHalf) {
     auto* scales = reinterpret_cast<float*>(values + tokens * shape.kv_heads * shape.head_dim);
-    cache.k_scales = {scales, block_bytes_ / 4, 1, tokens};
-    cache.v_scales = {scales + tokens * shape.kv_heads, block_bytes_ / 4, 1, tokens};
+    cache.k_scales = {scales, group.table_unit / 4, 1, tokens};
+    cache.v_scales = {scales + tokens * shape.kv_heads, group.table_unit / 4, 1, tokens};
   }
   return cache;
 }

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <iomanip>
+#include <limits>
 #include <ranges>
 
 #include "core/errors.h"
@@ -113,6 +114,11 @@ MemoryPlan plan_memory(const std::vector<Device>& devices, const MemoryOptions& 
   const int64_t sequence_blocks = blocks_for(plan.max_model_len, needs, layout);
   plan.blocks = static_cast<int>(std::min(blocks, (needs.max_running + 1) * sequence_blocks));
   plan.cache_bytes = plan.blocks * layout.block_bytes();
+  int ranks = 0;
+  for (const Device& device : devices) ranks += device.ranks;
+  plan.host_blocks = static_cast<int>(
+      std::min<int64_t>(options.host_cache_bytes / ranks / layout.block_bytes(), std::numeric_limits<int>::max()));
+  plan.prefix_caching = options.prefix_caching;
   plan.cache_tokens = longest_sequence(plan.blocks, needs, layout);
   plan.concurrency = static_cast<double>(plan.blocks) / static_cast<double>(sequence_blocks);
   return plan;

@@ -34,6 +34,8 @@ struct MemoryPlan {
   int64_t activation_bytes = 0;
   int64_t cache_bytes = 0;
   int blocks = 0;
+  int host_blocks = 0;  // the most that may be taken later
+  bool prefix_caching = false;
   int cache_tokens = 0;  // the longest sequence that the cache could hold
   int max_model_len = 0;
   int max_running = 0;

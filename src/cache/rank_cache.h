@@ -1,26 +1,36 @@
 #pragma once
 
+#include <vector>
+
 #include "backend/backend.h"
 #include "cache/memory_plan.h"
+#include "cache/moves.h"
 
 namespace ampflash {
 
-// What must be copied before a step runs.
-struct CacheMoves {};
-
-// The memory of one rank's cache.
+// The memory of one rank's cache. The card's is taken at the start, the host's when it is first needed.
 class RankCache {
  public:
   RankCache() = default;
-  RankCache(Backend& backend, const MemoryPlan& plan) : blocks_(backend.allocate(plan.cache_bytes)) {}
+  RankCache(Backend& backend, const MemoryPlan& plan);
 
   [[nodiscard]] std::byte* blocks() const { return blocks_.get(); }
 
+  // Takes the host memory that the moves need. Pinning may wait for every card, so no rank may start a collective
+  // until all have done this.
+  void prepare(const CacheMoves& moves);
   // Queues the copies.
-  void apply(const CacheMoves& /*moves*/) {}
+  void apply(const CacheMoves& moves);
 
  private:
+  [[nodiscard]] std::byte* address(Place place) const;
+
+  Backend* backend_ = nullptr;
   Buffer blocks_{nullptr, nullptr};
+  int64_t block_bytes_ = 1;
+  int64_t host_blocks_ = 0;
+  int64_t slab_blocks_ = 1;
+  std::vector<Buffer> slabs_;
 };
 
 }  // namespace ampflash

@@ -9,12 +9,17 @@ constexpr int kProbeTokens = 64;
 // A few dozen rounds differ by less than this through luck alone.
 constexpr double kClearLead = 1.1;
 
-double acceptance_length(Stepper& stepper, const DFlashSpec& spec) {
+double acceptance_length(Stepper& stepper, const DFlashSpec& spec, float scale) {
+  stepper.set_draft_embedding_scale(scale);
   int rounds = 0;
   int accepted = 0;
   for (const std::vector<TokenId>& prompt : spec.probe_prompts) {
     if (std::ssize(prompt) >= stepper.plan().max_model_len) continue;
-    const Request request{.prompt = prompt, .max_tokens = kProbeTokens, .stop_tokens = spec.probe_stop_tokens};
+    // Salted, so that every trial reads its prompts afresh and no later request starts from them.
+    const Request request{.prompt = prompt,
+                          .max_tokens = kProbeTokens,
+                          .stop_tokens = spec.probe_stop_tokens,
+                          .cache_salt = "embedding scale " + std::to_string(scale)};
     check_request(request, stepper.spec().target.vocab_size, stepper.plan().max_model_len);
     stepper.add(request);
     while (!stepper.idle()) {
@@ -33,10 +38,8 @@ std::vector<Probe> settle_embedding_scale(Stepper& stepper) {
   const DFlashSpec* spec = stepper.spec().dflash();
   if (spec == nullptr || spec->embedding_scales.size() < 2 || spec->probe_prompts.empty()) return {};
   std::vector<Probe> probes;
-  for (const float scale : spec->embedding_scales) {
-    stepper.set_draft_embedding_scale(scale);
-    probes.push_back({scale, acceptance_length(stepper, *spec)});
-  }
+  probes.reserve(spec->embedding_scales.size());
+  for (const float scale : spec->embedding_scales) probes.push_back({scale, acceptance_length(stepper, *spec, scale)});
   Probe& best = *std::ranges::max_element(probes, {}, &Probe::acceptance_length);
   if (best.acceptance_length > kClearLead * probes.front().acceptance_length) std::swap(probes.front(), best);
   stepper.set_draft_embedding_scale(probes.front().embedding_scale);

@@ -1,107 +1,217 @@
 #include "engine/scheduler.h"
 
 #include <algorithm>
+#include <limits>
 #include <ranges>
+#include <stdexcept>
 
 namespace ampflash {
 namespace {
 
-// While others decode, a long prompt holds them up for no more than this many rows at a time.
+// While others run, a long prompt holds them up for no more than this many rows at a time.
 constexpr int kSharedChunk = 512;
 // A newcomer must leave everyone room for this many more tokens. Short sequences grow fastest, as their windows fill,
-// and work that is preempted is done twice.
+// and being preempted costs copies, or even the work done.
 constexpr int kGrowthTokens = 512;
+// How far down the queue a short prompt is looked for.
+constexpr int kMostOvertaken = 8;
+
+bool is_prefilling(const Sequence& sequence) { return !sequence.decoding; }
 
 }  // namespace
 
+void Scheduler::add(Sequence sequence) {
+  if (keeps_prefixes_) {
+    sequence.choose_resume_points();
+    // What it shares with prompts that are still to be read is kept as they pass it.
+    const auto compare = [&](Sequence& other) {
+      if (other.decoding || other.request().cache_salt != sequence.request().cache_salt) return;
+      other.note_fork(common_length(other.tokens(), sequence.tokens()));
+    };
+    std::ranges::for_each(running_, compare);
+    std::ranges::for_each(waiting_ | std::views::reverse | std::views::take(kMostOvertaken), compare);
+  }
+  waiting_.push_back(std::move(sequence));
+}
+
 void Scheduler::remove(RequestId id) {
-  for (std::list<Sequence>* queue : {&running_, &waiting_}) {
-    const auto found = std::ranges::find(*queue, id, [](const Sequence& sequence) { return sequence.request().id; });
-    if (found == queue->end()) continue;
-    pool_.release(found->pages);
-    queue->erase(found);
-    return;
+  const auto has_id = [&](const Sequence& sequence) { return sequence.request().id == id; };
+  if (const auto found = std::ranges::find_if(running_, has_id); found != running_.end()) {
+    // A stop inside an accepted block leaves `computed` past the end.
+    const int length = std::min(found->computed, found->length() - 1);
+    const int reply_length = length - found->prompt_length();
+    if (keeps_prefixes_) keep_prefix(*found, 0, length, reply_length > 0 ? reply_length : length, false);
+    cache_.release(found->pages);
+    running_.erase(found);
+  } else if (const auto queued = std::ranges::find_if(waiting_, has_id); queued != waiting_.end()) {
+    cache_.prefixes().unpark(id);
+    waiting_.erase(queued);
   }
 }
 
 std::optional<Step> Scheduler::next() {
-  admit();
-  std::optional<Step> step = prefilled_last_ ? plan_round() : plan_prefill();
-  if (!step) step = prefilled_last_ ? plan_prefill() : plan_round();
-  prefilled_last_ = step && !step->is_round();
-  return step;
+  for (Sequence& sequence : running_) cache_.slide(sequence.pages, sequence.computed);
+  if (const auto newcomer = choose_newcomer(); newcomer != waiting_.end()) admit(newcomer);
+  while (!running_.empty()) {
+    const int before = running();
+    std::optional<Step> step = prefilled_last_ ? plan_round() : plan_prefill();
+    if (!step) step = prefilled_last_ ? plan_prefill() : plan_round();
+    if (step) {
+      prefilled_last_ = !step->is_round();
+      step->moves = cache_.take_moves();
+      return step;
+    }
+    if (running() < before) continue;
+    // Only prompts are left, and they hold each other up.
+    if (running() == 1) throw std::logic_error("the cache is too small for the advertised length");
+    preempt_youngest();
+  }
+  return std::nullopt;
 }
 
 bool Scheduler::extend(const Step& round) {
-  admit();
   if (round.sequences.size() != running_.size()) return false;
+  for (Sequence* sequence : round.sequences) cache_.slide(sequence->pages, sequence->computed);
+  if (choose_newcomer() != waiting_.end()) return false;
   return std::ranges::all_of(round.sequences, [&](Sequence* sequence) {
     const int reach = sequence->computed + limits_.lookahead;
-    if (reach + 1 >= sequence->max_length() || !pool_.can_grow(sequence->pages, reach + limits_.lookahead))
+    if (reach + 1 >= sequence->max_length() ||
+        cache_.missing_blocks(sequence->pages, reach + limits_.lookahead) > pool().free_blocks())
       return false;
-    pool_.grow(sequence->pages, reach + limits_.lookahead);
+    cache_.grow(sequence->pages, reach + limits_.lookahead);
     return true;
   });
 }
 
+// Windows slide only when the next step is planned, as the reply may turn out to end before these rows do.
 void Scheduler::advance(Sequence& sequence, int rows) {
+  for (const auto& [point, is_fork] : sequence.resume_points_within(rows))
+    keep_prefix(sequence, point == sequence.prompt_length() ? point - kPromptTail : point, point, point, is_fork);
   sequence.computed += rows;
-  pool_.slide(sequence.pages, sequence.computed);
 }
 
-void Scheduler::admit() {
-  if (waiting_.empty() || running() == limits_.max_running) return;
-  if (!running_.empty()) {
-    int64_t needed = coming_blocks(waiting_.front());
-    for (const Sequence& sequence : running_) needed += coming_blocks(sequence);
-    if (!running_.back().decoding || pool_.free_blocks() < needed) return;
+// The first in line. While prompts are being read, the first whose own has much less left than any of them.
+Scheduler::Queue::iterator Scheduler::choose_newcomer() {
+  if (running_.empty()) return waiting_.begin();
+  if (running() == limits_.max_running) return waiting_.end();
+  int most_rows = std::numeric_limits<int>::max();
+  for (const Sequence& sequence : running_) {
+    if (is_prefilling(sequence)) most_rows = std::min(most_rows, (sequence.length() - sequence.computed) / 2);
   }
-  running_.splice(running_.end(), waiting_, waiting_.begin());
+  auto candidate = waiting_.begin();
+  for (int passed = 0; passed <= kMostOvertaken && candidate != waiting_.end(); ++passed, ++candidate) {
+    const Match match = cache_.prefixes().find(candidate->text());
+    if (candidate->length() - match.length <= most_rows)
+      return has_room_for(*candidate, match) ? candidate : waiting_.end();
+  }
+  return waiting_.end();
 }
 
-int64_t Scheduler::coming_blocks(const Sequence& sequence) const {
+bool Scheduler::has_room_for(const Sequence& newcomer, const Match& match) const {
+  int needed = coming_blocks(newcomer, match.pages, 0);
+  for (const SequencePages::Run& run : match.pages.groups) {
+    needed += static_cast<int>(std::ranges::count(run.pages, 0, &Page::users));
+    needed += !run.pages.empty() && run.pages.back()->users > 0 ? 1 : 0;  // for a copy
+  }
+  for (const Sequence& sequence : running_) needed += coming_blocks(sequence, sequence.pages, 1);
+  return needed <= pool().available_blocks();
+}
+
+// A window gains a block for each that it gives back, except for those that other sequences still use.
+int Scheduler::coming_blocks(const Sequence& sequence, const SequencePages& pages, int own_users) const {
   const int length = std::min(sequence.max_length(), sequence.length() + kGrowthTokens) + limits_.lookahead;
-  const int64_t peak = pool_.layout().peak_blocks(length, sequence.decoding ? limits_.lookahead : limits_.min_chunk);
-  return std::max<int64_t>(0, peak - sequence.pages.block_count());
+  const int step_rows = sequence.decoding ? limits_.lookahead : limits_.min_chunk;
+  if (pages.groups.empty()) return static_cast<int>(cache_.layout().peak_blocks(length, step_rows));
+  int blocks = 0;
+  for (size_t index = 0; index < pages.groups.size(); ++index) {
+    const CacheGroup& group = cache_.layout().groups()[index];
+    const SequencePages::Run& run = pages.groups[index];
+    int more = ceil_div(length, group.page_tokens) - run.end_page();
+    if (group.window > 0) {
+      const auto own = static_cast<int>(std::ranges::count(run.pages, own_users, &Page::users));
+      more = std::min(more, group.peak_pages(length, step_rows) - own);
+    }
+    blocks += std::max(0, more);
+  }
+  return blocks;
 }
 
-std::optional<Step> Scheduler::plan_prefill() {
-  if (running_.empty() || running_.back().decoding) return std::nullopt;
+void Scheduler::admit(Queue::iterator newcomer) {
+  Sequence& sequence = *newcomer;
+  PrefixIndex& prefixes = cache_.prefixes();
+  Match match = prefixes.find(sequence.text());
+  sequence.computed = match.length;
+  sequence.decoding = sequence.decoding && match.length == sequence.length() - 1;
+  if (sequence.preempted) {
+    prefixes.unpark(sequence.request().id);
+  } else {
+    sequence.cached_tokens = match.length;
+    if (match.known >= match.length + kShortestPrefix) sequence.note_fork(match.known);
+    prefixes.note_use(sequence.text(), match.length, sequence.resume_points());
+  }
+  sequence.pages = cache_.resume(std::move(match));
+  running_.splice(running_.end(), waiting_, newcomer);
+}
+
+// Its pages stay cached, and go to the host as their blocks are needed. What is lost of them is prefilled again.
+void Scheduler::preempt_youngest() {
   Sequence& sequence = running_.back();
+  if (sequence.computed > 0) {
+    cache_.prefixes().park(sequence.text(sequence.computed),
+                           sequence.pages.part(cache_.layout(), sequence.computed, sequence.computed));
+  }
+  cache_.release(sequence.pages);
+  sequence.computed = 0;
+  sequence.preempted = true;
+  waiting_.splice(waiting_.begin(), running_, std::prev(running_.end()));
+  ++preemptions_;
+}
+
+// The youngest prompt, which is the shortest, takes turns with the oldest.
+std::optional<Step> Scheduler::plan_prefill() {
+  auto prompts = running_ | std::views::filter(is_prefilling);
+  if (prompts.empty()) return std::nullopt;
+  Sequence& sequence = oldest_prompts_turn_ ? prompts.front() : prompts.back();
+  oldest_prompts_turn_ = &sequence != &prompts.front();
+  return plan_chunk(sequence);
+}
+
+std::optional<Step> Scheduler::plan_chunk(Sequence& sequence) {
   const int most = std::min(sequence.length() - sequence.computed,
                             running() > 1 ? std::min(kSharedChunk, limits_.max_chunk) : limits_.max_chunk);
-  // A chunk's sliding keys all take pages until it is done, so a full cache means shorter chunks.
+  std::vector<int> lasting;
+  std::ranges::copy(sequence.resume_points_within(most) | std::views::keys, std::back_inserter(lasting));
+  lasting.push_back(sequence.computed + most);
+  if (cache_.grow_with_scratch(sequence.pages, lasting)) return Step{{&sequence}, most};
+
+  // A cache too full for a second window means shorter chunks.
   const auto sizes = std::views::iota(1, most + 1);
-  const auto fits = [&](int rows) { return pool_.can_grow(sequence.pages, sequence.computed + rows); };
+  const auto fits = [&](int rows) { return cache_.can_grow(sequence.pages, sequence.computed + rows); };
   const auto rows = static_cast<int>(std::ranges::partition_point(sizes, fits) - sizes.begin());
   if (rows == 0) return std::nullopt;
-  pool_.grow(sequence.pages, sequence.computed + rows);
+  cache_.grow(sequence.pages, sequence.computed + rows);
   return Step{{&sequence}, rows};
 }
 
 std::optional<Step> Scheduler::plan_round() {
   Step step;
-  for (auto sequence = running_.begin(); sequence != running_.end() && sequence->decoding; ++sequence) {
-    const int length = sequence->computed + limits_.lookahead;
-    while (!pool_.can_grow(sequence->pages, length) && &running_.back() != &*sequence) preempt_youngest();
-    if (!pool_.can_grow(sequence->pages, length)) {
+  for (Sequence& sequence : running_) {
+    if (is_prefilling(sequence)) continue;
+    const int length = sequence.computed + limits_.lookahead;
+    while (!cache_.can_grow(sequence.pages, length) && &running_.back() != &sequence) preempt_youngest();
+    if (!cache_.can_grow(sequence.pages, length)) {
       preempt_youngest();
       break;
     }
-    pool_.grow(sequence->pages, length);
-    step.sequences.push_back(&*sequence);
+    cache_.grow(sequence.pages, length);
+    step.sequences.push_back(&sequence);
   }
   return step.sequences.empty() ? std::nullopt : std::optional(step);
 }
 
-// It keeps its tokens, and is prefilled again when there is room.
-void Scheduler::preempt_youngest() {
-  Sequence& sequence = running_.back();
-  pool_.release(sequence.pages);
-  sequence.computed = 0;
-  sequence.decoding = false;
-  waiting_.splice(waiting_.begin(), running_, std::prev(running_.end()));
-  ++preemptions_;
+// A later prompt can then go on from any length from `first` to `length`, as far back as the windows still reach.
+void Scheduler::keep_prefix(const Sequence& sequence, int first, int length, int gain, bool is_fork) {
+  cache_.prefixes().keep(sequence.text(length), sequence.pages.part(cache_.layout(), first, length), gain, is_fork);
 }
 
 }  // namespace ampflash

@@ -1,10 +1,11 @@
-// Decides what runs next, and who holds which pages. First come, first served.
+// Decides what runs next, and who holds which pages. First come, first served, but a short prompt may pass a long one.
 #pragma once
 
 #include <list>
 #include <optional>
 #include <vector>
 
+#include "cache/page_cache.h"
 #include "cache/rank_cache.h"
 #include "engine/sequence.h"
 
@@ -30,13 +31,14 @@ struct SchedulerLimits {
 class Scheduler {
  public:
   Scheduler(const CacheLayout& layout, const MemoryPlan& plan, const SchedulerLimits& limits)
-      : pool_(layout, plan.blocks), limits_(limits) {}
+      : cache_(layout, plan), limits_(limits), keeps_prefixes_(plan.prefix_caching) {}
 
-  void add(Sequence sequence) { waiting_.push_back(std::move(sequence)); }
+  void add(Sequence sequence);
   // For finished and cancelled requests alike. Unknown ids are ignored.
   void remove(RequestId id);
 
-  // Empty only when there are no requests. Every sequence of the step has the pages that it needs.
+  // Empty only when there are no requests. Every sequence of the step has the pages that it needs, once the step's
+  // moves are made; so every step must be run.
   std::optional<Step> next();
   // For queueing a round behind one whose tokens are not known yet. True if the next step would be a round of the same
   // sequences, with no moves; they then have the pages for both.
@@ -44,26 +46,40 @@ class Scheduler {
   // Records that `rows` more of the sequence's tokens are cached.
   void advance(Sequence& sequence, int rows);
 
+  // Later requests reuse nothing of the requests that have ended.
+  void forget_prefixes() { cache_.prefixes().clear(); }
+
   [[nodiscard]] int running() const { return static_cast<int>(running_.size()); }
   [[nodiscard]] int waiting() const { return static_cast<int>(waiting_.size()); }
   [[nodiscard]] int64_t preemptions() const { return preemptions_; }
+  // Blocks that are only cached count as free.
   [[nodiscard]] double cache_usage() const {
-    return 1 - static_cast<double>(pool_.free_blocks()) / pool_.total_blocks();
+    return 1 - static_cast<double>(pool().available_blocks()) / pool().total_blocks();
   }
-  [[nodiscard]] const BlockPool& pool() const { return pool_; }
+  [[nodiscard]] const BlockPool& pool() const { return cache_.pool(); }
 
  private:
-  void admit();
-  [[nodiscard]] int64_t coming_blocks(const Sequence& sequence) const;
-  std::optional<Step> plan_prefill();
-  std::optional<Step> plan_round();
+  using Queue = std::list<Sequence>;
+
+  [[nodiscard]] Queue::iterator choose_newcomer();
+  [[nodiscard]] bool has_room_for(const Sequence& newcomer, const Match& match) const;
+  [[nodiscard]] int coming_blocks(const Sequence& sequence, const SequencePages& pages, int own_users) const;
+  void admit(Queue::iterator newcomer);
   void preempt_youngest();
 
-  BlockPool pool_;
+  std::optional<Step> plan_prefill();
+  std::optional<Step> plan_chunk(Sequence& sequence);
+  std::optional<Step> plan_round();
+
+  void keep_prefix(const Sequence& sequence, int first, int length, int gain, bool is_fork);
+
+  PageCache cache_;
   SchedulerLimits limits_;
-  std::list<Sequence> waiting_;
-  std::list<Sequence> running_;  // oldest first; only the youngest can be in prefill
+  bool keeps_prefixes_;
+  Queue waiting_;
+  Queue running_;  // oldest first
   bool prefilled_last_ = false;
+  bool oldest_prompts_turn_ = false;
   int64_t preemptions_ = 0;
 };
 

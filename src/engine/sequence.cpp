@@ -3,12 +3,36 @@
 #include <algorithm>
 
 namespace ampflash {
+namespace {
+
+// Each may cost a window.
+constexpr size_t kMostHints = 8;
+constexpr size_t kMostResumePoints = 16;
+
+}  // namespace
 
 Sequence::Sequence(Request request, int vocab_size, int max_model_len)
     : rules(request, vocab_size, max_model_len),
       request_(std::move(request)),
       tokens_(std::move(request_.prompt)),
+      prompt_length_(length()),
       max_length_(length() + std::min(request_.max_tokens, max_model_len - length())) {}
+
+void Sequence::choose_resume_points() {
+  for (const int hint : request_.resume_points) {
+    if (hint >= kShortestPrefix && hint <= prompt_length_) resume_points_.try_emplace(hint, false);
+  }
+  // The first is likely the system prompt's end, and the last ones the latest turn's.
+  while (resume_points_.size() > kMostHints) resume_points_.erase(std::next(resume_points_.begin()));
+  // The last chunk may be too short to reach back over the tail.
+  resume_points_.try_emplace(prompt_length_ - kPromptTail, false);
+  resume_points_.try_emplace(prompt_length_, false);
+}
+
+void Sequence::note_fork(int length) {
+  if (length >= kShortestPrefix && length < prompt_length_ - kPromptTail && resume_points_.size() < kMostResumePoints)
+    resume_points_[length] = true;
+}
 
 Finish Sequence::append(TokenId token) {
   tokens_.push_back(token);

@@ -1,8 +1,9 @@
 #pragma once
 
+#include <ranges>
 #include <vector>
 
-#include "cache/block_pool.h"
+#include "cache/prefix_index.h"
 #include "engine/token_rules.h"
 
 namespace ampflash {
@@ -15,22 +16,40 @@ class Sequence {
   [[nodiscard]] const Request& request() const { return request_; }
   [[nodiscard]] const std::vector<TokenId>& tokens() const { return tokens_; }
   [[nodiscard]] int length() const { return static_cast<int>(tokens_.size()); }
-
+  [[nodiscard]] int prompt_length() const { return prompt_length_; }
   [[nodiscard]] int max_length() const { return max_length_; }
+
+  [[nodiscard]] Text text(int length) const {
+    return {std::span(tokens_).first(length), request_.cache_salt, request_.id};
+  }
+  [[nodiscard]] Text text() const { return text(length()); }
+
+  [[nodiscard]] const ResumePoints& resume_points() const { return resume_points_; }
+  // Those that the next `rows` rows reach.
+  [[nodiscard]] std::ranges::subrange<ResumePoints::const_iterator> resume_points_within(int rows) const {
+    return {resume_points_.upper_bound(computed), resume_points_.upper_bound(computed + rows)};
+  }
+  // The request's hints and the prompt's end.
+  void choose_resume_points();
+  // Another prompt parts from this one after `length` tokens.
+  void note_fork(int length);
 
   // Returns whether, and why, this token is the last.
   Finish append(TokenId token);
 
   TokenRules rules;
   SequencePages pages;
-  int cached_tokens = 0;  // of the prompt, found in the cache
-  int computed = 0;       // leading tokens whose keys and values are cached
-  bool decoding = false;  // the prefill is over: only the last token is not cached
+  int cached_tokens = 0;   // of the prompt, found in the cache
+  int computed = 0;        // leading tokens whose keys and values are cached
+  bool decoding = false;   // the prefill is over: only the last token is not cached
+  bool preempted = false;  // now or earlier
 
  private:
   Request request_;
   std::vector<TokenId> tokens_;
+  int prompt_length_;
   int max_length_;
+  ResumePoints resume_points_;
 };
 
 }  // namespace ampflash

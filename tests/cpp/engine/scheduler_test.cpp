@@ -1,179 +1,242 @@
-// The scheduler and the cache against a model of memory: each slot remembers whose position was last written to it.
-#include "engine/scheduler.h"
-
 #include <gtest/gtest.h>
 
-#include <map>
-#include <random>
-
-#include "cache/memory_plan.h"
-#include "core/errors.h"
+#include "simulated_engine.h"
 
 namespace ampflash {
 namespace {
 
-constexpr int kMaxLength = 1500;
-constexpr int kVocabSize = 16;
+using Tokens = std::vector<TokenId>;
 
-class Simulation {
+// Turns of conversations, retries, strangers and disconnects, on the smallest caches.
+class RandomTraffic {
  public:
-  explicit Simulation(uint32_t seed)
-      : random_(seed),
-        limits_{between(1, 6), between(40, 300), between(1, 40), between(1, 16)},
-        layout_({{4, 64, between(1, 130)}, {1, 64, 0}, {1, 64, between(131, 200)}}, kMaxLength + limits_.lookahead,
-                limits_.max_chunk),
-        scheduler_(layout_, {.blocks = fewest_blocks() + between(0, 12)}, limits_) {}
+  explicit RandomTraffic(uint32_t seed) : random_(seed), engine(random_setup(seed)) {}
 
-  void run() {
-    int unsent = 12;
-    for (int steps = 0; unsent > 0 || !open_.empty(); ++steps) {
-      ASSERT_LT(steps, 100'000) << "no progress";
-      if (unsent > 0 && between(0, 9) == 0) submit(--unsent);
-      if (!open_.empty() && between(0, 1500) == 0)
-        close(std::next(open_.begin(), between(0, 99) % std::ssize(open_))->first);
-      const std::optional<Step> step = scheduler_.next();
-      ASSERT_EQ(step.has_value(), !open_.empty());
-      ASSERT_LE(scheduler_.running(), limits_.max_running);
-      if (step) execute(*step);
-      if (::testing::Test::HasFailure()) return;
+  void run(int requests) {
+    for (int steps = 0; sent_ < requests && !::testing::Test::HasFailure(); ++steps) {
+      ASSERT_LT(steps, 1'000'000) << "no progress";
+      if (engine.open() == 0 || (engine.open() < 8 && between(0, 15) == 0)) sent_ = engine.submit(next_request()) + 1;
+      if (between(0, 100) == 0) engine.cancel(recent_id());
+      engine.step();
     }
-    EXPECT_EQ(scheduler_.pool().free_blocks(), scheduler_.pool().total_blocks());
+    engine.finish_all();
+    const BlockPool& pool = engine.scheduler().pool();
+    EXPECT_EQ(pool.available_blocks(), pool.total_blocks());
+    engine.scheduler().forget_prefixes();
+    EXPECT_EQ(pool.idle_blocks() + pool.used_host_blocks(), 0);
   }
-
-  [[nodiscard]] int64_t preemptions() const { return scheduler_.preemptions(); }
 
  private:
-  using Owner = std::pair<RequestId, int>;
+  static constexpr int kMaxLength = 1200;
 
   int between(int low, int high) { return std::uniform_int_distribution(low, high)(random_); }
+  RequestId recent_id() { return std::max<RequestId>(0, sent_ - between(1, 6)); }
 
-  // The smallest cache for which the plan would advertise kMaxLength.
-  int fewest_blocks() {
-    const MemoryNeeds needs{0, 0, kMaxLength, limits_.max_running, limits_.lookahead, limits_.min_chunk};
-    for (int blocks = 1;; ++blocks) {
-      try {
-        const MemoryOptions options{kMaxLength, 1, 0, blocks * layout_.block_bytes()};
-        return plan_memory({{"", true, 1L << 40, 1L << 40}}, options, needs, layout_).blocks;
-      } catch (const Error&) {
-        continue;
-      }
+  SimulatedSetup random_setup(uint32_t seed) {
+    const int window = between(1, 130);
+    std::vector layers{hashing_layer(2, 0)};
+    if (seed % 5 != 0) {
+      layers.insert(layers.end(), {hashing_layer(2, window), hashing_layer(3, window), hashing_layer(3, window),
+                                   hashing_layer(1, between(131, 200))});
     }
+    return {.layers = layers,
+            .limits = {between(1, 6), between(40, 400), between(1, 40), between(1, 16)},
+            .max_length = kMaxLength,
+            .spare_blocks = std::max(0, between(-10, 30)),
+            .host_blocks = std::max(0, between(-15, 40)),
+            .prefix_caching = seed % 7 != 0,
+            .seed = seed};
   }
 
-  void submit(RequestId id) {
-    const Request request{id, std::vector<TokenId>(between(1, id % 2 == 0 ? kMaxLength - 1 : 100)),
-                          between(1, 3 * kMaxLength)};
-    open_[id] = std::min<int>(kMaxLength, static_cast<int>(request.prompt.size()) + request.max_tokens);
-    scheduler_.add({request, kVocabSize, kMaxLength});
+  Request next_request() {
+    Request request{.max_tokens = between(0, 1) == 0 ? kMaxLength : between(1, 150),
+                    .cache_salt = between(0, 9) == 0 ? "other" : ""};
+    Tokens& prompt = request.prompt;
+    if (sent_ > 0 && between(0, 3) > 0) prompt = engine.record(recent_id()).tokens;
+    if (between(0, 1) == 0) prompt.resize(std::max(0, static_cast<int>(prompt.size()) - between(0, 200)));
+    for (int more = std::max(prompt.empty() ? 1 : 0, between(-50, between(0, 3) == 0 ? 900 : 100)); more > 0; --more)
+      prompt.push_back(between(0, 999));
+    prompt.resize(std::min<size_t>(prompt.size(), kMaxLength - 1));
+    for (int hints = between(0, 3); hints > 0; --hints) request.resume_points.push_back(between(-5, kMaxLength));
+    return request;
   }
-
-  void close(RequestId id) {
-    scheduler_.remove(id);
-    open_.erase(id);
-  }
-
-  // Visits the slots of the positions from `first(group)` up to `end`, through the table that a kernel would get.
-  template <typename First, typename Visit>
-  void for_slots(const Sequence& sequence, const First& first, int end, const Visit& visit) {
-    std::vector<int32_t> table(layout_.table_size(), -1);
-    sequence.pages.write_table(layout_, table.data());
-    for (const CacheGroup& group : layout_.groups()) {
-      for (int position = first(group); position < end; ++position) {
-        const int32_t block = table[group.table_offset + (position / group.page_tokens & (group.table_size - 1))];
-        ASSERT_GE(block, 0);
-        Block& content = memory_[block];
-        if (content.window != group.window) content = {group.window, std::vector<Owner>(group.page_tokens, {-1, -1})};
-        visit(content.slots[position % group.page_tokens], Owner{sequence.request().id, position});
-      }
-    }
-  }
-
-  void execute(const Step& step) {
-    const int rows = step.is_round() ? limits_.lookahead : step.prefill_rows;
-    ASSERT_LE(step.prefill_rows, limits_.max_chunk);
-    for (const Sequence* sequence : step.sequences) {
-      for_slots(
-          *sequence, [&](const CacheGroup&) { return sequence->computed; }, sequence->computed + rows,
-          [](Owner& slot, Owner owner) { slot = owner; });
-    }
-    for (Sequence* sequence : step.sequences) {
-      const auto first_read = [&](const CacheGroup& group) {
-        return group.window == 0 ? 0 : std::max(0, sequence->computed - group.window + 1);
-      };
-      for_slots(*sequence, first_read, sequence->computed + rows,
-                [](Owner& slot, Owner owner) { ASSERT_EQ(slot, owner); });
-      scheduler_.advance(*sequence, step.is_round() ? between(1, rows) : rows);
-      emit(*sequence);
-    }
-  }
-
-  void emit(Sequence& sequence) {
-    while (sequence.length() <= sequence.computed) {
-      sequence.decoding = true;
-      if (sequence.append(0) == Finish::kNotYet) continue;
-      EXPECT_EQ(sequence.length(), open_.at(sequence.request().id));
-      close(sequence.request().id);
-      return;
-    }
-  }
-
-  struct Block {
-    int window = -1;
-    std::vector<Owner> slots;
-  };
 
   std::mt19937 random_;
-  SchedulerLimits limits_;
-  CacheLayout layout_;
-  Scheduler scheduler_;
-  std::map<RequestId, int> open_;  // the length at which each must end
-  std::map<int32_t, Block> memory_;
+  RequestId sent_ = 0;
+
+ public:
+  SimulatedEngine engine;
 };
 
-TEST(Scheduler, EveryRequestEndsAndReadsOnlyWhatItWroteOnTheSmallestCaches) {
-  int64_t preemptions = 0;
-  for (uint32_t seed = 0; seed < 60 && !HasFailure(); ++seed) {
+TEST(Scheduler, TwoThousandMixedRequestsReadOnlyTheirOwnStateAndLeaveEveryPageFreeOrCached) {
+  std::map<std::string, int64_t> seen;
+  for (uint32_t seed = 0; seed < 50 && !HasFailure(); ++seed) {
     SCOPED_TRACE(seed);
-    Simulation simulation(seed);
-    simulation.run();
-    preemptions += simulation.preemptions();
+    RandomTraffic traffic(seed);
+    traffic.run(40);
+    seen["preemptions"] += traffic.engine.scheduler().preemptions();
+    seen["spills"] += traffic.engine.spills;
+    seen["loads"] += traffic.engine.loads;
+    seen["copies"] += traffic.engine.copies;
+    seen["chunks with scratch"] += traffic.engine.scratch_chunks;
+    seen["extended rounds"] += traffic.engine.extended_rounds;
   }
-  EXPECT_GT(preemptions, 20) << "the caches were meant to run full";
+  for (const auto& [what, count] : seen) EXPECT_GT(count, 20) << what;
+}
+
+// The 31B with z-lab's drafter on one 3090, in blocks: pages of 32, 464 and 1,600 tokens, and 4 GiB on the host.
+SimulatedSetup rtx_3090(int max_length = 58'000, int host_blocks = 163) {
+  std::vector layers(10, hashing_layer(15, 1024));
+  layers.insert(layers.end(), {hashing_layer(10, 0), hashing_layer(3, 2048)});
+  return {.layers = layers, .limits = {32, 2048, 128, 16}, .max_length = max_length, .host_blocks = host_blocks};
+}
+
+Tokens text(int length, uint32_t seed) {
+  std::mt19937 random(seed);
+  Tokens tokens(length);
+  for (TokenId& token : tokens) token = static_cast<TokenId>(random() % 1000);
+  return tokens;
+}
+
+Tokens operator+(Tokens start, const Tokens& rest) {
+  start.insert(start.end(), rest.begin(), rest.end());
+  return start;
+}
+
+Request ask(Tokens prompt, int max_tokens, std::vector<int> resume_points = {}) {
+  return {.prompt = std::move(prompt), .max_tokens = max_tokens, .resume_points = std::move(resume_points)};
 }
 
 TEST(Scheduler, ShortRequestsWaitRatherThanPreemptEachOther) {
-  const CacheLayout layout({{16, 256, 1024}, {1, 256, 0}}, 8192, 2048);
-  Scheduler scheduler(layout, {.blocks = 88}, {128, 2048, 256, 1});
-  for (RequestId id = 0; id < 16; ++id) scheduler.add({{id, std::vector<TokenId>(40), 500}, kVocabSize, 8192});
+  SimulatedEngine engine(rtx_3090(20'000));
+  for (int id = 0; id < 12; ++id) engine.submit(ask(text(40, id), 480));
   int most_running = 0;
-  while (const std::optional<Step> step = scheduler.next()) {
-    most_running = std::max(most_running, scheduler.running());
-    for (Sequence* sequence : step->sequences) {
-      scheduler.advance(*sequence, std::max(1, step->prefill_rows));
-      sequence->decoding = true;
-      if (sequence->append(0) != Finish::kNotYet) scheduler.remove(sequence->request().id);
-    }
-  }
-  EXPECT_EQ(scheduler.preemptions(), 0);
-  EXPECT_EQ(most_running, 88 / (17 + 2));
+  while (engine.open() > 0) most_running = std::max(most_running, static_cast<int>(engine.step().sequences.size()));
+  EXPECT_EQ(engine.scheduler().preemptions(), 0);
+  EXPECT_EQ(most_running, engine.scheduler().pool().total_blocks() / (17 + 2 + 1));
 }
 
 TEST(Scheduler, ALongPromptTakesTurnsWithOtherStreams) {
-  const CacheLayout layout({{1, 64, 0}}, 8192, 4096);
-  Scheduler scheduler(layout, {.blocks = 1000}, {4, 4096, 256, 1});
-  scheduler.add({{1, {0}, 100}, kVocabSize, 8192});
-  Sequence& stream = *scheduler.next().value_or(Step{}).sequences.at(0);
-  scheduler.advance(stream, 1);
-  stream.decoding = true;
-  scheduler.add({{2, std::vector<TokenId>(5000), 1}, kVocabSize, 8192});
+  SimulatedEngine engine(rtx_3090());
+  engine.submit(ask(text(1, 0), 100));
+  engine.step();
+  engine.submit(ask(text(5000, 1), 1));
+  for (const int rows : {0, 512, 0, 512}) EXPECT_EQ(engine.step().prefill_rows, rows);
+}
 
-  std::vector<int> prefill_rows;
-  for (int turn = 0; turn < 4; ++turn) {
-    const Step step = scheduler.next().value_or(Step{});
-    scheduler.advance(*step.sequences.at(0), std::max(1, step.prefill_rows));
-    prefill_rows.push_back(step.prefill_rows);
+TEST(Scheduler, AShortPromptPassesLongOnesButCannotStarveThem) {
+  SimulatedEngine engine(rtx_3090());
+  const RequestId first = engine.submit(ask(text(9000, 0), 1));
+  engine.submit(ask(text(9000, 1), 1));
+  engine.step();
+  const RequestId brief = engine.submit(ask(text(100, 2), 1));
+  engine.step();
+  EXPECT_TRUE(engine.record(brief).finished);
+  for (int steps = 0; steps < 40; ++steps) {
+    if (engine.open() < 4) engine.submit(ask(text(100, 3 + steps), 1));
+    engine.step();
   }
-  EXPECT_EQ(prefill_rows, (std::vector{0, 512, 0, 512}));
+  EXPECT_TRUE(engine.record(first).finished);
+}
+
+TEST(Scheduler, APreemptedRequestIsComputedAgainOnlyIfTheHostIsFull) {
+  for (const int host_blocks : {163, 0}) {
+    SimulatedSetup setup = rtx_3090(12'000, host_blocks);
+    setup.prefix_caching = false;
+    SimulatedEngine engine(setup);
+    engine.submit(ask(text(100, 0), 1500));
+    const SimulatedEngine::Record& second = engine.complete(ask(text(100, 1), 1500));
+    EXPECT_GT(engine.scheduler().preemptions(), 0);
+    EXPECT_EQ(second.prefilled_rows == 100, host_blocks > 0);
+    EXPECT_EQ(second.cached_tokens, 0);
+  }
+}
+
+TEST(Scheduler, OnlyAChunksLastWindowTakesPages) {
+  SimulatedEngine engine(rtx_3090());
+  engine.submit(ask(text(9000, 0), 1));
+  engine.step();
+  EXPECT_EQ(engine.step().prefill_rows, 2048);
+  const BlockPool& pool = engine.scheduler().pool();
+  // The windows before and after the chunk, and 4,096 tokens of the other two groups.
+  EXPECT_EQ(pool.total_blocks() - pool.available_blocks(), 2 * 32 + 9 + 3);
+}
+
+TEST(PrefixReuse, GoesOnFromTheVeryTokenAtHintsAndEnds) {
+  SimulatedEngine engine(rtx_3090());
+  const Tokens start = text(2501, 0);
+  const Tokens prompt = start + text(1499, 1);
+  const Tokens whole = engine.complete(ask(prompt, 1300, {2501})).tokens;
+  EXPECT_EQ(engine.complete(ask(whole + text(50, 2), 1)).cached_tokens, 4000 + 1300 - 1);
+  EXPECT_EQ(engine.complete(ask(prompt, 1)).cached_tokens, 3999);
+  EXPECT_EQ(engine.complete(ask(Tokens(prompt.begin(), prompt.end() - 60) + text(99, 3), 1)).cached_tokens, 3940);
+  EXPECT_EQ(engine.complete(ask(start + text(50, 4), 1)).cached_tokens, 2501);
+}
+
+TEST(PrefixReuse, LearnsWherePromptsPart) {
+  SimulatedEngine engine(rtx_3090());
+  const Tokens tools = text(3003, 0);
+  for (int user = 1; user <= 4; ++user)
+    EXPECT_EQ(engine.complete(ask(tools + text(1500, user), 1)).cached_tokens, user <= 2 ? 0 : 3003);
+}
+
+TEST(PrefixReuse, PromptsThatArriveTogetherComputeWhatTheyShareOnce) {
+  SimulatedEngine engine(rtx_3090());
+  for (int user = 1; user <= 4; ++user) engine.submit(ask(text(3003, 0) + text(1500, user), 20));
+  engine.finish_all();
+  for (int id = 1; id < 4; ++id) EXPECT_EQ(engine.record(id).prefilled_rows, 1500);
+}
+
+TEST(PrefixReuse, NeverCrossesSaltsAndCanBeForgotten) {
+  SimulatedEngine engine(rtx_3090());
+  Request request = ask(text(500, 0), 1);
+  engine.complete(request);
+  request.cache_salt = "pepper";
+  EXPECT_EQ(engine.complete(request).cached_tokens, 0);
+  EXPECT_EQ(engine.complete(request).cached_tokens, 499);
+  engine.scheduler().forget_prefixes();
+  EXPECT_EQ(engine.complete(request).cached_tokens, 0);
+}
+
+TEST(PrefixReuse, ARequestOfTheFullLengthReusesItsPrefixWithNoBlockToSpare) {
+  for (const int host_blocks : {163, 0}) {
+    SimulatedEngine engine(rtx_3090(6000, host_blocks));
+    const Tokens prompt = text(5990, 0);
+    engine.complete(ask(prompt, 3));
+    const SimulatedEngine::Record& again = engine.complete(ask(prompt + text(5, 1), 100));
+    EXPECT_EQ(again.cached_tokens, 5990);
+    EXPECT_EQ(again.tokens.size(), 6000);
+  }
+}
+
+TEST(PrefixReuse, AConversationOutlastsSideRequestsThatFillTheCardAndTheHost) {
+  SimulatedEngine engine(rtx_3090());
+  Tokens history;
+  for (int turn = 0; turn < 12 && !HasFailure(); ++turn) {
+    const auto known = static_cast<int>(history.size());
+    history = history + text(4100, turn);
+    // As in Gemma's template, the next turn has neither the reply's opening nor its reasoning.
+    const Request request = ask(history + text(4, 99), 100, {static_cast<int>(history.size())});
+    EXPECT_EQ(engine.complete(request).cached_tokens, known) << "turn " << turn;
+    for (int side = 0; side < 6; ++side) engine.complete(ask(text(1500, 100 + 10 * turn + side), 10));
+  }
+  EXPECT_GT(engine.loads, 500);
+}
+
+TEST(PrefixReuse, AToolLoopKeepsThePointAtWhichItsTurnBegan) {
+  SimulatedEngine engine(rtx_3090(30'000, 100));
+  const Tokens start = text(4000, 0);
+  Tokens history = start;
+  for (int call = 1; call <= 10; ++call) history = engine.complete(ask(history + text(1200, call), 50, {4000})).tokens;
+  EXPECT_EQ(engine.complete(ask(start + text(300, 99), 1)).cached_tokens, 4000);
+}
+
+TEST(PrefixReuse, AnAbandonedConversationMakesWayInTheEnd) {
+  SimulatedEngine engine(rtx_3090(10'000, 0));
+  const Request request = ask(text(8000, 0), 1);
+  engine.complete(request);
+  for (int side = 1; side <= 100; ++side) engine.complete(ask(text(100, side), 1));
+  EXPECT_EQ(engine.complete(request).cached_tokens, 0);
 }
 
 }  // namespace

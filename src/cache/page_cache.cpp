@@ -1,0 +1,128 @@
+#include "cache/page_cache.h"
+
+#include <algorithm>
+
+namespace ampflash {
+namespace {
+
+// Scratch blocks hold nothing cached, which a very small cache cannot afford.
+int scratch_blocks(const CacheLayout& layout, int blocks) {
+  return 4 * layout.scratch_blocks() <= blocks ? layout.scratch_blocks() : 0;
+}
+
+bool outlives_chunk(const CacheGroup& group, int page, std::span<const int> lasting) {
+  return group.scratch_stride == 0 || std::ranges::any_of(lasting, [&](int length) {
+           return page >= group.first_page(length) && page * group.page_tokens < length;
+         });
+}
+
+}  // namespace
+
+PageCache::PageCache(const CacheLayout& layout, const MemoryPlan& plan)
+    : layout_(layout), pool_(plan.blocks, scratch_blocks(layout, plan.blocks), plan.host_blocks), prefixes_(layout) {}
+
+SequencePages PageCache::resume(Match match) {
+  SequencePages pages = std::move(match.pages);
+  pages.groups.resize(layout_.groups().size());
+  pages.first_scratch_block = pool_.first_scratch_block();
+
+  // Whole pages are shared. Those on the card are claimed first, lest they make way for the others.
+  std::vector<Page*> on_host;
+  std::vector<PageRef*> partial;
+  for (size_t index = 0; index < pages.groups.size(); ++index) {
+    SequencePages::Run& run = pages.groups[index];
+    int number = run.first_page;
+    for (PageRef& page : run.pages) {
+      if (++number * layout_.groups()[index].page_tokens > match.length) {
+        partial.push_back(&page);
+      } else if (page->place.on_host) {
+        on_host.push_back(page.get());
+      } else {
+        use(*page);
+      }
+    }
+  }
+  for (Page* page : on_host) use(*page);
+  for (PageRef* page : partial) *page = make_writable(std::move(*page));
+  return pages;
+}
+
+int PageCache::missing_blocks(const SequencePages& pages, int length) const {
+  int missing = 0;
+  for (size_t index = 0; index < pages.groups.size(); ++index)
+    missing += std::max(0, ceil_div(length, layout_.groups()[index].page_tokens) - pages.groups[index].end_page());
+  return missing;
+}
+
+void PageCache::grow(SequencePages& pages, int length) {
+  for (size_t index = 0; index < pages.groups.size(); ++index) {
+    SequencePages::Run& run = pages.groups[index];
+    while (run.end_page() * layout_.groups()[index].page_tokens < length) run.pages.push_back(new_page());
+  }
+}
+
+bool PageCache::grow_with_scratch(SequencePages& pages, std::span<const int> lasting) {
+  const auto for_new_pages = [&](const auto& visit) {
+    for (size_t index = 0; index < pages.groups.size(); ++index) {
+      const CacheGroup& group = layout_.groups()[index];
+      SequencePages::Run& run = pages.groups[index];
+      for (int page = run.end_page(); page * group.page_tokens < lasting.back(); ++page)
+        visit(run, outlives_chunk(group, page, lasting));
+    }
+  };
+  int blocks = 0;
+  for_new_pages([&](const SequencePages::Run&, bool lasts) { blocks += lasts ? 1 : 0; });
+  if (!pool_.scratch_is_free() || blocks > pool_.free_blocks() + pool_.idle_blocks()) return false;
+  for_new_pages([&](SequencePages::Run& run, bool lasts) { run.pages.push_back(lasts ? new_page() : nullptr); });
+  return true;
+}
+
+void PageCache::slide(SequencePages& pages, int position) {
+  for (size_t index = 0; index < pages.groups.size(); ++index) {
+    SequencePages::Run& run = pages.groups[index];
+    for (; run.first_page < layout_.groups()[index].first_page(position) && !run.pages.empty(); ++run.first_page) {
+      if (run.pages.front()) pool_.remove_user(*run.pages.front());
+      run.pages.pop_front();
+    }
+  }
+}
+
+void PageCache::release(SequencePages& pages) {
+  for (const SequencePages::Run& run : pages.groups) {
+    for (const PageRef& page : run.pages) {
+      if (page) pool_.remove_user(*page);
+    }
+  }
+  pages.groups.clear();
+}
+
+// One step towards a free block. False if nothing on the card can make way.
+bool PageCache::evict() { return pool_.idle_blocks() > 0 && (pool_.spill() || prefixes_.give_up_some()); }
+
+void PageCache::make_room() {
+  while (pool_.free_blocks() == 0) {
+    if (!evict()) return;
+  }
+}
+
+PageRef PageCache::new_page() {
+  make_room();
+  return pool_.create();
+}
+
+void PageCache::use(Page& page) {
+  if (page.place.on_host) make_room();
+  pool_.add_user(page);
+}
+
+// A card with no block to spare for a copy evicts the page itself, or forgets all else that holds it.
+PageRef PageCache::make_writable(PageRef page) {
+  while (page.use_count() > 1 && pool_.free_blocks() == 0) {
+    if (!evict()) break;
+  }
+  if (page.use_count() > 1) return pool_.copy(*page);
+  use(*page);
+  return page;
+}
+
+}  // namespace ampflash

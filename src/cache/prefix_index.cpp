@@ -1,0 +1,157 @@
+#include "cache/prefix_index.h"
+
+#include <algorithm>
+#include <limits>
+
+namespace ampflash {
+namespace {
+
+// Every prompt is compared with all of them.
+constexpr size_t kMostPrefixes = 512;
+// A prefix with this many uses serves several conversations, so one that moves on does not retire it.
+constexpr int kForkUses = 2;
+
+bool has_unused_page(const SequencePages& pages) {
+  return std::ranges::any_of(pages.groups, [](const SequencePages::Run& run) {
+    return std::ranges::any_of(run.pages, [](const PageRef& page) { return page->users == 0; });
+  });
+}
+
+bool starts_no_later(const SequencePages& one, const SequencePages& other) {
+  return std::ranges::equal(one.groups, other.groups, std::less_equal{}, &SequencePages::Run::first_page,
+                            &SequencePages::Run::first_page);
+}
+
+}  // namespace
+
+int common_length(std::span<const TokenId> one, std::span<const TokenId> other) {
+  // std::equal becomes memcmp, which is ten times as fast as std::mismatch.
+  constexpr size_t kStretch = 256;
+  const size_t most = std::min(one.size(), other.size());
+  size_t length = 0;
+  while (length + kStretch <= most && std::equal(&one[length], &one[length] + kStretch, &other[length]))
+    length += kStretch;
+  while (length < most && one[length] == other[length]) ++length;
+  return static_cast<int>(length);
+}
+
+Match PrefixIndex::find(const Text& text) const {
+  Match match;
+  const Prefix* best = nullptr;
+  for (const Prefix& prefix : prefixes_) {
+    const int length = std::min(shared_length(prefix, text), static_cast<int>(text.tokens.size()) - 1);
+    match.known = std::max(match.known, length);
+    // Of equals, a request's own pages give it the very answer that it was about to give.
+    const bool better = prefix.parked_request ? length > 0 && length >= match.length
+                                              : length >= kShortestPrefix && length > match.length;
+    if (!better || !prefix.pages.reach_back_to(layout_, length)) continue;
+    best = &prefix;
+    match.length = length;
+  }
+  if (best != nullptr) match.pages = best->pages.part(layout_, match.length, match.length);
+  return match;
+}
+
+void PrefixIndex::note_use(const Text& text, int length, const ResumePoints& points) {
+  for (Prefix& prefix : prefixes_) {
+    const int shared = shared_length(prefix, text);
+    // Two texts that merely open alike say nothing of each other's future.
+    if (prefix.parked_request || shared < std::max(kShortestPrefix, prefix.length() - 2 * kPromptTail)) continue;
+    const auto serves = [&](int point) { return point <= shared && prefix.pages.reach_back_to(layout_, point); };
+    if (serves(length)) {
+      ++prefix.uses;
+      renew(prefix);
+    } else if (std::ranges::any_of(points, serves, &ResumePoints::value_type::first)) {
+      renew(prefix);
+    } else if (shared < length && prefix.uses < kForkUses) {
+      prefix.rank = std::min(prefix.rank, floor_);
+    }
+  }
+}
+
+void PrefixIndex::keep(const Text& text, SequencePages pages, int gain, bool is_fork) {
+  Prefix kept{.tokens = {text.tokens.begin(), text.tokens.end()},
+              .salt = std::string(text.salt),
+              .pages = std::move(pages),
+              .rank = rank_for(gain),
+              .uses = is_fork ? kForkUses : 0};
+  if (kept.length() < kShortestPrefix || !kept.pages.reach_back_to(layout_, kept.length())) return;
+  for (auto old = prefixes_.begin(); old != prefixes_.end();) {
+    const int shared = old->parked_request ? 0 : shared_length(*old, text);
+    if (shared == kept.length() && starts_no_later(old->pages, kept.pages)) {
+      old->rank = std::max(old->rank, kept.rank);
+      old->uses = std::max(old->uses, kept.uses);
+      return;
+    }
+    if (shared == old->length() && starts_no_later(kept.pages, old->pages)) {
+      renew(kept);
+      kept.uses = std::max(old->uses, kept.uses);
+      old = prefixes_.erase(old);
+    } else {
+      ++old;
+    }
+  }
+  prefixes_.push_back(std::move(kept));
+  if (prefixes_.size() <= kMostPrefixes) return;
+  const auto least = std::ranges::min_element(prefixes_, {}, &Prefix::rank);
+  if (least->parked_request) return;
+  floor_ = std::max(floor_, least->rank);
+  prefixes_.erase(least);
+}
+
+void PrefixIndex::park(const Text& text, SequencePages pages) {
+  // The request parked last is the next to run, and is given up last of all.
+  prefixes_.push_back({.tokens = {text.tokens.begin(), text.tokens.end()},
+                       .salt = std::string(text.salt),
+                       .pages = std::move(pages),
+                       .parked_request = text.request,
+                       .rank = std::numeric_limits<double>::infinity()});
+}
+
+void PrefixIndex::unpark(int64_t request) {
+  prefixes_.remove_if([&](const Prefix& prefix) { return prefix.parked_request == request; });
+}
+
+bool PrefixIndex::give_up_some() {
+  auto least = prefixes_.end();
+  for (auto prefix = prefixes_.begin(); prefix != prefixes_.end(); ++prefix) {
+    if ((least == prefixes_.end() || prefix->rank < least->rank) && has_unused_page(prefix->pages)) least = prefix;
+  }
+  if (least == prefixes_.end()) return false;
+  if (!least->parked_request) floor_ = std::max(floor_, least->rank);
+  if (!shorten(*least)) prefixes_.erase(least);
+  return true;
+}
+
+void PrefixIndex::clear() {
+  prefixes_.remove_if([](const Prefix& prefix) { return !prefix.parked_request; });
+}
+
+int PrefixIndex::shared_length(const Prefix& prefix, const Text& text) {
+  const bool may_share = prefix.salt == text.salt && prefix.parked_request.value_or(text.request) == text.request;
+  return may_share ? common_length(prefix.tokens, text.tokens) : 0;
+}
+
+// Cao and Irani's GreedyDual-Size: the tokens saved for each block, above a floor that rises as prefixes are given up.
+// A window costs the same whatever lies behind it, so a long conversation outlasts many short requests, but not all.
+double PrefixIndex::rank_for(int gain) const {
+  return floor_ + gain / static_cast<double>(std::max<int64_t>(1, layout_.peak_blocks(gain, 1)));
+}
+
+void PrefixIndex::renew(Prefix& prefix) const { prefix.rank = std::max(prefix.rank, rank_for(prefix.length())); }
+
+// By its last page, if the windows allow that.
+bool PrefixIndex::shorten(Prefix& prefix) const {
+  int length = 0;
+  for (const CacheGroup& group : layout_.groups())
+    length = std::max(length, (prefix.length() - 1) / group.page_tokens * group.page_tokens);
+  if (length < kShortestPrefix || !prefix.pages.reach_back_to(layout_, length)) return false;
+  prefix.tokens.resize(length);
+  for (size_t index = 0; index < prefix.pages.groups.size(); ++index) {
+    SequencePages::Run& run = prefix.pages.groups[index];
+    run.pages.resize(ceil_div(length, layout_.groups()[index].page_tokens) - run.first_page);
+  }
+  return true;
+}
+
+}  // namespace ampflash

@@ -1,0 +1,45 @@
+#include "cache/sequence_pages.h"
+
+#include <algorithm>
+
+#include "core/numbers.h"
+
+namespace ampflash {
+
+bool SequencePages::reach_back_to(const CacheLayout& layout, int position) const {
+  return std::ranges::equal(groups, layout.groups(), [&](const Run& run, const CacheGroup& group) {
+    return run.first_page <= group.first_page(position);
+  });
+}
+
+SequencePages SequencePages::part(const CacheLayout& layout, int first, int end) const {
+  SequencePages part;
+  for (size_t index = 0; index < groups.size(); ++index) {
+    const CacheGroup& group = layout.groups()[index];
+    const Run& whole = groups[index];
+    Run& run = part.groups.emplace_back(Run{ceil_div(end, group.page_tokens)});
+    for (; run.first_page > std::max(whole.first_page, group.first_page(first)); --run.first_page) {
+      const PageRef& page = whole.pages[run.first_page - 1 - whole.first_page];
+      if (!page) break;
+      run.pages.push_front(page);
+    }
+  }
+  return part;
+}
+
+void SequencePages::write_table(const CacheLayout& layout, int32_t* table) const {
+  for (size_t index = 0; index < groups.size(); ++index) {
+    const CacheGroup& group = layout.groups()[index];
+    const int64_t block_units = layout.block_bytes() / group.table_unit;
+    int number = groups[index].first_page;
+    int scratch_pages = 0;
+    for (const PageRef& page : groups[index].pages) {
+      const int64_t entry =
+          page ? page->place.block * block_units
+               : first_scratch_block * block_units + scratch_pages++ * group.scratch_stride / group.table_unit;
+      table[group.table_offset + number++ % group.table_size] = static_cast<int32_t>(entry);
+    }
+  }
+}
+
+}  // namespace ampflash

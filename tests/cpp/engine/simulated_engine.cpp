@@ -1,0 +1,190 @@
+#include "simulated_engine.h"
+
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <cstring>
+#include <set>
+
+#include "backend/cpu_backend.h"
+#include "core/errors.h"
+
+namespace ampflash {
+namespace {
+
+constexpr int kVocabSize = 1000;
+constexpr uint64_t kJunk = 0;
+
+uint64_t mix(uint64_t hash, uint64_t value) {
+  hash = (hash ^ (value + 1)) * 0x9e3779b97f4a7c15;
+  return hash ^ (hash >> 29);
+}
+
+TokenId token_after(uint64_t hash) { return static_cast<TokenId>(hash % kVocabSize); }
+
+MemoryPlan plan_for(const SimulatedSetup& setup, const CacheLayout& layout) {
+  const MemoryNeeds needs{0, 0, setup.max_length, 100, setup.limits.lookahead, setup.limits.min_chunk};
+  const auto plan = [&](int blocks) {
+    const MemoryOptions options{.max_model_len = setup.max_length,
+                                .cache_bytes = blocks * layout.block_bytes(),
+                                .prefix_caching = setup.prefix_caching,
+                                .host_cache_bytes = setup.host_blocks * layout.block_bytes()};
+    return plan_memory({{"", true, 1L << 40, 1L << 40}}, options, needs, layout);
+  };
+  for (int blocks = 1;; ++blocks) {
+    try {
+      return plan(plan(blocks).blocks + setup.spare_blocks);
+    } catch (const Error&) {
+      continue;
+    }
+  }
+}
+
+// Through the table that a kernel would get. These are the two ends of the layer's part of a page.
+std::pair<uint64_t*, uint64_t*> first_key_and_last_value(const PagedCache& cache, int heads, int position) {
+  const int64_t page = cache.table.pages[position / cache.table.page_tokens & cache.table.index_mask];
+  const auto locate = [&](const PagedTensor& tensor, int head) {
+    return reinterpret_cast<uint64_t*>(static_cast<Bf16*>(tensor.data) + page * tensor.page_stride +
+                                       position % cache.table.page_tokens * tensor.token_stride +
+                                       head * tensor.head_stride);
+  };
+  return {locate(cache.k, 0), locate(cache.v, heads - 1)};
+}
+
+}  // namespace
+
+SimulatedEngine::SimulatedEngine(SimulatedSetup setup)
+    : setup_(std::move(setup)),
+      random_(setup_.seed),
+      layout_(setup_.layers, setup_.max_length + setup_.limits.lookahead,
+              std::max(setup_.limits.max_chunk, 2 * setup_.limits.lookahead)),
+      plan_(plan_for(setup_, layout_)),
+      backend_(make_cpu_backend(1)),
+      memory_(*backend_, plan_),
+      scheduler_(layout_, plan_, setup_.limits) {
+  std::memset(memory_.blocks(), 0, plan_.cache_bytes);
+}
+
+RequestId SimulatedEngine::submit(Request request) {
+  const RequestId id = request.id = std::ssize(records_);
+  records_.push_back({request.prompt});
+  uint64_t hash = std::hash<std::string>{}(request.cache_salt);
+  for (const TokenId token : request.prompt) hashes_[id].push_back(hash = mix(hash, token));
+  scheduler_.add({std::move(request), kVocabSize, setup_.max_length});
+  return id;
+}
+
+void SimulatedEngine::cancel(RequestId id) {
+  scheduler_.remove(id);
+  hashes_.erase(id);
+}
+
+Step SimulatedEngine::step() {
+  Step step = scheduler_.next().value_or(Step{});
+  EXPECT_EQ(step.sequences.empty(), open() == 0);
+  check_accounts(step);
+  count(step);
+  memory_.apply(step.moves);
+  step.is_round() ? run_round(step) : run_chunk(*step.sequences.at(0), step.prefill_rows);
+  return step;
+}
+
+void SimulatedEngine::finish_all() {
+  for (int steps = 0; open() > 0 && !::testing::Test::HasFailure(); ++steps) {
+    ASSERT_LT(steps, 100'000) << "no progress";
+    step();
+  }
+}
+
+const SimulatedEngine::Record& SimulatedEngine::complete(Request request) {
+  const RequestId id = submit(std::move(request));
+  finish_all();
+  return record(id);
+}
+
+void SimulatedEngine::count(const Step& step) {
+  for (const auto& [from, to] : step.moves.copies) ++(to.on_host ? spills : from.on_host ? loads : copies);
+  for (const Sequence* sequence : step.sequences) {
+    for (const SequencePages::Run& run : sequence->pages.groups)
+      scratch_chunks += std::ranges::count(run.pages, nullptr) > 0 ? 1 : 0;
+  }
+}
+
+// An extended round stands for two: it leaves junk as far as the one queued behind it could.
+void SimulatedEngine::run_round(const Step& step) {
+  const int rows = setup_.limits.lookahead;
+  const bool extended = !step.sequences.empty() && random_() % 2 == 0 && scheduler_.extend(step);
+  extended_rounds += extended ? 1 : 0;
+  std::vector<int> accepted;
+  for (const Sequence* sequence : step.sequences) {
+    accepted.push_back(std::uniform_int_distribution(1, rows)(random_));
+    std::vector<uint64_t>& hashes = hashes_.at(sequence->request().id);
+    while (std::ssize(hashes) < sequence->computed + accepted.back())
+      hashes.push_back(mix(hashes.back(), token_after(hashes.back())));
+    forward(*sequence, accepted.back(), extended ? 2 * rows : rows);
+  }
+  for (size_t index = 0; index < accepted.size(); ++index) commit(*step.sequences[index], accepted[index]);
+}
+
+void SimulatedEngine::run_chunk(Sequence& sequence, int rows) {
+  EXPECT_LE(rows, setup_.limits.max_chunk);
+  records_[sequence.request().id].prefilled_rows += rows;
+  forward(sequence, rows, rows);
+  commit(sequence, rows);
+}
+
+void SimulatedEngine::forward(const Sequence& sequence, int good_rows, int rows) {
+  const std::vector<uint64_t>& hashes = hashes_.at(sequence.request().id);
+  std::vector<int32_t> table(layout_.table_size());
+  sequence.pages.write_table(layout_, table.data());
+  for (int layer = 0; layer < std::ssize(setup_.layers); ++layer) {
+    const CachedLayer& shape = setup_.layers[layer];
+    const PagedCache cache = layout_.view(layer, memory_.blocks(), table.data());
+    const auto content = [&](int at) { return at < sequence.computed + good_rows ? hashes[at] + layer : kJunk; };
+    for (int at = sequence.computed; at < sequence.computed + rows; ++at) {
+      const auto [key, value] = first_key_and_last_value(cache, shape.kv_heads, at);
+      ASSERT_LT(reinterpret_cast<std::byte*>(value), memory_.blocks() + plan_.cache_bytes);
+      *key = *value = content(at);
+    }
+    const int first = shape.window == 0 ? 0 : std::max(0, sequence.computed - shape.window + 1);
+    for (int at = first; at < sequence.computed + rows; ++at) {
+      const auto [key, value] = first_key_and_last_value(cache, shape.kv_heads, at);
+      if (*key != content(at) || *value != content(at))
+        FAIL() << "request " << sequence.request().id << ", layer " << layer << ", position " << at;
+    }
+  }
+}
+
+void SimulatedEngine::commit(Sequence& sequence, int rows) {
+  const RequestId id = sequence.request().id;
+  Record& record = records_[id];
+  std::vector<uint64_t>& hashes = hashes_.at(id);
+  record.cached_tokens = sequence.cached_tokens;
+  scheduler_.advance(sequence, rows);
+  while (sequence.length() <= sequence.computed && !record.finished) {
+    sequence.decoding = true;
+    record.tokens.push_back(token_after(hashes[sequence.length() - 1]));
+    if (std::ssize(hashes) == sequence.length()) hashes.push_back(mix(hashes.back(), record.tokens.back()));
+    record.finished = sequence.append(record.tokens.back()) != Finish::kNotYet;
+  }
+  if (record.finished) cancel(id);
+}
+
+void SimulatedEngine::check_accounts(const Step& step) const {
+  const BlockPool& pool = scheduler_.pool();
+  EXPECT_EQ(scheduler_.running() + scheduler_.waiting(), open());
+  EXPECT_LE(scheduler_.running(), setup_.limits.max_running);
+  EXPECT_LE(pool.used_host_blocks(), setup_.host_blocks);
+  if (std::ssize(step.sequences) != scheduler_.running()) return;
+  std::set<int32_t> used;
+  for (const Sequence* sequence : step.sequences) {
+    for (const SequencePages::Run& run : sequence->pages.groups) {
+      for (const PageRef& page : run.pages) {
+        if (page) used.insert(page->place.block);
+      }
+    }
+  }
+  EXPECT_EQ(std::ssize(used) + pool.available_blocks(), pool.total_blocks());
+}
+
+}  // namespace ampflash

@@ -1,0 +1,74 @@
+// The scheduler and a rank's cache around a model that only hashes: a position's key is a hash of the layer, the salt
+// and every token up to it. So whatever a row reads can be checked, wherever it has been copied meanwhile.
+#pragma once
+
+#include <map>
+#include <random>
+
+#include "engine/scheduler.h"
+
+namespace ampflash {
+
+// A layer whose keys and values hold one hash for each head.
+inline CachedLayer hashing_layer(int heads, int window) { return {heads, sizeof(uint64_t) / sizeof(Bf16), window}; }
+
+struct SimulatedSetup {
+  std::vector<CachedLayer> layers;
+  SchedulerLimits limits;
+  int max_length = 0;
+  int spare_blocks = 0;  // beyond the fewest for which a plan would advertise max_length
+  int host_blocks = 0;
+  bool prefix_caching = true;
+  uint32_t seed = 0;
+};
+
+class SimulatedEngine {
+ public:
+  struct Record {
+    std::vector<TokenId> tokens;
+    int cached_tokens = 0;
+    int prefilled_rows = 0;
+    bool finished = false;
+  };
+
+  explicit SimulatedEngine(SimulatedSetup setup);
+
+  // Gives the request an id, and returns it.
+  RequestId submit(Request request);
+  void cancel(RequestId id);
+  // The step's sequences may be gone afterwards.
+  Step step();
+  void finish_all();
+  const Record& complete(Request request);
+
+  [[nodiscard]] const Record& record(RequestId id) const { return records_.at(id); }
+  [[nodiscard]] int open() const { return static_cast<int>(hashes_.size()); }
+  [[nodiscard]] Scheduler& scheduler() { return scheduler_; }
+
+  // Blocks copied from the card to the host, back, and within the card.
+  int spills = 0;
+  int loads = 0;
+  int copies = 0;
+  int scratch_chunks = 0;
+  int extended_rounds = 0;
+
+ private:
+  void count(const Step& step);
+  void run_round(const Step& step);
+  void run_chunk(Sequence& sequence, int rows);
+  void forward(const Sequence& sequence, int good_rows, int rows);
+  void commit(Sequence& sequence, int rows);
+  void check_accounts(const Step& step) const;
+
+  SimulatedSetup setup_;
+  std::mt19937 random_;
+  CacheLayout layout_;
+  MemoryPlan plan_;
+  std::unique_ptr<Backend> backend_;
+  RankCache memory_;
+  Scheduler scheduler_;
+  std::vector<Record> records_;
+  std::map<RequestId, std::vector<uint64_t>> hashes_;  // of the open requests' positions
+};
+
+}  // namespace ampflash
