@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <limits>
+#include <numeric>
 
 namespace ampflash {
 namespace {
@@ -58,11 +59,14 @@ void PrefixIndex::note_use(const Text& text, int length, const ResumePoints& poi
     // Two texts that merely open alike say nothing of each other's future.
     if (prefix.parked_request || shared < std::max(kShortestPrefix, prefix.length() - 2 * kPromptTail)) continue;
     const auto serves = [&](int point) { return point <= shared && prefix.pages.reach_back_to(layout_, point); };
-    if (serves(length)) {
-      ++prefix.uses;
+    const bool is_used = serves(length);
+    prefix.uses += is_used ? 1 : 0;
+    if ((is_used && prefix.uses >= kForkUses) ||
+        std::ranges::any_of(points, serves, &ResumePoints::value_type::first)) {
       renew(prefix);
-    } else if (std::ranges::any_of(points, serves, &ResumePoints::value_type::first)) {
-      renew(prefix);
+    } else if (is_used) {
+      // It is needed again only if this text is a side request, or is edited.
+      prefix.rank = std::midpoint(floor_, rank_for(prefix.length()));
     } else if (shared < length && prefix.uses < kForkUses) {
       prefix.rank = std::min(prefix.rank, floor_);
     }
@@ -94,9 +98,7 @@ void PrefixIndex::keep(const Text& text, SequencePages pages, int gain, bool is_
   prefixes_.push_back(std::move(kept));
   if (prefixes_.size() <= kMostPrefixes) return;
   const auto least = std::ranges::min_element(prefixes_, {}, &Prefix::rank);
-  if (least->parked_request) return;
-  floor_ = std::max(floor_, least->rank);
-  prefixes_.erase(least);
+  if (!least->parked_request) give_up(least);
 }
 
 void PrefixIndex::park(const Text& text, SequencePages pages) {
@@ -118,8 +120,7 @@ bool PrefixIndex::give_up_some() {
     if ((least == prefixes_.end() || prefix->rank < least->rank) && has_unused_page(prefix->pages)) least = prefix;
   }
   if (least == prefixes_.end()) return false;
-  if (!least->parked_request) floor_ = std::max(floor_, least->rank);
-  if (!shorten(*least)) prefixes_.erase(least);
+  if (!shorten(*least)) give_up(least);
   return true;
 }
 
@@ -139,6 +140,12 @@ double PrefixIndex::rank_for(int gain) const {
 }
 
 void PrefixIndex::renew(Prefix& prefix) const { prefix.rank = std::max(prefix.rank, rank_for(prefix.length())); }
+
+// The floor rises only half the way, or one large loss would put every later request above all that is left.
+void PrefixIndex::give_up(std::list<Prefix>::iterator prefix) {
+  if (!prefix->parked_request) floor_ = std::max(floor_, std::midpoint(floor_, prefix->rank));
+  prefixes_.erase(prefix);
+}
 
 // By its last page, if the windows allow that.
 bool PrefixIndex::shorten(Prefix& prefix) const {

@@ -69,11 +69,12 @@ class PrefixIndex {
   static int shared_length(const Prefix& prefix, const Text& text);
   [[nodiscard]] double rank_for(int gain) const;
   void renew(Prefix& prefix) const;
+  void give_up(std::list<Prefix>::iterator prefix);
   [[nodiscard]] bool shorten(Prefix& prefix) const;
 
   const CacheLayout& layout_;
   std::list<Prefix> prefixes_;  // oldest first
-  double floor_ = 0;            // the highest rank given up so far
+  double floor_ = 0;            // new ranks start from it
 };
 
 }  // namespace ampflash

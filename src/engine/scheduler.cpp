@@ -40,7 +40,8 @@ void Scheduler::remove(RequestId id) {
     // A stop inside an accepted block leaves `computed` past the end.
     const int length = std::min(found->computed, found->length() - 1);
     const int reply_length = length - found->prompt_length();
-    if (keeps_prefixes_) keep_prefix(*found, 0, length, reply_length > 0 ? reply_length : length, false);
+    if (keeps_prefixes_)
+      keep_prefix(*found, length - kPromptTail, length, reply_length > 0 ? reply_length : length, false);
     cache_.release(found->pages);
     running_.erase(found);
   } else if (const auto queued = std::ranges::find_if(waiting_, has_id); queued != waiting_.end()) {
@@ -184,9 +185,13 @@ std::optional<Step> Scheduler::plan_chunk(Sequence& sequence) {
   lasting.push_back(sequence.computed + most);
   if (cache_.grow_with_scratch(sequence.pages, lasting)) return Step{{&sequence}, most};
 
-  // A cache too full for a second window means shorter chunks.
+  // A cache too full for a second window means shorter chunks. Only the shortest may take the scratch blocks.
   const auto sizes = std::views::iota(1, most + 1);
-  const auto fits = [&](int rows) { return cache_.can_grow(sequence.pages, sequence.computed + rows); };
+  const auto fits = [&](int rows) {
+    const int blocks =
+        rows <= limits_.min_chunk ? pool().available_blocks() : pool().free_blocks() + pool().idle_blocks();
+    return cache_.missing_blocks(sequence.pages, sequence.computed + rows) <= blocks;
+  };
   const auto rows = static_cast<int>(std::ranges::partition_point(sizes, fits) - sizes.begin());
   if (rows == 0) return std::nullopt;
   cache_.grow(sequence.pages, sequence.computed + rows);

@@ -1,4 +1,5 @@
 #include <gtest/gtest.h>
+#include <malloc.h>
 
 #include "simulated_engine.h"
 
@@ -20,10 +21,7 @@ class RandomTraffic {
       engine.step();
     }
     engine.finish_all();
-    const BlockPool& pool = engine.scheduler().pool();
-    EXPECT_EQ(pool.available_blocks(), pool.total_blocks());
-    engine.scheduler().forget_prefixes();
-    EXPECT_EQ(pool.idle_blocks() + pool.used_host_blocks(), 0);
+    EXPECT_EQ(engine.scheduler().cache_usage(), 0);
   }
 
  private:
@@ -68,12 +66,15 @@ class RandomTraffic {
   SimulatedEngine engine;
 };
 
-TEST(Scheduler, TwoThousandMixedRequestsReadOnlyTheirOwnStateAndLeaveEveryPageFreeOrCached) {
+TEST(Scheduler, MixedRequestsReadOnlyTheirOwnStateAndLeaveEveryPageFreeOrCached) {
   std::map<std::string, int64_t> seen;
   for (uint32_t seed = 0; seed < 50 && !HasFailure(); ++seed) {
     SCOPED_TRACE(seed);
     RandomTraffic traffic(seed);
     traffic.run(40);
+    traffic.engine.scheduler().forget_prefixes();
+    EXPECT_EQ(traffic.engine.scheduler().pool().idle_blocks() + traffic.engine.scheduler().pool().used_host_blocks(),
+              0);
     seen["preemptions"] += traffic.engine.scheduler().preemptions();
     seen["spills"] += traffic.engine.spills;
     seen["loads"] += traffic.engine.loads;
@@ -82,6 +83,19 @@ TEST(Scheduler, TwoThousandMixedRequestsReadOnlyTheirOwnStateAndLeaveEveryPageFr
     seen["extended rounds"] += traffic.engine.extended_rounds;
   }
   for (const auto& [what, count] : seen) EXPECT_GT(count, 20) << what;
+}
+
+TEST(Scheduler, MemoryIsFlatOverTwoThousandRequests) {
+  RandomTraffic traffic(1);
+  const auto heap_after = [&](int requests) {
+    traffic.run(requests);
+    traffic.engine.drop_recorded_tokens();
+    const struct mallinfo2 heap = mallinfo2();
+    return heap.uordblks + heap.hblkhd - requests * sizeof(SimulatedEngine::Record);
+  };
+  const size_t early = heap_after(200);
+  // The kept prefixes vary by some kilobytes. Leaking 40 bytes a request would be more.
+  EXPECT_LT(heap_after(2000), early + 64 * 1024);
 }
 
 // The 31B with z-lab's drafter on one 3090, in blocks: pages of 32, 464 and 1,600 tokens, and 4 GiB on the host.
@@ -221,6 +235,27 @@ TEST(PrefixReuse, AConversationOutlastsSideRequestsThatFillTheCardAndTheHost) {
     for (int side = 0; side < 6; ++side) engine.complete(ask(text(1500, 100 + 10 * turn + side), 10));
   }
   EXPECT_GT(engine.loads, 500);
+}
+
+TEST(PrefixReuse, ALargeSideRequestCostsAConversationOnlyItsEarlierTurn) {
+  SimulatedEngine engine(rtx_3090(58'000, 70));
+  const Tokens history = engine.complete(ask(text(44'000, 0), 1)).tokens + text(4000, 1);
+  engine.complete(ask(history, 1));
+  engine.complete(ask(text(6000, 2), 1));
+  for (int side = 3; side < 6; ++side) engine.complete(ask(text(1500, side), 1));
+  EXPECT_EQ(engine.complete(ask(history + text(100, 9), 1)).cached_tokens, history.size());
+}
+
+TEST(PrefixReuse, TwoConversationsTakeTurnsOnACardThatHoldsOne) {
+  SimulatedEngine engine(rtx_3090(58'000, 130));
+  std::array histories{text(40'000, 0), text(16'000, 1)};
+  for (const Tokens& history : histories) engine.complete(ask(history, 1));
+  for (int turn = 0; turn < 8; ++turn) {
+    Tokens& history = histories[turn % 2];
+    const size_t known = history.size();
+    history = history + text(3000, 2 + turn);
+    EXPECT_EQ(engine.complete(ask(history, 1)).cached_tokens, known) << "turn " << turn;
+  }
 }
 
 TEST(PrefixReuse, AToolLoopKeepsThePointAtWhichItsTurnBegan) {

@@ -102,6 +102,10 @@ const SimulatedEngine::Record& SimulatedEngine::complete(Request request) {
   return record(id);
 }
 
+void SimulatedEngine::drop_recorded_tokens() {
+  for (Record& record : records_) record.tokens = std::vector<TokenId>();
+}
+
 void SimulatedEngine::count(const Step& step) {
   for (const auto& [from, to] : step.moves.copies) ++(to.on_host ? spills : from.on_host ? loads : copies);
   for (const Sequence* sequence : step.sequences) {

@@ -2,6 +2,7 @@
 // and every token up to it. So whatever a row reads can be checked, wherever it has been copied meanwhile.
 #pragma once
 
+#include <deque>
 #include <map>
 #include <random>
 
@@ -40,6 +41,7 @@ class SimulatedEngine {
   Step step();
   void finish_all();
   const Record& complete(Request request);
+  void drop_recorded_tokens();
 
   [[nodiscard]] const Record& record(RequestId id) const { return records_.at(id); }
   [[nodiscard]] int open() const { return static_cast<int>(hashes_.size()); }
@@ -67,7 +69,7 @@ class SimulatedEngine {
   std::unique_ptr<Backend> backend_;
   RankCache memory_;
   Scheduler scheduler_;
-  std::vector<Record> records_;
+  std::deque<Record> records_;
   std::map<RequestId, std::vector<uint64_t>> hashes_;  // of the open requests' positions
 };
 
