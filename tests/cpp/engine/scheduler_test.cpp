@@ -91,11 +91,11 @@ TEST(Scheduler, MemoryIsFlatOverTwoThousandRequests) {
     traffic.run(requests);
     traffic.engine.drop_recorded_tokens();
     const struct mallinfo2 heap = mallinfo2();
-    return heap.uordblks + heap.hblkhd - requests * sizeof(SimulatedEngine::Record);
+    return heap.uordblks + heap.hblkhd;
   };
   const size_t early = heap_after(200);
   // The kept prefixes vary by some kilobytes. Leaking 40 bytes a request would be more.
-  EXPECT_LT(heap_after(2000), early + 64 * 1024);
+  EXPECT_LT(heap_after(2000), early + 1800 * sizeof(SimulatedEngine::Record) + 64 * 1024);
 }
 
 // The 31B with z-lab's drafter on one 3090, in blocks: pages of 32, 464 and 1,600 tokens, and 4 GiB on the host.

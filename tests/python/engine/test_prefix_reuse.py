@@ -6,8 +6,8 @@ from driver import MINIATURE_STOPS, generate, generate_together, request, starte
 MIB = 1 << 20
 # The miniature's README: bf16's rounding alone moves a logprob by this much.
 LOGPROB_NOISE = 0.25
-ZLAB = {"model": "drafter-zlab", "embedding_scale": 16}
-SPECULATORS = {"model": "drafter-speculators"}
+ZLAB = {"model": "drafter-zlab", "embedding_scale": 16, "num_speculative_tokens": 15}
+SPECULATORS = {"model": "drafter-speculators", "num_speculative_tokens": 7}
 SETUPS = {
     "plain": {},
     "zlab": {"drafter": ZLAB},
