@@ -33,10 +33,13 @@ QUESTIONS = (
     "What are the differences between TCP and UDP?",
 )
 STORED: dict[str, Any] = dict.fromkeys(("embedding_precision", "drafter_precision", "drafter_head_precision"), "stored")
+STORED |= dict.fromkeys(("prefill_arithmetic", "decode_arithmetic"), "bf16")
 TARGET_OPTIONS = (
     {"embedding_precision": "int8"},
     {"kv_cache_dtype": "int8_per_token_head"},
     {"kv_cache_dtype": "fp8"},
+    {"prefill_arithmetic": "int8"},
+    {"prefill_arithmetic": "fp16", "decode_arithmetic": "fp16"},
 )
 DRAFTER_OPTIONS: tuple[dict[str, str], ...] = (
     {},
@@ -138,14 +141,15 @@ def main() -> None:
             parser.error(f"{given.model} has no chat template")
         texts = (model.template.render([{"role": "user", "content": question}]) for question in QUESTIONS)
         prompts = [tuple(model.tokenizer.encode(text)) for text in texts]
-        options = replace(options, max_model_len=max(map(len, prompts)) + given.tokens)
+        options = replace(options, enable_prefix_caching=False, max_model_len=max(map(len, prompts)) + given.tokens)
         requests = [
             Request(id=0, prompt=prompt, max_tokens=given.tokens, stop_tokens=model.stop_tokens, top_logprobs=20)
             for prompt in prompts
         ]
         report_divergences(options, requests)
         if given.drafter:
-            report_acceptance(replace(options, speculative_config={"model": given.drafter}), requests)
+            chains = {"model": given.drafter, "num_speculative_tokens": 31}
+            report_acceptance(replace(options, speculative_config=chains), requests)
     except (Error, _native.Error) as error:
         parser.exit(1, f"{error}\n")
 

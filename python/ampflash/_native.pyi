@@ -66,6 +66,7 @@ class Event:
     cached_tokens: int  # of the prompt, that needed no prefill
 
 class Stats:
+    busy: bool  # with a request, or a round that was queued for one that has ended
     running: int
     waiting: int
     cache_usage: float  # 0 to 1
@@ -87,6 +88,16 @@ class Engine:
     def probes(self) -> list[Probe]:
         """The chosen scale first; empty when there was nothing to settle."""
 
+    @property
+    def findings(self) -> dict[str, float]:
+        """What the start-up trials measured, and what TrialSpec.known brought."""
+
+    @property
+    def shortcuts(self) -> tuple[str | None, str | None]:
+        """The arithmetic of rounds and of prefill, in words; None where it is plain bf16."""
+
+    @property
+    def sums_through_host(self) -> bool: ...
     def submit(self, request: Request) -> None:
         """Raises InvalidRequest, or Error once the engine has failed or is closed."""
 

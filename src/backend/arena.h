@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <cstddef>
 
 #include "backend/backend.h"
@@ -31,9 +32,10 @@ class Arena {
   size_t used_ = 0;
 };
 
+// The host has two copies, so that it can work on one while the other is on its way.
 template <typename T>
 struct Mirrored {
-  T* host = nullptr;
+  std::array<T*, 2> host{};
   T* device = nullptr;
 };
 
@@ -41,25 +43,31 @@ struct Mirrored {
 class Mirror {
  public:
   Mirror() = default;
-  Mirror(Backend& backend, size_t bytes) : host_(backend.allocate_staging(bytes)), device_(backend.allocate(bytes)) {}
+  Mirror(Backend& backend, size_t bytes)
+      : host_{Arena(backend.allocate_staging(bytes)), Arena(backend.allocate_staging(bytes))},
+        device_(backend.allocate(bytes)) {}
 
   template <typename T>
   Mirrored<T> take(size_t count) {
-    return {host_.take<T>(count), device_.take<T>(count)};
+    return {{host_[0].take<T>(count), host_[1].take<T>(count)}, device_.take<T>(count)};
   }
 
-  // Copies everything that lies before `host_end`.
-  void upload(Backend& backend, const void* host_end) const {
-    backend.copy(device_.base(), host_.base(), static_cast<const std::byte*>(host_end) - host_.base());
+  // Both copy everything that lies before `device_end`.
+  void upload(Backend& backend, int slot, const void* device_end) const {
+    backend.copy(device_.base(), host_[slot].base(), bytes_before(device_end));
   }
-  void download(Backend& backend, const void* host_end) const {
-    backend.copy(host_.base(), device_.base(), static_cast<const std::byte*>(host_end) - host_.base());
+  void download(Backend& backend, int slot, const void* device_end) const {
+    backend.copy(host_[slot].base(), device_.base(), bytes_before(device_end));
   }
 
   [[nodiscard]] size_t used() const { return device_.used(); }
 
  private:
-  Arena host_;
+  [[nodiscard]] size_t bytes_before(const void* device_end) const {
+    return static_cast<const std::byte*>(device_end) - device_.base();
+  }
+
+  std::array<Arena, 2> host_;
   Arena device_;
 };
 

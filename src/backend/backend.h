@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "kernels/operations.h"
-#include "kernels/sampling.h"
+#include "kernels/round.h"
 
 namespace ampflash {
 
@@ -24,7 +24,11 @@ struct Workload {
 };
 
 // Calls with one key must queue the same work: the same operations, shapes and addresses.
-using GraphKey = std::array<int, 3>;
+using GraphKey = std::array<int, 4>;
+
+// The points in the queue that the host may be waiting for at one time.
+enum class Mark : uint8_t { kNow, kDrafts, kEvenRound, kOddRound };
+inline constexpr int kMarks = 4;
 
 class Backend {
  public:
@@ -44,12 +48,12 @@ class Backend {
   // Between any two of device, staging and other host memory. The last kind may be reused at once.
   virtual void copy(void* destination, const void* source, size_t bytes) = 0;
 
-  // `wait` returns when the work queued before the latest `mark` is done. Later work goes on behind the host's back.
-  virtual void mark() {}
-  virtual void wait() {}
+  // `wait` returns when the work queued before the latest such mark is done. Later work goes on meanwhile.
+  virtual void mark(Mark /*mark*/) {}
+  virtual void wait(Mark /*mark*/) {}
   void synchronize() {
-    mark();
-    wait();
+    mark(Mark::kNow);
+    wait(Mark::kNow);
   }
 
   // Queues what `body` queues. A back end with graphs records that the first time and replays it afterwards.
@@ -63,8 +67,10 @@ class Backend {
   virtual void attention(const AttentionArgs& args) = 0;
   virtual void sum_parts(const SumPartsArgs& args) = 0;
   virtual void sample(const SampleArgs& args) = 0;
-  virtual void place_drafts(const PlaceDraftsArgs& args) = 0;
+  virtual void open_blocks(const BlockArgs& args) = 0;
+  virtual void grow_trees(const TreeArgs& args) = 0;
   virtual void accept(const AcceptArgs& args) = 0;
+  virtual void keep_paths(const KeepPathArgs& args) = 0;
 };
 
 }  // namespace ampflash

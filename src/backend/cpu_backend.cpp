@@ -31,8 +31,10 @@ class CpuBackend final : public Backend {
   void attention(const AttentionArgs& args) override { cpu::attention(args, threads_); }
   void sum_parts(const SumPartsArgs& args) override { cpu::sum_parts(args); }
   void sample(const SampleArgs& args) override { cpu::sample(args, threads_); }
-  void place_drafts(const PlaceDraftsArgs& args) override { cpu::place_drafts(args); }
+  void open_blocks(const BlockArgs& args) override { cpu::open_blocks(args); }
+  void grow_trees(const TreeArgs& args) override { cpu::grow_trees(args); }
   void accept(const AcceptArgs& args) override { cpu::accept(args); }
+  void keep_paths(const KeepPathArgs& args) override { cpu::keep_paths(args, threads_); }
 
  private:
   ThreadPool threads_;

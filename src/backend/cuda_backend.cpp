@@ -11,6 +11,9 @@ namespace {
 
 using cuda::check;
 
+// Graphs take memory that the plan must have left. Few shapes of round are in use at any one time.
+constexpr size_t kMaxGraphs = 96;
+
 size_t scratch_bytes(const Workload& workload, int multiprocessors) {
   size_t bytes = std::max(cuda::sample_workspace_bytes(workload.sampled_rows, workload.vocab_size),
                           cuda::linear_scratch_bytes(workload.max_rows, workload.max_inputs));
@@ -26,11 +29,17 @@ size_t cuda_workspace_bytes(const Workload& workload, int multiprocessors) {
   return cuda::linear_workspace_bytes(multiprocessors) + scratch_bytes(workload, multiprocessors);
 }
 
-Stream make_stream(int card) {
+Stream make_stream(int card, bool urgent) {
   check(cudaSetDevice(card), "opening a card");
   cudaStream_t stream = nullptr;
-  check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "creating a stream");
+  check(cudaStreamCreateWithPriority(&stream, cudaStreamNonBlocking, urgent ? -1 : 0), "creating a stream");
   return {stream, cudaStreamDestroy};
+}
+
+CudaEvent make_event() {
+  cudaEvent_t event = nullptr;
+  check(cudaEventCreateWithFlags(&event, cudaEventDisableTiming), "creating an event");
+  return {event, cudaEventDestroy};
 }
 
 CudaBackend::CudaBackend(CudaRank place)
@@ -38,9 +47,7 @@ CudaBackend::CudaBackend(CudaRank place)
       queue_{place_.stream.get(),
              place_.multiprocessors > 0 ? place_.multiprocessors : cards().at(place_.card).multiprocessors} {
   bind_thread();
-  cudaEvent_t event = nullptr;
-  check(cudaEventCreateWithFlags(&event, cudaEventDisableTiming), "creating an event");
-  mark_ = {event, cudaEventDestroy};
+  std::ranges::generate(marks_, make_event);
 }
 
 void CudaBackend::bind_thread() { check(cudaSetDevice(place_.card), "opening a card"); }
@@ -53,7 +60,9 @@ Buffer CudaBackend::allocate(size_t bytes) {
 
 Buffer CudaBackend::allocate_staging(size_t bytes) {
   void* data = nullptr;
-  check(cudaMallocHost(&data, bytes), "allocating pinned host memory");
+  const cudaError_t status = cudaMallocHost(&data, bytes);
+  cudaGetLastError();  // a caller may do without, and the next launch must not find the error
+  check(status, "allocating pinned host memory");
   return {static_cast<std::byte*>(data), [](std::byte* pointer) { cudaFreeHost(pointer); }};
 }
 
@@ -68,12 +77,15 @@ void CudaBackend::copy(void* destination, const void* source, size_t bytes) {
   check(cudaMemcpyAsync(destination, source, bytes, cudaMemcpyDefault, stream()), "copying");
 }
 
-void CudaBackend::mark() { check(cudaEventRecord(mark_.get(), stream()), "marking the stream"); }
+void CudaBackend::mark(Mark mark) {
+  check(cudaEventRecord(marks_[static_cast<int>(mark)].get(), stream()), "marking the stream");
+}
 
 // Polls, because a collective whose peer has failed never ends.
-void CudaBackend::wait() {
-  cudaError_t status = cudaEventQuery(mark_.get());
-  for (; status == cudaErrorNotReady; status = cudaEventQuery(mark_.get())) {
+void CudaBackend::wait(Mark mark) {
+  cudaEvent_t event = marks_[static_cast<int>(mark)].get();
+  cudaError_t status = cudaEventQuery(event);
+  for (; status == cudaErrorNotReady; status = cudaEventQuery(event)) {
     place_.team->throw_if_abandoned();
     std::this_thread::yield();
   }
@@ -91,6 +103,7 @@ void CudaBackend::once_per_stream(const std::function<void()>& action) const {
 CudaBackend::Graph CudaBackend::record(const std::function<void()>& body) {
   // Building a graph may wait for the whole card. No rank may be inside a collective meanwhile, or start one.
   synchronize();
+  if (graphs_.size() >= kMaxGraphs) forget_graphs();
   place_.team->meet();
   once_per_stream([&] { check(cudaStreamBeginCapture(stream(), cudaStreamCaptureModeRelaxed), "starting a graph"); });
   body();
@@ -126,7 +139,9 @@ void CudaBackend::rotate(const RotateArgs& args) { cuda::rotate(args, queue_); }
 void CudaBackend::attention(const AttentionArgs& args) { cuda::attention(args, scratch_, queue_); }
 void CudaBackend::sum_parts(const SumPartsArgs& args) { cuda::sum_parts(args, queue_); }
 void CudaBackend::sample(const SampleArgs& args) { cuda::sample(args, scratch_.data(), queue_); }
-void CudaBackend::place_drafts(const PlaceDraftsArgs& args) { cuda::place_drafts(args, queue_); }
+void CudaBackend::open_blocks(const BlockArgs& args) { cuda::open_blocks(args, queue_); }
+void CudaBackend::grow_trees(const TreeArgs& args) { cuda::grow_trees(args, queue_); }
 void CudaBackend::accept(const AcceptArgs& args) { cuda::accept(args, queue_); }
+void CudaBackend::keep_paths(const KeepPathArgs& args) { cuda::keep_paths(args, queue_); }
 
 }  // namespace ampflash

@@ -12,9 +12,11 @@
 namespace ampflash {
 
 using Stream = std::shared_ptr<CUstream_st>;
+using CudaEvent = std::shared_ptr<CUevent_st>;
 
-// Makes the card this thread's current one.
-Stream make_stream(int card);
+// Makes the card this thread's current one. The blocks of an urgent stream start before any others that wait.
+Stream make_stream(int card, bool urgent = false);
+CudaEvent make_event();
 
 size_t cuda_workspace_bytes(const Workload& workload, int multiprocessors);
 
@@ -38,8 +40,8 @@ class CudaBackend final : public Backend {
   Buffer allocate_staging(size_t bytes) override;
   void allocate_workspace(const Workload& workload) override;
   void copy(void* destination, const void* source, size_t bytes) override;
-  void mark() override;
-  void wait() override;
+  void mark(Mark mark) override;
+  void wait(Mark mark) override;
   void replay(const GraphKey& key, const std::function<void()>& body) override;
   void forget_graphs() override;
 
@@ -50,8 +52,10 @@ class CudaBackend final : public Backend {
   void attention(const AttentionArgs& args) override;
   void sum_parts(const SumPartsArgs& args) override;
   void sample(const SampleArgs& args) override;
-  void place_drafts(const PlaceDraftsArgs& args) override;
+  void open_blocks(const BlockArgs& args) override;
+  void grow_trees(const TreeArgs& args) override;
   void accept(const AcceptArgs& args) override;
+  void keep_paths(const KeepPathArgs& args) override;
 
   [[nodiscard]] const CudaRank& place() const { return place_; }
   [[nodiscard]] cudaStream_t stream() const { return queue_.stream; }
@@ -64,7 +68,7 @@ class CudaBackend final : public Backend {
 
   CudaRank place_;
   cuda::Queue queue_;
-  std::shared_ptr<CUevent_st> mark_;
+  std::array<CudaEvent, kMarks> marks_;
   Buffer workspace_{nullptr, nullptr};  // the product's, which stays zero between calls, then `scratch_`
   std::span<std::byte> scratch_;
   std::map<GraphKey, Graph> graphs_;

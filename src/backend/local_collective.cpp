@@ -17,6 +17,9 @@ class LocalCollective final : public Collective {
     });
   }
 
+  // It gains nothing here, but ranks that share a device then run what ranks on their own cards do.
+  [[nodiscard]] bool overlaps() const override { return team_.size() > 1; }
+
   void all_gather(void* parts, size_t part_bytes) override {
     team_.posted[rank_] = parts;
     team_.meet();

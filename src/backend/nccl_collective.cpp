@@ -119,6 +119,7 @@ class NcclCollective final : public Collective {
         size_(group.size),
         rank_(rank),
         gathered_(backend.allocate(size_ * invariant_size * sizeof(Bf16))),
+        beside_(make_stream(backend.place().card, true)),
         communicator_(connect_or_give_up(group, backend.place(), rank)) {}
 
   void all_reduce(Bf16* data, int64_t size, bool row_invariant) override {
@@ -127,16 +128,33 @@ class NcclCollective final : public Collective {
       gather_and_add(data, size);
       return;
     }
-    api_->check(
-        api_->all_reduce(data, data, size, NcclApi::kBfloat16, NcclApi::kSum, communicator_.get(), backend_.stream()),
-        "adding across cards");
+    add(data, size, backend_.stream());
   }
+
+  void start_all_reduce(Bf16* data, int64_t size, int lane) override {
+    cudaEvent_t event = lanes_.at(lane).get();
+    cuda::check(cudaEventRecord(event, backend_.stream()), "adding across cards");
+    cuda::check(cudaStreamWaitEvent(beside_.get(), event), "adding across cards");
+    add(data, size, beside_.get());
+    cuda::check(cudaEventRecord(event, beside_.get()), "adding across cards");
+  }
+
+  void finish_all_reduce(int lane) override {
+    cuda::check(cudaStreamWaitEvent(backend_.stream(), lanes_.at(lane).get()), "adding across cards");
+  }
+
+  [[nodiscard]] bool overlaps() const override { return true; }
 
   void all_gather(void* parts, size_t part_bytes) override {
     gather(static_cast<std::byte*>(parts) + rank_ * part_bytes, parts, part_bytes);
   }
 
  private:
+  void add(Bf16* data, int64_t size, cudaStream_t stream) {
+    api_->check(api_->all_reduce(data, data, size, NcclApi::kBfloat16, NcclApi::kSum, communicator_.get(), stream),
+                "adding across cards");
+  }
+
   void gather(const void* own, void* parts, size_t part_bytes) {
     api_->check(api_->all_gather(own, parts, part_bytes, NcclApi::kUint8, communicator_.get(), backend_.stream()),
                 "gathering across cards");
@@ -155,6 +173,8 @@ class NcclCollective final : public Collective {
   int size_;
   int rank_;
   Buffer gathered_;
+  Stream beside_;
+  std::array<CudaEvent, 2> lanes_{make_event(), make_event()};
   Communicator communicator_;
 };
 

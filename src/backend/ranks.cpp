@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "backend/cpu_backend.h"
+#include "backend/mailbox_collective.h"
 #include "backend/nccl_collective.h"
 
 namespace ampflash {
@@ -40,6 +41,16 @@ void Ranks::place_on_cards(const Placement& placement, int64_t invariant_size) {
   on_each([&](Rank& rank) {
     auto& backend = dynamic_cast<CudaBackend&>(*rank.backend);
     rank.collective = make_nccl_collective(backend, group, rank.shard.index, invariant_size);
+  });
+  if (!placement.try_mailboxes) return;
+  const auto boxes = std::make_shared<Mailboxes>(*ranks_[0].backend, size(), invariant_size);
+  on_each([&](Rank& rank) {
+    auto both = std::make_unique<MailboxCollective>(dynamic_cast<CudaBackend&>(*rank.backend), boxes,
+                                                    std::move(rank.collective));
+    MailboxCollective& mailboxes = *both;
+    rank.collective = std::move(both);
+    const bool chosen = mailboxes.choose();
+    if (rank.shard.index == 0) sums_through_host_ = chosen;
   });
 }
 

@@ -15,6 +15,7 @@ struct Placement {
   std::vector<int> devices;  // one for each rank, as describe_devices accepts them
   std::string nccl_library;
   bool force_nccl = false;
+  bool try_mailboxes = true;
   bool use_graphs = true;
   int threads = 0;  // for all ranks together; 0: every core
 };
@@ -43,6 +44,7 @@ class Ranks {
 
   [[nodiscard]] int size() const { return team_.size(); }
   [[nodiscard]] int threads_per_rank() const { return threads_per_rank_; }
+  [[nodiscard]] bool sums_through_host() const { return sums_through_host_; }
 
   // Runs the task for all ranks at once. If one throws, the others stop, and the group is of no further use.
   void on_each(const std::function<void(Rank&)>& task);
@@ -55,6 +57,7 @@ class Ranks {
 
   Team team_;
   int threads_per_rank_;
+  bool sums_through_host_ = false;
   std::vector<Rank> ranks_;
   ThreadPool threads_;
 };

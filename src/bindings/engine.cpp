@@ -1,5 +1,6 @@
 #include "bindings/engine.h"
 
+#include <nanobind/stl/map.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
@@ -35,6 +36,7 @@ void bind_reports(nb::module_& module) {
       .def_ro("embedding_scale", &Probe::embedding_scale)
       .def_ro("acceptance_length", &Probe::acceptance_length);
   nb::class_<Stats>(module, "Stats")
+      .def_ro("busy", &Stats::busy)
       .def_ro("running", &Stats::running)
       .def_ro("waiting", &Stats::waiting)
       .def_ro("cache_usage", &Stats::cache_usage)
@@ -94,6 +96,16 @@ void bind_engine(nb::module_& module) {
           },
           nb::arg("spec"))
       .def_prop_ro("plan", &Engine::plan, nb::rv_policy::copy)
+      .def_prop_ro("findings", [](const Engine& engine) { return engine.settled().findings; })
+      .def_prop_ro("shortcuts",
+                   [](const Engine& engine) {
+                     const auto named = [](const Shortcuts& shortcuts) {
+                       return name_of(shortcuts) == name_of(Shortcuts{}) ? std::nullopt
+                                                                         : std::optional(name_of(shortcuts));
+                     };
+                     return std::pair(named(engine.settled().tuning.rounds), named(engine.settled().tuning.prefill));
+                   })
+      .def_prop_ro("sums_through_host", [](const Engine& engine) { return engine.settled().sums_through_host; })
       .def_prop_ro("probes", &Engine::probes, nb::rv_policy::copy)
       .def(
           "submit", [](Engine& engine, nb::handle request) { engine.submit(read_request(request)); },

@@ -1,5 +1,6 @@
 #include "bindings/specs.h"
 
+#include <nanobind/stl/map.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
@@ -108,6 +109,9 @@ DFlashSpec read_dflash(nb::handle object) {
   read(object, "probe_prompts", spec.probe_prompts);
   read(object, "probe_stop_tokens", spec.probe_stop_tokens);
   spec.head_codec = read_precision(object, "head_precision");
+  spec.drafting = read_choice<Drafting>(
+      object, "drafting",
+      {{"chains", Drafting::kChains}, {"trees", Drafting::kTrees}, {"trees_with_lookup", Drafting::kTreesWithLookup}});
   read(object, "logit_scale", spec.logit_scale);
   read(object, "logit_cap", spec.logit_cap);
   return spec;
@@ -118,6 +122,15 @@ PromptLookupSpec read_prompt_lookup(nb::handle object) {
   read(object, "depth", spec.depth);
   read(object, "min_match", spec.min_match);
   read(object, "max_match", spec.max_match);
+  return spec;
+}
+
+TrialSpec read_trials(nb::handle object) {
+  const std::map<std::string, std::optional<Arithmetic>> choices{
+      {"auto", std::nullopt}, {"bf16", Arithmetic::kBf16}, {"fp16", Arithmetic::kFp16}, {"int8", Arithmetic::kInt8}};
+  TrialSpec spec{read_choice(object, "rounds", choices), read_choice(object, "prefill", choices)};
+  read(object, "text", spec.text);
+  read(object, "known", spec.known);
   return spec;
 }
 
@@ -134,6 +147,7 @@ EngineSpec read_engine_spec(nb::handle object) {
   read(object, "devices", spec.placement.devices);
   read(object, "nccl_library", spec.placement.nccl_library);
   read(object, "force_nccl", spec.placement.force_nccl);
+  read(object, "try_mailboxes", spec.placement.try_mailboxes);
   read(object, "use_graphs", spec.placement.use_graphs);
   read(object, "threads", spec.placement.threads);
   read(object, "max_model_len", spec.memory.max_model_len);
@@ -144,6 +158,8 @@ EngineSpec read_engine_spec(nb::handle object) {
   read(object, "host_cache_bytes", spec.memory.host_cache_bytes);
   spec.cache_codec = read_choice<CacheCodec>(
       object, "cache_precision", {{"bf16", CacheCodec::kHalf}, {"int8", CacheCodec::kInt8}, {"fp8", CacheCodec::kFp8}});
+  spec.trials = read_trials(object.attr("trials"));
+  read(object, "forced_acceptance", spec.forced_acceptance);
   read(object, "max_num_seqs", spec.max_num_seqs);
   read(object, "max_num_batched_tokens", spec.max_num_batched_tokens);
   return spec;
@@ -164,6 +180,8 @@ Request read_request(nb::handle object) {
   read(object, "seed", request.seed);
   read(object, "top_logprobs", request.top_logprobs);
   read(object, "trace_drafts", request.trace_drafts);
+  read(object, "max_drafts", request.max_drafts);
+  read(object, "tree_rows", request.tree_rows);
   read(object, "logit_bias", request.logit_bias);
   read(object, "presence_penalty", request.presence_penalty);
   read(object, "frequency_penalty", request.frequency_penalty);

@@ -71,7 +71,7 @@ void check_dflash(const DFlashSpec& spec, const TargetSpec& target, int ranks) {
 }
 
 DFlash::DFlash(Loader& loader, const Checkpoint& checkpoint, const DFlashSpec& spec, const Target& target, Shard shard,
-               Arena& scratch, Mirror& inputs)
+               Arena& scratch)
     : spec_(spec),
       embedding_scale_(spec.embedding_scales.front()),
       embedding_(load_embedding(loader, checkpoint, spec, target, shard)),
@@ -86,47 +86,33 @@ DFlash::DFlash(Loader& loader, const Checkpoint& checkpoint, const DFlashSpec& s
            spec.decoder.float_codec})),
       context_norm_(loader.gains(checkpoint, "hidden_norm.weight", spec.decoder.hidden_size)),
       decoder_(loader, checkpoint, spec.decoder, shard, static_cast<int>(target.spec.decoder.layers.size())),
-      block_tokens_(inputs.take<TokenId>(kMaxLogitRows)),
-      row_starts_(inputs.take<int32_t>(kMaxLogitRows + 1)),
-      lengths_(inputs.take<int32_t>(kMaxLogitRows)),
-      settings_(inputs.take<SamplingRow>(kMaxLogitRows)),
+      settings_(loader.array(std::vector(kMaxLogitRows, SamplingRow{.top_count = kProposedTokens}))),
+      blocks_{scratch.take<TokenId>(kMaxLogitRows), scratch.take<int32_t>(kMaxLogitRows + 1),
+              scratch.take<int32_t>(kMaxLogitRows)},
       proposals_(scratch.take<Sampled>(kMaxLogitRows * shard.count)) {}
 
-int DFlash::depth(int sequences) const { return sequences * spec_.block_size <= kMaxLogitRows ? spec_.depth : 0; }
-
 // The whole block is drafted whatever the depth: in a bidirectional layer every draft depends on the block's length.
-int DFlash::offer(const Offer& offer) {
-  const int first = offer.sequence * spec_.block_size;
-  std::fill_n(block_tokens_.host + first, spec_.block_size, spec_.mask_token);
-  block_tokens_.host[first] = offer.history.back();
-  std::fill_n(settings_.host + first, spec_.block_size, SamplingRow{.top_count = offer.traced ? kTracedLogits : 0});
-  row_starts_.host[offer.sequence] = first;
-  row_starts_.host[offer.sequence + 1] = first + spec_.block_size;
-  lengths_.host[offer.sequence] = static_cast<int>(offer.history.size()) - 1 + spec_.block_size;
-  return static_cast<int>(offer.drafts.size());
-}
-
-void DFlash::propose(const Pass& verification, TokenId* tokens) const {
-  const int sequences = verification.sequences.count;
-  Pass block = verification;
-  block.sequences = {row_starts_.device, lengths_.device, sequences, sequences * spec_.block_size, spec_.block_size};
-  embedding_.embed(block, block_tokens_.device);
+Proposals DFlash::propose(const Pass& round, const RoundStart& start) const {
+  round.backend().open_blocks({blocks_, start, spec_.block_size, spec_.mask_token});
+  Pass block = round;
+  block.sequences = {blocks_.row_starts, blocks_.lengths, start.sequences, start.sequences * spec_.block_size,
+                     spec_.block_size};
+  block.ancestors = nullptr;
+  embedding_.embed(block, blocks_.tokens);
   // The block's keys and values land where `observe` will write the context's.
   decoder_.forward(block, embedding_scale_, {});
   head_.sample_shards(block, {.out = proposals_,
                               .rows = block.rows(),
                               .scale = spec_.logit_scale,
                               .cap = spec_.logit_cap,
-                              .settings = settings_.device});
-  block.backend().place_drafts({.tokens = tokens,
-                                .proposals = proposals_,
-                                .sequences = sequences,
-                                .depth = verification.sequences.max_rows - 1,
-                                .block_rows = spec_.block_size,
-                                .first_row = spec_.first_draft_row,
-                                .target_ids = device_target_ids_,
-                                .shards = head_.filled_shards(),
-                                .shard_size = head_.shard_size()});
+                              .settings = settings_});
+  return {.best = proposals_,
+          .depth = spec_.depth,
+          .block_rows = spec_.block_size,
+          .first_row = spec_.first_draft_row,
+          .target_ids = device_target_ids_,
+          .head_size = static_cast<int>(target_ids_.size()),
+          .shard_size = head_.shard_size()};
 }
 
 void DFlash::observe(const Pass& pass) const {
@@ -151,13 +137,13 @@ void DFlash::observe(const Pass& pass) const {
   decoder_.cache_context(pass);
 }
 
-std::vector<Draft> DFlash::trace(const Pass& verification, const Offer& offer) const {
-  const int shard_rows = verification.sequences.count * spec_.block_size;
+std::vector<Draft> DFlash::trace(Backend& backend, int sequence, int sequences) const {
+  const int shard_rows = sequences * spec_.block_size;
   std::vector<Sampled> proposals(head_.filled_shards() * shard_rows);
-  verification.backend().copy(proposals.data(), proposals_, proposals.size() * sizeof(Sampled));
-  verification.backend().synchronize();
-  std::vector<Draft> drafts(offer.drafts.size());
-  int row = offer.sequence * spec_.block_size + spec_.first_draft_row;
+  backend.copy(proposals.data(), proposals_, proposals.size() * sizeof(Sampled));
+  backend.synchronize();
+  std::vector<Draft> drafts(spec_.depth);
+  int row = sequence * spec_.block_size + spec_.first_draft_row;
   for (Draft& draft : drafts) {
     for (int shard = 0; shard < head_.filled_shards(); ++shard) {
       const Sampled& best = proposals[shard * shard_rows + row];

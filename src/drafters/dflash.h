@@ -7,6 +7,8 @@
 
 namespace ampflash {
 
+enum class Drafting : uint8_t { kChains, kTrees, kTreesWithLookup };
+
 // python/ampflash/engine/specs.py explains the fields.
 struct DFlashSpec {
   CheckpointSpec checkpoint;
@@ -24,6 +26,7 @@ struct DFlashSpec {
   float logit_scale = 1;
   float logit_cap = 0;
   Codec head_codec = Codec::kBf16;
+  Drafting drafting = Drafting::kChains;
 };
 
 // Throws unless the drafter fits the target.
@@ -31,16 +34,14 @@ void check_dflash(const DFlashSpec& spec, const TargetSpec& target, int ranks);
 
 class DFlash final : public Drafter {
  public:
-  // It keeps its results in `scratch`, and its inputs in the mirror that the round uploads.
+  // It keeps its blocks and their results in `scratch`.
   DFlash(Loader& loader, const Checkpoint& checkpoint, const DFlashSpec& spec, const Target& target, Shard shard,
-         Arena& scratch, Mirror& inputs);
+         Arena& scratch);
 
-  [[nodiscard]] int depth(int sequences) const override;
-  int offer(const Offer& offer) override;
-  void propose(const Pass& verification, TokenId* tokens) const override;
+  [[nodiscard]] Proposals propose(const Pass& round, const RoundStart& start) const override;
   [[nodiscard]] std::span<const int> taps() const override { return spec_.taps; }
   void observe(const Pass& pass) const override;
-  [[nodiscard]] std::vector<Draft> trace(const Pass& verification, const Offer& offer) const override;
+  [[nodiscard]] std::vector<Draft> trace(Backend& backend, int sequence, int sequences) const override;
   void set_embedding_scale(float scale) override { embedding_scale_ = scale; }
   [[nodiscard]] size_t round_bytes() const override {
     return decoder_.matrix_bytes() + head_.bytes() + fuse_taps_.bytes();
@@ -59,10 +60,8 @@ class DFlash final : public Drafter {
   const float* context_norm_;
   Decoder decoder_;
 
-  Mirrored<TokenId> block_tokens_;
-  Mirrored<int32_t> row_starts_;
-  Mirrored<int32_t> lengths_;
-  Mirrored<SamplingRow> settings_;
+  const SamplingRow* settings_;
+  RoundRows blocks_;
   Sampled* proposals_;
 };
 

@@ -4,7 +4,7 @@
 
 namespace ampflash {
 
-PromptLookup::PromptLookup(const PromptLookupSpec& spec) : spec_(spec) {
+void check_prompt_lookup(const PromptLookupSpec& spec) {
   if (spec.depth < 1 || spec.depth > kMaxDepth) {
     throw Error(concat("num_speculative_tokens is ", spec.depth, " but must be from 1 to ", kMaxDepth));
   }
@@ -14,24 +14,24 @@ PromptLookup::PromptLookup(const PromptLookupSpec& spec) : spec_(spec) {
   }
 }
 
-int PromptLookup::offer(const Offer& offer) {
-  const std::span<const TokenId> history = offer.history;
+Guess look_up(std::span<const TokenId> history, int min_match, int max_match) {
   const auto size = static_cast<int>(history.size());
   // The longest match wins, and the latest among equals.
   int best_end = 0;
-  int best_match = spec_.min_match - 1;
-  for (int end = size - 1; end > best_match && best_match < spec_.max_match; --end) {
+  int best_match = min_match - 1;
+  for (int end = size - 1; end > best_match && best_match < max_match; --end) {
     int match = 0;
-    while (match < spec_.max_match && match < end && history[end - 1 - match] == history[size - 1 - match]) ++match;
+    while (match < max_match && match < end && history[end - 1 - match] == history[size - 1 - match]) ++match;
     if (match > best_match) {
       best_match = match;
       best_end = end;
     }
   }
-  if (best_end == 0) return 0;
+  if (best_end == 0) return {};
   // A continuation that runs into the present has become a repetition, and goes on as one.
-  for (size_t i = 0; i < offer.drafts.size(); ++i) offer.drafts[i] = history[best_end + i % (size - best_end)];
-  return static_cast<int>(offer.drafts.size());
+  Guess guess{.matched = best_match};
+  for (TokenId& token : guess.tokens) token = history[best_end + guess.count++ % (size - best_end)];
+  return guess;
 }
 
 }  // namespace ampflash

@@ -1,6 +1,8 @@
 #pragma once
 
-#include "drafters/drafter.h"
+#include <span>
+
+#include "kernels/round.h"
 
 namespace ampflash {
 
@@ -10,16 +12,10 @@ struct PromptLookupSpec {
   int max_match = 0;
 };
 
+// Throws unless the numbers are in range.
+void check_prompt_lookup(const PromptLookupSpec& spec);
+
 // Finds where the last few tokens stood before, and guesses that the same follows again.
-class PromptLookup final : public Drafter {
- public:
-  explicit PromptLookup(const PromptLookupSpec& spec);
-
-  [[nodiscard]] int depth(int /*sequences*/) const override { return spec_.depth; }
-  int offer(const Offer& offer) override;
-
- private:
-  PromptLookupSpec spec_;
-};
+Guess look_up(std::span<const TokenId> history, int min_match, int max_match);
 
 }  // namespace ampflash

@@ -21,13 +21,16 @@ EngineSpec checked(EngineSpec spec) {
   if (rank_count(spec) > kMaxRanks) throw Error(concat("--tensor-parallel-size must be at most ", kMaxRanks));
   check_decoder(spec.target.decoder, spec.target.checkpoint.source, rank_count(spec));
   if (spec.dflash() != nullptr) check_dflash(*spec.dflash(), spec.target, rank_count(spec));
+  if (const auto* lookup = std::get_if<PromptLookupSpec>(&spec.drafter)) check_prompt_lookup(*lookup);
   return spec;
 }
 
 SchedulerLimits limits_of(const EngineSpec& spec) {
   const auto* lookup = std::get_if<PromptLookupSpec>(&spec.drafter);
   int lookahead = lookup != nullptr ? 1 + lookup->depth : 1;
-  if (const DFlashSpec* dflash = spec.dflash()) lookahead = std::max(dflash->block_size, 1 + dflash->depth);
+  if (const DFlashSpec* dflash = spec.dflash()) {
+    lookahead = dflash->drafting == Drafting::kChains ? std::max(dflash->block_size, 1 + dflash->depth) : kMaxTreeRows;
+  }
   const int max_chunk = std::min(spec.max_num_batched_tokens, kMaxChunk);
   return {.max_running = std::min(spec.max_num_seqs, kMaxLogitRows),
           .max_chunk = max_chunk,

@@ -10,6 +10,7 @@ namespace ampflash {
 Engine::Engine(EngineSpec spec)
     : stepper_(std::make_unique<Stepper>(std::move(spec))),
       plan_(stepper_->plan()),
+      settled_(stepper_->settled()),
       vocab_size_(stepper_->spec().target.vocab_size),
       probes_(settle_embedding_scale(*stepper_)),
       thread_([this] { run(); }) {}

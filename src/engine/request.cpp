@@ -49,6 +49,15 @@ void check_request(const Request& request, int vocab_size, int max_model_len) {
   check_range("top_k", request.top_k, 0, kAnyCount);
   check_range("top_p", request.top_p, 0.0F, 1.0F);
   check_range("min_p", request.min_p, 0.0F, 1.0F);
+  check_range("presence_penalty", request.presence_penalty, -2.0F, 2.0F);
+  check_range("frequency_penalty", request.frequency_penalty, -2.0F, 2.0F);
+  check_range("repetition_penalty", request.repetition_penalty, 1e-3F, 1e3F);
+  for (const auto& [token, bias] : request.logit_bias) {
+    check_tokens({token}, "logit_bias", vocab_size);
+    check_range("a logit_bias", bias, -100.0F, 100.0F);
+  }
+  check_range("max_drafts", request.max_drafts, 0, kMaxDepth);
+  check_range("tree_rows", request.tree_rows, 0, kMaxTreeRows);
   check_range("top_logprobs", request.top_logprobs, 0, std::min(kMaxTopLogits, vocab_size));
 }
 

@@ -28,6 +28,8 @@ struct Request {
   uint64_t seed = 0;
   int top_logprobs = 0;
   bool trace_drafts = false;
+  int max_drafts = kMaxDepth;
+  int tree_rows = 0;
   std::vector<std::pair<TokenId, float>> logit_bias;
   float presence_penalty = 0;
   float frequency_penalty = 0;

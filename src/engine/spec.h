@@ -6,6 +6,7 @@
 #include "cache/memory_plan.h"
 #include "drafters/dflash.h"
 #include "drafters/prompt_lookup.h"
+#include "engine/tuning.h"
 
 namespace ampflash {
 
@@ -17,6 +18,8 @@ struct EngineSpec {
   CacheCodec cache_codec = CacheCodec::kHalf;
   int max_num_seqs = 0;
   int max_num_batched_tokens = 0;
+  double forced_acceptance = 0;
+  TrialSpec trials;
 
   [[nodiscard]] const DFlashSpec* dflash() const { return std::get_if<DFlashSpec>(&drafter); }
 };

@@ -3,8 +3,10 @@
 #include <algorithm>
 #include <chrono>
 #include <cmath>
+#include <utility>
 
 #include "core/errors.h"
+#include "engine/trials.h"
 
 namespace ampflash {
 namespace {
@@ -19,18 +21,22 @@ Token token_of(const Sampled& choice, int top_count) {
   return token;
 }
 
-Event commit(Sequence& sequence, Outcome outcome) {
-  Event event{.request_id = sequence.request().id,
-              .drafted = outcome.drafted,
-              .drafts = std::move(outcome.drafts),
-              .cached_tokens = sequence.cached_tokens};
+// Gives the sequence its tokens, up to the one that ends it.
+Event commit(Sequence& sequence, const std::vector<const Sampled*>& choices) {
+  Event event{.request_id = sequence.request().id, .cached_tokens = sequence.cached_tokens};
   sequence.decoding = true;
-  for (const Sampled& choice : outcome.choices) {
-    event.tokens.push_back(token_of(choice, sequence.request().top_logprobs));
-    event.finish = sequence.append(choice.token);
+  for (const Sampled* choice : choices) {
+    if (sequence.rules.failure()) break;
+    event.tokens.push_back(token_of(*choice, sequence.request().top_logprobs));
+    event.finish = sequence.append(choice->token);
     if (event.finish != Finish::kNotYet) break;
+    sequence.rules.note(choice->token);
   }
-  event.accepted = static_cast<int>(std::min(event.tokens.size(), outcome.choices.size() - 1));
+  if (const std::optional<std::string>& failure = sequence.rules.failure()) {
+    event.finish = Finish::kError;
+    event.error = *failure;
+  }
+  event.accepted = static_cast<int>(std::min(event.tokens.size(), choices.size() - 1));
   return event;
 }
 
@@ -41,17 +47,35 @@ Stepper::Stepper(EngineSpec spec)
       plan_(make_plan(blueprint_, describe_devices(blueprint_.spec.placement.devices))),
       ranks_(blueprint_.spec.placement, int64_t{kMaxLogitRows} * blueprint_.spec.target.decoder.hidden_size),
       scheduler_(blueprint_.layout, plan(), blueprint_.limits),
-      workers_(ranks_.size()) {
+      workers_(ranks_.size()),
+      planner_(blueprint_.spec) {
   ranks_.on_each([&](Rank& rank) {
     workers_[rank.shard.index] = std::make_unique<Worker>(blueprint_, rank, plan_.footprints[rank.shard.index], plan(),
                                                           ranks_.threads_per_rank());
   });
+  try {
+    run_trials();
+  } catch (...) {
+    ranks_.disconnect();  // as the destructor would, before the workers' memory goes
+    throw;
+  }
 }
 
 Stepper::~Stepper() { ranks_.disconnect(); }
 
+void Stepper::run_trials() {
+  Trials trials(blueprint_, plan_, [&](const auto& task) { on_each_worker(task); });
+  const Tuning tuning = trials.choose_tuning();
+  on_each_worker([&](Worker& worker) { worker.set_tuning(tuning); });
+  if (spec().dflash() != nullptr && spec().dflash()->drafting != Drafting::kChains) {
+    planner_.set_costs(trials.measure_costs(tuning.rounds.products));
+  }
+  settled_ = {tuning, trials.findings(), ranks_.sums_through_host()};
+}
+
 Stats Stepper::stats() const {
   Stats stats = totals_;
+  stats.busy = !idle();
   stats.running = scheduler_.running();
   stats.waiting = scheduler_.waiting();
   stats.cache_usage = scheduler_.cache_usage();
@@ -63,35 +87,108 @@ void Stepper::add(Request request) {
   scheduler_.add({std::move(request), spec().target.vocab_size, plan().max_model_len});
 }
 
+void Stepper::cancel(RequestId id) {
+  if (queued_) {
+    std::ranges::replace_if(
+        queued_->step.sequences,
+        [id](const Sequence* sequence) { return sequence != nullptr && sequence->request().id == id; }, nullptr);
+  }
+  planner_.forget(id);
+  scheduler_.remove(id);
+}
+
 void Stepper::set_draft_embedding_scale(float scale) {
-  ranks_.on_each([&](Rank& rank) { workers_[rank.shard.index]->set_draft_embedding_scale(scale); });
+  on_each_worker([&](Worker& worker) { worker.set_draft_embedding_scale(scale); });
 }
 
 std::vector<Event> Stepper::step() {
-  const auto start = std::chrono::steady_clock::now();
-  const std::optional<Step> step = scheduler_.next();
-  if (!step) return {};
-  std::vector<Outcome> outcomes;
-  ranks_.on_each([&](Rank& rank) {
-    std::vector<Outcome> found = workers_[rank.shard.index]->run(*step);
-    if (rank.shard.index == 0) outcomes = std::move(found);
-  });
-
-  std::vector<Event> events;
-  for (size_t index = 0; index < outcomes.size(); ++index) {
-    Sequence& sequence = *step->sequences[index];
-    const auto chosen = static_cast<int>(outcomes[index].choices.size());
-    scheduler_.advance(sequence, step->is_round() ? chosen : step->prefill_rows);
-    if (chosen == 0) continue;
-    events.push_back(commit(sequence, std::move(outcomes[index])));
-    if (events.back().finish != Finish::kNotYet) scheduler_.remove(events.back().request_id);
+  const auto lap = [&] {
+    const auto start = std::exchange(clock_, std::chrono::steady_clock::now());
+    return std::chrono::duration<double>(clock_ - start).count();
+  };
+  if (!queued_) {
+    lap();
+    std::optional<Step> step = scheduler_.next();
+    if (!step) return {};
+    if (step->moves.host_blocks > 0) on_each_worker([&](Worker& worker) { worker.prepare(*step); });
+    if (!step->is_round()) {
+      std::vector<Event> events = prefill(*step);
+      totals_.prefill_seconds += lap();
+      totals_.prefill_tokens += step->prefill_rows;
+      return events;
+    }
+    queued_ = queue_round(std::move(*step), false);
   }
-
-  const std::chrono::duration<double> elapsed = std::chrono::steady_clock::now() - start;
-  (step->is_round() ? totals_.round_seconds : totals_.prefill_seconds) += elapsed.count();
-  totals_.rounds += step->is_round() ? 1 : 0;
-  totals_.prefill_tokens += step->prefill_rows;
+  const Round round = *std::exchange(queued_, std::nullopt);
+  if (planner_.can_follow(round) && scheduler_.extend(round.step)) queued_ = queue_round({round.step.sequences}, true);
+  std::vector<Event> events = read_round(round);
+  totals_.round_seconds += lap();
+  ++totals_.rounds;
   return events;
+}
+
+std::vector<Event> Stepper::prefill(const Step& step) {
+  Sequence& sequence = *step.sequences[0];
+  RoundInput input;
+  RuleLists lists;
+  if (sequence.computed + step.prefill_rows == sequence.length()) {
+    sequence.rules.describe(input, lists);
+    if (sequence.rules.has_grammar()) {
+      lists.masks.resize(mask_words(spec().target.vocab_size));
+      sequence.rules.write_masks({0, std::array{sequence.tokens().back()}, std::array{1U}}, lists);
+    }
+  }
+  const Sampled* choice = nullptr;
+  on_each_worker([&](Worker& worker) {
+    const Sampled* found = worker.prefill(step, input, lists);
+    if (&worker == workers_[0].get()) choice = found;
+  });
+  scheduler_.advance(sequence, step.prefill_rows);
+  if (choice == nullptr) return {};
+  std::vector events{commit(sequence, {choice})};
+  remove_ended(events);
+  return events;
+}
+
+Round Stepper::queue_round(Step step, bool behind) {
+  Round round = planner_.plan(std::move(step), behind);
+  on_each_worker([&](Worker& worker) {
+    worker.queue_verification(round);
+    round.has_grammar ? worker.wait_for_drafts() : worker.queue_verdicts(round);
+  });
+  if (!round.has_grammar) return round;
+  for (int index = 0; index < round.sequences(); ++index) {
+    TokenRules& rules = round.step.sequences[index]->rules;
+    if (rules.has_grammar()) rules.write_masks(workers_[0]->tree(round, index), round.lists);
+  }
+  on_each_worker([&](Worker& worker) { worker.queue_verdicts(round); });
+  return round;
+}
+
+std::vector<Event> Stepper::read_round(const Round& round) {
+  on_each_worker([&](Worker& worker) { worker.wait_for_verdicts(round); });
+  std::vector<Event> events;
+  for (int index = 0; index < round.sequences(); ++index) {
+    Sequence* sequence = round.step.sequences[index];
+    if (sequence == nullptr) continue;
+    const auto [verdict, row_choices] = workers_[0]->outcome(round, index);
+    const auto rows = static_cast<int>(row_choices.size());
+    std::vector<const Sampled*> choices(verdict.count);
+    for (int depth = 0; depth < verdict.count; ++depth) choices[depth] = &row_choices[verdict.rows[depth]];
+    planner_.note_verdict(sequence->request().id, rows, verdict);
+    scheduler_.advance(*sequence, verdict.count);
+    Event& event = events.emplace_back(commit(*sequence, choices));
+    event.drafted = rows - 1;
+    if (round.drafts() && sequence->request().trace_drafts) event.drafts = workers_[0]->trace(round, index);
+  }
+  remove_ended(events);
+  return events;
+}
+
+void Stepper::remove_ended(const std::vector<Event>& events) {
+  for (const Event& event : events) {
+    if (event.finish != Finish::kNotYet) cancel(event.request_id);
+  }
 }
 
 }  // namespace ampflash

@@ -1,6 +1,8 @@
 #pragma once
 
+#include <chrono>
 #include <memory>
+#include <optional>
 #include <vector>
 
 #include "engine/planning.h"
@@ -8,6 +10,7 @@
 namespace ampflash {
 
 struct Stats {
+  bool busy = false;
   int running = 0;
   int waiting = 0;
   double cache_usage = 0;
@@ -28,23 +31,39 @@ class Stepper {
 
   [[nodiscard]] const EngineSpec& spec() const { return blueprint_.spec; }
   [[nodiscard]] const MemoryPlan& plan() const { return plan_.memory; }
+  [[nodiscard]] const Settled& settled() const { return settled_; }
   [[nodiscard]] Stats stats() const;
-  [[nodiscard]] bool idle() const { return scheduler_.running() + scheduler_.waiting() == 0; }
+  [[nodiscard]] bool idle() const { return scheduler_.running() + scheduler_.waiting() == 0 && !queued_; }
 
   // The request must have passed check_request.
   void add(Request request);
-  void cancel(RequestId id) { scheduler_.remove(id); }
+  void cancel(RequestId id);
   std::vector<Event> step();
 
   void set_draft_embedding_scale(float scale);
   void reset_stats() { totals_ = {}; }
 
  private:
+  template <typename Task>
+  void on_each_worker(const Task& task) {
+    ranks_.on_each([&](Rank& rank) { task(*workers_[rank.shard.index]); });
+  }
+
+  void run_trials();
+  std::vector<Event> prefill(const Step& step);
+  Round queue_round(Step step, bool behind);
+  std::vector<Event> read_round(const Round& round);
+  void remove_ended(const std::vector<Event>& events);
+
   Blueprint blueprint_;
   Plan plan_;  // before the ranks connect, which a full card could leave waiting
   Ranks ranks_;
   Scheduler scheduler_;
   std::vector<std::unique_ptr<Worker>> workers_;
+  Settled settled_;
+  RoundPlanner planner_;
+  std::optional<Round> queued_;  // the round whose tokens are not read yet
+  std::chrono::steady_clock::time_point clock_;
   Stats totals_;
 };
 

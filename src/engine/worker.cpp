@@ -1,4 +1,4 @@
-// A worker's steps. worker_setup.cpp builds it.
+// A worker's steps. worker_setup.cpp builds it, and worker_trials.cpp has its part in the start-up trials.
 #include "engine/worker.h"
 
 #include <algorithm>
@@ -6,21 +6,88 @@
 namespace ampflash {
 namespace {
 
-// Past this many rows a round costs a 3090 more time than its drafts can win.
-constexpr int kMaxVerifiedRows = 64;
-
 // Each count has graphs of its own, which take memory. Larger rounds are long enough to hide their launches.
 constexpr int kMaxGraphedSequences = 16;
 
-enum GraphKind : uint8_t { kVerifyGraph, kObserveGraph };
+enum RoundPart : uint8_t { kDrafts, kTarget, kVerdicts };
+
+Mark verdicts_mark(const Round& round) { return round.slot == 0 ? Mark::kEvenRound : Mark::kOddRound; }
 
 }  // namespace
 
-std::vector<Outcome> Worker::run(const Step& step) {
-  staged_masks_.clear();
-  memory_.cache.apply(step.moves);
-  if (step.is_round()) return round(step.sequences);
-  return {prefill(*step.sequences[0], step.prefill_rows)};
+const Sampled* Worker::prefill(const Step& step, const RoundInput& input, const RuleLists& lists) {
+  const Sequence& sequence = *step.sequences[0];
+  const int rows = step.prefill_rows;
+  const bool ends_prompt = sequence.computed + rows == sequence.length();
+  *recent_.host[0] = {};
+  SamplingRow& settings = *settings_.host[0] = input.settings;
+  settings.mask = input.mask_of(0, settings.position);
+  upload_chunk(step);
+
+  const Pass pass = prefill_pass(rows);
+  target_->forward(pass, prompt_tokens_.device, drafter_->taps());
+  if (ends_prompt) {
+    upload_lists(0, lists);
+    sample(pass, rows - 1, 1);
+    memory_.outputs.download(*rank_.backend, 0, choices_.device + 1);
+  }
+  rank_.backend->mark(Mark::kNow);
+  drafter_->observe(pass);
+  wait(Mark::kNow);
+  return ends_prompt ? choices_.host[0] : nullptr;
+}
+
+void Worker::queue_verification(const Round& round) {
+  memory_.cache.apply(round.step.moves);
+  std::ranges::copy(round.inputs, round_inputs_.host[round.slot]);
+  upload_inputs(round.slot, round.step.sequences);
+
+  Backend& backend = *rank_.backend;
+  const Pass pass = round_pass(round.sequences(), round.shape);
+  queue(round, kDrafts, [&] {
+    const RoundStart start{round_inputs_.device, verdicts_.device, round.sequences()};
+    const Proposals proposals = round.drafts() ? drafter_->propose(pass, start) : Proposals{};
+    backend.grow_trees({tree_rows(), settings_.device, recent_.device, start, round.shape, proposals});
+  });
+  if (round.has_grammar) {
+    memory_.outputs.download(backend, round.slot, verdicts_.device);
+    backend.mark(Mark::kDrafts);
+  }
+  queue(round, kTarget, [&] { target_->forward(pass, tree_tokens_.device, drafter_->taps()); });
+}
+
+void Worker::queue_verdicts(const Round& round) {
+  Backend& backend = *rank_.backend;
+  const Pass pass = round_pass(round.sequences(), round.shape);
+  upload_lists(round.slot, round.lists);
+  queue(round, kVerdicts, [&] {
+    sample(pass, 0, pass.rows());
+    backend.accept({{round_inputs_.device, verdicts_.device, round.sequences()}, tree_rows(), choices_.device});
+    drafter_->observe(pass);
+    if (!round.shape.branches) return;
+    backend.keep_paths({planes_.data(), static_cast<int>(planes_.size()), verdicts_.device, pass.sequences});
+  });
+  memory_.outputs.download(backend, round.slot, choices_.device + pass.rows());
+  backend.mark(verdicts_mark(round));
+}
+
+void Worker::wait_for_drafts() const { wait(Mark::kDrafts); }
+
+void Worker::wait_for_verdicts(const Round& round) const { wait(verdicts_mark(round)); }
+
+DraftTree Worker::tree(const Round& round, int sequence) const {
+  const int first = tree_starts_.host[round.slot][sequence];
+  const size_t rows = tree_starts_.host[round.slot][sequence + 1] - first;
+  return {first, {tree_tokens_.host[round.slot] + first, rows}, {ancestors_.host[round.slot] + first, rows}};
+}
+
+Outcome Worker::outcome(const Round& round, int sequence) const {
+  const DraftTree rows = tree(round, sequence);
+  return {verdicts_.host[round.slot][sequence], {choices_.host[round.slot] + rows.first_row, rows.tokens.size()}};
+}
+
+std::vector<Draft> Worker::trace(const Round& round, int sequence) const {
+  return drafter_->trace(*rank_.backend, sequence, round.sequences());
 }
 
 void Worker::set_draft_embedding_scale(float scale) {
@@ -29,108 +96,65 @@ void Worker::set_draft_embedding_scale(float scale) {
   drafter_->set_embedding_scale(scale);
 }
 
-Outcome Worker::prefill(const Sequence& sequence, int rows) {
-  const bool ends_prompt = sequence.computed + rows == sequence.length();
-  std::copy_n(sequence.tokens().begin() + sequence.computed, rows, tokens_.host);
-  stage_sequence(0, sequence, rows);
-  if (ends_prompt) stage_choice(0, sequence, sequence.length());
-  upload_inputs(1);
-
-  const Pass pass = pass_of(1, rows, false);
-  target_->forward(pass, tokens_.device, drafter_->taps());
-  if (ends_prompt) {
-    sample(pass, rows - 1, 1);
-    download_choices(1);
-  }
-  rank_.backend->mark();
-  drafter_->observe(pass);
-  rank_.backend->wait();
-  return {.choices = {choices_.host, ends_prompt ? 1U : 0U}};
-}
-
-std::vector<Outcome> Worker::round(std::span<Sequence* const> sequences) {
-  const auto count = static_cast<int>(sequences.size());
-  const int most_drafts = std::max(0, std::min(drafter_->depth(count), kMaxVerifiedRows / count - 1));
-  std::vector<TokenId> known_drafts(sequences.size() * most_drafts);
-  const auto offer_of = [&](int index) {
-    return Offer{index, sequences[index]->tokens(),
-                 std::span(known_drafts).subspan(size_t{1} * index * most_drafts, most_drafts),
-                 sequences[index]->request().trace_drafts};
-  };
-  std::vector<Outcome> outcomes(count);
-  for (int index = 0; index < count && most_drafts > 0; ++index)
-    outcomes[index].drafted = drafter_->offer(offer_of(index));
-
-  // All sequences get the same rows, so that few graphs cover every round. Rows without a draft verify token 0.
-  const int depth = std::ranges::max(outcomes, {}, &Outcome::drafted).drafted > 0 ? most_drafts : 0;
-  const int rows_each = 1 + depth;
-  for (int index = 0; index < count; ++index) {
-    const Sequence& sequence = *sequences[index];
-    const int first = index * rows_each;
-    tokens_.host[first] = sequence.tokens().back();
-    std::copy_n(offer_of(index).drafts.begin(), depth, tokens_.host + first + 1);
-    stage_sequence(index, sequence, rows_each);
-    for (int row = 0; row < rows_each; ++row) stage_choice(first + row, sequence, sequence.length() + row);
-  }
-  upload_inputs(count);
-
-  Backend& backend = *rank_.backend;
-  const Pass pass = pass_of(count, rows_each, true);
-  const auto queue = [&](GraphKind kind, const std::function<void()>& work) {
-    count <= kMaxGraphedSequences ? backend.replay({kind, count, rows_each}, work) : work();
-  };
-  queue(kVerifyGraph, [&] { draft_and_verify(pass); });
-  download_choices(pass.rows());
-  // The drafter catches up while the host reads the tokens and prepares the next round.
-  backend.mark();
-  if (!drafter_->taps().empty()) queue(kObserveGraph, [&] { drafter_->observe(pass); });
-  backend.wait();
-
-  for (int index = 0; index < count; ++index) {
-    Outcome& outcome = outcomes[index];
-    const size_t accepted = std::min(accepted_.host[index], outcome.drafted);
-    outcome.choices = {choices_.host + int64_t{index} * rows_each, accepted + 1};
-    if (outcome.drafted > 0 && offer_of(index).traced) outcome.drafts = drafter_->trace(pass, offer_of(index));
-  }
-  return outcomes;
-}
-
-void Worker::draft_and_verify(const Pass& pass) const {
-  const int depth = pass.sequences.max_rows - 1;
-  if (depth > 0) drafter_->propose(pass, tokens_.device);
-  target_->forward(pass, tokens_.device, drafter_->taps());
-  sample(pass, 0, pass.rows());
-  pass.backend().accept({accepted_.device, tokens_.device, choices_.device, pass.sequences.count, depth});
-}
-
-Pass Worker::pass_of(int sequences, int rows_each, bool is_round) const {
+Pass Worker::prefill_pass(int rows) const {
   return {.rank = rank_,
           .activations = activations_,
           .cache = {&blueprint_.layout, memory_.cache.blocks(), tables_.device},
-          .sequences = {row_starts_.device, lengths_.device, sequences, sequences * rows_each, rows_each},
-          .row_invariant = is_round};
+          .sequences = {prompt_rows_.device, lengths_.device, 1, rows, rows},
+          .row_invariant = false,
+          .shortcuts = tuning_.prefill};
 }
 
-void Worker::stage_sequence(int index, const Sequence& sequence, int rows_each) {
-  row_starts_.host[index] = index * rows_each;
-  row_starts_.host[index + 1] = (index + 1) * rows_each;
-  lengths_.host[index] = sequence.computed + rows_each;
-  sequence.pages.write_table(blueprint_.layout, tables_.host + int64_t{index} * blueprint_.layout.table_size());
+Pass Worker::round_pass(int sequences, const TreeShape& shape) const {
+  return {.rank = rank_,
+          .activations = activations_,
+          .cache = {&blueprint_.layout, memory_.cache.blocks(), tables_.device},
+          .sequences = {tree_starts_.device, lengths_.device, sequences, shape.rows, shape.max_rows},
+          .row_invariant = true,
+          .shortcuts = tuning_.rounds,
+          .ancestors = shape.branches ? ancestors_.device : nullptr};
 }
 
-void Worker::stage_choice(int row, const Sequence& sequence, int position) {
-  settings_.host[row] = sequence.rules.settings_at(position);
-  const TokenMask* mask = sequence.rules.mask_at(position);
-  if (mask == nullptr) return;
-  if (staged_masks_.empty() || staged_masks_.back() != mask) {
-    rank_.backend->copy(masks_ + staged_masks_.size() * mask->size(), mask->data(), mask->size() * sizeof(uint32_t));
-    staged_masks_.push_back(mask);
+RoundRows Worker::tree_rows() const {
+  return {tree_tokens_.device, tree_starts_.device, lengths_.device, ancestors_.device};
+}
+
+void Worker::stage_rows(int cached, int rows) const {
+  std::ranges::copy(std::array{0, rows}, prompt_rows_.host[0]);
+  *lengths_.host[0] = cached + rows;
+}
+
+void Worker::upload_chunk(const Step& step) {
+  const Sequence& sequence = *step.sequences[0];
+  memory_.cache.apply(step.moves);
+  std::copy_n(sequence.tokens().begin() + sequence.computed, step.prefill_rows, prompt_tokens_.host[0]);
+  stage_rows(sequence.computed, step.prefill_rows);
+  upload_inputs(0, step.sequences);
+}
+
+void Worker::upload_inputs(int slot, std::span<Sequence* const> sequences) const {
+  const int64_t table_size = blueprint_.layout.table_size();
+  for (int index = 0; index < std::ssize(sequences); ++index) {
+    sequences[index]->pages.write_table(blueprint_.layout, tables_.host[slot] + index * table_size);
   }
-  settings_.host[row].mask = static_cast<int>(staged_masks_.size()) - 1;
+  memory_.inputs.upload(*rank_.backend, slot, tables_.device + std::ssize(sequences) * table_size);
 }
 
-void Worker::upload_inputs(int sequences) {
-  memory_.inputs.upload(*rank_.backend, tables_.host + int64_t{sequences} * blueprint_.layout.table_size());
+void Worker::upload_lists(int slot, const RuleLists& lists) const {
+  const auto upload = [&](void* destination, std::span<const std::byte> bytes) {
+    if (bytes.empty()) return;
+    std::byte* staged =
+        staged_lists_[slot].get() + (static_cast<std::byte*>(destination) - reinterpret_cast<std::byte*>(seen_));
+    std::ranges::copy(bytes, staged);
+    rank_.backend->copy(destination, staged, bytes.size());
+  };
+  upload(seen_, std::as_bytes(std::span(lists.seen)));
+  upload(masks_, std::as_bytes(std::span(lists.masks)));
+}
+
+void Worker::queue(const Round& round, int part, const std::function<void()>& work) const {
+  const GraphKey key{part, round.sequences(), round.shape.rows, round.shape.max_rows};
+  round.sequences() <= kMaxGraphedSequences ? rank_.backend->replay(key, work) : work();
 }
 
 void Worker::sample(const Pass& pass, int first_row, int rows) const {
@@ -139,9 +163,14 @@ void Worker::sample(const Pass& pass, int first_row, int rows) const {
                         .rows = rows,
                         .cap = blueprint_.spec.target.logit_cap,
                         .settings = settings_.device,
-                        .masks = masks_});
+                        .masks = masks_,
+                        .seen = seen_,
+                        .recent = recent_.device});
 }
 
-void Worker::download_choices(int rows) const { memory_.outputs.download(*rank_.backend, choices_.host + rows); }
+void Worker::wait(Mark mark) const {
+  rank_.backend->wait(mark);
+  rank_.collective->check();
+}
 
 }  // namespace ampflash

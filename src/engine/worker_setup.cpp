@@ -15,6 +15,8 @@ Footprint Worker::measure(const Blueprint& blueprint, Shard shard) {
           memory.inputs.used(),
           memory.outputs.used(),
           counted.target_->decoder.matrix_bytes() + counted.target_->head.bytes() + counted.drafter_->round_bytes(),
+          counted.drafter_->round_bytes(),
+          counted.target_->decoder.rehearsed_size(counted.rehearsed_layers()),
           counted.workload()};
 }
 
@@ -26,6 +28,7 @@ Worker::Worker(const Blueprint& blueprint, Rank& rank, const Footprint& footprin
                     .inputs = Mirror(*rank.backend, footprint.inputs),
                     .outputs = Mirror(*rank.backend, footprint.outputs)},
              threads) {
+  for (Buffer& staged : staged_lists_) staged = rank.backend->allocate_staging(list_bytes());
   rank.backend->allocate_workspace(footprint.workload);
   rank.backend->synchronize();
 }
@@ -37,14 +40,13 @@ Worker::Worker(const Blueprint& blueprint, Rank& rank, Memory memory, int thread
   target_ = std::make_unique<Target>(loader, *blueprint.target_weights, spec.target, rank.shard);
   if (spec.dflash() != nullptr) {
     drafter_ = std::make_unique<DFlash>(loader, *blueprint.drafter_weights, *spec.dflash(), *target_, rank.shard,
-                                        memory_.activations, memory_.inputs);
-  } else if (const auto* lookup = std::get_if<PromptLookupSpec>(&spec.drafter)) {
-    drafter_ = std::make_unique<PromptLookup>(*lookup);
+                                        memory_.activations);
   } else {
     drafter_ = std::make_unique<Drafter>();
   }
   rank.backend->synchronize();  // the loader's staging buffer is about to go
   take_buffers();
+  list_cache_planes();
 }
 
 void Worker::take_buffers() {
@@ -59,26 +61,48 @@ void Worker::take_buffers() {
                   .normed = arena.take<Bf16>(rows * hidden),
                   .branch = arena.take<Bf16>(rows * hidden),
                   .wide = arena.take<Bf16>(std::max(rows * widths.wide, logits)),
-                  .attended = arena.take<Bf16>(rows * widths.attended),
+                  .attended = arena.take<Bf16>(std::max<size_t>(rows * widths.attended, list_bytes() / sizeof(Bf16))),
                   .taps = arena.take<Bf16>(rows * hidden * drafter_->taps().size())};
-  masks_ = arena.take<uint32_t>(size_t{kMaxLogitRows} * mask_words(blueprint_.spec.target.vocab_size));
+  seen_ = reinterpret_cast<SeenToken*>(activations_.attended);
+  if (!arena.only_counts())
+    masks_ = reinterpret_cast<uint32_t*>(seen_ + max_seen_tokens(blueprint_.spec.target.vocab_size));
 
   // The page tables and the choices come last, so that a step copies only as many of them as it has.
   const size_t sequences = blueprint_.limits.max_running;
-  tokens_ = memory_.inputs.take<TokenId>(rows);
-  row_starts_ = memory_.inputs.take<int32_t>(sequences + 1);
   lengths_ = memory_.inputs.take<int32_t>(sequences);
   settings_ = memory_.inputs.take<SamplingRow>(kMaxLogitRows);
+  recent_ = memory_.inputs.take<RecentTokens>(kMaxLogitRows);
+  prompt_rows_ = memory_.inputs.take<int32_t>(2);
+  prompt_tokens_ = memory_.inputs.take<TokenId>(rows);
+  round_inputs_ = memory_.inputs.take<RoundInput>(sequences);
   tables_ = memory_.inputs.take<int32_t>(sequences * blueprint_.layout.table_size());
-  accepted_ = memory_.outputs.take<int32_t>(sequences);
+  tree_starts_ = memory_.outputs.take<int32_t>(sequences + 1);
+  tree_tokens_ = memory_.outputs.take<TokenId>(kMaxLogitRows);
+  ancestors_ = memory_.outputs.take<uint32_t>(kMaxLogitRows);
+  verdicts_ = memory_.outputs.take<Verdict>(sequences);
   choices_ = memory_.outputs.take<Sampled>(kMaxLogitRows);
+}
+
+void Worker::list_cache_planes() {
+  std::vector<CachePlane> planes;
+  const Pass round = round_pass(1, {});
+  target_->decoder.list_planes(round, planes);
+  if (drafter_->decoder() != nullptr) drafter_->decoder()->list_planes(round, planes);
+  planes_ = {memory_.activations.take<CachePlane>(planes.size()), planes.size()};
+  if (!memory_.activations.only_counts()) rank_.backend->copy(planes_.data(), planes.data(), planes_.size_bytes());
+}
+
+// A mask for each row, for grammars, and two for each sequence.
+size_t Worker::list_bytes() const {
+  const int vocab_size = blueprint_.spec.target.vocab_size;
+  const size_t masks = kMaxLogitRows + 2 * blueprint_.limits.max_running;
+  return max_seen_tokens(vocab_size) * sizeof(SeenToken) + masks * mask_words(vocab_size) * sizeof(uint32_t);
 }
 
 Workload Worker::workload() const {
   Workload workload{.sampled_rows = kMaxLogitRows, .vocab_size = blueprint_.spec.target.vocab_size};
-  Pass round = pass_of(blueprint_.limits.max_running, blueprint_.limits.lookahead, true);
-  round.sequences.total_rows = std::min(round.rows(), kMaxLogitRows);
-  target_->decoder.describe(pass_of(1, blueprint_.limits.max_chunk, false), workload);
+  const Pass round = round_pass(blueprint_.limits.max_running, {kMaxLogitRows, blueprint_.limits.lookahead});
+  target_->decoder.describe(prefill_pass(blueprint_.limits.max_chunk), workload);
   target_->decoder.describe(round, workload);
   if (drafter_->decoder() != nullptr) drafter_->decoder()->describe(round, workload);
   return workload;

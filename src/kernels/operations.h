@@ -5,7 +5,7 @@
 #include <cstdint>
 
 #include "core/numbers.h"
-#include "kernels/attention.h"
+#include "kernels/attention_mask.h"
 #include "kernels/matrix.h"
 
 namespace ampflash {
@@ -89,6 +89,15 @@ struct RotateArgs {
   float magnitude = 1;
   PagedCache cache;  // with compact keys, the queries take over k_norm where keys do not turn
   Sequences sequences;
+  const uint32_t* ancestors = nullptr;  // as in AttentionArgs: a row then turns by its depth, but keeps its own slot
+
+  [[nodiscard]] AMPFLASH_HOST_DEVICE int slot(int sequence, int row) const {
+    return sequences.lengths[sequence] - (sequences.row_starts[sequence + 1] - row);
+  }
+  [[nodiscard]] AMPFLASH_HOST_DEVICE int position(int sequence, int row) const {
+    if (ancestors == nullptr) return slot(sequence, row);
+    return slot(sequence, sequences.row_starts[sequence]) + count_bits(ancestors[row]) - 1;
+  }
 };
 
 // The pairs of a compact key that turn, and so are stored.

@@ -1,4 +1,4 @@
-// Choosing tokens, and judging drafts by them.
+// Choosing tokens.
 //
 // A token is the argmax of logit / temperature + Gumbel noise, and the noise is a function of (seed, position, token).
 // So a position gets the same token however it was reached, and a draft is right exactly when it equals that token.
@@ -9,15 +9,15 @@
 #include <cstdint>
 
 #include "core/numbers.h"
+#include "kernels/penalties.h"
 
 namespace ampflash {
 
 inline constexpr int kMaxTopLogits = 20;
 inline constexpr int kMaxVocabSize = 1 << 19;
 inline constexpr int kNoMask = -1;
-inline constexpr int kMaxDepth = 31;  // drafts of one sequence in one round
 
-// Filters apply in vLLM's order: mask, temperature, min-p, top-k, top-p. Tokens that tie at a cut all stay.
+// Filters apply in vLLM's order: mask, penalties, temperature, min-p, top-k, top-p. Tokens that tie at a cut all stay.
 struct SamplingRow {
   float temperature = 0;  // 0: the likeliest token, the lowest id among equals
   int top_k = 0;          // 0: off
@@ -27,9 +27,10 @@ struct SamplingRow {
   int position = 0;
   int mask = kNoMask;  // which of SampleArgs::masks
   int top_count = 0;
+  Penalties penalties;
 };
 
-// Logits here are scaled and capped, but neither masked nor tempered.
+// Logits here are scaled and capped, but not masked, penalised or tempered.
 struct Sampled {
   TokenId token;
   float logit;
@@ -48,6 +49,12 @@ struct SampleArgs {
   float cap = 0;  // 0: none
   const SamplingRow* settings = nullptr;
   const uint32_t* masks = nullptr;  // [mask][mask_words(vocab_size)]; bit t % 32 of word t / 32 allows token t
+  const SeenToken* seen = nullptr;
+  const RecentTokens* recent = nullptr;  // [row]
+
+  [[nodiscard]] AMPFLASH_HOST_DEVICE RowPenalties penalties(int row) const {
+    return {settings[row].penalties, seen, recent[row]};
+  }
 
   [[nodiscard]] AMPFLASH_HOST_DEVICE float* logit(int row, TokenId token) const {
     return logits + (int64_t{token / shard_size} * rows + row) * shard_size + token % shard_size;
@@ -55,6 +62,8 @@ struct SampleArgs {
 };
 
 AMPFLASH_HOST_DEVICE constexpr int mask_words(int vocab_size) { return ceil_div(vocab_size, 32); }
+
+inline bool is_allowed(const uint32_t* mask, TokenId token) { return (mask[token / 32] >> (token % 32) & 1U) != 0; }
 
 AMPFLASH_HOST_DEVICE inline float scale_and_cap(float logit, float scale, float cap) {
   return cap > 0 ? cap * tanhf(logit * scale / cap) : logit * scale;
@@ -77,46 +86,6 @@ AMPFLASH_HOST_DEVICE inline float gumbel_noise(uint64_t seed, int position, Toke
   // Rare tokens win on tiny uniforms, which is where floats are finest.
   const float uniform = fminf((static_cast<float>(bits) + 0.5F) * 0x1p-32F, 1 - 0x1p-24F);
   return -logf(-log1pf(-uniform));
-}
-
-// A round's tokens are [sequence][1 + depth]: the anchor, then the drafts.
-
-// Writes each sequence's drafts from rows of its drafted block.
-struct PlaceDraftsArgs {
-  TokenId* tokens = nullptr;
-  const Sampled* proposals = nullptr;  // [shard][sequence][block_rows]: the best of each shard of the head
-  int sequences = 0;
-  int depth = 0;
-  int block_rows = 0;
-  int first_row = 0;
-  const TokenId* target_ids = nullptr;  // of each token of the drafter's head
-  int shards = 1;
-  int shard_size = 0;
-};
-
-// Counts each sequence's leading drafts that equal the target's own choice.
-struct AcceptArgs {
-  int32_t* accepted = nullptr;
-  const TokenId* tokens = nullptr;
-  const Sampled* choices = nullptr;  // a row for each token
-  int sequences = 0;
-  int depth = 0;
-};
-
-AMPFLASH_HOST_DEVICE inline void place_draft(const PlaceDraftsArgs& args, int sequence, int index) {
-  const Sampled* first = args.proposals + sequence * args.block_rows + args.first_row + index;
-  const int64_t stride = args.sequences * args.block_rows;
-  int best = 0;
-  for (int shard = 1; shard < args.shards; ++shard) {
-    if (first[shard * stride].logit > first[best * stride].logit) best = shard;
-  }
-  const TokenId id = best * args.shard_size + first[best * stride].token;
-  args.tokens[sequence * (1 + args.depth) + 1 + index] = args.target_ids[id];
-}
-
-AMPFLASH_HOST_DEVICE inline bool draft_is_right(const AcceptArgs& args, int sequence, int index) {
-  const int row = sequence * (1 + args.depth) + index;
-  return index < args.depth && args.choices[row].token == args.tokens[row + 1];
 }
 
 }  // namespace ampflash

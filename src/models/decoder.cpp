@@ -1,6 +1,7 @@
 #include "models/decoder.h"
 
 #include <algorithm>
+#include <ranges>
 
 namespace ampflash {
 
@@ -15,56 +16,94 @@ Decoder::Decoder(Loader& loader, const Checkpoint& checkpoint, const DecoderSpec
 }
 
 void Decoder::forward(const Pass& pass, float embedding_scale, std::span<const int> taps) const {
-  AddNormArgs start = add_norm_args(pass, nullptr, layers_[0].attention_input_norm);
+  const Activations& act = pass.activations;
+  const std::vector<Piece> pieces = Piece::of(pass);
+  start_stream(pass, embedding_scale);
+  for (int layer = 0; layer < std::ssize(layers_); ++layer) {
+    const LayerWeights& weights = layers_[layer];
+    for (const Piece& piece : pieces) {
+      if (layer > 0) end_layer(piece, layer - 1, taps);
+      piece.project(act.wide, act.normed, weights.kvq);
+    }
+    pass.backend().rotate(rotate_args(pass, layer));
+    attend(pass, layer);
+    for (const Piece& piece : pieces) {
+      piece.project(act.branch, act.attended, weights.attention_output);
+      piece.start_branch_sum(spec_.hidden_size);
+    }
+    for (const Piece& piece : pieces) {
+      piece.finish_branch_sum();
+      pass.backend().add_norm(add_norm_args(piece, weights.attention_output_norm, weights.mlp_input_norm));
+      feed_forward(piece, layer);
+    }
+  }
+  for (const Piece& piece : pieces) end_layer(piece, static_cast<int>(layers_.size()) - 1, taps);
+}
+
+void Decoder::start_stream(const Pass& pass, float embedding_scale) const {
+  AddNormArgs start = add_norm_args({pass}, nullptr, layers_[0].attention_input_norm);
   start.starts_stream = true;
   start.scale = embedding_scale;
   pass.backend().add_norm(start);
-
-  for (int layer = 0; layer < std::ssize(layers_); ++layer) {
-    const LayerWeights& weights = layers_[layer];
-    attend(pass, layer);
-    pass.backend().add_norm(add_norm_args(pass, weights.attention_output_norm, weights.mlp_input_norm));
-    feed_forward(pass, layer);
-
-    const bool last = layer + 1 == std::ssize(layers_);
-    AddNormArgs end =
-        add_norm_args(pass, weights.mlp_output_norm, last ? final_norm_ : layers_[layer + 1].attention_input_norm);
-    end.scale = weights.scalar;
-    if (const auto tap = std::ranges::find(taps, layer); tap != taps.end()) {
-      end.tap = pass.activations.taps + (tap - taps.begin()) * spec_.hidden_size;
-      end.tap_stride = std::ssize(taps) * spec_.hidden_size;
-    }
-    pass.backend().add_norm(end);
-  }
 }
 
 void Decoder::attend(const Pass& pass, int layer) const {
-  const Activations& act = pass.activations;
-  pass.project(act.wide, act.normed, layers_[layer].kvq);
-  pass.backend().rotate(rotate_args(pass, layer));
   AttentionArgs attention = attention_args(pass, layer);
-  attention.q = act.wide + kv_width(layer);
-  attention.out = act.attended;
+  attention.q = pass.activations.wide + kv_width(layer);
+  attention.out = pass.activations.attended;
   pass.backend().attention(attention);
-  pass.project(act.branch, act.attended, layers_[layer].attention_output);
-  pass.sum_branch(spec_.hidden_size);
 }
 
-void Decoder::feed_forward(const Pass& pass, int layer) const {
-  const Activations& act = pass.activations;
-  pass.project(act.wide, act.normed, layers_[layer].gate_up,
-               spec_.family == Family::kGemma4 ? Epilogue::kGatedGelu : Epilogue::kGatedSilu);
-  pass.project(act.branch, act.wide, layers_[layer].down);
-  pass.sum_branch(spec_.hidden_size);
+void Decoder::feed_forward(const Piece& piece, int layer) const {
+  const Activations& act = piece.pass.activations;
+  piece.project(act.wide, act.normed, layers_[layer].gate_up,
+                spec_.family == Family::kGemma4 ? Epilogue::kGatedGelu : Epilogue::kGatedSilu);
+  piece.project(act.branch, act.wide, layers_[layer].down);
+  piece.start_branch_sum(spec_.hidden_size);
+}
+
+void Decoder::end_layer(const Piece& piece, int layer, std::span<const int> taps) const {
+  const bool last = layer + 1 == std::ssize(layers_);
+  AddNormArgs end = add_norm_args(piece, layers_[layer].mlp_output_norm,
+                                  last ? final_norm_ : layers_[layer + 1].attention_input_norm);
+  end.scale = layers_[layer].scalar;
+  if (const auto tap = std::ranges::find(taps, layer); tap != taps.end()) {
+    end.tap_stride = std::ssize(taps) * spec_.hidden_size;
+    end.tap = piece.in(piece.pass.activations.taps, end.tap_stride) + (tap - taps.begin()) * spec_.hidden_size;
+  }
+  piece.finish_branch_sum();
+  piece.pass.backend().add_norm(end);
 }
 
 void Decoder::cache_context(const Pass& pass) const {
   for (int layer = 0; layer < std::ssize(layers_); ++layer) {
-    pass.project(pass.activations.wide, pass.activations.normed, layers_[layer].kvq.first_outputs(kv_width(layer)));
+    Piece{pass}.project(pass.activations.wide, pass.activations.normed,
+                        layers_[layer].kvq.first_outputs(kv_width(layer)));
     RotateArgs rotate = rotate_args(pass, layer);
     rotate.heads = 0;
     rotate.row_stride = kv_width(layer);
     pass.backend().rotate(rotate);
+  }
+}
+
+void Decoder::rehearse_products(const Pass& pass, int layers) const {
+  for (int layer = 0; layer < std::min<int64_t>(layers, std::ssize(layers_)); ++layer) feed_forward({pass}, layer);
+}
+
+ProductSize Decoder::rehearsed_size(int layers) const {
+  ProductSize size;
+  for (const LayerWeights& weights : layers_ | std::views::take(layers)) {
+    for (const Matrix& matrix : {weights.gate_up, weights.down}) {
+      size.bytes += static_cast<double>(matrix.bytes());
+      size.weights += static_cast<double>(matrix.inputs) * matrix.outputs;
+    }
+  }
+  return size;
+}
+
+void Decoder::rehearse_global_attention(const Pass& pass) const {
+  for (int layer = 0; layer < std::ssize(layers_); ++layer) {
+    if (spec_.layers[layer].window == 0) attend(pass, layer);
   }
 }
 
@@ -83,6 +122,23 @@ void Decoder::widen(Widths& widths) const {
   }
 }
 
+void Decoder::list_planes(const Pass& pass, std::vector<CachePlane>& planes) const {
+  for (int layer = 0; layer < std::ssize(layers_); ++layer) {
+    const PagedCache cache = pass.cache.layer(first_cached_layer_ + layer);
+    const auto add = [&](const auto& paged, int values, int word_values) {
+      planes.push_back({reinterpret_cast<uint32_t*>(paged.data), paged.page_stride / word_values,
+                        paged.token_stride / word_values, paged.head_stride / word_values, layers_[layer].kv_heads,
+                        values / word_values, cache.table});
+    };
+    const int head_dim = spec_.layers[layer].head_dim;
+    add(cache.k, cache.compact_keys ? kCompactKeyDims : head_dim, 4 / element_bytes(cache.codec));
+    add(cache.v, head_dim, 4 / element_bytes(cache.codec));
+    if (cache.codec == CacheCodec::kHalf) continue;
+    add(cache.k_scales, 1, 1);
+    add(cache.v_scales, 1, 1);
+  }
+}
+
 void Decoder::describe(const Pass& pass, Workload& workload) const {
   for (int layer = 0; layer < std::ssize(layers_); ++layer) {
     const LayerWeights& weights = layers_[layer];
@@ -95,11 +151,12 @@ void Decoder::describe(const Pass& pass, Workload& workload) const {
 
 int Decoder::kv_width(int layer) const { return layers_[layer].kvq.outputs - layers_[layer].attention_output.inputs; }
 
-AddNormArgs Decoder::add_norm_args(const Pass& pass, const float* branch_norm, const float* next_norm) const {
-  return {.normed = pass.activations.normed,
-          .residual = pass.activations.residual,
-          .branch = pass.activations.branch,
-          .rows = pass.rows(),
+AddNormArgs Decoder::add_norm_args(const Piece& piece, const float* branch_norm, const float* next_norm) const {
+  const Activations& act = piece.pass.activations;
+  return {.normed = piece.in(act.normed, spec_.hidden_size),
+          .residual = piece.in(act.residual, spec_.hidden_size),
+          .branch = piece.in(act.branch, spec_.hidden_size),
+          .rows = piece.rows,
           .width = spec_.hidden_size,
           .branch_norm = branch_norm,
           .next_norm = next_norm,
@@ -124,7 +181,8 @@ RotateArgs Decoder::rotate_args(const Pass& pass, int layer) const {
           .frequencies = weights.rope_frequencies,
           .magnitude = shape.rope_magnitude,
           .cache = pass.cache.layer(first_cached_layer_ + layer),
-          .sequences = pass.sequences};
+          .sequences = pass.sequences,
+          .ancestors = pass.ancestors};
 }
 
 AttentionArgs Decoder::attention_args(const Pass& pass, int layer) const {
@@ -142,7 +200,9 @@ AttentionArgs Decoder::attention_args(const Pass& pass, int layer) const {
           .scale = shape.score_scale,
           .window_left = shape.window - 1,
           .window_right = shape.causal ? 0 : -1,
-          .row_invariant = pass.row_invariant};
+          .row_invariant = pass.row_invariant,
+          .ancestors = pass.ancestors,
+          .shortcuts = pass.shortcuts.attention};
 }
 
 }  // namespace ampflash

@@ -4,7 +4,7 @@
 #include <vector>
 
 #include "models/layer_weights.h"
-#include "models/pass.h"
+#include "models/piece.h"
 
 namespace ampflash {
 
@@ -12,6 +12,11 @@ namespace ampflash {
 struct Widths {
   int64_t wide = 0;
   int64_t attended = 0;
+};
+
+struct ProductSize {
+  double bytes = 0;
+  double weights = 0;
 };
 
 // One rank's share of a stack of layers: Gemma-4, Qwen3, Llama or a DFlash drafter.
@@ -27,16 +32,26 @@ class Decoder {
   // Caches every layer's keys and values of the rows in `normed`, as a drafter does with its context.
   void cache_context(const Pass& pass) const;
 
+  // For timing. The first makes `normed` from embedded rows, and the second gives that to the largest products of the
+  // first layers.
+  void start_stream(const Pass& pass, float embedding_scale) const;
+  void rehearse_products(const Pass& pass, int layers) const;
+  [[nodiscard]] ProductSize rehearsed_size(int layers) const;
+  void rehearse_global_attention(const Pass& pass) const;
+
   [[nodiscard]] size_t matrix_bytes() const;
   void widen(Widths& widths) const;
+  // Adds the parts of the cache that its layers write.
+  void list_planes(const Pass& pass, std::vector<CachePlane>& planes) const;
   // Adds the calls of such a pass.
   void describe(const Pass& pass, Workload& workload) const;
 
  private:
   void attend(const Pass& pass, int layer) const;
-  void feed_forward(const Pass& pass, int layer) const;
+  void feed_forward(const Piece& piece, int layer) const;
+  void end_layer(const Piece& piece, int layer, std::span<const int> taps) const;
   [[nodiscard]] int kv_width(int layer) const;
-  [[nodiscard]] AddNormArgs add_norm_args(const Pass& pass, const float* branch_norm, const float* next_norm) const;
+  [[nodiscard]] AddNormArgs add_norm_args(const Piece& piece, const float* branch_norm, const float* next_norm) const;
   [[nodiscard]] RotateArgs rotate_args(const Pass& pass, int layer) const;
   [[nodiscard]] AttentionArgs attention_args(const Pass& pass, int layer) const;
 

@@ -26,21 +26,23 @@ struct KvCache {
   [[nodiscard]] PagedCache layer(int index) const { return layout->view(index, blocks, tables); }
 };
 
+// The faster and less exact ways that a pass takes.
+struct Shortcuts {
+  Arithmetic products = Arithmetic::kBf16;
+  AttentionShortcuts attention;
+};
+
 struct Pass {
   Rank& rank;
   Activations activations;
   KvCache cache;
   Sequences sequences;
   bool row_invariant;  // true in rounds, false in prefill
-  Arithmetic arithmetic = Arithmetic::kBf16;
+  Shortcuts shortcuts;
+  const uint32_t* ancestors = nullptr;  // as in AttentionArgs
 
   [[nodiscard]] Backend& backend() const { return *rank.backend; }
   [[nodiscard]] int rows() const { return sequences.total_rows; }
-
-  void project(Bf16* out, const Bf16* x, const Matrix& weights, Epilogue epilogue = Epilogue::kBf16) const {
-    const int width = epilogue == Epilogue::kBf16 ? weights.outputs : weights.outputs / 2;
-    backend().linear({out, width, x, weights.inputs, rows(), weights, epilogue, row_invariant, arithmetic});
-  }
 
   // Each rank holds a part of the branch's output.
   void sum_branch(int64_t width) const {

@@ -36,6 +36,18 @@ void TokenTable::sample(const Pass& pass, int first_row, SampleArgs request) con
   pass.backend().sample(request);
 }
 
+std::vector<float> TokenTable::read_logits(const Pass& pass, int row, int rows) const {
+  const SampleArgs layout{
+      .logits = reinterpret_cast<float*>(pass.activations.wide), .shard_size = tokens_.count, .rows = rows};
+  std::vector<float> logits(size_);
+  for (int shard = 0; shard < filled_shards(); ++shard) {
+    const TokenId first = shard * shard_size();
+    pass.backend().copy(&logits[first], layout.logit(row, first), tokens_in(shard) * sizeof(float));
+  }
+  pass.backend().synchronize();
+  return logits;
+}
+
 void TokenTable::sample_shards(const Pass& pass, SampleArgs request) const {
   Sampled* all = request.out;
   request.out += pass.rank.shard.index * request.rows;

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <algorithm>
+#include <vector>
 
 #include "models/pass.h"
 #include "weights/loader.h"
@@ -22,7 +23,10 @@ class TokenTable {
   // table fills in what `request` must know about them.
   void sample(const Pass& pass, int first_row, SampleArgs request) const;
 
-  // The same for each shard on its own, so that no logits travel between ranks. `request.out` is [rank][row], and a
+  // After `sample` of that many rows: one row's logits, scaled and capped. It waits for the device.
+  [[nodiscard]] std::vector<float> read_logits(const Pass& pass, int row, int rows) const;
+
+  // Samples each shard on its own, so that no logits travel between ranks. `request.out` is [rank][row], and a
   // shard counts its tokens from 0.
   void sample_shards(const Pass& pass, SampleArgs request) const;
 

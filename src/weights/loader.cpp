@@ -27,9 +27,9 @@ Matrix Loader::matrix(const MatrixRecipe& recipe) {
       const auto tile = static_cast<int>(first + index);
       recipe.pack_tile(tile / matrix.steps(), tile % matrix.steps(), half + index * tile_bytes);
     });
-    backend_.wait();
+    backend_.wait(Mark::kNow);
     backend_.copy(tiles + first * tile_bytes, half, count * tile_bytes);
-    backend_.mark();
+    backend_.mark(Mark::kNow);
   }
   return matrix;
 }

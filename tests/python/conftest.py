@@ -9,6 +9,13 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+@pytest.fixture(scope="session", autouse=True)
+def own_trial_findings(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("AMPFLASH_CACHE_ROOT", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
 @pytest.fixture(scope="session")
 def miniature():
     return Path(__file__).parents[1] / "miniature"

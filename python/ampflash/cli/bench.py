@@ -3,7 +3,7 @@
 import json
 from collections.abc import Sequence
 from contextlib import closing
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 from ampflash.cli import values
@@ -14,9 +14,17 @@ from ampflash.engine.options import EngineOptions
 
 _CONTEXT = 1024
 _ROUNDS = 64
+_ANSWER_TOKENS_PER_ROUND = 8
+# The two kinds of answer that owners of these cards publish figures for.
+_QUESTIONS = {
+    "prose": "Write an essay of 800 words on how attention works in transformers.",
+    "code": "Write quicksort in Python, with comments that explain each step.",
+}
 _PLAN_FIELDS = ("budget_bytes", "weight_bytes", "activation_bytes", "cache_bytes", "cache_tokens", "max_model_len")
 # Heading, field and format.
 _COLUMNS = (
+    ("answer", "answer", ""),
+    ("tokens", "tokens", ","),
     ("context", "context", ","),
     ("rounds", "rounds", ","),
     ("rows/round", "rows_per_round", ".1f"),
@@ -33,7 +41,8 @@ def main(arguments: Sequence[str]) -> None:
     parser = Parser(
         prog="ampflash bench",
         usage="%(prog)s MODEL [flags]",
-        description="Times one request's prefill and decoding rounds. With --load-format dummy it needs configs only.",
+        description="Times one request's prefill and decoding rounds, then two real answers. With "
+        "--load-format dummy it needs configs only.",
     )
     add_engine_flags(parser)
     bench = parser.add_argument_group("benchmark").add_argument
@@ -46,6 +55,7 @@ def main(arguments: Sequence[str]) -> None:
         help=f"prompt lengths (default {_CONTEXT})",
     )
     bench("--rounds", type=values.count, metavar="N", help=f"rounds timed at each length (default {_ROUNDS})")
+    bench("--rows", type=int, metavar="N", help="of a tree in those rounds (default: as in the longest chain)")
     bench("--temperature", type=float, help="with the model's top-k and top-p (default 0: greedy)")
     bench("--json", action="store_true", help="print JSON in place of the table")
     given = parser.read(arguments)
@@ -54,26 +64,39 @@ def main(arguments: Sequence[str]) -> None:
     temperature = given.get("temperature", 0.0)
     if min(*contexts, rounds) < 1 or not 0 <= temperature <= 100:
         parser.error("--context and --rounds must be at least 1, and --temperature from 0 to 100")
-    report = interruptibly(lambda: _measure(options, contexts, rounds, temperature))
+    if not 1 <= given.get("rows", 1) <= 32:
+        parser.error("--rows must be from 1 to 32")
+    report = interruptibly(lambda: _measure(options, contexts, rounds, given.get("rows"), temperature))
     print(json.dumps(report, indent=2) if given.get("json") else _table(report))
 
 
-def _measure(options: EngineOptions, contexts: Sequence[int], rounds: int, temperature: float) -> dict[str, Any]:
+def _measure(
+    options: EngineOptions, contexts: Sequence[int], rounds: int, rows: int | None, temperature: float
+) -> dict[str, Any]:
     from ampflash.engine.resolve import resolve  # slow to import, and neither --help nor a bad flag needs these
     from ampflash.engine.runner import Runner, describe_devices
-    from ampflash.engine.timing import time_requests, used_bytes
+    from ampflash.engine.timing import sampled_request, time_answer, time_requests, used_bytes
 
     resolved = resolve(options)
     samplers = resolved.defaults.model_copy(update={"temperature": temperature})
     random_part = "Random weights" if options.load_format == "dummy" else "Prompts of random tokens"
     with closing(Runner(resolved.spec)) as runner:
+        timings = time_requests(runner, contexts, rounds, rows, samplers)
+        answers = {}
+        if options.load_format != "dummy" and resolved.tokenizer and resolved.template:
+            for name, question in _QUESTIONS.items():
+                prompt = resolved.tokenizer.encode(resolved.template.render([{"role": "user", "content": question}]))
+                request = sampled_request(prompt, rounds * _ANSWER_TOKENS_PER_ROUND, samplers)
+                if len(prompt) < runner.plan.max_model_len:
+                    answers[name] = time_answer(runner, replace(request, stop_tokens=resolved.stop_tokens))
         return {
             "model": options.model,
             "drafter": options.speculative_config,
             "device": describe_devices(resolved.spec),
             "temperature": temperature,
             "memory": {field: getattr(runner.plan, field) for field in _PLAN_FIELDS},
-            "results": [asdict(timing) for timing in time_requests(runner, contexts, rounds, samplers)],
+            "results": [asdict(timing) for timing in timings],
+            "answers": [{"answer": name, **asdict(timing)} for name, timing in answers.items() if timing],
             "card_used_bytes": used_bytes(resolved.spec.devices),
             "note": f"{random_part} tell nothing of acceptance: with real text, expect other tokens a round.",
         }
@@ -82,11 +105,6 @@ def _measure(options: EngineOptions, contexts: Sequence[int], rounds: int, tempe
 def _table(report: dict[str, Any]) -> str:
     memory = report["memory"]
     gib = {field.removesuffix("_bytes"): f"{memory[field] / 2**30:.2f}" for field in _PLAN_FIELDS[:4]}
-    columns = [column for column in _COLUMNS if report["results"][0][column[1]] is not None]
-    rows = [
-        "  ".join(f"{result[field]:>{len(heading)}{form}}" for heading, field, form in columns)
-        for result in report["results"]
-    ]
     used = f" In use on the card: {used_bytes / 2**30:.2f} GiB." if (used_bytes := report["card_used_bytes"]) else ""
     return "\n".join(
         [
@@ -94,9 +112,20 @@ def _table(report: dict[str, Any]) -> str:
             f"GiB a rank: {gib['weight']} weights, {gib['activation']} activations, {gib['cache']} cache, "
             f"of {gib['budget']}. Longest context: {memory['max_model_len']:,} tokens.{used}",
             "",
-            "  ".join(heading for heading, _, _ in columns),
-            *rows,
+            *_rows(report["results"]),
             "",
             report["note"],
+            *(["", *_rows(report["answers"])] if report["answers"] else []),
         ]
     )
+
+
+def _rows(results: Sequence[dict[str, Any]]) -> list[str]:
+    columns = [column for column in _COLUMNS if results[0].get(column[1]) is not None]
+    return [
+        "  ".join(heading for heading, _, _ in columns),
+        *(
+            "  ".join(f"{result[field]:>{len(heading)}{form}}" for heading, field, form in columns)
+            for result in results
+        ),
+    ]

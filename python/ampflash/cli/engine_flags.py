@@ -9,12 +9,14 @@ from typing import Any, get_args
 from ampflash.cli import values
 from ampflash.cli.parser import Parser
 from ampflash.engine.options import (
+    DecodeArithmetic,
     Device,
     DrafterPrecision,
     Dtype,
     EngineOptions,
     KvCacheDtype,
     LoadFormat,
+    PrefillArithmetic,
     TablePrecision,
 )
 from ampflash.errors import StartupError
@@ -25,7 +27,6 @@ logger = logging.getLogger(__name__)
 _INERT_SWITCHES = (
     "async-scheduling",
     "disable-chunked-mm-input",
-    "disable-custom-all-reduce",
     "disable-hybrid-kv-cache-manager",
     "disable-log-requests",
     "enable-auto-tool-choice",
@@ -114,6 +115,7 @@ def add_engine_flags(parser: Parser) -> None:
     machine("--enable-prefix-caching", action=argparse.BooleanOptionalAction, help="reuse earlier prompts (default on)")
     machine("--swap-space", type=float, metavar="GIB", help=_default("host memory for the cache", "swap_space"))
     machine("--enforce-eager", action=argparse.BooleanOptionalAction, help="turn CUDA graphs off")
+    machine("--disable-custom-all-reduce", action=argparse.BooleanOptionalAction, help="add across cards by NCCL alone")
     machine("--attention-backend", help=argparse.SUPPRESS)
 
     precision = parser.add_argument_group(
@@ -123,6 +125,8 @@ def add_engine_flags(parser: Parser) -> None:
     precision("--embedding-precision", choices=get_args(TablePrecision), help="of the embedding and the head")
     precision("--drafter-precision", choices=get_args(DrafterPrecision), help="of a DFlash drafter's layers")
     precision("--drafter-head-precision", choices=get_args(DrafterPrecision), help="of its head")
+    precision("--decode-arithmetic", choices=get_args(DecodeArithmetic), help="auto: the fastest that passes a trial")
+    precision("--prefill-arithmetic", choices=get_args(PrefillArithmetic), help="the same, for prompts")
 
     for name in _INERT_SWITCHES:
         parser.add_argument(f"--{name}", action=argparse.BooleanOptionalAction, help=argparse.SUPPRESS)

@@ -10,7 +10,7 @@ from ampflash.engine.specs import EngineSpec
 logger = logging.getLogger(__name__)
 
 SHORT_CONTEXT = 8192
-_WATCHED_ROUNDS = 512
+_WATCHED_ROUNDS = 256
 _COLLAPSED_TOKENS_PER_ROUND = 1.2
 _QUIET_SECONDS = 600
 
@@ -61,8 +61,8 @@ class AcceptanceWatch:
         if tokens_per_round < _COLLAPSED_TOKENS_PER_ROUND and now - self._last_warning > _QUIET_SECONDS:
             self._last_warning = now
             logger.warning(
-                "Acceptance has collapsed: %.2f tokens a round over the last %d rounds, so drafting costs more than "
-                "it gains. Likely causes: a drafter trained for another model or fine-tune, a wrong embedding_scale, "
+                "Acceptance has collapsed: %.2f tokens a round over the last %d rounds with drafts, so the drafter "
+                "gains little. Likely causes: a drafter trained for another model or fine-tune, a wrong embedding_scale, "
                 "a very high temperature, or prompts unlike its training, such as very long ones or those without "
                 "the chat template. If it lasts, leave out --speculative-config.",
                 *(tokens_per_round, _WATCHED_ROUNDS),

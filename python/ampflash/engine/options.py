@@ -11,6 +11,8 @@ LoadFormat = Literal["auto", "safetensors", "dummy"]
 KvCacheDtype = Literal["auto", "bfloat16", "int8_per_token_head", "fp8", "fp8_e4m3"]
 TablePrecision = Literal["auto", "stored", "int8"]
 DrafterPrecision = Literal["auto", "stored", "int4"]
+DecodeArithmetic = Literal["auto", "bf16", "fp16"]
+PrefillArithmetic = Literal["auto", "bf16", "fp16", "int8"]
 Dtype = Literal["auto", "bfloat16", "half", "float16", "float", "float32"]
 
 
@@ -39,6 +41,7 @@ class EngineOptions:
     tensor_parallel_size: int = 1
     attention_backend: str | None = None
     enforce_eager: bool = False
+    disable_custom_all_reduce: bool = False
 
     max_model_len: int | None = None  # None: the longest that fits
     max_num_seqs: int = 128
@@ -53,6 +56,8 @@ class EngineOptions:
     embedding_precision: TablePrecision = "auto"  # of the target's embedding and head
     drafter_precision: DrafterPrecision = "auto"
     drafter_head_precision: DrafterPrecision = "auto"
+    decode_arithmetic: DecodeArithmetic = "auto"
+    prefill_arithmetic: PrefillArithmetic = "auto"
 
     def __post_init__(self) -> None:
         if not self.model:
@@ -81,6 +86,8 @@ _CHOICES = {
     "embedding_precision": TablePrecision,
     "drafter_precision": DrafterPrecision,
     "drafter_head_precision": DrafterPrecision,
+    "decode_arithmetic": DecodeArithmetic,
+    "prefill_arithmetic": PrefillArithmetic,
 }
 _LARGEST = {
     "tensor_parallel_size": 8,

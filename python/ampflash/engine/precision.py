@@ -4,7 +4,7 @@ import logging
 from dataclasses import replace
 
 from ampflash.engine.options import EngineOptions
-from ampflash.engine.specs import DFlashSpec, EngineSpec
+from ampflash.engine.specs import DFlashSpec, EngineSpec, TrialSpec
 
 logger = logging.getLogger(__name__)
 
@@ -18,6 +18,7 @@ def with_precisions(spec: EngineSpec, options: EngineOptions) -> EngineSpec:
         target.checkpoint.quantization is not None
         and target.vocab_size * target.decoder.hidden_size >= _LARGE_TABLE_WEIGHTS
     )
+    tried = pays and spec.devices[0] >= 0  # a CPU would take minutes over the trials
 
     def rounds(choice: str) -> bool:
         return pays if choice == "auto" else choice != "stored"
@@ -31,7 +32,11 @@ def with_precisions(spec: EngineSpec, options: EngineOptions) -> EngineSpec:
     if isinstance(drafter, DFlashSpec) and rounds(options.drafter_head_precision):
         logger.info("The drafter's head is rounded to 4 bits; --drafter-head-precision stored keeps it.")
         drafter = replace(drafter, head_precision="int4")
-    spec = replace(spec, target=target, drafter=drafter)
+    trials = TrialSpec(
+        rounds="bf16" if options.decode_arithmetic == "auto" and not tried else options.decode_arithmetic,
+        prefill="bf16" if options.prefill_arithmetic == "auto" and not tried else options.prefill_arithmetic,
+    )
+    spec = replace(spec, target=target, drafter=drafter, trials=trials)
     if options.kv_cache_dtype in ("auto", "bfloat16"):
         return spec
     logger.info("The KV cache is rounded to 8 bits, with a scale for each token and head, as --kv-cache-dtype asks.")

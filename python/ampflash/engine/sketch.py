@@ -83,6 +83,8 @@ def sketch(options: EngineOptions, devices: tuple[int, ...]) -> Sketch:
         kv_cache_bytes=options.kv_cache_memory_bytes or 0,
         prefix_caching=options.enable_prefix_caching,
         host_cache_bytes=int(options.swap_space * 2**30),
+        forced_acceptance=(speculation and speculation.synthetic_acceptance_length) or 0.0,
+        try_mailboxes=not options.disable_custom_all_reduce,
         use_graphs=not options.enforce_eager,
     )
     spec = with_precisions(spec, options)

@@ -1,6 +1,6 @@
 """What the C++ engine is told. It reads these fields by name (src/bindings/specs.cpp)."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 
@@ -89,6 +89,8 @@ class DFlashSpec:
     logit_scale: float = 1.0
     logit_cap: float = 0.0
     head_precision: Literal["stored", "int4"] = "stored"  # int4 makes a second copy of a head that is the target's
+    # Chains have `depth` drafts. Trees get the rows that pay, and a looked-up continuation may take them deeper.
+    drafting: Literal["chains", "trees", "trees_with_lookup"] = "chains"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -99,6 +101,16 @@ class PromptLookupSpec:
 
 
 @dataclass(frozen=True, kw_only=True)
+class TrialSpec:
+    """The arithmetic of the products. With "auto" the start-up trials choose it, and attention's too."""
+
+    rounds: Literal["auto", "bf16", "fp16"] = "bf16"
+    prefill: Literal["auto", "bf16", "fp16", "int8"] = "bf16"
+    text: tuple[int, ...] = ()  # on which a faster arithmetic must stay close to bf16
+    known: dict[str, float] = field(default_factory=dict)  # an earlier start's findings, which are not measured again
+
+
+@dataclass(frozen=True, kw_only=True)
 class EngineSpec:
     target: TargetSpec
     drafter: DFlashSpec | PromptLookupSpec | None
@@ -106,6 +118,7 @@ class EngineSpec:
     # Ranks on different cards use NCCL, ranks on one card or the CPU the in-process collective.
     nccl_library: str = "libnccl.so.2"
     force_nccl: bool = False  # also for ranks that share a card, which needs NCCL 2.30
+    try_mailboxes: bool = True  # beside NCCL, a round's sums may go through pinned host memory
     max_model_len: int = 0  # 0: the longest that fits, up to target.max_positions
     max_num_seqs: int = 128
     max_num_batched_tokens: int = 2048
@@ -115,6 +128,8 @@ class EngineSpec:
     prefix_caching: bool = True
     host_cache_bytes: int = 0  # host memory for cache blocks that leave the card, for all ranks together
     cache_precision: Literal["bf16", "int8", "fp8"] = "bf16"  # 8 bits come with a scale for each token and head
+    forced_acceptance: float = 0.0  # for benchmarks: tokens a round, whatever the chains' drafts are; 0: off
+    trials: TrialSpec = TrialSpec()
     use_graphs: bool = True
     threads: int = 0  # 0: every core
 
@@ -133,7 +148,9 @@ class Request:
     min_p: float = 0.0
     seed: int = 0  # 64 bits, unsigned
     top_logprobs: int = 0  # alternatives reported with each token, at most 20
-    trace_drafts: bool = False  # report each round's drafts with their best logits
+    trace_drafts: bool = False  # report the drafter's best logits for each position of each round
+    max_drafts: int = 31  # in one round
+    tree_rows: int = 0  # for benchmarks: the rows that it adds to each round's trees; 0: as many as pay
     logit_bias: tuple[tuple[int, float], ...] = ()
     presence_penalty: float = 0.0  # like the next, on the reply's tokens
     frequency_penalty: float = 0.0

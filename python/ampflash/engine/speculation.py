@@ -50,6 +50,8 @@ class SpeculativeConfig(Schema):
     attention_backend: str | None = None
     prompt_lookup_min: Count | None = None
     prompt_lookup_max: Count | None = None
+    rejection_sample_method: str | None = None  # only "synthetic" has an effect
+    synthetic_acceptance_length: float | None = Field(default=None, ge=1, le=32)
     embedding_scale: PositiveFloat | None = None  # ours: skips the probe
 
 
@@ -59,6 +61,12 @@ def parse_speculative_config(settings: Mapping[str, Any]) -> SpeculativeConfig:
     config = parse(SpeculativeConfig, {k: v for k, v in settings.items() if k not in inert}, "--speculative-config")
     if config.method is not None and config.method.lower() not in ("dflash", *_PROMPT_LOOKUP):
         raise StartupError(f'--speculative-config: the method "{config.method}" is not supported. Use dflash or ngram.')
+    if (config.rejection_sample_method == "synthetic") != (config.synthetic_acceptance_length is not None):
+        raise StartupError(
+            '--speculative-config: "rejection_sample_method": "synthetic" and "synthetic_acceptance_length" go together.'
+        )
+    if config.synthetic_acceptance_length:
+        logger.warning("Drafts are accepted whether they are right or not: answers are nonsense, fit only for timing.")
     return config
 
 
@@ -77,7 +85,10 @@ def choose_drafter(config: SpeculativeConfig, target: TargetSpec, options: Engin
             *(wanted, most, spec.block_size, most),
         )
     scales = (config.embedding_scale,) if config.embedding_scale else spec.embedding_scales
-    return replace(drafter, spec=replace(spec, depth=min(wanted, most), embedding_scales=scales))
+    spec = replace(spec, depth=min(wanted, most), embedding_scales=scales)
+    if config.num_speculative_tokens is None and config.synthetic_acceptance_length is None:
+        spec = replace(spec, drafting="trees_with_lookup")
+    return replace(drafter, spec=spec)
 
 
 def with_probe(

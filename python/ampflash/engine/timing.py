@@ -6,7 +6,7 @@ import random
 import time
 from collections.abc import Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import fmean
 from typing import TYPE_CHECKING
 
@@ -14,7 +14,7 @@ from ampflash import _native
 from ampflash.checkpoints.generation import GenerationDefaults
 from ampflash.engine.devices import CPU
 from ampflash.engine.runner import Runner
-from ampflash.engine.specs import Request
+from ampflash.engine.specs import DFlashSpec, Request
 from ampflash.errors import Error, StartupError
 
 if TYPE_CHECKING:
@@ -36,16 +36,65 @@ class Timing:
     prefill_tokens_per_second: float
 
 
-def time_requests(runner: Runner, contexts: Sequence[int], rounds: int, samplers: GenerationDefaults) -> list[Timing]:
-    limit = runner.plan.max_model_len
-    if max(contexts) + _most_rows(runner) + 1 > limit:
+@dataclass(frozen=True, kw_only=True)
+class AnswerTiming:
+    tokens: int
+    rows_per_round: float
+    round_ms: float
+    tokens_per_round: float
+    decode_tokens_per_second: float
+
+
+def time_requests(
+    runner: Runner, contexts: Sequence[int], rounds: int, rows: int | None, samplers: GenerationDefaults
+) -> list[Timing]:
+    """`rows` are those of a tree. By default it has as many as the drafter's longest chain."""
+    drafter, limit = runner.spec.drafter, runner.plan.max_model_len
+    if rows is not None and not (isinstance(drafter, DFlashSpec) and drafter.drafting != "chains"):
+        raise StartupError("--rows sizes a tree, which needs a DFlash drafter and no num_speculative_tokens.")
+    rows = rows or 1 + (drafter.depth if drafter else 0)
+    if max(contexts) + rows + 1 > limit:
         raise StartupError(
             f"--context {max(contexts)} leaves no room for a round in the limit of {limit} tokens. "
-            f"Use at most {limit - _most_rows(runner) - 1}."
+            f"Use at most {limit - rows - 1}."
         )
     prompts = random.Random(0)
-    _time(runner, min(*contexts, runner.spec.max_num_batched_tokens), _WARM_UP_ROUNDS, samplers, prompts)
-    return [_time(runner, context, rounds, samplers, prompts) for context in contexts]
+
+    def timed(context: int, rounds: int) -> Timing:
+        prompt = prompts.choices(range(runner.spec.target.vocab_size), k=context)
+        # Rounds near a request's end are not queued ahead, so it has tokens to spare.
+        request = replace(sampled_request(prompt, (rounds + 64) * rows, samplers), tree_rows=rows)
+        return _time_rounds(runner, request, rounds)
+
+    timed(min(*contexts, runner.spec.max_num_batched_tokens), _WARM_UP_ROUNDS)
+    return [timed(context, rounds) for context in contexts]
+
+
+def time_answer(runner: Runner, request: Request) -> AnswerTiming | None:
+    """None if the answer ends with its first token."""
+    events, seconds, _ = _run(runner, request, request.max_tokens)
+    if not events:
+        return None
+    tokens = sum(len(event.tokens) for event in events)
+    return AnswerTiming(
+        tokens=1 + tokens,
+        rows_per_round=fmean(1 + event.drafted for event in events),
+        round_ms=1000 * seconds,
+        tokens_per_round=tokens / len(events),
+        decode_tokens_per_second=tokens / len(events) / seconds,
+    )
+
+
+def sampled_request(prompt: Sequence[int], max_tokens: int, samplers: GenerationDefaults) -> Request:
+    return Request(
+        id=0,
+        prompt=tuple(prompt),
+        max_tokens=max_tokens,
+        temperature=samplers.temperature,
+        top_k=max(samplers.top_k, 0),
+        top_p=samplers.top_p,
+        min_p=samplers.min_p,
+    )
 
 
 def used_bytes(devices: Sequence[int]) -> int | None:
@@ -62,27 +111,24 @@ def _floor_ms(devices: Sequence[int], rank_bytes: int) -> float | None:
     return max(1000 * rank_bytes * devices.count(card) / cards[card].peak_bytes_per_second for card in devices)
 
 
-def _most_rows(runner: Runner) -> int:
-    return 1 + (runner.spec.drafter.depth if runner.spec.drafter else 0)
-
-
-def _time(runner: Runner, context: int, rounds: int, samplers: GenerationDefaults, prompts: random.Random) -> Timing:
-    request = Request(
-        id=0,
-        prompt=tuple(prompts.choices(range(runner.spec.target.vocab_size), k=context)),
-        max_tokens=min(1 + rounds * _most_rows(runner), runner.plan.max_model_len - context),
-        temperature=samplers.temperature,
-        top_k=max(samplers.top_k, 0),
-        top_p=samplers.top_p,
-        min_p=samplers.min_p,
-    )
+def _run(runner: Runner, request: Request, rounds: int) -> tuple[list[Event], float, float]:
+    """The rounds' events, the seconds of a round, and the prefill's tokens a second."""
     before = runner.stats()
     collector = _Collector(rounds)
     runner.submit(request, collector)
     events = collector.result.result()
-    while (after := runner.stats()).running and not runner.failure:  # a cancellation takes effect at the next step
+    while (after := runner.stats()).busy and not runner.failure:  # a cancellation takes effect at the next step
         time.sleep(0.001)
-    round_seconds = (after.round_seconds - before.round_seconds) / (after.rounds - before.rounds)
+    return (
+        events,
+        (after.round_seconds - before.round_seconds) / max(after.rounds - before.rounds, 1),
+        (after.prefill_tokens - before.prefill_tokens) / (after.prefill_seconds - before.prefill_seconds),
+    )
+
+
+def _time_rounds(runner: Runner, request: Request, rounds: int) -> Timing:
+    context = len(request.prompt)
+    events, round_seconds, prefill_tokens_per_second = _run(runner, request, rounds)
     tokens_per_round = fmean(len(event.tokens) for event in events)
     round_bytes = runner.plan.round_bytes(context)
     return Timing(
@@ -94,8 +140,7 @@ def _time(runner: Runner, context: int, rounds: int, samplers: GenerationDefault
         floor_ms=_floor_ms(runner.spec.devices, round_bytes),
         tokens_per_round=tokens_per_round,
         decode_tokens_per_second=tokens_per_round / round_seconds,
-        prefill_tokens_per_second=(after.prefill_tokens - before.prefill_tokens)
-        / (after.prefill_seconds - before.prefill_seconds),
+        prefill_tokens_per_second=prefill_tokens_per_second,
     )
 
 

@@ -3,7 +3,7 @@
 
 #include "core/thread_pool.h"
 #include "kernels/operations.h"
-#include "kernels/sampling.h"
+#include "kernels/round.h"
 
 namespace ampflash::cpu {
 
@@ -14,7 +14,9 @@ void rotate(const RotateArgs& args, ThreadPool& threads);
 void sum_parts(const SumPartsArgs& args);
 
 void sample(const SampleArgs& args, ThreadPool& threads);
-void place_drafts(const PlaceDraftsArgs& args);
+void open_blocks(const BlockArgs& args);
+void grow_trees(const TreeArgs& args);
 void accept(const AcceptArgs& args);
+void keep_paths(const KeepPathArgs& args, ThreadPool& threads);
 
 }  // namespace ampflash::cpu

@@ -30,13 +30,9 @@ void rms_norm(std::span<float> values, const float* weights, float epsilon) {
 class RowRotation {
  public:
   RowRotation(const RotateArgs& args, int sequence, int row)
-      : args_(args),
-        half_(args.head_dim / 2),
-        sequence_(sequence),
-        row_(row),
-        position_(args.sequences.lengths[sequence] - (args.sequences.row_starts[sequence + 1] - row)) {
+      : args_(args), half_(args.head_dim / 2), sequence_(sequence), row_(row), slot_(args.slot(sequence, row)) {
     for (int pair = 0; pair < half_; ++pair) {
-      const float angle = static_cast<float>(position_) * args.frequencies[pair];
+      const float angle = static_cast<float>(args.position(sequence, row)) * args.frequencies[pair];
       cosines_[pair] = std::cos(angle) * args.magnitude;
       sines_[pair] = std::sin(angle) * args.magnitude;
     }
@@ -70,7 +66,7 @@ class RowRotation {
   void store(const PagedTensor& tensor, const PagedScales& scales, int head, std::span<const float> values) const {
     std::array<uint16_t, kMaxHeadDim> halves{};
     std::ranges::transform(values, halves.begin(), [](float value) { return to_bf16(value).bits; });
-    const CachedToken place(args_.cache.table, sequence_, position_);
+    const CachedToken place(args_.cache.table, sequence_, slot_);
     write_cached(tensor, scales, args_.cache.codec, HalfType::kBf16, {place.page, place.token, head},
                  std::span(halves).first(values.size()));
   }
@@ -97,7 +93,7 @@ class RowRotation {
   int half_;
   int sequence_;
   int row_;
-  int position_;
+  int slot_;
   std::array<float, kMaxHeadDim / 2> cosines_{};
   std::array<float, kMaxHeadDim / 2> sines_{};
   std::array<float, kMaxHeadDim> head_{};

@@ -79,9 +79,15 @@ void sample_row(const SampleArgs& args, int row) {
   std::ranges::transform(top, out.top_ids.begin(), &Candidate::token);
   std::ranges::transform(top, out.top_logits.begin(), &Candidate::logit);
 
+  if (settings.penalties.count > 0) {
+    args.penalties(row).visit(0, 1, [&](TokenId token, const Adjustment& adjustment) {
+      const auto found = std::ranges::lower_bound(candidates, token, {}, &Candidate::token);
+      if (found != candidates.end() && found->token == token) found->logit = adjustment.apply(found->logit);
+    });
+  }
   if (settings.mask != kNoMask) {
     const uint32_t* mask = args.masks + int64_t{settings.mask} * mask_words(args.vocab_size);
-    std::erase_if(candidates, [mask](const Candidate& c) { return (mask[c.token / 32] >> (c.token % 32) & 1U) == 0; });
+    std::erase_if(candidates, [mask](const Candidate& c) { return !is_allowed(mask, c.token); });
   }
   out.token = choose(std::move(candidates), settings);
   out.logit = *args.logit(row, out.token);
@@ -91,20 +97,6 @@ void sample_row(const SampleArgs& args, int row) {
 
 void sample(const SampleArgs& args, ThreadPool& threads) {
   threads.for_each(args.rows, [&](int64_t row) { sample_row(args, static_cast<int>(row)); });
-}
-
-void place_drafts(const PlaceDraftsArgs& args) {
-  for (int sequence = 0; sequence < args.sequences; ++sequence) {
-    for (int index = 0; index < args.depth; ++index) place_draft(args, sequence, index);
-  }
-}
-
-void accept(const AcceptArgs& args) {
-  for (int sequence = 0; sequence < args.sequences; ++sequence) {
-    int count = 0;
-    while (draft_is_right(args, sequence, count)) ++count;
-    args.accepted[sequence] = count;
-  }
 }
 
 }  // namespace ampflash::cpu

@@ -6,7 +6,7 @@
 
 #include "kernels/cuda/device.h"
 #include "kernels/operations.h"
-#include "kernels/sampling.h"
+#include "kernels/round.h"
 
 namespace ampflash::cuda {
 
@@ -22,7 +22,9 @@ void linear(const LinearArgs& args, std::byte* workspace, std::span<std::byte> s
 
 size_t sample_workspace_bytes(int rows, int vocab_size);
 void sample(const SampleArgs& args, std::byte* workspace, const Queue& queue);
-void place_drafts(const PlaceDraftsArgs& args, const Queue& queue);
+void open_blocks(const BlockArgs& args, const Queue& queue);
+void grow_trees(const TreeArgs& args, const Queue& queue);
 void accept(const AcceptArgs& args, const Queue& queue);
+void keep_paths(const KeepPathArgs& args, const Queue& queue);
 
 }  // namespace ampflash::cuda

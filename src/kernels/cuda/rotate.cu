@@ -93,16 +93,15 @@ __global__ void __launch_bounds__(kWarps* kWarpSize) rotate_kernel(const __grid_
   const int slot = static_cast<int>(blockIdx.y * kWarps + threadIdx.x / kWarpSize);
   const int sequence = static_cast<int>(blockIdx.z);
   const int row = args.sequences.row_starts[sequence] + static_cast<int>(blockIdx.x);
-  const int end = args.sequences.row_starts[sequence + 1];
-  const int position = args.sequences.lengths[sequence] - (end - row);
-  if (row >= end || slot >= args.heads + 2 * args.kv_heads) return;
+  if (row >= args.sequences.row_starts[sequence + 1] || slot >= args.heads + 2 * args.kv_heads) return;
+  const int position = args.position(sequence, row);
 
   const int kv_slot = slot - args.heads;
   const Role role = kv_slot < 0 ? Role::kQuery : kv_slot < args.kv_heads ? Role::kKey : Role::kValue;
   const int head = role == Role::kQuery ? slot : kv_slot % args.kv_heads;
   const int64_t offset = row * args.row_stride + int64_t{head} * args.head_dim;
   const Bf16* source = (role == Role::kQuery ? args.q : role == Role::kKey ? args.k : args.v) + offset;
-  const CachedToken place(args.cache.table, sequence, position);
+  const CachedToken place(args.cache.table, sequence, args.slot(sequence, row));
 
   Run runs[kMaxRuns];
   float squares = 0;

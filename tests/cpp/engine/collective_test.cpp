@@ -3,6 +3,7 @@
 
 #include <cstdlib>
 
+#include "backend/mailbox_collective.h"
 #include "backend/nccl_collective.h"
 #include "backend/ranks.h"
 #include "every_backend.h"
@@ -13,7 +14,8 @@ namespace {
 constexpr int64_t kSize = 16L * 5376;
 constexpr int kNoCard = 77;
 
-// Eager, then recorded, then replayed on new values. The values are small integers, so every sum is exact.
+// Beside other work, eager, then recorded, then replayed on new values. The values are small integers, so every sum is
+// exact.
 void exchange(Backend& backend, Collective& collective, Shard shard) {
   const auto value_of = [](int rank, int64_t index, int turn) {
     return static_cast<float>((index + turn) % 13 * (rank + 1));
@@ -25,13 +27,19 @@ void exchange(Backend& backend, Collective& collective, Shard shard) {
     collective.all_reduce(sums.get() + kSize, kSize, true);
     collective.all_gather(parts.get(), kSize * sizeof(Bf16));
   };
-  for (int turn = 0; turn < 3; ++turn) {
+  for (int turn = 0; turn < 4; ++turn) {
     std::vector<Bf16> own(kSize);
     for (int64_t i = 0; i < kSize; ++i) own[i] = to_bf16(value_of(shard.index, i, turn));
     for (Bf16* destination : {sums.get(), sums.get() + kSize, parts.get() + shard.index * kSize}) {
       backend.copy(destination, own.data(), kSize * sizeof(Bf16));
     }
     if (turn == 0) {
+      collective.start_all_reduce(sums.get(), kSize, 0);
+      collective.start_all_reduce(sums.get() + kSize, kSize, 1);
+      collective.finish_all_reduce(0);
+      collective.finish_all_reduce(1);
+      collective.all_gather(parts.get(), kSize * sizeof(Bf16));
+    } else if (turn == 1) {
       body();
     } else {
       backend.replay({}, body);
@@ -69,6 +77,69 @@ TEST_P(EveryBackend, OneRanksFailureEndsTheOthersWaiting) {
     rank.collective->all_reduce(nullptr, kSize, false);
   };
   EXPECT_THROW(ranks.on_each(task), InvalidRequest);
+}
+
+// Ranks with a stream each on one card, whose kernels run side by side as on two cards.
+struct MailboxRanks {
+  explicit MailboxRanks(int count) : team(count), threads(count), collectives(count) {
+    for (int rank = 0; rank < count; ++rank) {
+      backends.push_back(
+          std::make_unique<CudaBackend>(CudaRank{.stream = make_stream(0), .team = &team, .rank = rank}));
+    }
+    const auto boxes = std::make_shared<Mailboxes>(*backends[0], count, 8 * kSize);
+    threads.on_each_thread(
+        [&](int rank) { collectives[rank] = std::make_unique<MailboxCollective>(*backends[rank], boxes, nullptr); });
+  }
+
+  Team team;
+  ThreadPool threads;
+  std::vector<std::unique_ptr<CudaBackend>> backends;
+  std::vector<std::unique_ptr<MailboxCollective>> collectives;
+};
+
+TEST(CudaMailboxes, AddMessagesOfChangingSizesFromAGraph) {
+  if (!has_card()) GTEST_SKIP() << "no CUDA card";
+  for (const int count : {2, 4}) {
+    MailboxRanks ranks(count);
+    const std::array<int64_t, 5> ends{8, 5376, 5376 + 8 * kSize, 5400 + 8 * kSize, 5400 + 9 * kSize};
+    std::vector<DeviceArray<Bf16>> data;
+    for (const auto& backend : ranks.backends) data.push_back(upload(*backend, std::vector<Bf16>(ends.back())));
+    for (int turn = 0; turn < 3; ++turn) {
+      std::mt19937 random(turn);
+      std::vector<float> sums(ends.back());
+      for (const DeviceArray<Bf16>& part : data) {
+        std::vector<Bf16> values(sums.size());
+        std::ranges::generate(values, [&] { return to_bf16(std::normal_distribution<float>()(random)); });
+        std::ranges::transform(sums, values, sums.begin(), [](float sum, Bf16 value) { return sum + to_float(value); });
+        part.backend->copy(part.get(), values.data(), values.size() * sizeof(Bf16));
+        part.backend->synchronize();
+      }
+      ranks.threads.on_each_thread([&](int rank) {
+        ranks.backends[rank]->replay({}, [&] {
+          int64_t first = 0;
+          for (const int64_t end : ends) {
+            ranks.collectives[rank]->all_reduce(data[rank].get() + first, end - first, true);
+            first = end;
+          }
+        });
+        ranks.backends[rank]->synchronize();
+      });
+      for (const DeviceArray<Bf16>& part : data) {
+        EXPECT_TRUE(std::ranges::equal(part.read(), sums,
+                                       [](Bf16 found, float sum) { return found.bits == to_bf16(sum).bits; }));
+      }
+    }
+    ranks.threads.on_each_thread([&](int rank) { EXPECT_TRUE(ranks.collectives[rank]->passes_trial()); });
+  }
+}
+
+TEST(CudaMailboxes, GiveUpOnARankThatNeverComes) {
+  if (!has_card()) GTEST_SKIP() << "no CUDA card";
+  const MailboxRanks ranks(2);
+  const auto data = upload(*ranks.backends[0], std::vector<Bf16>(kSize));
+  for (int turn = 0; turn < 1000; ++turn) ranks.collectives[0]->all_reduce(data.get(), kSize, true);
+  ranks.backends[0]->synchronize();
+  EXPECT_THROW(ranks.collectives[0]->check(), Error);
 }
 
 const char* nccl_library() {

@@ -11,9 +11,8 @@ namespace {
 using Tokens = std::vector<TokenId>;
 
 Tokens drafts_for(const Tokens& history, const PromptLookupSpec& spec) {
-  Tokens drafts(spec.depth);
-  drafts.resize(PromptLookup(spec).offer({0, history, drafts, false}));
-  return drafts;
+  const Guess guess = look_up(history, spec.min_match, spec.max_match);
+  return {guess.tokens.begin(), guess.tokens.begin() + std::min(guess.count, spec.depth)};
 }
 
 TEST(PromptLookup, ContinuesTheLongestMatch) {

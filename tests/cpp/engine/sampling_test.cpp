@@ -1,6 +1,8 @@
 #include <algorithm>
 #include <cmath>
+#include <map>
 #include <numeric>
+#include <set>
 
 #include "every_backend.h"
 
@@ -14,6 +16,8 @@ struct Problem {
   std::vector<uint32_t> masks{0};
   int shards = 1;
   float cap = 0;
+  std::vector<SeenToken> seen{{}};
+  std::vector<RecentTokens> recent{{}};
 
   [[nodiscard]] int vocab_size() const { return static_cast<int>(logits.size()); }
   [[nodiscard]] double capped(TokenId token) const {
@@ -60,9 +64,11 @@ struct Problem {
     const auto device_logits = upload(backend, gathered);
     const auto device_settings = upload(backend, settings);
     const auto device_masks = upload(backend, masks);
+    const auto device_seen = upload(backend, seen);
+    const auto device_recent = upload(backend, recent);
     const auto out = upload(backend, std::vector<Sampled>(rows));
     backend.sample({out.get(), device_logits.get(), shard_size, rows, vocab_size(), 1, cap, device_settings.get(),
-                    device_masks.get()});
+                    device_masks.get(), device_seen.get(), device_recent.get()});
     return out.read();
   }
 };
@@ -138,6 +144,47 @@ TEST_P(EveryBackend, SamplesFollowTheDistributionOverSeedsAndOverPositions) {
   }
 }
 
+TEST_P(EveryBackend, PenaltiesChangeTheChoiceButNotTheLogprobs) {
+  constexpr int kRows = 64;
+  const auto between = [&](int low, int high) { return std::uniform_int_distribution(low, high)(random_); };
+  const auto real = [&](float low, float high) { return std::uniform_real_distribution(low, high)(random_); };
+  for (const float mean : {0.0F, -9.0F}) {
+    Problem problem{random_floats(70001, mean), {}, {0}, 2};
+    problem.recent.assign(kRows, {});
+    const std::vector<TokenId> order = problem.by_likelihood();
+    std::vector<TokenId> wanted;
+    for (RecentTokens& recent : problem.recent) {
+      Penalties penalties{real(-1, 1), real(-0.3F, 0.3F), real(0.8F, 1.3F), static_cast<int>(problem.seen.size())};
+      std::map<TokenId, SeenToken> seen;
+      for (int count = between(1, 1500); count > 0; --count) {
+        const TokenId token = order[between(0, 3000)];
+        seen[token] = {token, between(0, 2), between(0, 1) == 1, between(0, 99) == 0 ? real(-2, 2) : 0};
+      }
+      for (const auto& [token, entry] : seen) problem.seen.push_back(entry);
+      penalties.count = static_cast<int>(seen.size());
+      problem.settings.push_back({.top_count = 1, .penalties = penalties});
+      for (int count = between(0, 64); count > 0; --count) {
+        ++seen[recent.tokens[recent.count++] = order[between(0, 40)]].in_reply;
+      }
+
+      std::vector<double> scores(problem.logits.begin(), problem.logits.end());
+      for (const auto& [token, entry] : seen) {
+        double& score = scores[token] += entry.bias;
+        if (entry.in_prompt || entry.in_reply > 0) score *= score > 0 ? 1 / penalties.repetition : penalties.repetition;
+        score -= 1.0 * penalties.frequency * entry.in_reply + (entry.in_reply > 0 ? penalties.presence : 0);
+      }
+      wanted.push_back(static_cast<TokenId>(std::ranges::max_element(scores) - scores.begin()));
+    }
+    const std::vector<Sampled> rows = problem.run(backend());
+    for (int row = 0; row < kRows; ++row) {
+      EXPECT_EQ(rows[row].token, wanted[row]) << "row " << row;
+      EXPECT_NEAR(rows[row].logit, problem.logits[wanted[row]], 1e-5);
+      EXPECT_EQ(rows[row].top_ids[0], order[0]);
+    }
+    EXPECT_GT(std::set(wanted.begin(), wanted.end()).size(), 10);
+  }
+}
+
 TEST_P(EveryBackend, LogitsThatAreNotNumbersShowInTheTotal) {
   const Problem problem{std::vector<float>(300, NAN),
                         {{.top_count = 2}, {.temperature = 1, .top_k = 3, .top_p = 0.5F}}};
@@ -145,33 +192,6 @@ TEST_P(EveryBackend, LogitsThatAreNotNumbersShowInTheTotal) {
     EXPECT_EQ(row.token, 0);
     EXPECT_FALSE(std::isfinite(row.log_total));
   }
-}
-
-std::vector<Sampled> choices_of(const std::vector<TokenId>& tokens) {
-  std::vector<Sampled> rows(tokens.size());
-  for (size_t i = 0; i < tokens.size(); ++i) rows[i].token = tokens[i];
-  return rows;
-}
-
-TEST_P(EveryBackend, TheLikeliestShardGivesTheDraft) {
-  const auto tokens = put<TokenId>({90, 0, 0, 0});
-  const auto proposals = put<Sampled>({{0, 5}, {1, 2}, {1, 3}, {1, 4}, {0, 6}, {1, 3}});
-  const auto target_ids = put<TokenId>({10, 11, 12, 13});
-  backend().place_drafts({tokens.get(), proposals.get(), 1, 3, 3, 0, target_ids.get(), 2, 2});
-  EXPECT_EQ(tokens.read(), (std::vector<TokenId>{90, 10, 12, 11}));
-}
-
-TEST_P(EveryBackend, DraftsArePlacedAndAcceptedUpToTheFirstMistake) {
-  const auto tokens = put<TokenId>({90, 0, 0, 0, 91, 0, 0, 0, 92, 0, 0, 0});
-  const auto proposals = put(choices_of({4, 0, 1, 2, 4, 4, 2, 1, 0, 4, 4, 3, 3, 3, 4}));
-  const auto target_ids = put<TokenId>({10, 11, 12, 13, 14});
-  backend().place_drafts({tokens.get(), proposals.get(), 3, 3, 5, 1, target_ids.get()});
-  EXPECT_EQ(tokens.read(), (std::vector<TokenId>{90, 10, 11, 12, 91, 12, 11, 10, 92, 13, 13, 13}));
-
-  const auto choices = put(choices_of({10, 11, 12, 91, 12, 99, 10, 92, 99, 13, 13, 13}));
-  const auto accepted = put<int32_t>({-1, -1, -1});
-  backend().accept({accepted.get(), tokens.get(), choices.get(), 3, 3});
-  EXPECT_EQ(accepted.read(), (std::vector<int32_t>{3, 1, 0}));
 }
 
 }  // namespace

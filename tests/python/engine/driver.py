@@ -12,15 +12,19 @@ MINIATURE_STOPS = (1, 106, 50)
 
 
 def spec_of(model, device, *, ranks=1, drafter=None, **options):
+    """A drafter given as a folder drafts chains of its full depth.
+
+    Few sequences let several test processes share a card. A reused prefix would change the last bits of logprobs.
+    """
     if drafter is not None and not isinstance(drafter, dict):
-        drafter = {"model": str(drafter)}
+        drafter = {"model": str(drafter), "num_speculative_tokens": 31}
     options = EngineOptions(
         model=str(model),
         device=device,
         devices=[0] * ranks if device == "cuda" else None,
         tensor_parallel_size=ranks,
         speculative_config=drafter,
-        **{"max_num_seqs": 32} | options,  # so that several test processes can share a card
+        **{"max_num_seqs": 32, "enable_prefix_caching": False} | options,
     )
     return resolve(options).spec
 

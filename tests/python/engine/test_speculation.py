@@ -1,4 +1,4 @@
-"""Speculation never changes the answer, to the last bit of a logprob."""
+"""Speculation by chains never changes the answer, to the last bit of a logprob."""
 
 import os
 from dataclasses import replace
@@ -27,9 +27,9 @@ def plain_answers(miniature, expected, device):
 @pytest.mark.parametrize(
     "drafter",
     [
-        {"model": "drafter-zlab", "embedding_scale": 16},
+        {"model": "drafter-zlab", "embedding_scale": 16, "num_speculative_tokens": 15},
         {"model": "drafter-zlab", "embedding_scale": 16, "num_speculative_tokens": 2},
-        {"model": "drafter-speculators"},
+        {"model": "drafter-speculators", "num_speculative_tokens": 7},
         {"method": "ngram", "prompt_lookup_min": 1, "prompt_lookup_max": 4, "num_speculative_tokens": 31},
     ],
     ids=lambda drafter: "-".join(map(str, drafter.values())),

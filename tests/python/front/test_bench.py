@@ -38,6 +38,19 @@ def test_the_table_without_a_drafter():
     assert (context, rounds, rows, tokens) == ("32", "3", "1.0", "1.00")
 
 
+def test_real_weights_also_give_answers_with_their_acceptance():
+    drafter = json.dumps({"model": str(ZLAB), "embedding_scale": 16})
+    result = run(
+        "bench", TARGET, "-sc", drafter, *device_flags("cpu"), "--context", 32, "--rounds", 4, "--rows", 24, "--json"
+    )
+    report = json.loads(result.stdout)
+    assert report["results"][0]["rows_per_round"] == 24
+    assert [answer["answer"] for answer in report["answers"]] == ["prose", "code"]
+    for answer in report["answers"]:
+        assert 1 < answer["tokens"] <= 32
+        assert 1 <= answer["tokens_per_round"] <= answer["rows_per_round"]
+
+
 def test_a_round_s_bytes_are_the_weights_and_the_visible_cache():
     result = run("bench", TARGET, *device_flags("cpu"), "--context", 200, "--rounds", 1, "--json")
     mlp, sliding, full = 3 * 1024 * 256, (1024 + 512 + 512 + 1024) * 256, (2048 + 1024 + 2048) * 256

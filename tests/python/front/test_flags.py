@@ -42,7 +42,7 @@ def test_sizes(text, size):
 
 def test_flags_without_work_here_are_named_in_one_line(caplog):
     flags = (
-        "--disable-custom-all-reduce --trust-remote-code --enable-auto-tool-choice --enable-chunked-prefill "
+        "--trust-remote-code --enable-auto-tool-choice --enable-chunked-prefill "
         "--no-enable-log-requests --async-scheduling --language-model-only --limit-mm-per-prompt '{\"image\":0}' "
         "--long-prefill-token-threshold 4096 --compilation-config '{}' --structured-outputs-config '{}'"
     )

@@ -40,42 +40,53 @@ __device__ uint32_t allowed_bits(const uint32_t* mask, TokenId first, int vocab_
   return mask == nullptr ? existing : mask[first / 32] >> (first % 32) & existing;
 }
 
+// This lane's, in a segment that its warp reads.
+__device__ TokenId first_token(int segment) {
+  return segment * kSegmentTokens + static_cast<int>(threadIdx.x % kWarpSize) * kLaneTokens;
+}
+
+// In the whole segment.
+__device__ float highest_of(const Quad& logits, uint32_t allowed) {
+  float highest = -INFINITY;
+#pragma unroll
+  for (int i = 0; i < kLaneTokens; ++i) {
+    if ((allowed >> i & 1U) != 0) highest = max(highest, logits.at[i]);
+  }
+  return warp_reduce(highest, Max{});
+}
+
 __global__ void summarise_kernel(SampleArgs args, Summary* summaries) {
   const int row = static_cast<int>(blockIdx.y);
   const int segment = static_cast<int>(blockIdx.x * kSummaryWarps + threadIdx.x / kWarpSize);
   const int segments = segment_count(args.vocab_size);
   if (segment >= segments) return;
-  const TokenId first = segment * kSegmentTokens + static_cast<int>(threadIdx.x % kWarpSize) * kLaneTokens;
+  const TokenId first = first_token(segment);
   auto logits = load_as<Quad>(args.logit(row, first));
-  const uint32_t allowed = allowed_bits(mask_of(args, row), first, args.vocab_size);
-  Summary summary{-INFINITY, -INFINITY, 0};
 #pragma unroll
   for (int i = 0; i < kLaneTokens; ++i) {
     logits.at[i] = first + i < args.vocab_size ? scale_and_cap(logits.at[i], args.scale, args.cap) : -INFINITY;
-    summary.highest = max(summary.highest, logits.at[i]);
-    if ((allowed >> i & 1U) != 0) summary.highest_allowed = max(summary.highest_allowed, logits.at[i]);
   }
   store_as(args.logit(row, first), logits);
-  summary.highest = warp_reduce(summary.highest, Max{});
-  summary.highest_allowed = warp_reduce(summary.highest_allowed, Max{});
+  Summary summary{highest_of(logits, ~0U), highest_of(logits, allowed_bits(mask_of(args, row), first, args.vocab_size)),
+                  0};
 #pragma unroll
   for (const float logit : logits.at) summary.total += __expf(logit - summary.highest);
   summary.total = warp_reduce(summary.total, Sum{});
   if (threadIdx.x % kWarpSize == 0) summaries[row * segments + segment] = summary;
 }
 
-// A row's tokens under a mask. Each thread keeps the highest logit of a few segments; neighbouring segments go to
-// different warps, since likely tokens cluster.
+// A row's tokens: all, or those that its mask allows. Each thread keeps the highest logit of a few segments;
+// neighbouring segments go to different warps, since likely tokens cluster.
 class Candidates {
  public:
-  __device__ Candidates(const SampleArgs& args, const Summary* summaries, const uint32_t* mask)
-      : args_(args), mask_(mask) {
+  __device__ Candidates(const SampleArgs& args, const Summary* summaries, bool masked)
+      : args_(args), mask_(masked ? mask_of(args, static_cast<int>(blockIdx.x)) : nullptr) {
 #pragma unroll
     for (int i = 0; i < kThreadSegments; ++i) {
       const int segment = segment_of(i, static_cast<int>(threadIdx.x % kWarpSize));
       highest_[i] = segment >= segment_count(args.vocab_size) ? NAN
-                    : mask == nullptr                         ? summaries[segment].highest
-                                                              : summaries[segment].highest_allowed;
+                    : masked                                  ? summaries[segment].highest_allowed
+                                                              : summaries[segment].highest;
     }
   }
 
@@ -114,7 +125,7 @@ class Candidates {
 
   template <typename Callback>
   __device__ void visit_segment(int segment, float floor, const Callback& callback) const {
-    const TokenId first = segment * kSegmentTokens + static_cast<int>(threadIdx.x % kWarpSize) * kLaneTokens;
+    const TokenId first = first_token(segment);
     const auto logits = load_as<Quad>(args_.logit(static_cast<int>(blockIdx.x), first));
     const uint32_t allowed = allowed_bits(mask_, first, args_.vocab_size);
 #pragma unroll
@@ -160,7 +171,7 @@ __device__ TokenId choose(const Candidates& candidates, const SamplingRow& setti
 }
 
 __device__ void report(Sampled& out, const SampleArgs& args, const Summary* summaries, int top_count) {
-  const Candidates all(args, summaries, nullptr);
+  const Candidates all(args, summaries, false);
   const float highest = all.highest();
   float total = 0;
   for (int segment = static_cast<int>(threadIdx.x); segment < segment_count(args.vocab_size);
@@ -183,17 +194,37 @@ __device__ void report(Sampled& out, const SampleArgs& args, const Summary* summ
   }
 }
 
-__global__ void __launch_bounds__(kChoiceThreads)
-    choose_kernel(const __grid_constant__ SampleArgs args, const Summary* summaries) {
-  const int row = static_cast<int>(blockIdx.x);
-  const SamplingRow settings = args.settings[row];
-  summaries += int64_t{row} * segment_count(args.vocab_size);
-  const TokenId token = choose(Candidates(args, summaries, mask_of(args, row)), settings);
-  if (threadIdx.x == 0) {
-    args.out[row].token = token;
-    args.out[row].logit = *args.logit(row, token);
+// Changes the row's logits in place, and then its summaries.
+__device__ void penalise(const SampleArgs& args, int row, Summary* summaries) {
+  __syncthreads();
+  args.penalties(row).visit(static_cast<int>(threadIdx.x), kChoiceThreads,
+                            [&](TokenId token, const Adjustment& adjustment) {
+                              *args.logit(row, token) = adjustment.apply(*args.logit(row, token));
+                            });
+  __syncthreads();
+  const uint32_t* mask = mask_of(args, row);
+  for (int segment = static_cast<int>(threadIdx.x / kWarpSize); segment < segment_count(args.vocab_size);
+       segment += kChoiceThreads / kWarpSize) {
+    const TokenId first = first_token(segment);
+    const float highest = highest_of(load_as<Quad>(args.logit(row, first)), allowed_bits(mask, first, args.vocab_size));
+    if (threadIdx.x % kWarpSize == 0) summaries[segment].highest_allowed = highest;
   }
+  __syncthreads();
+}
+
+__global__ void __launch_bounds__(kChoiceThreads)
+    choose_kernel(const __grid_constant__ SampleArgs args, Summary* summaries) {
+  const int row = static_cast<int>(blockIdx.x);
+  const SamplingRow& settings = args.settings[row];
+  summaries += int64_t{row} * segment_count(args.vocab_size);
   report(args.out[row], args, summaries, settings.top_count);
+  const bool penalised = settings.penalties.count > 0;
+  if (penalised) penalise(args, row, summaries);
+  const TokenId token = choose(Candidates(args, summaries, true), settings);
+  if (threadIdx.x != 0) return;
+  const float logit = *args.logit(row, token);
+  args.out[row].token = token;
+  args.out[row].logit = penalised ? args.penalties(row).of(token).undo(logit) : logit;
 }
 
 }  // namespace

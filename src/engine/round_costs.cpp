@@ -1,0 +1,19 @@
+#include "engine/round_costs.h"
+
+#include <algorithm>
+
+namespace ampflash {
+
+double RoundCosts::seconds(int sequences, int rows, int draft_rows, int64_t context) const {
+  const auto per_byte = [&](int count) {
+    return seconds_per_byte.at(std::ranges::lower_bound(kTimedRows, count) - kTimedRows.begin());
+  };
+  // One row shows the memory's speed, and the most rows that of the arithmetic.
+  const double per_multiplication = seconds_per_byte.back() / (weights_per_byte * kTimedRows.back());
+  const double per_token =
+      std::max(cache_bytes * seconds_per_byte.front(), row_multiplications * rows / sequences * per_multiplication);
+  return target_bytes * per_byte(rows) + (draft_rows > 0 ? drafter_bytes * per_byte(draft_rows) : 0) +
+         static_cast<double>(context) * per_token;
+}
+
+}  // namespace ampflash

@@ -1,0 +1,100 @@
+#include "engine/round_planner.h"
+
+#include <algorithm>
+
+namespace ampflash {
+namespace {
+
+// For guesses that join a tree, which weighs them by the length of their match.
+constexpr int kShortestMatch = 3;
+constexpr int kLongestMatch = 32;
+
+TreeShape chains(int sequences, int depth) {
+  const int rows_each = std::clamp(kMaxVerifiedRows / sequences, 1, 1 + depth);
+  return {sequences * rows_each, rows_each};
+}
+
+// Whole numbers whose mean over the rounds is `length` - 1.
+int forced_drafts(double length, int64_t round) {
+  const auto total = [&](int64_t rounds) { return static_cast<int64_t>((length - 1) * static_cast<double>(rounds)); };
+  return static_cast<int>(total(round + 1) - total(round));
+}
+
+}  // namespace
+
+Round RoundPlanner::plan(Step step, bool behind) {
+  step.sequences.resize(fitting_sequences(step));
+  Round round{.step = std::move(step), .slot = static_cast<int>(planned_ % 2)};
+  for (const Sequence* sequence : round.step.sequences) {
+    round.inputs.push_back(
+        {.cached = sequence->computed,
+         .anchor = sequence->tokens().back(),
+         .behind = behind,
+         .max_drafts = sequence->request().max_drafts,
+         .forced = spec_.forced_acceptance > 0 ? forced_drafts(spec_.forced_acceptance, planned_) : -1,
+         .guess = guess_for(*sequence)});
+    round.has_grammar |= sequence->rules.has_grammar();
+    round.is_traced |= sequence->request().trace_drafts;
+  }
+  round.shape = shape_of(round);
+  if (round.has_grammar) round.lists.masks.resize(size_t{1} * round.shape.rows * mask_words(spec_.target.vocab_size));
+  for (int index = 0; index < round.sequences(); ++index) {
+    round.step.sequences[index]->rules.describe(round.inputs[index], round.lists);
+  }
+  ++planned_;
+  return round;
+}
+
+bool RoundPlanner::can_follow(const Round& round) const {
+  return !round.has_grammar && !round.is_traced && std::ranges::count(round.step.sequences, nullptr) == 0 &&
+         fitting_sequences(round.step) == round.step.sequences.size();
+}
+
+// The youngest wait while the penalties' lists are too long for one round.
+size_t RoundPlanner::fitting_sequences(const Step& step) const {
+  size_t seen = 0;
+  const auto first_too_many = std::ranges::find_if(step.sequences, [&](const Sequence* sequence) {
+    return (seen += sequence->rules.seen_count()) > max_seen_tokens(spec_.target.vocab_size);
+  });
+  return first_too_many - step.sequences.begin();
+}
+
+Guess RoundPlanner::guess_for(const Sequence& sequence) const {
+  if (const auto* lookup = std::get_if<PromptLookupSpec>(&spec_.drafter)) {
+    return look_up(sequence.tokens(), lookup->min_match, lookup->max_match);
+  }
+  const bool wanted = spec_.dflash() != nullptr && spec_.dflash()->drafting == Drafting::kTreesWithLookup;
+  return wanted ? look_up(sequence.tokens(), kShortestMatch, kLongestMatch) : Guess{};
+}
+
+TreeShape RoundPlanner::shape_of(const Round& round) {
+  const int count = round.sequences();
+  if (std::ranges::max(round.inputs, {}, &RoundInput::max_drafts).max_drafts == 0) return chains(count, 0);
+  if (const auto* lookup = std::get_if<PromptLookupSpec>(&spec_.drafter)) {
+    const bool found = std::ranges::any_of(round.inputs, [](const RoundInput& input) { return input.guess.count > 0; });
+    return chains(count, found ? lookup->depth : 0);
+  }
+  const DFlashSpec* dflash = spec_.dflash();
+  if (dflash == nullptr || count * dflash->block_size > kMaxLogitRows) return chains(count, 0);
+  return dflash->drafting == Drafting::kChains ? chains(count, dflash->depth) : tree_shape(round, dflash->block_size);
+}
+
+TreeShape RoundPlanner::tree_shape(const Round& round, int block_rows) {
+  const int count = round.sequences();
+  std::vector<Bidder> bidders;
+  int fixed_rows = 0;
+  bool all_fixed = true;
+  for (int index = 0; index < count; ++index) {
+    const Request& request = round.step.sequences[index]->request();
+    bidders.push_back({&records_[request.id], round.inputs[index].guess.matched, round.inputs[index].cached});
+    fixed_rows += request.tree_rows;
+    all_fixed &= request.tree_rows > 0;
+  }
+  const int rows = all_fixed ? std::min(fixed_rows, kMaxVerifiedRows) : choose_rows(bidders, block_rows, costs_);
+  for (const Sequence* sequence : round.step.sequences) records_[sequence->request().id].note_queued(rows > count);
+  // Attention is launched for the largest tree that there may be, so none gets more than twice its share.
+  const int max_rows = std::min({kMaxTreeRows, rows - count + 1, 2 * ceil_div(rows, count)});
+  return {rows, max_rows, max_rows > 2};
+}
+
+}  // namespace ampflash

@@ -1,0 +1,78 @@
+#include "engine/row_budget.h"
+
+#include <algorithm>
+#include <numeric>
+#include <vector>
+
+namespace ampflash {
+namespace {
+
+constexpr float kFirstChance = 0.7F;
+// A band that goes untried is taken to be this much worse than the one before, so that success earns it a try.
+constexpr float kBandDecay = 0.55F;
+constexpr float kLearningRate = 0.125F;
+// While drafting does not pay, this share of the time goes to finding out whether it does again.
+constexpr double kRetryShare = 0.01;
+
+std::vector<float> chances_of_rows(std::span<const Bidder> bidders) {
+  std::vector<float> chances;
+  for (const Bidder& bidder : bidders) {
+    float of_guess = bidder.guess_matched > 0 ? 1 : 0;
+    for (int row = 1; row < kMaxTreeRows; ++row) {
+      of_guess *= guess_chance(bidder.guess_matched + row - 1);
+      chances.push_back(std::max(of_guess, bidder.record->chance(row)));
+    }
+  }
+  std::ranges::sort(chances, std::greater{});
+  return chances;
+}
+
+}  // namespace
+
+DraftRecord::DraftRecord() {
+  float chance = kFirstChance / kBandDecay;
+  for (float& band : chances_) band = chance *= kBandDecay;
+}
+
+float DraftRecord::chance(int row) const {
+  return chances_[std::ranges::upper_bound(kBandStarts, row) - kBandStarts.begin() - 1];
+}
+
+void DraftRecord::note_verdict(int rows, const Verdict& verdict) {
+  if (rows == 1) return;
+  for (size_t band = 0; band < chances_.size(); ++band) {
+    const int first = kBandStarts[band];
+    const int end = std::min(kBandStarts[band + 1], rows);
+    const auto accepted = std::count_if(verdict.rows.begin(), verdict.rows.begin() + verdict.count,
+                                        [&](int row) { return row >= first && row < end; });
+    const float seen =
+        first < end ? static_cast<float>(accepted) / static_cast<float>(end - first) : chances_[band - 1] * kBandDecay;
+    chances_[band] += kLearningRate * (seen - chances_[band]);
+  }
+}
+
+int choose_rows(std::span<const Bidder> bidders, int block_rows, const RoundCosts& costs) {
+  const auto count = static_cast<int>(bidders.size());
+  int64_t context = 0;
+  int rest = 0;
+  for (const Bidder& bidder : bidders) {
+    context += bidder.context;
+    rest = std::max(rest, bidder.record->rest());
+  }
+  const std::vector<float> chances = chances_of_rows(bidders);
+  const auto seconds_of = [&](int rows) {
+    return costs.seconds(count, rows, rows > count ? count * block_rows : 0, context);
+  };
+  const auto rate_of = [&](int rows) {
+    return std::accumulate(chances.begin(), chances.begin() + (rows - count), 1.0 * count) / seconds_of(rows);
+  };
+  int best = count;
+  for (const int rows : kTimedRows) {
+    if (rows <= count || rows > std::min(kMaxVerifiedRows, count * kMaxTreeRows)) continue;
+    if (best == count || rate_of(rows) > rate_of(best)) best = rows;
+  }
+  const bool retry = rest * kRetryShare * seconds_of(count) >= seconds_of(best) - seconds_of(count);
+  return retry || rate_of(best) > rate_of(count) ? best : count;
+}
+
+}  // namespace ampflash

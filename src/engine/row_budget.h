@@ -1,0 +1,43 @@
+// How many rows a round's trees get: as many as give the most tokens a second.
+#pragma once
+
+#include <array>
+#include <span>
+
+#include "engine/round_costs.h"
+#include "kernels/round.h"
+
+namespace ampflash {
+
+// Past this many rows a round costs a 3090 more time than its drafts can win.
+inline constexpr int kMaxVerifiedRows = 64;
+
+// How often each row of one request's trees has been accepted lately. Rows are numbered likeliest first.
+class DraftRecord {
+ public:
+  DraftRecord();
+
+  [[nodiscard]] float chance(int row) const;
+  // Rounds since it last had drafts.
+  [[nodiscard]] int rest() const { return rest_; }
+
+  void note_queued(bool with_drafts) { rest_ = with_drafts ? 0 : rest_ + 1; }
+  void note_verdict(int rows, const Verdict& verdict);
+
+ private:
+  static constexpr std::array kBandStarts{1, 2, 4, 8, 16, 24, kMaxTreeRows};
+
+  std::array<float, kBandStarts.size() - 1> chances_{};
+  int rest_ = 0;
+};
+
+struct Bidder {
+  const DraftRecord* record;
+  int guess_matched;  // 0 without a guess
+  int context;
+};
+
+// Returns the rows of all bidders together: one each where drafting does not pay.
+int choose_rows(std::span<const Bidder> bidders, int block_rows, const RoundCosts& costs);
+
+}  // namespace ampflash

@@ -1,0 +1,40 @@
+#pragma once
+
+#include <map>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "models/pass.h"
+
+namespace ampflash {
+
+// As the logs and the findings name them.
+const char* name_of(Arithmetic arithmetic);
+std::string name_of(const AttentionShortcuts& shortcuts);
+std::string name_of(const Shortcuts& shortcuts);
+
+struct Tuning {
+  Shortcuts rounds;
+  Shortcuts prefill;
+};
+
+// What the start-up trials have measured, by name: seconds, or KL divergences.
+using Findings = std::map<std::string, double>;
+
+// How the start-up trials came out.
+struct Settled {
+  Tuning tuning;
+  Findings findings;
+  bool sums_through_host = false;
+};
+
+// python/ampflash/engine/specs.py explains the fields.
+struct TrialSpec {
+  std::optional<Arithmetic> rounds = Arithmetic::kBf16;  // none: as the trials find
+  std::optional<Arithmetic> prefill = Arithmetic::kBf16;
+  std::vector<TokenId> text;
+  Findings known;
+};
+
+}  // namespace ampflash

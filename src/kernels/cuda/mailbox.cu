@@ -1,0 +1,74 @@
+#include "kernels/cuda/launch.cuh"
+#include "kernels/cuda/mailbox.h"
+#include "kernels/cuda/vectors.cuh"
+
+namespace ampflash::cuda {
+namespace {
+
+constexpr int kThreads = 512;
+constexpr int kPieceValues = 8;
+
+__device__ int64_t nanoseconds() {
+  int64_t now = 0;
+  asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
+  return now;
+}
+
+__device__ volatile uint32_t& flag(MailboxFlag& flag) { return flag.value; }
+
+__device__ void await(const MailboxArgs& args, int peer, uint32_t turn) {
+  const int64_t deadline = nanoseconds() + args.patience_nanoseconds;
+  // The peer may be one turn further already. Counts wrap around.
+  for (int polls = 0; static_cast<int32_t>(flag(args.flags->posted[peer][blockIdx.x]) - turn) < 0; ++polls) {
+    if (polls % 64 != 63) continue;  // each look at the host costs a microsecond
+    if (nanoseconds() > deadline) flag(args.flags->timed_out) = 1;
+    if (flag(args.flags->timed_out) != 0) break;
+  }
+  __threadfence_system();
+}
+
+// Letters of alternate turns lie apart: a rank that starts turn t + 2 has seen every peer post turn t + 1, so they
+// have all read turn t.
+__global__ void __launch_bounds__(kThreads) mailbox_kernel(const __grid_constant__ MailboxArgs args) {
+  const uint32_t turn = args.turns[blockIdx.x] + 1;
+  const int64_t rank_pieces = args.capacity / kPieceValues;
+  uint4* letters = reinterpret_cast<uint4*>(args.letters) + int64_t{turn % 2} * args.ranks * rank_pieces;
+  auto* data = reinterpret_cast<uint4*>(args.data);
+  const int64_t pieces = args.size / kPieceValues;
+  const int64_t first = int64_t{blockIdx.x} * kThreads + threadIdx.x;
+  constexpr int64_t kStep = int64_t{kMailboxBlocks} * kThreads;
+
+  for (int64_t piece = first; piece < pieces; piece += kStep) letters[args.rank * rank_pieces + piece] = data[piece];
+  __threadfence_system();
+  __syncthreads();
+  const int peer = static_cast<int>(threadIdx.x);
+  if (peer == args.rank) {
+    flag(args.flags->posted[peer][blockIdx.x]) = turn;
+    args.turns[blockIdx.x] = turn;
+  }
+  __syncwarp();
+  if (peer != args.rank && peer < args.ranks) await(args, peer, turn);
+  __syncthreads();
+
+  for (int64_t piece = first; piece < pieces; piece += kStep) {
+    float2 sums[kPieceValues / 2]{};
+    for (int rank = 0; rank < args.ranks; ++rank) {
+      const uint4 part = rank == args.rank ? data[piece] : __ldcv(letters + rank * rank_pieces + piece);
+      const uint32_t pairs[]{part.x, part.y, part.z, part.w};
+#pragma unroll
+      for (int i = 0; i < kPieceValues / 2; ++i) {
+        sums[i] = {sums[i].x + widen_pair(pairs[i]).x, sums[i].y + widen_pair(pairs[i]).y};
+      }
+    }
+    const auto pair = [&](int i) { return narrow_pair(sums[i].x, sums[i].y); };
+    data[piece] = {pair(0), pair(1), pair(2), pair(3)};
+  }
+}
+
+}  // namespace
+
+void mailbox_sum(const MailboxArgs& args, const Queue& queue) {
+  launch(mailbox_kernel, dim3(kMailboxBlocks), kThreads, queue, args);
+}
+
+}  // namespace ampflash::cuda

@@ -1,0 +1,41 @@
+// An all-reduce of small messages for cards that cannot reach each other: each rank posts its part in pinned host
+// memory and adds up everyone's, in one kernel. It takes one trip over the bus each way.
+#pragma once
+
+#include <array>
+#include <cstdint>
+
+#include "kernels/cuda/device.h"
+#include "kernels/operations.h"
+
+namespace ampflash::cuda {
+
+// Each block has its own stretch of the message and its own flags, so blocks never wait for each other.
+inline constexpr int kMailboxBlocks = 16;
+
+// A flag has one writer, as atomics are not dependable over PCIe, and a cache line of its own.
+struct alignas(128) MailboxFlag {
+  uint32_t value;
+};
+
+// Pinned host memory that all ranks share. It starts as zeros.
+struct MailboxFlags {
+  std::array<std::array<MailboxFlag, kMailboxBlocks>, kMaxRanks> posted;  // the latest turn of each rank's blocks
+  MailboxFlag timed_out;  // once it is set, sums are wrong and nobody waits
+};
+
+struct MailboxArgs {
+  Bf16* data = nullptr;
+  int64_t size = 0;  // a multiple of 8, like `capacity`
+  int rank = 0;
+  int ranks = 0;
+  MailboxFlags* flags = nullptr;
+  Bf16* letters = nullptr;  // pinned, [turn % 2][rank][capacity]
+  int64_t capacity = 0;
+  uint32_t* turns = nullptr;  // on the card, [kMailboxBlocks], at first zeros: so a graph can be replayed
+  int64_t patience_nanoseconds = 0;
+};
+
+void mailbox_sum(const MailboxArgs& args, const Queue& queue);
+
+}  // namespace ampflash::cuda

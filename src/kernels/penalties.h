@@ -1,0 +1,104 @@
+// Logit biases and vLLM's three penalties. The host lists the tokens that it has seen; those that only the device
+// knows yet, from an unread round or a row's own drafts, are counted on top.
+#pragma once
+
+#include <array>
+#include <cstdint>
+
+#include "core/numbers.h"
+#include "kernels/attention.h"
+
+namespace ampflash {
+
+struct SeenToken {
+  TokenId token = 0;
+  int in_reply = 0;
+  bool in_prompt = false;
+  float bias = 0;
+};
+
+struct Penalties {
+  float presence = 0;
+  float frequency = 0;
+  float repetition = 1;
+  int first = 0;  // of the row's seen tokens, which are sorted
+  int count = 0;  // 0: nothing applies
+};
+
+struct RecentTokens {
+  int count = 0;
+  std::array<TokenId, 2 * kMaxTreeRows> tokens{};
+
+  [[nodiscard]] AMPFLASH_HOST_DEVICE int occurrences(TokenId token, int end) const {
+    int found = 0;
+    for (int index = 0; index < end; ++index) found += tokens[index] == token ? 1 : 0;
+    return found;
+  }
+};
+
+class Adjustment {
+ public:
+  AMPFLASH_HOST_DEVICE Adjustment(const Penalties& penalties, const SeenToken& seen)
+      : bias_(seen.bias),
+        factor_(seen.in_prompt || seen.in_reply > 0 ? penalties.repetition : 1),
+        cost_(seen.in_reply > 0 ? penalties.presence + penalties.frequency * static_cast<float>(seen.in_reply) : 0) {}
+
+  [[nodiscard]] AMPFLASH_HOST_DEVICE float apply(float logit) const {
+    logit += bias_;
+    return (logit > 0 ? logit / factor_ : logit * factor_) - cost_;
+  }
+
+  // Logprobs are those of the model, before any adjustment.
+  [[nodiscard]] AMPFLASH_HOST_DEVICE float undo(float logit) const {
+    logit += cost_;
+    return (logit > 0 ? logit * factor_ : logit / factor_) - bias_;
+  }
+
+ private:
+  float bias_;
+  float factor_;
+  float cost_;
+};
+
+// The tokens of one row whose logits change.
+class RowPenalties {
+ public:
+  AMPFLASH_HOST_DEVICE RowPenalties(const Penalties& penalties, const SeenToken* seen, const RecentTokens& recent)
+      : penalties_(penalties), seen_(seen + penalties.first), recent_(recent) {}
+
+  // Calls change(token, adjustment) once for each. Workers share them by `first` and `step`.
+  template <typename Change>
+  AMPFLASH_HOST_DEVICE void visit(int first, int step, const Change& change) const {
+    for (int index = first; index < penalties_.count; index += step) change(seen_[index].token, adjust(seen_[index]));
+    for (int index = first; index < recent_.count; index += step) {
+      const TokenId token = recent_.tokens[index];
+      if (recent_.occurrences(token, index) == 0 && find(token) == nullptr) change(token, adjust({token}));
+    }
+  }
+
+  [[nodiscard]] AMPFLASH_HOST_DEVICE Adjustment of(TokenId token) const {
+    const SeenToken* seen = find(token);
+    return adjust(seen != nullptr ? *seen : SeenToken{token});
+  }
+
+ private:
+  [[nodiscard]] AMPFLASH_HOST_DEVICE Adjustment adjust(SeenToken seen) const {
+    seen.in_reply += recent_.occurrences(seen.token, recent_.count);
+    return {penalties_, seen};
+  }
+
+  [[nodiscard]] AMPFLASH_HOST_DEVICE const SeenToken* find(TokenId token) const {
+    int low = 0;
+    for (int high = penalties_.count; high - low > 1;) {
+      const int middle = (low + high) / 2;
+      (seen_[middle].token <= token ? low : high) = middle;
+    }
+    return seen_[low].token == token ? seen_ + low : nullptr;
+  }
+
+  const Penalties& penalties_;
+  const SeenToken* seen_;
+  const RecentTokens& recent_;
+};
+
+}  // namespace ampflash

@@ -1,0 +1,228 @@
+// Grows the trees of a round best first (DDTree, arXiv 2604.12989), in the same way on every back end.
+//
+// A node's chance is its parent's times that of its token. The target will choose by logit + temperature * noise, and
+// that noise is known beforehand, so the drafter's tokens are ranked with it too. Along the guess, the drafter shares
+// the chance with the guessed token.
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+
+#include "kernels/round.h"
+
+namespace ampflash {
+
+// `Crew` shares out the work: each(count, task), and best(count, score) for the first index with the highest score,
+// or -1 if all are negative. All of its workers use one grower.
+class TreeGrower {
+ public:
+  template <typename Crew>
+  AMPFLASH_HOST_DEVICE void grow(const TreeArgs& args, const Crew& crew) {
+    const int sequences = args.start.sequences;
+    crew.each(sequences * args.proposals.depth, [&](int level) { rank_tokens(args, level); });
+    crew.each(sequences, [&](int sequence) { plant(args, sequence); });
+    int count = sequences;
+    for (; count < args.shape.rows; ++count) {
+      const int parent = crew.best(count, [&](int index) {
+        const Tree& tree = trees_[nodes_[index].sequence];
+        return tree.rows < tree.max_rows ? nodes_[index].offer : kNoOffer;
+      });
+      if (parent < 0) break;
+      crew.each(1, [&](int) { add_child(args, parent, nodes_[count]); });
+    }
+    crew.each(1, [&](int) { place_trees(args); });
+    crew.each(args.shape.rows,
+              [&](int index) { index < count ? write_row(args, nodes_[index]) : write_spare_row(args, index); });
+  }
+
+ private:
+  static constexpr float kNoOffer = -1;
+  // Above this the noise alone ranks the tokens, and their weights could overflow.
+  static constexpr float kHighestTemperature = 2;
+
+  // One position's tokens, likeliest first.
+  struct Level {
+    int count;
+    std::array<TokenId, kProposedTokens> tokens;
+    std::array<float, kProposedTokens> chances;
+  };
+
+  struct Tree {
+    int rows;
+    int max_rows;
+    int first_row;
+    int cached;
+    int guess_start;
+    int guess_count;
+  };
+
+  struct Node {
+    int sequence;
+    int parent;
+    int depth;
+    int row;
+    TokenId token;
+    uint32_t ancestors;
+    float chance;
+    int next_proposal;
+    bool on_guess;  // the tokens down to here are the guess's, and it has another
+    bool guess_taken;
+    bool offers_guess;
+    float offer;  // the chance of its best child that is not in the tree
+  };
+
+  AMPFLASH_HOST_DEVICE static void insert(Level& level, TokenId token, float weight) {
+    int place = level.count;
+    for (; place > 0 && weight > level.chances[place - 1]; --place) {
+      if (place == kProposedTokens) continue;
+      level.tokens[place] = level.tokens[place - 1];
+      level.chances[place] = level.chances[place - 1];
+    }
+    if (place == kProposedTokens) return;
+    level.tokens[place] = token;
+    level.chances[place] = weight;
+    level.count += level.count < kProposedTokens ? 1 : 0;
+  }
+
+  AMPFLASH_HOST_DEVICE void rank_tokens(const TreeArgs& args, int index) {
+    const Proposals& proposals = args.proposals;
+    const int sequence = index / proposals.depth;
+    const int depth = index % proposals.depth;
+    const SamplingRow& settings = args.start.inputs[sequence].settings;
+    const float temperature = fminf(settings.temperature, kHighestTemperature);
+    const int position = args.start.cached(sequence) + 1 + depth;
+    const int shards = ceil_div(proposals.head_size, proposals.shard_size);
+    const auto best_of = [&](int shard) -> const Sampled& {
+      const int block = shard * args.start.sequences + sequence;
+      return proposals.best[block * proposals.block_rows + proposals.first_row + depth];
+    };
+    float highest = -INFINITY;
+    for (int shard = 0; shard < shards; ++shard) highest = fmaxf(highest, best_of(shard).top_logits[0]);
+
+    Level& level = levels_[index];
+    level.count = 0;
+    float total = 0;
+    for (int shard = 0; shard < shards; ++shard) {
+      const Sampled& best = best_of(shard);
+      const int first = shard * proposals.shard_size;
+      total += expf(best.log_total - highest);
+      for (int place = 0; place < kProposedTokens && first + place < proposals.head_size; ++place) {
+        const TokenId token = proposals.target_ids[first + best.top_ids[place]];
+        const float logit = best.top_logits[place] - highest;
+        const float noise = temperature > 0 ? temperature * gumbel_noise(settings.seed, position, token) : 0;
+        const float weight = expf(logit + noise);
+        total += weight - expf(logit);
+        insert(level, token, weight);
+      }
+    }
+    // fmaxf turns the NaN of a damaged drafter into 0: its drafts go on, and the acceptance shows it.
+    for (int place = 0; place < level.count; ++place) level.chances[place] = fmaxf(level.chances[place] / total, 0);
+  }
+
+  AMPFLASH_HOST_DEVICE void plant(const TreeArgs& args, int sequence) {
+    const Guess& guess = args.start.inputs[sequence].guess;
+    const int unread = args.start.unread(sequence);
+    int guess_count = guess.count - unread;
+    for (int index = 0; index < unread && guess_count > 0; ++index) {
+      if (args.start.verdicts[sequence].tokens[index] != guess.tokens[index]) guess_count = 0;
+    }
+    const int max_rows = std::min(args.shape.max_rows, 1 + args.start.inputs[sequence].max_drafts);
+    trees_[sequence] = {1, max_rows, 0, args.start.cached(sequence), unread, guess_count};
+    nodes_[sequence] = {.sequence = sequence,
+                        .token = args.start.anchor(sequence),
+                        .ancestors = 1,
+                        .chance = 1,
+                        .on_guess = guess_count > 0};
+    find_offer(args, nodes_[sequence]);
+  }
+
+  [[nodiscard]] AMPFLASH_HOST_DEVICE TokenId guessed_after(const TreeArgs& args, const Node& node) const {
+    return args.start.inputs[node.sequence].guess.tokens[trees_[node.sequence].guess_start + node.depth];
+  }
+
+  [[nodiscard]] AMPFLASH_HOST_DEVICE const Level& level_after(const TreeArgs& args, const Node& node) const {
+    return levels_[node.sequence * args.proposals.depth + node.depth];
+  }
+
+  AMPFLASH_HOST_DEVICE void find_offer(const TreeArgs& args, Node& node) const {
+    const int matched = args.start.inputs[node.sequence].guess.matched + trees_[node.sequence].guess_start + node.depth;
+    const float guess_share = node.on_guess ? guess_chance(matched) : 0;
+    const TokenId guessed = node.on_guess ? guessed_after(args, node) : -1;
+    float of_guess = guess_share;
+    float of_proposal = kNoOffer;
+    if (node.depth < args.proposals.depth) {
+      const Level& level = level_after(args, node);
+      for (int place = 0; node.on_guess && place < level.count; ++place) {
+        if (level.tokens[place] == guessed) of_guess += (1 - guess_share) * level.chances[place];
+      }
+      if (node.next_proposal < level.count && level.tokens[node.next_proposal] == guessed) ++node.next_proposal;
+      if (node.next_proposal < level.count) of_proposal = (1 - guess_share) * level.chances[node.next_proposal];
+    }
+    node.offers_guess = node.on_guess && !node.guess_taken && of_guess >= of_proposal;
+    const float best = node.offers_guess ? of_guess : of_proposal;
+    node.offer = best < 0 ? kNoOffer : node.chance * best;
+  }
+
+  AMPFLASH_HOST_DEVICE void add_child(const TreeArgs& args, int parent_index, Node& child) {
+    Node& parent = nodes_[parent_index];
+    Tree& tree = trees_[parent.sequence];
+    const bool guessed = parent.offers_guess;
+    child = {.sequence = parent.sequence,
+             .parent = parent_index,
+             .depth = parent.depth + 1,
+             .row = tree.rows,
+             .token = guessed ? guessed_after(args, parent) : level_after(args, parent).tokens[parent.next_proposal++],
+             .ancestors = parent.ancestors | 1U << tree.rows,
+             .chance = parent.offer,
+             .on_guess = guessed && parent.depth + 1 < tree.guess_count};
+    ++tree.rows;
+    parent.guess_taken |= guessed;
+    parent.offer = kNoOffer;
+    if (args.shape.branches) find_offer(args, parent);
+    find_offer(args, child);
+  }
+
+  AMPFLASH_HOST_DEVICE void place_trees(const TreeArgs& args) {
+    int row = 0;
+    for (int sequence = 0; sequence < args.start.sequences; ++sequence) {
+      Tree& tree = trees_[sequence];
+      args.out.row_starts[sequence] = tree.first_row = row;
+      args.out.lengths[sequence] = tree.cached + tree.rows;
+      row += tree.rows;
+    }
+    args.out.row_starts[args.start.sequences] = row;
+  }
+
+  AMPFLASH_HOST_DEVICE void write_row(const TreeArgs& args, const Node& node) const {
+    const RoundInput& input = args.start.inputs[node.sequence];
+    const int row = trees_[node.sequence].first_row + node.row;
+    args.out.tokens[row] = node.token;
+    args.out.ancestors[row] = node.ancestors;
+    SamplingRow settings = input.settings;
+    settings.position = trees_[node.sequence].cached + 1 + node.depth;
+    settings.mask = input.mask_of(row, settings.position);
+    args.settings[row] = settings;
+    if (settings.penalties.count == 0) return;
+
+    RecentTokens& recent = args.recent[row];
+    const int unread = args.start.unread(node.sequence);
+    recent.count = unread + node.depth;
+    for (int index = 0; index < unread; ++index)
+      recent.tokens[index] = args.start.verdicts[node.sequence].tokens[index];
+    for (const Node* draft = &node; draft->depth > 0; draft = &nodes_[draft->parent]) {
+      recent.tokens[unread + draft->depth - 1] = draft->token;
+    }
+  }
+
+  AMPFLASH_HOST_DEVICE static void write_spare_row(const TreeArgs& args, int row) {
+    args.out.tokens[row] = 0;
+    args.settings[row] = {};
+  }
+
+  std::array<Level, kMaxLogitRows> levels_;
+  std::array<Tree, kMaxLogitRows> trees_;
+  std::array<Node, kMaxLogitRows> nodes_;
+};
+
+}  // namespace ampflash

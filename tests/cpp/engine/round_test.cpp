@@ -1,0 +1,254 @@
+#include <algorithm>
+#include <cmath>
+#include <map>
+#include <numeric>
+#include <set>
+
+#include "every_backend.h"
+
+namespace ampflash::testing {
+namespace {
+
+using Tokens = std::vector<TokenId>;
+
+constexpr int kHeadSize = 12;  // in two shards, the second with fewer tokens than are proposed
+constexpr int kShardSize = 8;
+constexpr int kDepth = 3;
+constexpr TokenId kFirstId = 100;
+
+struct Grown {
+  Tokens tokens;
+  std::vector<uint32_t> ancestors;
+  std::vector<int32_t> row_starts;
+  std::vector<int32_t> lengths;
+  std::vector<SamplingRow> settings;
+  std::vector<RecentTokens> recent;
+
+  // The drafts down to a row.
+  [[nodiscard]] Tokens path(int sequence, int row) const {
+    Tokens path;
+    for (int other = row_starts[sequence] + 1; other <= row; ++other) {
+      if ((ancestors[row] >> (other - row_starts[sequence]) & 1U) != 0) path.push_back(tokens[other]);
+    }
+    return path;
+  }
+};
+
+struct Forest {
+  std::vector<RoundInput> inputs;
+  std::vector<Verdict> verdicts;
+  std::vector<float> logits;  // [sequence][depth][token]; empty without a drafter
+
+  [[nodiscard]] int sequences() const { return static_cast<int>(inputs.size()); }
+  [[nodiscard]] Tokens unread(int sequence) const {
+    const Verdict& verdict = verdicts[sequence];
+    return {verdict.tokens.begin(), verdict.tokens.begin() + (inputs[sequence].behind ? verdict.count : 0)};
+  }
+  [[nodiscard]] int position(int sequence, const Tokens& path) const {
+    return inputs[sequence].cached + static_cast<int>(unread(sequence).size() + path.size()) + 1;
+  }
+
+  [[nodiscard]] std::vector<Sampled> proposals() const {
+    std::vector<Sampled> rows;
+    for (int first = 0; first < kHeadSize; first += kShardSize) {
+      for (size_t level = 0; level < logits.size() / kHeadSize; ++level) {
+        const float* shard = &logits[level * kHeadSize + first];
+        Tokens order(std::min(kShardSize, kHeadSize - first));
+        std::iota(order.begin(), order.end(), 0);
+        std::ranges::sort(order, std::greater{}, [&](TokenId token) { return shard[token]; });
+        Sampled& row = rows.emplace_back();
+        row.top_logits.fill(NAN);
+        std::ranges::copy(order, row.top_ids.begin());
+        std::ranges::transform(order, row.top_logits.begin(), [&](TokenId token) { return shard[token]; });
+        row.log_total = std::log(std::transform_reduce(shard, shard + order.size(), 0.0F, std::plus{}, expf));
+      }
+    }
+    rows.emplace_back();
+    return rows;
+  }
+
+  // What may follow a path, and how likely it is then.
+  [[nodiscard]] std::map<TokenId, double> children(int sequence, const Tokens& path) const {
+    const RoundInput& input = inputs[sequence];
+    std::vector<std::pair<double, TokenId>> weights;
+    double total = 0;
+    for (int index = 0; index < kHeadSize && !logits.empty() && path.size() < kDepth; ++index) {
+      const double noise = gumbel_noise(input.settings.seed, position(sequence, path), kFirstId + index);
+      const double logit = logits[(size_t{kDepth} * sequence + path.size()) * kHeadSize + index];
+      total += weights.emplace_back(std::exp(logit + input.settings.temperature * noise), kFirstId + index).first;
+    }
+    std::ranges::sort(weights, std::greater{});
+    weights.resize(std::min<size_t>(weights.size(), kProposedTokens));
+    Tokens known = unread(sequence);
+    known.insert(known.end(), path.begin(), path.end());
+    const bool on_guess =
+        std::ssize(known) < input.guess.count && std::equal(known.begin(), known.end(), input.guess.tokens.begin());
+    const double share = on_guess ? guess_chance(input.guess.matched + static_cast<int>(known.size())) : 0;
+    std::map<TokenId, double> children;
+    if (on_guess) children[input.guess.tokens[known.size()]] = share;
+    for (const auto& [weight, token] : weights) children[token] += (1 - share) * weight / total;
+    return children;
+  }
+
+  // Every possible draft, likeliest first.
+  [[nodiscard]] std::vector<std::pair<int, Tokens>> by_chance() const {
+    std::vector<std::tuple<double, int, Tokens>> paths;
+    for (int sequence = 0; sequence < sequences(); ++sequence) paths.emplace_back(1.0, sequence, Tokens{});
+    for (size_t index = 0; index < paths.size(); ++index) {
+      const auto [chance, sequence, path] = paths[index];
+      for (const auto& [token, share] : children(sequence, path)) {
+        std::get<2>(paths.emplace_back(chance * share, sequence, path)).push_back(token);
+      }
+    }
+    std::ranges::sort(paths, std::greater{});
+    std::vector<std::pair<int, Tokens>> order;
+    for (const auto& [chance, sequence, path] : paths) order.emplace_back(sequence, path);
+    return order;
+  }
+
+  Grown grow(Backend& backend, const TreeShape& shape) const {
+    Tokens ids(kHeadSize);
+    std::iota(ids.begin(), ids.end(), kFirstId);
+    const auto target_ids = upload(backend, ids);
+    const auto best = upload(backend, proposals());
+    const auto device_inputs = upload(backend, inputs);
+    const auto device_verdicts = upload(backend, verdicts);
+    const auto tokens = upload(backend, Tokens(shape.rows, -1));
+    const auto ancestors = upload(backend, std::vector<uint32_t>(shape.rows));
+    const auto row_starts = upload(backend, std::vector<int32_t>(sequences() + 1, -1));
+    const auto lengths = upload(backend, std::vector<int32_t>(sequences(), -1));
+    const auto settings = upload(backend, std::vector<SamplingRow>(shape.rows, {.mask = 99}));
+    const auto recent = upload(backend, std::vector<RecentTokens>(shape.rows));
+    backend.grow_trees({{tokens.get(), row_starts.get(), lengths.get(), ancestors.get()},
+                        settings.get(),
+                        recent.get(),
+                        {device_inputs.get(), device_verdicts.get(), sequences()},
+                        shape,
+                        {best.get(), logits.empty() ? 0 : kDepth, kDepth, 0, target_ids.get(), kHeadSize, kShardSize}});
+    return {tokens.read(), ancestors.read(), row_starts.read(), lengths.read(), settings.read(), recent.read()};
+  }
+};
+
+Forest random_forest(std::mt19937& random) {
+  const auto between = [&](int low, int high) { return std::uniform_int_distribution(low, high)(random); };
+  Forest forest;
+  for (int sequence = between(1, 5); sequence > 0; --sequence) {
+    RoundInput& input = forest.inputs.emplace_back(RoundInput{.cached = between(1, 999), .anchor = between(0, 99)});
+    input.behind = between(0, 1) == 1;
+    input.settings = {
+        .temperature = 0.5F * static_cast<float>(between(0, 2)), .seed = random(), .penalties = {.count = 1}};
+    input.early_mask = 1;
+    input.early_end = input.cached + 4;
+    input.guess = {between(1, 20), between(0, 9)};
+    std::ranges::generate(input.guess.tokens, [&] { return kFirstId + between(0, kHeadSize); });
+    Verdict& verdict = forest.verdicts.emplace_back(Verdict{between(1, 3)});
+    std::copy_n(input.guess.tokens.begin(), verdict.count, verdict.tokens.begin());
+    verdict.tokens[between(0, 6)] = 7;
+  }
+  forest.logits.resize(size_t{kDepth} * kHeadSize * forest.sequences());
+  std::ranges::generate(forest.logits, [&] { return std::normal_distribution<float>(3, 2)(random); });
+  return forest;
+}
+
+TEST_P(EveryBackend, TreesHoldTheLikeliestDraftsOfAllSequences) {
+  for (int trial = 0; trial < 60; ++trial) {
+    const Forest forest = random_forest(random_);
+    const TreeShape shape{forest.sequences() * (1 + trial % 12), trial % 2 == 0 ? kMaxTreeRows : 14, true};
+    std::set<std::pair<int, Tokens>> wanted;
+    std::map<int, int> rows_of;
+    for (const auto& draft : forest.by_chance()) {
+      if (std::ssize(wanted) < shape.rows && ++rows_of[draft.first] <= shape.max_rows) wanted.insert(draft);
+    }
+
+    const Grown grown = forest.grow(backend(), shape);
+    std::set<std::pair<int, Tokens>> found;
+    for (int sequence = 0; sequence < forest.sequences(); ++sequence) {
+      const RoundInput& input = forest.inputs[sequence];
+      const int first = grown.row_starts[sequence];
+      const int end = grown.row_starts[sequence + 1];
+      EXPECT_EQ(grown.tokens[first], input.behind ? forest.unread(sequence).back() : input.anchor);
+      EXPECT_EQ(grown.lengths[sequence], forest.position(sequence, {}) - 1 + end - first);
+      for (int row = first; row < end; ++row) {
+        const Tokens path = grown.path(sequence, row);
+        found.emplace(sequence, path);
+        EXPECT_EQ(grown.settings[row].position, forest.position(sequence, path));
+        EXPECT_EQ(grown.settings[row].mask, grown.settings[row].position < input.early_end ? 1 : kNoMask);
+        Tokens recent = forest.unread(sequence);
+        recent.insert(recent.end(), path.begin(), path.end());
+        EXPECT_EQ(Tokens(grown.recent[row].tokens.begin(), grown.recent[row].tokens.begin() + grown.recent[row].count),
+                  recent);
+      }
+    }
+    ASSERT_EQ(found, wanted) << "trial " << trial;
+  }
+}
+
+TEST_P(EveryBackend, AChainTakesEachPositionsBestUnderTheTargetsNoise) {
+  for (int trial = 0; trial < 20; ++trial) {
+    Forest forest = random_forest(random_);
+    for (RoundInput& input : forest.inputs) input.guess = {};
+    const Grown grown = forest.grow(backend(), {forest.sequences() * (1 + kDepth), 1 + kDepth});
+    for (int sequence = 0; sequence < forest.sequences(); ++sequence) {
+      Tokens chain;
+      while (chain.size() < kDepth) {
+        const auto children = forest.children(sequence, chain);
+        chain.push_back(std::ranges::max_element(children, {}, [](const auto& child) { return child.second; })->first);
+      }
+      EXPECT_EQ(grown.path(sequence, grown.row_starts[sequence + 1] - 1), chain);
+    }
+  }
+}
+
+TEST_P(EveryBackend, RowsThatNoGuessWantsAreSpare) {
+  const Forest forest{{{.anchor = 1, .guess = {5, 4, {2, 3, 4, 5}}},
+                       {.anchor = 1, .behind = true, .guess = {5, 4, {2, 3, 4, 5}}},
+                       {.anchor = 1, .behind = true, .guess = {5, 4, {2, 3, 4, 5}}},
+                       {.anchor = 1, .max_drafts = 1, .guess = {5, 4, {2, 3, 4, 5}}}},
+                      {{}, {2, {}, {2, 3}}, {2, {}, {2, 9}}, {}}};
+  const Grown grown = forest.grow(backend(), {12, 3});
+  EXPECT_EQ(grown.tokens, (Tokens{1, 2, 3, 3, 4, 5, 9, 1, 2, 0, 0, 0}));
+  EXPECT_EQ(grown.row_starts, (std::vector{0, 3, 6, 7, 9}));
+  EXPECT_EQ(grown.settings.back().mask, kNoMask);
+}
+
+TEST_P(EveryBackend, TheTargetsChoicesPickThePathAndItsRowsCloseUp) {
+  // Both trees are 0 -> {1 -> 3, 2 -> {4, 5 -> 6}}.
+  std::vector<uint32_t> ancestors{0b1, 0b11, 0b101, 0b1011, 0b10101, 0b100101, 0b1100101};
+  ancestors.insert(ancestors.end(), {0b1, 0b11, 0b101, 0b1011, 0b10101, 0b100101, 0b1100101});
+  const auto device_ancestors = put(ancestors);
+  const auto tokens = put<TokenId>({9, 1, 2, 5, 4, 5, 6, 9, 1, 2, 3, 4, 5, 6});
+  const auto choices = put<Sampled>({{2}, {5}, {5}, {0}, {6}, {6}, {8}, {1}, {4}, {0}, {0}, {0}, {0}, {0}});
+  const auto row_starts = put<int32_t>({0, 7, 14});
+  const auto inputs = put(std::vector<RoundInput>(2));
+  const auto verdicts = put(std::vector<Verdict>(2));
+  backend().accept({{inputs.get(), verdicts.get(), 2},
+                    {tokens.get(), row_starts.get(), nullptr, device_ancestors.get()},
+                    choices.get()});
+  const std::vector<Verdict> found = verdicts.read();
+  EXPECT_EQ(Tokens(found[0].tokens.begin(), found[0].tokens.begin() + found[0].count), (Tokens{2, 5, 6, 8}));
+  EXPECT_EQ(Tokens(found[1].tokens.begin(), found[1].tokens.begin() + found[1].count), (Tokens{1, 4}));
+
+  // Pages of 16 tokens with 3 heads of 700 words, each word holding its own address. The first tree starts at
+  // position 14, so it runs from page 2 into page 0.
+  constexpr int kHeadWords = 700;
+  const auto address = [](int page, int token, int word) {
+    return ((page * 3 + word / kHeadWords) * 16 + token) * kHeadWords + word % kHeadWords;
+  };
+  std::vector<uint32_t> words(address(3, 0, 0));
+  std::iota(words.begin(), words.end(), 0);
+  const auto cache = put(words);
+  const auto pages = put<int32_t>({2, 0, 1, 1});
+  const auto lengths = put<int32_t>({21, 9});
+  const auto planes = put<CachePlane>(
+      {{cache.get(), address(1, 0, 0), kHeadWords, address(0, 0, kHeadWords), 3, kHeadWords, {pages.get(), 2, 16}}});
+  backend().keep_paths({planes.get(), 1, verdicts.get(), {row_starts.get(), lengths.get(), 2, 14, 7}});
+  for (int word = 0; word < 3 * kHeadWords; ++word) {
+    words[address(2, 15, word)] = address(0, 0, word);
+    words[address(0, 0, word)] = address(0, 3, word);
+    words[address(0, 1, word)] = address(0, 4, word);
+  }
+  EXPECT_EQ(cache.read(), words);
+}
+
+}  // namespace
+}  // namespace ampflash::testing

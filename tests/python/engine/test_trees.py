@@ -1,0 +1,107 @@
+"""Trees of drafts give the target's own answer, near ties aside, in fewer rounds than chains."""
+
+from collections import Counter
+from dataclasses import replace
+
+import pytest
+import torch
+from driver import MINIATURE_STOPS, generate, generate_together, request, running, spec_of, started
+from test_miniature import assert_target_matches
+
+
+def trees(miniature, name="drafter-zlab"):
+    return {"model": str(miniature / name)} | ({"embedding_scale": 16} if name == "drafter-zlab" else {})
+
+
+def case_requests(expected, **settings):
+    return [
+        request(case["prompt_token_ids"], case["max_tokens"], stop_tokens=MINIATURE_STOPS, top_logprobs=20, **settings)
+        for case in expected.values()
+    ]
+
+
+def tokens_per_round(replies):
+    return sum(len(reply.ids) - 1 for reply in replies) / sum(len(reply.rounds) for reply in replies)
+
+
+@pytest.mark.parametrize(("drafter", "ranks"), [("drafter-zlab", 1), ("drafter-speculators", 2)])
+def test_trees_give_the_reference_answers(miniature, expected, device, drafter, ranks):
+    settings = {"drafter": trees(miniature, drafter), "ranks": ranks, "max_num_seqs": 3}
+    with started(miniature / "target-autoround", device, **settings) as engine:
+        fixed = generate_together(engine, case_requests(expected, tree_rows=16))
+        adapting = generate_together(engine, case_requests(expected))
+    for (name, case), *replies in zip(expected.items(), fixed, adapting, strict=True):
+        for reply in replies:
+            assert_target_matches(reply, case["targets"]["target-autoround"], name)
+    # Rows go where they are likeliest to count, not in equal shares.
+    assert len({event.drafted for reply in fixed for event in reply.rounds}) > 8
+    assert sum(sum(reply.accepted) for reply in adapting) > 0
+
+
+@pytest.mark.parametrize("cache", ["auto", "int8_per_token_head"])
+def test_a_tree_s_accepted_rows_leave_the_cache_as_plain_decoding_would(miniature, expected, device, cache):
+    """Sampling takes side branches often. A misplaced key would show in every later logprob."""
+    prompt = expected["code"]["prompt_token_ids"]
+    with started(miniature / "target-autoround", device, drafter=trees(miniature), kv_cache_dtype=cache) as engine:
+        compared = 0
+        for seed in range(3):
+            plain, tree = (
+                generate(engine, prompt, 150, temperature=0.9, seed=seed, **settings)
+                for settings in ({"max_drafts": 0}, {"tree_rows": 32})
+            )
+            assert not any(event.drafted for event in plain.events)
+            for wanted, found in zip(plain.tokens, tree.tokens, strict=True):
+                if wanted.id != found.id:
+                    break  # a near tie
+                assert found.logprob == pytest.approx(wanted.logprob, abs=0.25)
+                compared += 1
+    assert compared > 200
+
+
+def test_tree_sampling_follows_the_target_s_distribution(miniature, expected, device):
+    """Each token's place in the distribution that plain decoding reports for it must be uniform."""
+    prompt = expected["code"]["prompt_token_ids"]
+    settings = {"temperature": 1.0, "top_k": 4, "top_logprobs": 4}
+    with started(miniature / "target-autoround", device, drafter=trees(miniature), max_num_seqs=4) as engine:
+        replies = generate_together(
+            engine, [request(prompt, 48, seed=seed, tree_rows=16, **settings) for seed in range(24)]
+        )
+    seen, wanted, variance = Counter(), torch.zeros(4), torch.zeros(4)
+    for token in (token for reply in replies for token in reply.tokens):
+        ids, logprobs = zip(*token.top, strict=True)
+        chances = torch.tensor(logprobs).softmax(0)
+        seen[ids.index(token.id)] += 1
+        wanted += chances
+        variance += chances * (1 - chances)
+    assert sum(sum(reply.accepted) for reply in replies) > 200
+    assert wanted[3] > 20
+    for place in range(4):
+        assert abs(seen[place] - wanted[place]) < 4 * variance[place].sqrt()
+
+
+def test_trees_beat_chains_and_lookup_helps_when_text_is_copied(miniature, expected, device):
+    spec = spec_of(miniature / "target-autoround", device, drafter=trees(miniature, "drafter-speculators"))
+    prompts = {name: expected[name]["prompt_token_ids"] for name in ("code", "repeat-past-window")}
+    found = {}
+    for drafting in ("chains", "trees", "trees_with_lookup"):
+        with running(replace(spec, drafter=replace(spec.drafter, drafting=drafting))) as engine:
+            for name, prompt in prompts.items():
+                reply = generate(engine, prompt, 120, stop_tokens=MINIATURE_STOPS, tree_rows=16)
+                found[name, drafting] = tokens_per_round([reply])
+    assert found["code", "trees"] > found["code", "chains"]
+    assert found["repeat-past-window", "trees_with_lookup"] > 8 >= found["repeat-past-window", "trees"]
+
+
+def test_a_request_may_limit_its_drafts(miniature, expected, device):
+    prompt = expected["count-past-window"]["prompt_token_ids"]
+    with started(miniature / "target-autoround", device, drafter=trees(miniature)) as engine:
+        limited, free = generate_together(engine, [request(prompt, 60, tree_rows=8, max_drafts=n) for n in (2, 31)])
+    assert limited.ids == free.ids
+    assert max(event.drafted for event in limited.rounds) == 2 < max(event.drafted for event in free.rounds)
+
+
+def test_synthetic_acceptance_sets_the_tokens_a_round(miniature, expected, device):
+    drafter = trees(miniature) | {"rejection_sample_method": "synthetic", "synthetic_acceptance_length": 3.5}
+    with started(miniature / "target-autoround", device, drafter=drafter) as engine:
+        reply = generate(engine, expected["code"]["prompt_token_ids"], 1 + 70)
+    assert len(reply.rounds) == 20

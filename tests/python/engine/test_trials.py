@@ -1,0 +1,96 @@
+"""The start-up trials take a faster arithmetic only where it stays close to bf16, and run once."""
+
+import json
+import logging
+from contextlib import closing
+from dataclasses import replace
+
+import pytest
+from ampflash.engine.options import EngineOptions
+from ampflash.engine.resolve import resolve
+from ampflash.engine.specs import TrialSpec
+from ampflash.engine.trials import start_engine, with_trial_text
+from driver import generate, running, spec_of
+
+PLAIN_ATTENTION = "bf16 scores and fp32 value sums"
+
+
+def timings(**seconds):
+    """What a card would find on which the arithmetics take this long."""
+    products = {
+        f"{name}: seconds for {rows} rows of {arithmetic} products": time
+        for name, counts in (("rounds", (1, 16, 32)), ("prefill", (1024,)))
+        for rows in counts
+        for arithmetic, time in seconds.items()
+    }
+    kinds = (PLAIN_ATTENTION, "bf16 scores and fp16 value sums")
+    return products | {
+        f"{name}: seconds for attention with {kind}": 1.0 for name in ("rounds", "prefill") for kind in kinds
+    }
+
+
+def divergence(name, arithmetic):
+    return f"{name}: KL with {arithmetic} products, {PLAIN_ATTENTION}"
+
+
+@pytest.fixture
+def spec(miniature, expected, device):
+    text = expected["code"]["prompt_token_ids"] + expected["code"]["targets"]["target-autoround"]["token_ids"]
+    trials = TrialSpec(rounds="auto", prefill="auto", text=tuple(text))
+    return replace(spec_of(miniature / "target-autoround", device), trials=trials)
+
+
+def knowing(spec, known):
+    return replace(spec, trials=replace(spec.trials, known=known))
+
+
+@pytest.mark.parametrize(
+    ("seconds", "divergences", "chosen"),
+    [
+        ({"fp16": 0.6, "int8": 0.4}, {"fp16": 0.001, "int8": 0.009}, ("fp16", "int8")),
+        ({"fp16": 0.6, "int8": 0.4}, {"fp16": 0.001, "int8": 0.011}, ("fp16", "fp16")),
+        ({"fp16": 0.6, "int8": 0.4}, {"fp16": float("nan"), "int8": 0.5}, (None, None)),
+        ({"fp16": 0.98, "int8": 1.2}, {"fp16": 0.0, "int8": 0.0}, (None, None)),
+    ],
+)
+def test_the_fastest_arithmetic_within_the_limit_is_taken(spec, seconds, divergences, chosen):
+    known = {divergence(name, kind): value for name in ("rounds", "prefill") for kind, value in divergences.items()}
+    with running(knowing(spec, known | timings(bf16=1.0, **seconds))) as engine:
+        assert engine.shortcuts == tuple(name and f"{name} products, {PLAIN_ATTENTION}" for name in chosen)
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_the_divergence_is_that_of_the_logprobs(spec, ranks):
+    """Three tokens hold nearly all the probability here, so the twenty that are reported give the KL too."""
+
+    text = spec.trials.text[:24]
+    spec = replace(spec, devices=spec.devices * ranks, trials=replace(spec.trials, text=text))
+    with running(knowing(spec, timings(bf16=1.0, fp16=1.0, int8=0.1))) as engine:
+        found = engine.findings[divergence("prefill", "int8")]
+    assert 0 < found < 0.1
+
+
+def test_findings_are_kept_for_the_next_start(miniature, device, monkeypatch, tmp_path, caplog, expected):
+    monkeypatch.setenv("AMPFLASH_CACHE_ROOT", str(tmp_path))
+    model = resolve(EngineOptions(model=str(miniature / "target-autoround"), device=device, max_num_batched_tokens=32))
+    spec = with_trial_text(replace(model.spec, trials=TrialSpec(rounds="auto")), model.tokenizer, model.template)
+    assert len(spec.trials.text) > 400
+
+    def findings():
+        with closing(start_engine(spec)) as engine:
+            assert generate(engine, expected["code"]["prompt_token_ids"], 2).finish == "length"
+            return engine.findings
+
+    first = findings()
+    (path,) = tmp_path.glob("trials/*.json")
+    assert findings() == first == json.loads(path.read_text())
+
+    path.write_text(json.dumps(first | timings(bf16=1.0, fp16=0.5) | {divergence("rounds", "fp16"): 0.002}))
+    with caplog.at_level(logging.INFO):
+        findings()
+    assert "0.0020" in caplog.text
+    assert "--decode-arithmetic bf16" in caplog.text
+
+    path.write_text('{"cut short')
+    assert findings().keys() >= timings(bf16=1.0).keys() & first.keys()
+    assert json.loads(path.read_text())
