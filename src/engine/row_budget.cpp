@@ -8,11 +8,13 @@ namespace ampflash {
 namespace {
 
 constexpr float kFirstChance = 0.7F;
-// A band that goes untried is taken to be this much worse than the one before, so that success earns it a try.
 constexpr float kBandDecay = 0.55F;
 constexpr float kLearningRate = 0.125F;
 // While drafting does not pay, this share of the time goes to finding out whether it does again.
 constexpr double kRetryShare = 0.01;
+
+// A band that goes untried is taken to be somewhat worse than the one before, so that success earns it a try.
+float untried_after(float chance) { return chance * std::max(kBandDecay, chance * chance); }
 
 std::vector<float> chances_of_rows(std::span<const Bidder> bidders) {
   std::vector<float> chances;
@@ -30,8 +32,8 @@ std::vector<float> chances_of_rows(std::span<const Bidder> bidders) {
 }  // namespace
 
 DraftRecord::DraftRecord() {
-  float chance = kFirstChance / kBandDecay;
-  for (float& band : chances_) band = chance *= kBandDecay;
+  chances_[0] = kFirstChance;
+  for (size_t band = 1; band < chances_.size(); ++band) chances_[band] = untried_after(chances_[band - 1]);
 }
 
 float DraftRecord::chance(int row) const {
@@ -45,8 +47,8 @@ void DraftRecord::note_verdict(int rows, const Verdict& verdict) {
     const int end = std::min(kBandStarts[band + 1], rows);
     const auto accepted = std::count_if(verdict.rows.begin(), verdict.rows.begin() + verdict.count,
                                         [&](int row) { return row >= first && row < end; });
-    const float seen =
-        first < end ? static_cast<float>(accepted) / static_cast<float>(end - first) : chances_[band - 1] * kBandDecay;
+    const float seen = first < end ? static_cast<float>(accepted) / static_cast<float>(end - first)
+                                   : untried_after(chances_[band - 1]);
     chances_[band] += kLearningRate * (seen - chances_[band]);
   }
 }

@@ -62,8 +62,8 @@ class AcceptanceWatch:
             self._last_warning = now
             logger.warning(
                 "Acceptance has collapsed: %.2f tokens a round over the last %d rounds with drafts, so the drafter "
-                "gains little. Likely causes: a drafter trained for another model or fine-tune, a wrong embedding_scale, "
-                "a very high temperature, or prompts unlike its training, such as very long ones or those without "
-                "the chat template. If it lasts, leave out --speculative-config.",
+                "gains little. Likely causes: a drafter trained for another model or fine-tune, a wrong "
+                "embedding_scale, a very high temperature, or prompts unlike its training, such as very long ones "
+                "or those without the chat template. If it lasts, leave out --speculative-config.",
                 *(tokens_per_round, _WATCHED_ROUNDS),
             )

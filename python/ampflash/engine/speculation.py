@@ -63,7 +63,7 @@ def parse_speculative_config(settings: Mapping[str, Any]) -> SpeculativeConfig:
         raise StartupError(f'--speculative-config: the method "{config.method}" is not supported. Use dflash or ngram.')
     if (config.rejection_sample_method == "synthetic") != (config.synthetic_acceptance_length is not None):
         raise StartupError(
-            '--speculative-config: "rejection_sample_method": "synthetic" and "synthetic_acceptance_length" go together.'
+            '--speculative-config: "rejection_sample_method": "synthetic" goes with "synthetic_acceptance_length".'
         )
     if config.synthetic_acceptance_length:
         logger.warning("Drafts are accepted whether they are right or not: answers are nonsense, fit only for timing.")

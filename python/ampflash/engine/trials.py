@@ -11,6 +11,7 @@ from pathlib import Path
 from ampflash import _native
 from ampflash.chat.template import ChatTemplate
 from ampflash.chat.tokenizer import Tokenizer
+from ampflash.checkpoints.files import user_path
 from ampflash.engine.specs import EngineSpec
 
 logger = logging.getLogger(__name__)
@@ -97,14 +98,15 @@ def start_engine(spec: EngineSpec) -> _native.Engine:
 
 
 def _findings_path(spec: EngineSpec) -> Path:
-    files = sorted({_native.__file__, *(tensor.path for tensor in spec.target.checkpoint.tensors or ())})
+    paths = {_native.__file__, *(tensor.path for tensor in spec.target.checkpoint.tensors or ())}
+    files = {path: Path(path).stat() for path in sorted(paths)}
     setting = (
-        [(file, (status := os.stat(file)).st_size, status.st_mtime_ns) for file in files],
+        [(path, status.st_size, status.st_mtime_ns) for path, status in files.items()],
         [_native.cards()[card].name if card >= 0 else os.cpu_count() for card in spec.devices],
         replace(spec.target, checkpoint=replace(spec.target.checkpoint, tensors=None), max_positions=0),
         (spec.cache_precision, spec.max_num_batched_tokens, spec.threads, spec.trials.text),
     )
-    root = Path(os.environ.get("AMPFLASH_CACHE_ROOT") or os.path.expanduser("~/.cache/ampflash"))
+    root = user_path(os.environ.get("AMPFLASH_CACHE_ROOT") or "~/.cache/ampflash")
     return root / "trials" / f"{hashlib.sha256(repr(setting).encode()).hexdigest()[:32]}.json"
 
 

@@ -6,6 +6,7 @@ from contextlib import closing
 from dataclasses import replace
 
 import pytest
+import torch
 from ampflash.engine.options import EngineOptions
 from ampflash.engine.resolve import resolve
 from ampflash.engine.specs import TrialSpec
@@ -61,13 +62,23 @@ def test_the_fastest_arithmetic_within_the_limit_is_taken(spec, seconds, diverge
 
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_the_divergence_is_that_of_the_logprobs(spec, ranks):
-    """Three tokens hold nearly all the probability here, so the twenty that are reported give the KL too."""
-
-    text = spec.trials.text[:24]
+    """Twenty logprobs and the remainder give a lower bound on the KL, and most of it."""
+    text = spec.trials.text[:40]
     spec = replace(spec, devices=spec.devices * ranks, trials=replace(spec.trials, text=text))
     with running(knowing(spec, timings(bf16=1.0, fp16=1.0, int8=0.1))) as engine:
         found = engine.findings[divergence("prefill", "int8")]
-    assert 0 < found < 0.1
+
+    tops = []
+    for arithmetic in ("bf16", "int8"):
+        with running(replace(spec, trials=TrialSpec(prefill=arithmetic))) as engine:
+            replies = [generate(engine, text[: end + 1], 1, top_logprobs=20) for end in range(len(text))]
+        tops.append([dict(reply.tokens[0].top) for reply in replies])
+    bound = 0
+    for exact, rough in zip(*tops, strict=True):
+        p, q = (torch.tensor([top[token] for token in exact if token in rough]).double().exp() for top in (exact, rough))
+        p, q = (torch.cat([each, (1 - each.sum()).clamp(min=1e-7)[None]]) for each in (p, q))
+        bound += (p * (p / q).log()).sum().item() / len(text)
+    assert 0 < 0.7 * bound < found < 2 * bound
 
 
 def test_findings_are_kept_for_the_next_start(miniature, device, monkeypatch, tmp_path, caplog, expected):
