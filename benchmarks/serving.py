@@ -98,12 +98,11 @@ def time_conversation(client: Client, length: int) -> None:
 
 def time_last_tokens(client: Client, depth: int, count: int) -> float:
     runner, prompt = client.runner, client.text(depth + count)
-    start = runner.stats().prefill_tokens
+    start = before = runner.stats()
     reply = Reply(time.perf_counter())
     runner.submit(Request(id=0, prompt=prompt, max_tokens=1), reply)
-    while (before := runner.stats()).prefill_tokens - start < depth - runner.spec.max_num_batched_tokens // 2:
-        if runner.failure:
-            raise runner.failure
+    while reply.outcome.empty() and (now := runner.stats()).prefill_tokens - start.prefill_tokens <= depth:
+        before = now
         time.sleep(0.001)
     if error := reply.outcome.get():
         raise error

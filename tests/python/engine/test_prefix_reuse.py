@@ -75,6 +75,17 @@ def test_a_reply_that_stopped_inside_a_block_is_reused_to_its_end(start, expecte
     assert cached(warm) == len(prompt) + 162
 
 
+def test_a_reply_drafted_by_trees_is_reused_as_if_it_had_been_prefilled(start, expected):
+    prompt = expected["code"]["prompt_token_ids"]
+    with start(drafter={"model": "drafter-zlab", "embedding_scale": 16}) as engine:
+        # Sampling often takes a side branch, whose rows are then moved to their positions.
+        prompt = prompt + generate(engine, prompt, 80, temperature=0.9, seed=1, tree_rows=16).ids
+        warm, cold = (generate(engine, prompt, 1, top_logprobs=3, cache_salt=salt) for salt in ("", "cold"))
+    assert cached(warm) == len(prompt) - 1
+    warm_top, cold_top = ([logprob for _, logprob in reply.tokens[0].top] for reply in (warm, cold))
+    assert warm_top == pytest.approx(cold_top, abs=LOGPROB_NOISE)
+
+
 def test_a_turn_that_drops_long_reasoning_restarts_at_the_first_changed_token(start, expected):
     # The known fault, scaled to the miniature's window of 128. No hint says where the turns will part.
     prompt = expected["recall-500"]["prompt_token_ids"]
