@@ -111,6 +111,25 @@ class Engine:
     def close(self) -> None:
         """Stops the loop and frees the memory."""
 
+class Grammar:
+    """src/engine/grammar.h, as the engine drives it."""
+
+    def mask(self, vocab_size: int) -> bytes: ...
+    def advance(self, token: int) -> None: ...
+    def retreat(self) -> None: ...
+
+class Matcher(Grammar): ...
+
+class Vocabulary:
+    """llguidance's view of a tokenizer; src/bindings/llguidance.h describes the arguments."""
+
+    def __init__(self, library: str, tokens: list[bytes], stop_tokens: list[int]) -> None: ...
+    def compile(self, lark: str) -> Matcher:
+        """Raises InvalidRequest."""
+
+def read_grammar(spec: object) -> Grammar:
+    """What the engine makes of Request.grammar."""
+
 # Attention works on raw addresses, with 0 for an absent tensor; src/kernels/attention.h describes the arguments.
 _View = tuple[int, ...]  # an address, then the strides of every dimension but the last
 _Queue = tuple[int, int] | None  # a stream and the card's SM count; None for the CPU

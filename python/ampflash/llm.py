@@ -8,13 +8,14 @@ import os
 import weakref
 from collections.abc import Generator as Iteration
 from collections.abc import Mapping, Sequence
+from contextlib import closing
 from queue import SimpleQueue
 from typing import Any
 
 from ampflash.chat.conversation import Conversation
 from ampflash.engine.options import EngineOptions
 from ampflash.errors import Error, RequestError, StartupError
-from ampflash.generation.generator import Generator
+from ampflash.generation.generator import Generator, Step
 from ampflash.generation.job import Job
 from ampflash.generation.outputs import Delta, RequestOutput, join_deltas
 from ampflash.generation.params import SamplingParams, checked
@@ -22,6 +23,7 @@ from ampflash.schema import parse, parse_request
 
 Prompt = str | Sequence[int]
 Messages = Sequence[Mapping[str, Any]]
+ToolChoice = str | Mapping[str, Any] | None
 Params = SamplingParams | Sequence[SamplingParams] | None
 
 
@@ -58,12 +60,14 @@ class LLM:
         sampling_params: Params = None,
         *,
         tools: Sequence[Mapping[str, Any]] | None = None,
+        tool_choice: ToolChoice = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> list[RequestOutput]:
         """Answers one conversation or several, in OpenAI's format. Gives one output for each, in order."""
         batch: Sequence[Any] = messages if messages and isinstance(messages[0], list | tuple) else [messages]
         pairs = zip(batch, _one_for_each(sampling_params, len(batch)), strict=True)
-        return self._run([self._chat_job(each, params, tools, chat_template_kwargs) for each, params in pairs])
+        options = {"tools": tools, "tool_choice": tool_choice, "chat_template_kwargs": chat_template_kwargs}
+        return self._run([self._chat_job(each, params, options) for each, params in pairs])
 
     def stream(
         self,
@@ -71,15 +75,19 @@ class LLM:
         sampling_params: SamplingParams | None = None,
         *,
         tools: Sequence[Mapping[str, Any]] | None = None,
+        tool_choice: ToolChoice = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> Iteration[Delta, None, None]:
         """Yields a delta for each token of the reply to a prompt or a conversation. Closing it cancels the request."""
         params = sampling_params or SamplingParams()
+        options = {"tools": tools, "tool_choice": tool_choice, "chat_template_kwargs": chat_template_kwargs}
         if len(prompt) and isinstance(prompt[0], Mapping):
-            return self._deltas([self._chat_job(prompt, params, tools, chat_template_kwargs)])
-        if tools or chat_template_kwargs:
-            raise RequestError("`tools` and `chat_template_kwargs` need a conversation, not a plain prompt.")
-        return self._deltas([self._completion_job(prompt, params)])
+            return self._deltas(self._chat_job(prompt, params, options))
+        if any(options.values()):
+            raise RequestError(
+                "`tools`, `tool_choice` and `chat_template_kwargs` need a conversation, not a plain prompt."
+            )
+        return self._deltas(self._completion_job(prompt, params))
 
     def close(self) -> None:
         """Frees the model's memory. Unfinished and later requests raise EngineError."""
@@ -98,12 +106,12 @@ class LLM:
             raise RequestError("A prompt is a text or a list of token ids. For messages, use `chat`.") from None
         return self._generator.prompts.completion(prompt, checked(params))
 
-    def _chat_job(self, messages: object, params: SamplingParams, tools: object, variables: object) -> Job:
-        fields = {"messages": messages, "tools": tools, "chat_template_kwargs": variables}
-        return self._generator.prompts.chat(parse_request(Conversation, fields), checked(params))
+    def _chat_job(self, messages: object, params: SamplingParams, options: Mapping[str, object]) -> Job:
+        conversation = parse_request(Conversation, {"messages": messages, **options})
+        return self._generator.prompts.chat(conversation, checked(params))
 
-    def _deltas(self, jobs: Sequence[Job]) -> Iteration[Delta, None, None]:
-        steps: SimpleQueue[list[Delta] | Error] = SimpleQueue()
+    def _steps(self, jobs: Sequence[Job]) -> Iteration[Step, None, None]:
+        steps: SimpleQueue[Step | Error] = SimpleQueue()
         unfinished = sum(job.sampling.n for job in jobs)
         cancel = self._generator.start(jobs, steps.put)
         try:
@@ -111,23 +119,31 @@ class LLM:
                 step = steps.get()
                 if isinstance(step, Error):
                     raise step
-                unfinished -= step[-1].finish_reason is not None
-                yield from step
+                unfinished -= step.finish_reason is not None
+                yield step
         finally:
             cancel()
 
+    def _deltas(self, job: Job) -> Iteration[Delta, None, None]:
+        with closing(self._steps([job])) as steps:
+            for step in steps:
+                yield from step.deltas
+
     def _run(self, jobs: Sequence[Job]) -> list[RequestOutput]:
-        replies: list[list[Delta]] = [[] for job in jobs for _ in range(job.sampling.n)]
-        for delta in self._deltas(jobs):
-            replies[delta.index].append(delta)
-        outputs = map(join_deltas, replies)
-        return [
-            RequestOutput(
-                prompt_token_ids=list(job.prompt),
-                outputs=[dataclasses.replace(next(outputs), index=index) for index in range(job.sampling.n)],
-            )
-            for job in jobs
-        ]
+        replies: list[list[Step]] = [[] for job in jobs for _ in range(job.sampling.n)]
+        for step in self._steps(jobs):
+            replies[step.index].append(step)
+        remaining = iter(replies)
+        return [_output(job, [next(remaining) for _ in range(job.sampling.n)]) for job in jobs]
+
+
+def _output(job: Job, replies: Sequence[Sequence[Step]]) -> RequestOutput:
+    outputs = (join_deltas([delta for step in reply for delta in step.deltas]) for reply in replies)
+    return RequestOutput(
+        prompt_token_ids=list(job.prompt),
+        outputs=[dataclasses.replace(output, index=index) for index, output in enumerate(outputs)],
+        num_cached_tokens=replies[0][0].cached_tokens,
+    )
 
 
 def _with_plain_paths(value: object) -> object:

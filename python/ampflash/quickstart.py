@@ -62,7 +62,8 @@ def _demo() -> dict[str, Any]:
         raise StartupError("--demo serves tests/miniature, which is part of the source. Use a checkout's ./run.sh.")
     return {
         "model": str(MINIATURE / "target-autoround"),
-        "speculative_config": {"model": str(MINIATURE / "drafter-zlab")},
+        # With no depth named, a CPU may find that drafting does not pay, and leave nothing to show.
+        "speculative_config": {"model": str(MINIATURE / "drafter-zlab"), "num_speculative_tokens": 15},
         "served_model_name": ["gemma-4-miniature"],
     }
 
@@ -99,7 +100,7 @@ def main(arguments: Sequence[str]) -> None:
                 "Gemma-4-31B needs %d GB to use on one card, or %d GB on each of two. Serving the small %s instead.",
                 *(GEMMA_NEEDS[1] / 1e9, GEMMA_NEEDS[2] / 1e9, given["model"]),
             )
-    serve.run(given, lambda url, options: _print_request(url, options, question))
+    serve.run(given, lambda url, options, _: _print_request(url, options, question))
 
 
 if __name__ == "__main__":

@@ -8,7 +8,9 @@
 
 namespace ampflash::bindings {
 
-// Null for None.
-inline std::shared_ptr<Grammar> read_grammar(nanobind::handle /*object*/) { return nullptr; }
+void bind_grammar(nanobind::module_& module);
+
+// A fresh grammar for a GrammarSpec of python/ampflash/generation/grammars.py. Null for None.
+std::shared_ptr<Grammar> read_grammar(nanobind::handle object);
 
 }  // namespace ampflash::bindings

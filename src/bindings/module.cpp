@@ -2,6 +2,7 @@
 
 #include "bindings/attention.h"
 #include "bindings/engine.h"
+#include "bindings/grammar.h"
 #include "core/errors.h"
 
 namespace nb = nanobind;
@@ -11,4 +12,5 @@ NB_MODULE(_native, module) {
   const nb::exception<ampflash::InvalidRequest> invalid_request(module, "InvalidRequest", error);
   ampflash::bindings::bind_engine(module);
   ampflash::bindings::bind_attention(module);
+  ampflash::bindings::bind_grammar(module);
 }

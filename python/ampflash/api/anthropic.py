@@ -4,7 +4,7 @@ import secrets
 from collections.abc import Iterator, Sequence
 from typing import Literal
 
-from pydantic import Field, PositiveInt, field_validator
+from pydantic import Field, NonNegativeInt, PositiveInt, field_validator
 from pydantic_core import from_json
 
 from ampflash.api.blocks import Block, Blocks, Change
@@ -12,12 +12,11 @@ from ampflash.api.errors import Refusal
 from ampflash.api.exchange import Exchange, event
 from ampflash.chat.conversation import MAX_MESSAGES, MAX_TOOLS, Conversation, joined_text, refuse_content
 from ampflash.generation.outputs import Delta
-from ampflash.generation.params import Sampling
+from ampflash.generation.params import AGENT_SAMPLING_FIELDS, Sampling
 from ampflash.generation.prompts import Prompts
+from ampflash.generation.structure import OutputFormat
 from ampflash.schema import Json, Many, Schema, parse_request
 
-# Claude Code's first system block. It differs in every request, and means nothing to the model.
-_BILLING_HEADER = "x-anthropic-billing-header"
 _STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
 
 
@@ -75,11 +74,20 @@ class _Tool(Schema):
 
 class _ToolChoice(Schema):
     type: Literal["auto", "none", "any", "tool"] = "auto"
+    name: str | None = None
     disable_parallel_tool_use: bool = False
+
+    def in_openai_form(self) -> Json | str:
+        return {"name": self.name} if self.type == "tool" else "required" if self.type == "any" else self.type
 
 
 class _Thinking(Schema):
     type: str
+    budget_tokens: NonNegativeInt | None = None
+
+
+class _OutputConfig(Schema):
+    format: OutputFormat | None = None
 
 
 class _Fields(Schema):
@@ -91,12 +99,14 @@ class _Fields(Schema):
     chat_template_kwargs: Json = {}
     max_tokens: PositiveInt | None = None
     stop_sequences: Many[str] = []
+    output_config: _OutputConfig = _OutputConfig()
+    output_format: OutputFormat | None = None  # the earlier place of `output_config.format`
     stream: bool = False
 
     _listed = field_validator("system", mode="before")(_as_blocks)
 
     def conversation(self) -> Conversation:
-        system = [block.text for block in self.system if block.text and not block.text.startswith(_BILLING_HEADER)]
+        system = [block.text for block in self.system if block.text]
         messages: list[Json] = [{"role": "system", "content": system}] if system else []
         messages += (message for each in self.messages for message in each.in_openai_form())
         tools = [
@@ -108,7 +118,7 @@ class _Fields(Schema):
         fields = {
             "messages": messages,
             "tools": tools,
-            "tool_choice": self.tool_choice.type if self.tool_choice.type in ("auto", "none") else "required",
+            "tool_choice": self.tool_choice.in_openai_form(),
             "parallel_tool_calls": not self.tool_choice.disable_parallel_tool_use,
             "chat_template_kwargs": thinking | self.chat_template_kwargs,
             "continue_final_message": self.messages[-1].role == "assistant",
@@ -123,8 +133,13 @@ def count_tokens(body: Json, prompts: Prompts) -> Json:
 class MessagesExchange(Exchange):
     def __init__(self, body: Json, model: str, prompts: Prompts) -> None:
         fields = parse_request(_Fields, body)
-        samplers = {name: body.get(name) for name in ("temperature", "top_k", "top_p")}
-        sampling = parse_request(Sampling, samplers | {"stop": fields.stop_sequences})
+        translated: Json = {
+            "stop": fields.stop_sequences,
+            "response_format": fields.output_config.format or fields.output_format,
+        }
+        if fields.thinking and fields.thinking.budget_tokens is not None:
+            translated["thinking_token_budget"] = fields.thinking.budget_tokens
+        sampling = parse_request(Sampling, {name: body.get(name) for name in AGENT_SAMPLING_FIELDS} | translated)
         job = prompts.chat(fields.conversation(), sampling).capped(fields.max_tokens)
         super().__init__([job], model=model, streamed=fields.stream)
         self._id = f"msg_{secrets.token_hex(16)}"
@@ -138,6 +153,9 @@ class MessagesExchange(Exchange):
         if delta.finish_reason:
             events += _event("message_delta", delta=_ending(delta), usage=self._usage())
         return events
+
+    def keep_alive_events(self) -> str:
+        return _event("ping")
 
     def closing_events(self) -> str:
         return _event("message_stop")
@@ -154,7 +172,13 @@ class MessagesExchange(Exchange):
         return {**identity, "content": content, **ending, "usage": self._usage()}
 
     def _usage(self) -> Json:
-        return {"input_tokens": self.usage.prompt_tokens, "output_tokens": self.usage.completion_tokens}
+        usage = self.usage
+        return {
+            "input_tokens": usage.prompt_tokens - usage.cached_tokens,  # clients add up the three kinds
+            "cache_read_input_tokens": usage.cached_tokens,
+            "cache_creation_input_tokens": 0,
+            "output_tokens": usage.completion_tokens,
+        }
 
 
 def _event(kind: str, **fields: object) -> str:

@@ -15,6 +15,7 @@ from ampflash.api.errors import Refusal
 from ampflash.api.exchange import Exchange, ExchangeResponse
 from ampflash.api.metrics import Metrics
 from ampflash.api.options import ServerOptions
+from ampflash.api.page import add_page
 from ampflash.api.unsupported import refuse_unsupported
 from ampflash.errors import Error
 from ampflash.generation.generator import Generator
@@ -32,6 +33,7 @@ def build_app(generator: Generator, options: ServerOptions) -> FastAPI:
 
     app = FastAPI(openapi_url=None, exception_handlers={Error: _refuse, HTTPException: _refuse_route})
     app.add_middleware(CORSMiddleware, allow_origins=options.allowed_origins, allow_methods=["*"], allow_headers=["*"])
+    add_page(app)
 
     @app.get("/health")
     async def health() -> Response:

@@ -3,25 +3,35 @@
 import asyncio
 import json
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 
 from starlette.responses import JSONResponse, Response, StreamingResponse
 from starlette.types import Receive, Scope, Send
 
 from ampflash.api.errors import Refusal
 from ampflash.errors import Error
-from ampflash.generation.generator import Generator
+from ampflash.generation.generator import Deliver, Generator, Step
 from ampflash.generation.job import Job
 from ampflash.generation.outputs import Delta
 from ampflash.schema import Json
+
+KEEP_ALIVE_SECONDS = 5.0
+# ASCII only: some clients split lines at U+2028 and U+0085 too.
+_encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 
 @dataclass
 class Usage:
     prompt_tokens: int
+    cached_tokens: int = 0
     completion_tokens: int = 0
     reasoning_tokens: int = 0
+    drafted: int = 0
+    accepted: int = 0
+    first_token_seconds: float = 0.0  # like the next, since the submission
+    last_token_seconds: float = 0.0
 
 
 class Exchange(ABC):
@@ -32,7 +42,17 @@ class Exchange(ABC):
         self.model = model
         self.streamed = streamed
         self.usage = Usage(sum(len(job.prompt) for job in jobs))
-        self.replies = sum(job.sampling.n for job in jobs)
+        *first_replies, self.replies = accumulate((job.sampling.n for job in jobs), initial=0)
+        self._first_replies = set(first_replies)
+
+    def record(self, step: Step) -> None:
+        usage = self.usage
+        if step.index in self._first_replies:  # a prompt counts once, however many replies it gets
+            usage.cached_tokens += step.cached_tokens
+        usage.drafted += step.drafted
+        usage.accepted += step.accepted
+        usage.first_token_seconds = usage.first_token_seconds or step.seconds_since_submission
+        usage.last_token_seconds = max(usage.last_token_seconds, step.seconds_since_submission)
 
     def count(self, delta: Delta) -> Delta:
         self.usage.completion_tokens += 1
@@ -46,6 +66,10 @@ class Exchange(ABC):
     def delta_events(self, delta: Delta) -> str: ...
 
     @abstractmethod
+    def keep_alive_events(self) -> str:
+        """They may come before the opening ones."""
+
+    @abstractmethod
     def closing_events(self) -> str: ...
 
     @abstractmethod
@@ -56,8 +80,7 @@ class Exchange(ABC):
 
 
 def event(data: Json, name: str | None = None) -> str:
-    # ASCII only: some clients split lines at U+2028 and U+0085 too.
-    line = f"data: {json.dumps(data, separators=(',', ':'))}\n\n"
+    line = f"data: {_encode(data)}\n\n"
     return f"event: {name}\n{line}" if name else line
 
 
@@ -68,14 +91,17 @@ class ExchangeResponse(Response):
         super().__init__()
         self._exchange = exchange
         self._generator = generator
-        self._steps: asyncio.Queue[list[Delta] | Error] = asyncio.Queue()
+        self._steps: asyncio.Queue[Step | Error | None] = asyncio.Queue()  # None: time has passed
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         cancel = await asyncio.to_thread(self._generator.start, self._exchange.jobs, self._delivery())
         answering = asyncio.create_task(self._answer(scope, receive, send))
         listening = asyncio.create_task(_disconnect(receive))
         try:
-            await asyncio.wait((answering, listening), return_when=asyncio.FIRST_COMPLETED)
+            tasks = (answering, listening)
+            while not any(task.done() for task in tasks):
+                await asyncio.wait(tasks, timeout=KEEP_ALIVE_SECONDS, return_when=asyncio.FIRST_COMPLETED)
+                self._steps.put_nowait(None)
             if answering.done():
                 answering.result()
         finally:
@@ -83,10 +109,10 @@ class ExchangeResponse(Response):
             answering.cancel()
             listening.cancel()
 
-    def _delivery(self) -> Callable[[list[Delta] | Error], None]:
+    def _delivery(self) -> Deliver:
         loop = asyncio.get_running_loop()
 
-        def deliver(step: list[Delta] | Error) -> None:
+        def deliver(step: Step | Error) -> None:
             loop.call_soon_threadsafe(self._steps.put_nowait, step)
 
         return deliver
@@ -98,29 +124,36 @@ class ExchangeResponse(Response):
             return
         replies: list[list[Delta]] = [[] for _ in range(self._exchange.replies)]
         async for step in self._until_finished():
-            replies[step[0].index] += map(self._exchange.count, step)
+            if step is not None:
+                replies[step.index] += map(self._exchange.count, step.deltas)
         response = await asyncio.to_thread(lambda: JSONResponse(self._exchange.whole(replies)))
         await response(scope, receive, send)
 
     async def _events(self) -> AsyncIterator[str]:
         exchange = self._exchange
-        # Held until the first token, because benchmarks take the first event for the end of the prefill.
-        opening = exchange.opening_events()
+        # The opening waits for the first token, because benchmarks take the first event for the end of the prefill.
+        opened, quiet = False, True
         try:
             async for step in self._until_finished():
-                yield opening + "".join(exchange.delta_events(exchange.count(delta)) for delta in step)
-                opening = ""
+                if step is not None:
+                    opening, opened = "" if opened else exchange.opening_events(), True
+                    yield opening + "".join([exchange.delta_events(exchange.count(delta)) for delta in step.deltas])
+                elif quiet:
+                    yield exchange.keep_alive_events()
+                quiet = step is None
             yield exchange.closing_events()
         except Error as error:
-            yield opening + exchange.failure_events(Refusal.of(error))
+            yield ("" if opened else exchange.opening_events()) + exchange.failure_events(Refusal.of(error))
 
-    async def _until_finished(self) -> AsyncIterator[list[Delta]]:
+    async def _until_finished(self) -> AsyncIterator[Step | None]:
         unfinished = self._exchange.replies
         while unfinished:
             step = await self._steps.get()
             if isinstance(step, Error):
                 raise step
-            unfinished -= step[-1].finish_reason is not None
+            if step is not None:
+                self._exchange.record(step)
+                unfinished -= step.finish_reason is not None
             yield step
 
 

@@ -1,6 +1,8 @@
 """Prometheus series under vLLM's names, so that its dashboards and benchmarks read them unchanged."""
 
 import threading
+from collections.abc import Callable, Iterable
+from functools import cache, partial
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
 
@@ -20,9 +22,13 @@ class Metrics:
         def counter(name: str, meaning: str) -> Counter:
             return Counter(f"vllm:{name}", meaning, _LABELS, registry=registry).labels(*labels)
 
-        def counters(name: str, meaning: str, label: str, values: list[str]) -> dict[str, Counter]:
+        def counters(name: str, meaning: str, label: str, usual: Iterable[object]) -> Callable[[object], Counter]:
+            """The `usual` values of the label are shown from the start, and others once they occur."""
             family = Counter(f"vllm:{name}", meaning, (*_LABELS, label), registry=registry)
-            return {value: family.labels(*labels, value) for value in values}
+            series = cache(partial(family.labels, *labels))
+            for value in usual:
+                series(value)
+            return series
 
         def gauge(name: str, meaning: str) -> Gauge:
             return Gauge(f"vllm:{name}", meaning, _LABELS, registry=registry).labels(*labels)
@@ -36,8 +42,8 @@ class Metrics:
         self._preemptions = counter("num_preemptions", "Requests put back in the queue to free the cache.")
         self._prompt_tokens = counter("prompt_tokens", "Prompt tokens read.")
         self._new_tokens = counter("generation_tokens", "Tokens generated.")
-        counter("prefix_cache_queries", "Prompt tokens looked up in a prefix cache; this engine has none.")
-        counter("prefix_cache_hits", "Prompt tokens found in a prefix cache; this engine has none.")
+        self._looked_up = counter("prefix_cache_queries", "Prompt tokens looked up in the prefix cache.")
+        self._found = counter("prefix_cache_hits", "Prompt tokens found in the prefix cache.")
         self._finished = counters("request_success", "Finished replies.", "finished_reason", ["stop", "length"])
         self._first_token = histogram("time_to_first_token_seconds", "From submission to the first token.")
         self._between = histogram("inter_token_latency_seconds", "Between two steps that gave a reply tokens.")
@@ -45,7 +51,7 @@ class Metrics:
         self._rounds = counter("spec_decode_num_drafts", "Rounds that verified drafts, summed over requests.")
         self._drafted = counter("spec_decode_num_draft_tokens", "Drafted tokens.")
         self._accepted = counter("spec_decode_num_accepted_tokens", "Drafted tokens that were accepted.")
-        positions = [str(position) for position in range(runner.spec.drafter.depth if runner.spec.drafter else 0)]
+        positions = range(runner.spec.drafter.depth if runner.spec.drafter else 0)
         self._accepted_at = counters(
             "spec_decode_num_accepted_tokens_per_pos", "Accepted tokens by place in the draft.", "position", positions
         )
@@ -53,17 +59,20 @@ class Metrics:
         self._scraping = threading.Lock()
 
     def record(self, step: Step) -> None:
-        self._prompt_tokens.inc(step.prompt_tokens)
-        self._new_tokens.inc(step.new_tokens)
+        if step.prompt_tokens:
+            self._prompt_tokens.inc(step.prompt_tokens)
+            self._looked_up.inc(step.prompt_tokens if self._runner.spec.prefix_caching else 0)
+            self._found.inc(step.cached_tokens)
+        self._new_tokens.inc(len(step.deltas))
         (self._first_token if step.prompt_tokens else self._between).observe(step.seconds_since_previous)
         if step.drafted:
             self._rounds.inc()
             self._drafted.inc(step.drafted)
             self._accepted.inc(step.accepted)
             for position in range(step.accepted):
-                self._accepted_at[str(position)].inc()
+                self._accepted_at(position).inc()
         if step.finish_reason:
-            self._finished["length" if step.finish_reason == "length" else "stop"].inc()
+            self._finished("length" if step.finish_reason == "length" else "stop").inc()
             self._whole.observe(step.seconds_since_submission)
 
     def render(self) -> bytes:

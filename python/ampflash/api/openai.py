@@ -31,8 +31,8 @@ class _StreamOptions(Schema):
 class _SharedFields(Schema):
     stream: bool = False
     stream_options: _StreamOptions = _StreamOptions()
-    truncate_prompt_tokens: int | None = Field(default=None, ge=-1)
     return_token_ids: bool = False
+    return_drafted: bool = False
     return_tokens_as_token_ids: bool = False
 
 
@@ -69,6 +69,7 @@ class _OpenAIExchange(Exchange):
         self._id = f"{self.id_prefix}-{secrets.token_hex(16)}"
         self._created = int(time.time())
         self._alternatives = jobs[0].sampling.logprobs
+        self._unfinished = self.replies
 
     @abstractmethod
     def _choice(self, deltas: Sequence[Delta]) -> Json:
@@ -78,10 +79,15 @@ class _OpenAIExchange(Exchange):
         return ""
 
     def delta_events(self, delta: Delta) -> str:
-        return self._chunk([self._full_choice([delta])])
+        self._unfinished -= delta.finish_reason is not None
+        choices = [self._full_choice([delta])]
+        return self._chunk(choices) if self._unfinished else self._chunk(choices, timings=self._timings())
+
+    def keep_alive_events(self) -> str:
+        return ": keep-alive\n\n"
 
     def closing_events(self) -> str:
-        usage = self._chunk([]) if self._fields.stream_options.include_usage else ""
+        usage = self._chunk([], timings=self._timings()) if self._fields.stream_options.include_usage else ""
         return usage + "data: [DONE]\n\n"
 
     def failure_events(self, refusal: Refusal) -> str:
@@ -89,13 +95,21 @@ class _OpenAIExchange(Exchange):
 
     def whole(self, replies: Sequence[Sequence[Delta]]) -> Json:
         choices = [self._full_choice(reply) for reply in replies]
-        return self._envelope(self.whole_object, choices) | {"usage": self._usage()}
+        return self._envelope(self.whole_object, choices) | {"usage": self._usage(), "timings": self._timings()}
 
     def _full_choice(self, deltas: Sequence[Delta]) -> Json:
         last = deltas[-1]
-        ending = {"finish_reason": last.finish_reason, "stop_reason": last.stop_reason}
-        ids = {"token_ids": [delta.token_id for delta in deltas]} if self._fields.return_token_ids else {}
-        return {"index": last.index, **self._choice(deltas), **ending, **ids}
+        choice = {
+            "index": last.index,
+            **self._choice(deltas),
+            "finish_reason": last.finish_reason,
+            "stop_reason": last.stop_reason,
+        }
+        if self._fields.return_token_ids:
+            choice["token_ids"] = [delta.token_id for delta in deltas]
+        if self._fields.return_drafted:
+            choice["drafted"] = [delta.drafted for delta in deltas]
+        return choice
 
     def _chunk(self, choices: list[Json], **extra: object) -> str:
         options = self._fields.stream_options
@@ -112,8 +126,25 @@ class _OpenAIExchange(Exchange):
             "prompt_tokens": usage.prompt_tokens,
             "completion_tokens": usage.completion_tokens,
             "total_tokens": usage.prompt_tokens + usage.completion_tokens,
-            "prompt_tokens_details": {"cached_tokens": 0},
+            "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
             "completion_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
+        }
+
+    def _timings(self) -> Json:
+        """llama.cpp's. The prompt's time includes any wait in the queue."""
+        usage = self.usage
+        read, decoding = usage.prompt_tokens - usage.cached_tokens, usage.last_token_seconds - usage.first_token_seconds
+        decoded = usage.completion_tokens - self.replies  # a reply's first token comes with the prefill
+        return {
+            "cache_n": usage.cached_tokens,
+            "prompt_n": read,
+            "prompt_ms": 1000 * usage.first_token_seconds,
+            "prompt_per_second": read / usage.first_token_seconds,
+            "predicted_n": usage.completion_tokens,
+            "predicted_ms": 1000 * decoding,
+            "predicted_per_second": decoded / decoding if decoding else 0.0,
+            "draft_n": usage.drafted,
+            "draft_n_accepted": usage.accepted,
         }
 
     def _token_name(self, token: int, entry: Logprob) -> str:
@@ -137,7 +168,6 @@ class ChatExchange(_OpenAIExchange):
             parse_request(Conversation, body),
             parse_request(Sampling, body | renamed),
             add_special_tokens=fields.add_special_tokens,
-            truncate=fields.truncate_prompt_tokens,
         )
         super().__init__([job], model, fields)
         self._tokenizer = prompts.tokenizer
@@ -202,9 +232,7 @@ class CompletionExchange(_OpenAIExchange):
         if fields.echo and sampling.logprobs is not None:
             raise RequestError("`echo` with `logprobs` is not supported: prompts get no logprobs.", "echo")
         jobs = [
-            prompts.completion(
-                prompt, sampling, add_special_tokens=fields.add_special_tokens, truncate=fields.truncate_prompt_tokens
-            )
+            prompts.completion(prompt, sampling, add_special_tokens=fields.add_special_tokens)
             for prompt in fields.prompt
         ]
         super().__init__(jobs, model, fields)

@@ -13,8 +13,9 @@ from ampflash.api.errors import Refusal
 from ampflash.api.exchange import Exchange, event
 from ampflash.chat.conversation import MAX_MESSAGES, MAX_TOOLS, Conversation, joined_text
 from ampflash.generation.outputs import Delta
-from ampflash.generation.params import Sampling
+from ampflash.generation.params import AGENT_SAMPLING_FIELDS, Sampling
 from ampflash.generation.prompts import Prompts
+from ampflash.generation.structure import OutputFormat
 from ampflash.schema import Json, Schema, parse_request
 
 # By kind of block: the prefix of its item's id, the stem of its events' names, and the field of its whole text.
@@ -41,11 +42,16 @@ class _Reasoning(Schema):
     effort: str | None = None
 
 
+class _Text(Schema):
+    format: OutputFormat | None = None
+
+
 class _Fields(Schema):
     input: list[_Item] = Field(min_length=1, max_length=MAX_MESSAGES)
     instructions: str | None = None
     tools: list[Json] = Field(default=[], max_length=MAX_TOOLS)
     reasoning: _Reasoning = _Reasoning()
+    text: _Text = _Text()
     max_output_tokens: PositiveInt | None = None
     top_logprobs: Literal[0] = 0
     stream: bool = False
@@ -99,7 +105,7 @@ class ResponsesExchange(Exchange):
             "reasoning_effort": fields.reasoning.effort,
         }
         conversation = parse_request(Conversation, alike | translated)
-        samplers = {name: body.get(name) for name in ("temperature", "top_k", "top_p", "min_p", "seed")}
+        samplers = {name: body.get(name) for name in AGENT_SAMPLING_FIELDS} | {"response_format": fields.text.format}
         job = prompts.chat(conversation, parse_request(Sampling, samplers)).capped(fields.max_output_tokens)
         super().__init__([job], model=model, streamed=fields.stream)
         self._id = secrets.token_hex(16)
@@ -109,7 +115,7 @@ class ResponsesExchange(Exchange):
             "created_at": int(time.time()),
             "model": model,
             "tools": functions,
-            "tool_choice": conversation.tool_choice,
+            "tool_choice": conversation.model_dump(include={"tool_choice"})["tool_choice"],
             "parallel_tool_calls": conversation.parallel_tool_calls,
             "max_output_tokens": fields.max_output_tokens,
             "store": False,
@@ -117,12 +123,15 @@ class ResponsesExchange(Exchange):
         self._blocks = Blocks()
         self._output: list[Json] = []
         self._status = "in_progress"
+        self._created = False
         self._sequence = itertools.count()
 
     def opening_events(self) -> str:
-        return "".join(
-            self._event(f"response.{name}", response=self._response()) for name in ("created", "in_progress")
-        )
+        names, self._created = ["in_progress"] if self._created else ["created", "in_progress"], True
+        return "".join(self._event(f"response.{name}", response=self._response()) for name in names)
+
+    def keep_alive_events(self) -> str:
+        return self.opening_events()  # a client's idle timer may not count comments
 
     def delta_events(self, delta: Delta) -> str:
         events = "".join(self._block_events(change, block, delta) for change, block in self._blocks.add(delta))
@@ -151,7 +160,7 @@ class ResponsesExchange(Exchange):
     def _response(self) -> Json:
         usage = {
             "input_tokens": self.usage.prompt_tokens,
-            "input_tokens_details": {"cached_tokens": 0, "cache_write_tokens": 0},
+            "input_tokens_details": {"cached_tokens": self.usage.cached_tokens, "cache_write_tokens": 0},
             "output_tokens": self.usage.completion_tokens,
             "output_tokens_details": {"reasoning_tokens": self.usage.reasoning_tokens},
             "total_tokens": self.usage.prompt_tokens + self.usage.completion_tokens,

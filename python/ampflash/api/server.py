@@ -1,46 +1,22 @@
 """The HTTP server's life: claiming the port, serving, and ending on a signal or an engine failure."""
 
 import asyncio
-import errno
 import math
 import signal
 import socket
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from types import FrameType
 
 import uvicorn
 
 from ampflash.api.app import build_app
 from ampflash.api.options import ServerOptions
+from ampflash.api.port import open_port
 from ampflash.api.status_log import StatusLog
-from ampflash.errors import StartupError
 from ampflash.generation.generator import Generator
 
 _GRACE_SECONDS = 2  # for clients to read the error that ends their request
-
-
-def claim_port(options: ServerOptions) -> socket.socket:
-    """Binds without listening: a busy port is found before the model loads, and probes are refused until it has."""
-    with _explaining_failure(options):
-        family = socket.AF_INET6 if ":" in options.host else socket.AF_INET
-        listener = socket.socket(family, proto=socket.IPPROTO_TCP)  # asyncio sets TCP_NODELAY only if this is named
-        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        listener.bind((options.host, options.port))
-    return listener
-
-
-@contextmanager
-def _explaining_failure(options: ServerOptions) -> Iterator[None]:
-    try:
-        yield
-    except (OSError, OverflowError) as error:
-        if isinstance(error, OSError) and error.errno == errno.EADDRINUSE:
-            raise StartupError(f"Port {options.port} is in use. Stop what holds it, or pass another --port.") from None
-        raise StartupError(
-            f"Cannot listen on {options.host}:{options.port} ({error}). Check --host and --port."
-        ) from None
 
 
 def serve(
@@ -48,10 +24,7 @@ def serve(
 ) -> None:
     """Returns after SIGINT or SIGTERM, and raises EngineError if the engine fails. `on_ready` gets the server's URL."""
     server = _Server(generator, options)
-    with _explaining_failure(options):  # another server may have taken the port while the model loaded
-        listener.listen(server.config.backlog)
-    host = f"[{options.host}]" if ":" in options.host else options.host
-    url = f"http://{host}:{listener.getsockname()[1]}"
+    url = open_port(listener, options, server.config.backlog)
     asyncio.run(server.run_until_stopped(listener, lambda: on_ready(url)))
 
 

@@ -20,6 +20,7 @@ class _Interval:
     began: float
     last_step: float
     prompt_tokens: int = 0
+    cached_tokens: int = 0
     new_tokens: int = 0
     drafted: int = 0
     rounds_by_accepted: Counter[int] = field(default_factory=Counter)
@@ -30,6 +31,7 @@ class StatusLog:
         self._runner = runner
         self._interval: _Interval | None = None
         self._previous_end = 0.0
+        self._hit_rate = 0.0  # of the latest interval that had prompts
         self._lock = threading.Lock()
 
     def record(self, step: Step) -> None:
@@ -39,7 +41,8 @@ class StatusLog:
             interval = self._interval = self._interval or _Interval(began, now)
             interval.last_step = now
             interval.prompt_tokens += step.prompt_tokens
-            interval.new_tokens += step.new_tokens
+            interval.cached_tokens += step.cached_tokens
+            interval.new_tokens += len(step.deltas)
             if step.drafted:
                 interval.drafted += step.drafted
                 interval.rounds_by_accepted[step.accepted] += 1
@@ -57,10 +60,13 @@ class StatusLog:
             self._interval, self._previous_end = None, interval.last_step
         seconds = max(interval.last_step - interval.began, 1e-6)
         stats = self._runner.stats()
+        if interval.prompt_tokens:
+            self._hit_rate = interval.cached_tokens / interval.prompt_tokens
         logger.info(
-            f"Avg prompt throughput: {interval.prompt_tokens / seconds:.1f} tokens/s, "
+            f"Avg prompt throughput: {(interval.prompt_tokens - interval.cached_tokens) / seconds:.1f} tokens/s, "
             f"Avg generation throughput: {interval.new_tokens / seconds:.1f} tokens/s, "
-            f"Running: {stats.running} reqs, Waiting: {stats.waiting} reqs, GPU KV cache usage: {stats.cache_usage:.1%}"
+            f"Running: {stats.running} reqs, Waiting: {stats.waiting} reqs, "
+            f"GPU KV cache usage: {stats.cache_usage:.1%}, Prefix cache hit rate: {self._hit_rate:.1%}"
         )
         if interval.drafted and self._runner.spec.drafter:
             logger.info(_speculation_line(interval, seconds, self._runner.spec.drafter.depth))
@@ -68,7 +74,8 @@ class StatusLog:
 
 def _speculation_line(interval: _Interval, seconds: float, depth: int) -> str:
     rounds = interval.rounds_by_accepted.total()
-    reached = [sum(n for count, n in interval.rounds_by_accepted.items() if count > place) for place in range(depth)]
+    places = range(max(depth, *interval.rounds_by_accepted))
+    reached = [sum(n for count, n in interval.rounds_by_accepted.items() if count > place) for place in places]
     accepted = sum(reached)
     return (
         f"SpecDecoding metrics: Mean acceptance length: {1 + accepted / rounds:.2f}, "

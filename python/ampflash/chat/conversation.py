@@ -1,17 +1,21 @@
 """A conversation in OpenAI's shape, which every dialect translates to, and its rendering as a prompt."""
 
+import re
 import secrets
-from typing import Any, Literal, NoReturn
+from typing import Annotated, Any, Literal, NoReturn
 
-from pydantic import AliasChoices, Field, field_validator, model_validator
+from pydantic import AfterValidator, AliasChoices, AliasPath, Field, ValidationInfo, field_validator, model_validator
 from pydantic_core import from_json
 
+from ampflash.chat.lark import within_limits
 from ampflash.chat.template import ChatTemplate
 from ampflash.errors import RequestError
-from ampflash.schema import Json, Many, Schema
+from ampflash.schema import Json, Schema
 
 MAX_MESSAGES = 4096
 MAX_TOOLS = 512
+# Claude Code's first system block. It means nothing to the model, and as it changes it would defeat prefix reuse.
+_BILLING_HEADER = re.compile(r"\A\s*x-anthropic-billing-header:.*\s*")
 
 
 def refuse_content(kind: object) -> NoReturn:
@@ -59,7 +63,7 @@ class Message(Schema):
     content: str = ""
     name: str | None = None
     reasoning: str | None = Field(default=None, validation_alias=AliasChoices("reasoning", "reasoning_content"))
-    tool_calls: Many[_PastCall] = []
+    tool_calls: list[_PastCall] = Field(default=[], max_length=MAX_TOOLS)
     tool_call_id: str | None = None
 
     _join_parts = field_validator("content", mode="before")(joined_text)
@@ -82,7 +86,7 @@ class Message(Schema):
 class _Function(Schema):
     name: str = Field(min_length=1)
     description: str | None = None
-    parameters: Json | None = None
+    parameters: Annotated[Json, AfterValidator(within_limits)] | None = None
 
 
 class _Tool(Schema):
@@ -90,10 +94,15 @@ class _Tool(Schema):
     function: _Function
 
 
+class _NamedChoice(Schema):
+    type: Literal["function"] = "function"
+    name: str = Field(validation_alias=AliasChoices(AliasPath("function", "name"), "name"))
+
+
 class Conversation(Schema):
     messages: list[Message] = Field(min_length=1, max_length=MAX_MESSAGES)
     tools: list[_Tool] = Field(default=[], max_length=MAX_TOOLS)
-    tool_choice: Literal["auto", "none"] = "auto"
+    tool_choice: Literal["auto", "none", "required"] | _NamedChoice = "auto"
     parallel_tool_calls: bool = True
     reasoning_effort: str | None = None
     include_reasoning: bool = True
@@ -101,16 +110,41 @@ class Conversation(Schema):
     add_generation_prompt: bool = True
     continue_final_message: bool = False
 
-    @field_validator("tool_choice", mode="before")
+    @field_validator("messages")
     @classmethod
-    def _refuse_forced_choice(cls, choice: object) -> object:
-        if choice == "required" or isinstance(choice, dict):
-            raise ValueError('forcing a tool call is not supported; use "auto" or "none"')
+    def _without_billing_header(cls, messages: list[Message]) -> list[Message]:
+        first, *rest = messages
+        if first.role != "system" or not (header := _BILLING_HEADER.match(first.content)):
+            return messages
+        content = first.content[header.end() :]
+        return [first.model_copy(update={"content": content}), *rest] if content or not rest else rest
+
+    @field_validator("tool_choice")
+    @classmethod
+    def _possible(cls, choice: object, fields: ValidationInfo) -> object:
+        names = [tool.function.name for tool in fields.data.get("tools", [])]
+        if isinstance(choice, _NamedChoice) and choice.name not in names:
+            raise ValueError(f"`tools` has no function named {choice.name!r:.80}")
+        if choice == "required" and not names:
+            raise ValueError("a call is required, but `tools` has no function")
         return choice
 
     @property
     def offers_tools(self) -> bool:
-        return bool(self.tools) and self.tool_choice == "auto"
+        return bool(self.tools) and self.tool_choice != "none"
+
+    @property
+    def forces_call(self) -> bool:
+        return self.tool_choice not in ("auto", "none")
+
+    @property
+    def allows_several_calls(self) -> bool:
+        return self.parallel_tool_calls and not isinstance(self.tool_choice, _NamedChoice)
+
+    @property
+    def callable_functions(self) -> list[_Function]:
+        choice = self.tool_choice
+        return [tool.function for tool in self.tools if isinstance(choice, str) or tool.function.name == choice.name]
 
     def with_text_before_calls(self) -> "Conversation":
         """Splits each message that has both text and calls in two, in the order in which the model wrote them."""

@@ -15,6 +15,7 @@ class ReasoningMarkup:
     opener: str
     closer: str
     label: str = ""  # ordinary text that follows the opener
+    gap: str = ""  # and that follows the closer
 
 
 @dataclass(frozen=True)
@@ -25,7 +26,10 @@ class CallMarkup:
     head: re.Pattern[str]
     # Reads a finished call whose head did not match: its name, and what follows its arguments' opening brace.
     recover: Callable[[str], tuple[str, str] | None]
+    frame: tuple[str, str]  # what the template writes before a call's arguments, and after them
+    separator: str = ""  # between two calls
     quote: str | None = None
+    loop_is_one_turn: bool = False  # calls, their results and the answer share a turn
     # The family's template puts a message's text behind its calls' results, and then opens no turn for the reply.
     misplaces_text: bool = False
 
@@ -34,6 +38,11 @@ class CallMarkup:
 class Markup:
     reasoning: ReasoningMarkup | None = None
     calls: CallMarkup | None = None
+
+    @property
+    def markers(self) -> list[str]:
+        pairs = [marker for each in (self.reasoning, self.calls) if each for marker in (each.opener, each.closer)]
+        return pairs + ([self.calls.quote] if self.calls and self.calls.quote else [])
 
 
 def _recover_gemma_call(body: str) -> tuple[str, str] | None:
@@ -52,7 +61,7 @@ def _recover_json_call(body: str) -> tuple[str, str] | None:
     return (name, json.dumps(arguments)[1:]) if usable else None
 
 
-_THINK = ReasoningMarkup("<think>", "</think>")
+_THINK = ReasoningMarkup("<think>", "</think>", gap="\n\n")
 REASONING_PARSERS = {
     "gemma4": ReasoningMarkup("<|channel>", "<channel|>", "thought\n"),
     "qwen3": _THINK,
@@ -64,7 +73,9 @@ TOOL_CALL_PARSERS = {
         "<tool_call|>",
         re.compile(r"\s*(?:call\s*:|:)?\s*([\w.:/-]+)\s*\{"),
         _recover_gemma_call,
+        frame=("call:NAME", ""),
         quote='<|"|>',
+        loop_is_one_turn=True,
         misplaces_text=True,
     ),
     "hermes": CallMarkup(
@@ -72,6 +83,8 @@ TOOL_CALL_PARSERS = {
         "</tool_call>",
         re.compile(r'\s*\{\s*"name"\s*:\s*"([^"\\]+)"\s*,\s*"arguments"\s*:\s*\{'),
         _recover_json_call,
+        frame=('\n{"name": "NAME", "arguments": ', "}\n"),
+        separator="\n",
     ),
 }
 

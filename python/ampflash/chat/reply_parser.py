@@ -47,12 +47,6 @@ class ReplyParser:
         self._call: _OpenCall | None = None
         self.finished_calls = 0
 
-    @property
-    def markers(self) -> list[str]:
-        reasoning, calls = self._markup.reasoning, self._markup.calls
-        markers = [marker for markup in (reasoning, calls) if markup for marker in (markup.opener, markup.closer)]
-        return markers + ([calls.quote] if calls and calls.quote else [])
-
     def feed(self, text: str) -> None:
         if self._call is not None:
             self._feed_call(self._call, text)

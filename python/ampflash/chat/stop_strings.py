@@ -12,6 +12,8 @@ class StopStrings:
 
     def feed(self, text: str, *, armed: bool = True) -> str:
         """The text that is now sure to stay. While not `armed`, a stop string that ends in `text` is let through."""
+        if not self._stops:
+            return text
         earlier, text = len(self._held), self._held + text
         starts = ((text.find(stop, max(earlier - len(stop) + 1, 0)), stop) for stop in self._stops if armed)
         # The first to end wins, as it would if the text came letter by letter; of those, the longest.

@@ -10,8 +10,8 @@ from jinja2.ext import Extension, loopcontrols
 from jinja2.nodes import Node
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
-from jinja2.utils import Namespace
 
+from ampflash.chat.early_exits import add_early_exits
 from ampflash.checkpoints.files import read_text, user_path
 from ampflash.checkpoints.folder import ModelFolder
 from ampflash.errors import RequestError, StartupError
@@ -23,11 +23,15 @@ class ChatTemplate:
         """`variables` are the defaults of every rendering."""
         if not text.strip():
             raise StartupError(f"The chat template in {source} is empty. Restore it, or pass another --chat-template.")
-        environment = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag])
+        environment = ImmutableSandboxedEnvironment(
+            trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
+        )
         environment.filters["tojson"] = _to_json
         environment.globals.update(raise_exception=_refuse, strftime_now=lambda form: datetime.now().strftime(form))
         try:
-            self._template = environment.from_string(text)
+            tree = environment.parse(text)
+            add_early_exits(tree)
+            self._template = environment.from_string(tree)
         except jinja2.TemplateSyntaxError as error:
             raise StartupError(
                 f"The chat template in {source} has a mistake on line {error.lineno}: {error.message}"
@@ -66,18 +70,6 @@ def load_template(folder: ModelFolder, override: str | None, variables: Mapping[
         if isinstance(text, str):
             return ChatTemplate(text, folder.describe(file), variables)
     return None
-
-
-class _Sandbox(ImmutableSandboxedEnvironment):
-    def getattr(self, obj: Any, attribute: str) -> Any:
-        # Gemma's template reads a namespace once for each pair of messages, and the sandbox's checks would be most of
-        # its time. A namespace holds only what the template has put there, so they can find nothing.
-        if type(obj) is Namespace and not attribute.startswith("_"):
-            try:
-                return getattr(obj, attribute)
-            except AttributeError:
-                return self.undefined(obj=obj, name=attribute)
-        return super().getattr(obj, attribute)
 
 
 class _GenerationTag(Extension):

@@ -46,10 +46,11 @@ class Tokenizer:
             key: name for key, name in names.items() if key.endswith("_token") and isinstance(name, str)
         }
         self.eos = self.token_id(self.named_tokens.get("eos_token", ""))
-        self._bos = self.token_id(self.named_tokens.get("bos_token", ""))
+        self.bos = self.token_id(self.named_tokens.get("bos_token", ""))
         self._needs_bos = needs_bos or settings.get("add_bos_token") is True
         self._pieces: dict[int, Piece] = {}
         self._lead = self.encode("a")
+        self._lead_text = self.decode(self._lead)
 
     @cached_property
     def longest_token(self) -> int:
@@ -67,12 +68,12 @@ class Tokenizer:
             raise RequestError(f"The prompt holds half of a surrogate pair at character {error.start}.") from None
         # The batch call releases the GIL, so a long prompt does not stall other streams.
         ids: list[int] = self._codec.encode_batch([text], add_special_tokens=add_special_tokens)[0].ids
-        if not add_special_tokens or self._bos is None:
+        if not add_special_tokens or self.bos is None:
             return ids
         # Gemma writes nonsense without exactly one <bos>, and its tokenizer.json may add none.
-        if ids[:2] == [self._bos] * 2:
+        if ids[:2] == [self.bos] * 2:
             return ids[1:]
-        return [self._bos, *ids] if self._needs_bos and ids[:1] != [self._bos] else ids
+        return [self.bos, *ids] if self._needs_bos and ids[:1] != [self.bos] else ids
 
     def decode(self, ids: Sequence[int], *, skip_special_tokens: bool = False) -> str:
         text: str = self._codec.decode(list(ids), skip_special_tokens=skip_special_tokens)
@@ -84,9 +85,13 @@ class Tokenizer:
             self._pieces[token_id] = Piece(self._bytes(token_id), special)
         return self._pieces[token_id]
 
-    def _bytes(self, token_id: int) -> bytes:
+    def texts(self, vocab_size: int) -> list[bytes]:
+        """What each token adds to a text: nothing, if it is special or has no name."""
+        return [self._bytes(token_id, skip_special=True) for token_id in range(vocab_size)]
+
+    def _bytes(self, token_id: int, *, skip_special: bool = False) -> bytes:
         # Decoded behind another token, since SentencePiece drops the space that opens a text.
-        text = self.decode([*self._lead, token_id]).removeprefix(self.decode(self._lead))
+        text = self.decode([*self._lead, token_id], skip_special_tokens=skip_special).removeprefix(self._lead_text)
         if "\ufffd" not in text:
             return text.encode()
         # The library returns no partial characters, so they are read from the token's name.

@@ -1,9 +1,13 @@
 """What a model's generation_config.json says about requests that leave a field out."""
 
+from typing import Annotated
+
 from pydantic import ConfigDict, Field, NonNegativeFloat, PositiveInt
 
 from ampflash.checkpoints.folder import ModelFolder
 from ampflash.schema import Json, Schema, parse
+
+RepetitionPenalty = Annotated[float, Field(ge=0.01, le=100)]
 
 
 class GenerationDefaults(Schema):
@@ -12,7 +16,7 @@ class GenerationDefaults(Schema):
     top_p: float = Field(default=1.0, gt=0, le=1)
     min_p: float = Field(default=0.0, ge=0, le=1)
     max_new_tokens: PositiveInt | None = None
-    repetition_penalty: float = 1.0
+    repetition_penalty: RepetitionPenalty = 1.0
 
 
 class GenerationOverrides(GenerationDefaults):

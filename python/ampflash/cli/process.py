@@ -8,7 +8,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
-from ampflash.errors import Error
+from ampflash.errors import EngineError, Error
 
 _Result = TypeVar("_Result")
 
@@ -25,12 +25,16 @@ def run_command(command: Callable[[], None]) -> int:
     try:
         command()
     except Error as error:
-        print(f"ampflash: error: {error}", file=sys.stderr)
+        print(f"ampflash: error: {error}", file=sys.stderr, flush=True)
+        if isinstance(error, EngineError):
+            os._exit(1)  # an orderly exit would wait for the card, which may never answer
         return 1
     return 0
 
 
-def interruptibly(work: Callable[[], _Result]) -> _Result:
+def interruptibly(work: Callable[[], _Result], meanwhile: Callable[[], object] = lambda: None) -> _Result:
     """Python handles signals only on the main thread and outside native calls, so `work` runs on another."""
     with ThreadPoolExecutor(1) as executor:
-        return executor.submit(work).result()
+        working = executor.submit(work)
+        meanwhile()
+        return working.result()

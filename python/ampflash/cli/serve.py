@@ -1,16 +1,23 @@
 """`ampflash serve`."""
 
+from __future__ import annotations
+
 import logging
 import os
 from collections.abc import Callable, Sequence
 from contextlib import closing
-from typing import Any
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
 
 from ampflash.api.options import ServerOptions
+from ampflash.api.port import claim_port
 from ampflash.cli import values
 from ampflash.cli.engine_flags import add_engine_flags, take_engine_options
 from ampflash.cli.parser import Parser
 from ampflash.cli.process import interruptibly
+
+if TYPE_CHECKING:
+    from ampflash.generation.generator import Generator
 
 logger = logging.getLogger(__name__)
 
@@ -50,7 +57,7 @@ def main(arguments: Sequence[str]) -> None:
     run(build_parser().read(arguments))
 
 
-def run(given: dict[str, Any], on_ready: Callable[[str, ServerOptions], None] | None = None) -> None:
+def run(given: dict[str, Any], on_ready: Callable[[str, ServerOptions, Generator], None] | None = None) -> None:
     """`on_ready` gets the server's URL."""
     logger.info("non-default args: %s", given | ({"api_key": "***"} if "api_key" in given else {}))
     given = dict(given)
@@ -59,16 +66,17 @@ def run(given: dict[str, Any], on_ready: Callable[[str, ServerOptions], None] | 
     keys = [key for key in given.pop("api_key", [os.environ.get("VLLM_API_KEY", "")]) if key]
     options = ServerOptions(served_model_name=given.pop("served_model_name", [engine.model]), api_key=keys, **given)
 
-    from ampflash.api import server  # slow to import, and neither --help nor a bad flag needs these
-    from ampflash.generation.generator import Generator
+    from ampflash.generation.generator import Generator  # slow to import, and neither --help nor a bad flag needs it
 
     def announce(url: str) -> None:
         access = "an API key is required" if keys else "no API key is required"
         logger.info("Application startup complete. Serving %s at %s (%s).", options.served_model_name[0], url, access)
         if on_ready is not None:
-            on_ready(url, options)
+            on_ready(url, options, generator)
 
-    with server.claim_port(options) as listener:
-        generator = interruptibly(lambda: Generator(engine))
+    with claim_port(options) as listener:
+        generator = interruptibly(lambda: Generator(engine), meanwhile=lambda: import_module("ampflash.api.server"))
         with closing(generator.runner):
-            server.serve(generator, options, listener, announce)
+            from ampflash.api.server import serve
+
+            serve(generator, options, listener, announce)

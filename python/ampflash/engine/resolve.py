@@ -1,6 +1,5 @@
 """From the user's options to everything that the engine and the front need. Cheap checks come before downloads."""
 
-import logging
 from dataclasses import dataclass, replace
 
 from ampflash.chat.template import ChatTemplate, load_template
@@ -13,10 +12,9 @@ from ampflash.engine.options import EngineOptions
 from ampflash.engine.sketch import sketch
 from ampflash.engine.specs import DFlashSpec, EngineSpec, TargetSpec
 from ampflash.engine.speculation import with_probe
+from ampflash.engine.trials import with_trial_text
 from ampflash.errors import StartupError
 from ampflash.schema import Json, parse
-
-logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -37,7 +35,7 @@ def resolve(options: EngineOptions, *, need_tokenizer: bool = False) -> Resolved
     spec = sketched.spec if options.load_format == "dummy" else sketched.with_weights()
     if isinstance(spec.drafter, DFlashSpec):
         spec = replace(spec, drafter=with_probe(spec.drafter, tokenizer, template, stop_tokens))
-    return Resolved(spec, tokenizer, template, defaults, stop_tokens)
+    return Resolved(with_trial_text(spec, tokenizer, template), tokenizer, template, defaults, stop_tokens)
 
 
 def _generation_defaults(folder: ModelFolder, options: EngineOptions) -> GenerationDefaults:
@@ -51,12 +49,7 @@ def _generation_defaults(folder: ModelFolder, options: EngineOptions) -> Generat
             path = user_path(other) / file
             stored = parse(GenerationDefaults, read_json(path), str(path))
     overrides = parse(GenerationOverrides, dict(options.override_generation_config), "--override-generation-config")
-    if overrides.repetition_penalty != 1:
-        raise StartupError("--override-generation-config: repetition_penalty is not supported. Set it to 1.0.")
-    defaults = stored.model_copy(update=overrides.model_dump(exclude_unset=True))
-    if defaults.repetition_penalty != 1:
-        logger.warning("The repetition_penalty of %g in %s is not applied.", defaults.repetition_penalty, file)
-    return defaults
+    return stored.model_copy(update=overrides.model_dump(exclude_unset=True))
 
 
 def _load_chat(

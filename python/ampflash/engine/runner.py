@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Protocol
 from ampflash import _native
 from ampflash.engine.advice import AcceptanceWatch, note_limits
 from ampflash.engine.specs import DFlashSpec, EngineSpec, Request
+from ampflash.engine.trials import start_engine
 from ampflash.errors import EngineError, Error, RequestError, StartupError
 
 if TYPE_CHECKING:
@@ -20,6 +21,10 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 GIB = 2**30
+_POLL_SECONDS = 0.05
+# No step takes this long unless a card or the link between cards has hung. The CPU is merely slow.
+STALL_SECONDS = {"card": 120.0, "cpu": 3600.0}
+_CLOSING_SECONDS = 2.0  # that a failed engine gets
 
 
 class Listener(Protocol):
@@ -39,7 +44,7 @@ class Runner:
         logger.info("Loading %s on %s", spec.target.checkpoint.source, describe_devices(spec))
         started = time.monotonic()
         try:
-            self._engine = _native.Engine(spec)
+            self._engine = start_engine(spec)
         except _native.Error as error:
             raise StartupError(str(error)) from None
         except MemoryError:
@@ -51,6 +56,8 @@ class Runner:
         watched = isinstance(spec.drafter, DFlashSpec) and spec.drafter.checkpoint.tensors is not None
         self._watch = AcceptanceWatch() if watched else None
         self.failure: EngineError | None = None  # set by `close` too
+        self._stall_seconds = self._closing_seconds = STALL_SECONDS["cpu" if spec.devices[0] < 0 else "card"]
+        self._progress, self._stalled_polls = (0, 0), 0
         self._ids = itertools.count(1)
         self._listeners: dict[int, Listener] = {}
         self._lock = threading.Lock()
@@ -83,19 +90,34 @@ class Runner:
         return self._engine.stats()
 
     def close(self) -> None:
-        """Fails the unfinished requests and frees the memory. A second call does nothing."""
+        """Fails the unfinished requests and frees the memory, unless a card hangs. A second call does nothing."""
         self._fail(EngineError("The engine was shut down."))
-        self._engine.close()
         if threading.current_thread() is not self._thread:  # garbage collection may close from any thread
-            self._thread.join()
+            self._thread.join(self._closing_seconds)
 
     def _route_events(self) -> None:
         try:
             while self.failure is None:
-                for event in self._engine.drain(0.25):
+                events = self._engine.drain(_POLL_SECONDS)
+                for event in events:
                     self._route(event)
-        except _native.Error as error:
+                if not events:
+                    self._check_progress()
+        except (_native.Error, TimeoutError) as error:
+            self._closing_seconds = _CLOSING_SECONDS
             self._fail(EngineError(f"The engine failed: {error}"))
+        self._engine.close()  # on this thread, which nothing has to wait for
+
+    def _check_progress(self) -> None:
+        stats = self._engine.stats()
+        progress = (stats.rounds, stats.prefill_tokens)
+        # Polls are counted instead of the time, which also passes while the process is paused.
+        self._stalled_polls = self._stalled_polls + 1 if self._listeners and progress == self._progress else 0
+        self._progress = progress
+        if self._stalled_polls * _POLL_SECONDS > self._stall_seconds:
+            raise TimeoutError(
+                f"no step has finished in {self._stall_seconds:g} seconds; see `dmesg` for a card's fault"
+            )
 
     def _route(self, event: Event) -> None:
         if self._watch is not None and event.drafted:
@@ -132,7 +154,12 @@ class Runner:
                 "With no --max-model-len, the context is the longest that fits: %s of the model's %s tokens.",
                 *(f"{plan.max_model_len:,}", f"{spec.target.max_positions:,}"),
             )
-        if spec.drafter is not None:
+        if isinstance(spec.drafter, DFlashSpec) and spec.drafter.drafting != "chains":
+            logger.info(
+                "Drafting trees by DFlash%s, with as many rows as pay; num_speculative_tokens asks for chains.",
+                " and prompt lookup" if spec.drafter.drafting == "trees_with_lookup" else "",
+            )
+        elif spec.drafter is not None:
             method = "DFlash" if isinstance(spec.drafter, DFlashSpec) else "prompt lookup"
             logger.info("Drafting up to %d tokens a round by %s.", spec.drafter.depth, method)
         if probes := self._engine.probes:

@@ -14,6 +14,7 @@ from ampflash.engine.resolve import resolve
 from ampflash.engine.runner import Runner
 from ampflash.engine.specs import Request
 from ampflash.errors import Error, RequestError
+from ampflash.generation.grammars import Grammars
 from ampflash.generation.job import Job
 from ampflash.generation.outputs import Delta, FinishReason
 from ampflash.generation.prompts import Prompts
@@ -22,23 +23,33 @@ from ampflash.generation.reply import Reply
 if TYPE_CHECKING:
     from ampflash._native import Event
 
-# Receives the deltas of one engine step, or the error that ends the generation. It must not block.
-Deliver = Callable[[list[Delta] | Error], None]
-
 _COLDEST = 1e-5  # below this temperature, scaled logits could overflow; sampling is greedy by then anyway
+_STRONGEST_BIAS = 100.0
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(kw_only=True, slots=True)
 class Step:
-    """What one engine step did for one reply, for metrics."""
+    """What one engine step did for one reply."""
 
-    prompt_tokens: int  # 0 after the reply's first step
-    new_tokens: int
+    deltas: list[Delta]  # at least one
+    prompt_tokens: int  # like the next, 0 after the reply's first step
+    cached_tokens: int
     drafted: int
     accepted: int
     seconds_since_previous: float  # or since the submission
     seconds_since_submission: float
-    finish_reason: FinishReason | None
+
+    @property
+    def index(self) -> int:
+        return self.deltas[0].index
+
+    @property
+    def finish_reason(self) -> FinishReason | None:
+        return self.deltas[-1].finish_reason
+
+
+# Receives each step, or the error that ends the generation. It must not block.
+Deliver = Callable[[Step | Error], None]
 
 
 class Generator:
@@ -57,6 +68,7 @@ class Generator:
         self.observers: list[Callable[[Step], None]] = []
         self._defaults = resolved.defaults
         self._stop_tokens = resolved.stop_tokens
+        self._grammars = Grammars(self.prompts, resolved.stop_tokens)
         self._seeds = random.Random(options.seed)
 
     def start(self, jobs: Sequence[Job], deliver: Deliver) -> Callable[[], None]:
@@ -84,7 +96,9 @@ class Generator:
         self.prompts.check_token_ids(sampling.stop_token_ids, "stop_token_ids")
         allowed = set(sampling.allowed_token_ids or ())
         self.prompts.check_token_ids(sorted(allowed), "allowed_token_ids")
-        stop_tokens = {*sampling.stop_token_ids, *(() if sampling.ignore_eos else self._stop_tokens)}
+        self.prompts.check_token_ids(list(sampling.logit_bias), "logit_bias")
+        endless = sampling.ignore_eos and not job.constraint  # nothing but a stop may follow a complete structure
+        stop_tokens = {*sampling.stop_token_ids, *(() if endless else self._stop_tokens)}
         room = self.prompts.context - len(job.prompt)
         max_tokens = min(room, sampling.max_tokens or room, defaults.max_new_tokens or room)
         if sampling.min_tokens > max_tokens:
@@ -108,6 +122,19 @@ class Generator:
             min_p=defaults.min_p if sampling.min_p is None else sampling.min_p,
             seed=self._seeds.getrandbits(64) if sampling.seed is None or sampling.seed == -1 else sampling.seed,
             top_logprobs=sampling.logprobs or 0,
+            logit_bias=tuple(
+                (token, min(max(bias, -_STRONGEST_BIAS), _STRONGEST_BIAS))
+                for token, bias in sampling.logit_bias.items()
+            ),
+            presence_penalty=sampling.presence_penalty,
+            frequency_penalty=sampling.frequency_penalty,
+            repetition_penalty=sampling.repetition_penalty or defaults.repetition_penalty,
+            grammar=self._grammars.of(job, max_tokens),
+            max_drafts=Request.max_drafts
+            if sampling.max_drafts is None
+            else min(sampling.max_drafts, Request.max_drafts),
+            cache_salt=sampling.cache_salt,
+            resume_points=job.resume_points,
         )
 
 
@@ -122,28 +149,31 @@ class _ReplyListener:
         self._submitted = self._previous = time.monotonic()
 
     def on_event(self, event: Event) -> bool:
+        finish = event.finish
+        if finish == "error":
+            self._deliver(RequestError(f"The reply's constraints cannot be met: {event.error}"))
+            return False
         deltas: list[Delta] = []
-        tokens = event.tokens
+        tokens, accepted = event.tokens, event.accepted
         for count, token in enumerate(tokens, 1):
-            deltas.append(
-                self._reply.add(token.id, token.logprob, token.top, event.finish if count == len(tokens) else None)
-            )
+            ending = finish if count == len(tokens) else None
+            deltas.append(self._reply.add(token.id, token.logprob, token.top, ending, drafted=count <= accepted))
             if deltas[-1].finish_reason:
                 break
         now = time.monotonic()
         step = Step(
+            deltas=deltas,
             prompt_tokens=self._unreported_prompt_tokens,
-            new_tokens=len(deltas),
+            cached_tokens=min(event.cached_tokens, self._unreported_prompt_tokens),
             drafted=event.drafted,
-            accepted=event.accepted,
+            accepted=accepted,
             seconds_since_previous=now - self._previous,
             seconds_since_submission=now - self._submitted,
-            finish_reason=deltas[-1].finish_reason,
         )
         self._unreported_prompt_tokens, self._previous = 0, now
         for observe in self._observers:  # first, so that a client that has its answer finds it counted
             observe(step)
-        self._deliver(deltas)
+        self._deliver(step)
         return step.finish_reason is None
 
     def on_failure(self, error: Error) -> None:

@@ -1,9 +1,19 @@
 """The one request type: every HTTP dialect and `ampflash.LLM` translate to it."""
 
 from dataclasses import dataclass, field, replace
+from typing import Literal
 
 from ampflash.chat.markup import Markup
 from ampflash.generation.params import Sampling
+
+# How a prompt leaves the reasoning: not begun, begun, or over.
+ReasoningState = Literal["ahead", "open", "closed"]
+
+
+@dataclass(frozen=True)
+class Constraint:
+    lark: str  # the grammar of the answer, which follows any reasoning
+    field: str  # of the request, to blame if the grammar fails
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -11,9 +21,11 @@ class Job:
     prompt: tuple[int, ...]
     sampling: Sampling
     markup: Markup = field(default_factory=Markup)  # what is parsed out of the reply; the rest is text
-    starts_in_reasoning: bool = False
+    reasoning_state: ReasoningState = "ahead"
     include_reasoning: bool = True
     one_call_only: bool = False
+    constraint: Constraint | None = None
+    resume_points: tuple[int, ...] = ()
 
     def capped(self, max_tokens: int | None) -> "Job":
         """With a limit on the reply that, unlike `Sampling.max_tokens`, was not checked against the context.

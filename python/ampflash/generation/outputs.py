@@ -1,7 +1,7 @@
 """What generating gives back: a stream of deltas, and the whole replies that they add up to."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import groupby
 from typing import Literal
 
@@ -22,6 +22,7 @@ class Delta:
 
     index: int  # of the reply, where several were asked for
     token_id: int
+    drafted: bool  # the drafter had guessed the token
     text: str
     reasoning: str | None  # None: the token is no part of the reasoning
     tool_calls: Sequence[ToolCall]
@@ -46,6 +47,7 @@ class CompletionOutput:
 class RequestOutput:
     prompt_token_ids: list[int]
     outputs: list[CompletionOutput]  # `n` of them
+    num_cached_tokens: int = field(default=0, compare=False)  # of the prompt, that needed no prefill
 
 
 def join_deltas(deltas: Sequence[Delta]) -> CompletionOutput:

@@ -1,17 +1,27 @@
 """How a reply is sampled and where it ends, under vLLM's names."""
 
-from collections.abc import Sequence
-from dataclasses import asdict, dataclass
-from typing import Annotated
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Annotated, Any
 
-from pydantic import Field, NonNegativeInt, PositiveInt, field_validator
+from pydantic import AliasChoices, AliasPath, Field, NonNegativeInt, PositiveInt, field_validator, model_validator
 
+from ampflash.checkpoints.generation import RepetitionPenalty
+from ampflash.generation.structure import OutputFormat, Structure
 from ampflash.schema import Many, Schema, parse_request
 
 MAX_CHOICES = 128
 MAX_LOGPROBS = 20
 MAX_STOP_STRINGS = 64
 MAX_STOP_LENGTH = 1024
+MAX_BIASED_TOKENS = 1024
+MAX_SALT_LENGTH = 1024
+# Those that /v1/messages and /v1/responses take under the same name.
+AGENT_SAMPLING_FIELDS = (
+    *("temperature", "top_k", "top_p", "min_p", "seed"),
+    *("presence_penalty", "frequency_penalty", "repetition_penalty", "logit_bias"),
+    *("structured_outputs", "thinking_token_budget", "truncate_prompt_tokens", "cache_salt", "speculative.n_max"),
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,6 +43,14 @@ class SamplingParams:
     allowed_token_ids: Sequence[int] | None = None
     logprobs: int | None = None  # alternatives reported beside each token
     skip_special_tokens: bool = True
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float | None = None
+    logit_bias: Mapping[int, float] | None = None
+    structured_outputs: Mapping[str, Any] | None = None  # one of `json`, `json_object`, `regex` and `choice`
+    thinking_token_budget: int | None = None
+    truncate_prompt_tokens: int | None = None  # keeps that many of the prompt's last tokens; -1: as many as fit
+    cache_salt: str | None = None  # only requests with the same one share cached prompts
 
     def __post_init__(self) -> None:
         checked(self)
@@ -58,6 +76,40 @@ class Sampling(Schema):
     allowed_token_ids: Many[int] | None = Field(default=None, min_length=1)
     logprobs: int | None = Field(default=None, ge=0, le=MAX_LOGPROBS)
     skip_special_tokens: bool = True
+    presence_penalty: float = Field(default=0, ge=-2, le=2)
+    frequency_penalty: float = Field(default=0, ge=-2, le=2)
+    repetition_penalty: RepetitionPenalty | None = None
+    logit_bias: dict[int, float] = {}
+    structured_outputs: Structure | None = None
+    response_format: OutputFormat = OutputFormat()
+    thinking_token_budget: int | None = Field(default=None, ge=-1)
+    truncate_prompt_tokens: int | None = Field(default=None, ge=-1)
+    cache_salt: str = Field(default="", max_length=MAX_SALT_LENGTH)
+    max_drafts: NonNegativeInt | None = Field(  # llama.cpp's
+        default=None, validation_alias=AliasChoices("speculative.n_max", AliasPath("speculative", "n_max"))
+    )
+
+    @property
+    def structure(self) -> Structure | None:
+        return self.structured_outputs or self.response_format.structure()
+
+    @model_validator(mode="after")
+    def _one_structure(self) -> "Sampling":
+        if self.structured_outputs and self.response_format.structure():
+            raise ValueError("Give `structured_outputs` or `response_format`, not both")
+        return self
+
+    @field_validator("structured_outputs", mode="before")
+    @classmethod
+    def _empty_is_absent(cls, structure: object) -> object:
+        return structure or None
+
+    @field_validator("logit_bias", mode="before")
+    @classmethod
+    def _few(cls, biases: object) -> object:
+        if isinstance(biases, Mapping) and len(biases) > MAX_BIASED_TOKENS:  # before each entry is looked at
+            raise ValueError(f"at most {MAX_BIASED_TOKENS} tokens can be biased")
+        return biases or {}
 
     @field_validator("stop", mode="before")
     @classmethod
@@ -66,4 +118,4 @@ class Sampling(Schema):
 
 
 def checked(params: SamplingParams) -> Sampling:
-    return parse_request(Sampling, asdict(params))
+    return parse_request(Sampling, vars(params))

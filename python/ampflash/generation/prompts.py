@@ -2,14 +2,17 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
+from ampflash.chat.call_grammar import call_rules
 from ampflash.chat.conversation import Conversation
 from ampflash.chat.markup import Markup
 from ampflash.chat.template import ChatTemplate
 from ampflash.chat.tokenizer import Tokenizer
 from ampflash.errors import ContextOverflowError, RequestError
-from ampflash.generation.job import Job
+from ampflash.generation.job import Constraint, Job, ReasoningState
 from ampflash.generation.params import Sampling
+from ampflash.generation.resume_points import ResumePoints
 
 
 @dataclass(frozen=True)
@@ -20,36 +23,11 @@ class Prompts:
     context: int
     vocab_size: int
 
-    def completion(
-        self,
-        prompt: str | Sequence[int],
-        sampling: Sampling,
-        *,
-        add_special_tokens: bool = True,
-        truncate: int | None = None,
-    ) -> Job:
-        """`truncate` keeps that many of the prompt's last tokens; -1, as many as fit."""
-        wanted = sampling.max_tokens or 1
-        if truncate == -1:
-            truncate = max(self.context - wanted, 1)
-        if isinstance(prompt, str):
-            prompt = self.encode(prompt, add_special_tokens=add_special_tokens, keep=truncate, output_tokens=wanted)
-        tokens = tuple(prompt[-truncate:] if truncate else prompt)
-        if not tokens:
-            raise RequestError("The prompt is empty.", "prompt")
-        if len(tokens) + wanted > self.context:
-            raise ContextOverflowError(self.context, len(tokens), wanted)
-        self.check_token_ids(tokens, "prompt")
-        return Job(prompt=tokens, sampling=sampling)
+    def completion(self, prompt: str | Sequence[int], sampling: Sampling, *, add_special_tokens: bool = True) -> Job:
+        tokens = self._fitted(prompt, sampling, add_special_tokens)
+        return Job(prompt=tokens, sampling=sampling, constraint=_constraint(sampling))
 
-    def chat(
-        self,
-        conversation: Conversation,
-        sampling: Sampling,
-        *,
-        add_special_tokens: bool = False,
-        truncate: int | None = None,
-    ) -> Job:
+    def chat(self, conversation: Conversation, sampling: Sampling, *, add_special_tokens: bool = False) -> Job:
         if conversation.offers_tools and self.markup.calls is None:
             raise RequestError(
                 "This model writes tool calls in no format that ampflash reads (Gemma-4's and Qwen3's). "
@@ -57,15 +35,53 @@ class Prompts:
                 "tools",
             )
         text = self.render(conversation)
-        reasoning = self.markup.reasoning
-        return replace(
-            self.completion(text, sampling, add_special_tokens=add_special_tokens, truncate=truncate),
-            markup=self.markup if conversation.offers_tools else Markup(reasoning),
-            starts_in_reasoning=reasoning is not None
-            and text.rstrip().endswith((reasoning.opener + reasoning.label).rstrip()),
+        tokens = self._fitted(text, sampling, add_special_tokens)
+        return Job(
+            prompt=tokens,
+            sampling=sampling,
+            markup=self.markup if conversation.offers_tools else Markup(self.markup.reasoning),
+            reasoning_state=self._reasoning_state(text.rstrip()),
             include_reasoning=conversation.include_reasoning,
             one_call_only=not conversation.parallel_tool_calls,
+            constraint=self._chat_constraint(conversation, sampling),
+            resume_points=self._resume_points.of(tokens, conversation),
         )
+
+    @cached_property
+    def _resume_points(self) -> ResumePoints:
+        assert self.template is not None
+        return ResumePoints(self.tokenizer, self.template, self.markup)
+
+    def _fitted(self, prompt: str | Sequence[int], sampling: Sampling, add_special_tokens: bool) -> tuple[int, ...]:
+        wanted, keep = sampling.max_tokens or 1, sampling.truncate_prompt_tokens
+        if keep == -1:
+            keep = max(self.context - wanted, 1)
+        if isinstance(prompt, str):
+            prompt = self.encode(prompt, add_special_tokens=add_special_tokens, keep=keep, output_tokens=wanted)
+        tokens = tuple(prompt[-keep:] if keep else prompt)
+        if not tokens:
+            raise RequestError("The prompt is empty.", "prompt")
+        if len(tokens) + wanted > self.context:
+            raise ContextOverflowError(self.context, len(tokens), wanted)
+        if 1 < len(tokens) < len(prompt) and prompt[0] == self.tokenizer.bos:  # without it Gemma writes nonsense
+            tokens = (prompt[0], *tokens[1:])
+        self.check_token_ids(tokens, "prompt")
+        return tokens
+
+    def _reasoning_state(self, prompt: str) -> ReasoningState:
+        markup = self.markup.reasoning
+        if markup is None or prompt.endswith(markup.closer):
+            return "closed"
+        return "open" if prompt.endswith((markup.opener + markup.label).rstrip()) else "ahead"
+
+    def _chat_constraint(self, conversation: Conversation, sampling: Sampling) -> Constraint | None:
+        answer = _constraint(sampling)
+        if not (self.markup.calls and conversation.offers_tools and (answer or conversation.forces_call)):
+            return answer
+        calls = call_rules(conversation, self.markup.calls, self.tokenizer)
+        if answer is None or conversation.forces_call:
+            return Constraint(f"start: calls\n{calls}", "tool_choice")
+        return replace(answer, lark=f"{answer.lark} | calls\n{calls}")
 
     def check_token_ids(self, ids: Sequence[int], field: str) -> None:
         if (stray := next((token for token in ids if not 0 <= token < self.vocab_size), None)) is not None:
@@ -90,3 +106,10 @@ class Prompts:
                 raise ContextOverflowError(self.context, fewest, output_tokens, counted=False)
             text = text[-most:]
         return self.tokenizer.encode(text, add_special_tokens=add_special_tokens)
+
+
+def _constraint(sampling: Sampling) -> Constraint | None:
+    if (structure := sampling.structure) is None:
+        return None
+    field = "structured_outputs" if sampling.structured_outputs else "response_format"
+    return Constraint(f"start: {structure.expression()}", field)

@@ -21,12 +21,18 @@ class Reply:
         self._tokenizer = tokenizer
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._stops = StopStrings(job.sampling.stop, keep_stop=job.sampling.include_stop_str_in_output)
-        self._parser = ReplyParser(job.markup, in_reasoning=job.starts_in_reasoning)
-        self._markers = {tokenizer.token_id(marker): marker for marker in self._parser.markers}
+        self._parser = ReplyParser(job.markup, in_reasoning=job.reasoning_state == "open")
+        self._markers = {tokenizer.token_id(marker): marker for marker in job.markup.markers}
         self._length = 0
 
     def add(
-        self, token: int, logprob: float, top: Sequence[tuple[int, float]], finish: FinishReason | None = None
+        self,
+        token: int,
+        logprob: float,
+        top: Sequence[tuple[int, float]],
+        finish: FinishReason | None = None,
+        *,
+        drafted: bool = False,
     ) -> Delta:
         """`finish` is the engine's, on its last token. The reply is over once a delta has a finish_reason."""
         sampling = self._job.sampling
@@ -49,6 +55,7 @@ class Reply:
         return Delta(
             index=self._index,
             token_id=token,
+            drafted=drafted,
             text=parsed.content,
             reasoning=parsed.reasoning if self._job.include_reasoning else parsed.reasoning and "",
             tool_calls=parsed.calls,

@@ -13,6 +13,15 @@ CALLS = [("get_weather", {"city": "Austin"}), ("add", {"a": 85, "b": 1})]
 WEATHER = CASES["tool-call"]["tools"][0]["function"]
 THINKING = CASES["add-thinking"]
 THOUGHT = THINKING["targets"]["target-autoround"]
+VERDICT = {
+    "type": "json_schema",
+    "schema": {
+        "type": "object",
+        "properties": {"right": {"type": "boolean"}},
+        "required": ["right"],
+        "additionalProperties": False,
+    },
+}
 
 
 def anthropic_tools(*functions):
@@ -61,7 +70,7 @@ def respond(request, server):
 def test_messages_parallel_calls(message):
     answer = message(PARALLEL["messages"], tools=anthropic_tools(*FUNCTIONS))
     assert ([(block.name, block.input) for block in answer.content], answer.stop_reason) == (CALLS, "tool_use")
-    assert answer.usage.input_tokens == len(PARALLEL["prompt_token_ids"])
+    assert answer.usage.input_tokens + answer.usage.cache_read_input_tokens == len(PARALLEL["prompt_token_ids"])
     assert answer.usage.output_tokens == len(PARALLEL["targets"]["target-autoround"]["token_ids"])
 
 
@@ -100,10 +109,32 @@ def test_messages_endings(message):
     )
     cut = message(user("Count from 1 to 9."), max_tokens=4)
     assert (cut.content[0].text, cut.stop_reason) == ("1, 2", "max_tokens")
-    with pytest.raises(anthropic.BadRequestError, match="forcing a tool call is not supported"):
-        message(user("Hi"), tools=anthropic_tools(WEATHER), tool_choice={"type": "any"})
     with pytest.raises(anthropic.BadRequestError, match="'image' is not supported"):
         message(user([{"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": "AAAA"}}]))
+
+
+def test_messages_forced_calls(message):
+    fields = {"tools": anthropic_tools(*FUNCTIONS), "max_tokens": 200}
+    answer = message(PARALLEL["messages"], tool_choice={"type": "any"}, **fields)
+    assert ([(block.name, block.input) for block in answer.content], answer.stop_reason) == (CALLS, "tool_use")
+    (call,) = message(PARALLEL["messages"], tool_choice={"type": "tool", "name": "add"}, **fields).content
+    assert (call.name, list(call.input)) == ("add", ["a", "b"])
+
+
+def test_messages_output_format_after_a_thinking_budget(message):
+    fields = {"thinking": {"type": "enabled", "budget_tokens": 2}, "output_config": {"format": VERDICT}}
+    thought, text = message(THINKING["messages"][1:], system=THINKING["messages"][0]["content"], **fields).content
+    assert THOUGHT["reasoning"].startswith(thought.thinking)
+    assert len(thought.thinking) < len(THOUGHT["reasoning"])
+    assert json.loads(text.text) in ({"right": True}, {"right": False})
+
+
+def test_responses_forced_call_and_text_format(respond):
+    choice = {"type": "function", "name": "add"}
+    answer = respond(PARALLEL["messages"], tools=responses_tools(*FUNCTIONS), tool_choice=choice, max_output_tokens=200)
+    assert ([item.name for item in answer.output], answer.tool_choice.name) == (["add"], "add")
+    answer = respond("Count from 1 to 9.", text={"format": {"name": "verdict", **VERDICT}})
+    assert json.loads(answer.output_text) in ({"right": True}, {"right": False})
 
 
 def test_responses_parallel_calls_beside_a_hosted_tool(respond):

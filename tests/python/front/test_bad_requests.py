@@ -39,15 +39,23 @@ def error_of(response, status=400):
         ({"allowed_token_ids": [1], "min_tokens": 1}, "min_tokens"),
         ({"logprobs": True, "top_logprobs": 21}, "top_logprobs"),
         ({"top_logprobs": 2}, "top_logprobs"),
-        ({"presence_penalty": 0.5}, "presence_penalty"),
-        ({"frequency_penalty": -0.5}, "frequency_penalty"),
-        ({"repetition_penalty": 1.1}, "repetition_penalty"),
-        ({"logit_bias": {"5": 1}}, "logit_bias"),
-        ({"response_format": {"type": "json_object"}}, "response_format"),
-        ({"structured_outputs": {"choice": ["a"]}}, "structured_outputs"),
+        ({"presence_penalty": 2.5}, "presence_penalty"),
+        ({"frequency_penalty": -2.5}, "frequency_penalty"),
+        ({"repetition_penalty": 0}, "repetition_penalty"),
+        ({"logit_bias": {"4096": 1}}, "logit_bias"),
+        ({"logit_bias": {"five": 1}}, "logit_bias.five"),
+        ({"logit_bias": dict.fromkeys(range(1025), 1)}, "logit_bias"),
+        ({"response_format": {"type": "json_schema"}}, "response_format"),
+        ({"response_format": {"type": "json_schema", "json_schema": {"schema": {"type": 3}}}}, "response_format"),
+        ({"structured_outputs": {"choice": []}}, "structured_outputs.choice"),
+        ({"structured_outputs": {"regex": "["}}, "structured_outputs"),
+        ({"guided_regex": "a"}, "guided_regex"),
+        ({"thinking_token_budget": -2}, "thinking_token_budget"),
+        ({"tools": TOOLS * 513}, "tools"),
         ({"prompt_logprobs": 0}, "prompt_logprobs"),
         ({"chat_template": "{{ 1 }}"}, "chat_template"),
-        ({"tools": TOOLS, "tool_choice": "required"}, "tool_choice"),
+        ({"tool_choice": "required"}, "tool_choice"),
+        ({"tools": TOOLS, "tool_choice": {"type": "function", "function": {"name": "absent"}}}, "tool_choice"),
     ],
 )
 def test_the_field_at_fault_is_named(server, fields, param):
@@ -134,13 +142,15 @@ def test_other_routes(server):
 CALL = {"name": "get_weather", "arguments": "{}"}
 VALID_BODIES = {
     "/v1/chat/completions": CHAT
-    | {"messages": CASES["tool-response"]["messages"], "tools": TOOLS, "stop": ["x"], "logprobs": True, "top_k": 3},
+    | {"messages": CASES["tool-response"]["messages"], "tools": TOOLS, "stop": ["x"], "logprobs": True, "top_k": 3}
+    | {"tool_choice": {"type": "function", "function": {"name": "get_weather"}}, "logit_bias": {"5": 1}},
     "/v1/completions": {
         "prompt": [[5, 6]],
         "max_tokens": 2,
         "echo": True,
         "model": "mini",
         "truncate_prompt_tokens": 1,
+        "structured_outputs": {"json": {"type": "array", "items": {"enum": ["a"]}}, "whitespace_pattern": " "},
     },
     "/v1/messages": {
         "system": [{"type": "text", "text": "Hi"}],
@@ -149,13 +159,14 @@ VALID_BODIES = {
             {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "a", "content": [{"text": "1"}]}]},
         ],
         "tools": [{"name": "f", "input_schema": {"type": "object"}}],
-        "thinking": {"type": "enabled"},
+        "thinking": {"type": "enabled", "budget_tokens": 1},
         "max_tokens": 2,
     },
     "/v1/responses": {
         "input": [{"type": "function_call", "call_id": "a", **CALL}, {"type": "function_call_output", "output": "1"}],
         "tools": [{"type": "function", "name": "f", "parameters": {}}],
         "tool_choice": "auto",
+        "text": {"format": {"type": "json_schema", "schema": {"type": "object"}}},
         "max_output_tokens": 2,
     },
     "/tokenize": {"prompt": "Hi", "return_token_strs": True},

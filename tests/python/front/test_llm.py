@@ -40,6 +40,21 @@ def test_generate_takes_one_prompt_or_several(llm):
     assert llm.generate([]) == []
 
 
+def test_steering_as_over_http(llm):
+    params = SamplingParams(temperature=0, structured_outputs={"choice": ["tea", "café"]}, logit_bias={5: -1})
+    assert llm.generate("Hi", params)[0].outputs[0].text in ("tea", "café")
+    case, choice = CASES["tool-calls-parallel"], {"type": "function", "function": {"name": "add"}}
+    (reply,) = llm.chat(case["messages"], GREEDY, tools=case["tools"], tool_choice=choice)[0].outputs
+    assert [call.name for call in reply.tool_calls] == ["add"]
+    penalised = SamplingParams(temperature=0, max_tokens=100, repetition_penalty=100)
+    assert (
+        llm.chat(COUNT["messages"], penalised)[0].outputs[0].text
+        != llm.chat(COUNT["messages"], GREEDY)[0].outputs[0].text
+    )
+    with pytest.raises(RequestError, match="exactly one of"):
+        SamplingParams(structured_outputs={"regex": "a", "choice": ["a"]})
+
+
 def test_chat_parses_reasoning_and_calls(llm):
     case = CASES["add-thinking"]
     (reply,) = llm.chat(case["messages"], GREEDY, chat_template_kwargs={"enable_thinking": True})[0].outputs

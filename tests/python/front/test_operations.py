@@ -5,7 +5,9 @@ import re
 import shlex
 import signal
 import socket
-from contextlib import ExitStack
+import subprocess
+import sys
+from contextlib import ExitStack, suppress
 
 import anthropic
 import httpx
@@ -57,7 +59,7 @@ def test_the_start_up_lines_that_scripts_parse(server):
 
 def test_metrics_and_status_lines_count_what_the_reference_does(device):
     accepted = COUNT["drafters"]["drafter-speculators"]["accepted"]
-    drafter = json.dumps({"model": str(SPECULATORS)})
+    drafter = json.dumps({"model": str(SPECULATORS), "num_speculative_tokens": 7})
     with Server(TARGET, "--speculative-config", drafter, *device_flags(device)) as server:
         server.http.post("/v1/chat/completions", json={"messages": COUNT["messages"], "temperature": 0})
         assert server.metric("prompt_tokens_total", model_name=str(TARGET)) == len(COUNT["prompt_token_ids"])
@@ -71,6 +73,11 @@ def test_metrics_and_status_lines_count_what_the_reference_does(device):
         assert [
             server.metric("spec_decode_num_accepted_tokens_per_pos_total", position=str(p)) for p in range(7)
         ] == reached
+
+        assert server.metric("prefix_cache_queries_total") == len(COUNT["prompt_token_ids"])
+        assert server.metric("prefix_cache_hits_total") == server.metric("num_preemptions_total") == 0
+        assert server.metric("inter_token_latency_seconds_count") == len(accepted)
+        assert server.metric("e2e_request_latency_seconds_count", engine="0") == 1
 
         line = server.wait_for_log(r"SpecDecoding metrics: (.*)", seconds=3)[1]
         assert line.startswith(f"Mean acceptance length: {1 + sum(accepted) / len(accepted):.2f}, Accepted throughput")
@@ -103,9 +110,12 @@ def test_a_full_queue_says_when_to_retry(server):
     assert server.http.post("/v1/completions", json={"prompt": "Hi", "max_tokens": 1}).status_code == 200
 
 
-def test_the_api_key_guards_all_but_health_and_metrics():
+def test_the_api_key_guards_all_but_health_metrics_and_the_page():
     with Server(TARGET, "--device", "cpu", "--served-model-name", "m", env={"VLLM_API_KEY": "sesame"}) as server:
         assert [server.http.get(path).status_code for path in ("/health", "/metrics", "/v1/models")] == [200, 200, 401]
+        page = server.http.get("/")
+        assert page.headers["content-security-policy"].startswith("default-src 'self'")
+        assert [server.http.get(name).status_code for name in re.findall(r'"(page\.\w+)"', page.text)] == [200, 200]
         assert server.http.post("/tokenize", json={"prompt": "Hi"}, headers={"x-api-key": b"\xe9"}).status_code == 401
         with pytest.raises(openai.AuthenticationError):
             server.openai("wrong").completions.create(model="m", prompt="Hi")
@@ -140,27 +150,41 @@ def test_ctrl_c_ends_a_running_request_with_an_error(device):
 
 
 WITH_A_FAULT = """
-import sys
+import sys, threading
 from ampflash import _native, cli
+from ampflash.engine import runner
 
 class FailingEngine(_native.Engine):
     def drain(self, timeout_seconds):
-        if super().drain(timeout_seconds):
+        if super().drain(timeout_seconds) and {reported}:
             raise _native.Error("the card fell off the bus")
         return []
 
+    def close(self):
+        threading.Event().wait()
+
 _native.Engine = FailingEngine
+runner.STALL_SECONDS["cpu"] = 0.5
 sys.exit(cli.main())
 """
 
 
-def test_an_engine_failure_ends_its_requests_and_the_process(tmp_path):
-    (tmp_path / "with_a_fault.py").write_text(WITH_A_FAULT)
+@pytest.mark.parametrize(("reported", "reason"), [(True, "the card fell off the bus"), (False, "no step has finished")])
+def test_a_card_that_fails_or_hangs_ends_its_requests_and_the_process(tmp_path, reported, reason):
+    (tmp_path / "with_a_fault.py").write_text(WITH_A_FAULT.format(reported=reported))
     with Server(TARGET, "--device", "cpu", module=["with_a_fault", "serve"], cwd=tmp_path) as server:
         response = server.http.post("/v1/completions", json={"prompt": "Hi"})
-        assert (response.status_code, server.process.wait(10)) == (503, 1)
-        assert "fell off the bus" in response.json()["error"]["message"]
-        assert server.log.endswith("ampflash: error: The engine failed: the card fell off the bus\n")
+        with suppress(httpx.TransportError):
+            assert server.http.get("/health").status_code == 503
+        assert (response.status_code, server.process.wait(15)) == (503, 1)
+        assert reason in response.json()["error"]["message"]
+        assert server.log.splitlines()[-1].startswith(f"ampflash: error: The engine failed: {reason}")
+
+
+def test_the_http_benchmark_runs(device):
+    command = [sys.executable, CHECKOUT / "benchmarks" / "http_overhead.py", TARGET, *device_flags(device)]
+    report = subprocess.check_output([*command, "--tokens", "20", "--repeats", "1"], text=True, timeout=120)
+    assert re.search(r"(?s)Launch to first answer: [\d.]+ s.* 1\.00 a round.*HTTP delivers [\d.]+%", report)
 
 
 def test_the_demo_prints_a_request_that_works():

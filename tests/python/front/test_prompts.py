@@ -1,26 +1,27 @@
 """Conversations become the prompts that transformers makes of them."""
 
+import time
+import timeit
+from dataclasses import replace
+from os.path import commonprefix
+
+import jinja2
 import pytest
 from ampflash import RequestError, StartupError
 from ampflash.chat.conversation import Conversation
 from ampflash.chat.markup import choose_markup
 from ampflash.chat.template import ChatTemplate
-from ampflash.engine.options import EngineOptions
-from ampflash.engine.resolve import resolve
 from ampflash.generation.params import Sampling
-from ampflash.generation.prompts import Prompts
 from ampflash.schema import parse_request
 from harness import CASES, TARGET, user
+from vocabularies import prompts_of, qwen_like
 
 TOOLS = CASES["tool-call"]["tools"]
 
 
 @pytest.fixture(scope="module")
 def prompts():
-    model = resolve(EngineOptions(model=str(TARGET), device="cpu"))
-    return Prompts(
-        model.tokenizer, model.template, choose_markup(model.tokenizer, None, None), context=4096, vocab_size=4096
-    )
+    return replace(prompts_of(TARGET, 4096), context=4096)
 
 
 def rendered(prompts, messages, **fields):
@@ -57,7 +58,7 @@ def test_a_reply_after_a_tool_result_starts_inside_the_reasoning(prompts, field)
     question, call, result = CASES["tool-response"]["messages"]
     fields = {"messages": [question, call | {field: "Ask."}, result], "tools": TOOLS, "reasoning_effort": "low"}
     job = prompts.chat(parse_request(Conversation, fields), Sampling())
-    assert job.starts_in_reasoning
+    assert job.reasoning_state == "open"
     assert "<|channel>thought\nAsk.\n<channel|>" in prompts.tokenizer.decode(job.prompt)
 
 
@@ -88,15 +89,90 @@ def test_the_context_is_usable_to_its_last_token(prompts):
     assert len(prompts.completion([5] * 4000, Sampling(max_tokens=96)).prompt) == 4000
     with pytest.raises(RequestError, match=r"maximum context length is 4096 tokens.* 97 output .* 4000 input"):
         prompts.completion([5] * 4000, Sampling(max_tokens=97))
-    assert prompts.completion(range(4096), Sampling(max_tokens=96), truncate=-1).prompt == tuple(range(96, 4096))
+    assert prompts.completion(range(4096), Sampling(max_tokens=96, truncate_prompt_tokens=-1)).prompt == tuple(
+        range(96, 4096)
+    )
 
 
 def test_a_huge_text_is_refused_or_cut_without_being_tokenized_whole(prompts):
     with pytest.raises(RequestError, match="contains at least"):
         prompts.completion("word " * 6_000_000, Sampling())
-    cut = prompts.completion("word " * 6_000_000 + "end", Sampling(), truncate=50).prompt
+    cut = prompts.completion("word " * 6_000_000 + "end", Sampling(truncate_prompt_tokens=50)).prompt
     assert len(cut) == 50
     assert prompts.tokenizer.decode(cut).endswith("word end")
+
+
+def test_a_truncated_prompt_keeps_its_bos(prompts):
+    assert prompts.completion([2, 7, 8, 9, 10], Sampling(truncate_prompt_tokens=3)).prompt == (2, 9, 10)
+
+
+@pytest.mark.parametrize("rest", ["", "\nBe brief."])
+def test_claude_codes_billing_header_is_dropped_behind_a_proxy_too(prompts, rest):
+    system = {"role": "system", "content": f"x-anthropic-billing-header: cc_version=2.1; cch=7f3;{rest}"}
+    plain = [{"role": "system", "content": "Be brief."}] if rest else []
+    assert rendered(prompts, [system, *user("Hi")]) == rendered(prompts, [*plain, *user("Hi")])
+
+
+def tool_step(number):
+    call = {"id": f"c{number}", "function": {"name": "get_weather", "arguments": {"city": f"City {number}"}}}
+    result = {"role": "tool", "tool_call_id": call["id"], "content": "sunny"}
+    return [{"role": "assistant", "reasoning": "Ask.", "tool_calls": [call]}, result]
+
+
+@pytest.mark.parametrize("family", ["gemma", "qwen"])
+@pytest.mark.parametrize("thinking", [False, True])
+@pytest.mark.parametrize("steps", [0, 2])
+def test_resume_points_lie_where_later_prompts_part(prompts, tmp_path, family, thinking, steps):
+    prompts = prompts if family == "gemma" else qwen_like(tmp_path)
+
+    def job(messages):
+        fields = {"messages": messages, "tools": TOOLS, "chat_template_kwargs": {"enable_thinking": thinking}}
+        return prompts.chat(parse_request(Conversation, fields), Sampling())
+
+    answer = {"role": "assistant", "content": "Yes."}
+    messages = [*user("One?"), answer, *user("Two?"), *(message for n in range(steps) for message in tool_step(n))]
+    call, result = tool_step(9)
+    followers = [
+        user("Another chat"),
+        [*messages, answer, *user("Three?")],
+        [*messages, call | {"reasoning": None}, result],
+    ]
+    first = job(messages)
+    other_chat, *shared = (len(commonprefix([first.prompt, job(each).prompt])) for each in followers)  # noqa: RUF071
+    after_tools, *later = first.resume_points
+    assert later == sorted(set(shared))
+    assert prompts.tokenizer.decode(first.prompt[after_tools:other_chat], skip_special_tokens=True) == "user\n"
+
+
+def test_a_long_conversation_renders_as_in_transformers_and_in_linear_time(prompts):
+    chat_template_utils = pytest.importorskip("transformers.utils.chat_template_utils")
+    turn = [*user("Weather?"), *tool_step(1), *tool_step(2), {"role": "assistant", "content": "Fine."}]
+    (reference,), _ = chat_template_utils.render_jinja_template(
+        [turn * 5], chat_template=prompts.template.text, add_generation_prompt=True, bos_token="<bos>"
+    )
+    assert prompts.template.render(turn * 5) == reference
+
+    def seconds(turns):
+        return min(
+            timeit.repeat(lambda: prompts.template.render(turn * turns), timer=time.thread_time, number=1, repeat=3)
+        )
+
+    assert seconds(400) < 20 * seconds(40)
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "{% if not n.done %}{{ i }}{% set n.done = i == 2 %}{% endif %}",
+        "{% if n.done %}{% elif i == 2 %}{% set n.done = true %}{% else %}{{ i }}{% endif %}",
+        "{% if not n.done %}{% set n.done = true %}{% else %}{{ i }}{% endif %}",
+        "{% if loop.first %}{% else %}{{ i }}{% endif %}",
+        "{% if not i.real %}{{ i }}{% endif %}",
+    ],
+)
+def test_loops_are_cut_short_only_where_that_changes_nothing(body):
+    text = "{% set n = namespace(done=false) %}{% for i in [1, 0, 2, 0, 3] %}" + body + "{% endfor %}"
+    assert ChatTemplate(text, "a test", {}).render([]) == jinja2.Template(text).render()
 
 
 def test_users_text_is_not_evaluated(prompts):

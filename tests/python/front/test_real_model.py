@@ -1,6 +1,9 @@
 """A pretrained chat model from the hub, through the official client, beside transformers."""
 
+from typing import Literal
+
 import openai
+import pydantic
 import pytest
 from ampflash.engine.options import EngineOptions
 from ampflash.engine.resolve import resolve
@@ -56,6 +59,16 @@ def test_it_answers_and_refuses_tools_that_it_cannot_call(client):
     assert "Paris" in "".join(chunk.choices[0].delta.content for chunk in stream)
     with pytest.raises(openai.BadRequestError, match="tool calls in no format"):
         client.chat.completions.create(model=MODEL, messages=user("Hi"), tools=[{"function": {"name": "f"}}])
+
+
+def test_it_fills_in_a_schema(client):
+    class Answer(pydantic.BaseModel):
+        capital: Literal["Lima", "Paris", "Oslo"]
+        is_in_europe: bool
+
+    fields = {"temperature": 0, "max_tokens": 100, "response_format": Answer}
+    answer = client.chat.completions.parse(model=MODEL, messages=user(QUESTIONS[0]), **fields)
+    assert answer.choices[0].message.parsed.capital == "Paris"
 
 
 def test_byte_level_tokens_join_to_any_text():

@@ -55,9 +55,9 @@ def parsed(markup, text, size):
     """Content, reasoning and calls, with the text between markers fed in pieces of `size` letters."""
     parser = ReplyParser(markup)
     results = []
-    for part in re.split(f"({'|'.join(map(re.escape, parser.markers))})", text):
-        for piece in [part] if part in parser.markers else pieces_of(part, size):
-            (parser.feed_marker if part in parser.markers else parser.feed)(piece)
+    for part in re.split(f"({'|'.join(map(re.escape, markup.markers))})", text):
+        for piece in [part] if part in markup.markers else pieces_of(part, size):
+            (parser.feed_marker if part in markup.markers else parser.feed)(piece)
             results.append(parser.take())
     parser.finish(complete=True)
     results.append(parser.take())
@@ -171,7 +171,7 @@ def test_one_call_only():
 
 def test_reasoning_that_the_prompt_opened():
     text = "thought so.\n<channel|>Yes.<turn|>"
-    reply = reply_to(text, "stop", markup=GEMMA, starts_in_reasoning=True)
+    reply = reply_to(text, "stop", markup=GEMMA, reasoning_state="open")
     assert (reply.reasoning, reply.text) == ("thought so.", "Yes.")
-    hidden = reply_to(text, "stop", markup=GEMMA, starts_in_reasoning=True, include_reasoning=False)
+    hidden = reply_to(text, "stop", markup=GEMMA, reasoning_state="open", include_reasoning=False)
     assert (hidden.reasoning, hidden.text) == (None, "Yes.")

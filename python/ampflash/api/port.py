@@ -1,0 +1,39 @@
+"""The server's socket."""
+
+import errno
+import socket
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from ampflash.api.options import ServerOptions
+from ampflash.errors import StartupError
+
+
+def claim_port(options: ServerOptions) -> socket.socket:
+    """Binds without listening: a busy port is found before the model loads, and probes are refused until it has."""
+    with _explaining_failure(options):
+        family = socket.AF_INET6 if ":" in options.host else socket.AF_INET
+        listener = socket.socket(family, proto=socket.IPPROTO_TCP)  # asyncio sets TCP_NODELAY only if this is named
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listener.bind((options.host, options.port))
+    return listener
+
+
+def open_port(listener: socket.socket, options: ServerOptions, backlog: int) -> str:
+    """Returns the server's URL."""
+    with _explaining_failure(options):  # another server may have taken the port while the model loaded
+        listener.listen(backlog)
+    host = f"[{options.host}]" if ":" in options.host else options.host
+    return f"http://{host}:{listener.getsockname()[1]}"
+
+
+@contextmanager
+def _explaining_failure(options: ServerOptions) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, OverflowError) as error:
+        if isinstance(error, OSError) and error.errno == errno.EADDRINUSE:
+            raise StartupError(f"Port {options.port} is in use. Stop what holds it, or pass another --port.") from None
+        raise StartupError(
+            f"Cannot listen on {options.host}:{options.port} ({error}). Check --host and --port."
+        ) from None

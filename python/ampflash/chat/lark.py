@@ -1,0 +1,68 @@
+"""Pieces of a grammar in llguidance's Lark dialect. Whatever a user wrote enters one as JSON, and so stays text."""
+
+import json
+from collections.abc import Iterator
+from typing import Any
+
+from pydantic_core import to_json
+
+from ampflash.errors import RequestError
+from ampflash.schema import Json
+
+MAX_SCHEMA_DEPTH = 64
+MAX_SCHEMA_BYTES = 2**20
+# llguidance recurses through references, and its time grows with the square of a pattern's length.
+MAX_REFERENCES = 256
+MAX_PATTERN_LENGTH = 8192
+# Bounded, because a model that may write blanks for ever sometimes does.
+SOME_WHITESPACE = r"[ \t\r\n]{1,64}"
+
+
+def literal(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f") if text else ""
+
+
+def token(token_id: int | None) -> str:
+    return f"<[{token_id}]>"
+
+
+def either(options: list[str]) -> str:
+    """An empty option stands for the empty text."""
+    written = " | ".join(dict.fromkeys(filter(None, options))) or '""'
+    return f"({written}){'' if all(options) else '?'}"
+
+
+def json_value(schema: Json, **options: object) -> str:
+    """`options` are llguidance's; the schema's own `x-guidance` wins over them."""
+    objects = [each for level in _levels(schema) for each in level if isinstance(each, dict)]
+    if len({each["$ref"] for each in objects if isinstance(each.get("$ref"), str)}) > MAX_REFERENCES:
+        raise RequestError(f"A schema may refer to at most {MAX_REFERENCES} definitions.")
+    if sum(map(len, {pattern for each in objects for pattern in _patterns(each)})) > MAX_PATTERN_LENGTH:
+        raise RequestError(f"A schema's patterns may have at most {MAX_PATTERN_LENGTH:,} characters together.")
+    own = schema.get("x-guidance")
+    return "%json " + json.dumps(schema | {"x-guidance": options | (own if isinstance(own, dict) else {})})
+
+
+def within_limits(schema: Json) -> Json:
+    """Raises ValueError."""
+    if len(to_json(schema)) > MAX_SCHEMA_BYTES:
+        raise ValueError(f"the schema is larger than {MAX_SCHEMA_BYTES // 2**20} MiB")
+    if sum(1 for _ in _levels(schema)) > MAX_SCHEMA_DEPTH:
+        raise ValueError(f"the schema is nested more than {MAX_SCHEMA_DEPTH} levels deep")
+    return schema
+
+
+def _levels(schema: Json) -> Iterator[list[Any]]:
+    """The objects and arrays at each depth."""
+    level: list[Any] = [schema]
+    while level:
+        yield level
+        values = (value for each in level for value in (each.values() if isinstance(each, dict) else each))
+        level = [value for value in values if isinstance(value, dict | list)]
+
+
+def _patterns(schema: Json) -> Iterator[str]:
+    keys = ("pattern", "whitespace_pattern", "item_separator", "key_separator")
+    yield from (pattern for pattern in map(schema.get, keys) if isinstance(pattern, str))
+    if isinstance(by_name := schema.get("patternProperties"), dict):
+        yield from by_name

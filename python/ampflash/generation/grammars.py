@@ -1,0 +1,111 @@
+"""Compiles a job's constraints into what the engine applies, token by token, with no help from Python."""
+
+from __future__ import annotations
+
+import re
+import threading
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import lru_cache
+
+from ampflash import _native
+from ampflash.errors import RequestError
+from ampflash.generation.job import Constraint, Job
+from ampflash.generation.prompts import Prompts
+
+MAX_GRAMMAR_BYTES = 4 * 2**20
+_KEPT_GRAMMARS = 16  # agents send the same tools on every turn
+_STACK_BYTES = 2**29  # of address space; llguidance's compiler takes up to 16 KiB for each level of a schema
+_NO_TEXT = b"\xff"  # how llguidance marks a special token
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReasoningRule:
+    opener: int
+    closer: int
+    gap: int | None  # may stand between the closer and the answer
+    exits: tuple[int, ...]  # end the reasoning without its closer, and so would bypass an answer's grammar
+    already_open: bool
+    budget: int | None  # tokens after which the closer is forced
+
+
+@dataclass(frozen=True)
+class GrammarSpec:
+    """src/bindings/grammar.cpp reads these fields by name."""
+
+    answer: _native.Matcher | None
+    reasoning: ReasoningRule | None
+
+
+class Grammars:
+    """Thread-safe. Compiling releases the GIL."""
+
+    def __init__(self, prompts: Prompts, stop_tokens: Sequence[int]) -> None:
+        self._prompts = prompts
+        self._tokenizer = prompts.tokenizer
+        self._stop_tokens = stop_tokens
+        self._vocabulary: _native.Vocabulary | None = None
+        self._lock = threading.Lock()
+        self._compiled = lru_cache(_KEPT_GRAMMARS)(self._compile)
+
+    def of(self, job: Job, max_tokens: int) -> GrammarSpec | None:
+        reasoning = self._reasoning(job, max_tokens)
+        if job.constraint is not None:
+            return GrammarSpec(self._compiled(job.constraint), reasoning)
+        return GrammarSpec(None, reasoning) if reasoning and reasoning.budget is not None else None
+
+    def _reasoning(self, job: Job, max_tokens: int) -> ReasoningRule | None:
+        markup, calls = job.markup.reasoning, job.markup.calls
+        if markup is None or job.reasoning_state == "closed":
+            return None
+        opener, closer = self._ids(markup.opener, markup.closer)
+        gap = self._tokenizer.encode(markup.gap)
+        budget = job.sampling.thinking_token_budget
+        already_open = job.reasoning_state == "open"
+        label = 0 if already_open else len(self._tokenizer.encode(markup.label))
+        return ReasoningRule(
+            opener=opener,
+            closer=closer,
+            gap=gap[0] if len(gap) == 1 else None,
+            exits=(*self._stop_tokens, *(self._ids(calls.opener, calls.closer) if calls else ())),
+            already_open=already_open,
+            budget=label + budget if budget is not None and 0 <= budget < max_tokens else None,
+        )
+
+    def _ids(self, *markers: str) -> list[int]:
+        return [token for token in map(self._tokenizer.token_id, markers) if token is not None]
+
+    def _compile(self, constraint: Constraint) -> _native.Matcher:
+        try:
+            if len(constraint.lark.encode()) > MAX_GRAMMAR_BYTES:
+                raise ValueError(f"its grammar is larger than {MAX_GRAMMAR_BYTES // 2**20} MiB")
+            with ThreadPoolExecutor(1) as compiler, self._lock:
+                self._vocabulary = self._vocabulary or self._load_vocabulary()
+                usual = threading.stack_size(_STACK_BYTES)
+                try:
+                    compiling = compiler.submit(self._vocabulary.compile, constraint.lark)
+                finally:
+                    threading.stack_size(usual)
+            return compiling.result()
+        except (_native.Error, ValueError) as error:
+            raise RequestError(f"`{constraint.field}` cannot be enforced: {_reason(error)}", constraint.field) from None
+
+    def _load_vocabulary(self) -> _native.Vocabulary:
+        from llguidance import _lib  # only requests with a grammar load it
+
+        # Qwen's markers are ordinary tokens to its tokenizer, but inside a JSON string they would derail the parser.
+        reserved = {*self._stop_tokens, *self._ids(*self._prompts.markup.markers)}
+        tokens = [
+            _NO_TEXT + b"%d" % token if token in reserved else b"" if text.startswith(_NO_TEXT) else text
+            for token, text in enumerate(self._tokenizer.texts(self._prompts.vocab_size))
+        ]
+        return _native.Vocabulary(_lib.__file__, tokens, list(self._stop_tokens))
+
+
+def _reason(error: Exception) -> str:
+    """Without the place in the grammar, which the user did not write."""
+    if "grammar.symbols.len()" in str(error):  # llguidance reports this as a failed assertion
+        return "its grammar is too large"
+    reason = " ".join(re.sub(r"\Aat \d+\(\d+\): |\n *\d+ \| (?s:.*)", "", str(error)).split())
+    return reason if len(reason) <= 400 else f"{reason[:200]} ... {reason[-200:]}"

@@ -1,0 +1,53 @@
+"""Where later prompts of a conversation will part from this one, so that the engine keeps its windows there."""
+
+from collections.abc import Sequence
+from itertools import takewhile
+from os.path import commonprefix
+
+from ampflash.chat.conversation import Conversation
+from ampflash.chat.markup import Markup
+from ampflash.chat.template import ChatTemplate
+from ampflash.chat.tokenizer import Tokenizer
+from ampflash.errors import RequestError
+
+_LONGEST_EMPTY_REASONING = 8  # tokens
+
+
+class ResumePoints:
+    """Finds them among a prompt's tokens, since rendering the conversations to come would take as long again."""
+
+    def __init__(self, tokenizer: Tokenizer, template: ChatTemplate, markup: Markup) -> None:
+        self._header = tuple(tokenizer.encode(_model_header(template)))
+        self._reasoning_opener = tokenizer.token_id(markup.reasoning.opener) if markup.reasoning else None
+        self._loop_is_one_turn = markup.calls is not None and markup.calls.loop_is_one_turn
+
+    def of(self, prompt: tuple[int, ...], conversation: Conversation) -> tuple[int, ...]:
+        # Templates drop the reasoning that they open or close for the reply.
+        tail = range(max(len(prompt) - _LONGEST_EMPTY_REASONING, 0), len(prompt))
+        points = {next((place for place in tail if prompt[place] == self._reasoning_opener), len(prompt))}
+        turns = [place for place, token in enumerate(prompt) if token == self._header[0]] if self._header else []
+        # Other conversations share the system message and the tools.
+        if len(turns) > 1 and (conversation.offers_tools or conversation.messages[0].role in ("system", "developer")):
+            points.add(turns[1])
+        # The next user message makes the template drop all reasoning since the last.
+        size = len(self._header)
+        replies = [place + size for place in turns if prompt[place : place + size] == self._header]
+        points.update(replies[-1 - self._turns_since_user(conversation) :][:1])
+        return tuple(sorted(points - {0}))
+
+    def _turns_since_user(self, conversation: Conversation) -> int:
+        roles: Sequence[str] = [message.role for message in reversed(conversation.messages)]
+        return 0 if self._loop_is_one_turn else list(takewhile("user".__ne__, roles)).count("assistant")
+
+
+def _model_header(template: ChatTemplate) -> str:
+    """What opens a model's turn both in the generation prompt and in the history; empty if nothing does."""
+    question = {"role": "user", "content": "?"}
+    try:
+        asked = template.render([question], add_generation_prompt=False)
+        prompts = [
+            template.render(chat) for chat in ([question], [question, {"role": "assistant", "content": "!"}, question])
+        ]
+    except RequestError:
+        return ""
+    return commonprefix(prompts)[len(asked) :]  # noqa: RUF071

@@ -1,0 +1,67 @@
+"""The forms that a request may prescribe for its answer, as vLLM, OpenAI and Anthropic spell them."""
+
+from typing import Annotated, Literal
+
+from pydantic import AfterValidator, AliasChoices, AliasPath, BeforeValidator, Field, model_validator
+from pydantic_core import from_json
+
+from ampflash.chat import lark
+from ampflash.schema import Json, Schema
+
+MAX_CHOICES = 4096
+
+_JsonSchema = Annotated[
+    Json,
+    BeforeValidator(lambda schema: from_json(schema, allow_inf_nan=False) if isinstance(schema, str) else schema),
+    AfterValidator(lark.within_limits),
+]
+_Pattern = Annotated[str, Field(max_length=lark.MAX_PATTERN_LENGTH)]
+
+
+class Structure(Schema):
+    """vLLM's `structured_outputs`."""
+
+    json_schema: _JsonSchema | None = Field(default=None, validation_alias="json")
+    json_object: bool = False
+    regex: _Pattern | None = None
+    choice: list[str] | None = Field(default=None, min_length=1, max_length=MAX_CHOICES)
+    disable_any_whitespace: bool = False
+    whitespace_pattern: _Pattern = lark.SOME_WHITESPACE
+
+    @model_validator(mode="after")
+    def _one_form(self) -> "Structure":
+        if self.json_object + sum(form is not None for form in (self.json_schema, self.regex, self.choice)) != 1:
+            raise ValueError("give exactly one of `json`, `json_object`, `regex` and `choice`")
+        return self
+
+    def expression(self) -> str:
+        if self.choice is not None:
+            return lark.either([lark.literal(choice) for choice in self.choice])
+        if self.regex is not None:
+            from llguidance import regex_to_lark  # only requests with a grammar load it
+
+            return "/" + regex_to_lark(self.regex or "()", "d").replace("\0", r"\x00") + "/"
+        schema = {"type": "object"} if self.json_schema is None else self.json_schema
+        if self.disable_any_whitespace:
+            return lark.json_value(schema, whitespace_flexible=False, item_separator=", ", key_separator=": ")
+        return lark.json_value(schema, whitespace_pattern=self.whitespace_pattern)
+
+
+class OutputFormat(Schema):
+    """`response_format`, the Responses API's `text.format`, and Anthropic's `output_config.format`."""
+
+    type: Literal["text", "json_object", "json_schema"] = "text"
+    json_schema: _JsonSchema | None = Field(
+        default=None, validation_alias=AliasChoices("schema", AliasPath("json_schema", "schema"))
+    )
+
+    @model_validator(mode="after")
+    def _complete(self) -> "OutputFormat":
+        if self.type == "json_schema" and self.json_schema is None:
+            raise ValueError("the type json_schema needs a `schema`")
+        return self
+
+    def structure(self) -> Structure | None:
+        if self.type == "text":
+            return None
+        return Structure.model_construct(json_schema=self.json_schema if self.type == "json_schema" else None)

@@ -1,0 +1,132 @@
+#include "bindings/llguidance.h"
+
+#include <dlfcn.h>
+
+#include <algorithm>
+#include <array>
+#include <string_view>
+
+#include "core/errors.h"
+
+namespace ampflash::llguidance {
+namespace {
+
+// LlgTokenizerInitV2 of llguidance.h.
+struct TokenizerOptions {
+  size_t size = sizeof(TokenizerOptions);
+  uint32_t token_count = 0;
+  uint32_t stop_token = 0;
+  const uint32_t* token_lengths = nullptr;
+  const char* token_bytes = nullptr;
+  const char* tokenizer_json = nullptr;
+  bool tokenizes_strings = false;
+  void* tokenize = nullptr;
+  // With no tokenizer of its own the library forces no tokens, so the model splits fixed text as it likes.
+  bool approximate_tokenizer = true;
+  const void* tokenize_data = nullptr;
+  const char* const* slices = nullptr;
+  const uint32_t* more_stop_tokens = nullptr;
+  uint32_t more_stop_token_count = 0;
+};
+
+// The start of LlgConstraintInit. The library fills in the rest, which later releases may lengthen.
+struct MatcherOptions {
+  const void* tokenizer = nullptr;
+  uint32_t buffered_log_level = 0;
+  uint32_t printed_log_level = 0;
+  std::array<uint64_t, 64> rest{};
+};
+
+// Takes the type of whichever function pointer it initialises.
+struct Symbol {
+  void* address;
+
+  template <typename Function>
+  operator Function*() const {  // NOLINT(*-explicit-constructor)
+    return reinterpret_cast<Function*>(address);
+  }
+};
+
+}  // namespace
+
+// Never unloaded, like any extension module.
+struct Library {
+  explicit Library(const std::string& path) : module(dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL)) {}
+
+  [[nodiscard]] Symbol find(const char* name) const {
+    if (void* address = module == nullptr ? nullptr : dlsym(module, name)) return {address};
+    throw Error(concat("llguidance does not offer ", name, "; reinstall ampflash to get a release that does"));
+  }
+
+  void* module;
+  void* (*new_tokenizer)(const TokenizerOptions*, char*, size_t) = find("llg_new_tokenizer_v2");
+  void (*free_tokenizer)(void*) = find("llg_free_tokenizer");
+  void (*set_defaults)(MatcherOptions*, const void*) = find("llg_constraint_init_set_defaults");
+  void* (*new_matcher)(const MatcherOptions*, const char*, const char*) = find("llg_new_matcher");
+  void* (*clone_matcher)(const void*) = find("llg_clone_matcher");
+  void (*free_matcher)(void*) = find("llg_free_matcher");
+  const char* (*get_error)(void*) = find("llg_matcher_get_error");
+  int32_t (*compute_mask)(void*) = find("llg_matcher_compute_mask");
+  const uint32_t* (*get_mask)(void*) = find("llg_matcher_get_mask");
+  size_t (*get_mask_bytes)(const void*) = find("llg_matcher_get_mask_byte_size");
+  int32_t (*consume_token)(void*, uint32_t) = find("llg_matcher_consume_token");
+  int32_t (*rollback)(void*, size_t) = find("llg_matcher_rollback");
+};
+
+Matcher::Matcher(std::shared_ptr<const Library> library, void* handle)
+    : library_(std::move(library)), handle_(handle, library_->free_matcher) {}
+
+std::unique_ptr<Matcher> Matcher::clone() const {
+  return std::make_unique<Matcher>(library_, library_->clone_matcher(handle_.get()));
+}
+
+void Matcher::write_mask(std::span<uint32_t> mask) {
+  check(library_->compute_mask(handle_.get()));
+  const size_t words = std::min(mask.size(), library_->get_mask_bytes(handle_.get()) / sizeof(uint32_t));
+  std::copy_n(library_->get_mask(handle_.get()), words, mask.begin());
+  std::ranges::fill(mask.subspan(words), 0);
+}
+
+void Matcher::advance(TokenId token) { check(library_->consume_token(handle_.get(), token)); }
+
+void Matcher::retreat() { check(library_->rollback(handle_.get(), 1)); }
+
+void Matcher::check(int status) const {
+  if (status == 0) return;
+  const char* error = library_->get_error(handle_.get());
+  const std::string_view message = error == nullptr ? "llguidance gave no reason" : error;
+  throw InvalidRequest(std::string(message.substr(0, message.find("\n<state>"))));  // a dump of the parser follows
+}
+
+Vocabulary::Vocabulary(const std::string& library_path, std::span<const std::string> tokens,
+                       std::span<const uint32_t> stop_tokens)
+    : library_(std::make_shared<Library>(library_path)), handle_(nullptr, library_->free_tokenizer) {
+  if (stop_tokens.empty()) throw InvalidRequest("the model has no stop token with which to end such a reply");
+  std::string bytes;
+  std::vector<uint32_t> lengths;
+  lengths.reserve(tokens.size());
+  for (const std::string& token : tokens) {
+    bytes += token;
+    lengths.push_back(static_cast<uint32_t>(token.size()));
+  }
+  const TokenizerOptions options{.token_count = static_cast<uint32_t>(tokens.size()),
+                                 .stop_token = stop_tokens.front(),
+                                 .token_lengths = lengths.data(),
+                                 .token_bytes = bytes.data(),
+                                 .more_stop_tokens = stop_tokens.subspan(1).data(),
+                                 .more_stop_token_count = static_cast<uint32_t>(stop_tokens.size() - 1)};
+  std::array<char, 512> error{};
+  handle_.reset(library_->new_tokenizer(&options, error.data(), error.size()));
+  if (!handle_) throw Error(concat("llguidance cannot use this model's vocabulary: ", error.data()));
+}
+
+std::unique_ptr<Matcher> Vocabulary::compile(const std::string& lark) const {
+  MatcherOptions options;
+  library_->set_defaults(&options, handle_.get());
+  options.buffered_log_level = options.printed_log_level = 0;
+  auto matcher = std::make_unique<Matcher>(library_, library_->new_matcher(&options, "lark", lark.c_str()));
+  matcher->write_mask({});  // reports a bad grammar, or one that no text fits
+  return matcher;
+}
+
+}  // namespace ampflash::llguidance

@@ -1,0 +1,48 @@
+// llguidance, through the C functions that its Python extension module exports. Nothing here touches Python.
+#pragma once
+
+#include <memory>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "engine/grammar.h"
+
+namespace ampflash::llguidance {
+
+struct Library;
+
+// A compiled grammar, and a place in it.
+class Matcher final : public Grammar {
+ public:
+  // Takes over the handle.
+  Matcher(std::shared_ptr<const Library> library, void* handle);
+
+  [[nodiscard]] std::unique_ptr<Matcher> clone() const;
+  void write_mask(std::span<uint32_t> mask) override;
+  void advance(TokenId token) override;
+  void retreat() override;
+
+ private:
+  void check(int status) const;
+
+  std::shared_ptr<const Library> library_;
+  std::unique_ptr<void, void (*)(void*)> handle_;
+};
+
+// Thread-safe.
+class Vocabulary {
+ public:
+  // A token that starts with the byte 0xFF is no text: a grammar has to name it. An empty one is never allowed.
+  Vocabulary(const std::string& library_path, std::span<const std::string> tokens,
+             std::span<const uint32_t> stop_tokens);
+
+  // Throws InvalidRequest.
+  [[nodiscard]] std::unique_ptr<Matcher> compile(const std::string& lark) const;
+
+ private:
+  std::shared_ptr<const Library> library_;
+  std::unique_ptr<void, void (*)(void*)> handle_;
+};
+
+}  // namespace ampflash::llguidance

@@ -1,0 +1,68 @@
+#include "bindings/reasoning_grammar.h"
+
+#include <algorithm>
+
+namespace ampflash {
+namespace {
+
+void set_allowed(std::span<uint32_t> mask, TokenId token, bool allowed) {
+  if (token < 0 || token / 32 >= std::ssize(mask)) return;  // a tokenizer may have more tokens than its model
+  const uint32_t bit = 1U << (token % 32);
+  mask[token / 32] = allowed ? mask[token / 32] | bit : mask[token / 32] & ~bit;
+}
+
+}  // namespace
+
+ReasoningGrammar::ReasoningGrammar(ReasoningRule rule, std::unique_ptr<Grammar> answer)
+    : rule_(std::move(rule)),
+      answer_(std::move(answer)),
+      states_{{.phase = rule_.already_open ? Phase::kReasoning : Phase::kBefore}} {}
+
+void ReasoningGrammar::write_mask(std::span<uint32_t> mask) {
+  const Phase phase = states_.back().phase;
+  if (phase == Phase::kReasoning) {
+    write_reasoning_mask(mask);
+    return;
+  }
+  if (answer_) {
+    answer_->write_mask(mask);
+  } else {
+    std::ranges::fill(mask, ~0U);
+  }
+  set_allowed(mask, rule_.opener, phase == Phase::kBefore);
+  if (phase == Phase::kJustClosed && rule_.gap) set_allowed(mask, *rule_.gap, true);
+}
+
+void ReasoningGrammar::write_reasoning_mask(std::span<uint32_t> mask) const {
+  const bool spent = rule_.budget && states_.back().reasoned >= *rule_.budget;
+  std::ranges::fill(mask, spent ? 0U : ~0U);
+  if (answer_) {
+    for (const TokenId token : rule_.exits) set_allowed(mask, token, false);
+  }
+  set_allowed(mask, rule_.closer, true);
+}
+
+ReasoningGrammar::State ReasoningGrammar::after(TokenId token) const {
+  const auto [phase, reasoned] = states_.back();
+  if (phase == Phase::kReasoning) {
+    if (token == rule_.closer) return {Phase::kJustClosed};
+    if (std::ranges::count(rule_.exits, token) > 0) return {Phase::kAnswering};
+    return {Phase::kReasoning, reasoned + 1};
+  }
+  if (phase == Phase::kBefore && token == rule_.opener) return {Phase::kReasoning};
+  if (phase == Phase::kBefore && !answer_) return {Phase::kBefore};
+  if (phase == Phase::kJustClosed && token == rule_.gap) return {Phase::kAfterGap};
+  return {Phase::kAnswering};
+}
+
+void ReasoningGrammar::advance(TokenId token) {
+  states_.push_back(after(token));
+  if (answer_ && states_.back().phase == Phase::kAnswering) answer_->advance(token);
+}
+
+void ReasoningGrammar::retreat() {
+  if (answer_ && states_.back().phase == Phase::kAnswering) answer_->retreat();
+  states_.pop_back();
+}
+
+}  // namespace ampflash

@@ -1,0 +1,48 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "engine/grammar.h"
+
+namespace ampflash {
+
+// python/ampflash/generation/grammars.py explains the fields.
+struct ReasoningRule {
+  TokenId opener = 0;
+  TokenId closer = 0;
+  std::optional<TokenId> gap;
+  std::vector<TokenId> exits;
+  bool already_open = false;
+  std::optional<int> budget;
+};
+
+// Lets the model reason once, freely but within a budget, before a grammar applies to its answer.
+class ReasoningGrammar final : public Grammar {
+ public:
+  // With no `answer`, any answer will do.
+  ReasoningGrammar(ReasoningRule rule, std::unique_ptr<Grammar> answer);
+
+  void write_mask(std::span<uint32_t> mask) override;
+  void advance(TokenId token) override;
+  void retreat() override;
+
+ private:
+  enum class Phase : uint8_t { kBefore, kReasoning, kJustClosed, kAfterGap, kAnswering };
+
+  struct State {
+    Phase phase = Phase::kBefore;
+    int reasoned = 0;  // tokens
+  };
+
+  [[nodiscard]] State after(TokenId token) const;
+  void write_reasoning_mask(std::span<uint32_t> mask) const;
+
+  ReasoningRule rule_;
+  std::unique_ptr<Grammar> answer_;
+  std::vector<State> states_;  // at the start, and after each token
+};
+
+}  // namespace ampflash

@@ -1,0 +1,312 @@
+"""Grammars, driven token by token as the engine drives them. jsonschema and `re` judge what they let through."""
+
+import json
+import random
+import re
+import time
+import timeit
+
+import jsonschema
+import numpy as np
+import pytest
+from ampflash import RequestError, _native
+from ampflash.chat.conversation import Conversation
+from ampflash.generation.grammars import Grammars
+from ampflash.generation.outputs import join_deltas
+from ampflash.generation.params import Sampling
+from ampflash.generation.reply import Reply
+from ampflash.schema import parse_request
+from harness import TARGET, user
+from vocabularies import gemma_sized, prompts_of, qwen_like
+
+THINKING = {"chat_template_kwargs": {"enable_thinking": True}}
+NOT_THINKING = {"chat_template_kwargs": {"enable_thinking": False}}
+AWKWARD = 'a "b" \\ /c/ %json <[1]> \n é世\x00'
+SCHEMA = {
+    "type": "object",
+    "properties": {
+        "path": {"type": "string", "minLength": 1, "maxLength": 6},
+        "Count": {"type": "integer", "minimum": -3, "maximum": 120},
+        "mode": {"enum": ["r", "rw", "", AWKWARD, 3, None, [1, "x"], {"k": True}]},
+        "limit": {"anyOf": [{"type": "number", "minimum": 0.5, "maximum": 9}, {"type": "string"}, {"type": "null"}]},
+        "tree": {"$ref": "#/$defs/tree"},
+        "odd: key": {"type": ["boolean", "null"]},
+        "env": {"type": "object", "additionalProperties": {"type": "integer"}},
+        "pair": {"type": "array", "items": {"type": "boolean"}, "minItems": 2, "maxItems": 3},
+        "extra": {},
+    },
+    "required": ["path", "mode"],
+    "additionalProperties": False,
+    "$defs": {"tree": {"type": "object", "properties": {"kids": {"type": "array", "items": {"$ref": "#/$defs/tree"}}}}},
+}
+FITTING = [
+    {"path": "a", "mode": ""},
+    {"path": '{,}\n"\\', "Count": -3, "mode": AWKWARD, "limit": 0.75, "tree": {"kids": [{}, {"kids": []}]}},
+    {
+        "path": "世😀",
+        "mode": {"k": True},
+        "limit": "",
+        "env": {"A": 1, "b": -2},
+        "pair": [True, False],
+        "extra": [{"a": "b"}],
+    },
+]
+UNFITTING = [
+    {"path": "a"},
+    {"path": "", "mode": "r"},
+    {"path": "a", "mode": "w"},
+    {"path": "a", "Count": 121, "mode": "r"},
+    {"path": "a", "mode": "r", "pair": [True]},
+    {"path": "a", "mode": "r", "tree": {"kids": [1]}},
+    {"path": "a", "mode": "r", "unknown": 1},
+]
+TOOLS = [{"function": {"name": "edit", "parameters": SCHEMA}}, {"function": {"name": "edit.undo"}}]
+
+
+class Model:
+    def __init__(self, prompts, stop):
+        self.prompts, self.encode = prompts, prompts.tokenizer.encode
+        self.stop = prompts.tokenizer.token_id(stop)
+        self._grammars = Grammars(prompts, [self.stop])
+        # Random replies lean to short tokens that end things, or they would never finish.
+        self._enders = [
+            self.stop,
+            *(self.encode(text)[0] for text in ['"', "}", "]", ",", ":", *prompts.markup.markers]),
+        ]
+
+    def start(self, fields):
+        fields = {"messages": user("Hi")} | fields
+        job = self.prompts.chat(parse_request(Conversation, fields), parse_request(Sampling, fields))
+        return job, _native.read_grammar(self._grammars.of(job, 1000))
+
+    def allowed(self, grammar):
+        size = self.prompts.vocab_size
+        return np.flatnonzero(np.unpackbits(np.frombuffer(grammar.mask(size), np.uint8), bitorder="little")[:size])
+
+    def accepts(self, fields, text):
+        _, grammar = self.start(fields)
+        for token in self.encode(text):
+            if token not in self.allowed(grammar):
+                return False
+            grammar.advance(token)
+        return self.stop in self.allowed(grammar)
+
+    def random_reply(self, fields, seed):
+        """Before each token a few drafts are tried and undone, which must leave no trace."""
+        choose = random.Random(seed)
+        job, grammar = self.start(fields)
+        reply, deltas = Reply(job, 0, self.prompts.tokenizer), []
+
+        def pick():
+            allowed = self.allowed(grammar)
+            enders = np.intersect1d(allowed, self._enders)
+            return int(choose.choice(enders if len(enders) and choose.random() < 0.4 else allowed))
+
+        while not deltas or not deltas[-1].finish_reason:
+            before, drafts = grammar.mask(self.prompts.vocab_size), 0
+            while drafts < 3 and (draft := pick()) != self.stop:
+                grammar.advance(draft)
+                drafts += 1
+            for _ in range(drafts):
+                grammar.retreat()
+            assert grammar.mask(self.prompts.vocab_size) == before
+            if (token := pick()) != self.stop:
+                grammar.advance(token)
+            deltas.append(reply.add(token, 0.0, [], "stop" if token == self.stop else None))
+        return join_deltas(deltas)
+
+    def written(self, *calls):
+        """The calls as the model's template writes them."""
+        message = {"role": "assistant", "content": "", "tool_calls": [{"function": call} for call in calls]}
+        text = self.prompts.template.render([*user("Hi"), message], add_generation_prompt=False)
+        markup = self.prompts.markup.calls
+        return text[text.index(markup.opener) : text.rindex(markup.closer) + len(markup.closer)]
+
+
+@pytest.fixture(scope="module")
+def gemma():
+    return Model(prompts_of(TARGET, 4096), "<turn|>")
+
+
+@pytest.fixture(scope="module")
+def qwen(tmp_path_factory):
+    return Model(qwen_like(tmp_path_factory.mktemp("qwen")), "<|im_end|>")
+
+
+@pytest.fixture(params=["gemma", "qwen"])
+def model(request):
+    return request.getfixturevalue(request.param)
+
+
+def structured(**form):
+    return {"structured_outputs": form}
+
+
+@pytest.mark.parametrize("thinking", [THINKING, NOT_THINKING])
+def test_any_reply_that_is_let_through_has_the_form_asked_for(model, thinking):
+    choices = ["yes", "yes, but", "", AWKWARD, "\x7f"]
+    for seed in range(10):
+
+        def text(seed=seed, **form):
+            return model.random_reply(structured(**form) | thinking, seed).text
+
+        jsonschema.validate(json.loads(text(json=SCHEMA)), SCHEMA)
+        assert isinstance(json.loads(text(json_object=True)), dict)
+        assert re.fullmatch(r"[0-9]{2,4}/(é|世+)\.", text(regex=r"^\d{2,4}/(é|世+)\.$"))
+        assert text(choice=choices) in choices
+
+
+@pytest.mark.parametrize("thinking", [THINKING, NOT_THINKING])
+def test_any_required_call_that_is_let_through_fits_its_tool(model, thinking):
+    names = set()
+    for seed in range(25):
+        reply = model.random_reply({"tools": TOOLS, "tool_choice": "required"} | thinking, seed)
+        assert (reply.text, reply.finish_reason) == ("", "tool_calls")
+        for call in reply.tool_calls:
+            jsonschema.validate(json.loads(call.arguments), SCHEMA if call.name == "edit" else {"const": {}})
+            names.add(call.name)
+    assert names == {"edit", "edit.undo"}
+
+
+@pytest.mark.parametrize("arguments", FITTING + UNFITTING)
+def test_a_call_as_the_template_writes_it_passes_if_it_fits(model, arguments):
+    text = model.written({"name": "edit", "arguments": arguments})
+    fits = jsonschema.Draft202012Validator(SCHEMA).is_valid(arguments)
+    assert model.accepts({"tools": TOOLS, "tool_choice": "required"}, text) == fits == (arguments in FITTING)
+
+
+def test_how_many_calls_and_which(model):
+    edit, undo = {"name": "edit", "arguments": FITTING[0]}, {"name": "edit.undo", "arguments": {}}
+    replies = [model.written(undo), model.written(edit), model.written(undo, undo, edit), "{}", ""]
+
+    def accepted(**fields):
+        return [model.accepts({"tools": TOOLS, **fields}, reply) for reply in replies]
+
+    assert accepted(tool_choice="required") == [True, True, True, False, False]
+    assert accepted(tool_choice="required", parallel_tool_calls=False) == [True, True, False, False, False]
+    assert accepted(tool_choice={"function": {"name": "edit.undo"}}) == [True, False, False, False, False]
+    assert accepted(response_format={"type": "json_object"}) == [True, True, True, True, False]
+    assert accepted(response_format={"type": "json_object"}, tool_choice="none") == [False, False, False, True, False]
+
+
+def test_reasoning_comes_once_and_first_and_must_be_closed(gemma, qwen):
+    fields = structured(choice=["yes"])
+    for model, thought in ((gemma, "<|channel>thought\nNo.<channel|>"), (qwen, "<think>\nNo.\n</think>\n\n")):
+        replies = [thought + "yes", "yes", thought, thought * 2 + "yes", "yes" + thought, thought[:-9], "\n\nyes"]
+        assert [model.accepts(fields | THINKING, reply) for reply in replies] == [True] * 2 + [False] * 5
+        assert not model.accepts(fields | NOT_THINKING, thought + "yes")
+
+
+def test_markers_stay_out_of_strings_but_may_be_spelt(qwen):
+    assert not qwen.accepts(structured(json={"type": "string"}), '"<tool_call>"')
+    assert qwen.accepts(structured(json={"type": "string"}), '"<tool_cal>"')
+
+
+@pytest.mark.parametrize("budget", [0, 3])
+@pytest.mark.parametrize("form", [{}, structured(json_object=True)])
+def test_a_spent_budget_leaves_only_the_closer(model, budget, form):
+    markup = model.prompts.markup.reasoning
+    _, grammar = model.start(THINKING | form | {"thinking_token_budget": budget})
+    for token in model.encode(markup.opener + markup.label) + model.encode("a") * budget:
+        assert len(model.allowed(grammar)) > 1
+        grammar.advance(token)
+    assert [*model.allowed(grammar)] == model.encode(markup.closer)
+    grammar.advance(*model.encode(markup.closer))
+    assert model.encode(markup.opener)[0] not in model.allowed(grammar)
+    assert (model.stop in model.allowed(grammar)) == (not form)
+
+
+def test_whitespace_is_bounded(gemma):
+    spacings = ['{"a": 1, "b": 2}', '{"a":1,\n    "b":2\n}', "{" + " " * 65 + "}"]
+    assert [gemma.accepts(structured(json_object=True), text) for text in spacings] == [True, True, False]
+    fixed = structured(json_object=True, disable_any_whitespace=True)
+    assert [gemma.accepts(fixed, text) for text in spacings] == [True, False, False]
+
+
+def chained(links, levels=1):
+    def nested(schema):
+        return json.loads('{"type": "object", "additionalProperties":' * levels + json.dumps(schema) + "}" * levels)
+
+    definitions = {f"d{n}": nested({"$ref": f"#/$defs/d{n + 1}"}) for n in range(links)}
+    return {"properties": {"a": {"$ref": "#/$defs/d0"}}, "$defs": definitions | {f"d{links}": {}}}
+
+
+@pytest.mark.parametrize(
+    ("form", "named"),
+    [
+        ({"regex": "(a"}, "unclosed group"),
+        ({"regex": "a(?=b)"}, "look-around"),
+        ({"regex": "(" * 4000 + ")" * 4000}, "nested parentheses"),
+        ({"json": {"type": "strung"}}, "strung"),
+        ({"json": {"type": "array", "uniqueItems": True}}, "uniqueItems"),
+        ({"json": {"type": "integer", "minimum": 2, "maximum": 1}}, "nsatisfiable"),
+        ({"json": {"$ref": "#/$defs/missing"}}, "missing"),
+        ({"json": {"$ref": "#"}}, "cannot be enforced"),
+        ({"json": json.loads('{"items":' * 64 + "{}" + "}" * 64)}, "more than 64 levels"),
+        ({"json": {"const": "a" * 2**20}}, "larger than 1 MiB"),
+        ({"json": "{"}, "EOF"),
+        ({"json": {}, "regex": "a"}, "exactly one"),
+        ({"grammar": "start: /a/"}, "exactly one"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_bad_form_is_refused_with_its_reason(gemma, form, named):
+    with pytest.raises(RequestError, match=named) as refusal:
+        gemma.start(structured(**form))
+    assert refusal.value.param.startswith("structured_outputs")
+
+
+def test_references_and_patterns_have_limits(gemma):
+    assert gemma.accepts(structured(json=chained(255, levels=58)), '{"a": {"b": {}}}')
+    with pytest.raises(RequestError, match="at most 256 definitions"):
+        gemma.start(structured(json=chained(256)))
+    with pytest.raises(RequestError, match="at most 8,192 characters"):
+        gemma.start(structured(json={"pattern": "a?" * 4097}))
+
+
+def test_the_most_tools_and_odd_schemas_can_be_required(model):
+    odd = [chained(100), {"properties": {"a": {"type": "string", "format": "path"}, "b": {"uniqueItems": True}}}, {}]
+    plain = {"properties": {f"p{n}": {"type": "string"} for n in range(8)}}
+    tools = [{"function": {"name": f"f{n}", "parameters": each}} for n, each in enumerate(odd + [plain] * 509)]
+    call = model.written({"name": "f511", "arguments": {"p3": "x"}})
+    assert model.accepts({"tools": tools, "tool_choice": "required"}, call)
+
+
+def test_a_vocabulary_of_gemmas_size(tmp_path):
+    model = Model(gemma_sized(tmp_path), "<turn|>")
+    names = json.loads(next(tmp_path.rglob("tokenizer.json")).read_bytes())["model"]["vocab"]
+    _, grammar = model.start(structured(regex="( [a-c]+)*世"))
+    starts = re.compile("(▁[a-c]+)*(▁|世)?")
+    wanted = {token for name, token in names.items() if starts.fullmatch(name)} | {names["<0x20>"], names["<0xE4>"]}
+    assert set(model.allowed(grammar)) == wanted
+    assert max(wanted) > 4096
+
+    _, grammar = model.start(structured(regex="(?s:.+)"))
+    allowed = set(model.allowed(grammar))
+    assert names["<|image|>"] - 1 in allowed
+    assert not allowed & {names[name] for name in ("<|image|>", "<bos>", '<|"|>', "<turn|>", "<0x80>", "<0xFF>")}
+    jsonschema.validate(json.loads(model.random_reply(structured(json=SCHEMA), 0).text), SCHEMA)
+
+
+@pytest.mark.heavy
+def test_the_cost_at_gemmas_size(tmp_path):
+    model = Model(gemma_sized(tmp_path), "<turn|>")
+    arguments = {"path": "a", "mode": "r", "limit": "The quick brown fox jumps over the lazy dog. " * 5}
+
+    def milliseconds(work, *given):
+        return 1000 * timeit.timeit(lambda: work(*given), timer=time.process_time, number=1)
+
+    print(f"first grammar {milliseconds(model.start, structured(json_object=True)):.0f} ms")
+    call = model.written({"name": "edit", "arguments": arguments})
+    for fields, text in (
+        (structured(json=SCHEMA), json.dumps(arguments)),
+        ({"tools": TOOLS, "tool_choice": "required"}, call),
+    ):
+        compiling, (_, grammar), masks = milliseconds(model.start, fields), model.start(fields), []
+        for token in model.encode(text):
+            grammar.advance(token)
+            grammar.retreat()  # as after a rejected draft, which makes llguidance forget its last mask
+            masks.append(milliseconds(grammar.mask, 262_144))
+            grammar.advance(token)
+        print(f"compiling {compiling:.1f} ms; masks {np.mean(masks):.2f} ms on average, {max(masks):.1f} at most")
+        assert np.mean(masks) < 2

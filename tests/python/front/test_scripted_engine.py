@@ -1,0 +1,219 @@
+"""The three APIs over an engine that says what it is told to, in blocks of any size."""
+
+import json
+import threading
+from itertools import cycle
+from queue import Empty, SimpleQueue
+from types import SimpleNamespace
+
+import pytest
+from ampflash import _native
+from ampflash.api import exchange
+from ampflash.api.app import build_app
+from ampflash.api.options import ServerOptions
+from ampflash.engine.options import EngineOptions
+from ampflash.generation.generator import Generator
+from harness import TARGET, user
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
+from prometheus_client.parser import text_string_to_metric_families
+from starlette.testclient import TestClient
+
+CHAT, MESSAGES, RESPONSES = "/v1/chat/completions", "/v1/messages", "/v1/responses"
+BODIES = {
+    CHAT: {"messages": user("Hi"), "tools": [{"function": {"name": "f"}}], "stream_options": {"include_usage": True}},
+    MESSAGES: {"messages": user("Hi"), "tools": [{"name": "f", "input_schema": {}}]},
+    RESPONSES: {"input": "Hi", "tools": [{"type": "function", "name": "f"}]},
+}
+THOUGHT, TEXT = "First 世,\n\nthen 😀.", "Looking: é𝄞 END."
+CALLS = [["f", '{"a": "x, {y}\\"", "b": [1, {"c": null}]}'], ["g", '{"d": "𝄞"}']]
+REPLY = (
+    f"<|channel>thought\n{THOUGHT}\n<channel|>{TEXT}"
+    '<|tool_call>call:f{a:<|"|>x, {y}"<|"|>,b:[1,{c:null}]}<tool_call|>'
+    '<|tool_call>call:g{d:<|"|>𝄞<|"|>}<tool_call|><|tool_response>'
+)
+
+
+class ScriptedEngine(_native.Engine):
+    def play(self, tokens, sizes=(1,), *, cached=0, error="", delay=0.0):
+        self.script = SimpleNamespace(tokens=tokens, sizes=sizes, cached=cached, error=error, delay=delay)
+
+    def __init__(self, spec):
+        super().__init__(spec)
+        self.events = SimpleQueue()
+
+    def submit(self, request):
+        self.request, script, events = request, self.script, []
+        tokens, sizes = script.tokens[: request.max_tokens], cycle(script.sizes)
+        common = {"request_id": request.id, "cached_tokens": script.cached, "error": script.error, "finish": None}
+        while tokens:
+            size = next(sizes)
+            block, tokens = [SimpleNamespace(id=token, logprob=0.0, top=[]) for token in tokens[:size]], tokens[size:]
+            events.append(SimpleNamespace(tokens=block, drafted=size - 1, accepted=len(block) - 1, **common))
+        if script.error:
+            events.append(SimpleNamespace(tokens=[], drafted=0, accepted=0, **common | {"finish": "error"}))
+        else:
+            events[-1].finish = "stop" if len(script.tokens) <= request.max_tokens else "length"
+        threading.Timer(script.delay, self.events.put, [events]).start()
+
+    def drain(self, timeout_seconds):
+        try:
+            return self.events.get(timeout=timeout_seconds)
+        except Empty:
+            return []
+
+
+@pytest.fixture(scope="module")
+def front():
+    engines = []
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(_native, "Engine", lambda spec: engines.append(ScriptedEngine(spec)) or engines[0])
+        options = {"override_generation_config": {"repetition_penalty": 1.25}, "kv_cache_memory_bytes": 2**26}
+        generator = Generator(EngineOptions(model=str(TARGET), device="cpu", **options))
+    with TestClient(build_app(generator, ServerOptions(served_model_name=["m"]))) as http:
+        yield SimpleNamespace(http=http, engine=engines[0], tokens=generator.prompts.tokenizer.encode(REPLY))
+    generator.runner.close()
+
+
+def post(front, path, **fields):
+    response = front.http.post(path, json=BODIES[path] | fields)
+    if not fields.get("stream"):
+        return response.json()
+    return [json.loads(line[6:]) for line in response.text.splitlines() if line.startswith("data: {")]
+
+
+def metric(front, name, **labels):
+    samples = (
+        sample
+        for family in text_string_to_metric_families(front.http.get("/metrics").text)
+        for sample in family.samples
+    )
+    return sum(each.value for each in samples if each.name == f"vllm:{name}" and labels.items() <= each.labels.items())
+
+
+def joined_chat(chunks):
+    reasoning, text, calls = "", "", []
+    for delta in (choice["delta"] for chunk in chunks for choice in chunk["choices"]):
+        reasoning, text = reasoning + delta.get("reasoning", ""), text + delta.get("content", "")
+        for piece in delta.get("tool_calls", []):
+            if "id" in piece:
+                calls.append([piece["function"]["name"], ""])
+            calls[piece["index"]][1] += piece["function"]["arguments"]
+    return reasoning, text, calls, chunks[-2]["choices"][0]["finish_reason"], chunks[-1]["usage"]
+
+
+def whole_chat(answer):
+    message, ending = answer["choices"][0]["message"], answer["choices"][0]["finish_reason"]
+    calls = [[call["function"]["name"], call["function"]["arguments"]] for call in message["tool_calls"]]
+    return message["reasoning"] or "", message["content"] or "", calls, ending, answer["usage"]
+
+
+def joined_blocks(events):
+    """Each block's name, if it is a call, and the sum of its deltas."""
+    blocks = []
+    for event in events:
+        if event["type"] in ("content_block_start", "response.output_item.added"):
+            blocks.append([(event.get("content_block") or event["item"]).get("name"), ""])
+        elif event["type"] == "content_block_delta":
+            blocks[event["index"]][1] += list(event["delta"].values())[1]
+        elif event["type"].endswith(".delta"):
+            blocks[event["output_index"]][1] += event["delta"]
+    return blocks
+
+
+block_sizes = st.lists(st.integers(1, 32), min_size=1, max_size=8)
+
+
+@settings(max_examples=60)
+@given(block_sizes, st.integers(1, 130), st.lists(st.sampled_from(["END", "é𝄞", "then", ",b", "never"]), max_size=2))
+@example([32], 200, [])
+def test_however_a_reply_is_cut_into_blocks_and_ended_the_chat_stream_joins_to_it(front, sizes, limit, stop):
+    front.engine.play(front.tokens)
+    whole = whole_chat(post(front, CHAT, max_tokens=limit, stop=stop))
+    front.engine.play(front.tokens, sizes)
+    assert joined_chat(post(front, CHAT, max_tokens=limit, stop=stop, stream=True)) == whole
+    assert whole_chat(post(front, CHAT, max_tokens=limit, stop=stop)) == whole
+
+
+@pytest.mark.parametrize("size", range(1, 17))
+def test_blocks_of_every_size_give_the_same_reply_in_every_api(front, size):
+    front.engine.play(front.tokens, [size])
+    assert joined_chat(post(front, CHAT, stream=True))[:4] == (THOUGHT, TEXT, CALLS, "tool_calls")
+    for path in (MESSAGES, RESPONSES):
+        assert joined_blocks(post(front, path, stream=True)) == [[None, THOUGHT], [None, TEXT], *CALLS]
+    thought, text, *calls = post(front, MESSAGES)["content"]
+    assert (thought["thinking"], text["text"]) == (THOUGHT, TEXT)
+    assert [call["input"] for call in calls] == [json.loads(arguments) for _, arguments in CALLS]
+
+
+@settings(max_examples=60)
+@given(block_sizes, st.integers(1, 130))
+def test_however_a_reply_is_cut_the_responses_stream_joins_to_it(front, sizes, limit):
+    front.engine.play(front.tokens)
+    items = post(front, RESPONSES, max_output_tokens=limit)["output"]
+    front.engine.play(front.tokens, sizes)
+    whole = [[item.get("name"), item.get("arguments") or item["content"][0]["text"]] for item in items]
+    assert joined_blocks(post(front, RESPONSES, max_output_tokens=limit, stream=True)) == whole
+    assert joined_blocks(post(front, MESSAGES, max_tokens=limit, stream=True)) == whole
+
+
+def test_cached_tokens_are_reported_once_in_each_api_and_in_the_metrics(front):
+    front.engine.play(front.tokens, [5], cached=7)
+    hits, queries = metric(front, "prefix_cache_hits_total"), metric(front, "prefix_cache_queries_total")
+    answer = post(front, CHAT, n=2)
+    prompt = len(front.engine.request.prompt)
+    assert (answer["usage"]["prompt_tokens"], answer["usage"]["prompt_tokens_details"]) == (
+        prompt,
+        {"cached_tokens": 7},
+    )
+    assert (answer["timings"]["prompt_n"], answer["timings"]["cache_n"]) == (prompt - 7, 7)
+    assert metric(front, "prefix_cache_hits_total") - hits == 2 * 7
+    assert metric(front, "prefix_cache_queries_total") - queries == 2 * prompt
+    assert post(front, RESPONSES)["usage"]["input_tokens_details"]["cached_tokens"] == 7
+    usage = post(front, MESSAGES, stream=True)[0]["message"]["usage"]
+    assert (usage["input_tokens"], usage["cache_read_input_tokens"]) == (len(front.engine.request.prompt) - 7, 7)
+
+
+def test_drafted_tokens_are_marked_and_counted_to_any_depth(front):
+    front.engine.play(front.tokens[:36], [1, 32, 3], delay=0.05)
+    deepest = metric(front, "spec_decode_num_accepted_tokens_per_pos_total", position="30")
+    _, *chunks, last = post(front, CHAT, stream=True, return_drafted=True)
+    marks = [False, *[True] * 31, False, True, True, False]
+    assert [chunk["choices"][0]["drafted"] for chunk in chunks] == [[mark] for mark in marks]
+    timings = last["timings"]
+    assert (timings["draft_n"], timings["draft_n_accepted"], timings["predicted_n"]) == (33, 33, 36)
+    assert timings["prompt_per_second"] == pytest.approx(1000 * timings["prompt_n"] / timings["prompt_ms"])
+    assert timings["prompt_ms"] >= 50
+    assert metric(front, "spec_decode_num_accepted_tokens_per_pos_total", position="30") == deepest + 1
+
+
+@pytest.mark.parametrize("path", BODIES)
+def test_fields_and_the_configs_penalty_reach_the_engine(front, path):
+    front.engine.play(front.tokens)
+    fields = {"cache_salt": "team", "presence_penalty": 0.5, "frequency_penalty": -1, "logit_bias": {"7": 1000}}
+    post(front, path, truncate_prompt_tokens=9, **fields, **{"speculative.n_max": 3})
+    request = front.engine.request
+    assert (request.cache_salt, request.logit_bias, len(request.prompt)) == ("team", ((7, 100),), 9)
+    assert (request.presence_penalty, request.frequency_penalty, request.repetition_penalty) == (0.5, -1, 1.25)
+    assert request.max_drafts == 3
+    assert request.resume_points
+
+
+@pytest.mark.parametrize(
+    ("path", "sign_of_life"),
+    [(CHAT, ": keep-alive\n\n"), (MESSAGES, "event: ping"), (RESPONSES, "event: response.in_progress")],
+)
+def test_a_stream_shows_signs_of_life_during_a_long_prefill(front, monkeypatch, path, sign_of_life):
+    monkeypatch.setattr(exchange, "KEEP_ALIVE_SECONDS", 0.02)
+    front.engine.play(front.tokens, delay=0.5)
+    before_the_reply = front.http.post(path, json=BODIES[path] | {"stream": True}).text.partition("First")[0]
+    assert before_the_reply.count(sign_of_life) >= 3
+    assert before_the_reply.count("event: response.created") == (path == RESPONSES)
+
+
+def test_a_grammar_that_fails_midway_fails_its_request(front):
+    front.engine.play(front.tokens[:5], error="too many states")
+    assert post(front, CHAT)["error"]["code"] == 400
+    assert "too many states" in post(front, CHAT, stream=True)[-1]["error"]["message"]
+    assert "too many states" in post(front, MESSAGES, stream=True)[-1]["error"]["message"]
+    assert post(front, RESPONSES, stream=True)[-1]["type"] == "response.failed"

@@ -1,0 +1,75 @@
+"""Tokenizers and templates of models that the tests cannot load, and a front end on top of each."""
+
+import itertools
+import json
+import string
+
+from ampflash.chat.markup import choose_markup
+from ampflash.chat.template import load_template
+from ampflash.chat.tokenizer import Tokenizer
+from ampflash.checkpoints.folder import open_model
+from ampflash.generation.prompts import Prompts
+from harness import TARGET, copy_of
+from tokenizers import Tokenizer as Trainable
+from tokenizers import decoders, models, pre_tokenizers, trainers
+
+# As in Qwen3's: a turn for each message, results in user turns, and reasoning only after the last question.
+QWEN_TEMPLATE = """
+{%- set last = namespace(question=0) %}
+{%- for message in messages %}{% if message.role == 'user' %}{% set last.question = loop.index %}{% endif %}
+{%- endfor %}
+{%- if tools %}{{ '<|im_start|>system\n' + tools | tojson + '<|im_end|>\n' }}{% endif %}
+{%- for message in messages %}
+    {{- '<|im_start|>' + ('user' if message.role == 'tool' else message.role) + '\n' }}
+    {%- if message.reasoning and loop.index > last.question %}
+        {{- '<think>\n' + message.reasoning + '\n</think>\n\n' }}
+    {%- endif %}
+    {{- message.content }}
+    {%- for call in message.tool_calls %}
+        {{- ('' if loop.first else '\n') + '<tool_call>\n' + call.function | tojson + '\n</tool_call>' }}
+    {%- endfor %}
+    {{- '<|im_end|>\n' }}
+{%- endfor %}
+{%- if add_generation_prompt %}
+    {{- '<|im_start|>assistant\n' + ('<think>\n\n</think>\n\n' if enable_thinking is false else '') }}
+{%- endif %}"""
+
+
+def prompts_of(path, vocab_size):
+    folder = open_model(str(path), download_dir=None)
+    tokenizer = Tokenizer(folder, needs_bos=path == TARGET)
+    template = load_template(folder, None, tokenizer.named_tokens)
+    return Prompts(tokenizer, template, choose_markup(tokenizer, None, None), context=2**18, vocab_size=vocab_size)
+
+
+def qwen_like(parent):
+    """Byte-level, with markers that are added tokens but not special ones, and ids that no token has."""
+    folder = copy_of(TARGET, parent)
+    tokenizer = Trainable(models.BPE())
+    tokenizer.pre_tokenizer, tokenizer.decoder = (
+        pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
+        decoders.ByteLevel(),
+    )
+    trainer = trainers.BpeTrainer(vocab_size=400, initial_alphabet=pre_tokenizers.ByteLevel.alphabet())
+    tokenizer.train_from_iterator(["\n\n", '{"name": "f", "arguments": {"a": [1, 2], "b": true}}\n'] * 9, trainer)
+    tokenizer.add_special_tokens(["<|im_start|>", "<|im_end|>"])
+    tokenizer.add_tokens(["<think>", "</think>", "<tool_call>", "</tool_call>"])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    (folder / "tokenizer_config.json").write_text(json.dumps({"eos_token": "<|im_end|>"}))
+    (folder / "chat_template.jinja").write_text(QWEN_TEMPLATE)
+    return prompts_of(folder, 500)
+
+
+def gemma_sized(parent):
+    """The miniature's tokenizer, filled up to Gemma's 262,144 tokens, with a special token among the last."""
+    folder = copy_of(TARGET, parent)
+    content = json.loads((folder / "tokenizer.json").read_bytes())
+    vocab = content["model"]["vocab"]
+    words = map("".join, itertools.product(["▁", "", '"', "▁▁"], *[string.ascii_lowercase + "é世1"] * 4))
+    for word in itertools.islice(words, 0, None, 9):
+        if len(vocab) < 262_143:
+            vocab.setdefault(word, len(vocab))
+    vocab["<|image|>"] = len(vocab)
+    content["added_tokens"].append(content["added_tokens"][0] | {"id": len(vocab) - 1, "content": "<|image|>"})
+    (folder / "tokenizer.json").write_text(json.dumps(content))
+    return prompts_of(folder, 262_144)
