@@ -1,0 +1,172 @@
+"""The server under other people's tools, very large requests and very many."""
+
+import json
+import random
+import re
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+from ampflash.api import anthropic, openai, responses, tokenization
+from ampflash.chat.conversation import Conversation
+from ampflash.generation.params import Sampling
+from harness import CASES, TARGET, ZLAB, Server, copy_of, eventually, user
+from pydantic.json_schema import models_json_schema
+
+pytestmark = [pytest.mark.heavy, pytest.mark.timeout(1800)]
+
+DRAFTING = ["--speculative-config", json.dumps({"model": str(ZLAB)}), "--device", "cpu"]
+TOOLS = CASES["tool-calls-parallel"]["tools"]
+
+
+def run_tool(name, *arguments, cwd):
+    result = subprocess.run([Path(sys.executable).with_name(name), *arguments], capture_output=True, text=True, cwd=cwd)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout
+
+
+def mebibytes(server, kind):
+    return int(re.search(rf"{kind}:\s*(\d+) kB", Path(f"/proc/{server.process.pid}/status").read_text())[1]) / 1024
+
+
+@pytest.mark.parametrize("route", ["/v1/chat/completions", "/v1/completions"])
+def test_guidellm_runs_unchanged(server, tmp_path, route):
+    run_tool(
+        *("guidellm", "run", "--backend", f"kind=openai_http,target={server.url},request_format={route}"),
+        *("--tokenizer", f"kind=huggingface_auto,model={TARGET}", "--profile", "kind=concurrent,streams=3"),
+        *("--data", "kind=synthetic_text,prompt_tokens=64,output_tokens=16"),
+        *("--constraint", "kind=max_requests,count=9", "--output", "kind=json,path=report.json"),
+        cwd=tmp_path,
+    )
+    requests = json.loads((tmp_path / "report.json").read_bytes())["benchmarks"][0]["requests"]
+    assert ([request["output_tokens"] for request in requests["successful"]], requests["errored"]) == ([16] * 9, [])
+
+
+def openapi():
+    """Built from the types that read each route's body."""
+    routes = {
+        "/v1/chat/completions": [Sampling, Conversation, openai._ChatFields],
+        "/v1/completions": [Sampling, openai._CompletionFields],
+        "/v1/messages": [anthropic._Fields],
+        "/v1/messages/count_tokens": [anthropic._Fields],
+        "/v1/responses": [responses._Fields],
+        "/tokenize": [tokenization._Options, tokenization._Prompt],
+        "/detokenize": [tokenization._Tokens],
+    }
+    models = [(model, "validation") for each in routes.values() for model in each]
+    references, schemas = models_json_schema(models, ref_template="#/components/schemas/{model}")
+    schemas["$defs"]["_Block"]["properties"]["type"] = {"enum": ["text", "thinking", "tool_use", "tool_result"]}
+    schemas["$defs"]["_CompletionFields"]["properties"]["prompt"]["maxItems"] = 16  # 1,024 take a CPU minutes
+    paths = {}
+    for path, each in routes.items():
+        parts = [schemas["$defs"][references[model, "validation"]["$ref"].rpartition("/")[2]] for model in each]
+        schema = {
+            "type": "object",
+            "properties": {name: field for part in parts for name, field in part["properties"].items()},
+            "required": [name for part in parts for name in part.get("required", [])],
+        }
+        body = {"required": True, "content": {"application/json": {"schema": schema}}}
+        paths[path] = {"post": {"requestBody": body, "responses": {"default": {"description": "Any"}}}}
+    info = {"title": "ampflash", "version": "1"}
+    return {"openapi": "3.1.0", "info": info, "paths": paths, "components": {"schemas": schemas["$defs"]}}
+
+
+def test_schemathesis_finds_no_server_error_and_no_hang(tmp_path):
+    (tmp_path / "openapi.json").write_text(json.dumps(openapi()))
+    with Server(TARGET, *DRAFTING, "--override-generation-config", '{"max_new_tokens": 4}') as server:
+        report = run_tool(
+            *("schemathesis", "run", "openapi.json", "--url", server.url, "--checks", "not_a_server_error"),
+            *("--phases", "coverage,fuzzing", "--max-examples", "100", "--request-timeout", "60", "--seed", "0"),
+            *("--suppress-health-check", "all"),
+            cwd=tmp_path,
+        )
+        print(report)
+        assert server.metric("request_success_total") > 100
+
+
+def conversation(size):
+    call = {"id": "a", "function": {"name": "add", "arguments": '{"a": 1, "b": 2}'}}
+    turn = [*user("Add 1 and 2."), {"role": "assistant", "tool_calls": [call]}, {"role": "tool", "content": "3"}]
+    return {"messages": turn * 130 * size}
+
+
+def many_tools(size):
+    schema = {"properties": {f"field_{n}": {"type": "string", "description": "What it is for."} for n in range(20)}}
+    tools = [{"function": {"name": f"tool_{n}", "parameters": schema}} for n in range(50 * size)]
+    return {"messages": user("Hi"), "tools": tools, "tool_choice": "required"}
+
+
+def long_text(size):
+    return {"messages": user("The quick brown fox jumps over the lazy dog.\n" * 4000 * size)}
+
+
+def wide_schema(size):
+    fields = {f"field_{n}": {"type": "string"} for n in range(400 * size)}
+    return {"messages": user("Hi"), "structured_outputs": {"json": {"properties": fields, "required": list(fields)}}}
+
+
+@pytest.mark.parametrize("body_of", [conversation, many_tools, long_text, wide_schema])
+def test_ten_times_the_request_costs_about_ten_times_as_much(tmp_path, body_of):
+    """Prompts are truncated after being read: attention's own cost grows with the square of their length."""
+    model = copy_of(TARGET, tmp_path, text_config__max_position_embeddings=2**18)
+    costs = []
+    with Server(model, "--device", "cpu", "--max-model-len", 2**18, "--kv-cache-memory-bytes", "2GiB") as server:
+        stat = Path(f"/proc/{server.process.pid}/stat")
+
+        def seconds_for(body):
+            before = sum(map(int, stat.read_text().split()[13:15]))
+            response = server.http.post(
+                "/v1/chat/completions", json=body | {"max_tokens": 1, "truncate_prompt_tokens": 8}
+            )
+            assert response.status_code == 200, response.text
+            return (sum(map(int, stat.read_text().split()[13:15])) - before) / 100
+
+        seconds_for({"messages": user("Hi"), "structured_outputs": {"regex": "a"}})
+        idle = mebibytes(server, "VmRSS")
+        for size in (1, 10):
+            costs.append((seconds_for(body_of(size)), mebibytes(server, "VmHWM") - idle))
+    print(body_of.__name__, costs)
+    (usual_seconds, usual_memory), (seconds, memory) = costs
+    assert seconds < 20 * max(usual_seconds, 0.03)  # merging one long text takes n log n
+    assert memory < 15 * max(usual_memory, 4)
+
+
+def mixed_request(server, number):
+    choose = random.Random(number)
+    question = f"Count from {choose.randrange(900)} to 999."
+    chat = {"messages": user(question), "max_tokens": choose.randint(1, 8)}
+    path, body = choose.choice(
+        [
+            ("/v1/chat/completions", chat | {"n": 2, "logprobs": True, "presence_penalty": 1}),
+            ("/v1/chat/completions", chat | {"structured_outputs": {"regex": f"[0-9, ]+{number}"}}),
+            ("/v1/chat/completions", chat | {"tools": TOOLS, "tool_choice": "required"}),
+            ("/v1/chat/completions", chat | {"structured_outputs": {"regex": f"({number}"}}),
+            ("/v1/completions", {"prompt": question, "max_tokens": 4, "cache_salt": str(number)}),
+            ("/v1/messages", chat | {"thinking": {"type": "enabled", "budget_tokens": 2}}),
+            ("/v1/responses", {"input": question, "max_output_tokens": 4}),
+        ]
+    )
+    leaves = choose.random() < 0.3
+    body |= (
+        {"stream": True, "max_tokens": 500, "max_output_tokens": 500} if leaves else {"stream": choose.random() < 0.5}
+    )
+    with server.http.stream("POST", path, json=body) as response:
+        assert response.status_code == (400 if f"({number}" in json.dumps(body) else 200)
+        if not leaves:
+            response.read()
+        elif choose.random() < 0.5:
+            next(response.iter_lines())
+
+
+def test_memory_is_flat_over_2000_mixed_requests_with_disconnects():
+    with Server(TARGET, *DRAFTING, "--kv-cache-memory-bytes", "32MiB") as server, ThreadPoolExecutor(8) as clients:
+        sizes = []
+        for first in range(0, 2000, 500):
+            list(clients.map(lambda number: mixed_request(server, number), range(first, first + 500)))
+            eventually(lambda: server.metric("num_requests_running") == server.metric("num_requests_waiting") == 0)
+            sizes.append(mebibytes(server, "VmRSS"))
+        print(sizes)
+        assert server.metric("kv_cache_usage_perc") == 0
+        assert sizes[-1] - sizes[1] < 8
