@@ -2,7 +2,7 @@
 
     python benchmarks/stand_ins.py models
     python benchmarks/http_overhead.py models/gemma-4-31B-it-int4-AutoRound --load-format dummy --max-model-len 8192 \\
-        --speculative-config '{"model": "models/gemma-4-31B-it-DFlash", "num_speculative_tokens": 15,
+        --speculative-config '{"model": "models/gemma-4-31B-it-DFlash",
                                "rejection_sample_method": "synthetic", "synthetic_acceptance_length": 5}'
 
 It takes the flags of `ampflash serve`. One engine serves both sides in turn; the client is another process.
