@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "kernels/operations.h"
+#include "kernels/patches.h"
 #include "kernels/round.h"
 
 namespace ampflash {
@@ -66,6 +67,8 @@ class Backend {
   virtual void rotate(const RotateArgs& args) = 0;
   virtual void attention(const AttentionArgs& args) = 0;
   virtual void sum_parts(const SumPartsArgs& args) = 0;
+  virtual void turn_patches(const TurnPatchesArgs& args) = 0;
+  virtual void pool_patches(const PoolPatchesArgs& args) = 0;
   virtual void sample(const SampleArgs& args) = 0;
   virtual void open_blocks(const BlockArgs& args) = 0;
   virtual void grow_trees(const TreeArgs& args) = 0;

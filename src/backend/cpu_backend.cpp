@@ -30,6 +30,8 @@ class CpuBackend final : public Backend {
   void rotate(const RotateArgs& args) override { cpu::rotate(args, threads_); }
   void attention(const AttentionArgs& args) override { cpu::attention(args, threads_); }
   void sum_parts(const SumPartsArgs& args) override { cpu::sum_parts(args); }
+  void turn_patches(const TurnPatchesArgs& args) override { cpu::turn_patches(args, threads_); }
+  void pool_patches(const PoolPatchesArgs& args) override { cpu::pool_patches(args, threads_); }
   void sample(const SampleArgs& args) override { cpu::sample(args, threads_); }
   void open_blocks(const BlockArgs& args) override { cpu::open_blocks(args); }
   void grow_trees(const TreeArgs& args) override { cpu::grow_trees(args); }

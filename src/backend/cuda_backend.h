@@ -51,6 +51,8 @@ class CudaBackend final : public Backend {
   void rotate(const RotateArgs& args) override;
   void attention(const AttentionArgs& args) override;
   void sum_parts(const SumPartsArgs& args) override;
+  void turn_patches(const TurnPatchesArgs& args) override;
+  void pool_patches(const PoolPatchesArgs& args) override;
   void sample(const SampleArgs& args) override;
   void open_blocks(const BlockArgs& args) override;
   void grow_trees(const TreeArgs& args) override;

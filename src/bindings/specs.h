@@ -1,4 +1,4 @@
-// Reads the dataclasses of python/ampflash/engine/specs.py.
+// Reads the dataclasses of python/ampflash/engine/specs.
 #pragma once
 
 #include <nanobind/nanobind.h>

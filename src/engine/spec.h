@@ -1,18 +1,15 @@
 #pragma once
 
-#include <variant>
-
 #include "backend/ranks.h"
 #include "cache/memory_plan.h"
-#include "drafters/dflash.h"
-#include "drafters/prompt_lookup.h"
+#include "drafters/spec.h"
 #include "engine/tuning.h"
 
 namespace ampflash {
 
 struct EngineSpec {
   TargetSpec target;
-  std::variant<std::monostate, DFlashSpec, PromptLookupSpec> drafter;
+  DrafterSpec drafter;
   Placement placement;
   MemoryOptions memory;
   CacheCodec cache_codec = CacheCodec::kHalf;

@@ -32,6 +32,13 @@ struct Shortcuts {
   AttentionShortcuts attention;
 };
 
+// Rows whose input is not a token's embedding, but what the vision tower made of an image.
+struct ImageRows {
+  int first_row = 0;
+  int rows = 0;
+  const Bf16* features = nullptr;
+};
+
 struct Pass {
   Rank& rank;
   Activations activations;
@@ -40,6 +47,8 @@ struct Pass {
   bool row_invariant;  // true in rounds, false in prefill
   Shortcuts shortcuts;
   const uint32_t* ancestors = nullptr;  // as in AttentionArgs
+  const KeySpan* spans = nullptr;       // the same, for layers with a window
+  std::span<const ImageRows> images;
 
   [[nodiscard]] Backend& backend() const { return *rank.backend; }
   [[nodiscard]] int rows() const { return sequences.total_rows; }

@@ -3,6 +3,7 @@
 
 #include "core/thread_pool.h"
 #include "kernels/operations.h"
+#include "kernels/patches.h"
 #include "kernels/round.h"
 
 namespace ampflash::cpu {
@@ -12,6 +13,8 @@ void linear(const LinearArgs& args, ThreadPool& threads);
 void add_norm(const AddNormArgs& args, ThreadPool& threads);
 void rotate(const RotateArgs& args, ThreadPool& threads);
 void sum_parts(const SumPartsArgs& args);
+void turn_patches(const TurnPatchesArgs& args, ThreadPool& threads);
+void pool_patches(const PoolPatchesArgs& args, ThreadPool& threads);
 
 void sample(const SampleArgs& args, ThreadPool& threads);
 void open_blocks(const BlockArgs& args);

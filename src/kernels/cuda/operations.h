@@ -6,6 +6,7 @@
 
 #include "kernels/cuda/device.h"
 #include "kernels/operations.h"
+#include "kernels/patches.h"
 #include "kernels/round.h"
 
 namespace ampflash::cuda {
@@ -14,6 +15,8 @@ void embed(const EmbedArgs& args, const Queue& queue);
 void add_norm(const AddNormArgs& args, const Queue& queue);
 void rotate(const RotateArgs& args, const Queue& queue);
 void sum_parts(const SumPartsArgs& args, const Queue& queue);
+void turn_patches(const TurnPatchesArgs& args, const Queue& queue);
+void pool_patches(const PoolPatchesArgs& args, const Queue& queue);
 
 // The workspace must be zero before its first use, and is the product's alone. Other kernels share the scratch.
 size_t linear_workspace_bytes(int multiprocessors);

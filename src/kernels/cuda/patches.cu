@@ -1,0 +1,55 @@
+// A warp takes one head of a patch, or one token.
+#include "kernels/cuda/launch.cuh"
+#include "kernels/cuda/operations.h"
+#include "kernels/cuda/reduce.cuh"
+#include "kernels/cuda/vectors.cuh"
+
+namespace ampflash::cuda {
+namespace {
+
+constexpr int kWarps = 4;
+
+struct Narrow {
+  __device__ Bf16 operator()(float value) const { return {static_cast<uint16_t>(narrow_pair(value, 0))}; }
+};
+
+__device__ int lane() { return static_cast<int>(threadIdx.x % kWarpSize); }
+__device__ int warp() { return static_cast<int>(blockIdx.x * kWarps + threadIdx.x / kWarpSize); }
+
+template <typename Value>
+__device__ float inverse_rms(int size, float epsilon, const Value& value_at) {
+  float squares = 0;
+  for (int dim = lane(); dim < size; dim += kWarpSize) squares += value_at(dim) * value_at(dim);
+  return rsqrtf(warp_reduce(squares, Sum{}) / static_cast<float>(size) + epsilon);
+}
+
+__global__ void turn_patches_kernel(const __grid_constant__ TurnPatchesArgs args) {
+  const int patch = warp() / (3 * args.heads);
+  const int head = warp() % (3 * args.heads);
+  if (patch >= args.patches) return;
+  const Bf16* data = args.head(patch, head);
+  const float factor = inverse_rms(args.head_dim, args.epsilon, [&](int dim) { return to_float(data[dim]); });
+  __syncwarp();
+  for (int pair = lane(); pair < args.head_dim / 2; pair += kWarpSize) args.turn(patch, head, pair, factor, Narrow{});
+}
+
+__global__ void pool_patches_kernel(const __grid_constant__ PoolPatchesArgs args) {
+  const int token = warp();
+  if (token >= args.tokens) return;
+  const float factor = inverse_rms(args.width, args.epsilon, [&](int dim) { return args.value(token, dim); });
+  for (int dim = lane(); dim < args.width; dim += kWarpSize) {
+    args.out[int64_t{token} * args.width + dim] = Narrow{}(args.value(token, dim) * factor);
+  }
+}
+
+}  // namespace
+
+void turn_patches(const TurnPatchesArgs& args, const Queue& queue) {
+  launch(turn_patches_kernel, dim3(ceil_div(args.patches * 3 * args.heads, kWarps)), kWarps * kWarpSize, queue, args);
+}
+
+void pool_patches(const PoolPatchesArgs& args, const Queue& queue) {
+  launch(pool_patches_kernel, dim3(ceil_div(args.tokens, kWarps)), kWarps * kWarpSize, queue, args);
+}
+
+}  // namespace ampflash::cuda
