@@ -57,12 +57,8 @@ void bind_grammar(nb::module_& module) {
 
 std::shared_ptr<Grammar> read_grammar(nb::handle object) {
   if (object.is_none()) return nullptr;
-  std::unique_ptr<Grammar> answer;
-  if (const nb::object compiled = object.attr("answer"); !compiled.is_none()) {
-    const auto& matcher = nb::cast<const Matcher&>(compiled);
-    const nb::gil_scoped_release released;
-    answer = matcher.clone();
-  }
+  const nb::object compiled = object.attr("answer");
+  std::unique_ptr<Grammar> answer = compiled.is_none() ? nullptr : nb::cast<const Matcher&>(compiled).clone();
   const nb::object reasoning = object.attr("reasoning");
   if (reasoning.is_none()) return answer;
   return std::make_shared<ReasoningGrammar>(read_reasoning(reasoning), std::move(answer));

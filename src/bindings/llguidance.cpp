@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <array>
 #include <string_view>
+#include <utility>
 
 #include "core/errors.h"
 
@@ -73,23 +74,26 @@ struct Library {
   int32_t (*rollback)(void*, size_t) = find("llg_matcher_rollback");
 };
 
-Matcher::Matcher(std::shared_ptr<const Library> library, void* handle)
-    : library_(std::move(library)), handle_(handle, library_->free_matcher) {}
+Matcher::Matcher(std::shared_ptr<const Library> library, std::shared_ptr<void> handle, bool borrowed)
+    : library_(std::move(library)), handle_(std::move(handle)), borrowed_(borrowed) {}
 
-std::unique_ptr<Matcher> Matcher::clone() const {
-  return std::make_unique<Matcher>(library_, library_->clone_matcher(handle_.get()));
+std::unique_ptr<Matcher> Matcher::clone() const { return std::make_unique<Matcher>(library_, handle_, true); }
+
+void* Matcher::own_handle() {
+  if (std::exchange(borrowed_, false)) handle_.reset(library_->clone_matcher(handle_.get()), library_->free_matcher);
+  return handle_.get();
 }
 
 void Matcher::write_mask(std::span<uint32_t> mask) {
-  check(library_->compute_mask(handle_.get()));
+  check(library_->compute_mask(own_handle()));
   const size_t words = std::min(mask.size(), library_->get_mask_bytes(handle_.get()) / sizeof(uint32_t));
   std::copy_n(library_->get_mask(handle_.get()), words, mask.begin());
   std::ranges::fill(mask.subspan(words), 0);
 }
 
-void Matcher::advance(TokenId token) { check(library_->consume_token(handle_.get(), token)); }
+void Matcher::advance(TokenId token) { check(library_->consume_token(own_handle(), token)); }
 
-void Matcher::retreat() { check(library_->rollback(handle_.get(), 1)); }
+void Matcher::retreat() { check(library_->rollback(own_handle(), 1)); }
 
 void Matcher::check(int status) const {
   if (status == 0) return;
@@ -124,7 +128,8 @@ std::unique_ptr<Matcher> Vocabulary::compile(const std::string& lark) const {
   MatcherOptions options;
   library_->set_defaults(&options, handle_.get());
   options.buffered_log_level = options.printed_log_level = 0;
-  auto matcher = std::make_unique<Matcher>(library_, library_->new_matcher(&options, "lark", lark.c_str()));
+  std::shared_ptr<void> handle(library_->new_matcher(&options, "lark", lark.c_str()), library_->free_matcher);
+  auto matcher = std::make_unique<Matcher>(library_, std::move(handle), false);
   matcher->write_mask({});  // reports a bad grammar, or one that no text fits
   return matcher;
 }

@@ -15,19 +15,22 @@ struct Library;
 // A compiled grammar, and a place in it.
 class Matcher final : public Grammar {
  public:
-  // Takes over the handle.
-  Matcher(std::shared_ptr<const Library> library, void* handle);
+  Matcher(std::shared_ptr<const Library> library, std::shared_ptr<void> handle, bool borrowed);
 
+  // The state, which can take megabytes, is copied on first use, so a request in the queue holds none. This matcher
+  // may afterwards only be cloned.
   [[nodiscard]] std::unique_ptr<Matcher> clone() const;
   void write_mask(std::span<uint32_t> mask) override;
   void advance(TokenId token) override;
   void retreat() override;
 
  private:
+  void* own_handle();
   void check(int status) const;
 
   std::shared_ptr<const Library> library_;
-  std::unique_ptr<void, void (*)(void*)> handle_;
+  std::shared_ptr<void> handle_;
+  bool borrowed_;
 };
 
 // Thread-safe.

@@ -61,16 +61,18 @@ class Grammars:
             return None
         opener, closer = self._ids(markup.opener, markup.closer)
         gap = self._tokenizer.encode(markup.gap)
-        budget = job.sampling.thinking_token_budget
         already_open = job.reasoning_state == "open"
         label = 0 if already_open else len(self._tokenizer.encode(markup.label))
+        asked = job.sampling.thinking_token_budget
+        budget = max_tokens if asked is None or asked < 0 else label + asked
         return ReasoningRule(
             opener=opener,
             closer=closer,
             gap=gap[0] if len(gap) == 1 else None,
             exits=(*self._stop_tokens, *(self._ids(calls.opener, calls.closer) if calls else ())),
             already_open=already_open,
-            budget=label + budget if budget is not None and 0 <= budget < max_tokens else None,
+            # Masks slow a round down, and Claude Code's budget is all but one token of the reply.
+            budget=budget if budget + 1 < max_tokens else None,
         )
 
     def _ids(self, *markers: str) -> list[int]:

@@ -7,6 +7,11 @@ import pytest
 from harness import CHECKOUT, TARGET, ZLAB, Server, device_flags
 
 
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("heavy") and "heavy" not in item.config.option.markexpr:
+        pytest.skip("runs with -m heavy")
+
+
 @pytest.fixture(scope="session")
 def server(device):
     """The miniature with a drafter, so that stops and limits fall inside accepted blocks."""

@@ -37,7 +37,8 @@ def test_a_cap_on_running_requests_is_logged(caplog):
 @pytest.mark.parametrize(("taps", "warnings"), [([1, 2, 4], 0), ([5, 0, 3], 1)])
 def test_a_drafter_that_reads_the_wrong_layers_is_noticed(caplog, monkeypatch, tmp_path, taps, warnings):
     monkeypatch.setattr(advice, "_WATCHED_ROUNDS", 16)
-    drafter = {"model": copy_of(ZLAB, tmp_path, dflash_config__target_layer_ids=taps), "embedding_scale": 16}
+    drafter = {"model": copy_of(ZLAB, tmp_path, dflash_config__target_layer_ids=taps)}
+    drafter |= {"embedding_scale": 16, "num_speculative_tokens": 15}
     with LLM(TARGET, device="cpu", speculative_config=drafter, max_num_seqs=2) as llm:
         llm.chat(user("Count from 100 to 160."), SamplingParams(temperature=0))
     assert ["Acceptance has collapsed" in line for line in warnings_in(caplog)] == [True] * warnings

@@ -199,6 +199,13 @@ def test_fields_and_the_configs_penalty_reach_the_engine(front, path):
     assert request.resume_points
 
 
+def test_a_thinking_budget_that_cannot_bind_costs_no_masks(front):
+    front.engine.play(front.tokens)
+    for budget, masked in ((1999, False), (1024, True)):
+        post(front, MESSAGES, max_tokens=2000, thinking={"type": "enabled", "budget_tokens": budget})
+        assert (front.engine.request.grammar is not None) == masked
+
+
 @pytest.mark.parametrize(
     ("path", "sign_of_life"),
     [(CHAT, ": keep-alive\n\n"), (MESSAGES, "event: ping"), (RESPONSES, "event: response.in_progress")],
