@@ -1,5 +1,6 @@
 """Turns untrusted JSON into typed objects, or into one sentence about what is wrong with it."""
 
+import re
 from typing import Annotated, Any, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError, model_validator
@@ -11,7 +12,7 @@ _Item = TypeVar("_Item")
 # For lists of any length: a report on each of a million bad items would take gigabytes.
 Many = Annotated[list[_Item], Field(fail_fast=True)]
 
-_BRANCH_NAMES = ("str", "int", "float", "bool", "constrained-str", "constrained-int")
+_BRANCH = re.compile(r"(constrained-)?(str|int|float|bool)|_[A-Z]\w+|.*\[.*")
 
 
 class Schema(BaseModel):
@@ -49,8 +50,8 @@ def _first_problem(error: ValidationError) -> tuple[str, str]:
     problems = error.errors(include_url=False)
     siblings = [problem for problem in problems if problem["loc"][:1] == problems[0]["loc"][:1]]
     problem = max(siblings, key=lambda problem: len(problem["loc"]))
-    # Pydantic names a union's branch in the path, as in "content.list[Part].0".
-    field = ".".join(str(step) for step in problem["loc"] if "[" not in str(step) and step not in _BRANCH_NAMES)
+    # Pydantic names a union's branch in the path, as in "content.list[Part].0" or "tool_choice._NamedChoice.name".
+    field = ".".join(step for step in map(str, problem["loc"]) if not _BRANCH.fullmatch(step))
     if problem["type"] == "missing":
         return field, f"`{field}` is missing"
     if problem["type"] == "extra_forbidden":

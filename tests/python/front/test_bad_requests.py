@@ -55,6 +55,7 @@ def error_of(response, status=400):
         ({"prompt_logprobs": 0}, "prompt_logprobs"),
         ({"chat_template": "{{ 1 }}"}, "chat_template"),
         ({"tool_choice": "required"}, "tool_choice"),
+        ({"tool_choice": {"type": "function"}}, "tool_choice.function.name"),
         ({"tools": TOOLS, "tool_choice": {"type": "function", "function": {"name": "absent"}}}, "tool_choice"),
     ],
 )

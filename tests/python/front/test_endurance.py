@@ -161,7 +161,8 @@ def mixed_request(server, number):
 
 
 def test_memory_is_flat_over_2000_mixed_requests_with_disconnects():
-    with Server(TARGET, *DRAFTING, "--kv-cache-memory-bytes", "32MiB") as server, ThreadPoolExecutor(8) as clients:
+    caches = ["--kv-cache-memory-bytes", "32MiB", "--swap-space", 1 / 32]  # small enough to fill in the first quarter
+    with Server(TARGET, *DRAFTING, *caches) as server, ThreadPoolExecutor(8) as clients:
         sizes = []
         for first in range(0, 2000, 500):
             list(clients.map(lambda number: mixed_request(server, number), range(first, first + 500)))

@@ -1,6 +1,6 @@
 """The chat page at /. It needs no key, and asks for one if the API does."""
 
-from importlib.resources import files
+from pathlib import Path
 
 from fastapi import FastAPI, Response
 
@@ -17,7 +17,7 @@ _HEADERS = {
 
 def add_page(app: FastAPI) -> None:
     for path, (name, media_type) in _FILES.items():
-        _add_file(app, path, files(__name__).joinpath(name).read_bytes(), media_type)
+        _add_file(app, path, Path(__file__).with_name(name).read_bytes(), media_type)
 
 
 def _add_file(app: FastAPI, path: str, content: bytes, media_type: str) -> None:
