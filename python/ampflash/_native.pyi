@@ -26,6 +26,8 @@ class MemoryPlan:
     weight_bytes: int
     activation_bytes: int
     cache_bytes: int
+    host_weight_bytes: int  # the vision tower's, if it waits in host memory
+    max_chunk: int  # rows of prefill at a time
     cache_tokens: int  # the longest sequence that the cache could hold
     max_model_len: int
     max_running: int

@@ -27,6 +27,8 @@ void bind_reports(nb::module_& module) {
       .def_ro("weight_bytes", &MemoryPlan::weight_bytes)
       .def_ro("activation_bytes", &MemoryPlan::activation_bytes)
       .def_ro("cache_bytes", &MemoryPlan::cache_bytes)
+      .def_ro("host_weight_bytes", &MemoryPlan::host_weight_bytes)
+      .def_ro("max_chunk", &MemoryPlan::max_chunk)
       .def_ro("cache_tokens", &MemoryPlan::cache_tokens)
       .def_ro("max_model_len", &MemoryPlan::max_model_len)
       .def_ro("max_running", &MemoryPlan::max_running)
@@ -71,7 +73,7 @@ void bind_events(nb::module_& module) {
 MemoryPlan plan(nb::handle object, int64_t card_bytes) {
   EngineSpec spec = read_engine_spec(object);
   const nb::gil_scoped_release released;
-  const Blueprint blueprint(std::move(spec));
+  Blueprint blueprint(std::move(spec));
   const std::vector<int>& ordinals = blueprint.spec.placement.devices;
   return make_plan(blueprint, card_bytes > 0 ? std::vector(ordinals.size(), idle_rtx_3090(card_bytes))
                                              : describe_devices(ordinals))

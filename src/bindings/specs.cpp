@@ -1,5 +1,8 @@
 #include "bindings/specs.h"
 
+#include <nanobind/stl/array.h>
+
+#include "bindings/checkpoints.h"
 #include "bindings/grammar.h"
 #include "bindings/models.h"
 
@@ -13,6 +16,34 @@ TrialSpec read_trials(nb::handle object) {
   read(object, "text", spec.text);
   read(object, "known", spec.known);
   return spec;
+}
+
+VisionSpec read_vision(nb::handle object) {
+  VisionSpec spec{read_checkpoint(object.attr("checkpoint"))};
+  read(object, "layers", spec.layers);
+  read(object, "hidden_size", spec.hidden_size);
+  read(object, "intermediate_size", spec.intermediate_size);
+  read(object, "heads", spec.heads);
+  read(object, "head_dim", spec.head_dim);
+  read(object, "norm_epsilon", spec.norm_epsilon);
+  read(object, "rope_theta", spec.rope_theta);
+  read(object, "patch_side", spec.patch_side);
+  read(object, "pool_side", spec.pool_side);
+  read(object, "max_tokens", spec.max_tokens);
+  read(object, "standardize", spec.standardize);
+  read(object, "bidirectional", spec.bidirectional);
+  return spec;
+}
+
+Image read_image(nb::handle object) {
+  Image image;
+  read(object, "first", image.first);
+  read(object, "columns", image.columns);
+  read(object, "rows", image.rows);
+  read(object, "digest", image.digest);
+  const auto pixels = nb::cast<nb::bytes>(object.attr("pixels"));
+  image.pixels.assign(pixels.c_str(), pixels.c_str() + pixels.size());
+  return image;
 }
 
 }  // namespace
@@ -33,6 +64,7 @@ EngineSpec read_engine_spec(nb::handle object) {
   read(object, "host_cache_bytes", spec.memory.host_cache_bytes);
   spec.cache_codec = read_choice<CacheCodec>(
       object, "cache_precision", {{"bf16", CacheCodec::kHalf}, {"int8", CacheCodec::kInt8}, {"fp8", CacheCodec::kFp8}});
+  if (const nb::object vision = object.attr("vision"); !vision.is_none()) spec.vision = read_vision(vision);
   spec.trials = read_trials(object.attr("trials"));
   read(object, "forced_acceptance", spec.forced_acceptance);
   read(object, "max_num_seqs", spec.max_num_seqs);
@@ -63,6 +95,7 @@ Request read_request(nb::handle object) {
   read(object, "repetition_penalty", request.repetition_penalty);
   read(object, "cache_salt", request.cache_salt);
   read(object, "resume_points", request.resume_points);
+  for (const nb::handle image : object.attr("images")) request.images.push_back(read_image(image));
   request.grammar = read_grammar(object.attr("grammar"));
   return request;
 }

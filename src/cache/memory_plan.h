@@ -33,6 +33,8 @@ struct MemoryPlan {
   int64_t weight_bytes = 0;
   int64_t activation_bytes = 0;
   int64_t cache_bytes = 0;
+  int64_t host_weight_bytes = 0;  // the vision tower's, if it waits there
+  int max_chunk = 0;
   int blocks = 0;
   int host_blocks = 0;  // the most that may be taken later
   bool prefix_caching = false;

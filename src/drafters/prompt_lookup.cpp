@@ -30,7 +30,11 @@ Guess look_up(std::span<const TokenId> history, int min_match, int max_match) {
   if (best_end == 0) return {};
   // A continuation that runs into the present has become a repetition, and goes on as one.
   Guess guess{.matched = best_match};
-  for (TokenId& token : guess.tokens) token = history[best_end + guess.count++ % (size - best_end)];
+  for (TokenId& token : guess.tokens) {
+    token = history[best_end + guess.count % (size - best_end)];
+    if (token < 0) break;  // an image's
+    ++guess.count;
+  }
   return guess;
 }
 

@@ -11,6 +11,7 @@ namespace {
 constexpr int kMinChunk = 128;
 // Longer chunks are no faster, and their activations would take the place of context.
 constexpr int kMaxChunk = 2048;
+constexpr int kThriftyChunk = 1024;
 
 int rank_count(const EngineSpec& spec) { return static_cast<int>(spec.placement.devices.size()); }
 
@@ -22,6 +23,7 @@ EngineSpec checked(EngineSpec spec) {
   check_decoder(spec.target.decoder, spec.target.checkpoint.source, rank_count(spec));
   if (spec.dflash() != nullptr) check_dflash(*spec.dflash(), spec.target, rank_count(spec));
   if (const auto* lookup = std::get_if<PromptLookupSpec>(&spec.drafter)) check_prompt_lookup(*lookup);
+  if (spec.vision) check_vision(*spec.vision);
   return spec;
 }
 
@@ -31,10 +33,11 @@ SchedulerLimits limits_of(const EngineSpec& spec) {
   if (const DFlashSpec* dflash = spec.dflash()) {
     lookahead = dflash->drafting == Drafting::kChains ? std::max(dflash->block_size, 1 + dflash->depth) : kMaxTreeRows;
   }
-  const int max_chunk = std::min(spec.max_num_batched_tokens, kMaxChunk);
+  const int image_rows = spec.vision ? spec.vision->max_tokens : 0;
+  const int max_chunk = std::max(image_rows, std::min(spec.max_num_batched_tokens, kMaxChunk));
   return {.max_running = std::min(spec.max_num_seqs, kMaxLogitRows),
           .max_chunk = max_chunk,
-          .min_chunk = std::min(kMinChunk, max_chunk),
+          .min_chunk = std::max(image_rows, std::min(kMinChunk, max_chunk)),
           .lookahead = lookahead};
 }
 
@@ -57,8 +60,14 @@ Blueprint::Blueprint(EngineSpec unchecked)
     : spec(checked(std::move(unchecked))),
       target_weights(open_checkpoint(spec.target.checkpoint)),
       drafter_weights(spec.dflash() != nullptr ? open_checkpoint(spec.dflash()->checkpoint) : nullptr),
+      vision_weights(spec.vision ? open_checkpoint(spec.vision->checkpoint) : nullptr),
       limits(limits_of(spec)),
       max_rows(std::max(limits.max_chunk, kMaxLogitRows)),
       layout(layout_of(spec, limits.lookahead, max_rows)) {}
+
+void Blueprint::shorten_chunks() {
+  limits.max_chunk = std::clamp(kThriftyChunk, limits.min_chunk, limits.max_chunk);
+  max_rows = std::max(limits.max_chunk, kMaxLogitRows);
+}
 
 }  // namespace ampflash

@@ -12,6 +12,7 @@ Engine::Engine(EngineSpec spec)
       plan_(stepper_->plan()),
       settled_(stepper_->settled()),
       vocab_size_(stepper_->spec().target.vocab_size),
+      vision_(stepper_->spec().vision),
       probes_(settle_embedding_scale(*stepper_)),
       thread_([this] { run(); }) {}
 
@@ -22,6 +23,7 @@ Stats Engine::stats() const {
 
 void Engine::submit(Request request) {
   check_request(request, vocab_size_, plan_.max_model_len);
+  check_images(request, vision_);
   const std::scoped_lock lock(mutex_);
   if (failure_) throw Error(*failure_);
   if (closing_) throw Error("the engine is closed");

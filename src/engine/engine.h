@@ -44,6 +44,7 @@ class Engine {
   MemoryPlan plan_;
   Settled settled_;
   int vocab_size_;
+  std::optional<VisionSpec> vision_;
   std::vector<Probe> probes_;
 
   mutable std::mutex mutex_;

@@ -11,7 +11,8 @@ struct Plan {
   MemoryPlan memory;
 };
 
-// Checks every tensor and plans the memory, but loads nothing.
-Plan make_plan(const Blueprint& blueprint, const std::vector<Device>& devices);
+// Checks every tensor and plans the memory, but loads nothing. Where memory is short, it moves the vision tower to
+// the host, and then shortens the blueprint's chunks.
+Plan make_plan(Blueprint& blueprint, const std::vector<Device>& devices);
 
 }  // namespace ampflash

@@ -32,6 +32,21 @@ void check_allowed(const Request& request, const std::vector<TokenId>& allowed, 
 
 }  // namespace
 
+void check_images(const Request& request, const std::optional<VisionSpec>& vision) {
+  int earliest = 0;
+  for (const Image& image : request.images) {
+    if (!vision) throw InvalidRequest("this engine takes no images");
+    check_range("an image's width in tokens", image.columns, 1, vision->max_tokens);
+    check_range("an image's height in tokens", image.rows, 1, vision->max_tokens / image.columns);
+    check_range("an image's place", image.first, earliest,
+                static_cast<int>(request.prompt.size()) - 1 - image.tokens());
+    if (std::ssize(image.pixels) != int64_t{3} * image.tokens() * vision->token_side() * vision->token_side()) {
+      throw InvalidRequest("an image's pixels do not fill its size");
+    }
+    earliest = image.end();
+  }
+}
+
 void check_request(const Request& request, int vocab_size, int max_model_len) {
   if (request.prompt.empty()) throw InvalidRequest("the prompt is empty; it needs at least one token");
   if (std::ssize(request.prompt) >= max_model_len) {

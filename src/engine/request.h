@@ -9,6 +9,7 @@
 
 #include "drafters/drafter.h"
 #include "engine/grammar.h"
+#include "models/vision.h"
 
 namespace ampflash {
 
@@ -37,10 +38,12 @@ struct Request {
   std::shared_ptr<Grammar> grammar;
   std::string cache_salt;
   std::vector<int> resume_points;
+  std::vector<Image> images;
 };
 
 // Throws InvalidRequest.
 void check_request(const Request& request, int vocab_size, int max_model_len);
+void check_images(const Request& request, const std::optional<VisionSpec>& vision);
 
 struct Token {
   TokenId id = 0;

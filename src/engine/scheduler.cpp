@@ -178,8 +178,9 @@ std::optional<Step> Scheduler::plan_prefill() {
 }
 
 std::optional<Step> Scheduler::plan_chunk(Sequence& sequence) {
-  const int most = std::min(sequence.length() - sequence.computed,
-                            running() > 1 ? std::min(kSharedChunk, limits_.max_chunk) : limits_.max_chunk);
+  const int longest =
+      running() > 1 ? std::clamp(kSharedChunk, limits_.min_chunk, limits_.max_chunk) : limits_.max_chunk;
+  const int most = sequence.rows_before_cut_image(std::min(sequence.length() - sequence.computed, longest));
   std::vector<int> lasting;
   std::ranges::copy(sequence.resume_points_within(most) | std::views::keys, std::back_inserter(lasting));
   lasting.push_back(sequence.computed + most);
@@ -192,7 +193,8 @@ std::optional<Step> Scheduler::plan_chunk(Sequence& sequence) {
         rows <= limits_.min_chunk ? pool().available_blocks() : pool().free_blocks() + pool().idle_blocks();
     return cache_.missing_blocks(sequence.pages, sequence.computed + rows) <= blocks;
   };
-  const auto rows = static_cast<int>(std::ranges::partition_point(sizes, fits) - sizes.begin());
+  const int rows =
+      sequence.rows_before_cut_image(static_cast<int>(std::ranges::partition_point(sizes, fits) - sizes.begin()));
   if (rows == 0) return std::nullopt;
   cache_.grow(sequence.pages, sequence.computed + rows);
   return Step{{&sequence}, rows};

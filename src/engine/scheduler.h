@@ -24,7 +24,7 @@ struct Step {
 struct SchedulerLimits {
   int max_running = 0;
   int max_chunk = 0;
-  int min_chunk = 0;  // the cache can always give a lone sequence this much
+  int min_chunk = 0;  // the cache can always give a lone sequence this much; no image is longer
   int lookahead = 0;  // positions that a round may write, from the anchor's on
 };
 

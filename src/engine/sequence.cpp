@@ -16,7 +16,23 @@ Sequence::Sequence(Request request, int vocab_size, int max_model_len)
       request_(std::move(request)),
       tokens_(std::move(request_.prompt)),
       prompt_length_(length()),
-      max_length_(length() + std::min(request_.max_tokens, max_model_len - length())) {}
+      max_length_(length() + std::min(request_.max_tokens, max_model_len - length())) {
+  for (const Image& image : request_.images) {
+    for (int index = 0; index < image.tokens(); ++index) {
+      tokens_[image.first + index] = static_cast<TokenId>(image.digest[index % image.digest.size()] | 1U << 31);
+    }
+  }
+}
+
+std::span<const Image> Sequence::images_within(int rows) const {
+  return {std::ranges::upper_bound(request_.images, computed, {}, &Image::end),
+          std::ranges::lower_bound(request_.images, computed + rows, {}, &Image::first)};
+}
+
+int Sequence::rows_before_cut_image(int rows) const {
+  const std::span<const Image> images = images_within(rows);
+  return images.empty() || images.back().end() <= computed + rows ? rows : std::max(0, images.back().first - computed);
+}
 
 void Sequence::choose_resume_points() {
   for (const int hint : request_.resume_points) {

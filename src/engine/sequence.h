@@ -14,6 +14,7 @@ class Sequence {
   Sequence(Request request, int vocab_size, int max_model_len);
 
   [[nodiscard]] const Request& request() const { return request_; }
+  // An image's are negative, and made from its digest: so prompts match only where their pixels do.
   [[nodiscard]] const std::vector<TokenId>& tokens() const { return tokens_; }
   [[nodiscard]] int length() const { return static_cast<int>(tokens_.size()); }
   [[nodiscard]] int prompt_length() const { return prompt_length_; }
@@ -33,6 +34,11 @@ class Sequence {
   void choose_resume_points();
   // Another prompt parts from this one after `length` tokens.
   void note_fork(int length);
+
+  // Those with a token among the next `rows`.
+  [[nodiscard]] std::span<const Image> images_within(int rows) const;
+  // The most of the next `rows` that do not end inside an image, whose rows all see each other.
+  [[nodiscard]] int rows_before_cut_image(int rows) const;
 
   // Returns whether, and why, this token is the last.
   Finish append(TokenId token);

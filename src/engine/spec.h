@@ -4,6 +4,7 @@
 #include "cache/memory_plan.h"
 #include "drafters/spec.h"
 #include "engine/tuning.h"
+#include "models/vision.h"
 
 namespace ampflash {
 
@@ -17,6 +18,7 @@ struct EngineSpec {
   int max_num_batched_tokens = 0;
   double forced_acceptance = 0;
   TrialSpec trials;
+  std::optional<VisionSpec> vision;
 
   [[nodiscard]] const DFlashSpec* dflash() const { return std::get_if<DFlashSpec>(&drafter); }
 };

@@ -24,7 +24,10 @@ const Sampled* Worker::prefill(const Step& step, const RoundInput& input, const 
   settings.mask = input.mask_of(0, settings.position);
   upload_chunk(step);
 
-  const Pass pass = prefill_pass(rows);
+  Pass pass = prefill_pass(rows);
+  const std::vector<ImageRows> images = encode_images(sequence, rows);
+  pass.images = images;
+  pass.spans = !images.empty() && blueprint_.spec.vision.value().bidirectional ? spans_ : nullptr;
   target_->forward(pass, prompt_tokens_.device, drafter_->taps());
   if (ends_prompt) {
     upload_lists(0, lists);
@@ -130,6 +133,25 @@ void Worker::upload_chunk(const Step& step) {
   std::copy_n(sequence.tokens().begin() + sequence.computed, step.prefill_rows, prompt_tokens_.host[0]);
   stage_rows(sequence.computed, step.prefill_rows);
   upload_inputs(0, step.sequences);
+}
+
+// The tower works in `wide`, which the target needs only after it has taken the features. A reused prefix may end
+// inside the first image.
+std::vector<ImageRows> Worker::encode_images(const Sequence& sequence, int rows) const {
+  const std::span<const Image> images = sequence.images_within(rows);
+  if (images.empty()) return {};
+  const auto features = tower_->encode(*rank_.backend, images, reinterpret_cast<std::byte*>(activations_.wide));
+  std::vector<ImageRows> placed;
+  std::vector<KeySpan> spans(rows);
+  for (const Image& image : images) {
+    const int64_t cached = std::max(0, sequence.computed - image.first);
+    const ImageRows& added = placed.emplace_back(
+        ImageRows{std::max(0, image.first - sequence.computed), image.tokens() - static_cast<int>(cached),
+                  features[placed.size()] + cached * blueprint_.spec.target.decoder.hidden_size});
+    std::fill_n(spans.begin() + added.first_row, added.rows, KeySpan{image.first, image.end() - 1});
+  }
+  rank_.backend->copy(spans_, spans.data(), spans.size() * sizeof(KeySpan));
+  return placed;
 }
 
 void Worker::upload_inputs(int slot, std::span<Sequence* const> sequences) const {

@@ -13,6 +13,7 @@ namespace ampflash {
 // Bytes that a worker takes, apart from its cache.
 struct Footprint {
   size_t weights = 0;
+  size_t tower = 0;  // the vision tower's matrices, which may lie on the host
   size_t activations = 0;
   size_t inputs = 0;
   size_t outputs = 0;
@@ -68,6 +69,8 @@ class Worker {
  private:
   struct Memory {
     Arena weights;
+    Arena tower;
+    bool tower_on_host = false;
     Arena activations;
     RankCache cache;
     Mirror inputs;
@@ -86,6 +89,7 @@ class Worker {
   [[nodiscard]] RoundRows tree_rows() const;
   void stage_rows(int cached, int rows) const;
   void upload_chunk(const Step& step);
+  [[nodiscard]] std::vector<ImageRows> encode_images(const Sequence& sequence, int rows) const;
   void upload_inputs(int slot, std::span<Sequence* const> sequences) const;
   void upload_lists(int slot, const RuleLists& lists) const;
   void queue(const Round& round, int part, const std::function<void()>& work) const;
@@ -97,6 +101,8 @@ class Worker {
   Memory memory_;
   std::unique_ptr<Target> target_;
   std::unique_ptr<Drafter> drafter_;
+  std::unique_ptr<VisionTower> tower_;
+  KeySpan* spans_ = nullptr;
   Tuning tuning_;
   Activations activations_;
   std::span<CachePlane> planes_;

@@ -11,6 +11,7 @@ Footprint Worker::measure(const Blueprint& blueprint, Shard shard) {
   const Worker counted(blueprint, rank, Memory{}, 1);
   const Memory& memory = counted.memory_;
   return {memory.weights.used(),
+          memory.tower.used(),
           memory.activations.used(),
           memory.inputs.used(),
           memory.outputs.used(),
@@ -23,6 +24,9 @@ Footprint Worker::measure(const Blueprint& blueprint, Shard shard) {
 Worker::Worker(const Blueprint& blueprint, Rank& rank, const Footprint& footprint, const MemoryPlan& plan, int threads)
     : Worker(blueprint, rank,
              Memory{.weights = Arena(rank.backend->allocate(footprint.weights)),
+                    .tower = Arena(plan.host_weight_bytes > 0 ? rank.backend->allocate_staging(footprint.tower)
+                                                              : rank.backend->allocate(footprint.tower)),
+                    .tower_on_host = plan.host_weight_bytes > 0,
                     .activations = Arena(rank.backend->allocate(footprint.activations)),
                     .cache = RankCache(*rank.backend, plan),
                     .inputs = Mirror(*rank.backend, footprint.inputs),
@@ -44,7 +48,12 @@ Worker::Worker(const Blueprint& blueprint, Rank& rank, Memory memory, int thread
   } else {
     drafter_ = std::make_unique<Drafter>();
   }
-  rank.backend->synchronize();  // the loader's staging buffer is about to go
+  Loader tower_loader(*rank.backend, memory_.tower, threads);
+  if (spec.vision) {
+    tower_ = std::make_unique<VisionTower>(loader, tower_loader, memory_.tower_on_host, *blueprint.vision_weights,
+                                           *spec.vision, spec.target.decoder.hidden_size);
+  }
+  rank.backend->synchronize();  // the loaders' staging buffers are about to go
   take_buffers();
   list_cache_planes();
 }
@@ -56,13 +65,16 @@ void Worker::take_buffers() {
   target_->decoder.widen(widths);
   if (drafter_->decoder() != nullptr) drafter_->decoder()->widen(widths);
   const size_t logits = kMaxLogitRows * target_->head.logit_row_bytes() / sizeof(Bf16);
+  const size_t tower =
+      tower_ ? tower_->scratch_bytes(blueprint_.max_rows + blueprint_.limits.min_chunk) / sizeof(Bf16) : 0;
   Arena& arena = memory_.activations;
   activations_ = {.residual = arena.take<float>(rows * hidden),
                   .normed = arena.take<Bf16>(rows * hidden),
                   .branch = arena.take<Bf16>(rows * hidden),
-                  .wide = arena.take<Bf16>(std::max(rows * widths.wide, logits)),
+                  .wide = arena.take<Bf16>(std::max({rows * widths.wide, logits, tower})),
                   .attended = arena.take<Bf16>(std::max<size_t>(rows * widths.attended, list_bytes() / sizeof(Bf16))),
                   .taps = arena.take<Bf16>(rows * hidden * drafter_->taps().size())};
+  spans_ = arena.take<KeySpan>(rows);
   seen_ = reinterpret_cast<SeenToken*>(activations_.attended);
   if (!arena.only_counts())
     masks_ = reinterpret_cast<uint32_t*>(seen_ + max_seen_tokens(blueprint_.spec.target.vocab_size));

@@ -34,7 +34,6 @@ _INERT_SWITCHES = (
     "enable-expert-parallel",
     "enable-log-requests",
     "enable-prompt-tokens-details",
-    "language-model-only",
     "skip-mm-profiling",
     "trust-remote-code",
 )
@@ -43,12 +42,10 @@ _INERT_VALUES = (
     "block-size",
     "chat-template-content-format",
     "distributed-executor-backend",
-    "limit-mm-per-prompt",
     "long-prefill-token-threshold",
     "max-cudagraph-capture-size",
     "mm-encoder-tp-mode",
     "mm-processor-cache-gb",
-    "mm-processor-kwargs",
     "performance-mode",
     "prefix-caching-hash-algo",
     "safetensors-load-strategy",
@@ -59,8 +56,6 @@ _INERT_VALUES = (
 _WHY_INERT = {
     "enable_auto_tool_choice": "always on",
     "enable_chunked_prefill": "always on",
-    "language_model_only": "always text only",
-    "limit_mm_per_prompt": "always text only",
     "structured_outputs_config": "always llguidance",
 }
 # Ignoring these would mislead, so only the neutral value passes. Each has its spellings and the way out.
@@ -89,6 +84,14 @@ def add_engine_flags(parser: Parser) -> None:
     model("--dtype", choices=get_args(Dtype), help=argparse.SUPPRESS)
     model("--quantization", "-q", help=argparse.SUPPRESS)
     model("--config", metavar="FILE", help="a YAML file of flags")
+
+    images = parser.add_argument_group("images").add_argument
+    images(
+        "--language-model-only", action=argparse.BooleanOptionalAction, help="take none, and leave the tower unloaded"
+    )
+    images("--limit-mm-per-prompt", type=values.json_object, metavar="JSON", help='the most in a request: {"image": 4}')
+    images("--mm-processor-kwargs", type=values.json_object, metavar="JSON", help='detail: {"max_soft_tokens": 560}')
+    images("--allowed-media-domains", nargs="+", metavar="HOST", help="from which URLs are fetched (default none)")
 
     machine = parser.add_argument_group("hardware and memory").add_argument
     machine("--tensor-parallel-size", "-tp", type=int, metavar="N", help="ranks that share each layer (default 1)")

@@ -36,6 +36,11 @@ class EngineOptions:
     override_generation_config: Mapping[str, Any] = field(default_factory=dict)
     seed: int | None = None  # of the seeds given to requests that bring none
 
+    language_model_only: bool = False
+    limit_mm_per_prompt: Mapping[str, Any] = field(default_factory=dict)
+    mm_processor_kwargs: Mapping[str, Any] = field(default_factory=dict)
+    allowed_media_domains: Sequence[str] = ()
+
     device: Device = "auto"
     devices: Sequence[int] | None = None  # a CUDA ordinal for each rank
     tensor_parallel_size: int = 1

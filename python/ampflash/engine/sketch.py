@@ -10,6 +10,7 @@ from ampflash.checkpoints.files import merged
 from ampflash.checkpoints.folder import ModelFolder, open_model
 from ampflash.checkpoints.safetensors import needs_download
 from ampflash.checkpoints.target import Outline, read_target, with_target_weights
+from ampflash.checkpoints.vision import read_vision, with_vision_weights
 from ampflash.engine.devices import nccl_library
 from ampflash.engine.options import EngineOptions
 from ampflash.engine.precision import with_precisions
@@ -49,7 +50,9 @@ class Sketch:
         drafter = self.spec.drafter
         if self.drafter and isinstance(drafter, DFlashSpec):
             drafter = replace(self.drafter, spec=drafter).with_weights()
-        return replace(self.spec, drafter=drafter, target=with_target_weights(self.spec.target, self.folder))
+        target = with_target_weights(self.spec.target, self.folder)
+        vision = self.spec.vision and with_vision_weights(self.spec.vision, target.checkpoint)
+        return replace(self.spec, drafter=drafter, target=target, vision=vision)
 
     def _way_out(self, reason: str) -> str:
         quantized = self.spec.target.checkpoint.quantization is not None
@@ -73,6 +76,7 @@ def sketch(options: EngineOptions, devices: tuple[int, ...]) -> Sketch:
     spec = EngineSpec(
         target=target,
         drafter=drafter.spec if isinstance(drafter, dflash.Drafter) else drafter,
+        vision=read_vision(folder, config, target, options),
         devices=devices,
         nccl_library=nccl_library(),
         max_model_len=options.max_model_len or 0,

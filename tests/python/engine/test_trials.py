@@ -75,7 +75,9 @@ def test_the_divergence_is_that_of_the_logprobs(spec, ranks):
         tops.append([dict(reply.tokens[0].top) for reply in replies])
     bound = 0
     for exact, rough in zip(*tops, strict=True):
-        p, q = (torch.tensor([top[token] for token in exact if token in rough]).double().exp() for top in (exact, rough))
+        p, q = (
+            torch.tensor([top[token] for token in exact if token in rough]).double().exp() for top in (exact, rough)
+        )
         p, q = (torch.cat([each, (1 - each.sum()).clamp(min=1e-7)[None]]) for each in (p, q))
         bound += (p * (p / q).log()).sum().item() / len(text)
     assert 0 < 0.7 * bound < found < 2 * bound

@@ -43,7 +43,7 @@ def test_sizes(text, size):
 def test_flags_without_work_here_are_named_in_one_line(caplog):
     flags = (
         "--trust-remote-code --enable-auto-tool-choice --enable-chunked-prefill "
-        "--no-enable-log-requests --async-scheduling --language-model-only --limit-mm-per-prompt '{\"image\":0}' "
+        "--no-enable-log-requests --async-scheduling --skip-mm-profiling "
         "--long-prefill-token-threshold 4096 --compilation-config '{}' --structured-outputs-config '{}'"
     )
     given = read(f"m {flags} -O3 --pipeline-parallel-size 1 --kv-cache-dtype auto --max-model-len auto")

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from ampflash.engine.specs.models import DrafterSpec, TargetSpec
+from ampflash.engine.specs.vision import Image, VisionSpec
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,6 +21,7 @@ class TrialSpec:
 class EngineSpec:
     target: TargetSpec
     drafter: DrafterSpec | None
+    vision: VisionSpec | None = None
     devices: tuple[int, ...]  # a CUDA ordinal for each rank, or -1 for each on the CPU
     # Ranks on different cards use NCCL, ranks on one card or the CPU the in-process collective.
     nccl_library: str = "libnccl.so.2"
@@ -44,6 +46,7 @@ class EngineSpec:
 class Request:
     id: int  # unique among unfinished requests
     prompt: tuple[int, ...]
+    images: tuple[Image, ...] = ()  # in the prompt's order
     max_tokens: int  # the end of the context cuts it short
     min_tokens: int = 0  # stop tokens are masked until then
     stop_tokens: tuple[int, ...] = ()

@@ -1,0 +1,59 @@
+"""From an image file to what the vision tower reads, as Gemma's own processor does it."""
+
+import hashlib
+import io
+import math
+import struct
+
+import PIL.Image
+import PIL.ImageOps
+
+from ampflash.engine.specs.vision import Image, VisionSpec
+from ampflash.errors import RequestError
+
+MOST_PIXELS = 64_000_000
+_FORMATS = ("PNG", "JPEG", "WEBP", "GIF")
+
+
+def read_image(file: bytes, vision: VisionSpec) -> Image:
+    picture = _decode(file)
+    columns, rows = token_grid(*picture.size, vision)
+    side = vision.patch_side * vision.pool_side
+    pixels = picture.resize((columns * side, rows * side), PIL.Image.Resampling.BICUBIC).tobytes()
+    digest = hashlib.sha256(struct.pack("2i", columns, rows) + pixels).digest()
+    return Image(columns=columns, rows=rows, pixels=pixels, digest=struct.unpack("8I", digest))
+
+
+def token_grid(width: int, height: int, vision: VisionSpec) -> tuple[int, int]:
+    """The columns and rows of tokens that keep the shape and stay within the budget."""
+    side = vision.patch_side * vision.pool_side
+    factor = math.sqrt(vision.max_tokens * side**2 / (width * height))
+    columns, rows = math.floor(factor * width / side), math.floor(factor * height / side)
+    if rows == 0:
+        return min(width // height, vision.max_tokens), 1
+    if columns == 0:
+        return 1, min(height // width, vision.max_tokens)
+    return columns, rows
+
+
+def _decode(file: bytes) -> PIL.Image.Image:
+    """Upright and in RGB, with white behind what is transparent. Of an animation, the first frame."""
+    too_large = RequestError(f"An image may have at most {MOST_PIXELS:,} pixels. Send a smaller copy.")
+    try:
+        picture: PIL.Image.Image = PIL.Image.open(io.BytesIO(file), formats=_FORMATS)
+        if picture.width * picture.height > MOST_PIXELS:
+            raise too_large
+        picture = PIL.ImageOps.exif_transpose(picture)
+        if picture.mode.startswith("I"):  # 16 bits of grey, which converting would clip and not scale
+            picture = picture.point(lambda level: level / 257)
+        if picture.has_transparency_data:
+            picture = PIL.Image.alpha_composite(PIL.Image.new("RGBA", picture.size, "white"), picture.convert("RGBA"))
+        return picture.convert("RGB")
+    except PIL.Image.DecompressionBombError:
+        raise too_large from None
+    except RequestError:
+        raise
+    except PIL.UnidentifiedImageError:
+        raise RequestError("An image is not a PNG, JPEG, WebP or GIF file.") from None
+    except Exception as error:  # each of Pillow's decoders has exceptions of its own
+        raise RequestError(f"An image is damaged: {error}.") from None

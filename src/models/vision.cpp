@@ -1,0 +1,248 @@
+#include "models/vision.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "core/errors.h"
+
+namespace ampflash {
+namespace {
+
+constexpr int kChannels = 3;
+
+int patch_values(const VisionSpec& spec) { return kChannels * spec.patch_side * spec.patch_side; }
+
+std::vector<float> turns_of(const VisionSpec& spec) {
+  const int pairs = spec.head_dim / 4;
+  std::vector<float> turns;
+  for (int place = 0; place < spec.longest_side(); ++place) {
+    for (int pair = 0; pair < pairs; ++pair) {
+      const double angle = place * std::pow(spec.rope_theta, -1.0 * pair / pairs);
+      turns.insert(turns.end(), {static_cast<float>(std::cos(angle)), static_cast<float>(std::sin(angle))});
+    }
+  }
+  return turns;
+}
+
+// [patch][row][column][channel], from -1 to 1.
+std::vector<Bf16> patches_of(const Image& image, const VisionSpec& spec) {
+  std::array<Bf16, 256> levels{};
+  for (int level = 0; level < 256; ++level) levels[level] = to_bf16(2 * (static_cast<float>(level) / 255 - 0.5F));
+  const int64_t run = int64_t{kChannels} * spec.patch_side;
+  const int64_t columns = int64_t{image.columns} * spec.pool_side;
+  std::vector<Bf16> patches(image.pixels.size());
+  for (int64_t index = 0; index < std::ssize(patches) / run; ++index) {
+    const int64_t line = index / columns;
+    const int64_t patch = line / spec.patch_side * columns + index % columns;
+    std::ranges::transform(std::span(image.pixels).subspan(index * run, run),
+                           patches.begin() + (patch * spec.patch_side + line % spec.patch_side) * run,
+                           [&](uint8_t level) { return levels[level]; });
+  }
+  return patches;
+}
+
+}  // namespace
+
+void check_vision(const VisionSpec& spec) {
+  if (spec.head_dim % 8 == 0 && spec.head_dim <= kMaxPatchHeadDim && spec.hidden_size % 8 == 0 &&
+      spec.hidden_size <= kMaxHiddenSize && spec.intermediate_size % 8 == 0 && patch_values(spec) % 8 == 0) {
+    return;
+  }
+  throw Error(concat(spec.checkpoint.source,
+                     ": the vision tower's widths must be multiples of 8, with heads of at most ", kMaxPatchHeadDim,
+                     "; pass --language-model-only to serve text"));
+}
+
+VisionTower::VisionTower(Loader& norms, Loader& matrices, bool on_host, const Checkpoint& checkpoint,
+                         const VisionSpec& spec, int text_width)
+    : spec_(spec), on_host_(on_host), turns_(norms.array(turns_of(spec))), layers_(spec.layers) {
+  const int hidden = spec.hidden_size;
+  const int attended = spec.heads * spec.head_dim;
+  const auto matrix = [&](const std::vector<std::string>& modules, int outputs, int inputs,
+                          Join join = Join::kStacked) {
+    std::vector<MatrixPart> parts;
+    parts.reserve(modules.size());
+    for (const std::string& module : modules) parts.push_back({{checkpoint, module, outputs, inputs}, {0, outputs}});
+    const Matrix loaded = matrices.matrix({parts, join, {0, inputs}});
+    largest_matrix_ = std::max(largest_matrix_, loaded.bytes());
+    return loaded;
+  };
+  const auto load_layer = [&](const std::string& prefix, LayerWeights& layer) {
+    const auto norm = [&](const char* name, int size) {
+      return norms.gains(checkpoint, prefix + name + ".weight", size);
+    };
+    const std::string attention = prefix + "self_attn.";
+    layer.attention_input_norm = norm("input_layernorm", hidden);
+    layer.kvq = matrix({attention + "k_proj", attention + "v_proj", attention + "q_proj"}, attended, hidden);
+    layer.q_norm = norm("self_attn.q_norm", spec.head_dim);
+    layer.k_norm = norm("self_attn.k_norm", spec.head_dim);
+    layer.attention_output = matrix({attention + "o_proj"}, hidden, attended);
+    layer.attention_output_norm = norm("post_attention_layernorm", hidden);
+    layer.mlp_input_norm = norm("pre_feedforward_layernorm", hidden);
+    layer.gate_up =
+        matrix({prefix + "mlp.gate_proj", prefix + "mlp.up_proj"}, spec.intermediate_size, hidden, Join::kInterleaved);
+    layer.down = matrix({prefix + "mlp.down_proj"}, hidden, spec.intermediate_size);
+    layer.mlp_output_norm = norm("post_feedforward_layernorm", hidden);
+  };
+
+  patch_projection_ = matrix({"input_proj"}, hidden, patch_values(spec));
+  places_ = {matrix({"columns"}, spec.longest_side(), hidden), matrix({"rows"}, spec.longest_side(), hidden)};
+  for (int layer = 0; layer < spec.layers; ++layer) load_layer(concat("layers.", layer, "."), layers_[layer]);
+  if (spec.standardize) {
+    bias_ = norms.gains(checkpoint, "std_bias", hidden);
+    scale_ = norms.gains(checkpoint, "std_scale", hidden);
+  }
+  projection_ = matrix({"embedding_projection"}, text_width, hidden);
+}
+
+struct VisionTower::Buffers {
+  Activations activations;
+  int32_t* numbers;  // for `embed` and `attention`
+  std::byte* matrix;
+  Bf16* features;
+};
+
+VisionTower::Buffers VisionTower::take_buffers(Arena& scratch, int tokens) const {
+  const size_t patches = size_t{1} * spec_.max_tokens * spec_.pool_side * spec_.pool_side;
+  const int attended = spec_.heads * spec_.head_dim;
+  return {{.residual = scratch.take<float>(patches * spec_.hidden_size),
+           .normed = scratch.take<Bf16>(patches * spec_.hidden_size),
+           .branch = scratch.take<Bf16>(patches * spec_.hidden_size),
+           .wide = scratch.take<Bf16>(patches * std::max({3 * attended, spec_.intermediate_size, patch_values(spec_)})),
+           .attended = scratch.take<Bf16>(patches * attended)},
+          scratch.take<int32_t>(patches),
+          scratch.take<std::byte>(largest_matrix_),
+          scratch.take<Bf16>(size_t{1} * tokens * projection_.outputs)};
+}
+
+size_t VisionTower::scratch_bytes(int tokens) const {
+  Arena counter;
+  take_buffers(counter, tokens);
+  return counter.used();
+}
+
+// One image's way through the tower.
+class VisionTower::Run {
+ public:
+  Run(const VisionTower& tower, Backend& backend, const Buffers& buffers, const Image& image)
+      : tower_(tower),
+        spec_(tower.spec_),
+        backend_(backend),
+        buffers_(buffers),
+        act_(buffers.activations),
+        image_(image),
+        columns_(image.columns * spec_.pool_side),
+        patches_(image.tokens() * spec_.pool_side * spec_.pool_side) {}
+
+  void encode(Bf16* features) {
+    const std::vector<LayerWeights>& layers = tower_.layers_;
+    embed_patches(layers[0].attention_input_norm);
+    upload(buffers_.numbers, std::vector{0, patches_});
+    for (size_t index = 0; index < layers.size(); ++index) {
+      run_layer(layers[index], layers[(index + 1) % layers.size()].attention_input_norm);  // the last goes unused
+    }
+    backend_.pool_patches({act_.normed, act_.residual, image_.tokens(), columns_, spec_.pool_side, spec_.hidden_size,
+                           tower_.bias_, tower_.scale_, spec_.norm_epsilon});
+    project(features, act_.normed, tower_.projection_, image_.tokens());
+  }
+
+ private:
+  void embed_patches(const float* next_norm) {
+    upload(act_.wide, patches_of(image_, spec_));
+    project(act_.branch, act_.wide, tower_.patch_projection_, patches_);
+    add_branch(nullptr, next_norm, true);
+    for (int axis = 0; axis < 2; ++axis) {
+      std::vector<int32_t> places(patches_);
+      for (int patch = 0; patch < patches_; ++patch) places[patch] = axis == 0 ? patch % columns_ : patch / columns_;
+      upload(buffers_.numbers, places);
+      backend_.embed({act_.branch, buffers_.numbers, patches_, fetched(tower_.places_[axis])});
+      add_branch(nullptr, next_norm);
+    }
+  }
+
+  void run_layer(const LayerWeights& layer, const float* next_norm) {
+    project(act_.wide, act_.normed, layer.kvq, patches_);
+    backend_.turn_patches({act_.wide, patches_, columns_, spec_.heads, spec_.head_dim, layer.q_norm, layer.k_norm,
+                           spec_.norm_epsilon, tower_.turns_});
+    attend();
+    project(act_.branch, act_.attended, layer.attention_output, patches_);
+    add_branch(layer.attention_output_norm, layer.mlp_input_norm);
+    project(act_.wide, act_.normed, layer.gate_up, patches_, Epilogue::kGatedGelu);
+    project(act_.branch, act_.wide, layer.down, patches_);
+    add_branch(layer.mlp_output_norm, next_norm);
+  }
+
+  // Keys and values stay where they are, as the one page of a cache. `numbers` is {0, patches}, which also serves as
+  // the page table and the length.
+  void attend() {
+    const int64_t width = int64_t{spec_.heads} * spec_.head_dim;
+    backend_.attention({.q = act_.wide + 2 * width,
+                        .out = act_.attended,
+                        .q_row_stride = 3 * width,
+                        .q_head_stride = spec_.head_dim,
+                        .out_row_stride = width,
+                        .out_head_stride = spec_.head_dim,
+                        .cache = {.k = {act_.wide, 0, 3 * width, spec_.head_dim},
+                                  .v = {act_.wide + width, 0, 3 * width, spec_.head_dim},
+                                  .table = {buffers_.numbers, 0, round_up(patches_, 2 * kKeyTile), 0}},
+                        .sequences = {buffers_.numbers, buffers_.numbers + 1, 1, patches_, patches_},
+                        .heads = spec_.heads,
+                        .kv_heads = spec_.heads,
+                        .head_dim = spec_.head_dim,
+                        .window_right = -1});
+  }
+
+  void project(Bf16* out, const Bf16* x, const Matrix& weights, int rows, Epilogue epilogue = Epilogue::kBf16) {
+    const int width = epilogue == Epilogue::kBf16 ? weights.outputs : weights.outputs / 2;
+    backend_.linear({out, width, x, weights.inputs, rows, fetched(weights), epilogue});
+  }
+
+  void add_branch(const float* branch_norm, const float* next_norm, bool starts_stream = false) {
+    backend_.add_norm({.normed = act_.normed,
+                       .residual = act_.residual,
+                       .branch = act_.branch,
+                       .rows = patches_,
+                       .width = spec_.hidden_size,
+                       .starts_stream = starts_stream,
+                       .branch_norm = branch_norm,
+                       .next_norm = next_norm,
+                       .epsilon = spec_.norm_epsilon});
+  }
+
+  Matrix fetched(Matrix matrix) {
+    if (!tower_.on_host_) return matrix;
+    backend_.copy(buffers_.matrix, matrix.tiles, matrix.bytes());
+    matrix.tiles = buffers_.matrix;
+    return matrix;
+  }
+
+  template <typename T>
+  void upload(T* destination, const std::vector<T>& values) {
+    backend_.copy(destination, values.data(), values.size() * sizeof(T));
+  }
+
+  const VisionTower& tower_;
+  const VisionSpec& spec_;
+  Backend& backend_;
+  const Buffers& buffers_;
+  const Activations& act_;
+  const Image& image_;
+  int columns_;
+  int patches_;
+};
+
+std::vector<const Bf16*> VisionTower::encode(Backend& backend, std::span<const Image> images,
+                                             std::byte* scratch) const {
+  Arena arena(Buffer(scratch, [](std::byte*) {}));
+  const Buffers buffers = take_buffers(arena, 0);  // the features come last
+  std::vector<const Bf16*> starts;
+  Bf16* features = buffers.features;
+  for (const Image& image : images) {
+    Run(*this, backend, buffers, image).encode(features);
+    starts.push_back(features);
+    features += int64_t{image.tokens()} * projection_.outputs;
+  }
+  return starts;
+}
+
+}  // namespace ampflash

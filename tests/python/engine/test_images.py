@@ -1,0 +1,134 @@
+"""Prompts with images, against transformers' whole Gemma-4 on small random weights."""
+
+import io
+from dataclasses import replace
+
+import numpy as np
+import PIL.Image
+import pytest
+import torch
+import transformers
+from ampflash import _native
+from ampflash.images.pixels import read_image
+from driver import generate, generate_together, request, running, spec_of
+from random_models import random_prompt, save, with_weights_in
+from seeing_model import BEGIN, BUDGET, END, IMAGE, seeing_gemma
+
+
+@pytest.fixture(scope="module")
+def seeing(tmp_path_factory):
+    model = seeing_gemma()
+    return model, save(model, tmp_path_factory.mktemp("seeing"))
+
+
+def picture(width, height, seed=0):
+    """Blotches, so that neighbouring patches differ and resizing matters."""
+    coarse = np.random.default_rng(seed).integers(0, 256, (height // 9, width // 9, 3), dtype=np.uint8)
+    return PIL.Image.fromarray(coarse).resize((width, height))
+
+
+def prompt_with(spec, *parts):
+    """Parts are counts of text tokens, and pictures."""
+    tokens, images = [], []
+    for part in parts:
+        if isinstance(part, int):
+            tokens += random_prompt(part, BEGIN, seed=len(tokens))
+            continue
+        part.save(file := io.BytesIO(), "PNG")
+        images.append(replace(read_image(file.getvalue(), spec.vision), first=len(tokens) + 1))
+        tokens += [BEGIN, *[IMAGE] * (images[-1].columns * images[-1].rows), END]
+    return tokens, tuple(images)
+
+
+def reference_logprobs(model, prompt, pictures, reply):
+    inputs = transformers.Gemma4ImageProcessorPil(max_soft_tokens=BUDGET)(pictures, return_tensors="pt")
+    tokens = torch.tensor([prompt + reply.ids[:-1]])
+    with torch.no_grad():
+        logits = model(
+            tokens,
+            pixel_values=inputs["pixel_values"],
+            image_position_ids=inputs["image_position_ids"],
+            mm_token_type_ids=(tokens == IMAGE).long(),
+            logits_to_keep=len(reply.ids),
+        ).logits[0]
+    return logits.float().log_softmax(-1).gather(1, torch.tensor([[id for id, _ in each.top] for each in reply.tokens]))
+
+
+TEXT_ONLY = {"allowed_tokens": tuple(range(BEGIN)), "top_logprobs": 20}
+
+
+@pytest.mark.parametrize(("ranks", "chunk"), [(1, 2048), (2, 100)])
+def test_logprobs_match_transformers(seeing, device, ranks, chunk):
+    model, folder = seeing
+    spec = spec_of(folder, device, ranks=ranks, max_num_batched_tokens=chunk)
+    pictures = [picture(300, 200), picture(90, 700, seed=1)]
+    prompt, images = prompt_with(spec, 60, pictures[0], 3, pictures[1], 5)
+    with running(spec) as engine:
+        reply = generate(engine, prompt, 6, images=images, **TEXT_ONLY)
+    found = torch.tensor([[logprob for _, logprob in token.top] for token in reply.tokens])
+    exact = reference_logprobs(model, prompt, pictures, reply)
+    rough = reference_logprobs(with_weights_in(model, torch.bfloat16), prompt, pictures, reply)
+    assert (found - exact).abs().max() <= 2 * (rough - exact).abs().max() < 0.25
+
+
+def test_a_tower_that_waits_on_the_host_gives_the_same_answer(seeing, device):
+    spec = spec_of(seeing[1], device)
+    prompt, images = prompt_with(spec, 10, picture(200, 200), 4)
+    replies, on_host = [], []
+    for each in (spec, replace(spec, kv_cache_bytes=2**21)):  # too small for the model's whole context
+        with running(each) as engine:
+            replies.append(generate(engine, prompt, 4, images=images).exact)
+            on_host.append(engine.plan.host_weight_bytes > 0)
+    assert on_host == [False, True]
+    assert replies[0] == replies[1]
+
+
+def test_a_prefix_is_reused_only_as_far_as_the_pixels_agree(seeing, device):
+    lookup = {"method": "ngram", "prompt_lookup_min": 1, "num_speculative_tokens": 7}
+    spec = spec_of(seeing[1], device, enable_prefix_caching=True, drafter=lookup)
+    first, other = picture(200, 200), picture(200, 200)
+    other.putpixel((100, 100), (1, 2, 3))
+    with running(spec) as engine:
+        replies = []
+        for each in (first, first, other):
+            prompt, images = prompt_with(spec, 40, each, 80)
+            # A continuation of BEGIN would run into the image.
+            replies.append(
+                generate(engine, [*prompt, BEGIN], 4, images=images, resume_points=(41,), presence_penalty=1)
+            )
+    assert [reply.events[0].cached_tokens for reply in replies] == [0, len(prompt), 41]
+    assert replies[1].tokens[0].logprob == pytest.approx(replies[0].tokens[0].logprob, abs=0.02)
+
+
+def test_a_prefix_may_end_inside_an_image(seeing, device):
+    spec = spec_of(seeing[1], device, enable_prefix_caching=True)
+    prompt, images = prompt_with(spec, 40, picture(200, 200), 200)
+    with running(spec) as engine:
+        generate(engine, prompt, 1, images=images, resume_points=(70,))
+        changed = [*prompt[:110], 7]
+        warm, cold = (generate(engine, changed, 1, images=images, cache_salt=salt) for salt in ("", "other"))
+    assert (warm.events[0].cached_tokens, cold.events[0].cached_tokens) == (70, 0)
+    assert warm.tokens[0].logprob == pytest.approx(cold.tokens[0].logprob, abs=0.02)
+
+
+def test_requests_that_crowd_a_small_cache_get_their_solo_answers(seeing, device):
+    spec = spec_of(seeing[1], device, max_model_len=400, kv_cache_memory_bytes=3 * 2**20, swap_space=0)
+    prompts = [prompt_with(spec, 20 + 9 * seed, picture(150, 100, seed), 30) for seed in range(5)]
+    requests = [request(prompt, 60, images=images, logit_bias=((9, 100.0),)) for prompt, images in prompts]
+    with running(spec) as engine:
+        together = generate_together(engine, requests)
+        alone = [generate_together(engine, [each])[0] for each in requests]
+    for crowded, solo in zip(together, alone, strict=True):
+        assert crowded.tokens[-1].logprob == pytest.approx(solo.tokens[-1].logprob, abs=0.03)
+
+
+def test_images_that_do_not_fit_their_prompt_are_refused(seeing):
+    spec = spec_of(seeing[1], "cpu")
+    prompt, (image,) = prompt_with(spec, 3, picture(200, 200), 1)
+    bad = ([replace(image, first=9)], [image, image], [replace(image, rows=1)], [replace(image, columns=99)])
+    with running(spec) as engine:
+        for images in bad:
+            with pytest.raises(_native.InvalidRequest, match="image's"):
+                generate(engine, prompt, 1, images=tuple(images))
+    with running(replace(spec, vision=None)) as engine, pytest.raises(_native.InvalidRequest, match="no images"):
+        generate(engine, prompt, 1, images=(image,))
