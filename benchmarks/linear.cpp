@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <chrono>
 #include <cstdio>
+#include <span>
 #include <vector>
 
 #include "backend/cuda_backend.h"
@@ -21,11 +22,19 @@ struct Product {
 constexpr std::array kProducts{Product{"qkv", 16384, 5376, Epilogue::kBf16}, Product{"o", 5376, 8192, Epilogue::kBf16},
                                Product{"gate_up", 43008, 5376, Epilogue::kGatedGelu},
                                Product{"down", 5376, 21504, Epilogue::kBf16}};
+
+struct Trial {
+  const char* name;
+  Arithmetic arithmetic;
+  std::vector<int> rows;
+};
+
 constexpr int kCopies = 8;
 constexpr int kMostRows = 2048;
+constexpr int kMostInputs = 21504;
 constexpr size_t kArenaBytes = 10UL << 30;
 
-// The median of several trials, in microseconds for each of the kCopies calls that `body` makes.
+// The median of several trials, in microseconds.
 double time_of(Backend& backend, const std::function<void()>& body) {
   constexpr int kBodiesAtOnce = 4;
   std::vector<double> times;
@@ -34,7 +43,7 @@ double time_of(Backend& backend, const std::function<void()>& body) {
     for (int i = 0; i < kBodiesAtOnce; ++i) body();
     backend.synchronize();
     const std::chrono::duration<double, std::micro> elapsed = std::chrono::steady_clock::now() - start;
-    times.push_back(elapsed.count() / kCopies / kBodiesAtOnce);
+    times.push_back(elapsed.count() / kBodiesAtOnce);
   }
   std::ranges::sort(times);
   return times[times.size() / 2];
@@ -52,18 +61,19 @@ double copied_bytes_per_microsecond(Backend& backend) {
   const auto copies = [&] {
     for (int i = 0; i < kCopies; ++i) backend.copy(buffer.get(), buffer.get() + kBytes, kBytes);
   };
-  return 2 * kBytes / time_of(backend, copies);
+  return 2 * kBytes * kCopies / time_of(backend, copies);
 }
 
 void time_format(Backend& backend, const char* name, const std::optional<Quantization>& quantization,
-                 double bandwidth) {
+                 std::span<const Trial> trials, double bandwidth) {
   Arena arena(backend.allocate(kArenaBytes));
   Loader loader(backend, arena, available_cores());
   const auto checkpoint = make_random_checkpoint({.quantization = quantization});
   const auto load = [&](const char* module, int outputs, int inputs) {
     return loader.matrix({{{{*checkpoint, module, outputs, inputs}, {0, outputs}}}, Join::kStacked, {0, inputs}});
   };
-  const auto* x = reinterpret_cast<const Bf16*>(load("inputs", kMostRows, 21504).tiles);  // any random bf16 will do
+  const auto* x =
+      reinterpret_cast<const Bf16*>(load("inputs", kMostRows, kMostInputs).tiles);  // any random bf16 will do
   Bf16* out = arena.take<Bf16>(size_t{kMostRows} * 43008);
   std::vector<std::array<Matrix, kCopies>> weights(kProducts.size());
   double bytes = 0;
@@ -71,34 +81,47 @@ void time_format(Backend& backend, const char* name, const std::optional<Quantiz
     for (Matrix& matrix : weights[index]) matrix = load("layers.0", kProducts[index].outputs, kProducts[index].inputs);
     bytes += static_cast<double>(weights[index][0].bytes());
   }
-  for (const int rows : {1, 16, 24, 32, 64, 512, kMostRows}) {
-    std::printf("| %s | %d | %.0f |", name, rows, bytes / bandwidth);
-    double total = 0;
-    for (size_t index = 0; index < kProducts.size(); ++index) {
-      const double time = replayed_time_of(backend, [&] {
-        for (const Matrix& matrix : weights[index]) {
-          backend.linear({out, matrix.outputs, x, matrix.inputs, rows, matrix, kProducts[index].epilogue});
-        }
-      });
-      std::printf(" %.1f |", time);
-      total += time;
+  for (const Trial& trial : trials) {
+    for (const int rows : trial.rows) {
+      std::printf("| %s | %s | %d | %.0f |", name, trial.name, rows, bytes / bandwidth);
+      // Prefill is bound by arithmetic, so one matrix times it as well as many.
+      const int copies = rows > 64 ? 1 : kCopies;
+      double total = 0;
+      for (size_t index = 0; index < kProducts.size(); ++index) {
+        const auto body = [&] {
+          for (const Matrix& matrix : std::span(weights[index]).first(copies)) {
+            backend.linear({out, matrix.outputs, x, matrix.inputs, rows, matrix, kProducts[index].epilogue, false,
+                            trial.arithmetic});
+          }
+        };
+        const double time = replayed_time_of(backend, body) / copies;
+        std::printf(" %.1f |", time);
+        total += time;
+      }
+      std::printf(" %.1f |\n", total);
     }
-    std::printf(" %.1f |\n", total);
   }
 }
 
 void run() {
   Team team(1);
   CudaBackend backend({.stream = make_stream(0), .team = &team});
-  backend.allocate_workspace({});
+  backend.allocate_workspace({.max_rows = kMostRows, .max_inputs = kMostInputs});
   const double bandwidth = copied_bytes_per_microsecond(backend);
-  std::printf("%s copies at %.0f GB/s, reads and writes together. Microseconds:\n\n| Weights | Rows | Reading them |",
-              cards()[0].name.c_str(), bandwidth / 1000);
+  std::printf(
+      "%s copies at %.0f GB/s, reads and writes together. Microseconds:\n\n| Weights | Arithmetic | Rows | Reading "
+      "them |",
+      cards()[0].name.c_str(), bandwidth / 1000);
   for (const Product& product : kProducts) std::printf(" %s |", product.name);
-  std::printf(" All four |\n|---|---|---|---|---|---|---|---|\n");
-  time_format(backend, "int4, group 128", Quantization{Packing::kGptq, 128, true}, bandwidth);
-  time_format(backend, "int4, group 32, zeros", Quantization{Packing::kCompressedTensors, 32, false}, bandwidth);
-  time_format(backend, "bf16", std::nullopt, bandwidth);
+  std::printf(" All four |\n|---|---|---|---|---|---|---|---|---|\n");
+  const std::vector<int> all_rows{1, 16, 24, 32, 48, 64, 512, kMostRows};
+  const std::vector<Trial> trials{{"bf16", Arithmetic::kBf16, all_rows},
+                                  {"fp16", Arithmetic::kFp16, all_rows},
+                                  {"int8", Arithmetic::kInt8, {512, kMostRows}}};
+  time_format(backend, "int4, group 128", Quantization{Packing::kGptq, 128, true}, trials, bandwidth);
+  time_format(backend, "int4, group 32, zeros", Quantization{Packing::kCompressedTensors, 32, false}, trials,
+              bandwidth);
+  time_format(backend, "bf16", std::nullopt, std::span(trials).first(1), bandwidth);
 }
 
 }  // namespace

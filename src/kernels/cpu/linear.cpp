@@ -1,43 +1,20 @@
-// A task takes a band of outputs. Vectors run across outputs, so a row's sum needs no reduction between lanes.
+// A task takes a band of outputs for up to kTaskRows rows.
 #include <algorithm>
 #include <array>
-#include <cstring>
 #include <vector>
 
 #include "kernels/activations.h"
+#include "kernels/cpu/linear_int8.h"
 #include "kernels/cpu/operations.h"
 #include "kernels/cpu/vectorised.h"
+#include "kernels/int8_rows.h"
 
 namespace ampflash::cpu {
 namespace {
 
-constexpr int kLanes = 8;
-constexpr int kBandOutputs = 64;
-constexpr int kBandVectors = kBandOutputs / kLanes;
-constexpr int kMaxTileInputs = MatrixFormat{Codec::kInt4}.tile_inputs();
 constexpr int kTaskRows = 128;
 
-using Floats = float __attribute__((vector_size(kLanes * 4)));
-using Words = uint32_t __attribute__((vector_size(kLanes * 4)));
-using Integers = int32_t __attribute__((vector_size(kLanes * 4)));
-
-// Without AVX enabled for the whole file, the vector types alone would be aligned for SSE.
-struct alignas(kLanes * 4) Band {
-  Floats at[kBandVectors];
-};
-
-using BandWeights = std::array<Band, kMaxTileInputs>;
-
-template <typename T>
-[[gnu::always_inline]] inline T load(const std::byte* source) {
-  T value;
-  std::memcpy(&value, source, sizeof(T));
-  return value;
-}
-
-[[gnu::always_inline]] inline Words load_words(const std::byte* tile, int word_row, int output) {
-  return load<Words>(tile + (word_row * kStripOutputs + output) * sizeof(uint32_t));
-}
+using BandWeights = std::array<Band, MatrixFormat{Codec::kInt4}.tile_inputs()>;
 
 [[gnu::always_inline]] inline void widen_bf16(const std::byte* tile, int first_output, BandWeights& weights) {
   for (int word_row = 0; word_row < kTileWordRows; ++word_row) {
@@ -47,15 +24,6 @@ template <typename T>
       weights[2 * word_row + 1].at[vector] = std::bit_cast<Floats>(words & 0xffff0000U);
     }
   }
-}
-
-[[gnu::always_inline]] inline Floats load_scales(const std::byte* tile, const MatrixFormat& format, int first) {
-  Floats scales{};
-  for (int lane = 0; lane < kLanes; ++lane) {
-    const auto bits = load<uint16_t>(tile + kTileCodeBytes + (first + lane) * sizeof(uint16_t));
-    scales[lane] = format.bf16_scales ? to_float(Bf16{bits}) : to_float(Fp16{bits});
-  }
-  return scales;
 }
 
 [[gnu::always_inline]] inline void widen_int8(const std::byte* tile, const MatrixFormat& format, int first_output,
@@ -82,9 +50,7 @@ template <typename T>
       const int output = first_output + vector * kLanes;
       const int index = group * kStripOutputs + output;
       const Floats scales = load_scales(tile, format, index);
-      const uint32_t packed_zeros = format.has_zeros ? load<uint32_t>(tile + format.zeros_offset() + index / 2)
-                                                     : kSymmetricInt4Zero * 0x11111111U;
-      const Words zeros = (Words{} + packed_zeros) >> Words{0, 4, 8, 12, 16, 20, 24, 28} & 15;
+      const Words zeros = load_zeros(tile, format, index);
       for (int word_row = group * group_words; word_row < (group + 1) * group_words; ++word_row) {
         const Words words = load_words(tile, word_row, output);
 #pragma GCC unroll 8
@@ -137,24 +103,39 @@ void store_band(const LinearArgs& args, int64_t row, int first_output, const Ban
   }
 }
 
+// `multiply` adds a band's product to its sums.
+template <typename Multiply>
+void for_each_band(const LinearArgs& args, int first_row, int rows, ThreadPool& threads, const Multiply& multiply) {
+  threads.for_each(ceil_div(args.weights.outputs, kBandOutputs), [&](int64_t band) {
+    const int first_output = static_cast<int>(band) * kBandOutputs;
+    std::array<Band, kTaskRows> sums;
+    std::fill_n(sums.begin(), rows, Band{});
+    multiply(first_output, sums.data());
+    for (int row = 0; row < rows; ++row) store_band(args, first_row + row, first_output, sums[row]);
+  });
+}
+
 }  // namespace
 
 void linear(const LinearArgs& args, ThreadPool& threads) {
   const int64_t inputs = args.weights.inputs;
-  std::vector<float> x(std::min(kTaskRows, args.rows) * inputs);
+  std::vector<float> x;
   for (int first_row = 0; first_row < args.rows; first_row += kTaskRows) {
     const int rows = std::min(kTaskRows, args.rows - first_row);
+    const Bf16* first = args.x + first_row * args.x_stride;
+    if (rounds_rows_to_int8(args)) {
+      const Int8Rows rounded(first, args.x_stride, rows, args.weights, threads);
+      for_each_band(args, first_row, rows, threads,
+                    [&](int output, Band* sums) { rounded.multiply_band(output, sums); });
+      continue;
+    }
+    x.resize(rows * inputs);
     for (int row = 0; row < rows; ++row) {
-      const Bf16* source = args.x + (first_row + row) * args.x_stride;
+      const Bf16* source = first + row * args.x_stride;
       std::transform(source, source + inputs, x.begin() + row * inputs, [](Bf16 value) { return to_float(value); });
     }
-    threads.for_each(ceil_div(args.weights.outputs, kBandOutputs), [&](int64_t band) {
-      const int first_output = static_cast<int>(band) * kBandOutputs;
-      std::array<Band, kTaskRows> sums;
-      std::fill_n(sums.begin(), rows, Band{});
-      multiply_band(args.weights, first_output, x.data(), rows, sums.data());
-      for (int row = 0; row < rows; ++row) store_band(args, first_row + row, first_output, sums[row]);
-    });
+    for_each_band(args, first_row, rows, threads,
+                  [&](int output, Band* sums) { multiply_band(args.weights, output, x.data(), rows, sums); });
   }
 }
 

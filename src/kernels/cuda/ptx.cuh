@@ -37,4 +37,22 @@ __device__ __forceinline__ void mma_bf16(float (&sum)[4], const uint32_t (&a)[4]
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
 }
 
+// sum (16 x 8, fp16) += a (16 x 16) * b (16 x 8)
+__device__ __forceinline__ void mma_fp16_sums(uint32_t (&sum)[2], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+  asm("mma.sync.aligned.m16n8k16.row.col.f16.f16.f16.f16 {%0,%1}, {%2,%3,%4,%5}, {%6,%7}, {%0,%1};"
+      : "+r"(sum[0]), "+r"(sum[1])
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+}
+
+// sum (16 x 8, int32) += a (16 x 32, int8) * b (32 x 8, int8)
+__device__ __forceinline__ void mma_int8(uint32_t (&sum)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+  asm("mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+      : "+r"(sum[0]), "+r"(sum[1]), "+r"(sum[2]), "+r"(sum[3])
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+}
+
+// The assembler moves nothing across this, which signals no event. In a long run of arithmetic it otherwise starts so
+// much early, or finishes so much late, that registers spill.
+__device__ __forceinline__ void keep_order() { asm volatile("pmevent.mask 0;"); }
+
 }  // namespace ampflash::cuda

@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <cmath>
+#include <span>
 
 #include "every_backend.h"
 #include "weights/rounding.h"
@@ -48,10 +49,42 @@ class RandomMatrix {
     return centred * (format.bf16_scales ? to_float(Bf16{scale}) : to_float(Fp16{scale}));
   }
 
-  [[nodiscard]] double product(int output, const Bf16* row) const {
+  struct Product {
     double sum = 0;
-    for (int input = 0; input < shape.inputs; ++input) sum += weight(output, input) * to_float(row[input]);
-    return sum;
+    double norm = 0;  // of its terms
+  };
+
+  [[nodiscard]] Product product(int output, const std::vector<double>& row) const {
+    Product product;
+    for (int input = 0; input < shape.inputs; ++input) {
+      const double term = weight(output, input) * row[input];
+      product.sum += term;
+      product.norm += term * term;
+    }
+    return {product.sum, std::sqrt(product.norm)};
+  }
+
+  // A row as the product takes it: in int8, each group's peak is 127 steps.
+  [[nodiscard]] std::vector<double> taken(const Bf16* row, Arithmetic arithmetic = Arithmetic::kBf16) const {
+    std::vector<double> values(shape.inputs);
+    std::transform(row, row + shape.inputs, values.begin(), [](Bf16 value) { return to_float(value); });
+    if (arithmetic != Arithmetic::kInt8 || shape.format.codec != Codec::kInt4) return values;
+    for (int first = 0; first < shape.inputs; first += shape.format.group_size) {
+      const auto group = std::span(values).subspan(first, std::min(shape.format.group_size, shape.inputs - first));
+      const auto step =
+          static_cast<float>(std::abs(std::ranges::max(group, {}, [](double x) { return std::abs(x); })) / 127);
+      for (double& value : group)
+        value = step == 0 ? 0 : std::nearbyint(static_cast<float>(value) / step) * double{step};
+    }
+    return values;
+  }
+
+  // Overwrites the halves from `first_byte` to `end_byte` of each tile that is the `every`-th.
+  void fill(int first_byte, int end_byte, uint16_t bits, int every = 1) {
+    const std::ptrdiff_t tile_size = shape.format.tile_bytes() / 2;
+    for (std::ptrdiff_t tile = 0; tile < std::ssize(tiles); tile += every * tile_size) {
+      std::fill_n(tiles.begin() + tile + first_byte / 2, (end_byte - first_byte) / 2, bits);
+    }
   }
 
   [[nodiscard]] Matrix on(const DeviceArray<uint16_t>& device) const {
@@ -68,41 +101,144 @@ struct Shape {
   int inputs;
 };
 
+constexpr auto kArithmetics = std::to_array({Arithmetic::kBf16, Arithmetic::kFp16, Arithmetic::kInt8});
+
+// A group's sum is rounded to 11 bits up to eight times, and may be several times the norm of its terms.
+constexpr double kFp16SumsTolerance = 0x1p-7;
+
+// Returns [rows + 1][outputs + 4], which started as NaN.
+std::vector<float> multiply(Backend& backend, const RandomMatrix& matrix, const std::vector<Bf16>& x, int rows,
+                            Arithmetic arithmetic) {
+  const int64_t out_stride = matrix.shape.outputs + 4;
+  const auto device_tiles = upload(backend, matrix.tiles);
+  const auto device_x = upload(backend, x);
+  const auto out = upload(backend, std::vector<float>((rows + 1) * out_stride, NAN));
+  backend.linear({out.get(), out_stride, device_x.get(), std::ssize(x) / rows, rows, matrix.on(device_tiles),
+                  Epilogue::kFloat, false, arithmetic});
+  return out.read();
+}
+
+void expect_reference(Backend& backend, const RandomMatrix& matrix, const std::vector<Bf16>& x, int rows,
+                      Arithmetic arithmetic) {
+  const int outputs = matrix.shape.outputs;
+  const int inputs = matrix.shape.inputs;
+  const std::vector<float> out = multiply(backend, matrix, x, rows, arithmetic);
+  ASSERT_EQ(std::ranges::count_if(out, [](float value) { return !std::isnan(value); }), rows * outputs);
+  const bool sums_in_fp16 = arithmetic == Arithmetic::kFp16 && matrix.shape.format.codec == Codec::kInt4;
+  const int64_t checked_every = 1 + int64_t{rows} * outputs * inputs / 4'000'000 * 2;
+  int64_t i = 0;
+  for (int64_t row = 0; row < rows; ++row) {
+    const std::vector<double> values = matrix.taken(&x[row * (std::ssize(x) / rows)], arithmetic);
+    for (; i < (row + 1) * outputs; i += checked_every) {
+      const auto output = static_cast<int>(i % outputs);
+      const auto [sum, norm] = matrix.product(output, values);
+      ASSERT_NEAR(out[row * (outputs + 4) + output], sum,
+                  sums_in_fp16 ? kFp16SumsTolerance * norm : 2e-5 * std::sqrt(inputs))
+          << "row " << row << ", output " << output;
+    }
+  }
+}
+
 TEST_P(EveryBackend, LinearMatchesReferenceAndWritesNothingElse) {
-  // The last shapes reach the kernel for whole jobs, with 82 and with 132 multiprocessors, and leave it a remainder.
-  const std::vector<Shape> shapes{{1, 8, 8},         {7, 264, 192},   {16, 520, 2688}, {17, 1024, 136},
-                                  {31, 256, 5376},   {33, 2304, 640}, {65, 776, 1160}, {200, 5376, 264},
-                                  {530, 10240, 136}, {801, 5632, 392}};
+  // With 82 and with 132 multiprocessors, the last shapes have waves of whole jobs, with and without shared jobs and
+  // short rows after them. The very last has two patches, and is rounded to int8 in two parts.
+  const std::vector<Shape> shapes{{1, 8, 8},        {7, 264, 192},     {16, 520, 2688},  {17, 1024, 136},
+                                  {31, 256, 5376},  {33, 2304, 640},   {57, 392, 1288},  {65, 776, 1160},
+                                  {200, 5376, 264}, {530, 10240, 136}, {801, 5632, 392}, {1230, 3720, 776}};
+  backend().allocate_workspace({.max_rows = 128, .max_inputs = 5376});
   for (const MatrixFormat& format : kFormats) {
     for (const auto [rows, outputs, inputs] : shapes) {
-      SCOPED_TRACE(concat("group ", format.group_size, ", ", rows, " x ", outputs, " x ", inputs));
       const RandomMatrix matrix(outputs, inputs, format, random_);
       const int64_t x_stride = inputs + 8;
-      const int64_t out_stride = outputs + 4;
       std::vector<Bf16> x = random_bf16(rows * x_stride);
       for (int row = 0; row < rows; ++row) std::fill_n(&x[row * x_stride + inputs], 8, kBf16Nan);
-      const auto device_tiles = put(matrix.tiles);
-      const auto device_x = put(x);
-      const auto device_out = put(std::vector<float>((rows + 1) * out_stride, NAN));
-      backend().linear(
-          {device_out.get(), out_stride, device_x.get(), x_stride, rows, matrix.on(device_tiles), Epilogue::kFloat});
+      for (const Arithmetic arithmetic : kArithmetics) {
+        const bool is_ignored =
+            format.codec != Codec::kInt4 || (arithmetic == Arithmetic::kFp16 && GetParam() == Target::kCpu);
+        if (arithmetic != Arithmetic::kBf16 && is_ignored && rows > 7) continue;
+        SCOPED_TRACE(concat("group ", format.group_size, ", ", rows, " x ", outputs, " x ", inputs, ", arithmetic ",
+                            static_cast<int>(arithmetic)));
+        expect_reference(backend(), matrix, x, rows, arithmetic);
+      }
+    }
+  }
+}
 
-      const std::vector<float> out = device_out.read();
-      ASSERT_EQ(std::ranges::count_if(out, [](float value) { return !std::isnan(value); }), rows * outputs);
-      const int64_t checked_every = 1 + int64_t{rows} * outputs * inputs / 4'000'000 * 2;
-      for (int64_t i = 0; i < int64_t{rows} * outputs; i += checked_every) {
-        const int64_t row = i / outputs;
-        const auto output = static_cast<int>(i % outputs);
-        ASSERT_NEAR(out[row * out_stride + output], matrix.product(output, &x[row * x_stride]),
-                    2e-5 * std::sqrt(inputs))
-            << "row " << row << ", output " << output;
+// Rows far outside fp16's range, rows with outliers, and the greatest sums that a group can have.
+std::vector<Bf16> extreme_rows(const std::vector<float>& normal, int inputs) {
+  std::vector<Bf16> x(normal.size());
+  for (int i = 0; i < std::ssize(x); ++i) {
+    const int input = i % inputs;
+    const std::array values{normal[i] * 0x1p60F,
+                            normal[i] * 0x1p-60F,
+                            normal[i] * (input % 97 == 0 ? 3e5F : 1),
+                            normal[i] * (input / 128 == 1 ? 1e9F : 1e-3F),
+                            0x1.fep20F,
+                            -0x1.fep-3F,
+                            0.0F};
+    x[i] = to_bf16(values[i / inputs % values.size()]);
+  }
+  return x;
+}
+
+TEST_P(EveryBackend, LinearKeepsTheRangeOfBf16) {
+  constexpr int kOutputs = 24;
+  constexpr int kInputs = 640;
+  backend().allocate_workspace({.max_rows = 128, .max_inputs = kInputs});
+  for (const MatrixFormat& format : std::span(kFormats).subspan(1, 5)) {
+    std::vector<RandomMatrix> matrices(3, {kOutputs, kInputs, format, random_});
+    matrices[1].fill(0, kTileCodeBytes, 0xffff);
+    matrices[1].fill(format.zeros_offset(), format.tile_bytes(), 0);
+    matrices[2].fill(kTileCodeBytes, format.zeros_offset(), 0, 2);
+    for (int trial = 0; trial < 18; ++trial) {
+      const RandomMatrix& matrix = matrices[trial % 3];
+      const Arithmetic arithmetic = kArithmetics[trial / 3 % 3];
+      const int rows = trial < 9 ? 14 : 91;
+      const std::vector<Bf16> x = extreme_rows(random_floats(size_t{kInputs} * rows), kInputs);
+      const std::vector<float> out = multiply(backend(), matrix, x, rows, arithmetic);
+      for (int i = 0; i < rows * kOutputs; ++i) {
+        const int row = i / kOutputs;
+        const auto [sum, norm] = matrix.product(i % kOutputs, matrix.taken(&x[size_t{kInputs} * row], arithmetic));
+        // Equal terms add up to as much as the root of their number times their norm.
+        const double size = norm * (row % 7 < 4 ? 1 : std::sqrt(format.group_size));
+        ASSERT_NEAR(out[row * (kOutputs + 4) + i % kOutputs], sum,
+                    size * (arithmetic == Arithmetic::kFp16 ? kFp16SumsTolerance : 2e-5))
+            << "group " << format.group_size << ", trial " << trial << ", row " << row;
+      }
+    }
+  }
+}
+
+TEST_P(EveryBackend, LinearKeepsSmallInputsBesideAnOutlierInFp16) {
+  constexpr int kInputs = 128;
+  RandomMatrix matrix(8, kInputs, kFormats[1], random_);
+  matrix.fill(0, kStripOutputs * 4, 0x8888);  // the first eight weights are zero
+  std::vector<Bf16> x = random_bf16(kInputs);
+  x[3] = to_bf16(1e5F);
+  expect_reference(backend(), matrix, x, 1, Arithmetic::kFp16);
+}
+
+TEST_P(EveryBackend, LinearLetsANanSpoilItsOwnRowAlone) {
+  constexpr int kOutputs = 136;
+  constexpr int kInputs = 256;
+  constexpr std::ptrdiff_t kSpoiled = 5;
+  backend().allocate_workspace({.max_rows = 128, .max_inputs = kInputs});
+  const RandomMatrix matrix(kOutputs, kInputs, kFormats[1], random_);
+  for (const int rows : {9, 70}) {
+    std::vector<Bf16> x = random_bf16(size_t{kInputs} * rows);
+    x[kSpoiled * kInputs + 200] = kBf16Nan;
+    for (const Arithmetic arithmetic : kArithmetics) {
+      const std::vector<float> out = multiply(backend(), matrix, x, rows, arithmetic);
+      for (int i = 0; i < rows * kOutputs; ++i) {
+        ASSERT_EQ(std::isnan(out[i / kOutputs * (kOutputs + 4) + i % kOutputs]), i / kOutputs == kSpoiled)
+            << "arithmetic " << static_cast<int>(arithmetic) << ", element " << i;
       }
     }
   }
 }
 
 TEST_P(EveryBackend, LinearEpiloguesMatchTheirDefinitions) {
-  constexpr int kRows = 11;
+  constexpr int kRows = 139;  // a tall block and a short one
   constexpr int kOutputs = 528;
   constexpr int kInputs = 384;
   const RandomMatrix matrix(kOutputs, kInputs, kFormats[1], random_);
@@ -115,14 +251,14 @@ TEST_P(EveryBackend, LinearEpiloguesMatchTheirDefinitions) {
     backend().linear({device_out.get(), width, device_x.get(), kInputs, kRows, matrix.on(device_tiles), epilogue});
     const std::vector<Bf16> out = device_out.read();
     for (int i = 0; i < kRows * width; ++i) {
-      const Bf16* row = &x[size_t{kInputs} * (i / width)];
-      double wanted = matrix.product(i % width * (kOutputs / width), row);
+      const std::vector<double> row = matrix.taken(&x[size_t{kInputs} * (i / width)]);
+      double wanted = matrix.product(i % width * (kOutputs / width), row).sum;
       if (epilogue == Epilogue::kGatedGelu) {
         wanted *= 0.5 * (1 + std::tanh(0.7978845608 * (wanted + 0.044715 * std::pow(wanted, 3))));
       } else if (epilogue == Epilogue::kGatedSilu) {
         wanted /= 1 + std::exp(-wanted);
       }
-      if (epilogue != Epilogue::kBf16) wanted *= matrix.product(i % width * 2 + 1, row);
+      if (epilogue != Epilogue::kBf16) wanted *= matrix.product(i % width * 2 + 1, row).sum;
       ASSERT_NEAR(to_float(out[i]), wanted, 2e-4 + std::abs(wanted) * kBf16Rounding) << "element " << i;
     }
   }
@@ -136,17 +272,21 @@ TEST_P(EveryBackend, LinearRowDoesNotDependOnItsCompany) {
     const RandomMatrix matrix(kOutputs, kInputs, format, random_);
     const auto device_tiles = put(matrix.tiles);
     const auto device_x = put(random_bf16(size_t{kMostRows} * kInputs));
-    const auto last_row_of = [&](int rows) {
+    const auto last_row_of = [&](int rows, Arithmetic arithmetic) {
       const auto out = put(std::vector<uint32_t>(size_t{kOutputs} * rows));
       backend().linear({out.get(), kOutputs, device_x.get() + int64_t{kMostRows - rows} * kInputs, kInputs, rows,
-                        matrix.on(device_tiles), Epilogue::kFloat, true});
+                        matrix.on(device_tiles), Epilogue::kFloat, true, arithmetic});
       const std::vector<uint32_t> bits = out.read();
       return std::vector(bits.end() - kOutputs, bits.end());
     };
-    const std::vector<uint32_t> alone = last_row_of(1);
-    for (const int rows : {2, 8, 9, 16, 17, 25, 33, 64, 65, kMostRows}) {
-      EXPECT_EQ(last_row_of(rows), alone) << rows << " rows, group " << format.group_size;
+    for (const Arithmetic arithmetic : {Arithmetic::kBf16, Arithmetic::kFp16}) {
+      const std::vector<uint32_t> alone = last_row_of(1, arithmetic);
+      for (const int rows : {2, 8, 9, 16, 17, 25, 33, 49, 64, 65, kMostRows}) {
+        EXPECT_EQ(last_row_of(rows, arithmetic), alone)
+            << rows << " rows, group " << format.group_size << ", arithmetic " << static_cast<int>(arithmetic);
+      }
     }
+    EXPECT_EQ(last_row_of(kMostRows, Arithmetic::kInt8), last_row_of(1, Arithmetic::kBf16)) << "rounds keep 16 bits";
   }
 }
 

@@ -1,105 +1,165 @@
 #pragma once
 
-#include "kernels/cuda/linear/stage.cuh"
+#include "kernels/cuda/linear/fp16_rows.cuh"
+#include "kernels/cuda/linear/int8_rows.cuh"
 #include "kernels/cuda/linear/work_split.cuh"
 
 namespace ampflash::cuda {
 
-// One thread's share of filling a ring of stages. It runs ahead of the arithmetic by all stages but one, and with
-// kManyJobs straight across the ends of jobs.
-template <typename StageT, bool kManyJobs>
+// One thread's share of filling a ring of stages. It runs ahead of the arithmetic by all stages but one, straight
+// across the ends of jobs. With Arithmetic::kInt8, `args.x` is what int8_rows_kernel wrote.
+template <typename StageT>
 class Prefetcher {
  public:
-  __device__ Prefetcher(const LinearArgs& args, const WorkSplit& split, Job job, int first_step, int steps)
-      : remaining_(steps), step_(first_step), strip_(job.strip) {
-    const int row = job.row_block * StageT::kRows + own_row();
-    weights_ = args.weights.tiles + (int64_t{strip_} * split.steps + step_) * tile_bytes(args) + own_byte();
-    row_ = args.x + row * args.x_stride + own_input();
-    rows_left_ = args.rows - row;
+  __device__ Prefetcher(const LinearArgs& args, const WorkSplit& split) : args_(args), split_(split) {
+    const int tile = own_strip() * StageT::kTileBytes;
+    codes_place_ = kept(tile + StageT::codes_offset(own_word_row(), own_tile_chunk() % 8));
+    scales_place_ = kept(tile + kTileCodeBytes + own_tile_chunk() * kChunkBytes);
+    rows_place_ =
+        kept(kInt8Rows ? StageT::kRowsOffset + own_int8_byte() : StageT::row_offset(own_row(), own_input() / 8));
+    enter_stretch();
 #pragma unroll 1
-    for (; free_stage_ < kLastStage; free_stage_ += StageT::kBytes) fill(args, split);
+    for (; free_stage_ < kLastStage; free_stage_ += StageT::kBytes) {
+      refill();
+      advance();
+    }
   }
 
-  // Waits for the next stage, and starts to refill the one before it.
-  __device__ __forceinline__ const std::byte* next(const LinearArgs& args, const WorkSplit& split) {
+  // Waits for the next stage, which frees the one before it.
+  [[nodiscard]] __device__ __forceinline__ const std::byte* wait() const {
+    std::byte* stage = ring() + next_stage();
     wait_copies<StageT::kCount - 2>();
+    if constexpr (StageT::kArithmetic == Arithmetic::kFp16) narrow_rows<StageT>(stage);
     __syncthreads();
-    fill(args, split);
-    free_stage_ = free_stage_ == kLastStage ? 0 : free_stage_ + StageT::kBytes;
-    return ring() + free_stage_;
+    return stage;
   }
 
- private:
-  static constexpr int kLastStage = (StageT::kCount - 1) * StageT::kBytes;
-  static constexpr int kRowsAtOnce = kLinearThreads / StageT::kRowChunks;
-
-  __device__ static const std::byte* ring() {
-    extern __shared__ uint4 chunks[];
-    return reinterpret_cast<const std::byte*>(chunks);
-  }
-
-  __device__ static int own_byte() { return static_cast<int>(threadIdx.x) * kChunkBytes; }
-  __device__ static int own_row() { return static_cast<int>(threadIdx.x / StageT::kRowChunks); }
-  __device__ static int own_input() { return static_cast<int>(threadIdx.x % StageT::kRowChunks) * 8; }
-
-  __device__ static int tile_bytes(const LinearArgs& args) {
-    return args.weights.format.has_zeros ? StageT::kRowsOffset : StageT::kZerosOffset;
-  }
-
-  __device__ __forceinline__ void fill(const LinearArgs& args, const WorkSplit& split) {
-    if (remaining_-- > 0) {
-      copy_weights(shared_address(ring()) + free_stage_, args);
-      copy_rows(shared_address(ring()) + free_stage_, args);
-      advance(args, split);
+  // Past its end a tall block copies its last step again: without a branch, the copies mix with the arithmetic.
+  __device__ __forceinline__ void refill() const {
+    if (StageT::kTall || steps_left_ > 0) {
+      const uint32_t stage = shared_address(ring()) + free_stage_;
+      copy_weights(stage);
+      if constexpr (kInt8Rows) {
+        copy_int8_rows(stage);
+      } else {
+        copy_rows(stage);
+      }
     }
     commit_copies();
   }
 
-  __device__ void copy_weights(uint32_t stage, const LinearArgs& args) const {
-    constexpr int kWordRowsAtOnce = kLinearThreads / StageT::kWordRowChunks;
-    const int word_row = static_cast<int>(threadIdx.x / StageT::kWordRowChunks);
-    const int chunk = static_cast<int>(threadIdx.x % StageT::kWordRowChunks);
+  __device__ __forceinline__ void release() {
+    free_stage_ = next_stage();
+    advance();
+  }
+
+ private:
+  static constexpr bool kInt8Rows = StageT::kArithmetic == Arithmetic::kInt8;
+  static constexpr int kLastStage = (StageT::kCount - 1) * StageT::kBytes;
+  static constexpr int kRowsAtOnce = StageT::kThreads / StageT::kRowChunks;
+
+  __device__ static std::byte* ring() {
+    extern __shared__ uint4 chunks[];
+    return reinterpret_cast<std::byte*>(chunks);
+  }
+
+  __device__ static int own_strip() { return StageT::kStrips == 1 ? 0 : static_cast<int>(threadIdx.x / kStripThreads); }
+  __device__ static int own_tile_chunk() { return static_cast<int>(threadIdx.x % kStripThreads); }
+  __device__ static int own_word_row() { return own_tile_chunk() / 8; }
+  __device__ static int own_int8_byte() { return static_cast<int>(threadIdx.x * kChunkBytes); }
+  __device__ static int own_row() { return static_cast<int>(threadIdx.x / StageT::kRowChunks); }
+  __device__ static int own_input() { return static_cast<int>(threadIdx.x % StageT::kRowChunks) * 8; }
+
+  [[nodiscard]] __device__ int next_stage() const {
+    return free_stage_ == kLastStage ? 0 : free_stage_ + StageT::kBytes;
+  }
+
+  [[nodiscard]] __device__ int tile_bytes() const {
+    return args_.weights.format.has_zeros ? StageT::kTileBytes : StageT::kZerosOffset;
+  }
+
+  // A thread's chunks lie close together, as a copy's own offset reaches only 2 KiB.
+  __device__ void copy_weights(uint32_t stage) const {
 #pragma unroll
-    for (int first = 0; first < kTileWordRows; first += kWordRowsAtOnce) {
-      copy_async(stage + StageT::codes_offset(first + word_row, chunk), weights_ + first * kStripOutputs * 4);
+    for (int first = 0; first < StageT::kWordRowBytes; first += 8 * kChunkBytes) {
+      copy_async(stage + codes_place_ + first, weights_ + first);
     }
-    if (StageT::kGroupSize > 0 && kTileCodeBytes + own_byte() < tile_bytes(args)) {
-      copy_async(stage + kTileCodeBytes + own_byte(), weights_ + kTileCodeBytes);
+    if (StageT::kGroups > 0 && kTileCodeBytes + own_tile_chunk() * kChunkBytes < tile_bytes()) {
+      copy_async(stage + scales_place_, scales_);
     }
   }
 
   // Rows and inputs that do not exist become zeros.
-  __device__ void copy_rows(uint32_t stage, const LinearArgs& args) const {
-    const uint32_t destination = stage + StageT::row_offset(own_row(), own_input() / 8);
-    const int rows = step_ * StageT::kInputs + own_input() < args.weights.inputs ? rows_left_ : 0;
-    const Bf16* source = row_ + step_ * StageT::kInputs;
+  __device__ void copy_rows(uint32_t stage) const {
+    const uint32_t destination = stage + rows_place_;
+    const int rows = steps_left_ > missing_steps_ ? rows_left_ : 0;
+    const std::byte* source = rows_;
 #pragma unroll
     for (int first = 0; first < StageT::kRows; first += kRowsAtOnce) {
       if (first + kRowsAtOnce <= StageT::kRows || first + own_row() < StageT::kRows) {
         copy_async_or_zero(destination + first * StageT::kRowBytes, source, first < rows);
       }
-      source += kRowsAtOnce * args.x_stride;
+      source += kRowsAtOnce * args_.x_stride * 2;
     }
   }
 
-  __device__ void advance(const LinearArgs& args, const WorkSplit& split) {
-    weights_ += tile_bytes(args);
-    if (++step_ < split.steps || !kManyJobs) return;
-    step_ = 0;
-    if (++strip_ < split.strips) return;
-    strip_ = 0;
-    weights_ = args.weights.tiles + own_byte();
-    row_ += StageT::kRows * args.x_stride;
-    rows_left_ -= StageT::kRows;
+  __device__ void copy_int8_rows(uint32_t stage) const {
+    constexpr int kBytesAtOnce = StageT::kThreads * kChunkBytes;
+#pragma unroll
+    for (int first = 0; first < kInt8RowsBytes<StageT>; first += kBytesAtOnce) {
+      if (first + kBytesAtOnce <= kInt8RowsBytes<StageT> || first + own_int8_byte() < kInt8RowsBytes<StageT>) {
+        copy_async(stage + rows_place_ + first, rows_ + first);
+      }
+    }
   }
 
+  __device__ __forceinline__ void enter_stretch() {
+    const Stretch stretch = stretch_at<StageT::kTall>(split_, next_position_);
+    if (stretch.steps == 0) return;
+    next_position_ += stretch.steps;
+    steps_left_ = stretch.steps;
+    const auto [panel, row_block] = stretch.job;
+    // A panel that lacks its second strip takes the first twice.
+    const int strip = min(panel * StageT::kStrips + own_strip(), args_.weights.strips() - 1);
+    const std::byte* tile = args_.weights.tiles + (int64_t{strip} * split_.steps + stretch.first_step) * tile_bytes();
+    weights_ = tile + own_word_row() * StageT::kWordRowBytes + own_tile_chunk() % 8 * kChunkBytes;
+    scales_ = tile + kTileCodeBytes + own_tile_chunk() * kChunkBytes;
+    if constexpr (kInt8Rows) {
+      rows_ = reinterpret_cast<const std::byte*>(args_.x) + own_int8_byte() +
+              (int64_t{row_block} * split_.steps + stretch.first_step) * kInt8RowsBytes<StageT>;
+    } else {
+      const int row = row_block * StageT::kRows + own_row();
+      const int input = stretch.first_step * StageT::kInputs + own_input();
+      rows_ = reinterpret_cast<const std::byte*>(args_.x + row * args_.x_stride + input);
+      rows_left_ = args_.rows - row;
+      missing_steps_ = input + (stretch.steps - 1) * StageT::kInputs >= args_.weights.inputs;
+    }
+  }
+
+  __device__ __forceinline__ void advance() {
+    if (--steps_left_ > 0) {
+      weights_ += tile_bytes();
+      scales_ += tile_bytes();
+      rows_ += kInt8Rows ? kInt8RowsBytes<StageT> : StageT::kRowBytes;
+    } else if (steps_left_ == 0) {
+      enter_stretch();
+    }
+  }
+
+  const LinearArgs& args_;
+  const WorkSplit& split_;
+  int next_position_ = 0;
+  int steps_left_ = 0;     // of the stretch
+  int missing_steps_ = 0;  // one if the inputs end before this thread's chunk of the last step
   int free_stage_ = 0;
-  int remaining_;
-  int step_;
-  int strip_;
   int rows_left_ = 0;  // from this thread's first row on
   const std::byte* weights_ = nullptr;
-  const Bf16* row_ = nullptr;
+  const std::byte* scales_ = nullptr;
+  const std::byte* rows_ = nullptr;
+  // Where in a stage this thread's first copies go.
+  int codes_place_ = 0;
+  int scales_place_ = 0;
+  int rows_place_ = 0;
 };
 
 }  // namespace ampflash::cuda

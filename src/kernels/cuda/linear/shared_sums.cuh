@@ -1,94 +1,100 @@
 // How pieces that share a job add up their sums.
 //
 // The piece with the job's first step owns it, and comes to it last. The others come to it first, and post their sums
-// before they do anything else. A posted word is its own flag, since an empty one is zero and a full one never is:
-// that takes one trip through the L2 cache, where a fence and a counter would take three.
+// before they do anything else. Each warp has a flag of its own, so no block waits for its slowest warp.
 #pragma once
 
-#include "kernels/cuda/linear/tile_product.cuh"
+#include "kernels/cuda/linear/stage.cuh"
 
 namespace ampflash::cuda {
 
-inline constexpr int kMaxRowTiles = 8;
+// The flags of a multiprocessor's warps, a sector apart. They lie in the same place for every shape, and are zero
+// between launches.
+inline constexpr int kFlagStride = 8;
+inline constexpr int kMultiprocessorFlags = 2 * kStripThreads / kWarpSize * kFlagStride;
 
+struct SharedSumsMemory {
+  uint32_t* flags;
+  float4* sums;
+};
+
+template <typename StageT>
 class SharedSums {
  public:
-  static size_t bytes(int pieces) { return sizeof(uint4) * pieces * kPieceChunks; }
+  static constexpr int kChunks = 2 * StageT::kRowTiles;  // of a thread
+  static constexpr int kPieceChunks = kChunks * StageT::kThreads;
 
-  explicit SharedSums(std::byte* zeroed) : chunks_(reinterpret_cast<uint4*>(zeroed)) {}
+  __device__ explicit SharedSums(SharedSumsMemory memory) : memory_(memory) {}
 
-  // Bits are inverted: all ones is a NaN that no arithmetic yields.
-  template <int kRowTiles>
-  __device__ void post(const TileSums (&sums)[kRowTiles], int piece) const {
+  __device__ __forceinline__ void post(const TileSums (&sums)[StageT::kRowTiles], int piece) const {
 #pragma unroll
-    for (int i = 0; i < 2 * kRowTiles; ++i) {
-      const float (&sum)[4] = sums[i / 2].at[i % 2];
-      store(chunk(piece, i),
-            {~__float_as_uint(sum[0]), ~__float_as_uint(sum[1]), ~__float_as_uint(sum[2]), ~__float_as_uint(sum[3])});
-    }
+    for (int i = 0; i < kChunks; ++i) __stcg(chunk(piece, i), sums[i / 2].of_row(i % 2));
+    __syncwarp();
+    if (threadIdx.x % kWarpSize == 0) raise_flag(piece);
   }
 
-  // Adds the pieces from `first` to `last` in order, and leaves their places empty for the next launch.
-  template <int kRowTiles>
-  __device__ void collect(TileSums (&sums)[kRowTiles], int first, int last) const {
-    constexpr int kPieces = kRowTiles <= 2 ? 7 : kRowTiles <= 4 ? 4 : 1;  // requested at once, as registers allow
-    for (; first <= last; first += kPieces) {
-      uint4 posted[kPieces][2 * kRowTiles];
-      while (!try_load(posted, first, last)) {
+  // Adds the pieces from `first` to `last`, in order.
+  __device__ __forceinline__ void collect(TileSums (&sums)[StageT::kRowTiles], int first, int last) const {
+    for (int piece = first + static_cast<int>(threadIdx.x % kWarpSize); piece <= last; piece += kWarpSize) {
+      while (load_acquire(flag(piece)) == 0) {
       }
+      *flag(piece) = 0;
+    }
+    __syncwarp();
+#pragma unroll 1
+    for (; first <= last; first += kPiecesAtOnce) {
 #pragma unroll
-      for (int ahead = 0; ahead < kPieces; ++ahead) {
-        if (first + ahead > last) break;
-#pragma unroll
-        for (int i = 0; i < 2 * kRowTiles; ++i) {
-          float (&sum)[4] = sums[i / 2].at[i % 2];
-          sum[0] += __uint_as_float(~posted[ahead][i].x);
-          sum[1] += __uint_as_float(~posted[ahead][i].y);
-          sum[2] += __uint_as_float(~posted[ahead][i].z);
-          sum[3] += __uint_as_float(~posted[ahead][i].w);
-          store(chunk(first + ahead, i), {});
-        }
+      for (int first_chunk = 0; first_chunk < kChunks; first_chunk += kChunksAtOnce) {
+        add_posted(sums, first, last, first_chunk);
       }
     }
   }
 
  private:
-  static constexpr int kPieceChunks = 2 * kMaxRowTiles * kLinearThreads;
+  // What a thread requests before it waits, as registers allow.
+  static constexpr int kChunksAtOnce = StageT::kTall ? kChunks / 2 : kChunks;
+  static constexpr int kPiecesAtOnce = StageT::kTall ? 1 : std::min(32 / kChunks, 7);
 
-  [[nodiscard]] __device__ uint4* chunk(int piece, int index) const {
-    return chunks_ + (piece * kPieceChunks + index * kLinearThreads + threadIdx.x);
+  __device__ void raise_flag(int piece) const {
+    asm volatile("st.release.gpu.global.u32 [%0], %1;" ::"l"(flag(piece)), "r"(1) : "memory");
   }
 
-  __device__ static void store(uint4* destination, uint4 words) {
-    asm volatile("st.relaxed.gpu.global.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(destination), "r"(words.x), "r"(words.y),
-                 "r"(words.z), "r"(words.w));
+  __device__ static uint32_t load_acquire(const uint32_t* flag) {
+    uint32_t value = 0;
+    asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(value) : "l"(flag) : "memory");
+    return value;
   }
 
-  __device__ static uint4 load(const uint4* source) {
-    uint4 words;
-    asm volatile("ld.relaxed.gpu.global.v4.u32 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(words.x), "=r"(words.y), "=r"(words.z), "=r"(words.w)
-                 : "l"(source));
-    return words;
+  [[nodiscard]] __device__ uint32_t* flag(int piece) const {
+    const int warp = piece * (StageT::kThreads / kWarpSize) + static_cast<int>(threadIdx.x / kWarpSize);
+    return memory_.flags + warp * kFlagStride;
   }
 
-  template <int kPieces, int kChunks>
-  __device__ bool try_load(uint4 (&posted)[kPieces][kChunks], int first, int last) const {
+  [[nodiscard]] __device__ float4* chunk(int piece, int index) const {
+    return memory_.sums + (piece * kPieceChunks + threadIdx.x) + index * StageT::kThreads;
+  }
+
+  __device__ __forceinline__ void add_posted(TileSums (&sums)[StageT::kRowTiles], int first, int last,
+                                             int first_chunk) const {
+    float4 posted[kPiecesAtOnce * kChunksAtOnce];
 #pragma unroll
-    for (int i = 0; i < kPieces * kChunks; ++i) {
-      const int piece = first + i / kChunks;
-      posted[i / kChunks][i % kChunks] = piece <= last ? load(chunk(piece, i % kChunks)) : uint4{1, 1, 1, 1};
+    for (int i = 0; i < kPiecesAtOnce * kChunksAtOnce; ++i) {
+      const int piece = first + i / kChunksAtOnce;
+      // Adding -0 changes no bit, so the batches' size cannot show in a sum.
+      posted[i] =
+          piece <= last ? __ldcg(chunk(piece, first_chunk + i % kChunksAtOnce)) : float4{-0.0F, -0.0F, -0.0F, -0.0F};
     }
-    uint32_t least = 1;
 #pragma unroll
-    for (int i = 0; i < kPieces * kChunks; ++i) {
-      const uint4 words = posted[i / kChunks][i % kChunks];
-      least = min(least, min(min(words.x, words.y), min(words.z, words.w)));
+    for (int i = 0; i < kPiecesAtOnce * kChunksAtOnce; ++i) {
+      const int index = first_chunk + i % kChunksAtOnce;
+      sums[index / 2].of(0, index % 2) += posted[i].x;
+      sums[index / 2].of(1, index % 2) += posted[i].y;
+      sums[index / 2].of(2, index % 2) += posted[i].z;
+      sums[index / 2].of(3, index % 2) += posted[i].w;
     }
-    return least != 0;
   }
 
-  uint4* chunks_;
+  SharedSumsMemory memory_;
 };
 
 }  // namespace ampflash::cuda

@@ -1,150 +1,153 @@
-// Multiplies one stage on the tensor cores.
+// Multiplies one stage on the tensor cores, in 16 bits.
 //
-// Codes enter as the small integers code - zero, which bf16 holds exactly. A group's sum is scaled afterwards, in
-// fp32, so no weight is ever rounded.
+// Every product has the same interface. `multiply` calls `refill` once, where the copies that it starts can hide behind
+// the arithmetic, and `finish` follows a job's last stage.
 #pragma once
 
-#include <cuda_fp16.h>
-
-#include "kernels/cuda/linear/stage.cuh"
+#include "kernels/cuda/linear/operands.cuh"
 
 namespace ampflash::cuda {
 
-// A thread's four outputs for two rows: [output / 2][output % 2 * 2 + row], as two instructions leave them.
-struct TileSums {
-  float at[2][4];
+// The same as TileSums, in fp16: each word holds both rows.
+struct Fp16Sums {
+  uint32_t at[2][2];
 
-  [[nodiscard]] __device__ float4 of_row(int row) const {
-    return {at[0][row], at[0][2 + row], at[1][row], at[1][2 + row]};
+  [[nodiscard]] __device__ float of(int output, int row) const {
+    return __half2float(__ushort_as_half(static_cast<uint16_t>(at[output / 2][output % 2] >> (16 * row))));
   }
 };
 
-// A thread's weights for one slab: [output][pair of inputs], in bf16.
-struct SlabWeights {
-  uint32_t pairs[4][4];
-};
-
-__device__ __forceinline__ void multiply_slab(TileSums& sums, const SlabWeights& weights, uint4 inputs) {
+template <typename Sums>
+__device__ __forceinline__ void multiply_slab(Sums& sums, const SlabWeights& weights, uint4 inputs) {
 #pragma unroll
-  for (int half = 0; half < 2; ++half) {
+  for (int i = 0; i < 4; ++i) {
+    const int half = i % 2;
+    const int pair = i / 2 * 2;
     const uint32_t (&even)[4] = weights.pairs[2 * half];
     const uint32_t (&odd)[4] = weights.pairs[2 * half + 1];
-    mma_bf16(sums.at[half], {even[0], odd[0], even[1], odd[1]}, inputs.x, inputs.y);
-    mma_bf16(sums.at[half], {even[2], odd[2], even[3], odd[3]}, inputs.z, inputs.w);
-  }
-}
-
-// In bf16, 0x4300 is 128 and its lowest bit is worth 1: OR-ing a code in gives 128 + code.
-inline constexpr uint32_t kTwice128 = 0x43004300U;
-
-inline constexpr uint32_t kTwiceMinus128 = 0xc300c300U;
-
-// (bits & mask) | filler, which the compiler would make two instructions.
-__device__ __forceinline__ uint32_t mask_into(uint32_t bits, uint32_t mask, uint32_t filler) {
-  uint32_t result = 0;
-  asm("lop3.b32 %0, %1, %2, %3, 0xea;" : "=r"(result) : "r"(bits), "r"(mask), "r"(filler));
-  return result;
-}
-
-// Ampere has no bf16 addition, only a multiply-add.
-__device__ __forceinline__ uint32_t add_pairs(uint32_t a, uint32_t b) {
-  constexpr uint32_t kTwiceOne = 0x3f803f80U;
-  asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(kTwiceOne), "r"(b));
-  return a;
-}
-
-template <Codec kCodec>
-__device__ __forceinline__ uint32_t centred_pair(uint32_t codes, uint32_t minus_offset) {
-  if constexpr (kCodec == Codec::kInt4) return add_pairs(mask_into(codes, 0x000f000fU, kTwice128), minus_offset);
-  // A byte's sign lands on the exponent's lowest bit, and turns -128 into -256.
-  return add_pairs(mask_into(codes, 0x007f007fU, kTwice128), mask_into(codes, 0x00800080U, kTwiceMinus128));
-}
-
-struct Group {
-  float scales[4];
-  uint32_t minus_offsets[4];  // -(128 + zero), twice
-};
-
-template <typename StageT>
-__device__ __forceinline__ Group read_group(const std::byte* stage, int index, const MatrixFormat& format, Lane lane) {
-  const int first = index * kStripOutputs + 4 * lane.column;
-  const auto scales = load_as<uint2>(stage + kTileCodeBytes + first * 2);
-  const uint32_t zeros =
-      format.has_zeros ? load_as<uint16_t>(stage + StageT::kZerosOffset + first / 2) : kSymmetricInt4Zero * 0x1111U;
-  Group group{};
-#pragma unroll
-  for (int output = 0; output < 4; ++output) {
-    const auto scale = static_cast<uint16_t>((output < 2 ? scales.x : scales.y) >> (output % 2 * 16));
-    group.scales[output] = format.bf16_scales ? widen_pair(scale).x : __half2float(__ushort_as_half(scale));
-    group.minus_offsets[output] = (zeros >> (4 * output) & 0xfU) * 0x10001U + kTwiceMinus128;
-  }
-  return group;
-}
-
-template <typename StageT>
-__device__ __forceinline__ SlabWeights read_weights(const std::byte* stage, int slab, const Group& group, Lane lane) {
-  constexpr int kWords = StageT::kWordsPerEight;
-  constexpr int kWordPairs = 4 / kWords;
-  SlabWeights weights;
-#pragma unroll
-  for (int word = 0; word < kWords; ++word) {
-    const auto words =
-        load_as<uint4>(stage + StageT::codes_offset((4 * slab + lane.quarter) * kWords + word, lane.column));
-    const uint32_t of_output[4] = {words.x, words.y, words.z, words.w};
-#pragma unroll
-    for (int i = 0; i < 4 * kWordPairs; ++i) {
-      const int output = i / kWordPairs;
-      const uint32_t codes = of_output[output] >> code_shift(4 * kWords, i % kWordPairs * 2);
-      weights.pairs[output][word * kWordPairs + i % kWordPairs] =
-          StageT::kCodec == Codec::kBf16 ? codes : centred_pair<StageT::kCodec>(codes, group.minus_offsets[output]);
+    const uint32_t fragment[4] = {even[pair], odd[pair], even[pair + 1], odd[pair + 1]};
+    const uint2 column = pair == 0 ? uint2{inputs.x, inputs.y} : uint2{inputs.z, inputs.w};
+    if constexpr (std::is_same_v<Sums, Fp16Sums>) {
+      mma_fp16_sums(sums.at[half], fragment, column.x, column.y);
+    } else {
+      mma_bf16(sums.at[half], fragment, column.x, column.y);
     }
   }
-  return weights;
 }
 
+// Sums each group from zero, then scales it and adds it to the total.
 template <typename StageT>
-__device__ __forceinline__ uint4 read_inputs(const std::byte* stage, int row_tile, int slab, Lane lane) {
-  return load_as<uint4>(stage + row_tile * kTileRows * StageT::kRowBytes +
-                        StageT::row_offset(lane.line, 4 * slab + lane.quarter));
-}
+class FoldedProduct {
+ public:
+  TileSums sums[StageT::kRowTiles] = {};
 
-template <typename StageT>
-  requires(StageT::kCodec != Codec::kBf16)
-__device__ __forceinline__ void multiply_stage(TileSums (&sums)[StageT::kRowTiles], const std::byte* stage,
-                                               const MatrixFormat& format, Lane lane) {
-  constexpr int kGroupSlabs = StageT::kGroupSize / kSlabInputs;
-  // With many rows, overlapping the groups would take more registers than there are.
-  constexpr int kGroupsAtOnce = StageT::kRowTiles < 8 ? 4 : 1;
+  template <typename Refill>
+  __device__ __forceinline__ void multiply(const Operands<StageT>& stage, const Refill& refill) {
+    // With many rows, overlapping the groups would take more registers than there are.
+    constexpr int kGroupsAtOnce = StageT::kRowTiles <= 4 ? 4 : 1;
+    refill();
 #pragma unroll kGroupsAtOnce
-  for (int first_slab = 0; first_slab < StageT::kSlabs; first_slab += kGroupSlabs) {
-    const Group group = read_group<StageT>(stage, first_slab / kGroupSlabs, format, lane);
-    SlabWeights weights[kGroupSlabs];
+    for (int index = 0; index < StageT::kGroups; ++index) {
+      const Group group = stage.group(index);
+      GroupSums unscaled[StageT::kRowTiles] = {};
 #pragma unroll
-    for (int slab = 0; slab < kGroupSlabs; ++slab) {
-      weights[slab] = read_weights<StageT>(stage, first_slab + slab, group, lane);
-    }
+      for (int i = 0; i < StageT::kGroupSlabs; ++i) {
+        const int slab = index * StageT::kGroupSlabs + i;
+        const SlabWeights weights = stage.weights(slab, group);
 #pragma unroll
-    for (int tile = 0; tile < StageT::kRowTiles; ++tile) {
-      TileSums unscaled{};
-#pragma unroll
-      for (int slab = 0; slab < kGroupSlabs; ++slab) {
-        multiply_slab(unscaled, weights[slab], read_inputs<StageT>(stage, tile, first_slab + slab, lane));
+        for (int tile = 0; tile < StageT::kRowTiles; ++tile) {
+          multiply_slab(unscaled[tile], weights, stage.inputs(tile, slab));
+        }
       }
 #pragma unroll
-      for (int i = 0; i < 8; ++i) sums[tile].at[i / 4][i % 4] += unscaled.at[i / 4][i % 4] * group.scales[i / 2];
+      for (int tile = 0; tile < StageT::kRowTiles; ++tile) fold(stage, tile, unscaled[tile], group);
     }
   }
-}
 
-template <typename StageT>
-  requires(StageT::kCodec == Codec::kBf16)
-__device__ __forceinline__ void multiply_stage(TileSums (&sums)[StageT::kRowTiles], const std::byte* stage,
-                                               const MatrixFormat& /*format*/, Lane lane) {
-  const SlabWeights weights = read_weights<StageT>(stage, 0, {}, lane);
+  __device__ void finish() {}
+
+ private:
+  static constexpr bool kFp16 = StageT::kArithmetic == Arithmetic::kFp16;
+  using GroupSums = std::conditional_t<kFp16, Fp16Sums, TileSums>;
+
+  __device__ __forceinline__ void fold(const Operands<StageT>& stage, int tile, GroupSums unscaled,
+                                       const Group& group) {
 #pragma unroll
-  for (int tile = 0; tile < StageT::kRowTiles; ++tile) {
-    multiply_slab(sums[tile], weights, read_inputs<StageT>(stage, tile, 0, lane));
+    for (int i = 0; i < 8; ++i) {
+      const int output = i / 2;
+      const int row = i % 2;
+      float sum = unscaled.of(output, row);
+      if constexpr (kFp16) {
+        const auto scales = stage.template row_scales<float2>(tile, 0);
+        sum *= row == 0 ? scales.x : scales.y;
+      }
+      sums[tile].of(output, row) = fmaf(sum, group.scales[output], sums[tile].of(output, row));
+    }
   }
-}
+};
+
+// Lets the tensor cores add straight to the total, which it keeps in units of the current group's scale. A change of
+// units costs what folding does, but needs no second set of registers, and so a warp can take twice the rows.
+template <typename StageT>
+class RunningProduct {
+ public:
+  TileSums sums[StageT::kRowTiles] = {};
+
+  template <typename Refill>
+  __device__ __forceinline__ void multiply(const Operands<StageT>& stage, const Refill& refill) {
+    if constexpr (!StageT::kTall) refill();
+    Group group = StageT::kGroups > 0 ? stage.group(0) : Group{};
+    SlabWeights ahead = stage.weights(0, group);
+#pragma unroll
+    for (int slab = 0; slab < StageT::kSlabs; ++slab) {
+      if (starts_group(slab)) change_units(group.scales);
+      const SlabWeights weights = ahead;
+      if (slab + 1 < StageT::kSlabs) {
+        if (starts_group(slab + 1)) group = stage.group((slab + 1) * StageT::kGroups / StageT::kSlabs);
+        ahead = stage.weights(slab + 1, group);
+      }
+#pragma unroll
+      for (int tile = 0; tile < StageT::kRowTiles; ++tile) {
+        multiply_slab(sums[tile], weights, stage.inputs(tile, slab));
+        if (StageT::kTall && slab == 0 && tile == 3) refill();
+        if (StageT::kTall && tile == 7) keep_order();
+      }
+      if (StageT::kTall && slab + 1 < StageT::kSlabs) keep_order();
+    }
+  }
+
+  __device__ __forceinline__ void finish() {
+    if constexpr (StageT::kGroups > 0) {
+      keep_order();
+#pragma unroll
+      for (int output = 0; output < 4; ++output) scale(output, units_[output]);
+      keep_order();
+    }
+  }
+
+ private:
+  __device__ static constexpr bool starts_group(int slab) {
+    return StageT::kGroups > 0 && slab * StageT::kGroups % StageT::kSlabs == 0;
+  }
+
+  __device__ __forceinline__ void scale(int output, float factor) {
+#pragma unroll
+    for (int i = 0; i < 2 * StageT::kRowTiles; ++i) sums[i / 2].of(output, i % 2) *= factor;
+  }
+
+  __device__ __forceinline__ void change_units(const float (&scales)[4]) {
+    constexpr float kLeastUnit = 0x1p-50F;  // stands for a scale of zero, and leaves room for totals of 2^77
+#pragma unroll
+    for (int output = 0; output < 4; ++output) {
+      const float unit = fabsf(scales[output]) < kLeastUnit ? kLeastUnit : scales[output];
+      float reciprocal = 0;
+      asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(reciprocal) : "f"(unit));
+      scale(output, units_[output] * reciprocal);
+      units_[output] = unit;
+    }
+  }
+
+  float units_[4] = {};
+};
 
 }  // namespace ampflash::cuda

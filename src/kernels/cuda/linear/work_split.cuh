@@ -1,42 +1,91 @@
-// How a product is shared among blocks.
+// How a product is shared among blocks, all of which run at once.
 //
-// A job is one strip of outputs for one block of rows, and takes a step for each tile. All steps stand in one line,
-// and each block takes an equal piece of it, so that any shape fills any card:
+// A job is one panel of outputs for one block of rows, and takes a step for each tile. Tall blocks first take whole
+// jobs, in waves. The steps of the other jobs stand in one line, and each block takes an equal piece of it, so that any
+// shape fills any card:
 //
 //   jobs    |  0           |  1           |  2           |
 //   pieces  |  0     |  1     |  2     |  3     |  4     |
 //
-// With one block of rows the pieces depend on the matrix and the card alone, so a row's sum does not depend on the
-// other rows.
+// With one block of rows and no waves the pieces depend on the matrix and the card alone, so a row's sum does not
+// depend on the other rows.
 #pragma once
+
+#include <algorithm>
 
 namespace ampflash::cuda {
 
 struct Job {
-  int strip;
+  int panel;
   int row_block;
 };
 
 struct WorkSplit {
-  int strips;
+  WorkSplit(int panels, int row_blocks, int steps, int most_blocks, bool has_waves)
+      : panels(panels), row_blocks(row_blocks), steps(steps), waves(has_waves ? panels * row_blocks / most_blocks : 0) {
+    const int fewest_steps = has_waves ? 4 : 2;  // a shorter piece costs more to add up than to compute
+    const int shared_steps = (panels * row_blocks - waves * most_blocks) * steps;
+    pieces = std::clamp(shared_steps / fewest_steps, 1, most_blocks);
+    blocks = waves > 0 ? most_blocks : pieces;
+    piece_steps = shared_steps / pieces;
+    longer_pieces = shared_steps % pieces;
+  }
+
+  int panels;
   int row_blocks;
   int steps;  // of each job
+  int waves;
+  int blocks;
   int pieces;
+  int piece_steps;
+  int longer_pieces;  // the first ones, by a step
 
-  [[nodiscard]] __host__ __device__ int total_steps() const { return strips * row_blocks * steps; }
-
-  // The first `total % pieces` pieces are one step longer.
+  // Steps count from the first shared job. Blocks beyond the last piece get none.
   [[nodiscard]] __device__ int first_step(int piece) const {
-    return piece * (total_steps() / pieces) + min(piece, total_steps() % pieces);
+    return min(piece, pieces) * piece_steps + min(piece, longer_pieces);
   }
 
   [[nodiscard]] __device__ int piece_of(int step) const {
-    const int shorter = total_steps() / pieces;
-    const int longer_pieces = total_steps() % pieces;
-    return step < longer_pieces * (shorter + 1) ? step / (shorter + 1) : (step - longer_pieces) / shorter;
+    return step < longer_pieces * (piece_steps + 1) ? step / (piece_steps + 1) : (step - longer_pieces) / piece_steps;
   }
 
-  [[nodiscard]] __device__ Job job(int index) const { return {index % strips, index / strips}; }
+  // A wave covers a patch of a few row blocks by a few panels. Its blocks keep in step, and so meet in the L2 cache.
+  [[nodiscard]] __device__ Job job(int index) const {
+    constexpr int kPatchRowBlocks = 8;
+    const int first = index / (kPatchRowBlocks * panels) * kPatchRowBlocks;
+    const int height = min(kPatchRowBlocks, row_blocks - first);
+    const int within = index - first * panels;
+    return {within / height, first + within % height};
+  }
 };
+
+// The steps that a block takes of one job.
+struct Stretch {
+  Job job;
+  int first_step;
+  int steps;       // none after the block's last job
+  int last_piece;  // of those that share the job
+};
+
+// An owner waits for later pieces. They go to earlier blocks, which have started even if not all blocks fit at once.
+__device__ inline int own_piece(const WorkSplit& split) { return split.blocks - 1 - static_cast<int>(blockIdx.x); }
+
+// The stretch that holds the block's `position`-th step. A position is all that the main loop has to keep.
+template <bool kTall>
+__device__ __forceinline__ Stretch stretch_at(const WorkSplit& split, int position) {
+  const int piece = own_piece(split);
+  const int waves = kTall ? split.waves : 0;
+  const int shared_position = position - waves * split.steps;
+  const bool whole = kTall && shared_position < 0;
+  const int first = split.first_step(piece);
+  const int end = split.first_step(piece + 1);
+  const int count = (whole ? position : first + shared_position) / split.steps;
+  const int index = whole ? count * split.blocks + static_cast<int>(blockIdx.x) : waves * split.blocks + count;
+  const Job job = kTall ? split.job(index) : Job{index, 0};
+  if (whole) return {job, 0, split.steps, piece};
+  const int job_start = count * split.steps;
+  const int steps = first + shared_position < end ? min(end, job_start + split.steps) - max(first, job_start) : 0;
+  return {job, max(first - job_start, 0), steps, split.piece_of(job_start + split.steps - 1)};
+}
 
 }  // namespace ampflash::cuda

@@ -1,0 +1,45 @@
+// Turns a stage's rows from bf16 into fp16, in place.
+//
+// A power of two brings each row's greatest input of the stage to between 16 and 32. No sum can then overflow, since
+// 128 inputs x 15 x 32 is less than 65,504, and inputs down to 2^-21 of the greatest keep all their bits.
+#pragma once
+
+#include "kernels/cuda/linear/magnitudes.cuh"
+#include "kernels/cuda/linear/operands.cuh"
+
+namespace ampflash::cuda {
+
+// Each thread takes the chunks that it copied, so no barrier stands between the two.
+template <typename StageT>
+__device__ __forceinline__ void narrow_rows(std::byte* stage) {
+  static_assert(StageT::kCodec == Codec::kInt4, "wider codes would need more room");
+  constexpr int kRowsAtOnce = StageT::kThreads / StageT::kRowChunks;
+  constexpr int kChunks = StageT::kRows / kRowsAtOnce;
+  static_assert(StageT::kRows % kRowsAtOnce == 0);
+  constexpr uint32_t kExponentOne = 0x80;
+  const auto own_row = static_cast<int>(threadIdx.x / StageT::kRowChunks);
+  const auto own_chunk = static_cast<int>(threadIdx.x % StageT::kRowChunks);
+  std::byte* first = stage + StageT::row_offset(own_row, own_chunk);
+  uint4 chunks[kChunks];
+#pragma unroll
+  for (int i = 0; i < kChunks; ++i) {
+    chunks[i] = load_as<uint4>(first + i * kRowsAtOnce * StageT::kRowBytes);
+  }
+#pragma unroll
+  for (int i = 0; i < kChunks; ++i) {
+    const uint32_t exponent = greatest_of_lanes<StageT::kRowChunks>(greatest_magnitude(chunks[i])) & 0x7f80U;
+    const uint32_t scale = max(exponent, 5 * kExponentOne) - 4 * kExponentOne;
+    const uint32_t reciprocals = (254 * kExponentOne - scale) * 0x10001U;
+    const auto narrow = [reciprocals](uint32_t pair) {
+      const __half2_raw halves = __float22half2_rn(widen_pair(multiply_add_pairs(pair, reciprocals, kSignBits)));
+      return halves.x | static_cast<uint32_t>(halves.y) << 16;
+    };
+    store_as(first + i * kRowsAtOnce * StageT::kRowBytes,
+             uint4{narrow(chunks[i].x), narrow(chunks[i].y), narrow(chunks[i].z), narrow(chunks[i].w)});
+    if (own_chunk == 0) {
+      store_as(stage + StageT::row_scale_offset(i * kRowsAtOnce + own_row), widen_pair(scale).x);
+    }
+  }
+}
+
+}  // namespace ampflash::cuda

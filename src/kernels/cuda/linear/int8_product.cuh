@@ -1,0 +1,128 @@
+// Multiplies one stage on the tensor cores, in int8. The interface is that of tile_product.cuh.
+#pragma once
+
+#include "kernels/cuda/linear/operands.cuh"
+#include "kernels/int8_rows.h"
+
+namespace ampflash::cuda {
+
+template <typename StageT>
+class Int8Product {
+ public:
+  TileSums sums[StageT::kRowTiles] = {};
+
+  // Runs of tensor-core instructions alternate with runs of scaling, and a scheduler's two warps take turns at each.
+  template <typename Refill>
+  __device__ __forceinline__ void multiply(const Operands<StageT>& stage, const Refill& refill) {
+    if constexpr (StageT::kGroups > 1) refill();
+#pragma unroll 1
+    for (int index = 0; index < StageT::kGroups; ++index) {
+      const Weights weights = read_weights(stage, index);
+#pragma unroll
+      for (int tile = 0; tile < StageT::kRowTiles; tile += kRunTiles) {
+        const RunSums run = multiply_run(weights, read_inputs(stage, tile, index));
+#pragma unroll
+        for (int i = 0; i < kRunTiles; i += 2) fold_two_tiles(stage, tile, i, index, run, weights);
+        if (StageT::kGroups == 1 && tile == 0) refill();
+        if (tile + kRunTiles < StageT::kRowTiles) keep_order();
+      }
+    }
+  }
+
+  __device__ void finish() {}
+
+ private:
+  // Enough chains of instructions to cover their latency.
+  static constexpr int kRunTiles = StageT::kGroups == 1 ? 2 : 4;
+
+  // One group of a thread's four outputs.
+  struct Weights {
+    uint32_t bytes[StageT::kGroupSlabs][2][4];  // [slab][output / 2][register]
+    float scales[4];
+    float shifts[4];  // what the scales make of kIntegerShift, exactly, as they have few bits
+  };
+
+  // An integer sum that starts from the bits of kIntegerShift ends as a float, with no conversion.
+  struct RunSums {
+    uint32_t shifted[kRunTiles][2][4];  // then as in TileSums
+  };
+
+  struct RunInputs {
+    uint2 bytes[kRunTiles][StageT::kGroupSlabs];
+  };
+
+  // code - zero of a word's low or high nibbles. With no zeros it is 16 times that, which takes one operation.
+  __device__ __forceinline__ static uint32_t centred_bytes(uint32_t word, bool high, uint32_t zero) {
+    constexpr uint32_t kSigns = 0x80808080U;
+    if constexpr (!StageT::kMayHaveZeros) {
+      uint32_t bytes = high ? word : word << 4;
+      asm("lop3.b32 %0, %0, 0xf0f0f0f0, %1, 0x6a;" : "+r"(bytes) : "r"(kSigns));  // (bytes & mask) ^ signs
+      return bytes;
+    }
+    // Counting from 128, no byte borrows from its neighbour.
+    return (((high ? word >> 4 : word) & 0x0f0f0f0fU) + (kSigns - zero * 0x01010101U)) ^ kSigns;
+  }
+
+  __device__ __forceinline__ static Weights read_weights(const Operands<StageT>& stage, int index) {
+    const Group group = stage.group(index);
+    Weights weights;
+#pragma unroll
+    for (int output = 0; output < 4; ++output) {
+      weights.scales[output] = group.scales[output] * (StageT::kMayHaveZeros ? 1 : 0x1p-4F);
+      weights.shifts[output] = weights.scales[output] * kIntegerShift;
+    }
+#pragma unroll
+    for (int slab = 0; slab < StageT::kGroupSlabs; ++slab) {
+      uint32_t words[4];
+      stage.read_words(words, index * StageT::kGroupSlabs + slab, 0);
+#pragma unroll
+      for (int i = 0; i < 8; ++i) {
+        const int output = i / 2;
+        weights.bytes[slab][output / 2][i % 2 * 2 + output % 2] =
+            centred_bytes(words[output], i % 2 == 1, group.zeros[output]);
+      }
+    }
+    return weights;
+  }
+
+  __device__ __forceinline__ static RunInputs read_inputs(const Operands<StageT>& stage, int first_tile, int index) {
+    RunInputs inputs;
+#pragma unroll
+    for (int i = 0; i < kRunTiles * StageT::kGroupSlabs; ++i) {
+      inputs.bytes[i % kRunTiles][i / kRunTiles] = stage.int8_inputs(first_tile + i % kRunTiles, index, i / kRunTiles);
+    }
+    return inputs;
+  }
+
+  __device__ __forceinline__ static RunSums multiply_run(const Weights& weights, const RunInputs& inputs) {
+    RunSums run;
+#pragma unroll
+    for (int i = 0; i < 8 * kRunTiles; ++i)
+      run.shifted[i / 8][i / 4 % 2][i % 4] = std::bit_cast<uint32_t>(kIntegerShift);
+#pragma unroll
+    for (int i = 0; i < 2 * kRunTiles * StageT::kGroupSlabs; ++i) {
+      const int slab = i / kRunTiles / 2;
+      const int half = i / kRunTiles % 2;
+      const uint2 bytes = inputs.bytes[i % kRunTiles][slab];
+      mma_int8(run.shifted[i % kRunTiles][half], weights.bytes[slab][half], bytes.x, bytes.y);
+    }
+    return run;
+  }
+
+  __device__ __forceinline__ void fold_two_tiles(const Operands<StageT>& stage, int run_start, int first, int index,
+                                                 const RunSums& run, const Weights& weights) {
+    const auto scales = stage.template row_scales<float4>(run_start + first, index);
+    const float row_scales[4] = {scales.x, scales.y, scales.z, scales.w};
+#pragma unroll
+    for (int i = 0; i < 16; ++i) {
+      const int output = i / 4;
+      const int tile = first + i / 2 % 2;
+      const int row = i % 2;
+      const float shifted = __uint_as_float(run.shifted[tile][output / 2][output % 2 * 2 + row]);
+      float& total = sums[run_start + tile].of(output, row);
+      total = fmaf(fmaf(shifted, weights.scales[output], -weights.shifts[output]), row_scales[i % 4], total);
+    }
+  }
+};
+
+}  // namespace ampflash::cuda

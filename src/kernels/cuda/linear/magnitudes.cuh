@@ -1,0 +1,26 @@
+// The greatest magnitude among bf16 values, as its bit pattern, which orders as the magnitude does.
+#pragma once
+
+#include "kernels/cuda/ptx.cuh"
+
+namespace ampflash::cuda {
+
+__device__ __forceinline__ uint32_t greatest_magnitude(uint4 pairs) {
+  const auto greater = [](uint32_t a, uint32_t b) {
+    asm("{ .reg .b32 a, b; abs.bf16x2 a, %0; abs.bf16x2 b, %1; max.NaN.bf16x2 %0, a, b; }" : "+r"(a) : "r"(b));
+    return a;
+  };
+  const uint32_t pair = greater(greater(pairs.x, pairs.y), greater(pairs.z, pairs.w));
+  return max(pair & 0x7fffU, pair >> 16);
+}
+
+// Over each run of kLanes lanes.
+template <int kLanes>
+__device__ __forceinline__ uint32_t greatest_of_lanes(uint32_t value) {
+#pragma unroll
+  for (int distance = 1; distance < kLanes; distance *= 2)
+    value = max(value, __shfl_xor_sync(kAllLanes, value, distance));
+  return value;
+}
+
+}  // namespace ampflash::cuda

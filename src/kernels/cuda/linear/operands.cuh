@@ -1,0 +1,162 @@
+// Reads a stage into the tensor cores' 16-bit operands.
+//
+// Codes enter as the small integers code - zero, which both 16-bit types hold exactly. Sums are scaled afterwards, in
+// fp32, so no weight is ever rounded.
+#pragma once
+
+#include <cuda_fp16.h>
+
+#include "kernels/cuda/linear/stage.cuh"
+
+namespace ampflash::cuda {
+
+// The power of two whose lowest bit is worth 1, twice: OR-ing a code in adds the code. In bf16 it is 128, in fp16
+// 1,024.
+__device__ constexpr uint32_t code_bases(Arithmetic arithmetic) {
+  return arithmetic == Arithmetic::kFp16 ? 0x64006400U : 0x43004300U;
+}
+
+inline constexpr uint32_t kSignBits = 0x80008000U;
+
+// (bits & mask) | filler, which the compiler would make two instructions.
+__device__ __forceinline__ uint32_t mask_into(uint32_t bits, uint32_t mask, uint32_t filler) {
+  uint32_t result = 0;
+  asm("lop3.b32 %0, %1, %2, %3, 0xea;" : "=r"(result) : "r"(bits), "r"(mask), "r"(filler));
+  return result;
+}
+
+// Ampere has no other bf16 arithmetic than this.
+__device__ __forceinline__ uint32_t multiply_add_pairs(uint32_t a, uint32_t b, uint32_t c) {
+  asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+  return a;
+}
+
+template <Arithmetic kArithmetic>
+__device__ __forceinline__ uint32_t add_pairs(uint32_t a, uint32_t b) {
+  constexpr uint32_t kBf16Ones = 0x3f803f80U;
+  if constexpr (kArithmetic == Arithmetic::kBf16) return multiply_add_pairs(a, kBf16Ones, b);
+  asm("add.rn.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  return a;
+}
+
+// One group of a thread's four outputs.
+struct Group {
+  float scales[4];
+  uint32_t zeros[4];
+};
+
+// A thread's weights for one slab: [output][pair of inputs].
+struct SlabWeights {
+  uint32_t pairs[4][4];
+};
+
+template <typename StageT>
+class Operands {
+ public:
+  __device__ explicit Operands(const MatrixFormat& format) : format_(format) {
+    const Lane lane;
+    const int tile = lane.strip * StageT::kTileBytes;
+    codes_ = kept(tile + StageT::codes_offset(lane.quarter * StageT::kWordsPerEight, lane.column));
+    scales_ = kept(tile + kTileCodeBytes + lane.column * 8);
+    zeros_ = kept(tile + StageT::kZerosOffset + lane.column * 2);
+    row_scales_ = kept(StageT::row_scale_offset(2 * lane.quarter));
+    if constexpr (StageT::kArithmetic == Arithmetic::kInt8) {
+      inputs_[0] = kept(StageT::kRowsOffset + (4 * lane.line + lane.quarter) * (StageT::kGroupSlabs == 1 ? 8 : 16));
+    } else {
+      inputs_[0] = kept(StageT::row_offset(lane.line, lane.quarter));
+      inputs_[1] = kept(StageT::row_offset(lane.line, 4 + lane.quarter));
+    }
+  }
+
+  __device__ void move_to(const std::byte* stage) { stage_ = stage; }
+
+  [[nodiscard]] __device__ __forceinline__ Group group(int index) const {
+    const auto scales = load_as<uint2>(stage_ + scales_ + index * kStripOutputs * 2);
+    const uint32_t zeros = StageT::kMayHaveZeros && format_.has_zeros
+                               ? load_as<uint16_t>(stage_ + zeros_ + index * kStripOutputs / 2)
+                               : kSymmetricInt4Zero * 0x1111U;
+    Group group{};
+#pragma unroll
+    for (int output = 0; output < 4; ++output) {
+      const auto scale = static_cast<uint16_t>((output < 2 ? scales.x : scales.y) >> (output % 2 * 16));
+      group.scales[output] = format_.bf16_scales ? widen_pair(scale).x : __half2float(__ushort_as_half(scale));
+      group.zeros[output] = zeros >> (4 * output) & 0xfU;
+    }
+    return group;
+  }
+
+  // The word-th of the words that hold the thread's eight inputs of a slab, for each of its four outputs.
+  __device__ __forceinline__ void read_words(uint32_t (&words)[4], int slab, int word) const {
+    const auto chunk =
+        load_as<uint4>(stage_ + codes_ + (4 * slab * StageT::kWordsPerEight + word) * StageT::kWordRowBytes);
+    words[0] = chunk.x;
+    words[1] = chunk.y;
+    words[2] = chunk.z;
+    words[3] = chunk.w;
+  }
+
+  [[nodiscard]] __device__ __forceinline__ SlabWeights weights(int slab, const Group& group) const {
+    constexpr int kWords = StageT::kWordsPerEight;
+    constexpr int kWordPairs = 4 / kWords;
+    SlabWeights weights;
+#pragma unroll
+    for (int word = 0; word < kWords; ++word) {
+      uint32_t words[4];
+      read_words(words, slab, word);
+#pragma unroll
+      for (int i = 0; i < 4 * kWordPairs; ++i) {
+        const int output = i / kWordPairs;
+        weights.pairs[output][word * kWordPairs + i % kWordPairs] =
+            centred_pair(words[output] >> code_shift(4 * kWords, i % kWordPairs * 2), group.zeros[output]);
+      }
+    }
+    return weights;
+  }
+
+  [[nodiscard]] __device__ __forceinline__ uint4 inputs(int row_tile, int slab) const {
+    return load_as<uint4>(stage_ + (slab % 2 == 0 ? inputs_[0] : inputs_[1]) + slab / 2 * 8 * kChunkBytes +
+                          row_tile * kTileRows * StageT::kRowBytes);
+  }
+
+  // Of the slab-th slab of a group. Two come in one load.
+  [[nodiscard]] __device__ __forceinline__ uint2 int8_inputs(int row_tile, int index, int slab) const {
+    constexpr int kSlabBytes = kTileRows * kSlabInputs;
+    const std::byte* first =
+        stage_ + inputs_[0] + (row_tile * StageT::kSlabs + index * StageT::kGroupSlabs) * kSlabBytes;
+    if constexpr (StageT::kGroupSlabs == 1) return load_as<uint2>(first);
+    const auto chunk = load_as<uint4>(first + slab / 2 * 2 * kSlabBytes);
+    return slab % 2 == 0 ? uint2{chunk.x, chunk.y} : uint2{chunk.z, chunk.w};
+  }
+
+  // Of the thread's two rows in one tile, or with float4 in two.
+  template <typename Scales>
+  [[nodiscard]] __device__ __forceinline__ Scales row_scales(int row_tile, int index) const {
+    return load_as<Scales>(stage_ + row_scales_ + (index * StageT::kRows + row_tile * kTileRows) * 4);
+  }
+
+ private:
+  __device__ __forceinline__ static uint32_t centred_pair(uint32_t codes, uint32_t zero) {
+    constexpr Arithmetic kArithmetic = StageT::kArithmetic;
+    constexpr uint32_t kBases = code_bases(kArithmetic);
+    if constexpr (StageT::kCodec == Codec::kInt4) {
+      return add_pairs<kArithmetic>(mask_into(codes, 0x000f000fU, kBases), zero * 0x10001U + (kBases | kSignBits));
+    } else if constexpr (StageT::kCodec == Codec::kInt8) {
+      // A byte's sign lands on the exponent's lowest bit, and turns -128 into -256.
+      return add_pairs<kArithmetic>(mask_into(codes, 0x007f007fU, kBases),
+                                    mask_into(codes, 0x00800080U, kBases | kSignBits));
+    } else {
+      return codes;
+    }
+  }
+
+  const MatrixFormat& format_;
+  const std::byte* stage_ = nullptr;
+  // Of the thread's first reads.
+  int codes_ = 0;
+  int scales_ = 0;
+  int zeros_ = 0;
+  int row_scales_ = 0;
+  int inputs_[2] = {};  // of even and of odd slabs
+};
+
+}  // namespace ampflash::cuda
