@@ -10,7 +10,8 @@ from pydantic_core import from_json
 from ampflash.api.blocks import Block, Blocks, Change
 from ampflash.api.errors import Refusal
 from ampflash.api.exchange import Exchange, event
-from ampflash.chat.conversation import MAX_MESSAGES, MAX_TOOLS, Conversation, joined_text, refuse_content
+from ampflash.chat.content import Content, refuse_content
+from ampflash.chat.conversation import MAX_MESSAGES, MAX_TOOLS, Conversation
 from ampflash.generation.outputs import Delta
 from ampflash.generation.params import AGENT_SAMPLING_FIELDS, Sampling
 from ampflash.generation.prompts import Prompts
@@ -28,16 +29,18 @@ class _Block(Schema):
     name: str = ""
     input: Json = {}
     tool_use_id: str = ""
-    content: str = ""
-
-    _join_parts = field_validator("content", mode="before")(joined_text)
+    content: Content = ""
+    source: Json = {}
 
     @field_validator("type")
     @classmethod
     def _readable(cls, kind: str) -> str:
-        if kind not in ("text", "thinking", "redacted_thinking", "tool_use", "tool_result"):
+        if kind not in ("text", "image", "thinking", "redacted_thinking", "tool_use", "tool_result"):
             refuse_content(kind)
         return kind
+
+    def as_part(self) -> Json:
+        return self.model_dump(include={"type", "text", "source"})
 
 
 def _as_blocks(content: object) -> object:
@@ -56,7 +59,7 @@ class _Message(Schema):
         if len(results) < len(self.content):
             yield {
                 "role": self.role,
-                "content": [block.text for block in self.content if block.type == "text"],
+                "content": [block.as_part() for block in self.content if block.type in ("text", "image")],
                 "reasoning": "".join(block.thinking for block in self.content) or None,
                 "tool_calls": [
                     {"id": block.id, "function": {"name": block.name, "arguments": block.input}}
@@ -106,7 +109,7 @@ class _Fields(Schema):
     _listed = field_validator("system", mode="before")(_as_blocks)
 
     def conversation(self) -> Conversation:
-        system = [block.text for block in self.system if block.text]
+        system = [block.as_part() for block in self.system if block.text or block.source]
         messages: list[Json] = [{"role": "system", "content": system}] if system else []
         messages += (message for each in self.messages for message in each.in_openai_form())
         tools = [
@@ -127,7 +130,7 @@ class _Fields(Schema):
 
 
 def count_tokens(body: Json, prompts: Prompts) -> Json:
-    return {"input_tokens": len(prompts.encode(prompts.render(parse_request(_Fields, body).conversation())))}
+    return {"input_tokens": len(prompts.chat_tokens(parse_request(_Fields, body).conversation()))}
 
 
 class MessagesExchange(Exchange):

@@ -6,12 +6,13 @@ import time
 from collections.abc import Sequence
 from typing import Literal
 
-from pydantic import Field, PositiveInt, field_validator
+from pydantic import Field, PositiveInt, field_validator, model_validator
 
 from ampflash.api.blocks import Block, Blocks, Change
 from ampflash.api.errors import Refusal
 from ampflash.api.exchange import Exchange, event
-from ampflash.chat.conversation import MAX_MESSAGES, MAX_TOOLS, Conversation, joined_text
+from ampflash.chat.content import Content
+from ampflash.chat.conversation import MAX_MESSAGES, MAX_TOOLS, Conversation
 from ampflash.generation.outputs import Delta
 from ampflash.generation.params import AGENT_SAMPLING_FIELDS, Sampling
 from ampflash.generation.prompts import Prompts
@@ -29,13 +30,17 @@ _VOCABULARY = {
 class _Item(Schema):
     type: Literal["message", "reasoning", "function_call", "function_call_output"] = "message"
     role: Literal["system", "developer", "user", "assistant"] = "user"
-    content: str = ""
+    content: Content = ""
     call_id: str = ""
     name: str = ""
     arguments: str = ""
-    output: str = ""
+    output: Content = ""
 
-    _join_parts = field_validator("content", "output", mode="before")(joined_text)
+    @model_validator(mode="after")
+    def _images_only_from_users(self) -> "_Item":
+        if not isinstance(self.content, str) and (self.type, self.role) != ("message", "user"):
+            raise ValueError("only user messages and function outputs may hold images")
+        return self
 
 
 class _Reasoning(Schema):
@@ -84,7 +89,7 @@ def _merged(role: str, items: Sequence[_Item]) -> Json:
     return {
         "role": role,
         "content": [item.content for item in items if item.type == "message"],
-        "reasoning": "".join(item.content for item in items if item.type == "reasoning") or None,
+        "reasoning": "".join(str(item.content) for item in items if item.type == "reasoning") or None,
         "tool_calls": [
             {"id": item.call_id, "function": {"name": item.name, "arguments": item.arguments}}
             for item in items

@@ -22,10 +22,12 @@ class _Tokens(Schema):
 
 def tokenize(body: Json, prompts: Prompts) -> Json:
     options = parse_request(_Options, body)
-    is_chat = body.get("messages") is not None
-    text = prompts.render(parse_request(Conversation, body)) if is_chat else parse_request(_Prompt, body).prompt
-    special = not is_chat if options.add_special_tokens is None else options.add_special_tokens
-    tokens = prompts.encode(text, add_special_tokens=special)
+    if body.get("messages") is not None:
+        conversation = parse_request(Conversation, body)
+        tokens = prompts.chat_tokens(conversation, add_special_tokens=bool(options.add_special_tokens))
+    else:
+        text = parse_request(_Prompt, body).prompt
+        tokens = prompts.encode(text, add_special_tokens=options.add_special_tokens is not False)
     names = [prompts.tokenizer.piece(token).text for token in tokens] if options.return_token_strs else None
     return {"count": len(tokens), "max_model_len": prompts.context, "tokens": tokens, "token_strs": names}
 

@@ -2,11 +2,12 @@
 
 import re
 import secrets
-from typing import Annotated, Any, Literal, NoReturn
+from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, AliasChoices, AliasPath, Field, ValidationInfo, field_validator, model_validator
 from pydantic_core import from_json
 
+from ampflash.chat.content import Content, Part
 from ampflash.chat.lark import within_limits
 from ampflash.chat.template import ChatTemplate
 from ampflash.errors import RequestError
@@ -16,26 +17,6 @@ MAX_MESSAGES = 4096
 MAX_TOOLS = 512
 # Claude Code's first system block. It means nothing to the model, and as it changes it would defeat prefix reuse.
 _BILLING_HEADER = re.compile(r"\A\s*x-anthropic-billing-header:.*\s*")
-
-
-def refuse_content(kind: object) -> NoReturn:
-    raise ValueError(f"content of the type {kind!r:.40} is not supported; this server reads text only")
-
-
-def joined_text(content: object) -> object:
-    """Content given as typed parts, as one string. Anything but a list is left for the caller to judge."""
-    if not isinstance(content, list):
-        return content
-    texts = []
-    for part in content:
-        kind = part.get("type", "text") if isinstance(part, dict) else "text"
-        if kind not in ("text", "input_text", "output_text", "reasoning_text", "summary_text", "refusal"):
-            refuse_content(kind)
-        text = part.get("refusal" if kind == "refusal" else "text") if isinstance(part, dict) else part
-        if not isinstance(text, str):
-            raise ValueError("each text part needs a string in `text`")
-        texts.append(text)
-    return "\n".join(texts)
 
 
 class _PastFunction(Schema):
@@ -60,22 +41,29 @@ class _PastCall(Schema):
 
 class Message(Schema):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str = ""
+    content: Content = ""
     name: str | None = None
     reasoning: str | None = Field(default=None, validation_alias=AliasChoices("reasoning", "reasoning_content"))
     tool_calls: list[_PastCall] = Field(default=[], max_length=MAX_TOOLS)
     tool_call_id: str | None = None
 
-    _join_parts = field_validator("content", mode="before")(joined_text)
-
     @model_validator(mode="after")
-    def _user_says_something(self) -> "Message":
+    def _content_suits_role(self) -> "Message":
         if self.role == "user" and "content" not in self.model_fields_set:
             raise ValueError("a user message needs `content`")
+        if self.parts and self.role not in ("user", "tool"):
+            raise ValueError("only user and tool messages may hold images")
         return self
+
+    @property
+    def parts(self) -> list[Part]:
+        """Empty without images."""
+        return [] if isinstance(self.content, str) else self.content
 
     def for_template(self) -> Json:
         message = self.model_dump(exclude_none=True, exclude=set() if self.tool_calls else {"tool_calls"})
+        if self.parts:
+            message["content"] = [part.model_dump(include={"type", part.type}) for part in self.parts]
         if self.role == "developer":  # few templates know this newer name
             message["role"] = "system"
         if self.reasoning is not None:
@@ -114,9 +102,9 @@ class Conversation(Schema):
     @classmethod
     def _without_billing_header(cls, messages: list[Message]) -> list[Message]:
         first, *rest = messages
-        if first.role != "system" or not (header := _BILLING_HEADER.match(first.content)):
+        if first.role != "system" or not (header := _BILLING_HEADER.match(str(first.content))):
             return messages
-        content = first.content[header.end() :]
+        content = header.string[header.end() :]
         return [first.model_copy(update={"content": content}), *rest] if content or not rest else rest
 
     @field_validator("tool_choice")
@@ -128,6 +116,10 @@ class Conversation(Schema):
         if choice == "required" and not names:
             raise ValueError("a call is required, but `tools` has no function")
         return choice
+
+    @property
+    def image_urls(self) -> list[str]:
+        return [part.image_url for message in self.messages for part in message.parts if part.type == "image"]
 
     @property
     def offers_tools(self) -> bool:
@@ -150,7 +142,7 @@ class Conversation(Schema):
         """Splits each message that has both text and calls in two, in the order in which the model wrote them."""
         messages = []
         for message in self.messages:
-            if message.tool_calls and message.content.strip():
+            if message.tool_calls and str(message.content).strip():
                 messages.append(message.model_copy(update={"tool_calls": []}))
                 message = message.model_copy(update={"content": "", "reasoning": None})
             messages.append(message)
@@ -164,7 +156,7 @@ class Conversation(Schema):
         # The prompt of a message to be continued ends where this mark comes out, before the turn is closed.
         mark = secrets.token_hex(16)
         if self.continue_final_message:
-            messages[-1]["content"] += mark
+            messages[-1]["content"] += [{"type": "text", "text": mark}] if self.messages[-1].parts else mark
         text = template.render(
             messages,
             tools=[tool.model_dump(exclude_none=True) for tool in self.tools] if self.offers_tools else (),

@@ -10,7 +10,8 @@ from ampflash.engine.specs import EngineSpec
 logger = logging.getLogger(__name__)
 
 SHORT_CONTEXT = 8192
-_WATCHED_ROUNDS = 256
+_WATCHED_ROUNDS = 512
+_FEWEST_DRAFTED_ROUNDS = 32  # among those: a drafter that gains nothing mostly rests
 _COLLAPSED_TOKENS_PER_ROUND = 1.2
 _QUIET_SECONDS = 600
 
@@ -46,17 +47,17 @@ class AcceptanceWatch:
     """A wrong drafter changes no answer, so only its acceptance gives it away."""
 
     def __init__(self) -> None:
-        self._rounds = 0
-        self._accepted = 0
+        self._rounds = self._drafted_rounds = self._accepted = 0
         self._last_warning = -math.inf
 
-    def record(self, accepted: int) -> None:
+    def record(self, drafted: int, accepted: int) -> None:
         self._rounds += 1
+        self._drafted_rounds += drafted > 0
         self._accepted += accepted
-        if self._rounds < _WATCHED_ROUNDS:
+        if self._rounds < _WATCHED_ROUNDS or self._drafted_rounds < _FEWEST_DRAFTED_ROUNDS:
             return
-        tokens_per_round = 1 + self._accepted / self._rounds
-        self._rounds = self._accepted = 0
+        rounds, tokens_per_round = self._drafted_rounds, 1 + self._accepted / self._drafted_rounds
+        self._rounds = self._drafted_rounds = self._accepted = 0
         now = time.monotonic()
         if tokens_per_round < _COLLAPSED_TOKENS_PER_ROUND and now - self._last_warning > _QUIET_SECONDS:
             self._last_warning = now
@@ -65,5 +66,5 @@ class AcceptanceWatch:
                 "gains little. Likely causes: a drafter trained for another model or fine-tune, a wrong "
                 "embedding_scale, a very high temperature, or prompts unlike its training, such as very long ones "
                 "or those without the chat template. If it lasts, leave out --speculative-config.",
-                *(tokens_per_round, _WATCHED_ROUNDS),
+                *(tokens_per_round, rounds),
             )

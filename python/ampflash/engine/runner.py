@@ -120,8 +120,8 @@ class Runner:
             )
 
     def _route(self, event: Event) -> None:
-        if self._watch is not None and event.drafted:
-            self._watch.record(event.accepted)
+        if self._watch is not None:
+            self._watch.record(event.drafted, event.accepted)
         find = self._listeners.pop if event.finish else self._listeners.get
         listener = find(event.request_id, None)
         if listener is None:
@@ -149,6 +149,10 @@ class Runner:
         logger.info("Available KV cache memory: %.2f GiB", plan.cache_bytes / GIB)
         logger.info("GPU KV cache size: %s tokens", f"{plan.cache_tokens:,}")
         logger.info("Maximum concurrency for %s tokens per request: %.2fx", f"{plan.max_model_len:,}", plan.concurrency)
+        if plan.host_weight_bytes:
+            logger.info("The vision tower waits in host memory (%.2f GiB a rank).", plan.host_weight_bytes / GIB)
+        if plan.max_chunk != spec.max_num_batched_tokens:
+            logger.info("Prompts are read %d tokens at a time.", plan.max_chunk)
         if not spec.max_model_len:
             logger.info(
                 "With no --max-model-len, the context is the longest that fits: %s of the model's %s tokens.",

@@ -19,6 +19,7 @@ from ampflash.generation.job import Job
 from ampflash.generation.outputs import Delta, FinishReason
 from ampflash.generation.prompts import Prompts
 from ampflash.generation.reply import Reply
+from ampflash.images.placement import ImagePlacer
 
 if TYPE_CHECKING:
     from ampflash._native import Event
@@ -64,6 +65,7 @@ class Generator:
             markup,
             self.runner.plan.max_model_len,
             resolved.spec.target.vocab_size,
+            ImagePlacer(resolved.spec.vision, options.allowed_media_domains),
         )
         self.observers: list[Callable[[Step], None]] = []
         self._defaults = resolved.defaults
@@ -112,6 +114,7 @@ class Generator:
         return Request(
             id=0,
             prompt=job.prompt,
+            images=job.images,
             max_tokens=max_tokens,
             min_tokens=sampling.min_tokens,
             stop_tokens=tuple(sorted(stop_tokens)),

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from ampflash.chat.markup import Markup
+from ampflash.engine.specs.vision import Image
 from ampflash.generation.params import Sampling
 
 # How a prompt leaves the reasoning: not begun, begun, or over.
@@ -19,6 +20,7 @@ class Constraint:
 @dataclass(frozen=True, kw_only=True)
 class Job:
     prompt: tuple[int, ...]
+    images: tuple[Image, ...] = ()
     sampling: Sampling
     markup: Markup = field(default_factory=Markup)  # what is parsed out of the reply; the rest is text
     reasoning_state: ReasoningState = "ahead"

@@ -9,10 +9,12 @@ from ampflash.chat.conversation import Conversation
 from ampflash.chat.markup import Markup
 from ampflash.chat.template import ChatTemplate
 from ampflash.chat.tokenizer import Tokenizer
+from ampflash.engine.specs.vision import Image
 from ampflash.errors import ContextOverflowError, RequestError
 from ampflash.generation.job import Constraint, Job, ReasoningState
 from ampflash.generation.params import Sampling
 from ampflash.generation.resume_points import ResumePoints
+from ampflash.images.placement import ImagePlacer
 
 
 @dataclass(frozen=True)
@@ -22,6 +24,7 @@ class Prompts:
     markup: Markup
     context: int
     vocab_size: int
+    images: ImagePlacer
 
     def completion(self, prompt: str | Sequence[int], sampling: Sampling, *, add_special_tokens: bool = True) -> Job:
         tokens = self._fitted(prompt, sampling, add_special_tokens)
@@ -35,9 +38,13 @@ class Prompts:
                 "tools",
             )
         text = self.render(conversation)
-        tokens = self._fitted(text, sampling, add_special_tokens)
+        if urls := conversation.image_urls:
+            tokens, images = self._fitted_with_images(text, urls, sampling, add_special_tokens)
+        else:
+            tokens, images = self._fitted(text, sampling, add_special_tokens), ()
         return Job(
             prompt=tokens,
+            images=images,
             sampling=sampling,
             markup=self.markup if conversation.offers_tools else Markup(self.markup.reasoning),
             reasoning_state=self._reasoning_state(text.rstrip()),
@@ -46,6 +53,10 @@ class Prompts:
             constraint=self._chat_constraint(conversation, sampling),
             resume_points=self._resume_points.of(tokens, conversation),
         )
+
+    def chat_tokens(self, conversation: Conversation, *, add_special_tokens: bool = False) -> list[int]:
+        tokens = self.encode(self.render(conversation), add_special_tokens=add_special_tokens)
+        return self.images.place(tokens, conversation.image_urls)[0]
 
     @cached_property
     def _resume_points(self) -> ResumePoints:
@@ -67,6 +78,19 @@ class Prompts:
             tokens = (prompt[0], *tokens[1:])
         self.check_token_ids(tokens, "prompt")
         return tokens
+
+    def _fitted_with_images(
+        self, text: str, urls: Sequence[str], sampling: Sampling, add_special_tokens: bool
+    ) -> tuple[tuple[int, ...], tuple[Image, ...]]:
+        """Truncation drops an image whole, or not at all."""
+        whole, images = self.images.place(self.encode(text, add_special_tokens=add_special_tokens), urls)
+        tokens = self._fitted(whole, sampling, add_special_tokens)
+        for image in images:
+            if image.first <= len(whole) - len(tokens) < (end := image.first + image.tokens):
+                shorter = sampling.model_copy(update={"truncate_prompt_tokens": len(whole) - end})
+                tokens = self._fitted(whole, shorter, add_special_tokens)
+        cut = len(whole) - len(tokens)
+        return tokens, tuple(replace(image, first=image.first - cut) for image in images if image.first > cut)
 
     def _reasoning_state(self, prompt: str) -> ReasoningState:
         markup = self.markup.reasoning

@@ -37,6 +37,7 @@ def test_a_cap_on_running_requests_is_logged(caplog):
 @pytest.mark.parametrize(("taps", "warnings"), [([1, 2, 4], 0), ([5, 0, 3], 1)])
 def test_a_drafter_that_reads_the_wrong_layers_is_noticed(caplog, monkeypatch, tmp_path, taps, warnings):
     monkeypatch.setattr(advice, "_WATCHED_ROUNDS", 16)
+    monkeypatch.setattr(advice, "_FEWEST_DRAFTED_ROUNDS", 16)
     drafter = {"model": copy_of(ZLAB, tmp_path, dflash_config__target_layer_ids=taps)}
     drafter |= {"embedding_scale": 16, "num_speculative_tokens": 15}
     with LLM(TARGET, device="cpu", speculative_config=drafter, max_num_seqs=2) as llm:
@@ -49,6 +50,13 @@ def test_the_warning_returns_only_after_a_while(caplog, monkeypatch):
     for now, warnings in ((0, 1), (300, 1), (700, 2)):
         monkeypatch.setattr("time.monotonic", lambda now=now: now)
         for round_ in range(512):
-            watch.record(round_ % 10 == 0)
+            watch.record(7, round_ % 10 == 0)
         assert len(warnings_in(caplog)) == warnings
     assert "1.10 tokens a round" in caplog.text
+
+
+def test_a_drafter_that_mostly_rests_is_noticed_too(caplog):
+    watch = advice.AcceptanceWatch()
+    for round_ in range(512):
+        watch.record(7 * (round_ % 15 == 0), 0)
+    assert "1.00 tokens a round over the last 35 rounds with drafts" in caplog.text

@@ -109,7 +109,7 @@ def test_messages_endings(message):
     )
     cut = message(user("Count from 1 to 9."), max_tokens=4)
     assert (cut.content[0].text, cut.stop_reason) == ("1, 2", "max_tokens")
-    with pytest.raises(anthropic.BadRequestError, match="'image' is not supported"):
+    with pytest.raises(anthropic.BadRequestError, match="reads text only"):
         message(user([{"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": "AAAA"}}]))
 
 

@@ -9,6 +9,7 @@ from ampflash.chat.template import load_template
 from ampflash.chat.tokenizer import Tokenizer
 from ampflash.checkpoints.folder import open_model
 from ampflash.generation.prompts import Prompts
+from ampflash.images.placement import ImagePlacer
 from harness import TARGET, copy_of
 from tokenizers import Tokenizer as Trainable
 from tokenizers import decoders, models, pre_tokenizers, trainers
@@ -39,7 +40,7 @@ def prompts_of(path, vocab_size):
     folder = open_model(str(path), download_dir=None)
     tokenizer = Tokenizer(folder, needs_bos=path == TARGET)
     template = load_template(folder, None, tokenizer.named_tokens)
-    return Prompts(tokenizer, template, choose_markup(tokenizer, None, None), context=2**18, vocab_size=vocab_size)
+    return Prompts(tokenizer, template, choose_markup(tokenizer, None, None), 2**18, vocab_size, ImagePlacer(None, ()))
 
 
 def qwen_like(parent):

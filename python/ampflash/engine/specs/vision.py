@@ -36,3 +36,7 @@ class Image:
     rows: int
     pixels: bytes  # [y][x][red, green, blue]
     digest: tuple[int, ...]  # eight words of 32 bits that stand for its size and pixels
+
+    @property
+    def tokens(self) -> int:
+        return self.columns * self.rows

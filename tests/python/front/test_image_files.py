@@ -1,0 +1,110 @@
+"""Image files as people send them, against transformers' processor."""
+
+import base64
+import io
+from types import SimpleNamespace
+
+import numpy as np
+import PIL.Image
+import pytest
+import transformers
+from ampflash.errors import RequestError
+from ampflash.images.pixels import read_image, token_grid
+from ampflash.images.sources import read_url
+from hypothesis import given
+from hypothesis import strategies as st
+from transformers.models.gemma4.image_processing_pil_gemma4 import get_aspect_ratio_preserving_size
+
+VISION = SimpleNamespace(patch_side=16, pool_side=3, max_tokens=280)
+# Four flat quarters, which every format keeps nearly as they are.
+UPRIGHT = PIL.Image.fromarray(
+    np.array([[[255, 0, 0], [0, 255, 0]], [[0, 0, 255], [255, 255, 255]]], np.uint8).repeat(32, 0).repeat(64, 1)
+)
+
+
+def saved(picture, kind, **options):
+    picture.save(file := io.BytesIO(), kind, **options)
+    return file.getvalue()
+
+
+def pixels_of(file):
+    image = read_image(file, VISION)
+    return np.frombuffer(image.pixels, np.uint8).reshape(image.rows * 48, image.columns * 48, 3).astype(int)
+
+
+@given(st.integers(1, 30000), st.integers(1, 30000), st.sampled_from([70, 140, 280, 560, 1120]))
+def test_token_counts_are_the_processor_s(width, height, budget):
+    rows, columns = (side // 48 for side in get_aspect_ratio_preserving_size(height, width, 16, 9 * budget, 3))
+    assert token_grid(width, height, SimpleNamespace(patch_side=16, pool_side=3, max_tokens=budget)) == (columns, rows)
+
+
+@pytest.mark.parametrize("size", [(640, 480), (37, 1500), (2100, 900)])
+def test_pixel_values_are_the_processor_s(size):
+    picture = PIL.Image.fromarray(np.random.default_rng(0).integers(0, 256, (size[1], size[0], 3), np.uint8))
+    wanted = transformers.Gemma4ImageProcessorPil()([picture], return_tensors="np")
+    pixels = pixels_of(saved(picture, "PNG", compress_level=0))
+    patches = pixels.reshape(len(pixels) // 16, 16, -1, 16, 3).swapaxes(1, 2).reshape(-1, 768)
+    assert len(patches) == 9 * wanted["num_soft_tokens_per_image"][0]
+    np.testing.assert_allclose(patches / 255, wanted["pixel_values"][0, : len(patches)], atol=1e-6)
+
+
+def sideways():
+    exif = PIL.Image.Exif()
+    exif[0x0112] = 6  # the camera was turned: show it a quarter clockwise
+    return saved(UPRIGHT.rotate(90, expand=True), "JPEG", exif=exif, quality=95)
+
+
+def with_a_hole():
+    picture = np.array(UPRIGHT.convert("RGBA"))
+    picture[32:, 64:] = 0  # black, but clear
+    return PIL.Image.fromarray(picture)
+
+
+FILES = {
+    "JPEG": lambda: saved(UPRIGHT, "JPEG", quality=95, progressive=True),
+    "rotated by EXIF": sideways,
+    "CMYK": lambda: saved(UPRIGHT.convert("CMYK"), "JPEG", quality=95),
+    "a phone's JPEG with a second picture": lambda: saved(UPRIGHT, "MPO", save_all=True, append_images=[UPRIGHT]),
+    "transparent PNG": lambda: saved(with_a_hole(), "PNG"),
+    "transparent WebP": lambda: saved(with_a_hole(), "WEBP", lossless=True),
+    "transparent GIF": lambda: saved(with_a_hole(), "GIF"),
+    "animated GIF": lambda: saved(UPRIGHT, "GIF", save_all=True, append_images=[UPRIGHT.rotate(180)]),
+}
+
+
+@pytest.mark.parametrize("kind", FILES)
+def test_a_picture_looks_the_same_however_it_was_saved(kind):
+    assert np.abs(pixels_of(FILES[kind]()) - pixels_of(saved(UPRIGHT, "PNG"))).mean() < 4
+
+
+def test_grey_of_any_depth():
+    grey = UPRIGHT.convert("L")
+    wanted = pixels_of(saved(grey.convert("RGB"), "PNG"))
+    for picture in (grey, grey.convert("LA"), PIL.Image.fromarray(np.array(grey).astype(np.uint16) * 257)):
+        assert np.abs(pixels_of(saved(picture, "PNG")) - wanted).max() <= 1
+
+
+@pytest.mark.parametrize(
+    ("file", "reason"),
+    [
+        (lambda: b"", "not a PNG"),
+        (lambda: saved(UPRIGHT, "TIFF"), "not a PNG"),
+        (lambda: saved(UPRIGHT, "JPEG")[:-200], "damaged"),
+        (lambda: saved(PIL.Image.new("1", (8001, 8000)), "PNG"), "at most 64,000,000 pixels"),
+        (lambda: saved(PIL.Image.new("1", (14000, 14000)), "PNG"), "at most 64,000,000 pixels"),
+    ],
+)
+def test_bad_files_are_refused(file, reason):
+    with pytest.raises(RequestError, match=reason):
+        read_image(file(), VISION)
+
+
+def test_base64_as_encoders_write_it():
+    data = bytes(range(256))
+    plain = base64.b64encode(data).decode()
+    spellings = (base64.encodebytes(data).decode(), base64.urlsafe_b64encode(data).decode(), plain.rstrip("="))
+    for text in (plain, plain.replace("+", "%2B"), *spellings):
+        assert read_url(f"data:image/png;base64,{text}", ()) == data
+    for url in ("data:image/png;base64,!!!", "data:image/png,AAAA", "data:;base64,é"):
+        with pytest.raises(RequestError, match="valid base64"):
+            read_url(url, ())

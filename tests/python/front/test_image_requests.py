@@ -1,0 +1,183 @@
+"""Images through the three APIs, and from a host that the test serves itself."""
+
+import base64
+import http.server
+import io
+import json
+import shutil
+import threading
+
+import PIL.Image
+import pytest
+from ampflash import LLM, RequestError, SamplingParams
+from harness import TARGET, Server, device_flags, user
+from random_models import save
+from seeing_model import seeing_gemma
+
+
+def png(colour, size=(96, 96)):
+    PIL.Image.new("RGB", size, colour).save(file := io.BytesIO(), "PNG")
+    return file.getvalue()
+
+
+def data_url(colour, size=(96, 96)):
+    return "data:image/png;base64," + base64.b64encode(png(colour, size)).decode()
+
+
+def asking(*urls, text="What is this?"):
+    return user([*({"type": "image_url", "image_url": {"url": url}} for url in urls), {"type": "text", "text": text}])
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    """With the miniature's tokenizer, three of whose tokens become the image's."""
+    folder = save(seeing_gemma(vocab_size=4104), tmp_path_factory.mktemp("seeing"))
+    for name in ("chat_template.jinja", "tokenizer_config.json"):
+        shutil.copyfile(TARGET / name, folder / name)
+    tokenizer = json.loads((TARGET / "tokenizer.json").read_bytes())
+    config = json.loads((folder / "config.json").read_bytes())
+    names = {"boi_token_id": "<|image>", "image_token_id": "<|image|>", "eoi_token_id": "<image|>"}
+    for token, (key, name) in enumerate(names.items(), 4096):
+        tokenizer["added_tokens"].append(tokenizer["added_tokens"][0] | {"id": token, "content": name})
+        config[key] = token
+    (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
+    (folder / "config.json").write_text(json.dumps(config))
+    return folder
+
+
+class Pictures(http.server.BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.server.paths.append(self.path)
+        port = self.server.server_port
+        moves = {"/moved": "/red.png", "/away": f"http://localhost:{port}/secret", "/loop": "/loop"}
+        self.send_response(302 if self.path in moves else 404 if self.path == "/gone" else 200)
+        self.send_header("Location", moves.get(self.path, ""))
+        self.end_headers()
+        self.wfile.write(bytes(33 * 2**20) if self.path == "/huge" else png("red"))
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture(scope="module")
+def host():
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Pictures) as server:
+        server.paths = []
+        server.handle_error = lambda *_: None  # a client that has read enough hangs up
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+@pytest.fixture(scope="module")
+def server(folder, device):
+    flags = ["--allowed-media-domains", "127.0.0.1", "--limit-mm-per-prompt", '{"image": 2, "audio": 0}']
+    with Server(folder, *flags, *device_flags(device), "--served-model-name", "m", env={"NO_PROXY": "*"}) as server:
+        yield server
+
+
+def chat(server, messages, **fields):
+    body = {"model": "m", "messages": messages, "max_tokens": 6, "temperature": 0, "logprobs": True} | fields
+    return server.http.post("/v1/chat/completions", json=body)
+
+
+def first_logprob(response):
+    return response.json()["choices"][0]["logprobs"]["content"][0]["logprob"]
+
+
+def test_images_become_their_tokens_in_place(server):
+    messages = asking(data_url("red"), data_url("red", (300, 100)))
+    text = server.http.post("/tokenize", json={"messages": user("What is this?")}).json()["tokens"]
+    tokens = server.http.post("/tokenize", json={"messages": messages}).json()["tokens"]
+    assert tokens == [*text[:4], 4096, *[4097] * 64, 4098, 4096, *[4097] * 56, 4098, *text[4:]]
+    assert chat(server, messages).json()["usage"]["prompt_tokens"] == len(tokens)
+
+
+def test_the_three_apis_see_the_same_picture(server):
+    red, blue = (chat(server, asking(data_url(colour))) for colour in ("red", "blue"))
+    assert abs(first_logprob(red) - first_logprob(blue)) > 0.01
+    source = {"type": "base64", "media_type": "image/png", "data": base64.b64encode(png("red")).decode()}
+    blocks = user([{"type": "image", "source": source}, {"type": "text", "text": "What is this?"}])
+    message = server.anthropic().messages.create(
+        model="m", max_tokens=6, messages=blocks, extra_body={"temperature": 0}
+    )
+    parts = user(
+        [{"type": "input_image", "image_url": data_url("red")}, {"type": "input_text", "text": "What is this?"}]
+    )
+    response = server.openai().responses.create(model="m", input=parts, max_output_tokens=6, temperature=0)
+    # Only the same tokens with the same pixels are found in the cache.
+    cached = red.json()["usage"]["prompt_tokens"] - 1
+    assert message.usage.cache_read_input_tokens == response.usage.input_tokens_details.cached_tokens == cached
+
+
+def test_a_tool_may_return_a_screenshot(server):
+    image = {"type": "image", "source": {"type": "url", "url": data_url("green")}}
+    counts = [
+        server.anthropic()
+        .messages.count_tokens(
+            model="m",
+            messages=[
+                *user("Look."),
+                {"role": "assistant", "content": [{"type": "tool_use", "id": "1", "name": "look", "input": {}}]},
+                *user(
+                    [
+                        {
+                            "type": "tool_result",
+                            "tool_use_id": "1",
+                            "content": [{"type": "text", "text": "Done"}, *images],
+                        }
+                    ]
+                ),
+            ],
+        )
+        .input_tokens
+        for images in ([], [image])
+    ]
+    assert counts[1] - counts[0] == 66
+
+
+def test_urls_are_fetched_only_from_the_named_hosts(server, host):
+    base = f"http://127.0.0.1:{host.server_port}"
+    wanted = first_logprob(chat(server, asking(data_url("red"))))
+    assert first_logprob(chat(server, asking(f"{base}/moved"))) == pytest.approx(wanted, abs=0.02)
+    refusals = {
+        f"{base}/away": "--allowed-media-domains",
+        f"http://localhost:{host.server_port}/secret": "--allowed-media-domains",
+        f"http://127.0.0.1@localhost:{host.server_port}/secret": "--allowed-media-domains",
+        "file:///red.png": "--allowed-media-domains",
+        f"{base}/loop": "redirects more than 5",
+        f"{base}/gone": "404",
+        f"{base}/huge": "over 32 MiB",
+    }
+    for url, reason in refusals.items():
+        response = chat(server, asking(url))
+        assert (response.status_code, reason in response.text) == (400, True), response.text
+    assert "/secret" not in host.paths
+
+
+@pytest.mark.parametrize(
+    ("messages", "reason"),
+    [
+        (asking(*[data_url("red")] * 3), "At most 2 image"),
+        (asking(data_url("red"), text="<|image|>"), "2 places for 1 image"),
+        (asking("data:image/png;base64,AAAA"), "not a PNG"),
+        (user([{"type": "image_url"}]), "needs a URL"),
+        ([asking(data_url("red"))[0] | {"role": "system"}, *user("Hi")], "only user and tool"),
+    ],
+)
+def test_bad_images_get_a_reason(server, messages, reason):
+    response = chat(server, messages)
+    assert (response.status_code, reason in response.text) == (400, True), response.text
+
+
+def test_truncation_drops_whole_images(server):
+    messages = asking(data_url("red"), data_url("blue"))
+    whole = chat(server, messages).json()["usage"]["prompt_tokens"]
+    assert chat(server, messages, truncate_prompt_tokens=whole - 30).json()["usage"]["prompt_tokens"] == whole - 69
+
+
+def test_the_tower_can_be_left_out(folder):
+    with LLM(folder, device="cpu", max_num_seqs=1, language_model_only=True) as llm:
+        assert llm.chat(user("Hi"), SamplingParams(max_tokens=1))[0].outputs[0].token_ids
+        with pytest.raises(RequestError, match="--language-model-only"):
+            llm.chat(asking(data_url("red")))
