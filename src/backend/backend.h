@@ -7,6 +7,7 @@
 #include <memory>
 #include <vector>
 
+#include "kernels/cells.h"
 #include "kernels/operations.h"
 #include "kernels/patches.h"
 #include "kernels/round.h"
@@ -67,6 +68,7 @@ class Backend {
   virtual void rotate(const RotateArgs& args) = 0;
   virtual void attention(const AttentionArgs& args) = 0;
   virtual void sum_parts(const SumPartsArgs& args) = 0;
+  virtual void for_cells(int rows, int columns, const CellTask& task) = 0;
   virtual void turn_patches(const TurnPatchesArgs& args) = 0;
   virtual void pool_patches(const PoolPatchesArgs& args) = 0;
   virtual void sample(const SampleArgs& args) = 0;

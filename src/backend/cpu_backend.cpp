@@ -30,6 +30,9 @@ class CpuBackend final : public Backend {
   void rotate(const RotateArgs& args) override { cpu::rotate(args, threads_); }
   void attention(const AttentionArgs& args) override { cpu::attention(args, threads_); }
   void sum_parts(const SumPartsArgs& args) override { cpu::sum_parts(args); }
+  void for_cells(int rows, int columns, const CellTask& task) override {
+    cpu::for_cells(rows, columns, task, threads_);
+  }
   void turn_patches(const TurnPatchesArgs& args) override { cpu::turn_patches(args, threads_); }
   void pool_patches(const PoolPatchesArgs& args) override { cpu::pool_patches(args, threads_); }
   void sample(const SampleArgs& args) override { cpu::sample(args, threads_); }

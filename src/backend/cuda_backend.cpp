@@ -138,6 +138,9 @@ void CudaBackend::add_norm(const AddNormArgs& args) { cuda::add_norm(args, queue
 void CudaBackend::rotate(const RotateArgs& args) { cuda::rotate(args, queue_); }
 void CudaBackend::attention(const AttentionArgs& args) { cuda::attention(args, scratch_, queue_); }
 void CudaBackend::sum_parts(const SumPartsArgs& args) { cuda::sum_parts(args, queue_); }
+void CudaBackend::for_cells(int rows, int columns, const CellTask& task) {
+  cuda::for_cells(rows, columns, task, queue_);
+}
 void CudaBackend::turn_patches(const TurnPatchesArgs& args) { cuda::turn_patches(args, queue_); }
 void CudaBackend::pool_patches(const PoolPatchesArgs& args) { cuda::pool_patches(args, queue_); }
 void CudaBackend::sample(const SampleArgs& args) { cuda::sample(args, scratch_.data(), queue_); }

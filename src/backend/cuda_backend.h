@@ -51,6 +51,7 @@ class CudaBackend final : public Backend {
   void rotate(const RotateArgs& args) override;
   void attention(const AttentionArgs& args) override;
   void sum_parts(const SumPartsArgs& args) override;
+  void for_cells(int rows, int columns, const CellTask& task) override;
   void turn_patches(const TurnPatchesArgs& args) override;
   void pool_patches(const PoolPatchesArgs& args) override;
   void sample(const SampleArgs& args) override;

@@ -20,6 +20,8 @@ LayerSpec read_layer(nb::handle object) {
   read(object, "rope_frequencies", spec.rope_frequencies);
   read(object, "rope_magnitude", spec.rope_magnitude);
   read(object, "values_from_keys", spec.values_from_keys);
+  read(object, "keys_from", spec.keys_from);
+  read(object, "double_mlp", spec.double_mlp);
   return spec;
 }
 
@@ -31,6 +33,9 @@ DecoderSpec read_decoder(nb::handle object) {
   read(object, "hidden_size", spec.hidden_size);
   read(object, "intermediate_size", spec.intermediate_size);
   read(object, "norm_epsilon", spec.norm_epsilon);
+  read(object, "layer_input_size", spec.layer_input_size);
+  read(object, "filter_length", spec.filter_length);
+  read(object, "filter_group_size", spec.filter_group_size);
   spec.float_codec = read_precision(object, "precision");
   for (const nb::handle layer : object.attr("layers")) spec.layers.push_back(read_layer(layer));
   return spec;
@@ -54,6 +59,19 @@ DFlashSpec read_dflash(nb::handle object) {
       {{"chains", Drafting::kChains}, {"trees", Drafting::kTrees}, {"trees_with_lookup", Drafting::kTreesWithLookup}});
   read(object, "logit_scale", spec.logit_scale);
   read(object, "logit_cap", spec.logit_cap);
+  read(object, "markov_rank", spec.markov_rank);
+  read(object, "selector_rank", spec.selector_rank);
+  read(object, "selector_top_k", spec.selector_top_k);
+  return spec;
+}
+
+AssistantSpec read_assistant(nb::handle object) {
+  AssistantSpec spec{read_checkpoint(object.attr("checkpoint")), read_decoder(object.attr("decoder"))};
+  read(object, "depth", spec.depth);
+  read(object, "tied_head", spec.tied_head);
+  read(object, "clusters", spec.clusters);
+  read(object, "kept_clusters", spec.kept_clusters);
+  spec.head_codec = read_precision(object, "head_precision");
   return spec;
 }
 
@@ -80,7 +98,8 @@ TargetSpec read_target(nb::handle object) {
 
 DrafterSpec read_drafter(nb::handle object) {
   if (object.is_none()) return {};
-  if (nb::hasattr(object, "checkpoint")) return read_dflash(object);
+  if (nb::hasattr(object, "taps")) return read_dflash(object);
+  if (nb::hasattr(object, "checkpoint")) return read_assistant(object);
   return read_prompt_lookup(object);
 }
 

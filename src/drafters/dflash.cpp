@@ -9,8 +9,6 @@
 namespace ampflash {
 namespace {
 
-constexpr int kTracedLogits = 5;
-
 TokenTable load_embedding(Loader& loader, const Checkpoint& checkpoint, const DFlashSpec& spec, const Target& target,
                           Shard shard) {
   if (!spec.own_embedding) return target.embedding;
@@ -32,12 +30,12 @@ TokenTable load_head(Loader& loader, const Checkpoint& checkpoint, const DFlashS
 }
 
 std::vector<TokenId> read_target_ids(const Checkpoint& checkpoint, const DFlashSpec& spec, int vocab_size) {
-  std::vector<TokenId> ids(spec.own_head_size > 0 ? spec.own_head_size : vocab_size);
+  if (spec.own_head_size == 0 || spec.own_head_size == vocab_size) return {};
+  std::vector<TokenId> ids(spec.own_head_size);
   std::iota(ids.begin(), ids.end(), 0);
-  if (std::ssize(ids) == vocab_size) return ids;
   const TensorView offsets = checkpoint.tensor("d2t", {std::ssize(ids)}, Content::kIndices);
   for (TokenId& id : ids) {
-    const int64_t offset = offsets.type == DType::kInt64 ? offsets.at<int64_t>(0, id) : offsets.at<int32_t>(0, id);
+    const int64_t offset = stored_index(offsets, id);
     if (offset < -id || offset >= vocab_size - id) {
       throw Error(concat(checkpoint.source(), ": d2t maps token ", id, " outside the target's ", vocab_size,
                          " tokens; use the drafter made for this target"));
@@ -48,6 +46,23 @@ std::vector<TokenId> read_target_ids(const Checkpoint& checkpoint, const DFlashS
 }
 
 int taps_width(const DFlashSpec& spec) { return static_cast<int>(spec.taps.size()) * spec.decoder.hidden_size; }
+
+void check_successor(const DFlashSpec& spec, const TargetSpec& target) {
+  const std::string& source = spec.checkpoint.source;
+  if (spec.markov_rank > spec.decoder.hidden_size) {
+    throw Error(concat(source, " has a markov_rank of ", spec.markov_rank, "; at most its hidden size is supported"));
+  }
+  if (spec.selector_rank == 0) return;
+  if (spec.selector_top_k < kProposedTokens || spec.selector_top_k > std::min(kMaxTopLogits, target.vocab_size)) {
+    throw Error(concat(source, " has a selector_top_k of ", spec.selector_top_k, "; only ", kProposedTokens, " to ",
+                       kMaxTopLogits, " are supported"));
+  }
+  if (spec.markov_rank > 0 || (spec.own_head_size != 0 && spec.own_head_size != target.vocab_size)) {
+    throw Error(concat(source,
+                       " has a candidate selector with a Markov head or a reduced vocabulary, which is not "
+                       "supported; use another drafter"));
+  }
+}
 
 }  // namespace
 
@@ -67,6 +82,7 @@ void check_dflash(const DFlashSpec& spec, const TargetSpec& target, int ranks) {
     throw Error(concat(source, " drafts ", spec.depth, " tokens from a block of ", spec.block_size, "; blocks of 2 to ",
                        kMaxDepth + 1, " are supported"));
   }
+  check_successor(spec, target);
   if (taps_width(spec) % ranks != 0) throw Error(concat(source, " cannot be shared by ", ranks, " ranks"));
 }
 
@@ -75,9 +91,9 @@ DFlash::DFlash(Loader& loader, const Checkpoint& checkpoint, const DFlashSpec& s
     : spec_(spec),
       embedding_scale_(spec.embedding_scales.front()),
       embedding_(load_embedding(loader, checkpoint, spec, target, shard)),
-      head_(load_head(loader, checkpoint, spec, target, shard)),
-      target_ids_(read_target_ids(checkpoint, spec, target.spec.vocab_size)),
-      device_target_ids_(loader.array(target_ids_)),
+      head_(loader, load_head(loader, checkpoint, spec, target, shard),
+            read_target_ids(checkpoint, spec, target.spec.vocab_size),
+            {std::max(kProposedTokens, spec.selector_top_k), spec.logit_scale, spec.logit_cap}, scratch),
       fused_taps_(share_of(taps_width(spec), shard)),
       fuse_taps_(loader.matrix(
           {{{{checkpoint, "fc", spec.decoder.hidden_size, taps_width(spec)}, {0, spec.decoder.hidden_size}}},
@@ -85,34 +101,23 @@ DFlash::DFlash(Loader& loader, const Checkpoint& checkpoint, const DFlashSpec& s
            fused_taps_,
            spec.decoder.float_codec})),
       context_norm_(loader.gains(checkpoint, "hidden_norm.weight", spec.decoder.hidden_size)),
-      decoder_(loader, checkpoint, spec.decoder, shard, static_cast<int>(target.spec.decoder.layers.size())),
-      settings_(loader.array(std::vector(kMaxLogitRows, SamplingRow{.top_count = kProposedTokens}))),
-      blocks_{scratch.take<TokenId>(kMaxLogitRows), scratch.take<int32_t>(kMaxLogitRows + 1),
-              scratch.take<int32_t>(kMaxLogitRows)},
-      proposals_(scratch.take<Sampled>(kMaxLogitRows * shard.count)) {}
+      decoder_(loader, checkpoint, spec.decoder, shard, &target.decoder),
+      blocks_(take_block_rows(scratch)) {
+  const int vocab_size = target.spec.vocab_size;
+  if (spec.markov_rank > 0) markov_.emplace(loader, checkpoint, spec, vocab_size, head_.table().size(), shard, scratch);
+  if (spec.selector_rank > 0) selector_.emplace(loader, checkpoint, spec, vocab_size, scratch);
+}
 
 // The whole block is drafted whatever the depth: in a bidirectional layer every draft depends on the block's length.
 Proposals DFlash::propose(const Pass& round, const RoundStart& start) const {
-  round.backend().open_blocks({blocks_, start, spec_.block_size, spec_.mask_token});
-  Pass block = round;
-  block.sequences = {blocks_.row_starts, blocks_.lengths, start.sequences, start.sequences * spec_.block_size,
-                     spec_.block_size};
-  block.ancestors = nullptr;
+  const Pass block = open_blocks(round, {blocks_, start, spec_.block_size, spec_.mask_token});
   embedding_.embed(block, blocks_.tokens);
   // The block's keys and values land where `observe` will write the context's.
   decoder_.forward(block, embedding_scale_, {});
-  head_.sample_shards(block, {.out = proposals_,
-                              .rows = block.rows(),
-                              .scale = spec_.logit_scale,
-                              .cap = spec_.logit_cap,
-                              .settings = settings_});
-  return {.best = proposals_,
-          .depth = spec_.depth,
-          .block_rows = spec_.block_size,
-          .first_row = spec_.first_draft_row,
-          .target_ids = device_target_ids_,
-          .head_size = static_cast<int>(target_ids_.size()),
-          .shard_size = head_.shard_size()};
+  float* logits = head_.project(block);
+  markov_ ? markov_->propose(block, start, head_, logits, ranked()) : head_.rank_blocks(block, logits);
+  if (selector_) selector_->rescore(block, start, ranked());
+  return proposals();
 }
 
 void DFlash::observe(const Pass& pass) const {
@@ -137,26 +142,13 @@ void DFlash::observe(const Pass& pass) const {
   decoder_.cache_context(pass);
 }
 
-std::vector<Draft> DFlash::trace(Backend& backend, int sequence, int sequences) const {
-  const int shard_rows = sequences * spec_.block_size;
-  std::vector<Sampled> proposals(head_.filled_shards() * shard_rows);
-  backend.copy(proposals.data(), proposals_, proposals.size() * sizeof(Sampled));
-  backend.synchronize();
-  std::vector<Draft> drafts(spec_.depth);
-  int row = sequence * spec_.block_size + spec_.first_draft_row;
-  for (Draft& draft : drafts) {
-    for (int shard = 0; shard < head_.filled_shards(); ++shard) {
-      const Sampled& best = proposals[shard * shard_rows + row];
-      for (int i = 0; i < std::min(kTracedLogits, head_.tokens_in(shard)); ++i) {
-        draft.top.emplace_back(target_ids_[shard * head_.shard_size() + best.top_ids[i]], best.top_logits[i]);
-      }
-    }
-    std::ranges::stable_sort(draft.top, std::greater{}, &ScoredTokens::value_type::second);
-    draft.top.resize(std::min<size_t>(kTracedLogits, draft.top.size()));
-    draft.id = draft.top.front().first;
-    ++row;
-  }
-  return drafts;
+std::vector<Draft> DFlash::trace(const Pass& round, int sequence) const {
+  return head_.trace(round.backend(), proposals(), sequence, round.sequences.count);
+}
+
+size_t DFlash::round_bytes() const {
+  const size_t steps = markov_ ? spec_.depth * markov_->step_bytes() : 0;
+  return decoder_.matrix_bytes() + head_.table().bytes() + fuse_taps_.bytes() + steps;
 }
 
 }  // namespace ampflash

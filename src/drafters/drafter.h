@@ -35,10 +35,8 @@ class Drafter {
   // After any pass of the target. What it caches for rejected rows is dropped with the target's.
   virtual void observe(const Pass& /*pass*/) const {}
 
-  // The latest proposals for one of `sequences`. It waits for the device.
-  [[nodiscard]] virtual std::vector<Draft> trace(Backend& /*backend*/, int /*sequence*/, int /*sequences*/) const {
-    return {};
-  }
+  // What `propose` last found for one sequence of the round. It waits for the device.
+  [[nodiscard]] virtual std::vector<Draft> trace(const Pass& /*round*/, int /*sequence*/) const { return {}; }
 
   virtual void set_embedding_scale(float /*scale*/) {}
 
@@ -48,5 +46,14 @@ class Drafter {
   // Its layers, if it has any, share the activations and the attention workspace.
   [[nodiscard]] virtual const Decoder* decoder() const { return nullptr; }
 };
+
+// Throws unless a round can verify that many drafts.
+void check_depth(int depth);
+
+RoundRows take_block_rows(Arena& scratch);
+// Queues the making of the blocks, and returns a pass over them.
+Pass open_blocks(const Pass& round, const BlockArgs& blocks);
+
+int64_t stored_index(const TensorView& indices, int64_t place);
 
 }  // namespace ampflash

@@ -1,13 +1,12 @@
 #include "drafters/prompt_lookup.h"
 
 #include "core/errors.h"
+#include "drafters/drafter.h"
 
 namespace ampflash {
 
 void check_prompt_lookup(const PromptLookupSpec& spec) {
-  if (spec.depth < 1 || spec.depth > kMaxDepth) {
-    throw Error(concat("num_speculative_tokens is ", spec.depth, " but must be from 1 to ", kMaxDepth));
-  }
+  check_depth(spec.depth);
   if (spec.min_match < 1 || spec.max_match < spec.min_match) {
     throw Error(concat("prompt_lookup_min is ", spec.min_match, " but must be from 1 to prompt_lookup_max (",
                        spec.max_match, ")"));

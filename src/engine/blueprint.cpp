@@ -21,32 +21,24 @@ EngineSpec checked(EngineSpec spec) {
   }
   if (rank_count(spec) > kMaxRanks) throw Error(concat("--tensor-parallel-size must be at most ", kMaxRanks));
   check_decoder(spec.target.decoder, spec.target.checkpoint.source, rank_count(spec));
-  if (spec.dflash() != nullptr) check_dflash(*spec.dflash(), spec.target, rank_count(spec));
-  if (const auto* lookup = std::get_if<PromptLookupSpec>(&spec.drafter)) check_prompt_lookup(*lookup);
+  check_drafter(spec.drafter, spec.target, rank_count(spec));
   if (spec.vision) check_vision(*spec.vision);
   return spec;
 }
 
 SchedulerLimits limits_of(const EngineSpec& spec) {
-  const auto* lookup = std::get_if<PromptLookupSpec>(&spec.drafter);
-  int lookahead = lookup != nullptr ? 1 + lookup->depth : 1;
-  if (const DFlashSpec* dflash = spec.dflash()) {
-    lookahead = dflash->drafting == Drafting::kChains ? std::max(dflash->block_size, 1 + dflash->depth) : kMaxTreeRows;
-  }
   const int image_rows = spec.vision ? spec.vision->max_tokens : 0;
   const int max_chunk = std::max(image_rows, std::min(spec.max_num_batched_tokens, kMaxChunk));
   return {.max_running = std::min(spec.max_num_seqs, kMaxLogitRows),
           .max_chunk = max_chunk,
           .min_chunk = std::max(image_rows, std::min(kMinChunk, max_chunk)),
-          .lookahead = lookahead};
+          .lookahead = lookahead_of(spec.drafter)};
 }
 
 CacheLayout layout_of(const EngineSpec& spec, int lookahead, int max_rows) {
-  std::vector<CachedLayer> layers = cached_layers(spec.target.decoder, rank_count(spec));
-  if (spec.dflash() != nullptr) {
-    std::ranges::copy(cached_layers(spec.dflash()->decoder, rank_count(spec)), std::back_inserter(layers));
-  }
-  for (CachedLayer& layer : layers) layer.codec = spec.cache_codec;
+  std::vector<CachedLayer> layers = cached_layers(spec.target.decoder, rank_count(spec), spec.cache_codec);
+  std::ranges::copy(cached_layers(spec.drafter, spec.target, rank_count(spec), spec.cache_codec),
+                    std::back_inserter(layers));
   const int longest = spec.memory.max_model_len > 0 ? spec.memory.max_model_len : spec.target.max_positions;
   if (longest < 2 || longest > 1 << 24) {
     throw Error(concat("the context length is ", longest, " but must be from 2 to ", 1 << 24, "; set --max-model-len"));
@@ -59,7 +51,7 @@ CacheLayout layout_of(const EngineSpec& spec, int lookahead, int max_rows) {
 Blueprint::Blueprint(EngineSpec unchecked)
     : spec(checked(std::move(unchecked))),
       target_weights(open_checkpoint(spec.target.checkpoint)),
-      drafter_weights(spec.dflash() != nullptr ? open_checkpoint(spec.dflash()->checkpoint) : nullptr),
+      drafter_weights(open_weights(spec.drafter)),
       vision_weights(spec.vision ? open_checkpoint(spec.vision->checkpoint) : nullptr),
       limits(limits_of(spec)),
       max_rows(std::max(limits.max_chunk, kMaxLogitRows)),

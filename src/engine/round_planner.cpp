@@ -74,6 +74,7 @@ TreeShape RoundPlanner::shape_of(const Round& round) {
     const bool found = std::ranges::any_of(round.inputs, [](const RoundInput& input) { return input.guess.count > 0; });
     return chains(count, found ? lookup->depth : 0);
   }
+  if (const auto* assistant = std::get_if<AssistantSpec>(&spec_.drafter)) return chains(count, assistant->depth);
   const DFlashSpec* dflash = spec_.dflash();
   if (dflash == nullptr || count * dflash->block_size > kMaxLogitRows) return chains(count, 0);
   return dflash->drafting == Drafting::kChains ? chains(count, dflash->depth) : tree_shape(round, dflash->block_size);

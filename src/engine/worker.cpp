@@ -90,7 +90,7 @@ Outcome Worker::outcome(const Round& round, int sequence) const {
 }
 
 std::vector<Draft> Worker::trace(const Round& round, int sequence) const {
-  return drafter_->trace(*rank_.backend, sequence, round.sequences());
+  return drafter_->trace(round_pass(round.sequences(), round.shape), sequence);
 }
 
 void Worker::set_draft_embedding_scale(float scale) {

@@ -42,12 +42,8 @@ Worker::Worker(const Blueprint& blueprint, Rank& rank, Memory memory, int thread
   const EngineSpec& spec = blueprint.spec;
   Loader loader(*rank.backend, memory_.weights, threads);
   target_ = std::make_unique<Target>(loader, *blueprint.target_weights, spec.target, rank.shard);
-  if (spec.dflash() != nullptr) {
-    drafter_ = std::make_unique<DFlash>(loader, *blueprint.drafter_weights, *spec.dflash(), *target_, rank.shard,
-                                        memory_.activations);
-  } else {
-    drafter_ = std::make_unique<Drafter>();
-  }
+  drafter_ =
+      load_drafter(loader, blueprint.drafter_weights.get(), spec.drafter, *target_, rank.shard, memory_.activations);
   Loader tower_loader(*rank.backend, memory_.tower, threads);
   if (spec.vision) {
     tower_ = std::make_unique<VisionTower>(loader, tower_loader, memory_.tower_on_host, *blueprint.vision_weights,
@@ -73,7 +69,8 @@ void Worker::take_buffers() {
                   .branch = arena.take<Bf16>(rows * hidden),
                   .wide = arena.take<Bf16>(std::max({rows * widths.wide, logits, tower})),
                   .attended = arena.take<Bf16>(std::max<size_t>(rows * widths.attended, list_bytes() / sizeof(Bf16))),
-                  .taps = arena.take<Bf16>(rows * hidden * drafter_->taps().size())};
+                  .taps = arena.take<Bf16>(rows * hidden * drafter_->taps().size()),
+                  .side = arena.take<Bf16>(rows * widths.side)};
   spans_ = arena.take<KeySpan>(rows);
   seen_ = reinterpret_cast<SeenToken*>(activations_.attended);
   if (!arena.only_counts())

@@ -96,16 +96,30 @@ AMPFLASH_HOST_DEVICE inline void open_block(const BlockArgs& args, int sequence)
   args.out.lengths[sequence] = args.start.cached(sequence) + args.block_rows;
 }
 
-// A drafter's best tokens for each of the next `depth` positions, whatever the tokens between.
+// A drafter's best tokens for each of the next `depth` positions. Trees need them to hold whatever the tokens between.
 struct Proposals {
-  const Sampled* best = nullptr;  // [shard][sequence][block_rows], with kProposedTokens top logits
+  Sampled* best = nullptr;  // [shard][sequence][block_rows], with kProposedTokens top logits
   int depth = 0;
   int block_rows = 0;
   int first_row = 0;
   const TokenId* target_ids = nullptr;  // of each token of the drafter's head
   int head_size = 0;
   int shard_size = 0;
+
+  [[nodiscard]] AMPFLASH_HOST_DEVICE int shards() const { return ceil_div(head_size, shard_size); }
+  [[nodiscard]] AMPFLASH_HOST_DEVICE int index(int shard, int sequence, int sequences, int level) const {
+    return (shard * sequences + sequence) * block_rows + first_row + level;
+  }
 };
+
+// The target will choose by logit + temperature * noise, and that noise is known beforehand, so drafts are ranked with
+// it too.
+AMPFLASH_HOST_DEVICE inline float draft_noise(const SamplingRow& settings, int position, TokenId token) {
+  // Above this the noise alone ranks the tokens, and their weights could overflow.
+  constexpr float kHighestTemperature = 2;
+  const float temperature = fminf(settings.temperature, kHighestTemperature);
+  return temperature > 0 ? temperature * gumbel_noise(settings.seed, position, token) : 0;
+}
 
 struct TreeShape {
   int rows = 0;           // of all sequences; those that no draft wants lie past the last sequence's

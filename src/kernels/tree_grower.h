@@ -1,8 +1,7 @@
 // Grows the trees of a round best first (DDTree, arXiv 2604.12989), in the same way on every back end.
 //
-// A node's chance is its parent's times that of its token. The target will choose by logit + temperature * noise, and
-// that noise is known beforehand, so the drafter's tokens are ranked with it too. Along the guess, the drafter shares
-// the chance with the guessed token.
+// A node's chance is its parent's times that of its token, which includes `draft_noise`. Along the guess, the drafter
+// shares the chance with the guessed token.
 #pragma once
 
 #include <algorithm>
@@ -38,8 +37,6 @@ class TreeGrower {
 
  private:
   static constexpr float kNoOffer = -1;
-  // Above this the noise alone ranks the tokens, and their weights could overflow.
-  static constexpr float kHighestTemperature = 2;
 
   // One position's tokens, likeliest first.
   struct Level {
@@ -90,12 +87,10 @@ class TreeGrower {
     const int sequence = index / proposals.depth;
     const int depth = index % proposals.depth;
     const SamplingRow& settings = args.start.inputs[sequence].settings;
-    const float temperature = fminf(settings.temperature, kHighestTemperature);
     const int position = args.start.cached(sequence) + 1 + depth;
-    const int shards = ceil_div(proposals.head_size, proposals.shard_size);
+    const int shards = proposals.shards();
     const auto best_of = [&](int shard) -> const Sampled& {
-      const int block = shard * args.start.sequences + sequence;
-      return proposals.best[block * proposals.block_rows + proposals.first_row + depth];
+      return proposals.best[proposals.index(shard, sequence, args.start.sequences, depth)];
     };
     float highest = -INFINITY;
     for (int shard = 0; shard < shards; ++shard) highest = fmaxf(highest, best_of(shard).top_logits[0]);
@@ -110,8 +105,7 @@ class TreeGrower {
       for (int place = 0; place < kProposedTokens && first + place < proposals.head_size; ++place) {
         const TokenId token = proposals.target_ids[first + best.top_ids[place]];
         const float logit = best.top_logits[place] - highest;
-        const float noise = temperature > 0 ? temperature * gumbel_noise(settings.seed, position, token) : 0;
-        const float weight = expf(logit + noise);
+        const float weight = expf(logit + draft_noise(settings, position, token));
         total += weight - expf(logit);
         insert(level, token, weight);
       }

@@ -6,12 +6,19 @@
 namespace ampflash {
 
 Decoder::Decoder(Loader& loader, const Checkpoint& checkpoint, const DecoderSpec& spec, Shard shard,
-                 int first_cached_layer)
+                 const Decoder* target)
     : spec_(spec),
-      first_cached_layer_(first_cached_layer),
+      cached_layers_end_(target != nullptr ? target->cached_layers_end_ : 0),
       final_norm_(loader.gains(checkpoint, spec.prefix + "norm.weight", spec.hidden_size)) {
   for (int layer = 0; layer < std::ssize(spec.layers); ++layer) {
-    layers_.push_back(load_layer(loader, checkpoint, spec, layer, shard));
+    LayerWeights& weights = layers_.emplace_back(load_layer(loader, checkpoint, spec, layer, shard));
+    if (spec.layers[layer].borrows_keys()) {
+      const LayerWeights& owner = (target != nullptr ? target : this)->layers_[spec.layers[layer].keys_from];
+      weights.cached_layer = owner.cached_layer;
+      weights.k_norm = owner.k_norm;
+    } else {
+      weights.cached_layer = cached_layers_end_++;
+    }
   }
 }
 
@@ -23,6 +30,7 @@ void Decoder::forward(const Pass& pass, float embedding_scale, std::span<const i
     const LayerWeights& weights = layers_[layer];
     for (const Piece& piece : pieces) {
       if (layer > 0) end_layer(piece, layer - 1, taps);
+      filter_input(pass, weights.attention_filters);
       piece.project(act.wide, act.normed, weights.kvq);
     }
     pass.backend().rotate(rotate_args(pass, layer));
@@ -33,7 +41,9 @@ void Decoder::forward(const Pass& pass, float embedding_scale, std::span<const i
     }
     for (const Piece& piece : pieces) {
       piece.finish_branch_sum();
+      filter_output(pass, weights.attention_filters);
       pass.backend().add_norm(add_norm_args(piece, weights.attention_output_norm, weights.mlp_input_norm));
+      filter_input(pass, weights.mlp_filters);
       feed_forward(piece, layer);
     }
   }
@@ -60,6 +70,11 @@ void Decoder::attend(const Pass& pass, int layer) const {
   AttentionArgs attention = attention_args(pass, layer);
   attention.q = pass.activations.wide + kv_width(layer);
   attention.out = pass.activations.attended;
+  if (pass.cached_lengths != nullptr) {
+    // The row stands in for the last cached one, but its window begins where its own would.
+    attention.sequences.lengths = pass.cached_lengths;
+    attention.window_left = std::max(-1, attention.window_left - 1);
+  }
   pass.backend().attention(attention);
 }
 
@@ -81,7 +96,53 @@ void Decoder::end_layer(const Piece& piece, int layer, std::span<const int> taps
     end.tap = piece.in(piece.pass.activations.taps, end.tap_stride) + (tap - taps.begin()) * spec_.hidden_size;
   }
   piece.finish_branch_sum();
+  filter_output(piece.pass, layers_[layer].mlp_filters);
+  if (spec_.layer_input_size > 0) {
+    add_layer_input(piece, layer);
+    end.branch_norm = layers_[layer].input_output_norm;
+  }
   piece.pass.backend().add_norm(end);
+}
+
+// Ends the feed-forward branch and runs a third, which reads the stream with no norm. Every rank computes all of it.
+void Decoder::add_layer_input(const Piece& piece, int layer) const {
+  const Activations& act = piece.pass.activations;
+  const LayerWeights& weights = layers_[layer];
+  AddNormArgs stream = add_norm_args(piece, weights.mlp_output_norm, final_norm_);
+  stream.tap = piece.in(act.branch, spec_.hidden_size);
+  stream.tap_stride = spec_.hidden_size;
+  piece.pass.backend().add_norm(stream);
+  piece.project(act.attended, act.branch, weights.input_gate);
+  const int64_t size = spec_.layer_input_size;
+  const int64_t stride = spec_.layer_inputs_width();
+  piece.pass.backend().for_cells(
+      piece.rows, spec_.layer_input_size,
+      GateLayerInputs{piece.in(act.attended, size), size, piece.in(act.side, stride) + layer * size, stride});
+  piece.project(act.branch, act.attended, weights.input_projection);
+}
+
+// The branch's input sets both of its filters. Only a drafter's blocks have any, and they are never cut into pieces.
+void Decoder::filter_input(const Pass& pass, const BranchFilters& filters) const {
+  if (spec_.filter_length == 0) return;
+  Piece{pass}.project(pass.activations.side, pass.activations.normed, filters.offsets);
+  filter(pass, filters, 0, pass.activations.normed);
+}
+
+void Decoder::filter_output(const Pass& pass, const BranchFilters& filters) const {
+  if (spec_.filter_length > 0) filter(pass, filters, 1, pass.activations.branch);
+}
+
+void Decoder::filter(const Pass& pass, const BranchFilters& filters, int side, Bf16* rows) const {
+  const int64_t first = int64_t{side} * spec_.filter_length * spec_.hidden_size;
+  pass.backend().for_cells(pass.sequences.count, spec_.hidden_size,
+                           FilterBlocks{.x = rows,
+                                        .block_rows = pass.sequences.max_rows,
+                                        .width = spec_.hidden_size,
+                                        .length = spec_.filter_length,
+                                        .group_size = spec_.filter_group_size,
+                                        .coefficients = filters.coefficients + first,
+                                        .offsets = pass.activations.side + first / spec_.filter_group_size,
+                                        .offset_stride = filters.offsets.outputs});
 }
 
 void Decoder::cache_context(const Pass& pass) const {
@@ -119,21 +180,28 @@ void Decoder::rehearse_global_attention(const Pass& pass) const {
 size_t Decoder::matrix_bytes() const {
   size_t bytes = 0;
   for (const LayerWeights& weights : layers_) {
-    bytes += weights.kvq.bytes() + weights.attention_output.bytes() + weights.gate_up.bytes() + weights.down.bytes();
+    for (const Matrix& matrix :
+         {weights.kvq, weights.attention_output, weights.gate_up, weights.down, weights.input_gate,
+          weights.input_projection, weights.attention_filters.offsets, weights.mlp_filters.offsets}) {
+      bytes += matrix.bytes();
+    }
   }
   return bytes;
 }
 
 void Decoder::widen(Widths& widths) const {
   for (const LayerWeights& weights : layers_) {
-    widths.wide = std::max<int64_t>({widths.wide, weights.kvq.outputs, weights.down.inputs});
-    widths.attended = std::max<int64_t>(widths.attended, weights.attention_output.inputs);
+    widths.wide =
+        std::max<int64_t>({widths.wide, weights.kvq.outputs, weights.down.inputs, spec_.layer_inputs_width()});
+    widths.attended = std::max<int64_t>({widths.attended, weights.attention_output.inputs, spec_.layer_input_size});
+    widths.side = std::max<int64_t>({widths.side, spec_.layer_inputs_width(), weights.mlp_filters.offsets.outputs});
   }
 }
 
 void Decoder::list_planes(const Pass& pass, std::vector<CachePlane>& planes) const {
   for (int layer = 0; layer < std::ssize(layers_); ++layer) {
-    const PagedCache cache = pass.cache.layer(first_cached_layer_ + layer);
+    if (spec_.layers[layer].borrows_keys()) continue;
+    const PagedCache cache = pass.cache.layer(layers_[layer].cached_layer);
     const auto add = [&](const auto& paged, int values, int word_values) {
       planes.push_back({reinterpret_cast<uint32_t*>(paged.data), paged.page_stride / word_values,
                         paged.token_stride / word_values, paged.head_stride / word_values, layers_[layer].kv_heads,
@@ -181,7 +249,7 @@ RotateArgs Decoder::rotate_args(const Pass& pass, int layer) const {
           .v = shape.values_from_keys ? keys : keys + kv_width(layer) / 2,
           .row_stride = weights.kvq.outputs,
           .heads = weights.heads,
-          .kv_heads = weights.kv_heads,
+          .kv_heads = shape.borrows_keys() ? 0 : weights.kv_heads,
           .head_dim = shape.head_dim,
           .q_norm = weights.q_norm,
           .k_norm = weights.k_norm,
@@ -189,7 +257,7 @@ RotateArgs Decoder::rotate_args(const Pass& pass, int layer) const {
           .epsilon = spec_.norm_epsilon,
           .frequencies = weights.rope_frequencies,
           .magnitude = shape.rope_magnitude,
-          .cache = pass.cache.layer(first_cached_layer_ + layer),
+          .cache = pass.cache.layer(weights.cached_layer),
           .sequences = pass.sequences,
           .ancestors = pass.ancestors};
 }
@@ -201,7 +269,7 @@ AttentionArgs Decoder::attention_args(const Pass& pass, int layer) const {
           .q_head_stride = shape.head_dim,
           .out_row_stride = weights.attention_output.inputs,
           .out_head_stride = shape.head_dim,
-          .cache = pass.cache.layer(first_cached_layer_ + layer),
+          .cache = pass.cache.layer(weights.cached_layer),
           .sequences = pass.sequences,
           .heads = weights.heads,
           .kv_heads = weights.kv_heads,

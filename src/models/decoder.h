@@ -12,6 +12,7 @@ namespace ampflash {
 struct Widths {
   int64_t wide = 0;
   int64_t attended = 0;
+  int64_t side = 0;
 };
 
 struct ProductSize {
@@ -19,11 +20,12 @@ struct ProductSize {
   double weights = 0;
 };
 
-// One rank's share of a stack of layers: Gemma-4, Qwen3, Llama or a DFlash drafter.
+// One rank's share of a stack of layers: Gemma-4, Qwen3, Llama or a drafter.
 class Decoder {
  public:
-  // Its layers are those of the cache from `first_cached_layer` on.
-  Decoder(Loader& loader, const Checkpoint& checkpoint, const DecoderSpec& spec, Shard shard, int first_cached_layer);
+  // A drafter's layers follow those of its `target` in the cache, or borrow their keys.
+  Decoder(Loader& loader, const Checkpoint& checkpoint, const DecoderSpec& spec, Shard shard,
+          const Decoder* target = nullptr);
 
   // Takes embedded rows in `branch` and leaves the final norm's output in `normed`, and the outputs of the layers
   // named by `taps` in `taps`.
@@ -39,6 +41,7 @@ class Decoder {
   [[nodiscard]] ProductSize rehearsed_size(int layers) const;
   void rehearse_global_attention(const Pass& pass) const;
 
+  [[nodiscard]] int cached_layers_end() const { return cached_layers_end_; }
   [[nodiscard]] size_t matrix_bytes() const;
   void widen(Widths& widths) const;
   // Adds the parts of the cache that its layers write.
@@ -50,13 +53,17 @@ class Decoder {
   void attend(const Pass& pass, int layer) const;
   void feed_forward(const Piece& piece, int layer) const;
   void end_layer(const Piece& piece, int layer, std::span<const int> taps) const;
+  void add_layer_input(const Piece& piece, int layer) const;
+  void filter_input(const Pass& pass, const BranchFilters& filters) const;
+  void filter_output(const Pass& pass, const BranchFilters& filters) const;
+  void filter(const Pass& pass, const BranchFilters& filters, int side, Bf16* rows) const;
   [[nodiscard]] int kv_width(int layer) const;
   [[nodiscard]] AddNormArgs add_norm_args(const Piece& piece, const float* branch_norm, const float* next_norm) const;
   [[nodiscard]] RotateArgs rotate_args(const Pass& pass, int layer) const;
   [[nodiscard]] AttentionArgs attention_args(const Pass& pass, int layer) const;
 
   const DecoderSpec& spec_;
-  int first_cached_layer_;
+  int cached_layers_end_;
   std::vector<LayerWeights> layers_;
   const float* final_norm_;
 };

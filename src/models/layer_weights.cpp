@@ -23,9 +23,12 @@ class LayerLoader {
     const int hidden = spec_.hidden_size;
     const int q_width = layer_.heads * layer_.head_dim;
     const int kv_width = layer_.kv_heads * layer_.head_dim;
-    std::vector<MatrixPart> parts{{stored("self_attn.k_proj", kv_width, hidden), dims_of(share.kv_heads)}};
-    if (!layer_.values_from_keys)
-      parts.push_back({stored("self_attn.v_proj", kv_width, hidden), dims_of(share.kv_heads)});
+    std::vector<MatrixPart> parts;
+    if (!layer_.borrows_keys()) {
+      parts.push_back({stored("self_attn.k_proj", kv_width, hidden), dims_of(share.kv_heads)});
+      if (!layer_.values_from_keys)
+        parts.push_back({stored("self_attn.v_proj", kv_width, hidden), dims_of(share.kv_heads)});
+    }
     parts.push_back({stored("self_attn.q_proj", q_width, hidden), dims_of(share.heads)});
 
     weights.heads = share.heads.count;
@@ -35,12 +38,12 @@ class LayerLoader {
     weights.rope_frequencies = loader_.array(layer_.rope_frequencies);
     if (spec_.family == Family::kLlama) return;
     weights.q_norm = norm("self_attn.q_norm", layer_.head_dim);
-    weights.k_norm = norm("self_attn.k_norm", layer_.head_dim);
+    if (!layer_.borrows_keys()) weights.k_norm = norm("self_attn.k_norm", layer_.head_dim);
   }
 
   void load_mlp(LayerWeights& weights) const {
     const int hidden = spec_.hidden_size;
-    const int width = spec_.intermediate_size;
+    const int width = spec_.intermediate_size * (layer_.double_mlp ? 2 : 1);
     const std::vector<MatrixPart> parts{{stored("mlp.gate_proj", width, hidden), share_of(width, shard_)},
                                         {stored("mlp.up_proj", width, hidden), share_of(width, shard_)}};
     weights.gate_up = loader_.matrix({parts, Join::kInterleaved, {0, hidden}, spec_.float_codec});
@@ -61,8 +64,22 @@ class LayerLoader {
     weights.scalar = checkpoint_.tensor(prefix_ + "layer_scalar", {1}, Content::kGains).number(0, 0);
   }
 
+  void load_input_branch(LayerWeights& weights) const {
+    const int hidden = spec_.hidden_size;
+    weights.input_gate = load_whole(loader_, stored("per_layer_input_gate", spec_.layer_input_size, hidden));
+    weights.input_projection = load_whole(loader_, stored("per_layer_projection", hidden, spec_.layer_input_size));
+    weights.input_output_norm = norm("post_per_layer_input_norm", hidden);
+  }
+
+  [[nodiscard]] BranchFilters filters(const std::string& module) const {
+    const int size = 2 * spec_.filter_length * spec_.hidden_size;
+    return {
+        load_whole(loader_, stored(module + ".kernel_projection", size / spec_.filter_group_size, spec_.hidden_size)),
+        loader_.gains(checkpoint_, prefix_ + module + ".base_kernel", size)};
+  }
+
  private:
-  [[nodiscard]] StoredLinear stored(const char* module, int outputs, int inputs) const {
+  [[nodiscard]] StoredLinear stored(const std::string& module, int outputs, int inputs) const {
     return {checkpoint_, prefix_ + module, outputs, inputs};
   }
 
@@ -86,12 +103,21 @@ class LayerLoader {
 
 }  // namespace
 
+Matrix load_whole(Loader& loader, const StoredLinear& stored) {
+  return loader.matrix({{{stored, {0, stored.outputs()}}}, Join::kStacked, {0, stored.inputs()}});
+}
+
 LayerWeights load_layer(Loader& loader, const Checkpoint& checkpoint, const DecoderSpec& spec, int index, Shard shard) {
   const LayerLoader layer(loader, checkpoint, spec, index, shard);
   LayerWeights weights;
   layer.load_norms(weights);
   layer.load_attention(weights);
   layer.load_mlp(weights);
+  if (spec.layer_input_size > 0) layer.load_input_branch(weights);
+  if (spec.filter_length > 0) {
+    weights.attention_filters = layer.filters("attention_conv");
+    weights.mlp_filters = layer.filters("mlp_conv");
+  }
   return weights;
 }
 

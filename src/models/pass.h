@@ -16,6 +16,7 @@ struct Activations {
   Bf16* wide = nullptr;    // queries, keys and values; the gated product; logits
   Bf16* attended = nullptr;
   Bf16* taps = nullptr;  // the tapped layers' outputs, side by side
+  Bf16* side = nullptr;  // every layer's own input; the offsets of a branch's filters
 };
 
 struct KvCache {
@@ -49,6 +50,8 @@ struct Pass {
   const uint32_t* ancestors = nullptr;  // as in AttentionArgs
   const KeySpan* spans = nullptr;       // the same, for layers with a window
   std::span<const ImageRows> images;
+  // [sequence]. With it a row is not in the cache, and sees only that many positions before it.
+  const int32_t* cached_lengths = nullptr;
 
   [[nodiscard]] Backend& backend() const { return *rank.backend; }
   [[nodiscard]] int rows() const { return sequences.total_rows; }

@@ -9,12 +9,23 @@
 namespace ampflash {
 namespace {
 
-// A key that is its value times a gain, but for the first pairs, needs only those pairs stored.
-bool has_compact_keys(const DecoderSpec& spec, const LayerSpec& layer) {
-  return spec.family == Family::kGemma4 && layer.values_from_keys && layer.head_dim == kMaxHeadDim &&
-         layer.rope_magnitude == 1 &&
+bool turns_only_compact_pairs(const LayerSpec& layer) {
+  return layer.head_dim == kMaxHeadDim && layer.rope_magnitude == 1 &&
          std::ranges::all_of(std::span(layer.rope_frequencies).subspan(kCompactKeyPairs),
                              [](float frequency) { return frequency == 0; });
+}
+
+// A key that is its value times a gain, but for the first pairs, needs only those pairs stored.
+bool has_compact_keys(const DecoderSpec& spec, const LayerSpec& layer) {
+  return spec.family == Family::kGemma4 && layer.values_from_keys && turns_only_compact_pairs(layer);
+}
+
+// Only the first `owners` layers of `lender` have run before it.
+bool can_borrow(const LayerSpec& layer, const DecoderSpec& lender, int64_t owners) {
+  if (layer.keys_from >= owners || lender.family != Family::kGemma4) return false;
+  const LayerSpec& owner = lender.layers[layer.keys_from];
+  return !owner.borrows_keys() && owner.kv_heads == layer.kv_heads && owner.head_dim == layer.head_dim &&
+         owner.window == layer.window && (!has_compact_keys(lender, owner) || turns_only_compact_pairs(layer));
 }
 
 void check_layer(const LayerSpec& layer, const std::string& source, int ranks) {
@@ -34,13 +45,25 @@ void check_layer(const LayerSpec& layer, const std::string& source, int ranks) {
 
 }  // namespace
 
-void check_decoder(const DecoderSpec& spec, const std::string& source, int ranks) {
+void check_decoder(const DecoderSpec& spec, const std::string& source, int ranks, const DecoderSpec* target) {
   if (spec.layers.empty()) throw Error(concat(source, " has no layers; check its config.json"));
   if (spec.hidden_size < 8 || spec.hidden_size > kMaxHiddenSize || spec.hidden_size % 8 != 0) {
     throw Error(concat(source, " has a hidden size of ", spec.hidden_size, "; only multiples of 8 up to ",
                        kMaxHiddenSize, " are supported"));
   }
-  for (const LayerSpec& layer : spec.layers) check_layer(layer, source, ranks);
+  for (int index = 0; index < std::ssize(spec.layers); ++index) {
+    const LayerSpec& layer = spec.layers[index];
+    check_layer(layer, source, ranks);
+    if (!layer.borrows_keys()) continue;
+    if (target != nullptr ? can_borrow(layer, *target, std::ssize(target->layers)) : can_borrow(layer, spec, index))
+      continue;
+    throw Error(concat(source, ": layer ", index, " reads the keys of the target's layer ", layer.keys_from,
+                       ", whose heads, window or RoPE differ from its own; check its config.json"));
+  }
+  if (spec.filter_length > 0 && (spec.filter_group_size < 1 || spec.hidden_size % spec.filter_group_size != 0)) {
+    throw Error(concat(source, " has a conv_group_size of ", spec.filter_group_size,
+                       ", which does not divide its hidden size; check its config.json"));
+  }
   if (spec.intermediate_size < 1 || spec.intermediate_size % (8 * ranks) != 0) {
     throw Error(concat(source, " has an intermediate size of ", spec.intermediate_size,
                        ", which must be a multiple of 8 times --tensor-parallel-size (", ranks, ")"));
@@ -51,12 +74,13 @@ HeadShare::HeadShare(const LayerSpec& layer, Shard shard)
     : heads(share_of(layer.heads, shard)),
       kv_heads{layer.kv_heads * shard.index / shard.count, std::max(1, layer.kv_heads / shard.count)} {}
 
-std::vector<CachedLayer> cached_layers(const DecoderSpec& spec, int ranks) {
+std::vector<CachedLayer> cached_layers(const DecoderSpec& spec, int ranks, CacheCodec codec) {
   std::vector<CachedLayer> layers;
   layers.reserve(spec.layers.size());
   for (const LayerSpec& layer : spec.layers) {
-    layers.push_back(
-        {HeadShare(layer, {0, ranks}).kv_heads.count, layer.head_dim, layer.window, has_compact_keys(spec, layer)});
+    if (layer.borrows_keys()) continue;
+    layers.push_back({HeadShare(layer, {0, ranks}).kv_heads.count, layer.head_dim, layer.window,
+                      has_compact_keys(spec, layer), codec});
   }
   return layers;
 }

@@ -10,8 +10,8 @@
 
 namespace ampflash {
 
-// Throws unless the kernels can run the decoder on this many ranks.
-void check_decoder(const DecoderSpec& spec, const std::string& source, int ranks);
+// Throws unless the kernels can run the decoder on this many ranks. A drafter's layers borrow keys from `target`.
+void check_decoder(const DecoderSpec& spec, const std::string& source, int ranks, const DecoderSpec* target = nullptr);
 
 inline Range share_of(int size, Shard shard) { return {size / shard.count * shard.index, size / shard.count}; }
 
@@ -22,6 +22,7 @@ struct HeadShare {
   Range kv_heads;  // with fewer of them than ranks, neighbouring ranks hold the same one
 };
 
-std::vector<CachedLayer> cached_layers(const DecoderSpec& spec, int ranks);
+// One for each layer that has keys of its own.
+std::vector<CachedLayer> cached_layers(const DecoderSpec& spec, int ranks, CacheCodec codec);
 
 }  // namespace ampflash

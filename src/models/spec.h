@@ -21,6 +21,10 @@ struct LayerSpec {
   std::vector<float> rope_frequencies;
   float rope_magnitude = 1;
   bool values_from_keys = false;
+  int keys_from = -1;
+  bool double_mlp = false;
+
+  [[nodiscard]] bool borrows_keys() const { return keys_from >= 0; }
 };
 
 struct DecoderSpec {
@@ -31,6 +35,11 @@ struct DecoderSpec {
   float norm_epsilon = 0;
   std::vector<LayerSpec> layers;
   Codec float_codec = Codec::kBf16;
+  int layer_input_size = 0;
+  int filter_length = 0;
+  int filter_group_size = 0;
+
+  [[nodiscard]] int layer_inputs_width() const { return static_cast<int>(layers.size()) * layer_input_size; }
 };
 
 struct TargetSpec {

@@ -12,6 +12,8 @@ Target::Target(Loader& loader, const Checkpoint& checkpoint, const TargetSpec& s
       head(spec.tied_head || stored_head.same_floats_as(stored_embedding)
                ? embedding
                : TokenTable(loader, stored_head, shard, spec.table_codec)),
-      decoder(loader, checkpoint, spec.decoder, shard, 0) {}
+      decoder(loader, checkpoint, spec.decoder, shard) {
+  if (spec.decoder.layer_input_size > 0) layer_inputs.emplace(loader, checkpoint, spec, shard);
+}
 
 }  // namespace ampflash

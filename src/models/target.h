@@ -1,6 +1,9 @@
 #pragma once
 
+#include <optional>
+
 #include "models/decoder.h"
+#include "models/layer_inputs.h"
 #include "models/token_table.h"
 
 namespace ampflash {
@@ -11,6 +14,7 @@ struct Target {
 
   void forward(const Pass& pass, const TokenId* tokens, std::span<const int> taps) const {
     embedding.embed(pass, tokens);
+    if (layer_inputs) layer_inputs->make(pass, tokens);
     decoder.forward(pass, spec.embedding_scale, taps);
   }
 
@@ -20,6 +24,7 @@ struct Target {
   TokenTable embedding;
   TokenTable head;
   Decoder decoder;
+  std::optional<LayerInputs> layer_inputs;
 };
 
 }  // namespace ampflash

@@ -23,15 +23,20 @@ StoredLinear TokenTable::require_floats(const StoredLinear& stored) {
 }
 
 void TokenTable::embed(const Pass& pass, const TokenId* tokens) const {
-  pass.backend().embed({pass.activations.branch, tokens, pass.rows(), matrix_, tokens_.first});
+  embed_own(pass, tokens, pass.activations.branch);
   pass.sum_branch(matrix_.inputs);
+}
+
+void TokenTable::embed_own(const Pass& pass, const TokenId* tokens, Bf16* out) const {
+  pass.backend().embed({out, tokens, pass.rows(), matrix_, tokens_.first});
 }
 
 void TokenTable::sample(const Pass& pass, int first_row, SampleArgs request) const {
   request.logits = reinterpret_cast<float*>(pass.activations.wide);
   request.shard_size = tokens_.count;
   request.vocab_size = size_;
-  project(pass, first_row, request.rows, request.logit(0, tokens_.first));
+  project(pass, pass.activations.normed + int64_t{first_row} * matrix_.inputs, request.rows,
+          request.logit(0, tokens_.first));
   pass.rank.collective->all_gather(request.logits, sizeof(float) * request.rows * tokens_.count);
   pass.backend().sample(request);
 }
@@ -51,20 +56,16 @@ std::vector<float> TokenTable::read_logits(const Pass& pass, int row, int rows) 
 void TokenTable::sample_shards(const Pass& pass, SampleArgs request) const {
   Sampled* all = request.out;
   request.out += pass.rank.shard.index * request.rows;
-  request.logits = reinterpret_cast<float*>(pass.activations.wide);
   request.shard_size = tokens_.count;
   request.vocab_size = tokens_in(pass.rank.shard.index);
-  if (request.vocab_size > 0) {
-    project(pass, 0, request.rows, request.logits);
-    pass.backend().sample(request);
-  }
+  if (request.vocab_size > 0) pass.backend().sample(request);
   pass.rank.collective->all_gather(all, sizeof(Sampled) * request.rows);
 }
 
-void TokenTable::project(const Pass& pass, int first_row, int rows, float* logits) const {
+void TokenTable::project(const Pass& pass, const Bf16* x, int rows, float* logits) const {
   pass.backend().linear({.out = logits,
                          .out_stride = tokens_.count,
-                         .x = pass.activations.normed + int64_t{first_row} * matrix_.inputs,
+                         .x = x,
                          .x_stride = matrix_.inputs,
                          .rows = rows,
                          .weights = matrix_,

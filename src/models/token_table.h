@@ -18,6 +18,11 @@ class TokenTable {
 
   // Leaves the tokens' rows in `branch`.
   void embed(const Pass& pass, const TokenId* tokens) const;
+  // Only this rank's tokens; the others' rows are zero.
+  void embed_own(const Pass& pass, const TokenId* tokens, Bf16* out) const;
+
+  // This rank's logits of `x`, as [row][shard_size()].
+  void project(const Pass& pass, const Bf16* x, int rows, float* logits) const;
 
   // Chooses a token for `request.rows` rows of `normed`, from `first_row` on. The logits pass through `wide`, and the
   // table fills in what `request` must know about them.
@@ -26,19 +31,18 @@ class TokenTable {
   // After `sample` of that many rows: one row's logits, scaled and capped. It waits for the device.
   [[nodiscard]] std::vector<float> read_logits(const Pass& pass, int row, int rows) const;
 
-  // Samples each shard on its own, so that no logits travel between ranks. `request.out` is [rank][row], and a
-  // shard counts its tokens from 0.
+  // Samples what `project` left in `request.logits`, so that no logits travel between ranks. `request.out` is
+  // [rank][row], and a shard counts its tokens from 0.
   void sample_shards(const Pass& pass, SampleArgs request) const;
 
   [[nodiscard]] size_t bytes() const { return matrix_.bytes(); }
+  [[nodiscard]] int size() const { return size_; }
   [[nodiscard]] int shard_size() const { return tokens_.count; }
   [[nodiscard]] int tokens_in(int shard) const { return std::clamp(size_ - shard * shard_size(), 0, shard_size()); }
   [[nodiscard]] int filled_shards() const { return ceil_div(size_, shard_size()); }
   [[nodiscard]] int64_t logit_row_bytes() const { return int64_t{matrix_.outputs} * ranks_ * 4; }
 
  private:
-  void project(const Pass& pass, int first_row, int rows, float* logits) const;
-
   int size_;
   int ranks_;
   Range tokens_;

@@ -1,12 +1,12 @@
 """The Qwen3 and Llama decoder, which is also the body of every DFlash drafter."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Annotated, Literal
 
 from pydantic import Field, PositiveFloat
 
 from ampflash.checkpoints.rope import Rope
-from ampflash.engine.specs import DecoderSpec, LayerSpec
+from ampflash.engine.specs import DecoderSpec, LayerSpec, TargetSpec
 from ampflash.errors import StartupError
 from ampflash.schema import Json, Schema, parse
 
@@ -14,6 +14,22 @@ LayerType = Literal["full_attention", "sliding_attention"]
 # Bounds far above any real model's, so that a slip in a config gets a message and not an overflow or a long wait.
 Size = Annotated[int, Field(gt=0, le=2**24)]
 Count = Annotated[int, Field(gt=0, le=2**10)]
+
+
+def refuse_misfit(
+    drafter: str, target: TargetSpec, expectations: Iterable[tuple[str, object, object]], others: list[str]
+) -> None:
+    """An expectation is a name, what the drafter needs (None: anything) and what the target has."""
+    problems = [
+        f"it needs a {what} of {wanted}, and the target's is {actual}"
+        for what, wanted, actual in expectations
+        if wanted not in (None, actual)
+    ] + others
+    if problems:
+        raise StartupError(
+            f"The drafter {drafter} does not fit {target.checkpoint.source}: {problems[0]}. "
+            "Use a drafter trained for this model, or leave out --speculative-config."
+        )
 
 
 class StackConfig(Schema):

@@ -1,31 +1,35 @@
-"""Describes a DFlash drafter, from z-lab's flat config or speculators' nested one."""
+"""Describes a drafter of the DFlash family, from z-lab's flat config or speculators' nested one."""
 
-import os
-from dataclasses import dataclass, replace
+import math
+from dataclasses import replace
+from typing import Annotated, Literal
 
 from pydantic import AliasChoices, AliasPath, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
-from ampflash.checkpoints.decoder import Count, DecoderConfig, LayerType, Size
-from ampflash.checkpoints.folder import ModelFolder
-from ampflash.checkpoints.quantization import read_quantization
-from ampflash.checkpoints.safetensors import list_tensors
-from ampflash.engine.specs import Checkpoint, DFlashSpec, TargetSpec
+from ampflash.checkpoints.decoder import Count, DecoderConfig, LayerType, Size, refuse_misfit
+from ampflash.engine.specs import Checkpoint, DFlashSpec, StoredTensor, TargetSpec
 from ampflash.errors import StartupError
 from ampflash.schema import Json, Schema, parse
 
-_USE_DFLASH = "Use a DFlash drafter, such as z-lab/gemma-4-31B-it-DFlash for Gemma-4-31B."
-_MODULES = {"fc", "hidden_norm", "norm", "layers", "embed_tokens", "lm_head", "d2t", "t2d"}
+SUGGESTION = "Use a DFlash drafter, such as z-lab/gemma-4-31B-it-DFlash for Gemma-4-31B."
+_MODULES = {"fc", "hidden_norm", "norm", "embed_tokens", "lm_head", "d2t", "t2d"}
 _LAYER_MODULES = {"input_layernorm", "post_attention_layernorm", "self_attn", "mlp"}
+_SUCCESSOR_MODULES = {
+    "DFlash2": {"attention_conv", "mlp_conv", "candidate_selector"},
+    "DSpark": {"markov_head", "confidence_head"},
+}
 
 
-class _Identity(Schema):
-    architectures: list[str] = []
-    model_type: str = ""
-    speculators_model_type: str = ""
-    dflash_config: Json | None = None
-    verifier: str | None = Field(
-        default=None, validation_alias=AliasPath("speculators_config", "verifier", "name_or_path")
-    )
+class _DFlash2(Schema):
+    conv_kernel_size: Count = 2
+    conv_group_size: Count = 16
+    selector_rank: Count = 256
+    selector_top_k: Count = 16
+
+
+class _DSpark(Schema):
+    markov_rank: Annotated[int, Field(ge=0, le=2**12)] = 256
+    markov_head_type: Literal["vanilla"] = "vanilla"
 
 
 class _Flat(Schema):
@@ -55,82 +59,61 @@ class _Nested(Schema):
     )
 
 
-@dataclass(frozen=True)
-class Drafter:
-    """A drafter as its config describes it, with random weights."""
-
-    spec: DFlashSpec
-    folder: ModelFolder
-    head_size: int
-
-    def with_weights(self) -> DFlashSpec:
-        """The tensors, not the repository's name, say whether it has an embedding and a head of its own."""
-        tensors = list_tensors(self.folder)
-        paths = [tensor.name.split(".") for tensor in tensors]
-        for path in paths:
-            if path[0] not in _MODULES or (path[0] == "layers" and _LAYER_MODULES.isdisjoint(path[2:3])):
-                raise StartupError(
-                    f"{self.folder.name} holds {'.'.join(path)}, which no plain DFlash drafter has. {_USE_DFLASH}"
-                )
-        modules = {path[0] for path in paths}
-        return replace(
-            self.spec,
-            checkpoint=replace(self.spec.checkpoint, tensors=tensors),
-            own_embedding="embed_tokens" in modules,
-            own_head_size=self.head_size if "lm_head" in modules else 0,
-        )
+def read_dflash(source: str, config: Json, checkpoint: Checkpoint, target: TargetSpec) -> DFlashSpec:
+    match config.get("speculators_model_type"):
+        case "dflash":
+            return _read_nested(source, config, checkpoint, target)
+        case "dflash2":
+            spec = _read_nested(source, {"sliding_window_non_causal": True} | config, checkpoint, target)
+            return _as_dflash2(spec, parse(_DFlash2, config, source))
+        case "dspark":
+            spec = _read_nested(source, {"sample_from_anchor": True} | config, checkpoint, target)
+            return replace(spec, method="DSpark", markov_rank=parse(_DSpark, config, source).markov_rank)
+    spec = _read_flat(source, config, checkpoint, target)
+    settings = config | config["dflash_config"]
+    if "selector_rank" in settings or "DFlash2DraftModel" in (config.get("architectures") or ()):
+        return _as_dflash2(spec, parse(_DFlash2, settings, source))
+    return spec
 
 
-def is_drafter(folder: ModelFolder, config: Json) -> bool:
-    identity = parse(_Identity, config, folder.describe("config.json"))
-    return bool(identity.speculators_model_type) or identity.dflash_config is not None
+def with_dflash_tensors(spec: DFlashSpec, tensors: tuple[StoredTensor, ...], vocab_size: int) -> DFlashSpec:
+    """The tensors, not the repository's name, say whether it has an embedding and a head of its own."""
+    known = _MODULES | _LAYER_MODULES | _SUCCESSOR_MODULES.get(spec.method, set())
+    modules = set()
+    for tensor in tensors:
+        path = tensor.name.split(".")
+        module = path[2] if path[0] == "layers" and path[2:] else path[0]
+        if module not in known:
+            raise StartupError(
+                f"{spec.checkpoint.source} holds {tensor.name}, which no plain {spec.method} drafter has. {SUGGESTION}"
+            )
+        modules.add(module)
+    return replace(
+        spec,
+        checkpoint=replace(spec.checkpoint, tensors=tuple(map(_as_the_engine_reads, tensors))),
+        own_embedding="embed_tokens" in modules,
+        own_head_size=(spec.own_head_size or vocab_size) if "lm_head" in modules else 0,
+    )
 
 
-def find_target(folder: ModelFolder, config: Json) -> str:
-    """The model that a speculators drafter names: a folder beside the drafter if there is one, else as written."""
-    name = parse(_Identity, config, folder.describe("config.json")).verifier
-    if name is None:
-        raise StartupError(
-            f"{folder.name} is a drafter, and its config names no target. Pass the target as --model, and the "
-            f"""drafter as --speculative-config '{{"model": "{folder.name}"}}'."""
-        )
-    parent = folder.path.absolute().parent
-    beside = (parent / name, parent / name.rstrip("/").rpartition("/")[2])
-    # The name is often a path on the trainer's machine, such as /root/..., on which Path.exists would raise.
-    return next((str(path) for path in beside if os.path.exists(path / "config.json")), name)  # noqa: PTH110
+def _as_the_engine_reads(tensor: StoredTensor) -> StoredTensor:
+    """It knows only vectors, and the weights of modules."""
+    if tensor.name.endswith(".base_kernel"):
+        return replace(tensor, shape=(math.prod(tensor.shape),))
+    return replace(tensor, name=f"{tensor.name}.weight") if tensor.name.endswith("_codebook") else tensor
 
 
-def refuse_other_drafters(folder: ModelFolder, config: Json) -> None:
-    identity = parse(_Identity, config, folder.describe("config.json"))
-    labels = " ".join([*identity.architectures, identity.model_type, identity.speculators_model_type]).lower()
-    keys = config.keys() | (identity.dflash_config or {}).keys()
-    if "dflash2" in labels or "selector_rank" in keys:
-        kind = "a DFlash2 drafter"
-    elif "dspark" in labels or "markov_rank" in keys:
-        kind = "a DSpark drafter"
-    elif "assistant" in labels or "mtp" in labels:
-        kind = "an assistant (MTP) drafter"
-    elif identity.speculators_model_type not in ("", "dflash"):
-        kind = f"a drafter of the kind {identity.speculators_model_type}"
-    elif not is_drafter(folder, config):
-        kind = f"a {next(iter(identity.architectures), 'model')} with no DFlash settings"
-    elif folder.has("mask_embedding.pt"):
-        kind = "a drafter with a mask_embedding.pt"
-    else:
-        return
-    raise StartupError(f"{folder.name} is {kind}, which ampflash cannot draft with. {_USE_DFLASH}")
+def _as_dflash2(spec: DFlashSpec, config: _DFlash2) -> DFlashSpec:
+    return replace(
+        spec,
+        method="DFlash2",
+        decoder=replace(spec.decoder, filter_length=config.conv_kernel_size, filter_group_size=config.conv_group_size),
+        selector_rank=config.selector_rank,
+        selector_top_k=config.selector_top_k,
+    )
 
 
-def read_drafter(folder: ModelFolder, target: TargetSpec) -> Drafter:
-    config = folder.config()
-    refuse_other_drafters(folder, config)
-    checkpoint = Checkpoint(source=folder.name, tensors=None, quantization=read_quantization(folder, config))
-    read = _read_nested if config.get("speculators_model_type") else _read_flat
-    return read(folder, config, checkpoint, target)
-
-
-def _read_flat(folder: ModelFolder, config: Json, checkpoint: Checkpoint, target: TargetSpec) -> Drafter:
-    source = folder.describe("config.json")
+def _read_flat(source: str, config: Json, checkpoint: Checkpoint, target: TargetSpec) -> DFlashSpec:
     body = parse(DecoderConfig, config, source)
     flat = parse(_Flat, config | config["dflash_config"], source)
     causal: dict[LayerType, bool] = {
@@ -154,11 +137,10 @@ def _read_flat(folder: ModelFolder, config: Json, checkpoint: Checkpoint, target
         logit_cap=flat.final_logit_softcapping,
     )
     _check_fit(spec, target, vocab_size=body.vocab_size, layers=flat.num_target_layers)
-    return Drafter(spec, folder, head_size=body.vocab_size)
+    return spec
 
 
-def _read_nested(folder: ModelFolder, config: Json, checkpoint: Checkpoint, target: TargetSpec) -> Drafter:
-    source = folder.describe("config.json")
+def _read_nested(source: str, config: Json, checkpoint: Checkpoint, target: TargetSpec) -> DFlashSpec:
     nested = parse(_Nested, config, source)
     body = nested.transformer_layer_config
     causal: dict[LayerType, bool] = {"sliding_attention": not nested.sliding_window_non_causal, "full_attention": False}
@@ -178,7 +160,7 @@ def _read_nested(folder: ModelFolder, config: Json, checkpoint: Checkpoint, targ
         embedding_scales=(1.0,),
     )
     _check_fit(spec, target, vocab_size=body.vocab_size, tapped_size=nested.target_hidden_size)
-    return Drafter(spec, folder, head_size)
+    return spec
 
 
 def _check_fit(
@@ -197,19 +179,10 @@ def _check_fit(
         ("layer count", layers, target_layers),
     ]
     problems = [
-        f"it needs a {what} of {wanted}, and the target's is {actual}"
-        for what, wanted, actual in expectations
-        if wanted not in (None, actual)
-    ]
-    problems += [
         f"it reads the output of layer {tap}, and the target's layers are 0 to {target_layers - 1}"
         for tap in drafter.taps
         if not 0 <= tap < target_layers
     ]
     if drafter.mask_token >= target.vocab_size:
         problems.append(f"its mask token {drafter.mask_token} lies outside the vocabulary of {target.vocab_size}")
-    if problems:
-        raise StartupError(
-            f"The drafter {drafter.checkpoint.source} does not fit {target.checkpoint.source}: {problems[0]}. "
-            "Use a drafter trained for this model, or leave out --speculative-config."
-        )
+    refuse_misfit(drafter.checkpoint.source, target, expectations, problems)

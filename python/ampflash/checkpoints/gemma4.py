@@ -1,12 +1,15 @@
 """Gemma-4's text decoder. The defaults are those of transformers' Gemma4TextConfig."""
 
 import math
+from collections.abc import Sequence
+from dataclasses import replace
 
-from pydantic import ConfigDict, NonNegativeFloat
+from pydantic import ConfigDict, Field, NonNegativeFloat, NonNegativeInt
 
 from ampflash.checkpoints.decoder import Count, LayerType, Size, StackConfig
 from ampflash.checkpoints.rope import Rope
 from ampflash.engine.specs import DecoderSpec, LayerSpec
+from ampflash.errors import StartupError
 from ampflash.schema import Json, Schema, parse
 
 _DEFAULT_ROPE: dict[LayerType, Json] = {
@@ -14,6 +17,12 @@ _DEFAULT_ROPE: dict[LayerType, Json] = {
     "full_attention": {"rope_type": "proportional", "rope_theta": 1e6, "partial_rotary_factor": 0.25},
 }
 _SIGNIFICANT_BITS = {"bfloat16": 8, "float16": 11, "float32": 24}
+
+
+def last_like(layer: LayerSpec, layers: Sequence[LayerSpec]) -> int:
+    """The last of `layers` that has keys of its own, and is sliding or global as `layer` is. -1 if none is."""
+    owners = (i for i, other in enumerate(layers) if other.keys_from < 0 and bool(other.window) == bool(layer.window))
+    return max(owners, default=-1)
 
 
 class _LayerOverride(Schema):
@@ -36,8 +45,9 @@ class Gemma4Config(StackConfig):
     final_logit_softcapping: NonNegativeFloat = 0.0
     tie_word_embeddings: bool = True
     hidden_activation: str = "gelu_pytorch_tanh"
-    hidden_size_per_layer_input: int = 256
-    num_kv_shared_layers: int = 0
+    hidden_size_per_layer_input: int = Field(default=256, ge=0, le=2**12)
+    num_kv_shared_layers: NonNegativeInt = 0
+    use_double_wide_mlp: bool = False
     enable_moe_block: bool = False
     use_bidirectional_attention: str = ""
 
@@ -52,8 +62,6 @@ class Gemma4Config(StackConfig):
             source,
             {
                 "a mixture of experts (enable_moe_block)": self.enable_moe_block,
-                "per-layer inputs (hidden_size_per_layer_input)": self.hidden_size_per_layer_input,
-                "shared KV layers (num_kv_shared_layers)": self.num_kv_shared_layers,
                 "bidirectional text attention": self.use_bidirectional_attention == "all",
                 f"the activation {self.hidden_activation!r}": self.hidden_activation != "gelu_pytorch_tanh",
             },
@@ -64,8 +72,23 @@ class Gemma4Config(StackConfig):
             hidden_size=self.hidden_size,
             intermediate_size=self.intermediate_size,
             norm_epsilon=self.rms_norm_eps,
-            layers=tuple(self._layer(index, source) for index in range(self.num_hidden_layers)),
+            layers=self._layers(source),
+            layer_input_size=self.hidden_size_per_layer_input,
         )
+
+    def _layers(self, source: str) -> tuple[LayerSpec, ...]:
+        layers: list[LayerSpec] = []
+        for index in range(self.num_hidden_layers):
+            layer = self._layer(index, source)
+            if index >= self.num_hidden_layers - self.num_kv_shared_layers:
+                layer = replace(layer, keys_from=last_like(layer, layers), double_mlp=self.use_double_wide_mlp)
+                if layer.keys_from < 0:
+                    raise StartupError(
+                        f"{source}: layer {index} is a shared KV layer, but no earlier layer of its kind has keys. "
+                        "Lower num_kv_shared_layers."
+                    )
+            layers.append(layer)
+        return tuple(layers)
 
     def _layer(self, index: int, source: str) -> LayerSpec:
         is_global = self.layer_types[index] == "full_attention" if self.layer_types else index % 6 == 5

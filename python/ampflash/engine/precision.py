@@ -4,7 +4,7 @@ import logging
 from dataclasses import replace
 
 from ampflash.engine.options import EngineOptions
-from ampflash.engine.specs import DFlashSpec, EngineSpec, TrialSpec
+from ampflash.engine.specs import EngineSpec, ModelDrafterSpec, TrialSpec
 
 logger = logging.getLogger(__name__)
 
@@ -26,10 +26,10 @@ def with_precisions(spec: EngineSpec, options: EngineOptions) -> EngineSpec:
     if rounds(options.embedding_precision):
         logger.info("The embedding and the head are rounded to 8 bits; --embedding-precision stored keeps them.")
         target = replace(target, table_precision="int8")
-    if isinstance(drafter, DFlashSpec) and rounds(options.drafter_precision):
+    if isinstance(drafter, ModelDrafterSpec) and rounds(options.drafter_precision):
         logger.info("The drafter is rounded to 4 bits, which changes no answer; --drafter-precision stored keeps it.")
         drafter = replace(drafter, decoder=replace(drafter.decoder, precision="int4"))
-    if isinstance(drafter, DFlashSpec) and rounds(options.drafter_head_precision):
+    if isinstance(drafter, ModelDrafterSpec) and rounds(options.drafter_head_precision):
         logger.info("The drafter's head is rounded to 4 bits; --drafter-head-precision stored keeps it.")
         drafter = replace(drafter, head_precision="int4")
     trials = TrialSpec(

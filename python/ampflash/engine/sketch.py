@@ -5,7 +5,7 @@ import os
 from dataclasses import dataclass, replace
 
 from ampflash import _native
-from ampflash.checkpoints import dflash
+from ampflash.checkpoints.drafter import Drafter, find_target, is_drafter, refuse_other_drafters
 from ampflash.checkpoints.files import merged
 from ampflash.checkpoints.folder import ModelFolder, open_model
 from ampflash.checkpoints.safetensors import needs_download
@@ -14,7 +14,7 @@ from ampflash.checkpoints.vision import read_vision, with_vision_weights
 from ampflash.engine.devices import nccl_library
 from ampflash.engine.options import EngineOptions
 from ampflash.engine.precision import with_precisions
-from ampflash.engine.specs import DFlashSpec, EngineSpec, TargetSpec
+from ampflash.engine.specs import DFlashSpec, EngineSpec, ModelDrafterSpec, TargetSpec
 from ampflash.engine.speculation import SpeculativeConfig, choose_drafter, parse_speculative_config
 from ampflash.errors import StartupError
 from ampflash.schema import Json, parse
@@ -29,7 +29,7 @@ class Sketch:
     spec: EngineSpec  # with random weights
     folder: ModelFolder
     config: Json
-    drafter: dflash.Drafter | None
+    drafter: Drafter | None
     drafter_named_target: bool
 
     def plan(self, card_bytes: int = 0) -> _native.MemoryPlan:
@@ -48,7 +48,7 @@ class Sketch:
             except _native.Error:
                 self.plan()  # its message has the likelier figures
         drafter = self.spec.drafter
-        if self.drafter and isinstance(drafter, DFlashSpec):
+        if self.drafter and isinstance(drafter, ModelDrafterSpec):
             drafter = replace(self.drafter, spec=drafter).with_weights()
         target = with_target_weights(self.spec.target, self.folder)
         vision = self.spec.vision and with_vision_weights(self.spec.vision, target.checkpoint)
@@ -75,7 +75,7 @@ def sketch(options: EngineOptions, devices: tuple[int, ...]) -> Sketch:
     drafter = choose_drafter(speculation, target, options) if speculation else None
     spec = EngineSpec(
         target=target,
-        drafter=drafter.spec if isinstance(drafter, dflash.Drafter) else drafter,
+        drafter=drafter.spec if isinstance(drafter, Drafter) else drafter,
         vision=read_vision(folder, config, target, options),
         devices=devices,
         nccl_library=nccl_library(),
@@ -92,7 +92,7 @@ def sketch(options: EngineOptions, devices: tuple[int, ...]) -> Sketch:
         use_graphs=not options.enforce_eager,
     )
     spec = with_precisions(spec, options)
-    found = drafter if isinstance(drafter, dflash.Drafter) else None
+    found = drafter if isinstance(drafter, Drafter) else None
     return Sketch(spec, folder, config, found, drafter_named_target=folder.name != options.model)
 
 
@@ -110,15 +110,15 @@ def _open_target(
     """A speculators drafter given as the model stands for its target with itself drafting."""
     folder = open_model(options.model, options.revision, options.download_dir)
     config = folder.config()
-    if not dflash.is_drafter(folder, config):
+    if not is_drafter(folder, config):
         return folder, speculation
-    dflash.refuse_other_drafters(folder, config)
+    refuse_other_drafters(folder, config)
     speculation = speculation or SpeculativeConfig()
     if speculation.model not in (None, options.model):
         raise StartupError(
             f"--model {folder.name} is a drafter, as is {speculation.model}. Pass the target as --model."
         )
-    name = dflash.find_target(folder, config)
+    name = find_target(folder, config)
     logger.info("%s is a drafter; serving its target, %s, with it.", folder.name, name)
     try:
         target = open_model(name, download_dir=options.download_dir)

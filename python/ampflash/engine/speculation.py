@@ -10,7 +10,7 @@ from pydantic import ConfigDict, Field, PositiveFloat
 from ampflash.chat.template import ChatTemplate
 from ampflash.chat.tokenizer import Tokenizer
 from ampflash.checkpoints.decoder import Count
-from ampflash.checkpoints.dflash import Drafter, read_drafter
+from ampflash.checkpoints.drafter import Drafter, read_drafter
 from ampflash.checkpoints.folder import open_model
 from ampflash.engine.options import EngineOptions
 from ampflash.engine.specs import DFlashSpec, PromptLookupSpec, TargetSpec
@@ -20,6 +20,8 @@ from ampflash.schema import Schema, parse
 logger = logging.getLogger(__name__)
 
 _PROMPT_LOOKUP = ("ngram", "[ngram]", "ngram_gpu")
+# The checkpoint tells which of these it is.
+_MODEL_METHODS = ("dflash", "dflash2", "dspark", "mtp", "gemma4_mtp", "draft_model")
 # Keys that tune vLLM's drafting, and can change no answer.
 _INERT_KEYS = (
     "parallel_drafting",
@@ -59,8 +61,10 @@ def parse_speculative_config(settings: Mapping[str, Any]) -> SpeculativeConfig:
     if inert := [key for key in settings if key in _INERT_KEYS]:
         logger.info("These keys of --speculative-config have no effect here: %s.", ", ".join(inert))
     config = parse(SpeculativeConfig, {k: v for k, v in settings.items() if k not in inert}, "--speculative-config")
-    if config.method is not None and config.method.lower() not in ("dflash", *_PROMPT_LOOKUP):
-        raise StartupError(f'--speculative-config: the method "{config.method}" is not supported. Use dflash or ngram.')
+    if config.method is not None and config.method.lower() not in (*_MODEL_METHODS, *_PROMPT_LOOKUP):
+        raise StartupError(
+            f'--speculative-config: the method "{config.method}" is not supported. Use dflash, dspark, mtp or ngram.'
+        )
     if (config.rejection_sample_method == "synthetic") != (config.synthetic_acceptance_length is not None):
         raise StartupError(
             '--speculative-config: "rejection_sample_method": "synthetic" goes with "synthetic_acceptance_length".'
@@ -74,9 +78,14 @@ def choose_drafter(config: SpeculativeConfig, target: TargetSpec, options: Engin
     if (config.method or config.model or "").lower() in _PROMPT_LOOKUP:
         return _prompt_lookup(config)
     if config.model is None:
-        raise StartupError('--speculative-config needs a "model" (a DFlash drafter), or "method": "ngram".')
+        raise StartupError('--speculative-config needs a "model" (a drafter), or "method": "ngram".')
     drafter = read_drafter(open_model(config.model, config.revision, options.download_dir), target)
-    spec = drafter.spec
+    if isinstance(drafter.spec, DFlashSpec):
+        return replace(drafter, spec=_configured_dflash(drafter.spec, config))
+    return replace(drafter, spec=replace(drafter.spec, depth=config.num_speculative_tokens or drafter.spec.depth))
+
+
+def _configured_dflash(spec: DFlashSpec, config: SpeculativeConfig) -> DFlashSpec:
     wanted = config.num_speculative_tokens or spec.depth
     most = spec.block_size - spec.first_draft_row
     if wanted > most:
@@ -86,9 +95,9 @@ def choose_drafter(config: SpeculativeConfig, target: TargetSpec, options: Engin
         )
     scales = (config.embedding_scale,) if config.embedding_scale else spec.embedding_scales
     spec = replace(spec, depth=min(wanted, most), embedding_scales=scales)
-    if config.num_speculative_tokens is None and config.synthetic_acceptance_length is None:
+    if spec.method == "DFlash" and config.num_speculative_tokens is None and config.synthetic_acceptance_length is None:
         spec = replace(spec, drafting="trees_with_lookup")
-    return replace(drafter, spec=spec)
+    return spec
 
 
 def with_probe(

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/thread_pool.h"
+#include "kernels/cells.h"
 #include "kernels/operations.h"
 #include "kernels/patches.h"
 #include "kernels/round.h"
@@ -13,6 +14,7 @@ void linear(const LinearArgs& args, ThreadPool& threads);
 void add_norm(const AddNormArgs& args, ThreadPool& threads);
 void rotate(const RotateArgs& args, ThreadPool& threads);
 void sum_parts(const SumPartsArgs& args);
+void for_cells(int rows, int columns, const CellTask& task, ThreadPool& threads);
 void turn_patches(const TurnPatchesArgs& args, ThreadPool& threads);
 void pool_patches(const PoolPatchesArgs& args, ThreadPool& threads);
 

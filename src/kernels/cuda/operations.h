@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <span>
 
+#include "kernels/cells.h"
 #include "kernels/cuda/device.h"
 #include "kernels/operations.h"
 #include "kernels/patches.h"
@@ -15,6 +16,7 @@ void embed(const EmbedArgs& args, const Queue& queue);
 void add_norm(const AddNormArgs& args, const Queue& queue);
 void rotate(const RotateArgs& args, const Queue& queue);
 void sum_parts(const SumPartsArgs& args, const Queue& queue);
+void for_cells(int rows, int columns, const CellTask& task, const Queue& queue);
 void turn_patches(const TurnPatchesArgs& args, const Queue& queue);
 void pool_patches(const PoolPatchesArgs& args, const Queue& queue);
 

@@ -1,11 +1,13 @@
-"""DFlash as its paper defines it, in plain PyTorch and with no cache."""
+"""DFlash as its paper defines it, and DFlash2 and DSpark as speculators does, in plain PyTorch and with no cache."""
 
 from dataclasses import dataclass
+from functools import partial
 
 import torch
-from torch.nn.functional import linear, rms_norm, silu
+from torch.nn.functional import linear, pad, rms_norm, silu
 
 HEADS, KV_HEADS, HEAD_DIM, WIDTH, BLOCK, WINDOW, THETA, MASK = 4, 2, 64, 256, 8, 12, 1000.0, 4
+RANK, GROUP, CANDIDATES = 32, 16, 16
 
 
 def random_weights(hidden, taps, layers):
@@ -25,12 +27,33 @@ def random_weights(hidden, taps, layers):
             "mlp.down_proj": (hidden, WIDTH),
         }
         shapes |= {f"layers.{layer}.{name}": shape for name, shape in own.items()}
+    return random_modules(shapes)
+
+
+def random_modules(shapes):
     return {
         f"{name}.weight": (
             torch.randn(shape) * shape[1] ** -0.5 if len(shape) == 2 else torch.rand(shape) + 0.5
         ).bfloat16()
         for name, shape in shapes.items()
     }
+
+
+def dspark_weights(hidden, vocabulary, head_size):
+    shapes = {"markov_head.markov_w1": (vocabulary, RANK), "markov_head.markov_w2": (head_size, RANK)}
+    weights = random_modules(shapes | {"confidence_head.proj": (1, hidden + RANK)})
+    weights["markov_head.markov_w1.weight"] *= 4
+    return weights
+
+
+def dflash2_weights(hidden, vocabulary, layers):
+    filters = [f"layers.{layer}.{branch}_conv" for layer in range(layers) for branch in ("attention", "mlp")]
+    weights = random_modules({f"{name}.kernel_projection": (4 * hidden // GROUP, hidden) for name in filters})
+    weights = {name: tensor / 8 for name, tensor in weights.items()}
+    weights |= {f"{name}.base_kernel": (torch.rand(2, 2, hidden) * 0.7).bfloat16() for name in filters}
+    for side in ("predecessor", "successor"):
+        weights[f"candidate_selector.{side}_codebook"] = (torch.randn(vocabulary, RANK) * 0.4).bfloat16()
+    return weights | random_modules({"candidate_selector.hidden_projection": (RANK, hidden)})
 
 
 def rotated(heads, positions):
@@ -49,8 +72,26 @@ class Reference:
     logit_cap: float = 0.0
     first_row: int = 1
 
-    def draft_logits(self, target, tokens):
-        """[draft][target token] after `tokens`, whose last is the anchor, in the target's number type."""
+    def draft_logits(self, target, tokens, drafts):
+        """[draft][target token] after `tokens`, whose last is the anchor, in the target's number type.
+
+        The successors' depend on the `drafts` before. DFlash2's are those of all tokens, were they candidates.
+        """
+        weights, rows, logits = self.block_outputs(target, tokens)
+        before = [tokens[-1], *drafts[:-1]]
+        if "markov_head.markov_w1" in weights:
+            logits = logits + linear(weights["markov_head.markov_w1"][before], weights["markov_head.markov_w2"])
+        if "candidate_selector.hidden_projection" in weights:
+            context = linear(rows, weights["candidate_selector.hidden_projection"])
+            context = context * weights["candidate_selector.predecessor_codebook"][before]
+            logits = logits + linear(context, weights["candidate_selector.successor_codebook"])
+        if "d2t" not in self.weights:
+            return logits
+        spread = torch.full((len(logits), target.config.vocab_size), -torch.inf)
+        spread[:, torch.arange(logits.shape[1]) + self.weights["d2t"]] = logits
+        return spread
+
+    def block_outputs(self, target, tokens):
         table = target.get_input_embeddings().weight
         weights = {name.removesuffix(".weight"): tensor.to(table.dtype) for name, tensor in self.weights.items()}
         states = target(torch.tensor([tokens[:-1]]), output_hidden_states=True).hidden_states
@@ -60,21 +101,33 @@ class Reference:
         for index, (sliding, causal) in enumerate(self.layers):
             prefix = f"layers.{index}."
             own = {
-                name.removeprefix(prefix).split(".")[-1]: w for name, w in weights.items() if name.startswith(prefix)
+                name.removeprefix(prefix).removeprefix("self_attn.").removeprefix("mlp."): w
+                for name, w in weights.items()
+                if name.startswith(prefix)
             }
-            stream = stream + attend(own, context, normed(stream, own["input_layernorm"]), sliding, causal)
+            attention = partial(attend, own, context, sliding=sliding, causal=causal)
+            stream = stream + filtered(own, "attention_conv", attention, normed(stream, own["input_layernorm"]))
             rows = normed(stream, own["post_attention_layernorm"])
-            stream = stream + linear(
-                silu(linear(rows, own["gate_proj"])) * linear(rows, own["up_proj"]), own["down_proj"]
-            )
-        logits = linear(normed(stream, weights["norm"]), weights.get("lm_head", table))[self.first_row :].float()
-        if self.logit_cap:
-            logits = self.logit_cap * torch.tanh(logits / self.logit_cap)
-        if "d2t" not in self.weights:
-            return logits
-        spread = torch.full((len(logits), len(table)), -torch.inf)
-        spread[:, torch.arange(logits.shape[1]) + self.weights["d2t"]] = logits
-        return spread
+            stream = stream + filtered(own, "mlp_conv", partial(feed_forward, own), rows)
+        rows = normed(stream, weights["norm"])[self.first_row :]
+        logits = linear(rows, weights.get("lm_head", table)).float()
+        return weights, rows, self.logit_cap * torch.tanh(logits / self.logit_cap) if self.logit_cap else logits
+
+
+def feed_forward(weights, rows):
+    return linear(silu(linear(rows, weights["gate_proj"])) * linear(rows, weights["up_proj"]), weights["down_proj"])
+
+
+def filtered(weights, module, branch, rows):
+    if f"{module}.base_kernel" not in weights:
+        return branch(rows)
+    offsets = linear(rows, weights[f"{module}.kernel_projection"]).view(BLOCK, 2, 2, -1)
+    coefficients = weights[f"{module}.base_kernel"] + offsets.repeat_interleave(GROUP, -1)
+
+    def convolved(x, side):
+        return coefficients[:, side, 0] * x + coefficients[:, side, 1] * pad(x[:-1], (0, 0, 1, 0))
+
+    return convolved(branch(convolved(rows, 0)), 1)
 
 
 def normed(rows, gains):

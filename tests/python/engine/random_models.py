@@ -12,6 +12,8 @@ def randomised(model, seed=0):
     torch.manual_seed(seed)
     with torch.no_grad():
         for name, tensor in model.state_dict().items():
+            if not tensor.is_floating_point():
+                continue
             if "q_norm" in name or "k_norm" in name:
                 # Gemma does not scale its scores; its trained gains keep them near one.
                 tensor.uniform_(0.5, 1.5).mul_(len(tensor) ** -0.25 if "gemma" in model.config.model_type else 1)
@@ -23,7 +25,7 @@ def randomised(model, seed=0):
     return model.eval()
 
 
-def gemma(**changes):
+def gemma_config(**changes):
     settings = {
         "vocab_size": 1000,
         "hidden_size": 192,
@@ -38,11 +40,34 @@ def gemma(**changes):
         "final_logit_softcapping": 30.0,
         "max_position_embeddings": 2048,
     } | changes
-    config = transformers.Gemma4TextConfig(num_hidden_layers=len(settings["layer_types"]), **settings)
-    model = randomised(transformers.Gemma4ForCausalLM(config))
+    return transformers.Gemma4TextConfig(num_hidden_layers=len(settings["layer_types"]), **settings)
+
+
+def gemma(**changes):
+    model = randomised(transformers.Gemma4ForCausalLM(gemma_config(**changes)))
     # A bf16 model rounds this factor. The fp32 reference must use the same one.
     model.model.embed_tokens.embed_scale = model.model.embed_tokens.embed_scale.bfloat16().float()
     return model
+
+
+def small_gemma(**changes):
+    """As E2B is built: an input for each layer, and last layers that share keys and have a double MLP."""
+    settings = {
+        "layer_types": [
+            "sliding_attention",
+            "sliding_attention",
+            "full_attention",
+            "sliding_attention",
+            "full_attention",
+        ],
+        "num_key_value_heads": 1,
+        "attention_k_eq_v": False,
+        "hidden_size_per_layer_input": 64,
+        "vocab_size_per_layer_input": 1000,
+        "num_kv_shared_layers": 2,
+        "use_double_wide_mlp": True,
+    }
+    return gemma(**settings | changes)
 
 
 def plain(family, **changes):

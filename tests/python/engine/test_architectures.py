@@ -6,7 +6,7 @@ import pytest
 import torch
 from ampflash import _native
 from driver import generate, running, spec_of, started
-from random_models import assert_as_close_as_bf16, gemma, plain, random_prompt, save
+from random_models import assert_as_close_as_bf16, gemma, plain, random_prompt, save, small_gemma
 
 LLAMA3_ROPE = {
     "rope_type": "llama3",
@@ -20,6 +20,7 @@ YARN = {"rope_type": "yarn", "rope_theta": 1000.0, "factor": 4.0, "original_max_
 MODELS = {
     "gemma4": gemma,
     "gemma4 with its own values": lambda: gemma(attention_k_eq_v=False),
+    "gemma4 E2B": small_gemma,
     "qwen3": lambda: plain("qwen3", head_dim=128, tie_word_embeddings=True),
     "qwen3 with yarn": lambda: plain("qwen3", rope_parameters=YARN),
     "llama": lambda: plain("llama", rope_parameters=LLAMA3_ROPE, num_attention_heads=12, num_key_value_heads=4),
@@ -34,6 +35,14 @@ def test_logprobs_match_transformers_in_chunks_and_on_any_ranks(tmp_path, device
     for ranks, chunk in ((1, 2048), (2, 64), (4, 37)):
         with started(tmp_path, device, ranks=ranks, max_num_batched_tokens=chunk) as engine:
             assert_as_close_as_bf16(model, prompt, generate(engine, prompt, 30, top_logprobs=20))
+
+
+def test_shared_keys_outlast_a_chunk_of_many_windows(tmp_path, device):
+    """Such a chunk's early pages are scratch, and its rows may be cut in two. The shared global keys are compact."""
+    model = small_gemma(attention_k_eq_v=True, use_double_wide_mlp=False)
+    prompt = random_prompt(300)
+    with started(save(model, tmp_path), device, ranks=2) as engine:
+        assert_as_close_as_bf16(model, prompt, generate(engine, prompt, 4, top_logprobs=20))
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32])

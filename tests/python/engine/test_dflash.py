@@ -96,7 +96,10 @@ def assert_drafts_match(reference, model, prompt, reply):
     error = allowed = 0
     for event in reply.rounds:
         with torch.no_grad():
-            exact, rough = (reference.draft_logits(each, tokens) for each in (model, rough_model))
+            exact, rough = (
+                reference.draft_logits(each, tokens, [draft.id for draft in event.drafts])
+                for each in (model, rough_model)
+            )
         ids = torch.tensor([[token for token, _ in draft.top] for draft in event.drafts])
         found = torch.tensor([[logit for _, logit in draft.top] for draft in event.drafts])
         assert len(found) == len(exact)

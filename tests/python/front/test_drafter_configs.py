@@ -125,11 +125,10 @@ def test_a_zlab_drafter_given_as_the_model_is_explained():
         (ZLAB, {"dflash_config__mask_token_id": DELETE}, "`mask_token_id` is missing"),
         (SPECULATORS, {"aux_hidden_state_layer_ids": [1, 4, 7]}, "layer 6"),
         (SPECULATORS, {"target_hidden_size": 5376}, "hidden size of 5376"),
-        (ZLAB, {"architectures": ["DFlash2DraftModel"]}, "a DFlash2 drafter"),
-        (ZLAB, {"dflash_config__selector_rank": 256}, "a DFlash2 drafter"),
-        (SPECULATORS, {"speculators_model_type": "dspark"}, "a DSpark drafter"),
+        (ZLAB, {"dflash_config__markov_rank": 256}, "a DSpark drafter that is not in speculators' format"),
+        (SPECULATORS, {"speculators_model_type": "dspark", "markov_head_type": "rnn"}, "markov_head_type.*rnn"),
         (SPECULATORS, {"speculators_model_type": "eagle3"}, "eagle3"),
-        (TARGET, {"model_type": "gemma4_assistant"}, r"an assistant \(MTP\) drafter"),
+        (TARGET, {"model_type": "gemma4_assistant"}, "it needs a hidden size of 1536"),
         (TARGET, {}, "no DFlash settings"),
     ],
 )
@@ -146,6 +145,27 @@ def test_a_successors_tensors_are_refused_whatever_the_config_says(tmp_path, nam
         drafter_of(disguised)
 
 
+@pytest.mark.parametrize(
+    ("source", "changes", "method"),
+    [
+        (ZLAB, {"architectures": ["DFlash2DraftModel"]}, "DFlash2"),
+        (SPECULATORS, {"speculators_model_type": "dflash2"}, "DFlash2"),
+        (SPECULATORS, {"speculators_model_type": "dspark"}, "DSpark"),
+    ],
+)
+def test_the_checkpoint_tells_a_successor_and_it_drafts_chains(tmp_path, source, changes, method):
+    drafter = drafter_of(copy_of(source, tmp_path, **changes), method="dflash", load_format="dummy")
+    assert (drafter.method, drafter.drafting) == (method, "chains")
+
+
+@pytest.mark.parametrize("settings", [{}, {"method": "mtp"}, {"method": "gemma4_mtp", "num_speculative_tokens": 6}])
+def test_an_assistant_reads_the_last_layer_of_each_kind(tmp_path, settings):
+    assistant = copy_of(TARGET, tmp_path, model_type="gemma4_assistant", backbone_hidden_size=256)
+    drafter = drafter_of(assistant, load_format="dummy", **settings)
+    assert [layer.keys_from for layer in drafter.decoder.layers] == [4, 4, 5, 4, 4, 5]
+    assert drafter.depth == settings.get("num_speculative_tokens", 4)
+
+
 def test_prompt_lookup():
     assert drafter_of(method="ngram") == PromptLookupSpec(depth=7, min_match=5, max_match=5)
     assert drafter_of("[ngram]", prompt_lookup_max=3) == PromptLookupSpec(depth=7, min_match=3, max_match=3)
@@ -156,7 +176,7 @@ def test_prompt_lookup():
 @pytest.mark.parametrize(
     ("settings", "named"),
     [
-        ({"method": "mtp"}, '"mtp" is not supported'),
+        ({"method": "eagle3"}, '"eagle3" is not supported'),
         ({"method": "dflash"}, 'needs a "model"'),
         ({"method": "ngram", "num_speculative_token": 3}, "`num_speculative_token` is not a known field"),
         ({"method": "ngram", "num_speculative_tokens": 0}, "num_speculative_tokens"),

@@ -1,7 +1,7 @@
 """The shapes of targets and drafters."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import ClassVar, Literal
 
 from ampflash.engine.specs.weights import Checkpoint
 
@@ -18,6 +18,8 @@ class LayerSpec:
     rope_frequencies: tuple[float, ...]
     rope_magnitude: float = 1.0  # multiplies cosine and sine (YaRN)
     values_from_keys: bool = False  # Gemma's attention_k_eq_v: the layer has no v_proj
+    keys_from: int = -1  # the target's layer whose keys and values it reads; -1: it has its own
+    double_mlp: bool = False  # twice the intermediate size
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,6 +33,9 @@ class DecoderSpec:
     norm_epsilon: float
     layers: tuple[LayerSpec, ...]
     precision: Literal["stored", "int4"] = "stored"  # what floating-point modules are rounded to at load
+    layer_input_size: int = 0  # Gemma's hidden_size_per_layer_input
+    filter_length: int = 0  # DFlash2's conv_kernel_size and conv_group_size
+    filter_group_size: int = 0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,13 +70,34 @@ class DFlashSpec:
     head_precision: Literal["stored", "int4"] = "stored"  # int4 makes a second copy of a head that is the target's
     # Chains have `depth` drafts. Trees get the rows that pay, and a looked-up continuation may take them deeper.
     drafting: Literal["chains", "trees", "trees_with_lookup"] = "chains"
+    # The successors make each draft depend on the one before, so they draft only chains.
+    method: Literal["DFlash", "DFlash2", "DSpark"] = "DFlash"
+    markov_rank: int = 0  # DSpark's
+    selector_rank: int = 0  # DFlash2's, with the next
+    selector_top_k: int = 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class AssistantSpec:
+    method: ClassVar[str] = "Gemma's assistant (MTP)"
+
+    checkpoint: Checkpoint
+    decoder: DecoderSpec  # family "gemma4"; every layer has `keys_from`
+    depth: int
+    tied_head: bool  # otherwise the head is the module `lm_head`
+    clusters: int  # of tokens, of which a step chooses among the best `kept_clusters`; 0: none
+    kept_clusters: int
+    head_precision: Literal["stored", "int4"] = "stored"
 
 
 @dataclass(frozen=True, kw_only=True)
 class PromptLookupSpec:
+    method: ClassVar[str] = "prompt lookup"
+
     depth: int
     min_match: int
     max_match: int
 
 
-DrafterSpec = DFlashSpec | PromptLookupSpec
+ModelDrafterSpec = DFlashSpec | AssistantSpec
+DrafterSpec = ModelDrafterSpec | PromptLookupSpec

@@ -1,0 +1,51 @@
+"""Describes Gemma-4's assistant (MTP), which has no keys of its own and reads the target's."""
+
+from dataclasses import replace
+
+from ampflash.checkpoints.decoder import Count, Size, refuse_misfit
+from ampflash.checkpoints.gemma4 import Gemma4Config, last_like
+from ampflash.engine.specs import AssistantSpec, Checkpoint, TargetSpec
+from ampflash.schema import Json, Schema, parse
+
+# Each draft costs a pass of the drafter, and few past the fourth are accepted.
+_DEFAULT_DEPTH = 4
+
+
+class _AssistantConfig(Schema):
+    """The defaults are those of transformers' Gemma4AssistantConfig."""
+
+    text_config: Gemma4Config
+    backbone_hidden_size: Size = 1536
+    use_ordered_embeddings: bool = False
+    num_centroids: Size = 2048
+    centroid_intermediate_top_k: Count = 32
+    tie_word_embeddings: bool = True
+
+
+def read_assistant(source: str, config: Json, checkpoint: Checkpoint, target: TargetSpec) -> AssistantSpec:
+    assistant = parse(_AssistantConfig, config, source)
+    text = assistant.text_config.model_copy(update={"num_kv_shared_layers": 0, "hidden_size_per_layer_input": 0})
+    decoder = text.decoder(source, prefix="model.")
+    owners = [last_like(layer, target.decoder.layers) for layer in decoder.layers]
+    refuse_misfit(
+        checkpoint.source,
+        target,
+        [
+            ("family", "gemma4", target.decoder.family),
+            ("hidden size", assistant.backbone_hidden_size, target.decoder.hidden_size),
+            ("vocabulary size", text.vocab_size, target.vocab_size),
+        ],
+        ["it reads the keys of a sliding layer, and the target has none"] if -1 in owners else [],
+    )
+    layers = tuple(
+        replace(layer, keys_from=owner, window=target.decoder.layers[owner].window)
+        for layer, owner in zip(decoder.layers, owners, strict=True)
+    )
+    return AssistantSpec(
+        checkpoint=checkpoint,
+        decoder=replace(decoder, layers=layers),
+        depth=_DEFAULT_DEPTH,
+        tied_head=assistant.tie_word_embeddings,
+        clusters=assistant.num_centroids if assistant.use_ordered_embeddings else 0,
+        kept_clusters=assistant.centroid_intermediate_top_k,
+    )

@@ -1,0 +1,85 @@
+"""Tells what kind of drafter a checkpoint is, from its config and never from its name."""
+
+import os
+from dataclasses import dataclass, replace
+
+from pydantic import AliasPath, Field
+
+from ampflash.checkpoints.assistant import read_assistant
+from ampflash.checkpoints.dflash import SUGGESTION, read_dflash, with_dflash_tensors
+from ampflash.checkpoints.folder import ModelFolder
+from ampflash.checkpoints.quantization import read_quantization
+from ampflash.checkpoints.safetensors import list_tensors
+from ampflash.engine.specs import Checkpoint, DFlashSpec, ModelDrafterSpec, TargetSpec
+from ampflash.errors import StartupError
+from ampflash.schema import Json, Schema, parse
+
+_ASSISTANT = "gemma4_assistant"
+
+
+class _Identity(Schema):
+    architectures: list[str] = []
+    model_type: str = ""
+    speculators_model_type: str = ""
+    dflash_config: Json | None = None
+    verifier: str | None = Field(
+        default=None, validation_alias=AliasPath("speculators_config", "verifier", "name_or_path")
+    )
+
+
+@dataclass(frozen=True)
+class Drafter:
+    """A drafter as its config describes it, with random weights."""
+
+    spec: ModelDrafterSpec
+    folder: ModelFolder
+    vocab_size: int
+
+    def with_weights(self) -> ModelDrafterSpec:
+        tensors = list_tensors(self.folder)
+        if isinstance(self.spec, DFlashSpec):
+            return with_dflash_tensors(self.spec, tensors, self.vocab_size)
+        return replace(self.spec, checkpoint=replace(self.spec.checkpoint, tensors=tensors))
+
+
+def is_drafter(folder: ModelFolder, config: Json) -> bool:
+    identity = parse(_Identity, config, folder.describe("config.json"))
+    is_dflash = bool(identity.speculators_model_type) or identity.dflash_config is not None
+    return is_dflash or identity.model_type == _ASSISTANT
+
+
+def find_target(folder: ModelFolder, config: Json) -> str:
+    """The model that a speculators drafter names: a folder beside the drafter if there is one, else as written."""
+    name = parse(_Identity, config, folder.describe("config.json")).verifier
+    if name is None:
+        raise StartupError(
+            f"{folder.name} is a drafter, and its config names no target. Pass the target as --model, and the "
+            f"""drafter as --speculative-config '{{"model": "{folder.name}"}}'."""
+        )
+    parent = folder.path.absolute().parent
+    beside = (parent / name, parent / name.rstrip("/").rpartition("/")[2])
+    # The name is often a path on the trainer's machine, such as /root/..., on which Path.exists would raise.
+    return next((str(path) for path in beside if os.path.exists(path / "config.json")), name)  # noqa: PTH110
+
+
+def refuse_other_drafters(folder: ModelFolder, config: Json) -> None:
+    identity = parse(_Identity, config, folder.describe("config.json"))
+    if identity.speculators_model_type not in ("", "dflash", "dflash2", "dspark"):
+        kind = f"a drafter of the kind {identity.speculators_model_type}"
+    elif not identity.speculators_model_type and "markov_rank" in config | (identity.dflash_config or {}):
+        kind = "a DSpark drafter that is not in speculators' format"
+    elif not is_drafter(folder, config):
+        kind = f"a {next(iter(identity.architectures), 'model')} with no DFlash settings"
+    elif folder.has("mask_embedding.pt"):
+        kind = "a drafter with a mask_embedding.pt"
+    else:
+        return
+    raise StartupError(f"{folder.name} is {kind}, which ampflash cannot draft with. {SUGGESTION}")
+
+
+def read_drafter(folder: ModelFolder, target: TargetSpec) -> Drafter:
+    config = folder.config()
+    refuse_other_drafters(folder, config)
+    checkpoint = Checkpoint(source=folder.name, tensors=None, quantization=read_quantization(folder, config))
+    read = read_assistant if config.get("model_type") == _ASSISTANT else read_dflash
+    return Drafter(read(folder.describe("config.json"), config, checkpoint, target), folder, target.vocab_size)

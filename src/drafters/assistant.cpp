@@ -1,0 +1,121 @@
+#include "drafters/assistant.h"
+
+#include <algorithm>
+
+#include "core/errors.h"
+
+namespace ampflash {
+namespace {
+
+TokenTable load_head(Loader& loader, const Checkpoint& checkpoint, const AssistantSpec& spec, int vocab_size,
+                     Shard shard) {
+  const std::string module = spec.tied_head ? spec.decoder.prefix + "embed_tokens" : "lm_head";
+  return {loader, {checkpoint, module, vocab_size, spec.decoder.hidden_size}, shard, spec.head_codec};
+}
+
+}  // namespace
+
+void check_assistant(const AssistantSpec& spec, const TargetSpec& target, int ranks) {
+  const std::string& source = spec.checkpoint.source;
+  check_decoder(spec.decoder, source, ranks, &target.decoder);
+  const bool has_keys_to_read = std::ranges::all_of(
+      spec.decoder.layers, [](const LayerSpec& layer) { return layer.borrows_keys() && layer.window != 1; });
+  if (!has_keys_to_read || spec.decoder.hidden_size > target.decoder.hidden_size) {
+    throw Error(concat(source, " does not fit ", target.checkpoint.source,
+                       " in its layers or width; use the drafter made for this target"));
+  }
+  check_depth(spec.depth);
+  if (spec.clusters != 0 && (target.vocab_size % spec.clusters != 0 || spec.kept_clusters < 1)) {
+    throw Error(concat(source, " keeps ", spec.kept_clusters, " of ", spec.clusters, " equal clusters of ",
+                       target.vocab_size, " tokens, which cannot be; check its config.json"));
+  }
+}
+
+// A state fills the room of a key and a value. A window of its own would cost each sequence a whole block.
+CachedLayer cached_states(const AssistantSpec& spec, const TargetSpec& target) {
+  return {.kv_heads = 1,
+          .head_dim = target.decoder.hidden_size / 2,
+          .window = std::ranges::max(spec.decoder.layers, {}, &LayerSpec::window).window};
+}
+
+Assistant::Assistant(Loader& loader, const Checkpoint& checkpoint, const AssistantSpec& spec, const Target& target,
+                     Shard shard, Arena& scratch)
+    : spec_(spec),
+      target_(target),
+      target_width_(target.spec.decoder.hidden_size),
+      pre_projection_(load_whole(loader, {checkpoint, "pre_projection", spec.decoder.hidden_size, 2 * target_width_})),
+      post_projection_(load_whole(loader, {checkpoint, "post_projection", target_width_, spec.decoder.hidden_size})),
+      decoder_(loader, checkpoint, spec.decoder, shard, &target.decoder),
+      head_(loader, load_head(loader, checkpoint, spec, target.spec.vocab_size, shard), {}, {}, scratch),
+      rows_(take_block_rows(scratch)),
+      cached_(scratch.take<int32_t>(kMaxLogitRows)),
+      inputs_(scratch.take<Bf16>(size_t{kMaxLogitRows} * pre_projection_.inputs)) {
+  if (spec.clusters > 0) clusters_.emplace(loader, checkpoint, spec, head_.table(), shard, scratch);
+}
+
+Proposals Assistant::propose(const Pass& round, const RoundStart& start) const {
+  Pass step = open_blocks(round, {rows_, start, 1});
+  step.cached_lengths = cached_;
+  Bf16* state = inputs_ + target_width_;
+  step.backend().for_cells(step.rows(), target_width_,
+                           RecallStates{state, pre_projection_.inputs, cached_, states(step), start});
+  const Proposals proposals = proposals_of(round);
+  for (int depth = 0; depth < proposals.depth; ++depth) {
+    run_layers(step);
+    float* logits = head_.project(step);
+    if (clusters_) clusters_->restrict(step, logits);
+    head_.extend_chains(step, logits, {.tokens = rows_.tokens, .proposals = proposals, .start = start, .depth = depth});
+    if (depth + 1 == proposals.depth) break;
+    step.backend().linear({.out = state,
+                           .out_stride = pre_projection_.inputs,
+                           .x = step.activations.normed,
+                           .x_stride = post_projection_.inputs,
+                           .rows = step.rows(),
+                           .weights = post_projection_,
+                           .row_invariant = true});
+  }
+  return proposals;
+}
+
+void Assistant::run_layers(const Pass& step) const {
+  const Activations& act = step.activations;
+  target_.embedding.embed(step, rows_.tokens);
+  step.backend().for_cells(
+      step.rows(), target_width_,
+      ScaleRows{inputs_, pre_projection_.inputs, act.branch, target_width_, target_.spec.embedding_scale});
+  step.backend().linear({.out = act.branch,
+                         .out_stride = pre_projection_.outputs,
+                         .x = inputs_,
+                         .x_stride = pre_projection_.inputs,
+                         .rows = step.rows(),
+                         .weights = pre_projection_,
+                         .row_invariant = true});
+  decoder_.forward(step, 1, {});
+}
+
+void Assistant::observe(const Pass& pass) const {
+  pass.backend().for_cells(pass.sequences.count * pass.sequences.max_rows, target_width_,
+                           StoreStates{states(pass), pass.activations.normed, target_width_, pass.sequences});
+}
+
+std::vector<Draft> Assistant::trace(const Pass& round, int sequence) const {
+  return head_.trace(round.backend(), proposals_of(round), sequence, round.sequences.count);
+}
+
+size_t Assistant::round_bytes() const {
+  return spec_.depth *
+         (pre_projection_.bytes() + decoder_.matrix_bytes() + head_.table().bytes() + post_projection_.bytes());
+}
+
+// Every step costs a pass, so it takes no more of them than the round has rows for.
+Proposals Assistant::proposals_of(const Pass& round) const {
+  const int depth = round.sequences.max_rows - 1;
+  return head_.proposals(depth, depth, 0);
+}
+
+CachedStates Assistant::states(const Pass& pass) const {
+  const PagedCache cache = pass.cache.layer(target_.decoder.cached_layers_end());
+  return {{cache.k.data, cache.k.page_stride, target_width_}, cache.table};
+}
+
+}  // namespace ampflash

@@ -1,0 +1,42 @@
+#include "drafters/candidate_selector.h"
+
+#include "drafters/dflash.h"
+
+namespace ampflash {
+namespace {
+
+Matrix load_codebook(Loader& loader, const Checkpoint& checkpoint, const std::string& name, const DFlashSpec& spec,
+                     int vocab_size) {
+  const StoredLinear stored(checkpoint, "candidate_selector." + name, vocab_size, spec.selector_rank);
+  const MatrixPart all{TokenTable::require_floats(stored), {0, round_up(vocab_size, kStripOutputs)}};
+  return loader.matrix({{all}, Join::kStacked, {0, spec.selector_rank}, spec.lookup_codec()});
+}
+
+CandidateTable take_candidates(Arena& scratch, int count) {
+  const size_t size = size_t{kMaxLogitRows} * count;
+  return {scratch.take<TokenId>(size), scratch.take<float>(size), scratch.take<float>(size * count), count};
+}
+
+}  // namespace
+
+CandidateSelector::CandidateSelector(Loader& loader, const Checkpoint& checkpoint, const DFlashSpec& spec,
+                                     int vocab_size, Arena& scratch)
+    : projection_(load_whole(
+          loader, {checkpoint, "candidate_selector.hidden_projection", spec.selector_rank, spec.decoder.hidden_size})),
+      predecessors_(load_codebook(loader, checkpoint, "predecessor_codebook", spec, vocab_size)),
+      successors_(load_codebook(loader, checkpoint, "successor_codebook", spec, vocab_size)),
+      projected_(scratch.take<Bf16>(size_t{kMaxLogitRows} * spec.selector_rank)),
+      candidates_(take_candidates(scratch, spec.selector_top_k)) {}
+
+void CandidateSelector::rescore(const Pass& blocks, const RoundStart& start, const Proposals& proposals) const {
+  Backend& backend = blocks.backend();
+  const int levels = start.sequences * proposals.depth;
+  const int count = candidates_.count;
+  Piece{blocks}.project(projected_, blocks.activations.normed, projection_);
+  backend.for_cells(levels, proposals.shards() * count, MergeCandidates{candidates_, proposals, start.sequences});
+  backend.for_cells(levels, count * count,
+                    ScoreSuccessors{candidates_, proposals, start, projected_, predecessors_, successors_});
+  backend.for_cells(start.sequences, 1, SelectCandidates{merged(proposals), candidates_, start});
+}
+
+}  // namespace ampflash

@@ -1,0 +1,28 @@
+#pragma once
+
+#include "drafters/draft_head.h"
+
+namespace ampflash {
+
+struct DFlashSpec;
+
+// DSpark (arXiv 2607.05147) adds a low-rank function of the previous draft to each row's logits, left to right.
+class MarkovHead {
+ public:
+  MarkovHead(Loader& loader, const Checkpoint& checkpoint, const DFlashSpec& spec, int vocab_size, int head_size,
+             Shard shard, Arena& scratch);
+
+  // Makes the proposals from the blocks' logits.
+  void propose(const Pass& blocks, const RoundStart& start, const DraftHead& head, const float* logits,
+               const Proposals& proposals) const;
+
+  [[nodiscard]] size_t step_bytes() const { return output_.bytes(); }
+
+ private:
+  TokenTable input_;
+  TokenTable output_;
+  RoundRows rows_;
+  float* logits_;
+};
+
+}  // namespace ampflash

@@ -1,0 +1,227 @@
+// The cell operations (cells.h) of drafters whose every draft depends on the one before. Each comment starts with what
+// its rows and columns count.
+#pragma once
+
+#include <cfloat>
+
+#include "kernels/round.h"
+
+namespace ampflash {
+
+// One hidden state for each position, in pages of the cache.
+struct CachedStates {
+  PagedTensor values;
+  PageTable table;
+
+  [[nodiscard]] AMPFLASH_HOST_DEVICE Bf16* at(int sequence, int position) const {
+    return static_cast<Bf16*>(values.data) + CachedToken(table, sequence, position).offset(values, 0);
+  }
+};
+
+// [sequence * max_rows + row][dimension]
+struct StoreStates {
+  CachedStates cache;
+  const Bf16* states = nullptr;
+  int64_t width = 0;
+  Sequences sequences;
+
+  AMPFLASH_HOST_DEVICE void operator()(int index, int dim) const {
+    const int sequence = index / sequences.max_rows;
+    const int row = index % sequences.max_rows;
+    const SequenceExtent extent = sequence_extent(sequences, sequence);
+    if (row >= extent.rows) return;
+    cache.at(sequence, extent.prefix() + row)[dim] = states[(extent.first_row + row) * width + dim];
+  }
+};
+
+// [sequence][dimension]: fetches the state that chose the anchor, and tells how many positions are cached.
+struct RecallStates {
+  Bf16* out = nullptr;
+  int64_t out_stride = 0;
+  int32_t* cached = nullptr;
+  CachedStates cache;
+  RoundStart start;
+
+  AMPFLASH_HOST_DEVICE void operator()(int sequence, int dim) const {
+    out[sequence * out_stride + dim] = cache.at(sequence, start.cached(sequence) - 1)[dim];
+    if (dim == 0) cached[sequence] = start.cached(sequence);
+  }
+};
+
+// [row][token]
+struct AddLogits {
+  float* logits = nullptr;
+  int64_t stride = 0;
+  const float* others = nullptr;
+  int64_t other_stride = 0;
+
+  AMPFLASH_HOST_DEVICE void operator()(int row, int token) const {
+    logits[row * stride + token] += others[row * other_stride + token];
+  }
+};
+
+// A strict order of scores at distinct indices, even if a damaged drafter has made some of them NaN.
+AMPFLASH_HOST_DEVICE inline bool outranks(float score, int index, float other_score, int other_index) {
+  score = fmaxf(score, -FLT_MAX);
+  other_score = fmaxf(other_score, -FLT_MAX);
+  return score > other_score || (score == other_score && index < other_index);
+}
+
+AMPFLASH_HOST_DEVICE inline int place_among(const float* scores, int count, int index) {
+  int place = 0;
+  for (int other = 0; other < count; ++other) place += outranks(scores[other], other, scores[index], index) ? 1 : 0;
+  return place;
+}
+
+// [row][cluster]
+struct RankClusters {
+  int32_t* places = nullptr;
+  const float* scores = nullptr;
+  int clusters = 0;
+
+  AMPFLASH_HOST_DEVICE void operator()(int row, int cluster) const {
+    const int first = row * clusters;
+    places[first + cluster] = place_among(scores + first, clusters, cluster);
+  }
+};
+
+// [row][token]: puts the tokens outside a row's best clusters out of the running.
+struct DemoteTokens {
+  // Finite, so that a shard with none of the best clusters still has a sum and an order.
+  static constexpr float kHandicap = 1000;
+
+  float* logits = nullptr;
+  int64_t stride = 0;
+  const int32_t* cluster_of_token = nullptr;
+  const int32_t* places = nullptr;  // [row][cluster]
+  int clusters = 0;
+  int kept = 0;
+
+  AMPFLASH_HOST_DEVICE void operator()(int row, int token) const {
+    if (places[row * clusters + cluster_of_token[token]] >= kept) logits[row * stride + token] -= kHandicap;
+  }
+};
+
+// [sequence][1]: files one step's best tokens as the proposals at `depth`, and names the one that a chain will take.
+struct ExtendChains {
+  TokenId* tokens = nullptr;
+  Proposals proposals;
+  const Sampled* step = nullptr;  // [shard][sequence]
+  RoundStart start;
+  int depth = 0;
+
+  AMPFLASH_HOST_DEVICE void operator()(int sequence, int /*column*/) const {
+    const int position = start.cached(sequence) + 1 + depth;
+    float highest = -INFINITY;
+    for (int shard = 0; shard < proposals.shards(); ++shard) {
+      const Sampled& best = step[shard * start.sequences + sequence];
+      proposals.best[proposals.index(shard, sequence, start.sequences, depth)] = best;
+      const int first = shard * proposals.shard_size;
+      for (int place = 0; place < kProposedTokens && first + place < proposals.head_size; ++place) {
+        const TokenId token = proposals.target_ids[first + best.top_ids[place]];
+        const float score = best.top_logits[place] + draft_noise(start.inputs[sequence].settings, position, token);
+        if (score <= highest) continue;
+        highest = score;
+        tokens[sequence] = token;
+      }
+    }
+  }
+};
+
+// What DFlash2's selector chooses among. A level is one depth of one sequence.
+struct CandidateTable {
+  TokenId* tokens = nullptr;  // [level][count], like `logits`
+  float* logits = nullptr;
+  float* scores = nullptr;  // [level][candidate of the level before][count]
+  int count = 0;
+};
+
+// [level][shard * count + place]: keeps the best of all shards' best.
+struct MergeCandidates {
+  CandidateTable out;
+  Proposals proposals;
+  int sequences = 0;
+
+  AMPFLASH_HOST_DEVICE void operator()(int level, int index) const {
+    if (!exists(index)) return;
+    const float logit = best_of(level, index).top_logits[index % out.count];
+    int place = 0;
+    for (int other = 0; other < proposals.shards() * out.count && exists(other); ++other) {
+      place += outranks(best_of(level, other).top_logits[other % out.count], other, logit, index) ? 1 : 0;
+    }
+    if (place >= out.count) return;
+    out.tokens[level * out.count + place] = first_token(index) + best_of(level, index).top_ids[index % out.count];
+    out.logits[level * out.count + place] = logit;
+  }
+
+  [[nodiscard]] AMPFLASH_HOST_DEVICE int first_token(int index) const {
+    return index / out.count * proposals.shard_size;
+  }
+  [[nodiscard]] AMPFLASH_HOST_DEVICE bool exists(int index) const {
+    return first_token(index) + index % out.count < proposals.head_size;
+  }
+  [[nodiscard]] AMPFLASH_HOST_DEVICE const Sampled& best_of(int level, int index) const {
+    return proposals
+        .best[proposals.index(index / out.count, level / proposals.depth, sequences, level % proposals.depth)];
+  }
+};
+
+// [level][predecessor * count + candidate]. All pairs are scored at once, which leaves little to do in order.
+struct ScoreSuccessors {
+  CandidateTable candidates;
+  Proposals proposals;
+  RoundStart start;
+  const Bf16* projected = nullptr;  // [row of the blocks][rank]
+  Matrix predecessors;              // [token][rank], like `successors`
+  Matrix successors;
+
+  AMPFLASH_HOST_DEVICE void operator()(int level, int pair) const {
+    const int count = candidates.count;
+    const int sequence = level / proposals.depth;
+    const int depth = level % proposals.depth;
+    const TokenId before = depth == 0 ? start.anchor(sequence) : candidates.tokens[(level - 1) * count + pair / count];
+    const TokenId token = candidates.tokens[level * count + pair % count];
+    const Bf16* row = projected + int64_t{proposals.index(0, sequence, start.sequences, depth)} * successors.inputs;
+    float score = candidates.logits[level * count + pair % count];
+    for (int dim = 0; dim < successors.inputs; ++dim) {
+      score += embedded_value({.tokens = &before, .table = predecessors}, 0, dim) * to_float(row[dim]) *
+               embedded_value({.tokens = &token, .table = successors}, 0, dim);
+    }
+    candidates.scores[level * count * count + pair] = score;
+  }
+};
+
+// [sequence][1]: walks from the anchor, and proposes each level's candidates as they score after the last one taken.
+struct SelectCandidates {
+  Proposals out;  // of one shard
+  CandidateTable candidates;
+  RoundStart start;
+
+  AMPFLASH_HOST_DEVICE void operator()(int sequence, int /*column*/) const {
+    for (int depth = 0, taken = 0; depth < out.depth; ++depth) taken = propose(sequence, depth, taken);
+  }
+
+  [[nodiscard]] AMPFLASH_HOST_DEVICE int propose(int sequence, int depth, int before) const {
+    const int first = (sequence * out.depth + depth) * candidates.count;
+    const float* scores = candidates.scores + int64_t{first + before} * candidates.count;
+    const int position = start.cached(sequence) + 1 + depth;
+    Sampled& best = out.best[out.index(0, sequence, start.sequences, depth)];
+    int taken = 0;
+    float highest = -INFINITY;
+    for (int index = 0; index < candidates.count; ++index) {
+      const int place = place_among(scores, candidates.count, index);
+      const TokenId token = best.top_ids[place] = candidates.tokens[first + index];
+      best.top_logits[place] = scores[index];
+      const float score = scores[index] + draft_noise(start.inputs[sequence].settings, position, token);
+      if (place >= kProposedTokens || score <= highest) continue;
+      highest = score;
+      taken = index;
+    }
+    float total = 0;
+    for (int index = 0; index < candidates.count; ++index) total += expf(scores[index] - best.top_logits[0]);
+    best.log_total = best.top_logits[0] + logf(total);
+    return taken;
+  }
+};
+
+}  // namespace ampflash

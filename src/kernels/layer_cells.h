@@ -1,0 +1,94 @@
+// The cell operations (cells.h) on activations. Each comment starts with what its rows and columns count.
+#pragma once
+
+#include "kernels/activations.h"
+
+namespace ampflash {
+
+AMPFLASH_HOST_DEVICE inline Bf16 narrowed(float value) {
+#ifdef __CUDA_ARCH__
+  uint16_t bits;
+  asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(bits) : "f"(value));
+  return {bits};
+#else
+  return to_bf16(value);
+#endif
+}
+
+// [row][dimension]
+struct ScaleRows {
+  Bf16* out = nullptr;
+  int64_t out_stride = 0;
+  const Bf16* x = nullptr;
+  int64_t x_stride = 0;
+  float scale = 1;
+
+  AMPFLASH_HOST_DEVICE void operator()(int row, int dim) const {
+    out[row * out_stride + dim] = narrowed(to_float(x[row * x_stride + dim]) * scale);
+  }
+};
+
+// [row][layer]: inputs = (norm(projected * projected_scale) + inputs * sqrt(size)) / sqrt(2)
+struct MixLayerInputs {
+  Bf16* inputs = nullptr;  // [row][layer][size], like `projected`
+  const Bf16* projected = nullptr;
+  int layers = 0;
+  int size = 0;
+  float projected_scale = 1;
+  const float* norm = nullptr;
+  float epsilon = 0;
+
+  AMPFLASH_HOST_DEVICE void operator()(int row, int layer) const {
+    const int64_t first = (int64_t{row} * layers + layer) * size;
+    float squares = 0;
+    for (int dim = 0; dim < size; ++dim) {
+      const float value = to_float(projected[first + dim]) * projected_scale;
+      squares += value * value;
+    }
+    const float factor = projected_scale / sqrtf(squares / static_cast<float>(size) + epsilon);
+    const float input_scale = sqrtf(static_cast<float>(size));
+    for (int dim = 0; dim < size; ++dim) {
+      const float normed = to_float(projected[first + dim]) * factor * norm[dim];
+      inputs[first + dim] = narrowed((normed + to_float(inputs[first + dim]) * input_scale) * sqrtf(0.5F));
+    }
+  }
+};
+
+// [row][dimension]: gates = gelu(gates) * inputs
+struct GateLayerInputs {
+  Bf16* gates = nullptr;
+  int64_t size = 0;
+  const Bf16* inputs = nullptr;
+  int64_t input_stride = 0;
+
+  AMPFLASH_HOST_DEVICE void operator()(int row, int dim) const {
+    Bf16& gate = gates[row * size + dim];
+    gate = narrowed(gated(Epilogue::kGatedGelu, to_float(gate), to_float(inputs[row * input_stride + dim])));
+  }
+};
+
+// [block][dimension]: a causal convolution along a block, in place. A row has its own offsets to the coefficients.
+struct FilterBlocks {
+  Bf16* x = nullptr;  // [block][row][width]
+  int block_rows = 0;
+  int width = 0;
+  int length = 0;
+  int group_size = 0;
+  const float* coefficients = nullptr;  // [length][width]
+  const Bf16* offsets = nullptr;        // [block][row][length][group]
+  int64_t offset_stride = 0;            // from row to row
+
+  AMPFLASH_HOST_DEVICE void operator()(int block, int dim) const {
+    const int64_t first = int64_t{block} * block_rows;
+    for (int64_t row = first + block_rows - 1; row >= first; --row) {
+      float sum = 0;
+      for (int lag = 0; lag < length && row - lag >= first; ++lag) {
+        const float offset = to_float(offsets[row * offset_stride + (lag * width + dim) / group_size]);
+        sum += (coefficients[lag * width + dim] + offset) * to_float(x[(row - lag) * width + dim]);
+      }
+      x[row * width + dim] = narrowed(sum);
+    }
+  }
+};
+
+}  // namespace ampflash

@@ -1,0 +1,215 @@
+"""Drafters whose every draft depends on the one before: Gemma's assistant against transformers, DFlash2 and DSpark."""
+
+from dataclasses import dataclass, replace
+
+import dflash_reference as dflash
+import pytest
+import torch
+import transformers
+from ampflash import StartupError, _native
+from driver import generate, generate_together, request, spec_of, started
+from random_models import gemma, gemma_config, random_prompt, randomised, save, small_gemma, with_weights_in
+from test_dflash import FULL, HIDDEN, SLIDING, TAPS, TWO_SLIDING, save_drafter, speculators, zlab
+
+# Among so few tokens, and where the noise decides, even a random drafter is often right.
+FEW, MANY = 24, 200
+SAMPLED = {"temperature": 2.0, "seed": 3}
+
+
+@dataclass
+class Assistant:
+    model: transformers.PreTrainedModel
+
+    def draft_logits(self, target, tokens, drafts):
+        model = with_weights_in(self.model, target.dtype)
+        outputs = target.model(torch.tensor([tokens[:-1]]), use_cache=False, return_shared_kv_states=True)
+        shared = dict(outputs.shared_kv_states)
+        shared[SLIDING] = tuple(each[:, :, 1 - target.config.sliding_window :] for each in shared[SLIDING])
+        state, logits = outputs.last_hidden_state[:, -1:], []
+        for token in [tokens[-1], *drafts[:-1]]:
+            embedded = target.get_input_embeddings()(torch.tensor([[token]]))
+            step = model(
+                inputs_embeds=torch.cat([embedded, state], -1),
+                position_ids=torch.tensor([[len(tokens) - 1]]),
+                shared_kv_states=shared,
+            )
+            state = step.last_hidden_state
+            logits.append(step.logits[0, 0].float())
+        return torch.stack(logits)
+
+
+def assistant(folder, vocabulary, text=None, **settings):
+    shape = {"hidden_size": 128, "layer_types": [SLIDING, FULL], "vocab_size_per_layer_input": 0} | (text or {})
+    config = transformers.Gemma4AssistantConfig(
+        text_config=gemma_config(vocab_size=vocabulary, **shape), **{"backbone_hidden_size": HIDDEN} | settings
+    )
+    model = randomised(transformers.Gemma4AssistantForCausalLM(config), seed=2)
+    if model.masked_embedding is not None:
+        model.masked_embedding.token_ordering.copy_(torch.randperm(vocabulary))
+    save(model, folder)
+    return Assistant(model)
+
+
+def clustered_assistant(folder, vocabulary):
+    text = {"num_key_value_heads": 1, "attention_k_eq_v": False}
+    reference = assistant(
+        folder, vocabulary, text, use_ordered_embeddings=True, num_centroids=8, centroid_intermediate_top_k=4
+    )
+    # Every cluster scores a multiple of one number, so rounding cannot change which are the best.
+    centroids = reference.model.masked_embedding.centroids.weight.data
+    centroids[:] = torch.tensor([1, -2, 4, -8, -1, 2, -4, 8])[:, None] * centroids[0].clone()
+    save(reference.model, folder)
+    return reference
+
+
+def successor(folder, vocabulary, config, weights, **meaning):
+    weights |= dflash.random_weights(HIDDEN, len(TAPS), 2)
+    save_drafter(folder, config | {"vocab_size": vocabulary}, weights)
+    return dflash.Reference(weights, TAPS, **meaning)
+
+
+def nested(vocabulary, **changes):
+    return speculators(TWO_SLIDING | {"vocab_size": vocabulary}, **{"draft_vocab_size": vocabulary} | changes)
+
+
+def dflash2(folder, vocabulary):
+    config = nested(vocabulary, speculators_model_type="dflash2", selector_rank=dflash.RANK)
+    weights = dflash.dflash2_weights(HIDDEN, vocabulary, 2)
+    return successor(folder, vocabulary, config, weights, layers=((True, False),) * 2)
+
+
+def zlab_dflash2(folder, vocabulary):
+    config = zlab(is_causal=False, input_embedding_scale=2.0)
+    config["dflash_config"] |= {"selector_rank": dflash.RANK, "conv_kernel_size": 2, "conv_group_size": dflash.GROUP}
+    weights = dflash.dflash2_weights(HIDDEN, vocabulary, 2)
+    return successor(folder, vocabulary, config, weights, layers=((True, False), (False, False)), embedding_scale=2)
+
+
+def dspark(folder, vocabulary):
+    config = nested(vocabulary, speculators_model_type="dspark", markov_rank=dflash.RANK)
+    weights = dflash.dspark_weights(HIDDEN, vocabulary, vocabulary)
+    return successor(folder, vocabulary, config, weights, layers=((True, True),) * 2, first_row=0)
+
+
+def redhat_dspark(folder, vocabulary):
+    size = vocabulary * 3 // 4
+    changes = {"speculators_model_type": "dspark", "markov_rank": dflash.RANK, "sample_from_anchor": False}
+    weights = dflash.dspark_weights(HIDDEN, vocabulary, size) | dflash.random_modules({"lm_head": (size, HIDDEN)})
+    weights["d2t"] = torch.randperm(vocabulary)[:size].sort().values - torch.arange(size)
+    config = nested(vocabulary, draft_vocab_size=size, **changes)
+    return successor(folder, vocabulary, config, weights, layers=((True, True),) * 2)
+
+
+def set_up(folder, make_drafter, vocabulary):
+    """The target, the drafter's reference, and how to start the two."""
+    if make_drafter is clustered_assistant:
+        model = small_gemma(vocab_size=vocabulary, vocab_size_per_layer_input=vocabulary)
+    else:
+        model = gemma(vocab_size=vocabulary, layer_types=[SLIDING, SLIDING, SLIDING, FULL])
+    if vocabulary == FEW:
+        model.model.norm.weight.data /= 8
+    (folder / "drafter").mkdir()
+    reference = make_drafter(folder / "drafter", vocabulary)
+    drafter = {"model": str(folder / "drafter")}
+    return model, reference, {"model": save(model, folder / "target"), "drafter": drafter}
+
+
+@torch.no_grad()
+def assert_drafts_match(reference, model, prompt, reply, *, greedy):
+    """The measure is twice the reference's own error in bf16. A sampled chain is known as far as it was accepted."""
+    rough_model = with_weights_in(model, torch.bfloat16)
+    tokens = prompt + reply.ids[:1]
+    error = allowed = 0
+    for event in reply.rounds:
+        emitted = [token.id for token in event.tokens]
+        drafts = [draft.id for draft in event.drafts] if greedy else (emitted + [0] * 8)[: len(event.drafts)]
+        known = event.drafts if greedy else event.drafts[: len(emitted)]
+        exact, rough = (reference.draft_logits(each, tokens, drafts)[: len(known)] for each in (model, rough_model))
+        ids = torch.tensor([[token for token, _ in draft.top] for draft in known])
+        found = torch.tensor([[logit for _, logit in draft.top] for draft in known])
+        error = max(error, (found - exact.gather(1, ids)).abs().max())
+        allowed = max(allowed, 2 * (rough - exact).gather(1, ids).abs().max())
+        # No token that was surely a candidate may be missing.
+        rivals = exact.masked_fill(~sure_candidates(reference, model, tokens)[: len(known)], -torch.inf)
+        error = max(error, (rivals.topk(5).values - found).max())
+        tokens += emitted
+    assert error <= allowed < 0.25
+
+
+def sure_candidates(reference, model, tokens):
+    if "candidate_selector.successor_codebook" not in getattr(reference, "weights", {}):
+        return torch.tensor([[True]])
+    logits = reference.block_outputs(model, tokens)[2]
+    return logits > logits.topk(dflash.CANDIDATES + 1).values[:, -1:] + 0.1
+
+
+@pytest.mark.parametrize("drafter", [assistant, clustered_assistant, dflash2, zlab_dflash2, dspark, redhat_dspark])
+def test_drafts_match_the_reference_in_every_round(tmp_path, device, drafter):
+    model, reference, pair = set_up(tmp_path, drafter, MANY)
+    prompt = random_prompt(45, MANY)
+    for ranks in (1, 2):
+        with started(**pair, device=device, ranks=ranks, max_num_batched_tokens=32) as engine:
+            reply = generate(engine, prompt, 4, trace_drafts=True)
+        assert_drafts_match(reference, model, prompt, reply, greedy=True)
+
+
+@pytest.mark.parametrize("drafter", [assistant, dflash2, redhat_dspark])
+def test_sampled_chains_are_the_same_in_any_company_and_change_no_answer(tmp_path, device, drafter):
+    model, reference, pair = set_up(tmp_path, drafter, FEW)
+    requests = [request(random_prompt(20 + 5 * seed, FEW, seed), 14 + seed, **SAMPLED) for seed in range(3)]
+    with started(pair["model"], device) as engine:
+        plain = generate_together(engine, requests)
+    with started(**pair, device=device) as engine:
+        together = generate_together(engine, requests)
+        # Unlike those, a traced request's rounds are not queued ahead.
+        alone = [generate_together(engine, [replace(each, trace_drafts=True)])[0] for each in requests]
+    assert [reply.exact for reply in together] == [reply.exact for reply in plain]
+    assert [reply.accepted for reply in together] == [reply.accepted for reply in alone]
+    best = max(range(3), key=lambda index: sum(alone[index].accepted[:-1]))
+    assert max(alone[best].accepted[:-1]) > 1
+    assert_drafts_match(reference, model, list(requests[best].prompt), alone[best], greedy=False)
+
+
+def test_the_assistant_drafts_from_a_reused_reply_and_a_long_chunk(tmp_path, device):
+    model, reference, pair = set_up(tmp_path, assistant, MANY)
+    prompt = random_prompt(150, MANY)
+    with started(**pair, device=device, enable_prefix_caching=True) as engine:
+        first = generate(engine, prompt, 3, trace_drafts=True)
+        second = generate(engine, prompt + first.ids, 3, trace_drafts=True)
+    assert second.events[0].cached_tokens >= len(prompt)
+    assert_drafts_match(reference, model, prompt, first, greedy=True)
+    assert_drafts_match(reference, model, prompt + first.ids, second, greedy=True)
+
+
+def test_preemption_changes_no_bit_of_the_assistant_s_drafts(tmp_path, device):
+    _, _, pair = set_up(tmp_path, assistant, FEW)
+    pair["drafter"]["num_speculative_tokens"] = 1
+    long = request([5, 6, 7], 1200, trace_drafts=True, **SAMPLED)
+    with started(**pair, device=device, max_model_len=1280, kv_cache_memory_bytes=3500 << 10) as engine:
+        replies = generate_together(engine, [long] * 2)
+        assert engine.stats().preemptions > 0
+    first, second = ([event.drafts[0].top for event in reply.rounds] for reply in replies)
+    assert first == second
+
+
+@pytest.mark.parametrize("drafter", [clustered_assistant, dflash2, redhat_dspark])
+@pytest.mark.parametrize("load_format", ["auto", "dummy"])
+def test_rounded_drafters_change_no_answer_with_a_rounded_cache(tmp_path, device, drafter, load_format):
+    _, _, pair = set_up(tmp_path, drafter, FEW)
+    shared = {"device": device, "load_format": load_format, "kv_cache_dtype": "fp8", "embedding_precision": "int8"}
+    with started(pair["model"], **shared) as engine:
+        plain = generate(engine, [5, 6, 7], 12, **SAMPLED)
+    with started(**pair, **shared, drafter_precision="int4", drafter_head_precision="int4") as engine:
+        drafted = generate(engine, [5, 6, 7], 12, **SAMPLED)
+    assert drafted.exact == plain.exact
+    assert sum(drafted.accepted) > 0
+
+
+def test_an_assistant_of_another_target_is_refused(tmp_path):
+    _, _, pair = set_up(tmp_path, assistant, FEW)
+    assistant(tmp_path / "drafter", FEW, backbone_hidden_size=256)
+    with pytest.raises(StartupError, match="hidden size of 256, and the target's is 192"):
+        spec_of(**pair, device="cpu")
+    assistant(tmp_path / "drafter", FEW, {"num_key_value_heads": 4})
+    with pytest.raises(_native.Error, match="layer 0 reads the keys of the target's layer 2"):
+        _native.plan(spec_of(**pair, device="cpu"))
