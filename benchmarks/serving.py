@@ -1,4 +1,4 @@
-"""Times what an agent waits for: a late turn of a long conversation, and several streams at once.
+"""Times what an agent waits for: a late turn of a long conversation, an image, and several streams at once.
 
     python benchmarks/serving.py models/gemma-4-31B-it-int4-AutoRound --load-format dummy --gpu-memory-limit 22.5GiB
 
@@ -6,6 +6,7 @@ It takes the engine flags of `ampflash bench`, and needs no tokenizer. With --gp
 has a 3090's cache, so that the side requests push the conversation to host memory.
 """
 
+import math
 import queue
 import random
 import sys
@@ -20,11 +21,13 @@ from ampflash.cli.parser import Parser
 from ampflash.engine.resolve import resolve
 from ampflash.engine.runner import Runner, describe_devices
 from ampflash.engine.specs import Request
+from ampflash.engine.specs.vision import Image, VisionSpec
 from ampflash.errors import Error
 
 TURNS = 12
 REPLY_OPENING, REPLY_TOKENS = 4, 8
 SIDE_REQUESTS = 3
+SAMPLED_TOKENS = 200
 STREAMS, STREAM_PROMPT, STREAM_TOKENS = 8, 24, 96
 
 
@@ -110,6 +113,23 @@ def time_last_tokens(client: Client, depth: int, count: int) -> float:
     return count * (after.prefill_seconds - before.prefill_seconds) / (after.prefill_tokens - before.prefill_tokens)
 
 
+def time_image(client: Client, vision: VisionSpec) -> None:
+    """The same prompt with and without the largest image, so the image's own rows count too."""
+    columns = max(side for side in range(1, math.isqrt(vision.max_tokens) + 1) if vision.max_tokens % side == 0)
+    pixels = random.Random(0).randbytes(3 * vision.max_tokens * (vision.patch_side * vision.pool_side) ** 2)
+    image = Image(first=64, columns=columns, rows=vision.max_tokens // columns, pixels=pixels, digest=(0,) * 8)
+    without = min(client.ask([client.text(128)], 1)[0].wait for _ in range(3))
+    wait = min(client.ask([client.text(128 + image.tokens)], 1, images=(image,))[0].wait for _ in range(3))
+    place = "in host memory" if client.runner.plan.host_weight_bytes else "on the card"
+    print(f"An image of {image.tokens} tokens adds {1000 * (wait - without):.0f} ms (goal 100), the tower {place}")
+
+
+def sampled_rate(client: Client) -> float:
+    """Random weights cannot guess sampled tokens."""
+    replies = [client.ask([client.text(1024)], SAMPLED_TOKENS, temperature=0.6, seed=seed)[0] for seed in range(2)]
+    return len(replies) * (SAMPLED_TOKENS - 1) / sum(reply.last_token - reply.first_token for reply in replies)
+
+
 def stream_rate(client: Client, streams: int) -> float:
     """From the first request's start to the last one's end."""
     replies = client.ask([client.text(STREAM_PROMPT) for _ in range(streams)], STREAM_TOKENS)
@@ -130,12 +150,16 @@ def main() -> None:
     spec = resolve(take_engine_options(given)).spec
     print(describe_devices(spec))
     with closing(Runner(spec)) as runner:
-        time_conversation(Client(runner), given.get("conversation", 50_000))
-        if spec.drafter is None:
-            time_streams(Client(runner))
-    if spec.drafter is not None:
-        with closing(Runner(replace(spec, drafter=None))) as runner:
-            time_streams(Client(runner))
+        client = Client(runner)
+        drafted = sampled_rate(client)
+        time_conversation(client, given.get("conversation", 50_000))
+        if spec.vision:
+            time_image(client, spec.vision)
+    with closing(Runner(replace(spec, drafter=None))) as runner:
+        plain = sampled_rate(Client(runner))
+        if spec.drafter is not None:
+            print(f"A useless drafter: {drafted:,.1f} tokens/s against {plain:,.1f}, {drafted / plain:.1%} (goal 95%)")
+        time_streams(Client(runner))
 
 
 if __name__ == "__main__":

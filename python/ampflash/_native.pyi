@@ -76,7 +76,8 @@ class Stats:
     prefill_tokens: int
     prefill_seconds: float
     rounds: int
-    round_seconds: float  # from scheduling a round to holding its tokens, summed
+    rounds_ahead: int  # that were queued before the last one's tokens were read
+    round_seconds: float
 
 class Engine:
     """Thread-safe. Every call that can wait releases the GIL."""

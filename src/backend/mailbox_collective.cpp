@@ -31,7 +31,6 @@ MailboxCollective::MailboxCollective(CudaBackend& backend, std::shared_ptr<Mailb
                                      std::unique_ptr<Collective> other)
     : backend_(backend),
       boxes_(std::move(boxes)),
-      other_(std::move(other)),
       turns_(backend.allocate(cuda::kMailboxBlocks * sizeof(uint32_t))),
       trial_data_(backend.allocate(trial_size(*boxes_) * sizeof(Bf16))),
       args_{.rank = backend.place().rank,
@@ -39,7 +38,8 @@ MailboxCollective::MailboxCollective(CudaBackend& backend, std::shared_ptr<Mailb
             .flags = reinterpret_cast<cuda::MailboxFlags*>(boxes_->flags.get()),
             .letters = reinterpret_cast<Bf16*>(boxes_->letters.get()),
             .capacity = boxes_->capacity,
-            .turns = reinterpret_cast<uint32_t*>(turns_.get())} {
+            .turns = reinterpret_cast<uint32_t*>(turns_.get())},
+      other_(std::move(other)) {
   set_patience(kTrialPatience);
   const std::array<uint32_t, cuda::kMailboxBlocks> zeros{};
   backend.copy(turns_.get(), zeros.data(), sizeof(zeros));

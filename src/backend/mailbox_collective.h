@@ -46,11 +46,11 @@ class MailboxCollective final : public Collective {
 
   CudaBackend& backend_;
   std::shared_ptr<Mailboxes> boxes_;
-  std::unique_ptr<Collective> other_;
   Buffer turns_;
   Buffer trial_data_;
   cuda::MailboxArgs args_;
   bool in_use_ = true;
+  std::unique_ptr<Collective> other_;  // goes first: freeing memory would wait for its stuck exchanges
 };
 
 }  // namespace ampflash

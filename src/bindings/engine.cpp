@@ -46,6 +46,7 @@ void bind_reports(nb::module_& module) {
       .def_ro("prefill_tokens", &Stats::prefill_tokens)
       .def_ro("prefill_seconds", &Stats::prefill_seconds)
       .def_ro("rounds", &Stats::rounds)
+      .def_ro("rounds_ahead", &Stats::rounds_ahead)
       .def_ro("round_seconds", &Stats::round_seconds);
 }
 

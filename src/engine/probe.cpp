@@ -19,6 +19,7 @@ double acceptance_length(Stepper& stepper, const DFlashSpec& spec, float scale) 
     const Request request{.prompt = prompt,
                           .max_tokens = kProbeTokens,
                           .stop_tokens = spec.probe_stop_tokens,
+                          .judges_drafter = true,
                           .cache_salt = "embedding scale " + std::to_string(scale)};
     check_request(request, stepper.spec().target.vocab_size, stepper.plan().max_model_len);
     stepper.add(request);

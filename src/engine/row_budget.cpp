@@ -2,14 +2,16 @@
 
 #include <algorithm>
 #include <numeric>
+#include <utility>
 #include <vector>
 
 namespace ampflash {
 namespace {
 
-constexpr float kFirstChance = 0.7F;
+constexpr float kLowestFreshChance = 0.7F;
 constexpr float kBandDecay = 0.55F;
 constexpr float kLearningRate = 0.125F;
+constexpr float kRateAfterRest = 0.5F;
 // While drafting does not pay, this share of the time goes to finding out whether it does again.
 constexpr double kRetryShare = 0.01;
 
@@ -31,9 +33,22 @@ std::vector<float> chances_of_rows(std::span<const Bidder> bidders) {
 
 }  // namespace
 
-DraftRecord::DraftRecord() {
-  chances_[0] = kFirstChance;
+DraftRecord::DraftRecord(float first_chance) {
+  chances_[0] = first_chance;
   for (size_t band = 1; band < chances_.size(); ++band) chances_[band] = untried_after(chances_[band - 1]);
+}
+
+DraftRecord DraftRecord::fresh() const {
+  DraftRecord record(kLowestFreshChance);
+  for (size_t band = 0; band < chances_.size(); ++band)
+    record.chances_[band] = std::max(record.chances_[band], chances_[band]);
+  record.rest_ = rest_;
+  return record;
+}
+
+void DraftRecord::note_queued(bool with_drafts) {
+  is_stale_ |= with_drafts && rest_ > 1;
+  rest_ = with_drafts ? 0 : rest_ + 1;
 }
 
 float DraftRecord::chance(int row) const {
@@ -42,6 +57,7 @@ float DraftRecord::chance(int row) const {
 
 void DraftRecord::note_verdict(int rows, const Verdict& verdict) {
   if (rows == 1) return;
+  const float rate = std::exchange(is_stale_, false) ? kRateAfterRest : kLearningRate;
   for (size_t band = 0; band < chances_.size(); ++band) {
     const int first = kBandStarts[band];
     const int end = std::min(kBandStarts[band + 1], rows);
@@ -49,7 +65,7 @@ void DraftRecord::note_verdict(int rows, const Verdict& verdict) {
                                         [&](int row) { return row >= first && row < end; });
     const float seen = first < end ? static_cast<float>(accepted) / static_cast<float>(end - first)
                                    : untried_after(chances_[band - 1]);
-    chances_[band] += kLearningRate * (seen - chances_[band]);
+    chances_[band] += rate * (seen - chances_[band]);
   }
 }
 

@@ -12,23 +12,29 @@ namespace ampflash {
 // Past this many rows a round costs a 3090 more time than its drafts can win.
 inline constexpr int kMaxVerifiedRows = 64;
 
-// How often each row of one request's trees has been accepted lately. Rows are numbered likeliest first.
+// How often each row of some trees has been accepted lately. Rows are numbered likeliest first.
 class DraftRecord {
  public:
-  DraftRecord();
+  // It expects much, since only drafting shows what drafting gains.
+  DraftRecord() : DraftRecord(0.9F) {}
+  // For a new request, where this is the record of all. A bad spell of others must not keep it from trying.
+  [[nodiscard]] DraftRecord fresh() const;
 
   [[nodiscard]] float chance(int row) const;
   // Rounds since it last had drafts.
   [[nodiscard]] int rest() const { return rest_; }
 
-  void note_queued(bool with_drafts) { rest_ = with_drafts ? 0 : rest_ + 1; }
+  void note_queued(bool with_drafts);
   void note_verdict(int rows, const Verdict& verdict);
 
  private:
   static constexpr std::array kBandStarts{1, 2, 4, 8, 16, 24, kMaxTreeRows};
 
+  explicit DraftRecord(float first_chance);
+
   std::array<float, kBandStarts.size() - 1> chances_{};
   int rest_ = 0;
+  bool is_stale_ = false;
 };
 
 struct Bidder {

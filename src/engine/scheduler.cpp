@@ -70,18 +70,17 @@ std::optional<Step> Scheduler::next() {
   return std::nullopt;
 }
 
-bool Scheduler::extend(const Step& round) {
-  if (round.sequences.size() != running_.size()) return false;
+std::optional<Step> Scheduler::extend(const Step& round) {
+  if (round.sequences.size() != running_.size()) return std::nullopt;
   for (Sequence* sequence : round.sequences) cache_.slide(sequence->pages, sequence->computed);
-  if (choose_newcomer() != waiting_.end()) return false;
-  return std::ranges::all_of(round.sequences, [&](Sequence* sequence) {
+  if (choose_newcomer() != waiting_.end()) return std::nullopt;
+  for (Sequence* sequence : round.sequences) {
     const int reach = sequence->computed + limits_.lookahead;
-    if (reach + 1 >= sequence->max_length() ||
-        cache_.missing_blocks(sequence->pages, reach + limits_.lookahead) > pool().free_blocks())
-      return false;
+    if (reach + 1 >= sequence->max_length() || !cache_.can_grow(sequence->pages, reach + limits_.lookahead))
+      return std::nullopt;
     cache_.grow(sequence->pages, reach + limits_.lookahead);
-    return true;
-  });
+  }
+  return Step{round.sequences, 0, cache_.take_moves()};
 }
 
 // Windows slide only when the next step is planned, as the reply may turn out to end before these rows do.

@@ -40,9 +40,9 @@ class Scheduler {
   // Empty only when there are no requests. Every sequence of the step has the pages that it needs, once the step's
   // moves are made; so every step must be run.
   std::optional<Step> next();
-  // For queueing a round behind one whose tokens are not known yet. True if the next step would be a round of the same
-  // sequences, with no moves; they then have the pages for both.
-  bool extend(const Step& round);
+  // For queueing a round behind one whose tokens are not known yet: the next step, if that would be a round of the same
+  // sequences. They then have the pages for both.
+  std::optional<Step> extend(const Step& round);
   // Records that `rows` more of the sequence's tokens are cached.
   void advance(Sequence& sequence, int rows);
 

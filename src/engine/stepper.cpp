@@ -110,7 +110,6 @@ std::vector<Event> Stepper::step() {
     lap();
     std::optional<Step> step = scheduler_.next();
     if (!step) return {};
-    if (step->moves.host_blocks > 0) on_each_worker([&](Worker& worker) { worker.prepare(*step); });
     if (!step->is_round()) {
       std::vector<Event> events = prefill(*step);
       totals_.prefill_seconds += lap();
@@ -120,14 +119,21 @@ std::vector<Event> Stepper::step() {
     queued_ = queue_round(std::move(*step), false);
   }
   const Round round = *std::exchange(queued_, std::nullopt);
-  if (planner_.can_follow(round) && scheduler_.extend(round.step)) queued_ = queue_round({round.step.sequences}, true);
+  if (std::optional<Step> next = planner_.can_follow(round) ? scheduler_.extend(round.step) : std::nullopt) {
+    queued_ = queue_round(std::move(*next), true);
+  }
   std::vector<Event> events = read_round(round);
   totals_.round_seconds += lap();
   ++totals_.rounds;
   return events;
 }
 
+void Stepper::prepare(const Step& step) {
+  if (step.moves.host_blocks > 0) on_each_worker([&](Worker& worker) { worker.prepare(step); });
+}
+
 std::vector<Event> Stepper::prefill(const Step& step) {
+  prepare(step);
   Sequence& sequence = *step.sequences[0];
   RoundInput input;
   RuleLists lists;
@@ -151,6 +157,8 @@ std::vector<Event> Stepper::prefill(const Step& step) {
 }
 
 Round Stepper::queue_round(Step step, bool behind) {
+  prepare(step);
+  totals_.rounds_ahead += behind ? 1 : 0;
   Round round = planner_.plan(std::move(step), behind);
   on_each_worker([&](Worker& worker) {
     worker.queue_verification(round);

@@ -18,6 +18,7 @@ struct Stats {
   int64_t prefill_tokens = 0;
   double prefill_seconds = 0;
   int64_t rounds = 0;
+  int64_t rounds_ahead = 0;
   double round_seconds = 0;
 };
 
@@ -50,6 +51,7 @@ class Stepper {
   }
 
   void run_trials();
+  void prepare(const Step& step);
   std::vector<Event> prefill(const Step& step);
   Round queue_round(Step step, bool behind);
   std::vector<Event> read_round(const Round& round);

@@ -69,10 +69,11 @@ RoundCosts Trials::measure_costs(Arithmetic arithmetic) {
   RoundCosts costs{.weights_per_byte = footprint.rehearsed.weights / footprint.rehearsed.bytes,
                    .target_bytes = static_cast<double>(footprint.round_weights - footprint.drafter_weights),
                    .drafter_bytes = static_cast<double>(footprint.drafter_weights)};
-  double slowest = 0;
-  for (size_t index = 0; index < kTimedRows.size(); ++index) {
-    slowest = std::max(slowest, product_seconds(kTimedRows[index], arithmetic, true));
-    costs.seconds_per_byte[index] = slowest / footprint.rehearsed.bytes;
+  // Fewer rows are never slower, so a timing that says otherwise was disturbed.
+  double seconds = INFINITY;
+  for (size_t index = kTimedRows.size(); index-- > 0;) {
+    seconds = std::min(seconds, product_seconds(kTimedRows[index], arithmetic, true));
+    costs.seconds_per_byte[index] = seconds / footprint.rehearsed.bytes;
   }
   for (const CacheGroup& group : blueprint_.layout.groups()) {
     costs.cache_bytes += group.window == 0 ? static_cast<double>(group.token_bytes) : 0;

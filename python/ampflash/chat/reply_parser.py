@@ -126,7 +126,8 @@ class ReplyParser:
         if call.arguments is None and complete and self._markup.calls and (found := self._markup.calls.recover(body)):
             _begin_arguments(call, *found)
         if call.arguments is None:
-            self._parsed.content += body
+            # What may have been a head still, when the limit came, is markup and no answer.
+            self._parsed.content += body if complete or len(call.body) > _LONGEST_HEAD else ""
             return
         if complete:
             call.arguments.close()

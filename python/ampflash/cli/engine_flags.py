@@ -89,7 +89,9 @@ def add_engine_flags(parser: Parser) -> None:
     images(
         "--language-model-only", action=argparse.BooleanOptionalAction, help="take none, and leave the tower unloaded"
     )
-    images("--limit-mm-per-prompt", type=values.json_object, metavar="JSON", help='the most in a request: {"image": 4}')
+    images(
+        "--limit-mm-per-prompt", type=values.media_limits, metavar="JSON", help='the most in a request: {"image": 4}'
+    )
     images("--mm-processor-kwargs", type=values.json_object, metavar="JSON", help='detail: {"max_soft_tokens": 560}')
     images("--allowed-media-domains", nargs="+", metavar="HOST", help="from which URLs are fetched (default none)")
 

@@ -50,6 +50,13 @@ def json_object(text: str) -> dict[str, Any]:
     return value
 
 
+def media_limits(text: str) -> dict[str, Any]:
+    """Also in vLLM's older spelling, image=4,video=0."""
+    if re.fullmatch(r"\w+=\d+(, ?\w+=\d+)*", text):
+        return {kind: int(limit) for kind, limit in re.findall(r"(\w+)=(\d+)", text)}
+    return json_object(text)
+
+
 def json_strings(text: str) -> list[str]:
     value = _json(text)
     if not isinstance(value, list) or not all(isinstance(item, str) for item in value):

@@ -24,7 +24,6 @@ from ampflash.images.placement import ImagePlacer
 if TYPE_CHECKING:
     from ampflash._native import Event
 
-_COLDEST = 1e-5  # below this temperature, scaled logits could overflow; sampling is greedy by then anyway
 _STRONGEST_BIAS = 100.0
 
 
@@ -109,7 +108,6 @@ class Generator:
             )
         if sampling.min_tokens and allowed and allowed <= stop_tokens:
             raise RequestError("`min_tokens` cannot be reached: every allowed token is a stop token.", "min_tokens")
-        temperature = defaults.temperature if sampling.temperature is None else sampling.temperature
         top_k = defaults.top_k if sampling.top_k is None else sampling.top_k
         return Request(
             id=0,
@@ -119,7 +117,7 @@ class Generator:
             min_tokens=sampling.min_tokens,
             stop_tokens=tuple(sorted(stop_tokens)),
             allowed_tokens=tuple(sorted(allowed)) or None,
-            temperature=temperature if temperature >= _COLDEST else 0.0,
+            temperature=defaults.temperature if sampling.temperature is None else sampling.temperature,
             top_k=top_k if 0 < top_k < self.prompts.vocab_size else 0,
             top_p=defaults.top_p if sampling.top_p is None else sampling.top_p,
             min_p=defaults.min_p if sampling.min_p is None else sampling.min_p,

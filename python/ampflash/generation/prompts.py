@@ -16,6 +16,8 @@ from ampflash.generation.params import Sampling
 from ampflash.generation.resume_points import ResumePoints
 from ampflash.images.placement import ImagePlacer
 
+MAX_IMAGE_COPIES = 128  # each reply holds its own pixels
+
 
 @dataclass(frozen=True)
 class Prompts:
@@ -83,6 +85,8 @@ class Prompts:
         self, text: str, urls: Sequence[str], sampling: Sampling, add_special_tokens: bool
     ) -> tuple[tuple[int, ...], tuple[Image, ...]]:
         """Truncation drops an image whole, or not at all."""
+        if sampling.n > 1 and sampling.n * len(urls) > MAX_IMAGE_COPIES:
+            raise RequestError(f"`n` times the number of images may be at most {MAX_IMAGE_COPIES}.", "n")
         whole, images = self.images.place(self.encode(text, add_special_tokens=add_special_tokens), urls)
         tokens = self._fitted(whole, sampling, add_special_tokens)
         for image in images:

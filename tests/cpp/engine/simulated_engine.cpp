@@ -117,7 +117,10 @@ void SimulatedEngine::count(const Step& step) {
 // An extended round stands for two: it leaves junk as far as the one queued behind it could.
 void SimulatedEngine::run_round(const Step& step) {
   const int rows = setup_.limits.lookahead;
-  const bool extended = !step.sequences.empty() && random_() % 2 == 0 && scheduler_.extend(step);
+  const std::optional<Step> next =
+      !step.sequences.empty() && random_() % 2 == 0 ? scheduler_.extend(step) : std::nullopt;
+  if (next) memory_.apply(next->moves);
+  const bool extended = next.has_value();
   extended_rounds += extended ? 1 : 0;
   std::vector<int> accepted;
   for (const Sequence* sequence : step.sequences) {

@@ -105,3 +105,27 @@ def test_synthetic_acceptance_sets_the_tokens_a_round(miniature, expected, devic
     with started(miniature / "target-autoround", device, drafter=drafter) as engine:
         reply = generate(engine, expected["code"]["prompt_token_ids"], 1 + 70)
     assert len(reply.rounds) == 20
+
+
+def test_the_probe_judges_the_drafter_alone(miniature, device):
+    found = []
+    for drafter in (miniature / "drafter-zlab", {"model": str(miniature / "drafter-zlab")}):
+        with started(miniature / "target-autoround", device, drafter=drafter) as engine:
+            found.append([(probe.embedding_scale, probe.acceptance_length) for probe in engine.probes])
+    assert found[0] == found[1]
+
+
+def test_a_new_engine_drafts_and_keeps_drafting_what_is_easy(miniature, expected, device):
+    prompt = expected["count-past-window"]["prompt_token_ids"]
+    with started(miniature / "target-autoround", device, drafter=trees(miniature)) as engine:
+        assert tokens_per_round([generate(engine, prompt, 100) for _ in range(3)]) > 2
+
+
+def test_rounds_are_queued_ahead_even_when_the_cache_is_full_of_prefixes(miniature, device):
+    settings = {"enable_prefix_caching": True, "kv_cache_memory_bytes": 12 * 2**20, "max_model_len": 512}
+    with started(miniature / "target-autoround", device, drafter=trees(miniature), **settings) as engine:
+        for first in range(10):
+            before = engine.stats()
+            generate(engine, range(200 + first, 300 + first), 100, max_drafts=0)
+        after = engine.stats()
+    assert after.rounds_ahead - before.rounds_ahead > 60

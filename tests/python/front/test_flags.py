@@ -134,3 +134,8 @@ def test_the_version(command):
     result = run(*command, "--version")
     assert result.returncode == 0
     assert re.fullmatch(r"ampflash( \d+\.\d+\S*|, run from its source.*)\n", result.stdout)
+
+
+@pytest.mark.parametrize("text", ["image=0,audio=0", """'{"image": 0, "audio": 0}'"""])
+def test_image_limits_in_both_of_vllm_s_spellings(text):
+    assert read(f"--limit-mm-per-prompt {text}") == {"limit_mm_per_prompt": {"image": 0, "audio": 0}}

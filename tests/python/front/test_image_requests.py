@@ -170,6 +170,11 @@ def test_bad_images_get_a_reason(server, messages, reason):
     assert (response.status_code, reason in response.text) == (400, True), response.text
 
 
+def test_many_replies_may_not_multiply_the_pixels(server):
+    response = chat(server, asking(data_url("red"), data_url("red")), n=65)
+    assert (response.status_code, response.json()["error"]["param"]) == (400, "n")
+
+
 def test_truncation_drops_whole_images(server):
     messages = asking(data_url("red"), data_url("blue"))
     whole = chat(server, messages).json()["usage"]["prompt_tokens"]

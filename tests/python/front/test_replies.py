@@ -162,6 +162,8 @@ def test_a_malformed_call_is_recovered_or_returned_and_spares_the_next(first, te
 def test_a_call_cut_short_does_not_look_whole():
     reply = reply_to('<|tool_call>call:write{text:<|"|>half', markup=GEMMA)
     assert (reply.finish_reason, reply.tool_calls[0].arguments) == ("length", '{"text": "half')
+    nameless = reply_to("<|tool_call>call:write", markup=GEMMA)
+    assert (nameless.finish_reason, nameless.text, calls_of(nameless)) == ("length", "", [])
 
 
 def test_one_call_only():
