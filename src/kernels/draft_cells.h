@@ -60,16 +60,22 @@ struct AddLogits {
   }
 };
 
-// A strict order of scores at distinct indices, even if a damaged drafter has made some of them NaN.
-AMPFLASH_HOST_DEVICE inline bool outranks(float score, int index, float other_score, int other_index) {
-  score = fmaxf(score, -FLT_MAX);
-  other_score = fmaxf(other_score, -FLT_MAX);
-  return score > other_score || (score == other_score && index < other_index);
-}
+struct Contender {
+  float score;
+  int index;
+
+  // A strict order, even if a damaged drafter has made some scores NaN.
+  [[nodiscard]] AMPFLASH_HOST_DEVICE bool outranks(const Contender& other) const {
+    const float own = fmaxf(score, -FLT_MAX);
+    const float rival = fmaxf(other.score, -FLT_MAX);
+    return own > rival || (own == rival && index < other.index);
+  }
+};
 
 AMPFLASH_HOST_DEVICE inline int place_among(const float* scores, int count, int index) {
   int place = 0;
-  for (int other = 0; other < count; ++other) place += outranks(scores[other], other, scores[index], index) ? 1 : 0;
+  for (int other = 0; other < count; ++other)
+    place += Contender{scores[other], other}.outranks({scores[index], index}) ? 1 : 0;
   return place;
 }
 
@@ -147,7 +153,7 @@ struct MergeCandidates {
     const float logit = best_of(level, index).top_logits[index % out.count];
     int place = 0;
     for (int other = 0; other < proposals.shards() * out.count && exists(other); ++other) {
-      place += outranks(best_of(level, other).top_logits[other % out.count], other, logit, index) ? 1 : 0;
+      place += Contender{best_of(level, other).top_logits[other % out.count], other}.outranks({logit, index}) ? 1 : 0;
     }
     if (place >= out.count) return;
     out.tokens[level * out.count + place] = first_token(index) + best_of(level, index).top_ids[index % out.count];
