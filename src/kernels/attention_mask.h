@@ -55,8 +55,13 @@ AMPFLASH_HOST_DEVICE inline int window_begin(const AttentionArgs& args, int posi
   return args.window_left < 0 || position < args.window_left ? 0 : position - args.window_left;
 }
 
-AMPFLASH_HOST_DEVICE inline RowMask tree_mask(const AttentionArgs& args, const SequenceExtent& sequence, int row) {
-  uint32_t seen = args.ancestors[sequence.first_row + row] & low_bits(row + 1);
+AMPFLASH_HOST_DEVICE inline bool is_tree(const AttentionArgs& args, const SequenceExtent& sequence) {
+  return args.ancestors != nullptr && sequence.rows <= kMaxTreeRows;
+}
+
+AMPFLASH_HOST_DEVICE inline RowMask tree_mask(const AttentionArgs& args, const SequenceExtent& sequence, int row,
+                                              uint32_t ancestors) {
+  uint32_t seen = ancestors & low_bits(row + 1);
   const int prefix = sequence.prefix();
   const int begin = window_begin(args, prefix + count_bits(seen) - 1);
   // The window may end inside the tree.
@@ -72,9 +77,13 @@ AMPFLASH_HOST_DEVICE inline RowMask window_mask(const AttentionArgs& args, const
 }
 
 // `row` counts from the sequence's first.
-AMPFLASH_HOST_DEVICE inline RowMask row_mask(const AttentionArgs& args, const SequenceExtent& sequence, int row) {
-  const bool in_tree = args.ancestors != nullptr && sequence.rows <= kMaxTreeRows;
-  RowMask mask = in_tree ? tree_mask(args, sequence, row) : window_mask(args, sequence, row);
+AMPFLASH_HOST_DEVICE inline uint32_t row_ancestors(const AttentionArgs& args, const SequenceExtent& sequence, int row) {
+  return args.ancestors == nullptr ? 0 : args.ancestors[sequence.first_row + row];
+}
+
+AMPFLASH_HOST_DEVICE inline RowMask row_mask(const AttentionArgs& args, const SequenceExtent& sequence, int row,
+                                             uint32_t ancestors) {
+  RowMask mask = is_tree(args, sequence) ? tree_mask(args, sequence, row, ancestors) : window_mask(args, sequence, row);
   if (args.spans != nullptr) {
     const KeySpan span = args.spans[sequence.first_row + row];
     if (args.span_rule == SpanRule::kOnly) mask = {sequence.length, 0, 0};
@@ -84,6 +93,10 @@ AMPFLASH_HOST_DEVICE inline RowMask row_mask(const AttentionArgs& args, const Se
     }
   }
   return mask;
+}
+
+AMPFLASH_HOST_DEVICE inline RowMask row_mask(const AttentionArgs& args, const SequenceExtent& sequence, int row) {
+  return row_mask(args, sequence, row, row_ancestors(args, sequence, row));
 }
 
 }  // namespace ampflash

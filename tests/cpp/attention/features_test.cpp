@@ -139,6 +139,13 @@ TEST_P(OnEveryDevice, ManyShortSequencesBesideALongOne) {
   EXPECT_TRUE(matches_reference(GetParam(), problem));
 }
 
+// 270 tiles are a little more than two waves of 132 blocks, or three of 82. The first sequences make up the rest.
+TEST_P(OnEveryDevice, ALastWaveThatIsNotFullSplitsItsKeys) {
+  Problem problem{.kv_heads = 2, .group = 33, .head_dim = 264};
+  for (int id = 0; id < 135; ++id) problem.sequences.push_back({1, id < 14 ? 70 * (14 - id) : 3, id});
+  EXPECT_TRUE(matches_reference(GetParam(), problem));
+}
+
 TEST_P(OnEveryDevice, AnUnsupportedCallListsEveryReason) {
   Device device(GetParam());
   AttentionArgs args = stage(device, {.sequences = {{1, 1}}});

@@ -2,7 +2,7 @@
 #include "kernels/cuda/attention/attention.h"
 
 #include <algorithm>
-#include <array>
+#include <bit>
 #include <numbers>
 #include <utility>
 
@@ -18,6 +18,8 @@ constexpr int kMaxGridHeight = 65535;
 // Decoding, drafting and verifying bring at most this many rows, and a typical round half as many.
 constexpr int kShortRows = kMaxTreeRows;
 constexpr int kTypicalRows = 16;
+// Long enough that a short context leaves most splits of a last wave empty, and costs little to merge.
+constexpr int kLastWaveRunKeys = 8 * kKeyTile;
 // Four of the largest query tiles' partial results.
 constexpr size_t kWorkspacePerMultiprocessor = size_t{4} * 65 * 1024;
 
@@ -98,7 +100,17 @@ int choose_splits(const Launch& launch, const Kernel& kernel, int slots, int mul
   const int busy_slots = launch.rows.most < args.sequences.max_rows ? args.sequences.count : slots;
   const int wanted = args.row_invariant ? invariant_splits(args, kernel, multiprocessors)
                                         : balanced_splits(int64_t{busy_slots} * args.kv_heads, kernel, multiprocessors);
-  return fit_to_window(launch, wanted);
+  // A few splits more would cost the merge another round trip.
+  return fit_to_window(launch, wanted > kMergedAtOnce ? wanted / 8 * 8 : wanted);
+}
+
+// Where a block has an SM to itself and may walk a long context, a last wave that is not full leaves the other SMs idle
+// all that time. Returns how many slots make up such a wave.
+int last_wave_slots(const Launch& launch, const Kernel& kernel, int slots, int multiprocessors) {
+  const AttentionArgs& args = launch.args;
+  if (args.row_invariant || args.key_splits > 0 || args.window_left >= 0 || kernel.resident_blocks > 1) return 0;
+  const int64_t full_waves = int64_t{slots} * args.kv_heads / multiprocessors;
+  return slots - static_cast<int>(full_waves * multiprocessors / args.kv_heads);
 }
 
 // Returns how many slots' partial results fit at once.
@@ -106,7 +118,8 @@ int place_partials(Launch& launch, int slots, std::span<std::byte> workspace) {
   const AttentionArgs& args = launch.args;
   const int pairs = std::min(launch.tile_pairs, launch.rows.most * launch.group.value());
   const size_t per_slot = static_cast<size_t>(args.kv_heads) * pairs * launch.splits;
-  const size_t output_bytes = per_slot * args.head_dim * sizeof(uint16_t);
+  const int dims = round_up(args.head_dim, Partials::kGroupDims);
+  const size_t output_bytes = per_slot * dims * sizeof(uint16_t);
   const size_t slot_bytes = output_bytes + per_slot * sizeof(float);
   if (slot_bytes > workspace.size()) {
     throw InvalidRequest(concat(launch.splits, " key splits need a workspace of ", slot_bytes, " bytes, not ",
@@ -114,7 +127,7 @@ int place_partials(Launch& launch, int slots, std::span<std::byte> workspace) {
   }
   const size_t fitting = std::min<size_t>(slots, workspace.size() / slot_bytes);
   launch.partials = {reinterpret_cast<uint16_t*>(workspace.data()),
-                     reinterpret_cast<float*>(workspace.data() + fitting * output_bytes), pairs};
+                     reinterpret_cast<float*>(workspace.data() + fitting * output_bytes), pairs, dims};
   return static_cast<int>(fitting);
 }
 
@@ -143,6 +156,22 @@ Kernel select_kernel(const AttentionArgs& args, int rows) {
   return args.type == HalfType::kBf16 ? bf16_kernel(args, pairs) : fp16_kernel(args, pairs);
 }
 
+// Launches slots `begin` to `end` - 1, in as many parts as the workspace requires.
+void start_slots(Launch launch, const Kernel& kernel, int begin, int end, int splits, std::span<std::byte> workspace,
+                 const Queue& queue) {
+  launch.splits = splits;
+  launch.run_shift = std::countr_zero(static_cast<uint32_t>(launch.run_keys));
+  launch.round_keys = Divisor(splits * launch.run_keys);
+  const int at_once = splits > 1 ? place_partials(launch, end - begin, workspace) : end - begin;
+  while (end > begin) {
+    launch.last_slot = end - 1;
+    const int slots = std::min({end - begin, at_once, kMaxGridHeight});
+    kernel.start(launch, dim3(launch.args.kv_heads, slots, splits), queue);
+    if (splits > 1) merge_splits(launch, slots, queue);
+    end -= slots;
+  }
+}
+
 }  // namespace
 
 void attend(const AttentionArgs& args, const Kernel& kernel, RowRange rows, std::span<std::byte> workspace,
@@ -154,21 +183,16 @@ void attend(const AttentionArgs& args, const Kernel& kernel, RowRange rows, std:
   launch.packed = packed_slots < even_slots;
   const auto slots = static_cast<int>(std::min(even_slots, packed_slots));
   const int splits = choose_splits(launch, kernel, slots, queue.multiprocessors);
-  launch.splits = splits;
-  launch.round_keys = Divisor(splits * launch.run_keys);
-  const int slots_at_once = std::min(splits > 1 ? place_partials(launch, slots, workspace) : slots, kMaxGridHeight);
-
-  check(cudaFuncSetAttribute(kernel.function, cudaFuncAttributeMaxDynamicSharedMemorySize, kernel.shared_bytes),
-        "reserving attention's shared memory");
-  for (int left = slots; left > 0; left -= slots_at_once) {
-    launch.last_slot = left - 1;
-    const int now = std::min(left, slots_at_once);
-    std::array<void*, 1> parameters{&launch};
-    check(cudaLaunchKernel(kernel.function, dim3(args.kv_heads, now, splits), dim3(kernel.threads), parameters.data(),
-                           kernel.shared_bytes, queue.stream),
-          "launching attention");
-    if (splits > 1) merge_splits(launch, now, queue.stream);
+  const int last_slots = splits == 1 ? last_wave_slots(launch, kernel, slots, queue.multiprocessors) : 0;
+  const int last_splits =
+      last_slots > 0 ? balanced_splits(int64_t{last_slots} * args.kv_heads, kernel, queue.multiprocessors) : 1;
+  if (last_splits == 1) {
+    start_slots(launch, kernel, 0, slots, splits, workspace, queue);
+    return;
   }
+  start_slots(launch, kernel, last_slots, slots, 1, workspace, queue);
+  launch.run_keys = kLastWaveRunKeys;
+  start_slots(launch, kernel, 0, last_slots, last_splits, workspace, queue);
 }
 
 }  // namespace flash

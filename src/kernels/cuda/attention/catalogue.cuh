@@ -11,7 +11,8 @@ struct Tilings {
   static constexpr int kStages = is_scaled(kCached) ? 2 : 1;
 
   static constexpr Tiling k64{.head_dim = 64, .row_groups = 4, .stages = 3, .resident_blocks = 3};
-  static constexpr Tiling k128{.head_dim = 128, .row_groups = 4, .stages = 2, .resident_blocks = 2};
+  static constexpr Tiling k128{
+      .head_dim = 128, .row_groups = 4, .stages = 2, .resident_blocks = 3, .holds_masks = true};
   static constexpr Tiling k128Wide{
       .head_dim = 128, .row_tiles = 2, .row_groups = 4, .stages = 2, .resident_blocks = 2, .parks_scores = true};
   // Slices let the 32 pairs of a sliding layer's verification use all four of an SM's tensor cores.

@@ -30,6 +30,7 @@ struct Tiling {
   int resident_blocks = 1;
   bool compact_keys = false;
   bool parks_scores = false;  // a warp's own scores of a tile's first half wait in shared memory, to save registers
+  bool holds_masks = false;   // in registers, to save shared memory
 };
 
 template <Tiling kTiling, Element kCached, AttentionShortcuts kShortcuts = AttentionShortcuts{}>
@@ -50,6 +51,8 @@ struct Config {
   static_assert(kOwnedOctets * kSlices == kOctets);
   static constexpr int kParkedTiles = kTiling.parks_scores ? 2 : 0;  // of 8 keys
 
+  static constexpr bool kHoldsMasks = kTiling.holds_masks;
+
   // Compact keys are mostly read from the value tile, which must therefore land as early as they do.
   static constexpr bool kCompactKeys = kTiling.compact_keys;
   static constexpr int kKeyDims = kCompactKeys ? kCompactKeyDims : kHeadDim;
@@ -68,6 +71,12 @@ struct Config {
   static constexpr bool kBf16Scores = kCached == Element::kBf16;
   static constexpr bool kBf16Weights = kCached == Element::kBf16 && !kFp16Sums;
   static_assert(!kScaled || kKeyStages > 1, "the softmax needs the value scales before a single stage has landed");
+
+  // With 32 pairs to a warp, 16-bit fragments are multiplied sooner than shared memory answers. The few free registers
+  // go to reading ahead, where that timed best: chunks of the keys, or loads of the values ahead of the decay.
+  static constexpr bool kShortOfReads = !kScaled && kRowTiles > 1 && kSlices > 1;
+  static constexpr int kKeysReadAhead = kShortOfReads && !kCompactKeys ? 2 : 1;
+  static constexpr int kValuesReadAhead = kShortOfReads && kCompactKeys && !kFp16Sums ? 2 : 0;
 };
 
 __device__ __forceinline__ int lane() { return static_cast<int>(threadIdx.x % kWarpSize); }
@@ -79,7 +88,8 @@ __device__ __forceinline__ int quad_lane() { return static_cast<int>(threadIdx.x
 // registers. The others are all taken.
 __device__ __forceinline__ int uniform(int value) { return __reduce_max_sync(kAllLanes, value); }
 
-// A thread's place in the block and in the tensor cores' fragments.
+// A thread's place in the block and in the tensor cores' fragments. Code that runs rarely takes a new one: the compiler
+// would otherwise hold what follows from the first in registers.
 template <typename C>
 struct Seat {
   int warp = uniform(static_cast<int>(threadIdx.x / kWarpSize));

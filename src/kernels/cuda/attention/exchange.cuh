@@ -2,6 +2,9 @@
 // with the softmax weights. Lane i only ever talks to lane i, so no access has a bank conflict.
 #pragma once
 
+#include <type_traits>
+#include <variant>
+
 #include "kernels/cuda/attention/config.cuh"
 
 namespace ampflash::cuda::flash {
@@ -26,25 +29,30 @@ class Exchange {
   static constexpr int kColumnTiles = kKeyTile / 8;
   static constexpr int kReceivedTiles = (C::kOctets - C::kOwnedOctets) * kColumnTiles;
   static constexpr int kParkedTiles = C::kOwnedOctets * C::kParkedTiles;
+  // Two octets with one owner share their fragments, and travel together.
+  static constexpr int kJoint = std::min(C::kOwnedOctets, 2);
 
  public:
-  struct Answer {
-    uint32_t halves[kThreadKeys / 2][kWarpSize];
-    float factor[kWarpSize];
+  struct alignas(sizeof(uint4)) Answer {
+    uint32_t halves[kThreadKeys / 2 / kJoint][kWarpSize][kJoint * kJoint];
+    float factors[kWarpSize][kJoint];
   };
 
   // A warp's answers take the place of the scores that it has read.
   union Box {
-    float2 scores[std::max(kReceivedTiles + kParkedTiles, 1)][kWarpSize];
-    Answer answers[C::kSlices > 1 ? C::kOwnedOctets : 1];
+    float2 scores[std::max((kReceivedTiles + kParkedTiles) / kJoint, 1)][kWarpSize][kJoint];
+    Answer answers[C::kSlices > 1 ? C::kOwnedOctets / kJoint : 1];
   };
 
-  __device__ Exchange(Seat<C> seat, Box* boxes) : seat_(seat), boxes_(boxes) {}
+  // One for each warp, if there is anything to exchange.
+  using Boxes = std::conditional_t<kReceivedTiles + kParkedTiles == 0, std::monostate, Box[C::kWarps]>;
+
+  __device__ Exchange(Seat<C> seat, Boxes& boxes) : seat_(seat), boxes_(boxes) {}
 
   // The scores of the warp's own octets stay in `own`, unless they are parked.
   __device__ void send_scores(int octet, int tile, float2 scores, OctetScores (&own)[C::kOwnedOctets]) const {
     if (octet >= C::kOwnedOctets) {
-      box(octet / C::kOwnedOctets).scores[(octet - C::kOwnedOctets) * kColumnTiles + tile][lane()] = scores;
+      sent(box(octet / C::kOwnedOctets), octet - C::kOwnedOctets, tile) = scores;
     } else if (tile < C::kParkedTiles) {
       parked(octet, tile) = scores;
     } else {
@@ -64,10 +72,13 @@ class Exchange {
     }
   }
 
-  __device__ void send_weights(int octet, const OctetWeights& weights) const {
+  __device__ void send_weights(const OctetWeights (&weights)[C::kOctets]) const {
     if constexpr (C::kSlices > 1) {
 #pragma unroll
-      for (int n = 0; n < kThreadKeys / 2; ++n) answer(octet).halves[n][lane()] = weights.halves[n];
+      for (int n = 0; n < kThreadKeys / 2; ++n) {
+#pragma unroll
+        for (int octet = 0; octet < C::kOwnedOctets; ++octet) weight_word(octet, n) = weights[octet].halves[n];
+      }
     }
   }
 
@@ -76,35 +87,46 @@ class Exchange {
 #pragma unroll
     for (int octet = C::kOwnedOctets; octet < C::kOctets; ++octet) {
 #pragma unroll
-      for (int n = 2 * half; n < 2 * half + 2; ++n) weights[octet].halves[n] = answer(octet).halves[n][lane()];
+      for (int n = 2 * half; n < 2 * half + 2; ++n) weights[octet].halves[n] = weight_word(octet, n);
     }
   }
 
   __device__ void send_factor(int octet, float value) const {
-    if constexpr (C::kSlices > 1) answer(octet).factor[lane()] = value;
+    if constexpr (C::kSlices > 1) answer(octet).factors[lane()][octet % kJoint] = value;
   }
 
-  __device__ float receive_factor(int octet) const { return answer(octet).factor[lane()]; }
+  __device__ float receive_factor(int octet) const { return answer(octet).factors[lane()][octet % kJoint]; }
 
  private:
   // Explicit rounding keeps the compiler from fusing a scale into the owner's term alone.
   static __device__ float2 add(float2 a, float2 b) { return {__fadd_rn(a.x, b.x), __fadd_rn(a.y, b.y)}; }
 
   // Of the warp whose slice is this one's XOR `distance`.
-  __device__ Box& box(int distance) const { return boxes_[seat_.warp ^ distance]; }
+  __device__ Box& box(int distance) const { return reinterpret_cast<Box*>(&boxes_)[seat_.warp ^ distance]; }
+
+  // `octet` counts through all that the box receives.
+  static __device__ float2& sent(Box& box, int octet, int tile) {
+    return box.scores[octet / kJoint * kColumnTiles + tile][lane()][octet % kJoint];
+  }
 
   __device__ float2 received(int octet, int tile, int distance) const {
-    return box(0).scores[((distance - 1) * C::kOwnedOctets + octet) * kColumnTiles + tile][lane()];
+    return sent(box(0), (distance - 1) * C::kOwnedOctets + octet, tile);
   }
 
   __device__ float2& parked(int octet, int tile) const {
-    return box(0).scores[kReceivedTiles + octet * C::kParkedTiles + tile][lane()];
+    return box(0).scores[kReceivedTiles / kJoint + octet / kJoint * C::kParkedTiles + tile][lane()][octet % kJoint];
   }
 
-  __device__ Answer& answer(int octet) const { return box(octet / C::kOwnedOctets).answers[octet % C::kOwnedOctets]; }
+  __device__ Answer& answer(int octet) const {
+    return box(octet / C::kOwnedOctets).answers[octet % C::kOwnedOctets / kJoint];
+  }
+
+  __device__ uint32_t& weight_word(int octet, int n) const {
+    return answer(octet).halves[n / kJoint][lane()][n % kJoint * kJoint + octet % kJoint];
+  }
 
   Seat<C> seat_;
-  Box* boxes_;  // one for each warp
+  Boxes& boxes_;
 };
 
 }  // namespace ampflash::cuda::flash

@@ -21,19 +21,13 @@ __device__ __forceinline__ T* opaque(T* pointer) {
   return pointer;
 }
 
-// opaque(pointer + 16 * count), with no 64-bit offset to hold.
-__device__ __forceinline__ const char* skip_chunks(const char* pointer, uint32_t count) {
-  asm("mad.wide.u32 %0, %1, 16, %0;" : "+l"(pointer) : "r"(count));
-  return pointer;
-}
-
 // Makes the compiler work a value out here, where it would otherwise do so at the first use.
 __device__ __forceinline__ uint32_t pinned(uint32_t value) { return __shfl_xor_sync(kAllLanes, value, 0); }
 
-// Volatile, so that the load starts where it is written, and not where its result is first used.
+// Volatile and coherent, so that the load cannot be put off past a barrier to where its result is first used.
 __device__ __forceinline__ uint4 load_now(const void* source) {
   uint4 words;
-  asm volatile("ld.global.nc.v4.b32 {%0,%1,%2,%3}, [%4];"
+  asm volatile("ld.global.v4.b32 {%0,%1,%2,%3}, [%4];"
                : "=r"(words.x), "=r"(words.y), "=r"(words.z), "=r"(words.w)
                : "l"(source));
   return words;
@@ -94,20 +88,6 @@ __device__ __forceinline__ void mma_half(float (&sum)[4], const uint32_t (&a)[4]
         : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])
         : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
   }
-}
-
-// The same with an fp16 sum, which GeForce cards run at twice the rate.
-__device__ __forceinline__ void mma_fp16_sum(uint32_t (&sum)[2], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
-  asm("mma.sync.aligned.m16n8k16.row.col.f16.f16.f16.f16 {%0,%1}, {%2,%3,%4,%5}, {%6,%7}, {%0,%1};"
-      : "+r"(sum[0]), "+r"(sum[1])
-      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
-}
-
-// sum (16 x 8, int32) += a (16 x 32) * b (32 x 8)
-__device__ __forceinline__ void mma_int8(int (&sum)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
-  asm("mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
-      : "+r"(sum[0]), "+r"(sum[1]), "+r"(sum[2]), "+r"(sum[3])
-      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
 }
 
 __device__ __forceinline__ float fast_exp2(float x) {

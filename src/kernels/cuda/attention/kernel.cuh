@@ -1,10 +1,12 @@
 // Paged attention for one query tile and one split of its keys. config.cuh draws the block.
 #pragma once
 
+#include "kernels/cuda/attention/masks.cuh"
 #include "kernels/cuda/attention/outputs.cuh"
 #include "kernels/cuda/attention/pipeline.cuh"
 #include "kernels/cuda/attention/scores.cuh"
 #include "kernels/cuda/attention/softmax.cuh"
+#include "kernels/cuda/launch.cuh"
 
 namespace ampflash::cuda::flash {
 
@@ -12,22 +14,24 @@ template <typename C>
 struct SharedStorage {
   KeyRing<C> keys;
   ValueRing<C> values;
-  Exchange<C>::Box boxes[C::kWarps];
-  RowMask masks[C::kPairs];
-  // Needed rarely or late, and the loop has no registers to spare.
+  Exchange<C>::Boxes boxes;
+  PageRing pages[C::kWarps];
+  Masks<C>::Shared masks;
+  // The loop has no registers to spare for these.
   QueryTile tile;
+  KeyRange unmasked;
 };
 
 // A warp's registers, and the three phases that it goes through for each key tile.
 template <typename C>
 class WarpAttention {
  public:
-  __device__ WarpAttention(const Launch& launch, Seat<C> seat, KeyRange unmasked, const Queries<C>& queries,
+  __device__ WarpAttention(const Launch& launch, Seat<C> seat, const Queries<C>& queries, const Masks<C>& masks,
                            Pipeline<C>& pipeline, SharedStorage<C>& shared)
       : launch_(launch),
         seat_(seat),
-        unmasked_(unmasked),
         queries_(queries),
+        masks_(masks),
         pipeline_(pipeline),
         shared_(shared),
         exchange_(seat, shared.boxes),
@@ -49,6 +53,7 @@ class WarpAttention {
     const uint32_t values = pinned(outputs_.address_in(shared_.values.tile_at(pipeline_.step())));
     const bool any_decayed = pipeline_.before_values(decayed);
     if constexpr (!C::kFp16Sums) exchange_.receive_weights(0, weights);
+    outputs_.read_ahead(values);
     if (any_decayed) {
 #pragma unroll
       for (int octet = 0; octet < C::kOctets; ++octet) {
@@ -63,22 +68,25 @@ class WarpAttention {
 
   __device__ void finish() {
     const QueryTile tile = shared_.tile;
+    const Seat<C> seat;
     float inverses[C::kOctets];
 #pragma unroll
     for (int octet = 0; octet < C::kOwnedOctets; ++octet) {
       const auto [inverse, log_weight] = softmax_[octet].total();
       inverses[octet] = inverse;
       exchange_.send_factor(octet, inverse);
-      const int pair = seat_.pair(octet);
+      const int pair = seat.pair(octet);
       if (pair < tile.pairs && quad_lane() == 0) store_log_weight(tile, pair, log_weight);
     }
     pipeline_.sync_row_group();
+    const bool whole = launch_.splits == 1;
+    const int dims = whole ? launch_.args.head_dim : launch_.partials.dims;
 #pragma unroll
     for (int octet = 0; octet < C::kOctets; ++octet) {
       if (octet >= C::kOwnedOctets) inverses[octet] = exchange_.receive_factor(octet);
-      const int pair = seat_.pair(octet);
-      outputs_.store(octet, inverses[octet], launch_.args.type, destination(tile, pair),
-                     pair < tile.pairs ? launch_.args.head_dim : 0);
+      const int pair = seat.pair(octet);
+      outputs_.store(octet, inverses[octet], launch_.args.type, destination(tile, pair), pair < tile.pairs ? dims : 0,
+                     whole);
     }
   }
 
@@ -94,7 +102,7 @@ class WarpAttention {
     for (int octet = 0; octet < C::kOwnedOctets; ++octet) {
       if (launch_.cap_factor != 0) apply_cap(scores[octet], launch_.cap_factor);
       if (masked) {
-        const RowMask& mask = shared_.masks[seat_.pair(octet)];
+        const RowMask mask = masks_.of(octet);
         apply_mask(scores[octet], mask.visible(pipeline_.step().first_key, shared_.tile.extent.prefix()));
       }
     }
@@ -105,7 +113,8 @@ class WarpAttention {
   __device__ bool weigh(OctetScores (&scores)[C::kOwnedOctets], OctetWeights (&weights)[C::kOctets],
                         float (&decays)[C::kOwnedOctets]) {
     const Step step = pipeline_.step();
-    const bool masked = step.first_key < unmasked_.begin || step.first_key + kKeyTile > unmasked_.end;
+    const KeyRange unmasked = shared_.unmasked;
+    const bool masked = step.first_key < unmasked.begin || step.first_key + kKeyTile > unmasked.end;
     const ValueScales<C> scales(shared_.values.scales_at(step));
     const float factor = launch_.score_factor;
     bool unusual = masked || launch_.cap_factor != 0;
@@ -130,16 +139,14 @@ class WarpAttention {
       weights[octet] = softmax_[octet].weigh(scores[octet], factor, scales);
     if constexpr (C::kSlices > 1) __syncwarp();  // the answers overwrite what other lanes have just read
 #pragma unroll
-    for (int octet = 0; octet < C::kOwnedOctets; ++octet) {
-      exchange_.send_weights(octet, weights[octet]);
-      exchange_.send_factor(octet, decays[octet]);
-    }
+    for (int octet = 0; octet < C::kOwnedOctets; ++octet) exchange_.send_factor(octet, decays[octet]);
+    exchange_.send_weights(weights);
     return decayed;
   }
 
   __device__ uint16_t* destination(const QueryTile& tile, int pair) const {
     if (launch_.splits == 1) return output_row(launch_.args, tile.locate(launch_, pair));
-    return launch_.partials.outputs + (partial_index(launch_, pair) + key_split()) * launch_.args.head_dim;
+    return launch_.partials.outputs + (partial_index(launch_, pair) + key_split()) * launch_.partials.dims;
   }
 
   __device__ void store_log_weight(const QueryTile& tile, int pair, float log_weight) const {
@@ -152,8 +159,8 @@ class WarpAttention {
 
   const Launch& launch_;
   Seat<C> seat_;
-  KeyRange unmasked_;
   const Queries<C>& queries_;
+  const Masks<C>& masks_;
   Pipeline<C>& pipeline_;
   SharedStorage<C>& shared_;
   Exchange<C> exchange_;
@@ -169,7 +176,6 @@ __global__ void __launch_bounds__(C::kThreads, C::kResidentBlocks)
   auto& shared = *reinterpret_cast<SharedStorage<C>*>(attention_memory);
   const QueryTile tile(launch);
   if (tile.pairs <= 0) return;
-  static_assert(C::kPairs <= C::kThreads);
   const auto pair = static_cast<int>(threadIdx.x);
   const TileKeys keys = survey_masks(launch, tile);
   const Step first_step = Step::from(launch, keys.any.begin);
@@ -178,37 +184,42 @@ __global__ void __launch_bounds__(C::kThreads, C::kResidentBlocks)
     return;
   }
 
-  // The page number, the queries and the first tiles are all on their way before anything waits for the queries.
+  // Loads are answered in order, so the short ones go ahead of the first tiles, and nothing waits for them until those
+  // are on their way.
   const Seat<C> seat;
-  Pipeline<C> pipeline(launch, seat, {launch, seat, uniform(tile.sequence), keys.any}, shared.keys, shared.values,
-                       first_step);
+  Pipeline<C> pipeline(launch, seat, {launch, seat, keys.any}, shared.keys, shared.values, shared.pages[seat.warp],
+                       tile.sequence, first_step);
+  Masks<C> masks(launch, seat, tile, shared.masks);
   Queries<C> queries(launch, seat, tile);
+  __syncwarp();  // the compiler would put the queries last
   pipeline.fill();
-  if (pair < C::kPairs) shared.masks[pair] = tile.mask(launch, pair);
-  if (pair == 0) shared.tile = tile;
+  masks.work_out(launch, tile);
+  if (pair == 0) shared.tile = tile, shared.unmasked = keys.all;
   pipeline.before_first_step();
   if (seat.row_group() * C::kGroupPairs >= uniform(tile.pairs)) {
-    while (!pipeline.done()) pipeline.only_load();
-    pipeline.drain();
+    pipeline.walk(shared.tile, [&] { pipeline.only_load(); });
     return;
   }
 
   queries.arrange(launch.args.type, launch.args.head_dim);
-  WarpAttention<C> warp(launch, seat, keys.all, queries, pipeline, shared);
-  while (!pipeline.done()) warp.take_step();
-  pipeline.drain();
+  WarpAttention<C> warp(launch, seat, queries, masks, pipeline, shared);
+  pipeline.walk(shared.tile, [&] { warp.take_step(); });
   warp.finish();
+}
+
+template <typename C>
+void start_attention(const Launch& launch, dim3 blocks, const Queue& queue) {
+  cuda::launch<sizeof(SharedStorage<C>)>(attention_kernel<C>, blocks, C::kThreads, queue, launch);
 }
 
 template <Tiling kTiling, Element kCached, AttentionShortcuts kShortcuts = AttentionShortcuts{}>
 Kernel kernel_for() {
   using C = Config<kTiling, kCached, kShortcuts>;
-  constexpr int kSharedBytes = sizeof(SharedStorage<C>);
   constexpr int kBlockOverhead = 1024;
-  static_assert(C::kResidentBlocks * (kSharedBytes + kBlockOverhead) <= kMaxSharedBytes + kBlockOverhead);
+  static_assert(C::kResidentBlocks <= (kMaxSharedBytes + kBlockOverhead) / (sizeof(SharedStorage<C>) + kBlockOverhead),
+                "the launch plan counts on this many blocks in an SM");
   static_assert(std::has_single_bit<unsigned>(C::kPairs));
-  return {reinterpret_cast<const void*>(&attention_kernel<C>), C::kThreads, kSharedBytes, C::kPairs,
-          C::kResidentBlocks};
+  return {start_attention<C>, C::kPairs, C::kResidentBlocks};
 }
 
 }  // namespace ampflash::cuda::flash

@@ -22,12 +22,17 @@ class Divisor {
   Divisor() = default;
   explicit Divisor(int value)
       : value_(value),
-        shift_(31 + std::bit_width(static_cast<uint32_t>(value - 1))),
-        multiplier_(static_cast<uint32_t>(ceil_div<uint64_t>(uint64_t{1} << shift_, value))) {}
+        shift_(std::bit_width(static_cast<uint32_t>(value - 1))),
+        multiplier_(static_cast<uint32_t>(ceil_div<uint64_t>(uint64_t{1} << (31 + shift_), value))) {}
 
   [[nodiscard]] AMPFLASH_HOST_DEVICE int value() const { return value_; }
   [[nodiscard]] AMPFLASH_HOST_DEVICE int divide(int x) const {
-    return static_cast<int>(uint64_t{static_cast<uint32_t>(x)} * multiplier_ >> shift_);
+    const uint32_t twice = 2 * static_cast<uint32_t>(x);
+#ifdef __CUDA_ARCH__
+    return static_cast<int>(__umulhi(twice, multiplier_) >> shift_);
+#else
+    return static_cast<int>(uint64_t{twice} * multiplier_ >> (32 + shift_));
+#endif
   }
   [[nodiscard]] AMPFLASH_HOST_DEVICE int remainder(int x) const { return x - divide(x) * value_; }
 
@@ -45,9 +50,18 @@ struct RowRange {
 
 // Each split's normalised output and the base-2 logarithm of its weight, as [slot][KV head][pair][split].
 struct Partials {
+  // An output is left as the tensor cores hold it: each lane of a quad stores its 4 words of a group together.
+  static constexpr int kGroupDims = 32;
+
+  // Where in its group a word's two dimensions belong. 8-bit caches give a lane 4 neighbouring dimensions, not 2.
+  static AMPFLASH_HOST_DEVICE int dim_in_group(CacheCodec codec, int quad_lane, int word) {
+    return codec == CacheCodec::kHalf ? 8 * word + 2 * quad_lane : word / 2 * 16 + 4 * quad_lane + word % 2 * 2;
+  }
+
   uint16_t* outputs = nullptr;
   float* log_weights = nullptr;
   int pairs = 0;
+  int dims = 0;  // the head's size in whole groups
 };
 
 // A cache's strides, cut to 32 bits so that finding a token takes two instructions.
@@ -78,6 +92,7 @@ struct Launch {
   // not depend on the rows.
   int splits = 1;
   int run_keys = 0;    // a power of two, and at least a tile
+  int run_shift = 0;   // its logarithm
   Divisor round_keys;  // splits * run_keys
   CacheSource keys;
   CacheSource values;
@@ -87,9 +102,7 @@ struct Launch {
 };
 
 struct Kernel {
-  const void* function;
-  int threads;
-  int shared_bytes;
+  void (*start)(const Launch& launch, dim3 blocks, const Queue& queue);
   int tile_pairs;
   int resident_blocks;  // on one SM of an RTX 3090
 };
@@ -100,7 +113,9 @@ Kernel fp16_kernel(const AttentionArgs& args, int pairs);
 Kernel int8_kernel(const AttentionArgs& args, int pairs);
 Kernel fp8_kernel(const AttentionArgs& args, int pairs);
 
-void merge_splits(const Launch& launch, int slots, cudaStream_t stream);
+inline constexpr int kMergedAtOnce = 32;  // splits
+
+void merge_splits(const Launch& launch, int slots, const Queue& queue);
 
 // Plans and launches `kernel` for the sequences in `rows`.
 void attend(const AttentionArgs& args, const Kernel& kernel, RowRange rows, std::span<std::byte> workspace,

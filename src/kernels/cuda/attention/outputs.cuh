@@ -17,6 +17,11 @@ class Outputs {
     return tile.address(lane() % 16, seat_.slice() * kSliceChunks + lane() / 16);
   }
 
+  __device__ void read_ahead(uint32_t address) {
+#pragma unroll
+    for (int part = 0; part < C::kValuesReadAhead; ++part) first_values_[part] = load(address, 0, part * kLoadTiles);
+  }
+
   __device__ void add(const OctetWeights (&weights)[C::kOctets], uint32_t address) {
     Weights fragments;
 #pragma unroll
@@ -37,29 +42,40 @@ class Outputs {
     for (auto& sums : sums_[octet / 2]) sums[octet % 2 * 2] *= factor, sums[octet % 2 * 2 + 1] *= factor;
   }
 
-  // Writes an octet, times `factor`, to the first `dims` elements of each lane's `row`. The whole warp must call it.
-  __device__ void store(int octet, float factor, HalfType type, uint16_t* row, int dims) const {
+  // Writes an octet, times `factor`, to the first `dims` elements of each lane's `row`: `in_order`, or in that of
+  // Partials. The whole warp must call it.
+  __device__ void store(int octet, float factor, HalfType type, uint16_t* row, int dims, bool in_order) const {
     if constexpr (C::kElement == Element::kFp8) factor *= 256;
     if constexpr (!C::kScaled) type = C::kElement == Element::kBf16 ? HalfType::kBf16 : HalfType::kFp16;
-    const int place = quad_lane();
-    const int first_dim = seat_.slice() * C::kSliceDims + (C::kScaled ? place % 2 * 16 + place / 2 * 8 : place * 8);
-    uint16_t* first = opaque(row + first_dim);
+    uint32_t words[kGroups][4];
 #pragma unroll
-    for (int n = 0; n < kColumnTiles; n += 4) {
-      const auto sum = [&](int tile, int i) { return sums_[octet / 2][n + tile][octet % 2 * 2 + i] * factor; };
-      uint32_t words[4];
+    for (int group = 0; group < kGroups; ++group) {
+      const auto sum = [&](int tile, int i) { return sums_[octet / 2][4 * group + tile][octet % 2 * 2 + i] * factor; };
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        words[i] = C::kScaled ? pack_halves(type, sum(i / 2 * 2, i % 2), sum(i / 2 * 2 + 1, i % 2))
-                              : pack_halves(type, sum(i, 0), sum(i, 1));
+        words[group][i] = C::kScaled ? pack_halves(type, sum(i / 2 * 2, i % 2), sum(i / 2 * 2 + 1, i % 2))
+                                     : pack_halves(type, sum(i, 0), sum(i, 1));
       }
-      gather_chunks(words);
-      if (8 * n < dims - first_dim) *reinterpret_cast<uint4*>(first + 8 * n) = {words[0], words[1], words[2], words[3]};
+    }
+    int chunk = quad_lane();
+    if (in_order) {
+#pragma unroll
+      for (auto& group : words) gather_chunks(group);
+      if constexpr (C::kScaled) chunk = chunk % 2 * 2 + chunk / 2;
+    }
+    const int first_dim = seat_.slice() * C::kSliceDims + 8 * chunk;
+    uint16_t* first = opaque(row + first_dim);
+#pragma unroll
+    for (int group = 0; group < kGroups; ++group) {
+      const int dim = group * Partials::kGroupDims;
+      const uint32_t (&four)[4] = words[group];
+      if (dim < dims - first_dim) *reinterpret_cast<uint4*>(first + dim) = {four[0], four[1], four[2], four[3]};
     }
   }
 
  private:
   static constexpr int kColumnTiles = C::kSliceDims / 8;
+  static constexpr int kGroups = C::kSliceDims / Partials::kGroupDims;
   static constexpr int kSteps = kKeyTile / 16;
   static constexpr int kSliceChunks = C::kSliceDims * C::kElementBytes / kChunkBytes;
 
@@ -98,7 +114,7 @@ class Outputs {
     for (int part = 0; part < kSteps * kLoads; ++part) {
       const int step = part / kLoads;
       const int n = part % kLoads * kLoadTiles;
-      const Values values = load(address, step, n);
+      const Values values = part < C::kValuesReadAhead ? first_values_[part] : load(address, step, n);
 #pragma unroll
       for (int i = 0; i < kLoadTiles; ++i) {
 #pragma unroll
@@ -121,7 +137,7 @@ class Outputs {
           uint32_t halves[2] = {};
 #pragma unroll
           for (int step = 0; step < kSteps; ++step) {
-            mma_fp16_sum(halves, weights[m][step], values[step].words[2 * i], values[step].words[2 * i + 1]);
+            mma_fp16_sums(halves, weights[m][step], values[step].words[2 * i], values[step].words[2 * i + 1]);
           }
           const float2 upper = unpack_halves<false>(halves[0]);
           const float2 lower = unpack_halves<false>(halves[1]);
@@ -151,6 +167,7 @@ class Outputs {
   }
 
   Seat<C> seat_;
+  Values first_values_[std::max(C::kValuesReadAhead, 1)];
   float sums_[C::kRowTiles][kColumnTiles][4] = {};
 };
 

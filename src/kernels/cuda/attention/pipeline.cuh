@@ -1,109 +1,51 @@
-// The way of keys and values from their pages into shared memory.
+// When keys and values are fetched, and the barriers that go with that.
 #pragma once
 
-#include "kernels/cuda/attention/tiles.cuh"
+#include "kernels/cuda/attention/loader.cuh"
 
 namespace ampflash::cuda::flash {
 
-// Eight lanes copy a key, a line at a time, so a thread needs one pointer for each of its keys, and they lie in one
-// page. Keys that no pair sees, and dimensions past the head's size, become zeros: the memory there may hold NaN, and a
-// weight of zero would not cancel that.
-template <typename C>
-class TileLoader {
- public:
-  __device__ TileLoader(const Launch& launch, Seat<C> seat, int sequence, KeyRange keys)
-      : launch_(launch),
-        first_entry_(static_cast<uint32_t>(sequence * launch.args.cache.table.stride)),
-        first_key_(seat.warp * kKeysPerWarp),
-        keys_(keys) {}
+// A warp's pages for the coming steps, by their index.
+inline constexpr int kPageSteps = 16;
+using PageRing = int32_t[kPageSteps];
 
-  [[nodiscard]] __device__ bool is_past_the_end(Step step) const { return step.first_key >= keys_.end; }
-
-  // Of the warp's keys.
-  [[nodiscard]] __device__ int find_page(Step step) const {
-    const PageTable& table = launch_.args.cache.table;
-    const int position = step.first_key + first_key_;
-    const uint32_t entry = first_entry_ + (launch_.page_tokens.divide(position) & table.index_mask);
-    return position < keys_.end ? __ldg(table.pages + entry) : 0;
-  }
-
-  template <typename Ring>
-  __device__ void fetch(Ring& ring, const CacheSource& source, Step step, uint32_t page) const {
-    // A tile starts at a multiple of 32, so this is lane(). As the compiler cannot tell, it derives the addresses here,
-    // and does not hold them through the products, which have no registers to spare.
-    static_assert(kKeyTile % kWarpSize == 0);
-    const uint32_t lane = (threadIdx.x + step.first_key) % kWarpSize;
-    const int chunk = static_cast<int>(lane % kChunksPerLine);
-    const uint32_t first_token = launch_.page_tokens.remainder(step.first_key + first_key_);
-#pragma unroll
-    for (int later = 0; later < kKeysPerWarp; later += kKeysAtOnce) {
-      const int key = first_key_ + later + static_cast<int>(lane / kChunksPerLine);
-      const uint32_t token = first_token + later + lane / kChunksPerLine;
-      const bool seen = step.first_key + key >= keys_.begin && step.first_key + key < keys_.end;
-      const int bytes_left = seen ? source.head_bytes - chunk * kChunkBytes : 0;
-      const char* from = skip_chunks(locate(source.elements, page, token), chunk);
-      const uint32_t to = ring.tile_at(step).address(key, chunk);
-#pragma unroll
-      for (int byte = 0; byte < Ring::Tile::kStride; byte += kLineBytes) {
-        fetch_or_zero<kChunkBytes>(to + byte, from + byte, byte < bytes_left);
-      }
-      if (C::kScaled && chunk == 0) {
-        fetch_or_zero<sizeof(float)>(shared_address(ring.scales_at(step) + key), locate(source.scales, page, token),
-                                     seen);
-      }
-    }
-  }
-
- private:
-  static constexpr int kKeysPerWarp = kKeyTile / C::kWarps;
-  static constexpr int kKeysAtOnce = kWarpSize / kChunksPerLine;
-  static_assert(kKeysPerWarp >= kKeysAtOnce && kKeysPerWarp <= 16);
-
-  static __device__ const char* locate(const ByteStrides& tensor, uint32_t page, uint32_t token) {
-    return tensor.data + static_cast<uint32_t>(kv_head()) * tensor.head + uint64_t{page} * tensor.page +
-           uint64_t{token} * tensor.token;
-  }
-
-  const Launch& launch_;
-  uint32_t first_entry_;
-  int first_key_;  // of the warp's, within a tile
-  KeyRange keys_;
-};
-
-// Walks the steps and keeps the rings full, looking each page up a step before it is needed. With one stage, keys and
-// values take turns, and each is fetched as soon as the other comes into use:
+// Walks the steps and keeps the rings full. With one stage, keys and values take turns, and each is fetched as soon as
+// the other comes into use:
 //
 //     scores      before_softmax      softmax      before_values      P.V      advance
 //                 fetch next keys                  values landed               keys landed, fetch their values
+//
+// An SM answers its loads in order, so a warp that loaded a page number would wait for all the copies before it. The
+// numbers are therefore copied too, half a ring at a time.
 template <typename C>
 class Pipeline {
  public:
   __device__ Pipeline(const Launch& launch, Seat<C> seat, const TileLoader<C>& loader, KeyRing<C>& keys,
-                      ValueRing<C>& values, Step first)
-      : launch_(launch),
-        seat_(seat),
-        loader_(loader),
-        keys_(keys),
-        values_(values),
-        step_(first),
-        page_(loader.find_page(first)) {}
+                      ValueRing<C>& values, PageRing& pages, int sequence, Step first)
+      : launch_(launch), seat_(seat), loader_(loader), keys_(keys), values_(values), pages_(pages), step_(first) {
+    const auto [address, exists] = loader.find_page(sequence, first.ahead(launch, lane() % kPageSteps));
+    first_page_ = exists ? *address : 0;
+  }
 
   [[nodiscard]] __device__ Step step() const { return step_; }
-  [[nodiscard]] __device__ bool done() const { return loader_.is_past_the_end(step_); }
 
   __device__ void fill() {
+    const auto first_page_of = [&](Step step) {
+      return __shfl_sync(kAllLanes, first_page_, static_cast<int>(step.index));
+    };
     Step step = step_;
 #pragma unroll
     for (int i = 0; i < kKeyLead; ++i) {
-      loader_.fetch(keys_, launch_.keys, step, page_);
+      const int page = first_page_of(step);
+      loader_.fetch(keys_, launch_.keys, step, page);
       if constexpr (C::kValueStages > 1) {
-        loader_.fetch(values_, launch_.values, step, page_);
+        loader_.fetch(values_, launch_.values, step, page);
         step = step.next(launch_);
-        page_ = loader_.find_page(step);
       }
       commit_copies();
     }
-    fetch_ahead(next_page());
+    fetch_ahead(step, first_page_of(step));
+    if (lane() < kPageSteps) pages_[lane()] = first_page_;
   }
 
   // Returns once the first step's keys have landed.
@@ -114,7 +56,12 @@ class Pipeline {
 
   // This and before_values() also order the exchange within a row group.
   __device__ void before_softmax() {
-    C::kKeyStages == 1 ? sync_block() : sync_row_group();
+    if constexpr (C::kKeyStages == 1) {
+      next_page_ = page_of(step_.next(launch_));
+      sync_block();
+    } else {
+      sync_row_group();
+    }
     if constexpr (!C::kLateKeyFetch) refill_single_key_stage();
   }
 
@@ -136,10 +83,26 @@ class Pipeline {
   // body, where the last products can hide the barrier.
   __device__ void advance() {
     step_ = step_.next(launch_);
-    const int page = next_page();
+    Step fetched = step_;
+#pragma unroll
+    for (int i = 1; i < C::kValueStages; ++i) fetched = fetched.next(launch_);
+    const int page = page_of(fetched);
     wait_copies<kKeyLead - 1>();
     sync_block();
-    fetch_ahead(page);
+    fetch_ahead(fetched, page);
+  }
+
+  // Calls `take_step`, which must end in advance(), for every step.
+  template <typename Function>
+  __device__ void walk(const QueryTile& shared_tile, Function take_step) {
+    while (!loader_.is_past_the_end(step_)) {
+      if (step_.index != 0) fetch_pages(shared_tile.sequence);
+      do {
+        take_step();
+      } while (step_.index % kHalfRing != 0 && !loader_.is_past_the_end(step_));
+    }
+    // The last copies lie past the keys and only write zeros, but must land before the block ends.
+    wait_copies<0>();
   }
 
   // A step of a warp that has no pairs.
@@ -150,9 +113,6 @@ class Pipeline {
     advance();
   }
 
-  // The last copies lie past the keys and only write zeros, but must land before the block ends.
-  static __device__ void drain() { wait_copies<0>(); }
-
   __device__ void sync_row_group() const {
     if constexpr (C::kSlices > 1) sync_named<kGroupThreads>(1 + seat_.row_group());
   }
@@ -160,30 +120,35 @@ class Pipeline {
  private:
   static constexpr int kGroupThreads = C::kSlices * kWarpSize;
   static constexpr int kKeyLead = std::max(1, C::kKeyStages - 1);
+  static constexpr int kHalfRing = kPageSteps / 2;
+  static_assert(2 * C::kValueStages < kHalfRing, "a page number must land before it is needed");
 
   // Not __syncthreads(), which every warp must reach at the same place in the code.
   static __device__ void sync_block() { sync_named<C::kThreads>(0); }
 
-  __device__ void refill_single_key_stage() {
-    if constexpr (C::kKeyStages == 1) {
-      loader_.fetch(keys_, launch_.keys, step_.next(launch_), page_);
-      commit_copies();
-      if constexpr (C::kValueStages > 1) page_ = loader_.find_page(step_.ahead<2>(launch_));
+  // Into the half of the ring that the steps have just left. They land with the next tile.
+  __device__ void fetch_pages(int sequence) {
+    const Step step = step_.ahead(launch_, kHalfRing + lane());
+    const auto [address, exists] = loader_.find_page(sequence, step);
+    if (lane() < kHalfRing) {
+      fetch_or_zero<sizeof(int32_t)>(shared_address(&pages_[step.index % kPageSteps]), address, exists);
     }
   }
 
-  // Compact keys lag their values, so there the page changes only with the keys.
-  [[nodiscard]] __device__ int next_page() const {
-    return C::kKeyStages == C::kValueStages ? loader_.find_page(step_.ahead<C::kValueStages>(launch_)) : page_;
+  [[nodiscard]] __device__ int page_of(Step step) const { return pages_[step.index % kPageSteps]; }
+
+  __device__ void refill_single_key_stage() {
+    if constexpr (C::kKeyStages == 1) {
+      loader_.fetch(keys_, launch_.keys, step_.next(launch_), next_page_);
+      commit_copies();
+    }
   }
 
   // Into the stages that the step before has left.
-  __device__ void fetch_ahead(int following_page) {
-    const Step fetched = step_.ahead<C::kValueStages - 1>(launch_);
-    if constexpr (C::kKeyStages > 1) loader_.fetch(keys_, launch_.keys, fetched, page_);
-    loader_.fetch(values_, launch_.values, fetched, page_);
+  __device__ void fetch_ahead(Step step, int page) {
+    if constexpr (C::kKeyStages > 1) loader_.fetch(keys_, launch_.keys, step, page);
+    loader_.fetch(values_, launch_.values, step, page);
     commit_copies();
-    page_ = following_page;
   }
 
   const Launch& launch_;
@@ -191,8 +156,10 @@ class Pipeline {
   TileLoader<C> loader_;
   KeyRing<C>& keys_;
   ValueRing<C>& values_;
+  PageRing& pages_;
   Step step_;
-  int page_;  // of the next fetch
+  int first_page_;  // lane l has that of step l
+  int next_page_ = 0;
 };
 
 }  // namespace ampflash::cuda::flash

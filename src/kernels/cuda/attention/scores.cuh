@@ -51,21 +51,23 @@ class Queries {
   }
 
   // Keeps the partial scores of the warp's own octets and sends the others to their owners. Each chunk of the keys is
-  // read while the one before is multiplied.
+  // read while earlier ones are multiplied.
   template <typename Tile>
   __device__ void score(const Tile& tile, const float* key_scales, const Exchange<C>& exchange,
                         OctetScores (&own)[C::kOwnedOctets]) const {
     const uint32_t address = tile.address(quad(), first_chunk());
-    Keys keys = read_keys<Tile>(address, 0);
+    Keys keys[kPasses * kChunks];
+#pragma unroll
+    for (int part = 0; part < C::kKeysReadAhead; ++part) keys[part] = read_keys<Tile>(address, part);
 #pragma unroll
     for (int pass = 0; pass < kPasses; ++pass) {
       Sums sums = {};
 #pragma unroll
       for (int chunk = 0; chunk < kChunks; ++chunk) {
-        const int next = pass * kChunks + chunk + 1;
-        const Keys current = keys;
-        if (next < kPasses * kChunks) keys = read_keys<Tile>(address, next);
-        multiply(chunk, current, sums);
+        const int part = pass * kChunks + chunk;
+        if (part + C::kKeysReadAhead < kPasses * kChunks)
+          keys[part + C::kKeysReadAhead] = read_keys<Tile>(address, part + C::kKeysReadAhead);
+        multiply(chunk, keys[part], sums);
       }
       distribute(pass, sums, key_scales, exchange, own);
     }
@@ -82,7 +84,7 @@ class Queries {
   static constexpr int kPasses = kKeyTile / (8 * kColumnTiles);
   static_assert(kHalfSliceChunks % 4 == 0);
 
-  using Sums = std::conditional_t<C::kInt8Scores, int, float>[C::kRowTiles][kColumnTiles][4];
+  using Sums = std::conditional_t<C::kInt8Scores, uint32_t, float>[C::kRowTiles][kColumnTiles][4];
 
   struct Keys {
     uint32_t words[kColumnTiles][4];
@@ -172,7 +174,8 @@ class Queries {
   // The thread's two scores in column tile n. Scales apply before the slices are summed, since compact keys have two.
   __device__ float2 finish(const Sums& sums, int octet, int n, const float* key_scales) const {
     const auto* two = &sums[octet / 2][n][octet % 2 * 2];
-    float2 result{static_cast<float>(two[0]), static_cast<float>(two[1])};
+    using Sum = std::conditional_t<C::kInt8Scores, int, float>;
+    float2 result{static_cast<float>(static_cast<Sum>(two[0])), static_cast<float>(static_cast<Sum>(two[1]))};
     if constexpr (C::kInt8Scores) result = {result.x * scales_[octet], result.y * scales_[octet]};
     if constexpr (C::kScaled) {
       const float2 scale = reinterpret_cast<const float2*>(key_scales)[quad_lane()];

@@ -52,7 +52,8 @@ class Softmax {
   __device__ float follow(const OctetScores& scores, float factor, const ValueScales<C>& scales) {
     const float peak = quad_max(thread_peak(scores, factor, scales));
     const bool moves = peak > reference_ + kSlack;
-    const float decay = moves ? fast_exp2(reference_ - peak) : 1;
+    const float earlier = reference_ == kNoReference ? peak : reference_;  // the first sums are zero already
+    const float decay = moves ? fast_exp2(earlier - peak) : 1;
     reference_ = moves ? peak : reference_;
     sum_ = __fmul_rn(sum_, decay);
     return decay;
@@ -83,9 +84,11 @@ class Softmax {
   }
 
  private:
-  // The reference follows the maximum only once it is this far behind, so most tiles leave the sums unscaled. fp16
-  // sums have no range to spare for that.
-  static constexpr float kSlack = C::kFp16Sums ? 0 : 6;
+  // The reference follows the maximum only once it is this far behind, so most tiles leave the sums unscaled. That
+  // takes the range that the weights' type has to spare, and fp16 sums have none.
+  static constexpr float kSlack = C::kFp16Sums ? 0 : C::kBf16Weights ? 24 : 15;
+  // Finite, so that a masked score minus it is not NaN.
+  static constexpr float kNoReference = std::numeric_limits<float>::lowest();
   static constexpr float kLeastScale = 0x1p-60F;
 
   // A value's scale goes into its fp16 weight. Counting it in the peak keeps that product in range, whatever the scale.
@@ -99,7 +102,7 @@ class Softmax {
     return C::kScaled ? peak : __fmul_rn(peak, factor);
   }
 
-  float reference_ = std::numeric_limits<float>::lowest();  // finite, so that a masked score minus it is not NaN
+  float reference_ = kNoReference;
   float sum_ = 0;
 };
 

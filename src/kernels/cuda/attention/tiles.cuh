@@ -21,8 +21,12 @@ struct CacheTile {
   uint4 chunks[kKeyTile][kRowBytes / kChunkBytes];
 
   [[nodiscard]] __device__ uint32_t address(int key, int chunk) const {
-    const int swizzle = (key & 1) << 2 | (key >> 1 & 3);
-    return shared_address(chunks) + key * kRowBytes + (chunk ^ swizzle) * kChunkBytes;
+    return shared_address(chunks) + key * kRowBytes + (chunk ^ swizzle(key)) * kChunkBytes;
+  }
+
+  // address(key + step, chunk) from address(key, chunk), where key and step share no bits.
+  static __device__ uint32_t later_key(uint32_t address, int step) {
+    return (address ^ swizzle(step) * kChunkBytes) + step * kRowBytes;
   }
 
   // address(key, chunk + step) from address(key, chunk), where chunk and step share no bits. One register then serves
@@ -30,6 +34,9 @@ struct CacheTile {
   static __device__ uint32_t advance(uint32_t address, int step) {
     return (address ^ step % kChunksPerLine * kChunkBytes) + step / kChunksPerLine * kLineBytes;
   }
+
+ private:
+  static __device__ int swizzle(int key) { return (key & 1) << 2 | (key >> 1 & 3); }
 };
 
 template <int kStages, bool kScaled>

@@ -40,7 +40,9 @@ class QueryTile {
     const int first_slot = launch.packed ? packed_slot(launch, sequence) : sequence * launch.slots_per_sequence.value();
     extent = sequence_extent(launch.args.sequences, sequence);
     first_pair = (slot - first_slot) * launch.tile_pairs;
-    const bool served = first_pair >= 0 && extent.rows >= launch.rows.least && extent.rows <= launch.rows.most;
+    // Testing the length with no branch has it read with the rows, and not a round trip later.
+    const bool served =
+        (first_pair | extent.length | (extent.rows - launch.rows.least) | (launch.rows.most - extent.rows)) >= 0;
     pairs = served ? min(launch.tile_pairs, extent.rows * launch.group.value() - first_pair) : 0;
   }
 
@@ -50,8 +52,8 @@ class QueryTile {
   }
 
   // Pairs past the last take its mask.
-  [[nodiscard]] __device__ RowMask mask(const Launch& launch, int pair) const {
-    return row_mask(launch.args, extent, row(launch, min(pair, pairs - 1)));
+  [[nodiscard]] __device__ int mask_row(const Launch& launch, int pair) const {
+    return row(launch, min(pair, pairs - 1));
   }
 
   // Counted from the sequence's first.
@@ -93,21 +95,24 @@ struct alignas(8) KeyRange {
 };
 
 struct TileKeys {
-  KeyRange any;  // some pair sees these; nothing outside may be read
+  KeyRange any;  // the pairs see no others, which must not be read
   KeyRange all;  // every pair sees these, so they need no mask
 };
 
 // Each warp works this out for itself, which saves a barrier before the first load.
 __device__ __forceinline__ TileKeys survey_masks(const Launch& launch, const QueryTile& tile) {
   TileKeys keys{{INT_MAX, 0}, {0, INT_MAX}};
-  if (launch.args.spans == nullptr && launch.args.ancestors == nullptr) {
-    const RowMask first = window_mask(launch.args, tile.extent, tile.row(launch, 0));
+  if (launch.args.spans == nullptr) {
+    // A tree's node lies no higher than its root and no deeper than in a chain, so the ancestors need not be read yet.
+    const bool tree = is_tree(launch.args, tile.extent);
+    const RowMask first = window_mask(launch.args, tile.extent, tree ? 0 : tile.row(launch, 0));
     const RowMask last = window_mask(launch.args, tile.extent, tile.row(launch, tile.pairs - 1));
-    keys = {{first.begin, last.end}, {last.begin, first.end}};
+    keys = {{first.begin, last.end}, {last.begin, tree ? tile.extent.prefix() : first.end}};
   } else {
 #pragma unroll 1
     for (int first = 0; first < tile.pairs; first += kWarpSize) {
-      const RowMask mask = tile.mask(launch, first + static_cast<int>(threadIdx.x % kWarpSize));
+      const int pair = first + static_cast<int>(threadIdx.x % kWarpSize);
+      const RowMask mask = row_mask(launch.args, tile.extent, tile.mask_row(launch, pair));
       keys.any = {min(keys.any.begin, mask.begin), max(keys.any.end, mask.end)};
       keys.all = {max(keys.all.begin, mask.begin),
                   min(keys.all.end, mask.holes != 0 ? tile.extent.prefix() : mask.end)};
@@ -135,12 +140,9 @@ struct Step {
     return {first_key + kKeyTile + (ends_run ? launch.round_keys.value() - launch.run_keys : 0), index + 1};
   }
 
-  template <int kCount>
-  [[nodiscard]] __device__ Step ahead(const Launch& launch) const {
-    if constexpr (kCount == 0)
-      return *this;
-    else
-      return next(launch).template ahead<kCount - 1>(launch);
+  [[nodiscard]] __device__ Step ahead(const Launch& launch, int steps) const {
+    const int runs = ((first_key & (launch.run_keys - 1)) + steps * kKeyTile) >> launch.run_shift;
+    return {first_key + steps * kKeyTile + runs * (launch.round_keys.value() - launch.run_keys), index + steps};
   }
 };
 

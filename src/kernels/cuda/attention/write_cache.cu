@@ -2,7 +2,7 @@
 
 #include "kernels/cuda/attention/attention.h"
 #include "kernels/cuda/attention/instructions.cuh"
-#include "kernels/cuda/attention/launch.h"
+#include "kernels/cuda/launch.cuh"
 
 namespace ampflash::cuda {
 namespace flash {
@@ -69,8 +69,7 @@ __global__ void __launch_bounds__(kWarpSize) write_cache_kernel(const __grid_con
 
 void write_attention_cache(const CacheWriteArgs& args, const Queue& queue) {
   if (args.rows <= 0) return;
-  flash::write_cache_kernel<<<dim3(args.rows, args.kv_heads, 2), kWarpSize, 0, queue.stream>>>(args);
-  check(cudaGetLastError(), "writing to the KV cache");
+  launch(flash::write_cache_kernel, dim3(args.rows, args.kv_heads, 2), kWarpSize, queue, args);
 }
 
 }  // namespace ampflash::cuda

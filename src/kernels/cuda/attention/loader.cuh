@@ -1,0 +1,85 @@
+// Finds a warp's keys of a tile in their page, and copies them into shared memory.
+#pragma once
+
+#include "kernels/cuda/attention/tiles.cuh"
+
+namespace ampflash::cuda::flash {
+
+// Eight lanes copy a key, a line at a time, so a thread needs one pointer for each of its keys, and they lie in one
+// page. Keys that no pair sees, and dimensions past the head's size, become zeros: the memory there may hold NaN, and a
+// weight of zero would not cancel that.
+template <typename C>
+class TileLoader {
+ public:
+  __device__ TileLoader(const Launch& launch, Seat<C> seat, KeyRange keys)
+      : launch_(launch), first_key_(seat.warp * kKeysPerWarp), keys_(keys) {}
+
+  [[nodiscard]] __device__ bool is_past_the_end(Step step) const { return step.first_key >= keys_.end; }
+
+  struct PageEntry {
+    const int32_t* address;
+    bool exists;
+  };
+
+  // Of the warp's keys. This is rarely needed, so it holds nothing in registers.
+  [[nodiscard]] __device__ PageEntry find_page(int sequence, Step step) const {
+    const PageTable& table = launch_.args.cache.table;
+    const int position = step.first_key + static_cast<int>(threadIdx.x / kWarpSize) * kKeysPerWarp;
+    const uint32_t entry =
+        static_cast<uint32_t>(sequence * table.stride) + (launch_.page_tokens.divide(position) & table.index_mask);
+    return {table.pages + entry, position < keys_.end};
+  }
+
+  template <typename Ring>
+  __device__ void fetch(Ring& ring, const CacheSource& source, Step step, uint32_t page) const {
+    // A tile starts at a multiple of 32, so this is zero. As the compiler cannot tell, it derives the addresses here,
+    // and does not hold them through the products, which have no registers to spare.
+    static_assert(kKeyTile % kWarpSize == 0);
+    const uint32_t zero = static_cast<uint32_t>(step.first_key) % kWarpSize;
+    const uint32_t lane = (threadIdx.x + step.first_key) % kWarpSize;
+    const uint32_t chunk = lane % kChunksPerLine;
+    const uint32_t key = lane / kChunksPerLine;  // of the warp's
+    const int position = step.first_key + first_key_;
+    Place place{kv_head() + zero, page, launch_.page_tokens.remainder(position) + key};
+    const char* from = opaque(place.in(source.elements) + chunk * kChunkBytes);
+    const uint32_t to = ring.tile_at(step).address(first_key_ + key, chunk);
+#pragma unroll
+    for (int later = 0; later < kKeysPerWarp; later += kKeysAtOnce) {
+      const bool seen = static_cast<uint32_t>(position + later - keys_.begin) + key < key_count();
+#pragma unroll
+      for (int byte = 0; byte < Ring::Tile::kStride; byte += kLineBytes) {
+        const bool inside = C::kCompactKeys || static_cast<int>(chunk * kChunkBytes) < source.head_bytes - byte;
+        fetch_or_zero<kChunkBytes>(Ring::Tile::later_key(to, later) + byte, from + byte, seen && inside);
+      }
+      from += uint64_t{source.elements.token} * kKeysAtOnce;
+      if (C::kScaled && chunk == 0) {
+        fetch_or_zero<sizeof(float)>(shared_address(ring.scales_at(step) + first_key_ + later + key),
+                                     place.in(source.scales), seen);
+      }
+      place.token += kKeysAtOnce;
+    }
+  }
+
+ private:
+  static constexpr int kKeysPerWarp = kKeyTile / C::kWarps;
+  static constexpr int kKeysAtOnce = kWarpSize / kChunksPerLine;
+  static_assert(kKeysPerWarp >= kKeysAtOnce && kKeysPerWarp <= 16);
+
+  [[nodiscard]] __device__ uint32_t key_count() const { return max(keys_.end - keys_.begin, 0); }
+
+  struct Place {
+    uint32_t head;
+    uint32_t page;
+    uint32_t token;
+
+    [[nodiscard]] __device__ const char* in(const ByteStrides& tensor) const {
+      return tensor.data + head * tensor.head + uint64_t{page} * tensor.page + uint64_t{token} * tensor.token;
+    }
+  };
+
+  const Launch& launch_;
+  int first_key_;  // of the warp's, within a tile
+  KeyRange keys_;
+};
+
+}  // namespace ampflash::cuda::flash
