@@ -1,6 +1,8 @@
 """Each contender takes the inputs and returns how to call it. What that needs in advance is not timed."""
 
+import os
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -8,6 +10,21 @@ import torch
 from ampflash.attention import flash_attn_varlen_func
 from cases import PAGE_TOKENS, Inputs
 from torch import Tensor
+
+# Triton compiles for the card that it finds. This keeps it to Ampere's matrix instructions there.
+os.environ.setdefault("DISABLE_MMA_V3", "1")
+
+# FlexAttention's own choices spill registers or do not fit. These are the fastest found on an H100, by head size and
+# whether the call is a prefill: rows and keys of a tile, warps, stages.
+FLEX_TILES = {
+    (128, False): (128, 64, 8, 3),
+    (256, False): (32, 64, 4, 2),
+    (512, False): (32, 32, 4, 2),
+    (256, True): (64, 64, 4, 2),
+    (512, True): (32, 32, 4, 2),
+}
+# For cards with less shared memory.
+SMALLER_FLEX_TILES = [(32, 32, 4, 2), (32, 32, 4, 1), (16, 16, 4, 1)]
 
 
 class Entry(NamedTuple):
@@ -49,6 +66,14 @@ def ampflash(inputs: Inputs, **options: Any) -> Entry:
     return Entry(call, k, inputs.v)
 
 
+def ampflash_tree(inputs: Inputs) -> Entry:
+    """As the engine verifies a tree. This one is a chain, so that the answer is the same."""
+    case = inputs.case
+    _require(case.causal and case.rows < 32)
+    ancestors = (2 << torch.arange(case.rows, dtype=torch.int32, device=inputs.q.device)) - 1
+    return ampflash(inputs, batch_invariant=True, tree_ancestors=ancestors.repeat(case.batch))
+
+
 def flash_attention_2(inputs: Inputs) -> Entry:
     """The build inside PyTorch, on unpaged tensors."""
     case = inputs.case
@@ -66,7 +91,8 @@ def flash_attention_2(inputs: Inputs) -> Entry:
 
 
 def flex_attention(inputs: Inputs) -> Entry:
-    """On unpaged tensors. Triton compiles for the card that it finds, so on Hopper it is not held to Ampere's set."""
+    """On unpaged tensors, with the first tiles that fit the card."""
+    from torch._inductor.exc import InductorError
     from torch.nn.attention import flex_attention as flex
 
     case = inputs.case
@@ -76,13 +102,19 @@ def flex_attention(inputs: Inputs) -> Entry:
     q = inputs.q.unflatten(0, (case.batch, case.rows)).transpose(1, 2)
     # Even one that hides nothing: without a block mask it does not split the keys.
     mask = flex.create_block_mask(lambda _b, _h, row, key: case.sees(row, key), None, None, case.rows, case.keys)
-    tiles: Any = {"BLOCK_M": 32, "BLOCK_N": 32} if case.head_dim == 512 else None  # the default ones do not fit
+    k, v = (inputs.unpaged(pages).transpose(1, 2).contiguous() for pages in (inputs.k, inputs.v))
 
-    def call(k: Tensor, v: Tensor) -> Tensor:
-        out: Any = compiled(q, k, v, block_mask=mask, scale=case.scale, enable_gqa=True, kernel_options=tiles)
+    def call(tiles: tuple[int, ...], k: Tensor, v: Tensor) -> Tensor:
+        options: Any = dict(zip(("BLOCK_M", "BLOCK_N", "num_warps", "num_stages"), tiles, strict=True))
+        out: Any = compiled(q, k, v, block_mask=mask, scale=case.scale, enable_gqa=True, kernel_options=options)
         return torch.transpose(out, 1, 2)
 
-    return Entry(call, *(inputs.unpaged(pages).transpose(1, 2).contiguous() for pages in (inputs.k, inputs.v)))
+    *preferred, smallest = FLEX_TILES[case.head_dim, case.rows > 32], *SMALLER_FLEX_TILES
+    for tiles in preferred:
+        with suppress(InductorError):
+            call(tiles, k, v)
+            return Entry(partial(call, tiles), k, v)
+    return Entry(partial(call, smallest), k, v)
 
 
 def vllm_triton(inputs: Inputs) -> Entry:
@@ -164,6 +196,7 @@ PEERS: dict[str, Callable[[Inputs], Entry]] = {
 }
 VARIANTS: dict[str, Callable[[Inputs], Entry]] = {
     "invariant": partial(ampflash, batch_invariant=True),
+    "tree": ampflash_tree,
     "compact": partial(ampflash, compact_keys=True),
     "fp16 sums": partial(ampflash, fp16_value_sums=True),
     "int8 scores": partial(ampflash, int8_scores=True),
