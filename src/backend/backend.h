@@ -7,6 +7,7 @@
 #include <memory>
 #include <vector>
 
+#include "core/errors.h"
 #include "kernels/cells.h"
 #include "kernels/operations.h"
 #include "kernels/patches.h"
@@ -45,6 +46,14 @@ class Backend {
   virtual Buffer allocate(size_t bytes) = 0;
   // Host memory that `copy` reads and writes in the background.
   virtual Buffer allocate_staging(size_t bytes) = 0;
+  // The same, or slower ordinary memory where no more can be pinned, as under WSL2.
+  Buffer allocate_host(size_t bytes) {
+    try {
+      return allocate_staging(bytes);
+    } catch (const Error&) {
+      return {new std::byte[bytes], [](std::byte* pointer) { delete[] pointer; }};
+    }
+  }
   virtual void allocate_workspace(const Workload& /*workload*/) {}
 
   // Between any two of device, staging and other host memory. The last kind may be reused at once.

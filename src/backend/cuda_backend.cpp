@@ -103,7 +103,9 @@ void CudaBackend::once_per_stream(const std::function<void()>& action) const {
 CudaBackend::Graph CudaBackend::record(const std::function<void()>& body) {
   // Building a graph may wait for the whole card. No rank may be inside a collective meanwhile, or start one.
   synchronize();
-  if (graphs_.size() >= kMaxGraphs) forget_graphs();
+  if (graphs_.size() >= kMaxGraphs) {
+    graphs_.erase(std::ranges::min_element(graphs_, {}, [](const auto& entry) { return entry.second.last_use; }));
+  }
   place_.team->meet();
   once_per_stream([&] { check(cudaStreamBeginCapture(stream(), cudaStreamCaptureModeRelaxed), "starting a graph"); });
   body();
@@ -126,8 +128,10 @@ void CudaBackend::replay(const GraphKey& key, const std::function<void()>& body)
     body();
     return;
   }
-  if (!graphs_.contains(key)) graphs_.emplace(key, record(body));
-  once_per_stream([&] { check(cudaGraphLaunch(graphs_.at(key).get(), stream()), "replaying a graph"); });
+  if (!graphs_.contains(key)) graphs_.emplace(key, KeptGraph{record(body)});
+  KeptGraph& kept = graphs_.at(key);
+  kept.last_use = ++replays_;
+  once_per_stream([&] { check(cudaGraphLaunch(kept.graph.get(), stream()), "replaying a graph"); });
 }
 
 void CudaBackend::forget_graphs() { graphs_.clear(); }

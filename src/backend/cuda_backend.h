@@ -66,6 +66,11 @@ class CudaBackend final : public Backend {
  private:
   using Graph = std::shared_ptr<CUgraphExec_st>;  // null on ranks whose stream rank 0 drives
 
+  struct KeptGraph {
+    Graph graph;
+    int64_t last_use = 0;
+  };
+
   Graph record(const std::function<void()>& body);
   void once_per_stream(const std::function<void()>& action) const;
 
@@ -74,7 +79,8 @@ class CudaBackend final : public Backend {
   std::array<CudaEvent, kMarks> marks_;
   Buffer workspace_{nullptr, nullptr};  // the product's, which stays zero between calls, then `scratch_`
   std::span<std::byte> scratch_;
-  std::map<GraphKey, Graph> graphs_;
+  std::map<GraphKey, KeptGraph> graphs_;
+  int64_t replays_ = 0;
 };
 
 }  // namespace ampflash

@@ -2,22 +2,11 @@
 
 #include <algorithm>
 
-#include "core/errors.h"
-
 namespace ampflash {
 namespace {
 
 // Pinning this much takes about 10 ms.
 constexpr int64_t kSlabBytes = 32 << 20;
-
-Buffer allocate_slab(Backend& backend, size_t bytes) {
-  try {
-    return backend.allocate_staging(bytes);
-  } catch (const Error&) {
-    // WSL2 limits pinned memory. Ordinary memory is only slower.
-    return {new std::byte[bytes], [](std::byte* pointer) { delete[] pointer; }};
-  }
-}
 
 }  // namespace
 
@@ -30,7 +19,7 @@ RankCache::RankCache(Backend& backend, const MemoryPlan& plan)
 
 void RankCache::prepare(const CacheMoves& moves) {
   for (int64_t taken = std::ssize(slabs_) * slab_blocks_; taken < moves.host_blocks; taken += slab_blocks_) {
-    slabs_.push_back(allocate_slab(*backend_, std::min(slab_blocks_, host_blocks_ - taken) * block_bytes_));
+    slabs_.push_back(backend_->allocate_host(std::min(slab_blocks_, host_blocks_ - taken) * block_bytes_));
   }
 }
 

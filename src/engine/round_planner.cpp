@@ -50,6 +50,13 @@ bool RoundPlanner::can_follow(const Round& round) const {
          fitting_sequences(round.step) == round.step.sequences.size();
 }
 
+void RoundPlanner::note_verdict(RequestId id, int rows, const Verdict& verdict) {
+  const auto record = records_.find(id);
+  if (record == records_.end()) return;  // it has had no tree
+  record->second.note_verdict(rows, verdict);
+  overall_.note_verdict(rows, verdict);
+}
+
 // The youngest wait while the penalties' lists are too long for one round.
 size_t RoundPlanner::fitting_sequences(const Step& step) const {
   size_t seen = 0;
@@ -63,7 +70,8 @@ Guess RoundPlanner::guess_for(const Sequence& sequence) const {
   if (const auto* lookup = std::get_if<PromptLookupSpec>(&spec_.drafter)) {
     return look_up(sequence.tokens(), lookup->min_match, lookup->max_match);
   }
-  const bool wanted = spec_.dflash() != nullptr && spec_.dflash()->drafting == Drafting::kTreesWithLookup;
+  const bool wanted = spec_.dflash() != nullptr && spec_.dflash()->drafting == Drafting::kTreesWithLookup &&
+                      !sequence.request().judges_drafter;
   return wanted ? look_up(sequence.tokens(), kShortestMatch, kLongestMatch) : Guess{};
 }
 
@@ -77,7 +85,8 @@ TreeShape RoundPlanner::shape_of(const Round& round) {
   if (const auto* assistant = std::get_if<AssistantSpec>(&spec_.drafter)) return chains(count, assistant->depth);
   const DFlashSpec* dflash = spec_.dflash();
   if (dflash == nullptr || count * dflash->block_size > kMaxLogitRows) return chains(count, 0);
-  return dflash->drafting == Drafting::kChains ? chains(count, dflash->depth) : tree_shape(round, dflash->block_size);
+  const bool chained = dflash->drafting == Drafting::kChains || round.step.sequences[0]->request().judges_drafter;
+  return chained ? chains(count, dflash->depth) : tree_shape(round, dflash->block_size);
 }
 
 TreeShape RoundPlanner::tree_shape(const Round& round, int block_rows) {
@@ -87,12 +96,14 @@ TreeShape RoundPlanner::tree_shape(const Round& round, int block_rows) {
   bool all_fixed = true;
   for (int index = 0; index < count; ++index) {
     const Request& request = round.step.sequences[index]->request();
-    bidders.push_back({&records_[request.id], round.inputs[index].guess.matched, round.inputs[index].cached});
+    bidders.push_back({&records_.try_emplace(request.id, overall_.fresh()).first->second,
+                       round.inputs[index].guess.matched, round.inputs[index].cached});
     fixed_rows += request.tree_rows;
     all_fixed &= request.tree_rows > 0;
   }
   const int rows = all_fixed ? std::min(fixed_rows, kMaxVerifiedRows) : choose_rows(bidders, block_rows, costs_);
-  for (const Sequence* sequence : round.step.sequences) records_[sequence->request().id].note_queued(rows > count);
+  for (const Sequence* sequence : round.step.sequences) records_.at(sequence->request().id).note_queued(rows > count);
+  overall_.note_queued(rows > count);
   // Attention is launched for the largest tree that there may be, so none gets more than twice its share.
   const int max_rows = std::min({kMaxTreeRows, rows - count + 1, 2 * ceil_div(rows, count)});
   return {rows, max_rows, max_rows > 2};

@@ -38,7 +38,7 @@ class RoundPlanner {
   // Whether a round may be queued behind this one.
   [[nodiscard]] bool can_follow(const Round& round) const;
 
-  void note_verdict(RequestId id, int rows, const Verdict& verdict) { records_[id].note_verdict(rows, verdict); }
+  void note_verdict(RequestId id, int rows, const Verdict& verdict);
   void forget(RequestId id) { records_.erase(id); }
 
  private:
@@ -50,6 +50,7 @@ class RoundPlanner {
   const EngineSpec& spec_;
   RoundCosts costs_;
   std::map<RequestId, DraftRecord> records_;
+  DraftRecord overall_;
   int64_t planned_ = 0;
 };
 

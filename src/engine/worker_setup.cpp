@@ -24,7 +24,7 @@ Footprint Worker::measure(const Blueprint& blueprint, Shard shard) {
 Worker::Worker(const Blueprint& blueprint, Rank& rank, const Footprint& footprint, const MemoryPlan& plan, int threads)
     : Worker(blueprint, rank,
              Memory{.weights = Arena(rank.backend->allocate(footprint.weights)),
-                    .tower = Arena(plan.host_weight_bytes > 0 ? rank.backend->allocate_staging(footprint.tower)
+                    .tower = Arena(plan.host_weight_bytes > 0 ? rank.backend->allocate_host(footprint.tower)
                                                               : rank.backend->allocate(footprint.tower)),
                     .tower_on_host = plan.host_weight_bytes > 0,
                     .activations = Arena(rank.backend->allocate(footprint.activations)),

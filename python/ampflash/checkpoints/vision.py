@@ -8,7 +8,7 @@ from typing import Literal
 
 from pydantic import ConfigDict, Field, NonNegativeInt, PositiveFloat
 
-from ampflash.checkpoints.decoder import Count
+from ampflash.checkpoints.decoder import Count, Size
 from ampflash.checkpoints.folder import ModelFolder
 from ampflash.engine.options import EngineOptions
 from ampflash.engine.specs import Checkpoint, StoredTensor, TargetSpec
@@ -31,8 +31,8 @@ class _Rope(Schema):
 class _Tower(Schema):
     """The defaults are those of transformers."""
 
-    hidden_size: Count = 768
-    intermediate_size: Count = 3072
+    hidden_size: Size = 768
+    intermediate_size: Size = 3072
     num_hidden_layers: int = Field(default=16, ge=1, le=256)
     num_attention_heads: Count = 12
     num_key_value_heads: Count = 12

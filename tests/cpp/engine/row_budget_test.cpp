@@ -62,7 +62,10 @@ TEST(RowBudget, ComesCloseToTheBestFixedCount) {
 }
 
 TEST(RowBudget, AUselessDrafterCostsAShortAnswerLittle) {
-  EXPECT_GT(Simulated{0}.tokens_per_second(200), 0.97 * Simulated{0}.tokens_per_second(200, 1));
+  const double plain = Simulated{0}.tokens_per_second(200, 1);
+  Simulated first{0};
+  EXPECT_GT(first.tokens_per_second(200), 0.95 * plain);
+  EXPECT_GT((Simulated{0, 1000, first.record.fresh()}.tokens_per_second(200)), 0.97 * plain);
 }
 
 TEST(RowBudget, DraftingComesBackWhenItPaysAgain) {
