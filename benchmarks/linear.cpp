@@ -118,9 +118,13 @@ void run() {
   const std::vector<Trial> trials{{"bf16", Arithmetic::kBf16, all_rows},
                                   {"fp16", Arithmetic::kFp16, all_rows},
                                   {"int8", Arithmetic::kInt8, {512, kMostRows}}};
-  time_format(backend, "int4, group 128", Quantization{Packing::kGptq, 128, true}, trials, bandwidth);
-  time_format(backend, "int4, group 32, zeros", Quantization{Packing::kCompressedTensors, 32, false}, trials,
+  time_format(backend, "int4, group 128", Quantization{Packing::kGptq, {Codec::kInt4, 128}}, trials, bandwidth);
+  time_format(backend, "int4, group 32, zeros", Quantization{Packing::kCompressedTensors, {Codec::kInt4, 32, false}},
+              trials, bandwidth);
+  const std::vector<Trial> few{{"bf16", Arithmetic::kBf16, {1, 16, 32, kMostRows}}};
+  time_format(backend, "int4, group 128, act-order", Quantization{Packing::kGptq, {Codec::kInt4, 128, true, true}}, few,
               bandwidth);
+  time_format(backend, "FP8", Quantization{Packing::kCompressedTensors, {Codec::kFp8}}, few, bandwidth);
   time_format(backend, "bf16", std::nullopt, std::span(trials).first(1), bandwidth);
 }
 

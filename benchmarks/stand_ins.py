@@ -145,6 +145,18 @@ def target() -> tuple[Json, list[Tensor]]:
         num_global_key_value_heads=4,
         sliding_window=1024,
     )
+    # The tower counts in a plan. It gets no weights, so a stand-in with weights serves text only.
+    config["vision_config"] = {
+        "model_type": "gemma4_vision",
+        "hidden_size": 1152,
+        "intermediate_size": 4304,
+        "num_hidden_layers": 27,
+        "num_attention_heads": 16,
+        "num_key_value_heads": 16,
+        "head_dim": 72,
+        "position_embedding_size": 10240,
+        "standardize": True,
+    }
     return config, list(target_tensors(config))
 
 
@@ -193,23 +205,52 @@ MODELS = {
 }
 
 
+def compressed(layout: str, **weights: Any) -> Json:
+    return {
+        "quant_method": "compressed-tensors",
+        "format": layout,
+        "config_groups": {"group_0": {"targets": ["Linear"], "weights": weights}},
+        "ignore": ["lm_head", "re:.*vision.*"],
+    }
+
+
+# The target's other releases, as their model cards and third parties describe them. These get no weights.
+OTHER_FORMATS = {
+    "gemma-4-31B-it-qat-w4a16-ct": compressed("pack-quantized", num_bits=4, group_size=32),
+    "gemma-4-31B-it-AWQ-4bit": compressed("pack-quantized", num_bits=4, group_size=32, symmetric=False),
+    "gemma-4-31B-it-AWQ": {
+        "quant_method": "awq",
+        "bits": 4,
+        "group_size": 64,
+        "modules_to_not_convert": ["model.layers.0."],
+    },
+    "gemma-4-31B-it-FP8-dynamic": compressed("float-quantized", num_bits=8, type="float", strategy="channel"),
+    "gemma-4-31B-it-FP8-block": compressed("float-quantized", num_bits=8, type="float", strategy="block"),
+}
+
+
+def write_configs(folder: Path, config: Json, *, with_tokenizer: bool) -> None:
+    folder.mkdir(parents=True)
+    (folder / "config.json").write_text(json.dumps(config, indent=2))
+    if with_tokenizer:
+        for file in ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja", "generation_config.json"):
+            shutil.copyfile(MINIATURE / "target-autoround" / file, folder / file)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--weights", action="store_true")
     arguments = parser.parse_args()
-    if taken := [name for name in MODELS if (arguments.folder / name).exists()]:
+    if taken := [name for name in (*MODELS, *OTHER_FORMATS) if (arguments.folder / name).exists()]:
         parser.error(f"{arguments.folder / taken[0]} exists and may be the real model; choose another folder")
     for name, describe in MODELS.items():
-        folder = arguments.folder / name
-        folder.mkdir(parents=True)
         config, tensors = describe()
-        (folder / "config.json").write_text(json.dumps(config, indent=2))
-        if describe is target:
-            for file in ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja", "generation_config.json"):
-                shutil.copyfile(MINIATURE / "target-autoround" / file, folder / file)
+        write_configs(arguments.folder / name, config, with_tokenizer=describe is target)
         if arguments.weights:
-            write_weights(folder, tensors)
+            write_weights(arguments.folder / name, tensors)
+    for name, settings in OTHER_FORMATS.items():
+        write_configs(arguments.folder / name, target()[0] | {"quantization_config": settings}, with_tokenizer=True)
 
 
 if __name__ == "__main__":

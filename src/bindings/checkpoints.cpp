@@ -1,6 +1,19 @@
 #include "bindings/checkpoints.h"
 
 namespace ampflash::bindings {
+namespace {
+
+Scheme read_scheme(nb::handle object) {
+  Scheme scheme{
+      read_choice<Codec>(object, "codec", {{"int4", Codec::kInt4}, {"int8", Codec::kInt8}, {"fp8", Codec::kFp8}})};
+  read(object, "group_size", scheme.group_size);
+  read(object, "symmetric", scheme.symmetric);
+  read(object, "act_order", scheme.act_order);
+  read(object, "block_outputs", scheme.block_outputs);
+  return scheme;
+}
+
+}  // namespace
 
 CheckpointSpec read_checkpoint(nb::handle object) {
   CheckpointSpec spec;
@@ -23,8 +36,12 @@ CheckpointSpec read_checkpoint(nb::handle object) {
                                                  {"gptq_v2", Packing::kGptqV2},
                                                  {"awq", Packing::kAwq},
                                                  {"compressed_tensors", Packing::kCompressedTensors}});
-    read(stored, "group_size", quantization.group_size);
-    read(stored, "symmetric", quantization.symmetric);
+    quantization.scheme = read_scheme(stored.attr("scheme"));
+    for (const nb::handle exception : stored.attr("exceptions")) {
+      const nb::object scheme = exception[1];
+      quantization.exceptions[nb::cast<std::string>(exception[0])] =
+          scheme.is_none() ? std::nullopt : std::optional(read_scheme(scheme));
+    }
   }
   return spec;
 }

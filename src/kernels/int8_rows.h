@@ -9,7 +9,8 @@ namespace ampflash {
 
 // Rounds keep 16 bits: they are bound by reading the weights, so rounding their rows would gain nothing.
 inline bool rounds_rows_to_int8(const LinearArgs& args) {
-  return args.arithmetic == Arithmetic::kInt8 && args.weights.format.codec == Codec::kInt4 && !args.row_invariant;
+  return args.arithmetic == Arithmetic::kInt8 && args.weights.format.codec == Codec::kInt4 && !args.row_invariant &&
+         args.weights.ordered_inputs == 0;
 }
 
 // `peak` is the greatest of a group's bit patterns without their signs, so a NaN wins and spoils the sums as it should.

@@ -4,10 +4,11 @@
 // a kernel that walks them streams memory. The last strip and the last tile are padded with zeros. A tile holds:
 //
 //   codes   uint32 [16][128]       word [r][o] holds the r-th run of consecutive inputs of output o
-//   scales  16-bit [groups][128]   integer codecs only
-//   zeros   4-bit  [groups][128]   asymmetric int4 only
+//   scales  16-bit [groups][128]   all codecs but bf16
+//   zeros   codes  [groups][128]   asymmetric integers only
 //
-// weight = scale * (code - zero). Symmetric int4 codes have the zero 8; int8 codes are signed and have none.
+// weight = scale * (code - zero). Symmetric int4 codes have the zero 8. Int8 codes and zeros are signed. An FP8 code
+// counts as its fp8_level.
 #pragma once
 
 #include <cstddef>
@@ -22,19 +23,27 @@ inline constexpr int kTileWordRows = 16;
 inline constexpr int kTileCodeBytes = kStripOutputs * kTileWordRows * 4;
 inline constexpr int kSymmetricInt4Zero = 8;
 
-enum class Codec : uint8_t { kInt4, kInt8, kBf16 };
+enum class Codec : uint8_t { kInt4, kInt8, kBf16, kFp8 };
+
+// An E4M3 value divided by this is the fp16 with the same fields. Its scale grows to match, which lifts the scales of
+// real models out of fp16's subnormals.
+inline constexpr float kFp8Divisor = 256;
+
+inline float fp8_level(uint32_t code) {
+  return to_float(Fp16{static_cast<uint16_t>((code & 0x80U) << 8 | (code & 0x7fU) << 7)});
+}
 
 // Where input i of a word sits. Neighbours lie 16 bits apart, so one mask yields a tensor-core register.
 AMPFLASH_HOST_DEVICE constexpr int code_shift(int bits, int input) { return bits * (input / 2) + 16 * (input % 2); }
 
 struct MatrixFormat {
   Codec codec = Codec::kBf16;
-  int group_size = 0;  // 32, 64 or 128 for int4, 64 for int8, 0 without scales
+  int group_size = 0;  // 32, 64 or 128 for int4; 32, or 64 without zeros, for int8; 64 for FP8; 0 for bf16
   bool has_zeros = false;
   bool bf16_scales = false;  // otherwise fp16: scales keep their stored type, as neither holds the other
 
   [[nodiscard]] AMPFLASH_HOST_DEVICE constexpr int bits() const {
-    return codec == Codec::kInt4 ? 4 : codec == Codec::kInt8 ? 8 : 16;
+    return codec == Codec::kInt4 ? 4 : codec == Codec::kBf16 ? 16 : 8;
   }
   [[nodiscard]] AMPFLASH_HOST_DEVICE constexpr int word_inputs() const { return 32 / bits(); }
   [[nodiscard]] AMPFLASH_HOST_DEVICE constexpr int tile_inputs() const { return kTileWordRows * word_inputs(); }
@@ -45,7 +54,7 @@ struct MatrixFormat {
     return kTileCodeBytes + groups() * kStripOutputs * 2;
   }
   [[nodiscard]] AMPFLASH_HOST_DEVICE constexpr int tile_bytes() const {
-    return zeros_offset() + (has_zeros ? groups() * kStripOutputs / 2 : 0);
+    return zeros_offset() + (has_zeros ? groups() * kStripOutputs * bits() / 8 : 0);
   }
 };
 
@@ -54,14 +63,21 @@ constexpr MatrixFormat rounded_format(Codec codec) {
   return {codec, codec == Codec::kBf16 ? 0 : MatrixFormat{codec}.tile_inputs(), false, true};
 }
 
+inline constexpr int32_t kNoInput = -1;
+
 struct Matrix {
   const std::byte* tiles = nullptr;
   int outputs = 0;  // both are multiples of 8
   int inputs = 0;
   MatrixFormat format;
+  // Where groups are scattered over the inputs, the tiles hold them sorted: their i-th input is order[i] of a row, or
+  // zero for kNoInput. Such a matrix does not round rows to int8.
+  int ordered_inputs = 0;
+  const int32_t* order = nullptr;
 
+  [[nodiscard]] AMPFLASH_HOST_DEVICE int tiled_inputs() const { return ordered_inputs > 0 ? ordered_inputs : inputs; }
   [[nodiscard]] AMPFLASH_HOST_DEVICE int strips() const { return ceil_div(outputs, kStripOutputs); }
-  [[nodiscard]] AMPFLASH_HOST_DEVICE int steps() const { return ceil_div(inputs, format.tile_inputs()); }
+  [[nodiscard]] AMPFLASH_HOST_DEVICE int steps() const { return ceil_div(tiled_inputs(), format.tile_inputs()); }
   [[nodiscard]] AMPFLASH_HOST_DEVICE size_t strip_bytes() const {
     return static_cast<size_t>(steps()) * format.tile_bytes();
   }
@@ -69,7 +85,9 @@ struct Matrix {
     return tiles + strip * strip_bytes() + static_cast<size_t>(step) * format.tile_bytes();
   }
   [[nodiscard]] size_t bytes() const { return strips() * strip_bytes(); }
-  [[nodiscard]] Matrix first_outputs(int count) const { return {tiles, count, inputs, format}; }
+  [[nodiscard]] Matrix first_outputs(int count) const { return {tiles, count, inputs, format, ordered_inputs, order}; }
+  // For rows that have been put in order.
+  [[nodiscard]] Matrix without_order() const { return {tiles, outputs, tiled_inputs(), format}; }
 };
 
 }  // namespace ampflash

@@ -17,7 +17,7 @@ TokenTable::TokenTable(Loader& loader, const StoredLinear& stored, Shard shard, 
 }
 
 StoredLinear TokenTable::require_floats(const StoredLinear& stored) {
-  if (!stored.is_int4()) return stored;
+  if (!stored.is_quantized()) return stored;
   throw Error(concat(stored.checkpoint().source(), ": ", stored.module(),
                      " is quantized, which is not supported; use a checkpoint whose embedding is in 16 bits"));
 }

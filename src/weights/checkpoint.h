@@ -2,21 +2,42 @@
 #pragma once
 
 #include <cstring>
+#include <functional>
+#include <map>
 #include <memory>
+#include <mutex>
 #include <optional>
 #include <string>
 #include <vector>
 
-#include "core/numbers.h"
+#include "kernels/matrix.h"
 
 namespace ampflash {
 
 enum class Packing : uint8_t { kGptq, kGptqV2, kAwq, kCompressedTensors };
 
+struct Scheme {
+  Codec codec = Codec::kInt4;
+  int group_size = -1;  // -1: one group a row
+  bool symmetric = true;
+  bool act_order = false;
+  int block_outputs = 1;  // that share a scale
+};
+
+// What the config says. It sizes random weights, and settles what the stored tensors leave open.
 struct Quantization {
   Packing packing = Packing::kGptq;
-  int group_size = 0;  // -1: one group a row
-  bool symmetric = true;
+  Scheme scheme;                                            // of the decoder's layers
+  std::map<std::string, std::optional<Scheme>> exceptions;  // by name, from "layers." on
+
+  // Empty for a module in floating point.
+  [[nodiscard]] std::optional<Scheme> scheme_of(const std::string& module) const {
+    const size_t layers = module.find("layers.");
+    const bool is_in_layer = layers != std::string::npos;
+    const auto found = exceptions.find(is_in_layer ? module.substr(layers) : module);
+    if (found != exceptions.end()) return found->second;
+    return is_in_layer ? std::optional(scheme) : std::nullopt;
+  }
 };
 
 struct StoredTensor {
@@ -33,9 +54,10 @@ struct CheckpointSpec {
   std::optional<Quantization> quantization;
 };
 
-enum class DType : uint8_t { kBf16, kFp16, kFp32, kInt32, kInt64 };
+enum class DType : uint8_t { kBf16, kFp16, kFp32, kInt32, kInt64, kInt8, kFp8 };
 
 constexpr int64_t element_bytes(DType type) {
+  if (type == DType::kInt8 || type == DType::kFp8) return 1;
   return type == DType::kInt64 ? 8 : type == DType::kBf16 || type == DType::kFp16 ? 2 : 4;
 }
 
@@ -65,7 +87,7 @@ struct TensorView {
 };
 
 // What a tensor is for: this settles the types that it may have, and what random values would look like.
-enum class Content : uint8_t { kWeights, kGains, kScales, kCodes, kIndices };
+enum class Content : uint8_t { kWeights, kGains, kScales, kCodes, kByteCodes, kGroups, kIndices };
 
 class Checkpoint {
  public:
@@ -80,7 +102,7 @@ class Checkpoint {
   // Empty for a tensor that is not stored, which no random one is.
   [[nodiscard]] virtual std::optional<std::vector<int64_t>> shape_of(const std::string& name) const = 0;
   [[nodiscard]] bool has(const std::string& name) const { return shape_of(name).has_value(); }
-  [[nodiscard]] virtual bool is_packed(const std::string& module) const = 0;
+  [[nodiscard]] virtual bool is_quantized(const std::string& module) const = 0;
 
   // Throws unless the tensor exists with this shape and a fitting type.
   [[nodiscard]] virtual TensorView tensor(const std::string& name, const std::vector<int64_t>& shape,
@@ -89,9 +111,18 @@ class Checkpoint {
   // Tells that the tensor is about to be read, in an order that would defeat the kernel's read-ahead.
   virtual void prefetch(const TensorView& /*tensor*/) const {}
 
+  // Answers a question that takes much reading once, for planning and loading on all ranks.
+  [[nodiscard]] bool settled(const std::string& question, const std::function<bool()>& find_answer) const {
+    const std::scoped_lock lock(answers_mutex_);
+    if (!answers_.contains(question)) answers_.emplace(question, find_answer());
+    return answers_.at(question);
+  }
+
  private:
   std::string source_;
   std::optional<Quantization> quantization_;
+  mutable std::mutex answers_mutex_;
+  mutable std::map<std::string, bool> answers_;
 };
 
 std::unique_ptr<Checkpoint> open_mapped_checkpoint(const CheckpointSpec& spec);

@@ -13,6 +13,7 @@ Matrix Loader::matrix(const MatrixRecipe& recipe) {
   Matrix matrix = recipe.shape();
   auto* tiles = arena_.take<std::byte>(matrix.bytes());
   matrix.tiles = tiles;
+  if (matrix.ordered_inputs > 0) matrix.order = array(recipe.order());
   if (arena_.only_counts()) return matrix;
 
   if (!staging_) staging_ = backend_.allocate_staging(2 * kHalfBytes);

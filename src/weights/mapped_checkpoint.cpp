@@ -37,7 +37,12 @@ class MappedFile {
 };
 
 std::optional<DType> fitting_type(const std::string& dtype, Content content) {
-  if (content == Content::kCodes || content == Content::kIndices) {
+  if (content == Content::kByteCodes) {
+    if (dtype == "I8") return DType::kInt8;
+    if (dtype == "F8_E4M3") return DType::kFp8;
+    return std::nullopt;
+  }
+  if (content == Content::kCodes || content == Content::kGroups || content == Content::kIndices) {
     if (dtype == "I32") return DType::kInt32;
     if (dtype == "I64" && content == Content::kIndices) return DType::kInt64;
     return std::nullopt;
@@ -68,8 +73,10 @@ class MappedCheckpoint final : public Checkpoint {
     return found == tensors_.end() ? std::nullopt : std::optional(found->second.shape);
   }
 
-  [[nodiscard]] bool is_packed(const std::string& module) const override {
-    return has(module + ".qweight") || has(module + ".weight_packed");
+  [[nodiscard]] bool is_quantized(const std::string& module) const override {
+    const auto plain = tensors_.find(module + ".weight");
+    return has(module + ".qweight") || has(module + ".weight_packed") ||
+           (plain != tensors_.end() && fitting_type(plain->second.dtype, Content::kByteCodes));
   }
 
   [[nodiscard]] TensorView tensor(const std::string& name, const std::vector<int64_t>& shape,
@@ -81,20 +88,21 @@ class MappedCheckpoint final : public Checkpoint {
     const std::optional<DType> type = fitting_type(stored.dtype, content);
     if (!type) {
       throw Error(concat(stored.path, ": ", name, " has the unsupported type ", stored.dtype,
-                         "; use a bf16, fp16 or int4 checkpoint"));
+                         "; use a checkpoint of 16-bit, FP8 (E4M3), int8 or int4 weights"));
     }
     if (stored.shape != shape) {
       throw Error(concat(stored.path, ": ", name, " has the shape ", spell(stored.shape), " but the config implies ",
-                         spell(shape), content == Content::kCodes ? " at 4 bits, the only width supported" : "",
+                         spell(shape), content == Content::kCodes ? " (only 4 and 8 bits are supported)" : "",
                          "; the config and the weights must come from one model"));
     }
     const int64_t rows = shape.size() == 2 ? shape[0] : 1;
-    const int64_t row_bytes = shape.back() * element_bytes(*type);
+    const int64_t columns = shape.empty() ? 1 : shape.back();
+    const int64_t row_bytes = columns * element_bytes(*type);
     const std::span<const std::byte> file = files_.at(stored.path).bytes();
     if (stored.offset < 0 || stored.offset + rows * row_bytes > std::ssize(file)) {
       throw Error(concat(stored.path, " ends inside ", name, "; download the file again"));
     }
-    return {file.data() + stored.offset, *type, rows, shape.back(), row_bytes};
+    return {file.data() + stored.offset, *type, rows, columns, row_bytes};
   }
 
   void prefetch(const TensorView& tensor) const override {

@@ -1,7 +1,6 @@
 #include "weights/matrix_recipe.h"
 
 #include <algorithm>
-#include <numeric>
 #include <span>
 
 #include "core/errors.h"
@@ -11,19 +10,31 @@ namespace ampflash {
 namespace {
 
 constexpr int kLargestGroup = 128;
-constexpr int kSmallestGroup = 32;
 
-// From the order 0, 1, ... 7 to that of code_shift: swap the middle nibbles of each half, then the middle bytes.
-constexpr uint32_t spread_pairs(uint32_t word) {
-  word = (word & 0xf00ff00fU) | (word & 0x00f000f0U) << 4 | (word & 0x0f000f00U) >> 4;
+// From the inputs' order to that of code_shift.
+constexpr uint32_t spread_bytes(uint32_t word) {
   return (word & 0xff0000ffU) | (word & 0x0000ff00U) << 8 | (word & 0x00ff0000U) >> 8;
 }
-static_assert(spread_pairs(0x76543210U) == 0x75316420U);
+constexpr uint32_t spread_nibbles(uint32_t word) {
+  return spread_bytes((word & 0xf00ff00fU) | (word & 0x00f000f0U) << 4 | (word & 0x0f000f00U) >> 4);
+}
+static_assert(spread_nibbles(0x76543210U) == 0x75316420U);
+
+// Modules give int8 codes and zeros unsigned, and tiles hold them signed.
+constexpr uint32_t kByteSigns = 0x80808080U;
+
+// An int4 level as a code of 8 bits.
+uint32_t widened_code(float level, Codec codec) {
+  if (codec == Codec::kInt8) return static_cast<uint32_t>(level + 128);
+  const uint32_t half = to_fp16(level / kFp8Divisor).bits;
+  return (half >> 8 & 0x80U) | (half >> 7 & 0x7fU);
+}
 
 }  // namespace
 
 MatrixRecipe::MatrixRecipe(std::vector<MatrixPart> parts, Join join, Range inputs, Codec float_codec)
     : parts_(std::move(parts)), join_(join), inputs_(inputs), shape_{.inputs = inputs.count} {
+  std::vector<const StoredLinear*> modules;
   for (const MatrixPart& part : parts_) {
     if (part.outputs.count % 8 != 0 || inputs.count % 8 != 0) {
       throw Error(concat(part.stored.checkpoint().source(), ": a rank's share of ", part.stored.module(), " is ",
@@ -31,30 +42,11 @@ MatrixRecipe::MatrixRecipe(std::vector<MatrixPart> parts, Join join, Range input
                          ", but both must be multiples of 8; try a smaller --tensor-parallel-size"));
     }
     shape_.outputs += part.outputs.count;
+    modules.push_back(&part.stored);
   }
-  shape_.format = common_format(float_codec);
-}
-
-MatrixFormat MatrixRecipe::common_format(Codec float_codec) const {
-  const StoredLinear& first = parts_.front().stored;
-  // A stored group may be cut into smaller ones that repeat its scale, so that a shard starts on a boundary.
-  MatrixFormat format{Codec::kInt4, std::gcd(kLargestGroup, inputs_.first), false, true};
-  for (const auto& [stored, outputs] : parts_) {
-    if (stored.is_int4() != first.is_int4()) {
-      throw Error(concat(stored.checkpoint().source(), ": only one of ", first.module(), " and ", stored.module(),
-                         " is quantized, which is not supported; use a checkpoint that treats them alike"));
-    }
-    if (!stored.is_int4()) continue;
-    format.group_size = std::gcd(format.group_size, stored.group_size());
-    format.has_zeros |= stored.has_zeros();
-    format.bf16_scales &= stored.scale_type() == DType::kBf16;
-    if (format.group_size < kSmallestGroup) {
-      throw Error(concat(stored.checkpoint().source(), ": ", stored.module(), " has groups of ", stored.group_size(),
-                         " and ", inputs_.count, " inputs a rank, but both must be multiples of ", kSmallestGroup,
-                         "; use another checkpoint or --tensor-parallel-size"));
-    }
-  }
-  return first.is_int4() ? format : rounded_format(float_codec);
+  arrangement_ = arrange(modules, inputs, float_codec);
+  shape_.format = arrangement_.format;
+  shape_.ordered_inputs = static_cast<int>(order().size());
 }
 
 void MatrixRecipe::prefetch() const {
@@ -74,22 +66,59 @@ std::vector<MatrixRecipe::Run> MatrixRecipe::runs_of(int strip) const {
   return runs;
 }
 
+int MatrixRecipe::input_at(int place) const {
+  if (order().empty()) return place < inputs_.count ? inputs_.first + place : kNoInput;
+  return place < std::ssize(order()) && order()[place] != kNoInput ? inputs_.first + order()[place] : kNoInput;
+}
+
+WordBlock MatrixRecipe::words_of(const Run& run, int step) const {
+  const int word_inputs = shape_.format.word_inputs();
+  return {run.outputs.first, run.outputs.count, inputs_.first / word_inputs + step * kTileWordRows,
+          std::min(kTileWordRows, inputs_.count / word_inputs - step * kTileWordRows)};
+}
+
 void MatrixRecipe::pack_tile(int strip, int step, std::byte* tile) const {
-  const MatrixFormat& format = shape_.format;
-  std::fill_n(tile, format.tile_bytes(), std::byte{0});
-  if (format.codec != Codec::kBf16 && !parts_.front().stored.is_int4()) {
-    for (const Run& run : runs_of(strip)) round_run(run, step, tile);
-    return;
-  }
+  const Codec codec = shape_.format.codec;
+  std::fill_n(tile, shape_.format.tile_bytes(), std::byte{0});
   const std::span codes(reinterpret_cast<uint32_t*>(tile), kTileCodeBytes / sizeof(uint32_t));
-  const int first_word = inputs_.first / format.word_inputs() + step * kTileWordRows;
-  const int words = std::min(kTileWordRows, inputs_.count / format.word_inputs() - step * kTileWordRows);
   for (const Run& run : runs_of(strip)) {
-    run.stored->copy_words({run.outputs.first, run.outputs.count, first_word, words}, &codes[run.first_column],
-                           kStripOutputs, run.column_step);
-    pack_groups(run, step, tile);
+    uint32_t* words = &codes[run.first_column];
+    if (codec == Codec::kBf16) {
+      run.stored->copy_bf16(words_of(run, step), words, kStripOutputs, run.column_step);
+    } else if (!arrangement_.keeps_codes) {
+      round_run(run, step, tile);
+    } else if (run.stored->codec() == codec && order().empty()) {
+      run.stored->quantized()->copy_words(words_of(run, step), words, kStripOutputs, run.column_step);
+    } else {
+      gather_codes(run, step, words);
+    }
+    if (arrangement_.keeps_codes) pack_groups(run, step, tile);
   }
-  if (format.codec == Codec::kInt4) std::ranges::transform(codes, codes.begin(), spread_pairs);
+  if (!arrangement_.keeps_codes) return;
+  if (codec == Codec::kInt4) {
+    std::ranges::transform(codes, codes.begin(), spread_nibbles);
+  } else {
+    const uint32_t signs = codec == Codec::kInt8 ? kByteSigns : 0;
+    std::ranges::transform(codes, codes.begin(), [signs](uint32_t word) { return spread_bytes(word) ^ signs; });
+  }
+}
+
+void MatrixRecipe::gather_codes(const Run& run, int step, uint32_t* words) const {
+  const MatrixFormat format = shape_.format;
+  const QuantizedLinear& stored = *run.stored->quantized();
+  const bool widens = stored.codec() != format.codec;
+  for (int place = 0; place < format.tile_inputs(); ++place) {
+    const int input = input_at(step * format.tile_inputs() + place);
+    if (input == kNoInput) continue;
+    const int first_word = place / format.word_inputs() * kStripOutputs;
+    const int shift = place % format.word_inputs() * format.bits();
+    for (int i = 0; i < run.outputs.count; ++i) {
+      const int output = run.outputs.first + i;
+      const uint32_t code =
+          widens ? widened_code(stored.level(output, input), format.codec) : stored.code(output, input);
+      words[first_word + i * run.column_step] |= code << shift;
+    }
+  }
 }
 
 void MatrixRecipe::round_run(const Run& run, int step, std::byte* tile) const {
@@ -98,7 +127,7 @@ void MatrixRecipe::round_run(const Run& run, int step, std::byte* tile) const {
   const int pairs = std::min(format.tile_inputs(), inputs_.count - first_input) / 2;
   for (int i = 0; i < run.outputs.count; ++i) {
     std::array<uint32_t, kLargestGroup / 2> weights{};
-    run.stored->copy_words({run.outputs.first + i, 1, (inputs_.first + first_input) / 2, pairs}, weights.data(), 1, 0);
+    run.stored->copy_bf16({run.outputs.first + i, 1, (inputs_.first + first_input) / 2, pairs}, weights.data(), 1, 0);
     const RoundedGroup rounded = round_group(weights, format.codec);
     const int column = run.first_column + i * run.column_step;
     for (int row = 0; row < kTileWordRows; ++row) {
@@ -110,16 +139,25 @@ void MatrixRecipe::round_run(const Run& run, int step, std::byte* tile) const {
 
 void MatrixRecipe::pack_groups(const Run& run, int step, std::byte* tile) const {
   const MatrixFormat& format = shape_.format;
+  const QuantizedLinear& stored = *run.stored->quantized();
+  const bool widens = stored.codec() != format.codec;
+  const float factor = widens && format.codec == Codec::kFp8 ? kFp8Divisor : 1;
   auto* scales = reinterpret_cast<uint16_t*>(tile + kTileCodeBytes);
   for (int group = 0; group < format.groups(); ++group) {
-    const int input = step * format.tile_inputs() + group * format.group_size;
-    for (int i = 0; i < run.outputs.count && input < inputs_.count; ++i) {
+    const int input = input_at(step * format.tile_inputs() + group * format.group_size);
+    if (input == kNoInput) break;
+    const int stored_group = stored.group_of(input);
+    for (int i = 0; i < run.outputs.count; ++i) {
       const int index = group * kStripOutputs + run.first_column + i * run.column_step;
-      const float scale = run.stored->scale(run.outputs.first + i, inputs_.first + input);
+      const float scale = stored.scale(run.outputs.first + i, stored_group) * factor;
       scales[index] = format.bf16_scales ? to_bf16(scale).bits : to_fp16(scale).bits;
-      if (!format.has_zeros) continue;
-      const uint32_t zero = run.stored->zero(run.outputs.first + i, inputs_.first + input);
-      tile[format.zeros_offset() + index / 2] |= static_cast<std::byte>(zero << (index % 2 * 4));
+      if (!format.has_zeros || widens) continue;
+      const uint32_t zero = stored.zero(run.outputs.first + i, stored_group);
+      if (format.codec == Codec::kInt4) {
+        tile[format.zeros_offset() + index / 2] |= static_cast<std::byte>(zero << (index % 2 * 4));
+      } else {
+        tile[format.zeros_offset() + index] = static_cast<std::byte>(zero ^ kByteSigns);
+      }
     }
   }
 }

@@ -31,9 +31,7 @@ class RandomCheckpoint final : public Checkpoint {
     return std::nullopt;
   }
 
-  [[nodiscard]] bool is_packed(const std::string& module) const override {
-    return quantization() && module.find("layers.") != std::string::npos;
-  }
+  [[nodiscard]] bool is_quantized(const std::string& module) const override { return scheme_of(module).has_value(); }
 
   [[nodiscard]] TensorView tensor(const std::string& name, const std::vector<int64_t>& shape,
                                   Content content) const override {
@@ -46,16 +44,38 @@ class RandomCheckpoint final : public Checkpoint {
                         kRowStep * element_bytes(type)};
     };
     if (content == Content::kCodes) return view(codes_, DType::kInt32);
+    if (content == Content::kByteCodes) return view(codes_, DType::kFp8);
+    if (content == Content::kGroups) return scattered_groups(name, static_cast<int>(shape.back()));
     if (content == Content::kIndices) return view(indices_, DType::kInt32);
     return view(content == Content::kWeights ? weights_ : content == Content::kGains ? gains_ : scales_, DType::kBf16);
   }
 
  private:
+  [[nodiscard]] std::optional<Scheme> scheme_of(const std::string& module) const {
+    const std::optional<Quantization>& settings = quantization();
+    return settings ? settings->scheme_of(module) : std::nullopt;
+  }
+
+  // Modules of one width share them, as those with one input do.
+  [[nodiscard]] TensorView scattered_groups(const std::string& name, int inputs) const {
+    const int group_size = scheme_of(name.substr(0, name.rfind('.'))).value_or(Scheme{}).group_size;
+    const std::scoped_lock lock(groups_mutex_);
+    std::vector<int32_t>& groups = groups_[{inputs, group_size}];
+    if (groups.empty()) {
+      for (int input = 0; input < inputs; ++input) groups.push_back(group_size > 0 ? input / group_size : 0);
+      std::ranges::shuffle(groups, std::mt19937(inputs));
+    }
+    return {reinterpret_cast<const std::byte*>(groups.data()), DType::kInt32, 1, inputs, 0};
+  }
+
+  float largest_scale_ = scheme_of("layers.").value_or(Scheme{}).codec == Codec::kInt4 ? 0.005F : 0.0003F;
   std::vector<Bf16> weights_ = uniform_pool(-0.03F, 0.03F);
   std::vector<Bf16> gains_ = uniform_pool(0.4F, 0.6F);
-  std::vector<Bf16> scales_ = uniform_pool(-0.005F, 0.005F);
+  std::vector<Bf16> scales_ = uniform_pool(-largest_scale_, largest_scale_);
   std::vector<uint32_t> codes_ = make_pool([](std::mt19937& engine) { return static_cast<uint32_t>(engine()); });
   std::vector<int32_t> indices_ = std::vector<int32_t>(kPoolSize);
+  mutable std::mutex groups_mutex_;
+  mutable std::map<std::pair<int, int>, std::vector<int32_t>> groups_;
 };
 
 }  // namespace

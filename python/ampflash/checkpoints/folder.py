@@ -14,6 +14,7 @@ _SMALL_FILES = (
     "config.json",
     "generation_config.json",
     "quantization_config.json",
+    "quantize_config.json",
     "model.safetensors.index.json",
     "tokenizer.json",
     "tokenizer_config.json",

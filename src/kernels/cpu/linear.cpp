@@ -14,6 +14,7 @@ namespace {
 
 constexpr int kTaskRows = 128;
 
+using Bytes = int8_t __attribute__((vector_size(kLanes)));
 using BandWeights = std::array<Band, MatrixFormat{Codec::kInt4}.tile_inputs()>;
 
 [[gnu::always_inline]] inline void widen_bf16(const std::byte* tile, int first_output, BandWeights& weights) {
@@ -28,15 +29,41 @@ using BandWeights = std::array<Band, MatrixFormat{Codec::kInt4}.tile_inputs()>;
 
 [[gnu::always_inline]] inline void widen_int8(const std::byte* tile, const MatrixFormat& format, int first_output,
                                               BandWeights& weights) {
+  const int group_words = format.group_size / 4;
+  for (int group = 0; group < format.groups(); ++group) {
+    for (int vector = 0; vector < kBandVectors; ++vector) {
+      const int output = first_output + vector * kLanes;
+      const int index = group * kStripOutputs + output;
+      const Floats scales = load_scales(tile, format, index);
+      const Integers zeros = format.has_zeros
+                                 ? __builtin_convertvector(load<Bytes>(tile + format.zeros_offset() + index), Integers)
+                                 : Integers{};
+      for (int word_row = group * group_words; word_row < (group + 1) * group_words; ++word_row) {
+        const Words words = load_words(tile, word_row, output);
+#pragma GCC unroll 4
+        for (int input = 0; input < 4; ++input) {
+          const Integers codes = std::bit_cast<Integers>(words << (24 - code_shift(8, input))) >> 24;
+          weights[4 * word_row + input].at[vector] = __builtin_convertvector(codes - zeros, Floats) * scales;
+        }
+      }
+    }
+  }
+}
+
+// In integers, since multiplying subnormal floats is slow.
+[[gnu::always_inline]] inline void widen_fp8(const std::byte* tile, const MatrixFormat& format, int first_output,
+                                             BandWeights& weights) {
   for (int vector = 0; vector < kBandVectors; ++vector) {
     const int output = first_output + vector * kLanes;
-    const Floats scales = load_scales(tile, format, output);
+    const Floats scales = load_scales(tile, format, output) * (0x1p-9F / kFp8Divisor);
     for (int word_row = 0; word_row < kTileWordRows; ++word_row) {
       const Words words = load_words(tile, word_row, output);
 #pragma GCC unroll 4
       for (int input = 0; input < 4; ++input) {
         const Integers codes = std::bit_cast<Integers>(words << (24 - code_shift(8, input))) >> 24;
-        weights[4 * word_row + input].at[vector] = __builtin_convertvector(codes, Floats) * scales;
+        const Integers exponents = codes >> 3 & 15;
+        const Integers steps = exponents == 0 ? codes & 7 : ((codes & 7) | 8) << exponents >> 1;
+        weights[4 * word_row + input].at[vector] = __builtin_convertvector(codes < 0 ? -steps : steps, Floats) * scales;
       }
     }
   }
@@ -72,6 +99,8 @@ AMPFLASH_VECTORISED void multiply_band(const Matrix& matrix, int first_output, c
       widen_int4(tile, matrix.format, first_output % kStripOutputs, weights);
     } else if (matrix.format.codec == Codec::kInt8) {
       widen_int8(tile, matrix.format, first_output % kStripOutputs, weights);
+    } else if (matrix.format.codec == Codec::kFp8) {
+      widen_fp8(tile, matrix.format, first_output % kStripOutputs, weights);
     } else {
       widen_bf16(tile, first_output % kStripOutputs, weights);
     }
@@ -118,7 +147,8 @@ void for_each_band(const LinearArgs& args, int first_row, int rows, ThreadPool& 
 }  // namespace
 
 void linear(const LinearArgs& args, ThreadPool& threads) {
-  const int64_t inputs = args.weights.inputs;
+  const int64_t inputs = args.weights.tiled_inputs();
+  const int32_t* order = args.weights.order;
   std::vector<float> x;
   for (int first_row = 0; first_row < args.rows; first_row += kTaskRows) {
     const int rows = std::min(kTaskRows, args.rows - first_row);
@@ -132,10 +162,17 @@ void linear(const LinearArgs& args, ThreadPool& threads) {
     x.resize(rows * inputs);
     for (int row = 0; row < rows; ++row) {
       const Bf16* source = first + row * args.x_stride;
-      std::transform(source, source + inputs, x.begin() + row * inputs, [](Bf16 value) { return to_float(value); });
+      const auto destination = x.begin() + row * inputs;
+      if (order == nullptr) {
+        std::transform(source, source + inputs, destination, [](Bf16 value) { return to_float(value); });
+      } else {
+        std::transform(order, order + inputs, destination,
+                       [source](int32_t input) { return input == kNoInput ? 0 : to_float(source[input]); });
+      }
     }
-    for_each_band(args, first_row, rows, threads,
-                  [&](int output, Band* sums) { multiply_band(args.weights, output, x.data(), rows, sums); });
+    for_each_band(args, first_row, rows, threads, [&](int output, Band* sums) {
+      multiply_band(args.weights.without_order(), output, x.data(), rows, sums);
+    });
   }
 }
 

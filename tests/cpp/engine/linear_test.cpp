@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <cmath>
+#include <numeric>
 #include <span>
 
 #include "every_backend.h"
@@ -14,14 +15,24 @@ constexpr auto kFormats = std::to_array<MatrixFormat>({{Codec::kBf16},
                                                        {Codec::kInt4, 64, true, false},
                                                        {Codec::kInt4, 32, false, true},
                                                        {Codec::kInt4, 32, true, false},
-                                                       rounded_format(Codec::kInt8)});
+                                                       rounded_format(Codec::kInt8),
+                                                       {Codec::kInt8, 32, true, false},
+                                                       {Codec::kFp8, 64, false, true}});
+
+double e4m3_value(int8_t code) {
+  const int exponent = code >> 3 & 15;
+  const double magnitude = exponent == 0 ? (code & 7) * 0x1p-9 : (1 + (code & 7) / 8.0) * (1 << exponent) / 128;
+  return code < 0 ? -magnitude : magnitude;
+}
 
 // Random tiles, and their values as kernels/matrix.h defines them.
 class RandomMatrix {
  public:
   RandomMatrix(int outputs, int inputs, const MatrixFormat& format, std::mt19937& random)
       : shape{nullptr, outputs, inputs, format}, tiles(shape.strips() * shape.strip_bytes() / 2) {
-    std::uniform_real_distribution value(-0.05F, 0.05F);
+    const float largest =
+        format.codec == Codec::kInt8 && format.group_size == 32 ? 0.003F : 0.05F;  // weights as int4's
+    std::uniform_real_distribution value(-largest, largest);
     const size_t tile_size = format.tile_bytes() / 2;
     for (size_t i = 0; i < tiles.size(); ++i) {
       const auto byte = static_cast<int>(i % tile_size * 2);
@@ -41,12 +52,17 @@ class RandomMatrix {
     const uint16_t half = halves[(within / format.word_inputs() * kStripOutputs + column) * 2 + input % 2];
     if (format.codec == Codec::kBf16) return to_float(Bf16{half});
     const int group = within / format.group_size * kStripOutputs + column;
-    const uint16_t scale = halves[kTileCodeBytes / 2 + group];
-    if (format.codec == Codec::kInt8)
-      return static_cast<int8_t>(half >> (input % 4 / 2 * 8)) * double{to_float(Bf16{scale})};
+    const uint16_t scale_bits = halves[kTileCodeBytes / 2 + group];
+    const double scale = format.bf16_scales ? to_float(Bf16{scale_bits}) : to_float(Fp16{scale_bits});
+    const auto byte = static_cast<int8_t>(half >> (input % 4 / 2 * 8));
+    if (format.codec == Codec::kFp8) return e4m3_value(byte) / 256 * scale;
+    if (format.codec == Codec::kInt8) {
+      const int zero = format.has_zeros ? halves[(format.zeros_offset() + group) / 2] >> (group % 2 * 8) : 0;
+      return (byte - static_cast<int8_t>(zero)) * scale;
+    }
     const int zero = format.has_zeros ? halves[format.zeros_offset() / 2 + group / 4] >> (group % 4 * 4) & 15 : 8;
     const double centred = (half >> (input % 8 / 2 * 4) & 15) - zero;
-    return centred * (format.bf16_scales ? to_float(Bf16{scale}) : to_float(Fp16{scale}));
+    return centred * scale;
   }
 
   struct Product {
@@ -160,6 +176,53 @@ TEST_P(EveryBackend, LinearMatchesReferenceAndWritesNothingElse) {
                             static_cast<int>(arithmetic)));
         expect_reference(backend(), matrix, x, rows, arithmetic);
       }
+    }
+  }
+}
+
+TEST_P(EveryBackend, LinearWidensEveryByteExactly) {
+  constexpr int kInputs = 64;
+  std::vector<Bf16> identity(size_t{kInputs} * kInputs);
+  for (size_t input = 0; input < kInputs; ++input) identity[input * (kInputs + 1)] = to_bf16(1);
+  for (const MatrixFormat& format :
+       {kFormats[6], kFormats[7], kFormats[8], MatrixFormat{Codec::kInt8, 32}, MatrixFormat{Codec::kFp8, 64}}) {
+    RandomMatrix matrix(kStripOutputs, kInputs, format, random_);
+    for (int i = 0; i < 512; ++i) matrix.tiles[i] = i / 2 * 0x101;
+    const std::vector<float> out = multiply(backend(), matrix, identity, kInputs, Arithmetic::kBf16);
+    for (int i = 0; i < kInputs * kStripOutputs; ++i) {
+      const int input = i / kStripOutputs;
+      ASSERT_EQ(out[input * (kStripOutputs + 4) + i % kStripOutputs], matrix.weight(i % kStripOutputs, input))
+          << "codec " << static_cast<int>(format.codec) << ", element " << i;
+    }
+  }
+}
+
+TEST_P(EveryBackend, LinearTakesInputsInTheMatrixsOrder) {
+  constexpr int kOutputs = 136;
+  constexpr int kInputs = 264;
+  constexpr int kOrdered = 352;
+  constexpr int kRows = 300;  // more than the workspace orders at once
+  backend().allocate_workspace({.max_rows = 128, .max_inputs = 3 * kInputs});
+  std::vector<int32_t> order(kOrdered, kNoInput);
+  std::iota(order.begin(), order.begin() + kInputs, 0);
+  std::ranges::shuffle(order, random_);
+  const RandomMatrix matrix(kOutputs, kOrdered, kFormats[5], random_);
+  const std::vector<Bf16> x = random_bf16(size_t{kRows} * kInputs);
+  const auto device_tiles = put(matrix.tiles);
+  const auto device_order = put(order);
+  const auto device_x = put(x);
+  const Matrix weights{device_tiles.buffer.get(), kOutputs, kInputs, kFormats[5], kOrdered, device_order.get()};
+  for (const Arithmetic arithmetic : {Arithmetic::kBf16, Arithmetic::kInt8}) {
+    const auto device_out = put(std::vector<float>(size_t{kRows} * kOutputs, NAN));
+    backend().linear(
+        {device_out.get(), kOutputs, device_x.get(), kInputs, kRows, weights, Epilogue::kFloat, false, arithmetic});
+    const std::vector<float> out = device_out.read();
+    for (int i = 0; i < kRows * kOutputs; i += 7) {
+      std::vector<double> row(kOrdered);
+      std::ranges::transform(order, row.begin(), [&](int input) {
+        return input == kNoInput ? 0 : to_float(x[i / kOutputs * kInputs + input]);
+      });
+      ASSERT_NEAR(out[i], matrix.product(i % kOutputs, row).sum, 2e-5 * std::sqrt(kOrdered)) << "element " << i;
     }
   }
 }

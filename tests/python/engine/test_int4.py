@@ -110,11 +110,13 @@ MODULE = "model.layers.0.self_attn.k_proj"
     ("changes", "message"),
     [
         ({"scales": None}, f"no tensor {MODULE}.scales"),
-        ({"qweight": torch.zeros(48, 512, dtype=torch.int32)}, f"{MODULE}.qweight .*48, 512.* 4 bits"),
-        ({"g_idx": torch.arange(192, dtype=torch.int32) % 2}, f"{MODULE}.g_idx .*act-order"),
+        ({"qweight": torch.zeros(12, 512, dtype=torch.int32)}, f"{MODULE}.qweight .*12, 512.* 4 and 8 bits"),
+        ({"qweight": torch.zeros(48, 512, dtype=torch.int32)}, f"{MODULE}.qzeros has the shape"),
+        ({"g_idx": torch.arange(192, dtype=torch.int32) % 3}, f"{MODULE}.g_idx names the group 2"),
+        ({"scales": torch.ones(1, 512)}, f"{MODULE}.scales has the shape"),  # without the partial group
         ({"bias": torch.ones(512)}, f"{MODULE} has a bias"),
-        ({"qweight": None, "weight": torch.zeros(512, 192)}, f"only one of {MODULE} and"),
-        ({"qweight": None, "weight": torch.zeros(512, 192, dtype=torch.float8_e4m3fn)}, "unsupported type F8_E4M3"),
+        ({"qweight": None, "weight": torch.zeros(512, 192, dtype=torch.int8)}, f"no tensor {MODULE}.qweight"),
+        ({"qweight": None, "weight": torch.zeros(512, 192, dtype=torch.float8_e5m2)}, "unsupported type F8_E5M2"),
     ],
 )
 def test_what_would_be_misread_is_refused_by_name(tmp_path, changes, message):

@@ -54,8 +54,8 @@ def test_a_drafter_for_another_model(tmp_path):
 
 
 def test_an_unsupported_quantization(tmp_path):
-    model = copy_of(TARGET, tmp_path, quantization_config={"quant_method": "fp8"})
-    assert re.search("the method fp8, which is not supported. Use .* int4", message_of(model))
+    model = copy_of(TARGET, tmp_path, quantization_config={"quant_method": "bitsandbytes"})
+    assert re.search("the method bitsandbytes, which is not supported. Use .* int4", message_of(model))
 
 
 def test_too_little_memory_for_the_weights(device):

@@ -5,12 +5,12 @@ import math
 from pathlib import Path
 
 import pytest
-from ampflash import StartupError
+from ampflash import StartupError, _native
 from ampflash.checkpoints.safetensors import read_header
 from ampflash.engine.options import EngineOptions
 from ampflash.engine.resolve import resolve
-from ampflash.engine.specs import Quantization
-from harness import DELETE, MINIATURE, TARGET, copy_of
+from ampflash.engine.specs import Quantization, Scheme
+from harness import DELETE, MINIATURE, TARGET, copy_of, run
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
@@ -25,6 +25,8 @@ PLAIN = {
     "max_position_embeddings": 32768,
     "rope_theta": 500000.0,
 }
+GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 128}
+AWQ = GPTQ | {"quant_method": "awq"}
 WEIGHTS = "quantization_config__config_groups__group_0__weights__"
 
 
@@ -56,7 +58,7 @@ def test_the_miniature_has_the_geometry_of_its_readme():
     geometry = [(layer.head_dim, layer.window, layer.values_from_keys) for layer in target.decoder.layers]
     assert geometry == [(256, 128, False), (256, 128, False), (512, 0, True)] * 2
     assert (target.vocab_size, target.embedding_scale, target.logit_cap, target.tied_head) == (4096, 16, 30, True)
-    assert target.checkpoint.quantization == Quantization(packing="gptq", group_size=128, symmetric=True)
+    assert target.checkpoint.quantization == Quantization(packing="gptq", scheme=Scheme(group_size=128))
     assert model.stop_tokens == (1, 50, 106)
     assert (model.defaults.temperature, model.defaults.top_k, model.defaults.top_p) == (1.0, 64, 0.95)
 
@@ -150,16 +152,24 @@ def test_other_decoders_are_refused_by_name(tmp_path, changes, named):
     ("source", "changes", "named"),
     [
         (TARGET, {"text_config__enable_moe_block": True}, "mixture of experts"),
-        (TARGET, {"text_config__hidden_size_per_layer_input": DELETE}, "per-layer inputs"),
-        (TARGET, {"text_config__num_kv_shared_layers": 2}, "shared KV"),
         (TARGET, {"text_config__num_hidden_layers": 5}, "6 layer_types for 5 layers"),
         (TARGET, {"quantization_config": {"quant_method": "bitsandbytes"}}, "bitsandbytes"),
-        (TARGET, {"quantization_config__bits": 8}, "8-bit int"),
+        (TARGET, {"quantization_config__bits": 3}, "3-bit int"),
         (TARGET, {"quantization_config__data_type": "mx_fp"}, "mx_fp"),
         (TARGET, {"quantization_config__packing_format": "auto_round:llm_compressor"}, "llm_compressor"),
-        (TARGET, {"quantization_config__extra_config": {"lm_head": {"bits": 8}}}, "lm_head"),
+        (TARGET, {"quantization_config__extra_config": {"lm_head": {"bits": 2}}}, "2-bit .* lm_head"),
+        (TARGET, {"quantization_config__extra_config": {"layers.(": {"bits": 8}}}, "no regular expression"),
+        (TARGET, {"quantization_config": GPTQ | {"bits": 3}}, "GPTQ's 3-bit"),
+        (TARGET, {"quantization_config": GPTQ | {"dynamic": {"+:none": {"bits": 2}}}}, "GPTQ's 2-bit"),
+        (TARGET, {"quantization_config": GPTQ | {"checkpoint_format": "marlin"}}, "marlin"),
+        (TARGET, {"quantization_config": GPTQ | {"pack_dtype": "int16"}}, "int16"),
+        (TARGET, {"quantization_config": GPTQ | {"adapter": {"name": "lora"}}}, "adapter"),
+        (TARGET, {"quantization_config": AWQ | {"version": "gemv"}}, "gemv"),
+        (TARGET, {"quantization_config": AWQ | {"bits": 8}}, "AWQ's 8-bit"),
+        (TARGET, {"quantization_config": {"quant_method": "fp8", "fmt": "e5m2"}}, "e5m2"),
+        (COMPRESSED, {"quantization_config__config_groups__group_0__format": "nvfp4-pack-quantized"}, "nvfp4"),
         (COMPRESSED, {f"{WEIGHTS}num_bits": 8, f"{WEIGHTS}type": "float"}, "8-bit float"),
-        (COMPRESSED, {f"{WEIGHTS}actorder": "group"}, "actorder"),
+        (COMPRESSED, {f"{WEIGHTS}strategy": "tensor_group"}, "tensor_group"),
         (COMPRESSED, {"quantization_config__transform_config": {"config_groups": {"u": {}}}}, "transform_config"),
     ],
 )
@@ -175,12 +185,21 @@ def test_other_gemmas_and_quantizations_are_refused_by_name(tmp_path, source, ch
 def test_autoround_packings(written, packing):
     changes = {"packing_format": written, "sym": False, "extra_config": {"layers.0.mlp": {"bits": 16}}}
     checkpoint = resolved(TARGET, hf_overrides={"quantization_config": changes}).spec.target.checkpoint
-    assert checkpoint.quantization == Quantization(packing=packing, group_size=128, symmetric=False)
+    floats = tuple((f"layers.0.mlp.{name}_proj", None) for name in ("gate", "up", "down"))
+    scheme = Scheme(group_size=128, symmetric=False)
+    assert checkpoint.quantization == Quantization(packing=packing, scheme=scheme, exceptions=floats)
 
 
 def test_autoround_settings_may_be_in_the_side_file(tmp_path):
     checkpoint = resolved(copy_of(TARGET, tmp_path, quantization_config=DELETE)).spec.target.checkpoint
-    assert checkpoint.quantization == Quantization(packing="gptq", group_size=128, symmetric=True)
+    assert checkpoint.quantization == Quantization(packing="gptq", scheme=Scheme(group_size=128))
+
+
+def test_gptq_settings_may_be_in_the_side_file_without_a_method(tmp_path):
+    copy = copy_of(COMPRESSED, tmp_path, quantization_config=DELETE)
+    (copy / "quantize_config.json").write_text(json.dumps({"bits": 8, "group_size": 64, "desc_act": True}))
+    quantization = resolved(copy, load_format="dummy").spec.target.checkpoint.quantization
+    assert quantization == Quantization(packing="gptq", scheme=Scheme(codec="int8", group_size=64, act_order=True))
 
 
 def test_files_saved_on_windows_read_alike(tmp_path):
@@ -233,3 +252,28 @@ def test_a_damaged_header_is_refused_or_stays_inside_the_file(tmp_path, place, b
         assert str(path) in str(error)
     else:
         assert all(t.offset + 2 * math.prod(t.shape) <= Path(t.path).stat().st_size for t in tensors)
+
+
+LAYER_WEIGHTS, FIRST_LAYER_WEIGHTS = 29_286_727_680, 5376 * (2 * 8192 + 2 * 4096 + 3 * 21504)
+
+
+@pytest.mark.parametrize(
+    ("name", "layer_bytes"),
+    [
+        ("FP8-dynamic", LAYER_WEIGHTS * (1 + 2 / 64)),
+        ("FP8-block", LAYER_WEIGHTS * (1 + 2 / 64)),
+        ("AWQ", (LAYER_WEIGHTS - FIRST_LAYER_WEIGHTS) * (0.5 + 2.5 / 64) + FIRST_LAYER_WEIGHTS * 2),
+    ],
+)
+def test_other_releases_are_sized_from_their_configs(full_size, name, layer_bytes):
+    def weight_bytes(model):
+        return _native.plan(resolved(model, load_format="dummy").spec, 80 * 2**30).weight_bytes
+
+    growth = weight_bytes(full_size.target.with_name(f"gemma-4-31B-it-{name}")) - weight_bytes(full_size.target)
+    assert growth == layer_bytes - LAYER_WEIGHTS * (0.5 + 2 / 128)
+
+
+def test_the_31b_in_fp8_fits_two_3090s_with_a_drafter(full_size):
+    model = full_size.target.with_name("gemma-4-31B-it-FP8-dynamic")
+    result = run("plan", model, "-sc.model", full_size.zlab, "-tp", 2, "--card-memory", "24GiB", "--json")
+    assert json.loads(result.stdout)["memory"]["max_model_len"] > 131_072

@@ -10,7 +10,7 @@ from ampflash.engine.specs.models import (
     PromptLookupSpec,
     TargetSpec,
 )
-from ampflash.engine.specs.weights import Checkpoint, Quantization, StoredTensor
+from ampflash.engine.specs.weights import Checkpoint, Quantization, Scheme, StoredTensor
 
 __all__ = [
     "AssistantSpec",
@@ -23,6 +23,7 @@ __all__ = [
     "PromptLookupSpec",
     "Quantization",
     "Request",
+    "Scheme",
     "StoredTensor",
     "TargetSpec",
     "TrialSpec",

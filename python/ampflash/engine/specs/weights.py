@@ -16,13 +16,22 @@ class StoredTensor:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Quantization:
-    """How int4 modules are stored. A module that still has a float `.weight` is read as such."""
-
-    # "gptq" stores zero - 1, "gptq_v2" the zero itself; "awq" packs along the outputs.
-    packing: Literal["gptq", "gptq_v2", "awq", "compressed_tensors"]
+class Scheme:
+    codec: Literal["int4", "int8", "fp8"] = "int4"
     group_size: int  # -1: one group a row
-    symmetric: bool
+    symmetric: bool = True
+    act_order: bool = False
+    block_outputs: int = 1  # that share a scale
+
+
+@dataclass(frozen=True, kw_only=True)
+class Quantization:
+    """What the config says. It sizes random weights, and settles what the stored tensors leave open."""
+
+    # "gptq" stores zero - 1, "gptq_v2" the zero itself; "awq" packs along the outputs. FP8 is "compressed_tensors".
+    packing: Literal["gptq", "gptq_v2", "awq", "compressed_tensors"]
+    scheme: Scheme  # of the decoder's layers
+    exceptions: tuple[tuple[str, Scheme | None], ...] = ()  # by name, from "layers." on; None is floating point
 
 
 @dataclass(frozen=True, kw_only=True)

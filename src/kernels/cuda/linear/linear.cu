@@ -1,5 +1,6 @@
 // Picks the blocks' shape and arithmetic for a product.
 #include "kernels/cuda/linear/kernel.cuh"
+#include "kernels/cuda/linear/ordered_rows.cuh"
 #include "kernels/cuda/operations.h"
 
 namespace ampflash::cuda {
@@ -80,6 +81,45 @@ void launch_int4(const LinearArgs& args, const Launch& where) {
   launcher(args, where);
 }
 
+template <Codec kCodec, int kGroupSize, bool kMayHaveZeros = false>
+using Wide = SixteenBits<kCodec, kGroupSize, kMayHaveZeros, Arithmetic::kBf16>;
+
+void launch_by_format(const LinearArgs& args, const Launch& where) {
+  const MatrixFormat& format = args.weights.format;
+  if (format.codec == Codec::kInt4) {
+    // The commonest format has kernels of its own: without zeros, a further stage fits.
+    const auto launcher = format.group_size == 128  ? (format.has_zeros ? launch_int4<128> : launch_int4<128, false>)
+                          : format.group_size == 64 ? launch_int4<64>
+                                                    : launch_int4<32>;
+    launcher(args, where);
+    return;
+  }
+  const auto launcher = format.codec == Codec::kBf16  ? Wide<Codec::kBf16, 0>::launch
+                        : format.codec == Codec::kFp8 ? Wide<Codec::kFp8, 64>::launch
+                        : format.group_size == 64     ? Wide<Codec::kInt8, 64>::launch
+                                                      : Wide<Codec::kInt8, 32, true>::launch;
+  launcher(args, where);
+}
+
+// Orders as many rows at a time as the scratch holds, which leaves none of it for rounding them.
+void launch_ordered(const LinearArgs& args, const Launch& where) {
+  const int inputs = args.weights.ordered_inputs;
+  const auto most_rows = static_cast<int>(std::min<size_t>(where.scratch.size() / (inputs * sizeof(Bf16)), 4096));
+  if (most_rows == 0) throw Error(concat("the workspace was not planned for products of ", inputs, " inputs"));
+  const int rows_at_once = most_rows < kTallRows ? most_rows : most_rows / kTallRows * kTallRows;
+  auto* ordered = reinterpret_cast<Bf16*>(where.scratch.data());
+  for (int row = 0; row < args.rows; row += rows_at_once) {
+    LinearArgs part = rows_of(args, row, rows_at_once);
+    launch(ordered_rows_kernel, dim3(ceil_div(inputs, kOrderingThreads), part.rows), kOrderingThreads, where.queue,
+           part, ordered);
+    part.x = ordered;
+    part.x_stride = inputs;
+    part.weights = args.weights.without_order();
+    if (part.arithmetic == Arithmetic::kInt8) part.arithmetic = Arithmetic::kBf16;
+    launch_by_format(part, where);
+  }
+}
+
 }  // namespace
 
 size_t linear_workspace_bytes(int multiprocessors) {
@@ -96,16 +136,9 @@ size_t linear_scratch_bytes(int max_rows, int max_inputs) {
 
 void linear(const LinearArgs& args, std::byte* workspace, std::span<std::byte> scratch, const Queue& queue) {
   if (args.rows == 0) return;
-  const MatrixFormat& format = args.weights.format;
-  // The commonest format has kernels of its own: without zeros, a further stage fits.
-  const auto launcher = format.codec == Codec::kBf16   ? SixteenBits<Codec::kBf16, 0, false, Arithmetic::kBf16>::launch
-                        : format.codec == Codec::kInt8 ? SixteenBits<Codec::kInt8, 64, false, Arithmetic::kBf16>::launch
-                        : format.group_size == 128     ? (format.has_zeros ? launch_int4<128> : launch_int4<128, false>)
-                        : format.group_size == 64      ? launch_int4<64>
-                                                       : launch_int4<32>;
   auto* flags = reinterpret_cast<uint32_t*>(workspace);
   auto* sums = reinterpret_cast<float4*>(flags + kMultiprocessorFlags * queue.multiprocessors);
-  launcher(args, {{flags, sums}, scratch, queue});
+  (args.weights.ordered_inputs > 0 ? launch_ordered : launch_by_format)(args, {{flags, sums}, scratch, queue});
 }
 
 }  // namespace ampflash::cuda

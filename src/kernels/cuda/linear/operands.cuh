@@ -1,6 +1,6 @@
 // Reads a stage into the tensor cores' 16-bit operands.
 //
-// Codes enter as the small integers code - zero, which both 16-bit types hold exactly. Sums are scaled afterwards, in
+// Codes enter as code - zero or as their FP8 level, which the 16-bit types hold exactly. Sums are scaled afterwards, in
 // fp32, so no weight is ever rounded.
 #pragma once
 
@@ -39,10 +39,23 @@ __device__ __forceinline__ uint32_t add_pairs(uint32_t a, uint32_t b) {
   return a;
 }
 
+// Both take bytes 0 and 2 to bf16. An int8's sign lands on the exponent's lowest bit, and turns -128 into -256.
+__device__ __forceinline__ uint32_t int8_pair(uint32_t codes) {
+  constexpr uint32_t kBases = code_bases(Arithmetic::kBf16);
+  return add_pairs<Arithmetic::kBf16>(mask_into(codes, 0x007f007fU, kBases),
+                                      mask_into(codes, 0x00800080U, kBases | kSignBits));
+}
+
+// The sum carries a code's sign up to bit 15. The product rebiases the exponent, and normalises subnormals.
+__device__ __forceinline__ uint32_t fp8_pair(uint32_t codes) {
+  constexpr uint32_t kRebias = 0x77807780U;  // 2^120 / kFp8Divisor
+  return multiply_add_pairs(((codes & 0x00ff00ffU) * 16 + 0x78007800U) & 0x87f087f0U, kRebias, kSignBits);
+}
+
 // One group of a thread's four outputs.
 struct Group {
   float scales[4];
-  uint32_t zeros[4];
+  uint32_t zeros[4];  // int4: as stored; int8: negated, twice in bf16
 };
 
 // A thread's weights for one slab: [output][pair of inputs].
@@ -58,7 +71,7 @@ class Operands {
     const int tile = lane.strip * StageT::kTileBytes;
     codes_ = kept(tile + StageT::codes_offset(lane.quarter * StageT::kWordsPerEight, lane.column));
     scales_ = kept(tile + kTileCodeBytes + lane.column * 8);
-    zeros_ = kept(tile + StageT::kZerosOffset + lane.column * 2);
+    zeros_ = kept(tile + StageT::kZerosOffset + lane.column * kZerosBytes);
     row_scales_ = kept(StageT::row_scale_offset(2 * lane.quarter));
     if constexpr (StageT::kArithmetic == Arithmetic::kInt8) {
       inputs_[0] = kept(StageT::kRowsOffset + (4 * lane.line + lane.quarter) * (StageT::kGroupSlabs == 1 ? 8 : 16));
@@ -73,14 +86,19 @@ class Operands {
   [[nodiscard]] __device__ __forceinline__ Group group(int index) const {
     const auto scales = load_as<uint2>(stage_ + scales_ + index * kStripOutputs * 2);
     const uint32_t zeros = StageT::kMayHaveZeros && format_.has_zeros
-                               ? load_as<uint16_t>(stage_ + zeros_ + index * kStripOutputs / 2)
-                               : kSymmetricInt4Zero * 0x1111U;
+                               ? load_as<Zeros>(stage_ + zeros_ + index * (kStripOutputs / 4 * kZerosBytes))
+                           : kIsInt4 ? kSymmetricInt4Zero * 0x1111U
+                                     : 0;
     Group group{};
 #pragma unroll
     for (int output = 0; output < 4; ++output) {
       const auto scale = static_cast<uint16_t>((output < 2 ? scales.x : scales.y) >> (output % 2 * 16));
       group.scales[output] = format_.bf16_scales ? widen_pair(scale).x : __half2float(__ushort_as_half(scale));
-      group.zeros[output] = zeros >> (4 * output) & 0xfU;
+      if constexpr (kIsInt4) {
+        group.zeros[output] = zeros >> (4 * output) & 0xfU;
+      } else if constexpr (StageT::kMayHaveZeros) {
+        group.zeros[output] = int8_pair((zeros >> (8 * output) & 0xffU) * 0x10001U) ^ kSignBits;
+      }
     }
     return group;
   }
@@ -135,15 +153,19 @@ class Operands {
   }
 
  private:
+  static constexpr bool kIsInt4 = StageT::kCodec == Codec::kInt4;
+  using Zeros = std::conditional_t<kIsInt4, uint16_t, uint32_t>;  // of four outputs
+  static constexpr int kZerosBytes = sizeof(Zeros);
+
   __device__ __forceinline__ static uint32_t centred_pair(uint32_t codes, uint32_t zero) {
     constexpr Arithmetic kArithmetic = StageT::kArithmetic;
     constexpr uint32_t kBases = code_bases(kArithmetic);
     if constexpr (StageT::kCodec == Codec::kInt4) {
       return add_pairs<kArithmetic>(mask_into(codes, 0x000f000fU, kBases), zero * 0x10001U + (kBases | kSignBits));
     } else if constexpr (StageT::kCodec == Codec::kInt8) {
-      // A byte's sign lands on the exponent's lowest bit, and turns -128 into -256.
-      return add_pairs<kArithmetic>(mask_into(codes, 0x007f007fU, kBases),
-                                    mask_into(codes, 0x00800080U, kBases | kSignBits));
+      return StageT::kMayHaveZeros ? add_pairs<kArithmetic>(int8_pair(codes), zero) : int8_pair(codes);
+    } else if constexpr (StageT::kCodec == Codec::kFp8) {
+      return fp8_pair(codes);
     } else {
       return codes;
     }

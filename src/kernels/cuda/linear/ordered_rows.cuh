@@ -1,0 +1,20 @@
+// Puts the inputs of rows in a matrix's order, ahead of the product.
+#pragma once
+
+#include "kernels/operations.h"
+
+namespace ampflash::cuda {
+
+inline constexpr int kOrderingThreads = 256;
+
+// The grid is [part of a row][row], and the result [row][ordered_inputs].
+static __global__ void __launch_bounds__(kOrderingThreads) ordered_rows_kernel(LinearArgs args, Bf16* ordered) {
+  const auto place = static_cast<int>(blockIdx.x * kOrderingThreads + threadIdx.x);
+  if (place >= args.weights.ordered_inputs) return;
+  const int64_t row = blockIdx.y;
+  const int32_t input = args.weights.order[place];
+  ordered[row * args.weights.ordered_inputs + place] =
+      input == kNoInput ? Bf16{0} : args.x[row * args.x_stride + input];
+}
+
+}  // namespace ampflash::cuda

@@ -1,0 +1,98 @@
+#include "weights/arrangement.h"
+
+#include <algorithm>
+#include <numeric>
+
+namespace ampflash {
+namespace {
+
+using Modules = std::span<const StoredLinear* const>;
+
+// Both 8-bit codecs hold int4's levels, but neither holds the other's.
+Codec common_codec(Modules modules) {
+  Codec common = Codec::kInt4;
+  for (const StoredLinear* module : modules) {
+    if (module->codec() == Codec::kInt4 || module->codec() == common) continue;
+    common = common == Codec::kInt4 ? module->codec() : Codec::kBf16;
+  }
+  return common;
+}
+
+// Those that the kernels have, the largest groups first.
+std::vector<MatrixFormat> formats_for(Modules modules, Codec codec) {
+  const bool has_zeros = std::ranges::any_of(modules, [&](const StoredLinear* module) {
+    return module->codec() == codec && module->quantized()->has_zeros();
+  });
+  const bool bf16_scales =
+      std::ranges::all_of(modules, [](const StoredLinear* module) { return module->quantized()->has_bf16_scales(); });
+  const int largest = codec == Codec::kInt8 && has_zeros ? 32 : MatrixFormat{codec}.tile_inputs();
+  std::vector<MatrixFormat> formats;
+  for (int size = largest; size >= (codec == Codec::kFp8 ? 64 : 32); size /= 2) {
+    formats.push_back({codec, size, has_zeros, bf16_scales});
+  }
+  return formats;
+}
+
+// Sets of inputs that lie in one group of every module.
+std::vector<std::vector<int32_t>> common_groups(Modules modules, Range inputs) {
+  std::vector<std::vector<int32_t>> groups(1, std::vector<int32_t>(inputs.count));
+  std::iota(groups[0].begin(), groups[0].end(), 0);
+  for (const StoredLinear* module : modules) {
+    const auto group_of = [&](int input) { return module->quantized()->group_of(inputs.first + input); };
+    std::vector<std::vector<int32_t>> finer;
+    for (std::vector<int32_t>& group : groups) {
+      std::ranges::stable_sort(group, {}, group_of);
+      for (size_t i = 0; i < group.size(); ++i) {
+        if (i == 0 || group_of(group[i]) != group_of(group[i - 1])) finer.emplace_back();
+        finer.back().push_back(group[i]);
+      }
+    }
+    groups = std::move(finer);
+  }
+  return groups;
+}
+
+// A rank's share of act-ordered inputs has a part of every group, so each is filled up to whole groups of the format.
+std::vector<int32_t> padded_order(const std::vector<std::vector<int32_t>>& groups, int group_size) {
+  std::vector<int32_t> order;
+  for (const std::vector<int32_t>& group : groups) {
+    order.insert(order.end(), group.begin(), group.end());
+    order.resize(round_up<size_t>(order.size(), group_size), kNoInput);
+  }
+  return order;
+}
+
+size_t strip_bytes(const Arrangement& arrangement, Range inputs) {
+  return Matrix{.inputs = inputs.count,
+                .format = arrangement.format,
+                .ordered_inputs = static_cast<int>(arrangement.order.size())}
+      .strip_bytes();
+}
+
+}  // namespace
+
+Arrangement arrange(Modules modules, Range inputs, Codec widest) {
+  Arrangement best{rounded_format(widest)};
+  const Codec codec = common_codec(modules);
+  if (codec == Codec::kBf16 || MatrixFormat{codec}.bits() > best.format.bits()) return best;
+  // A stored group may be cut into smaller ones that repeat its scale.
+  const std::vector<MatrixFormat> formats = formats_for(modules, codec);
+  for (const MatrixFormat& format : formats) {
+    const auto fits = [&](const StoredLinear* module) {
+      return module->quantized()->has_runs_of(format.group_size, inputs.first);
+    };
+    if (std::ranges::all_of(modules, fits)) return {format, true};
+  }
+  const auto groups = common_groups(modules, inputs);
+  size_t fewest_bytes = strip_bytes({rounded_format(Codec::kBf16)}, inputs);
+  for (const MatrixFormat& format : formats) {
+    Arrangement sorted{format, true, padded_order(groups, format.group_size)};
+    if (const size_t bytes = strip_bytes(sorted, inputs); bytes < fewest_bytes) {
+      fewest_bytes = bytes;
+      best = std::move(sorted);
+    }
+  }
+  return best;
+}
+
+}  // namespace ampflash
