@@ -48,7 +48,7 @@ DraftRecord DraftRecord::fresh() const {
 
 void DraftRecord::note_queued(bool with_drafts) {
   is_stale_ |= with_drafts && rest_ > 1;
-  rest_ = with_drafts ? 0 : rest_ + 1;
+  rest_ = with_drafts ? 0 : std::min(rest_ + 1, kLongestRest);
 }
 
 float DraftRecord::chance(int row) const {

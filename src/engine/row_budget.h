@@ -15,7 +15,7 @@ inline constexpr int kMaxVerifiedRows = 64;
 // How often each row of some trees has been accepted lately. Rows are numbered likeliest first.
 class DraftRecord {
  public:
-  // It expects much, since only drafting shows what drafting gains.
+  // It expects much and is due a try, since only drafting shows what drafting gains.
   DraftRecord() : DraftRecord(0.9F) {}
   // For a new request, where this is the record of all. A bad spell of others must not keep it from trying.
   [[nodiscard]] DraftRecord fresh() const;
@@ -28,12 +28,13 @@ class DraftRecord {
   void note_verdict(int rows, const Verdict& verdict);
 
  private:
+  static constexpr int kLongestRest = 1 << 20;
   static constexpr std::array kBandStarts{1, 2, 4, 8, 16, 24, kMaxTreeRows};
 
   explicit DraftRecord(float first_chance);
 
   std::array<float, kBandStarts.size() - 1> chances_{};
-  int rest_ = 0;
+  int rest_ = kLongestRest;
   bool is_stale_ = false;
 };
 

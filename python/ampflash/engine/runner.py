@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Protocol
 from ampflash import _native
 from ampflash.engine.advice import AcceptanceWatch, note_limits
 from ampflash.engine.specs import DFlashSpec, EngineSpec, Request
+from ampflash.engine.specs.models import ModelDrafterSpec
 from ampflash.engine.trials import start_engine
 from ampflash.errors import EngineError, Error, RequestError, StartupError
 
@@ -53,7 +54,7 @@ class Runner:
         self._log_start(time.monotonic() - started)
         note_limits(spec, self.plan)
         # Prompt lookup often misses at no cost, and random weights always do.
-        watched = isinstance(spec.drafter, DFlashSpec) and spec.drafter.checkpoint.tensors is not None
+        watched = isinstance(spec.drafter, ModelDrafterSpec) and spec.drafter.checkpoint.tensors is not None
         self._watch = AcceptanceWatch() if watched else None
         self.failure: EngineError | None = None  # set by `close` too
         self._stall_seconds = self._closing_seconds = STALL_SECONDS["cpu" if spec.devices[0] < 0 else "card"]
@@ -164,8 +165,7 @@ class Runner:
                 " and prompt lookup" if spec.drafter.drafting == "trees_with_lookup" else "",
             )
         elif spec.drafter is not None:
-            method = "DFlash" if isinstance(spec.drafter, DFlashSpec) else "prompt lookup"
-            logger.info("Drafting up to %d tokens a round by %s.", spec.drafter.depth, method)
+            logger.info("Drafting up to %d tokens a round by %s.", spec.drafter.depth, spec.drafter.method)
         if probes := self._engine.probes:
             results = ", ".join(f"{probe.acceptance_length:.2f} at scale {probe.embedding_scale:g}" for probe in probes)
             logger.info(

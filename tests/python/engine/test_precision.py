@@ -14,7 +14,8 @@ LARGE_TABLE = {"text_config": {"vocab_size": 262144, "hidden_size": 5376}}  # th
 
 
 def drafter_of(miniature, name="drafter-zlab"):
-    return {"model": str(miniature / name)} | ({"embedding_scale": 16} if name == "drafter-zlab" else {})
+    chains = {"model": str(miniature / name), "num_speculative_tokens": 31}
+    return chains | ({"embedding_scale": 16} if name == "drafter-zlab" else {})
 
 
 def answers(engine, expected, names, **sampler):

@@ -5,12 +5,19 @@ from dataclasses import replace
 
 import pytest
 import torch
+from ampflash.engine.specs import TrialSpec
 from driver import MINIATURE_STOPS, generate, generate_together, request, running, spec_of, started
 from test_miniature import assert_target_matches
 
 
 def trees(miniature, name="drafter-zlab"):
     return {"model": str(miniature / name)} | ({"embedding_scale": 16} if name == "drafter-zlab" else {})
+
+
+def timed_as(seconds):
+    """Findings that make the row budget the same on any machine."""
+    counts = (1, 2, 4, 8, 16, 24, 32, 48, 64, 128)
+    return TrialSpec(known={f"rounds: seconds for {rows} rows of bf16 products": seconds(rows) for rows in counts})
 
 
 def case_requests(expected, **settings):
@@ -27,7 +34,8 @@ def tokens_per_round(replies):
 @pytest.mark.parametrize(("drafter", "ranks"), [("drafter-zlab", 1), ("drafter-speculators", 2)])
 def test_trees_give_the_reference_answers(miniature, expected, device, drafter, ranks):
     settings = {"drafter": trees(miniature, drafter), "ranks": ranks, "max_num_seqs": 3}
-    with started(miniature / "target-autoround", device, **settings) as engine:
+    spec = spec_of(miniature / "target-autoround", device, **settings)
+    with running(replace(spec, trials=timed_as(lambda rows: max(1, rows / 18)))) as engine:
         fixed = generate_together(engine, case_requests(expected, tree_rows=16))
         adapting = generate_together(engine, case_requests(expected))
     for (name, case), *replies in zip(expected.items(), fixed, adapting, strict=True):
@@ -115,10 +123,11 @@ def test_the_probe_judges_the_drafter_alone(miniature, device):
     assert found[0] == found[1]
 
 
-def test_a_new_engine_drafts_and_keeps_drafting_what_is_easy(miniature, expected, device):
-    prompt = expected["count-past-window"]["prompt_token_ids"]
-    with started(miniature / "target-autoround", device, drafter=trees(miniature)) as engine:
-        assert tokens_per_round([generate(engine, prompt, 100) for _ in range(3)]) > 2
+def test_drafting_what_is_easy_pays_even_where_rows_are_dear(miniature, expected, device):
+    spec = spec_of(miniature / "target-autoround", device, drafter=trees(miniature))
+    with running(replace(spec, trials=timed_as(lambda rows: 0.7 + 0.3 * rows))) as engine:
+        replies = [generate(engine, expected["count-past-window"]["prompt_token_ids"], 100) for _ in range(3)]
+    assert tokens_per_round(replies) > 4
 
 
 def test_rounds_are_queued_ahead_even_when_the_cache_is_full_of_prefixes(miniature, device):

@@ -81,7 +81,7 @@ def test_what_cannot_run_is_not_downloaded(hub, options, named):
 
 def test_what_fits_only_by_sharing_its_tables_is_downloaded(hub, tmp_path):
     hub["a/untied"] = copy_of(TARGET, tmp_path, tie_word_embeddings=False)
-    fixed = {"device": "cpu", "kv_cache_memory_bytes": 2**25}
+    fixed = {"device": "cpu", "kv_cache_memory_bytes": 2**25, "max_num_batched_tokens": 1024}
     tied = _native.plan(resolve(EngineOptions(model=str(TARGET), **fixed)).spec)
     limit = tied.weight_bytes + tied.activation_bytes + 2**25
     spec = resolve(EngineOptions(model="a/untied", gpu_memory_limit=limit, load_format="dummy", **fixed)).spec
