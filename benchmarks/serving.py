@@ -151,11 +151,14 @@ def main() -> None:
     print(describe_devices(spec))
     with closing(Runner(spec)) as runner:
         client = Client(runner)
-        drafted = sampled_rate(client)
-        time_conversation(client, given.get("conversation", 50_000))
         if spec.vision:
             time_image(client, spec.vision)
-    with closing(Runner(replace(spec, drafter=None))) as runner:
+        drafted = sampled_rate(client)
+        time_conversation(client, given.get("conversation", 50_000))
+    # A short context leaves the vision tower room on the card.
+    with closing(Runner(replace(spec, drafter=None, max_model_len=min(4096, runner.plan.max_model_len)))) as runner:
+        if spec.vision:
+            time_image(Client(runner), spec.vision)
         plain = sampled_rate(Client(runner))
         if spec.drafter is not None:
             print(f"A useless drafter: {drafted:,.1f} tokens/s against {plain:,.1f}, {drafted / plain:.1%} (goal 95%)")

@@ -31,6 +31,8 @@ VisionSpec read_vision(nb::handle object) {
   read(object, "pool_side", spec.pool_side);
   read(object, "max_tokens", spec.max_tokens);
   read(object, "standardize", spec.standardize);
+  read(object, "clipped", spec.clipped);
+  read(object, "pad_token", spec.pad_token);
   read(object, "bidirectional", spec.bidirectional);
   return spec;
 }

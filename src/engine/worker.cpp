@@ -131,6 +131,11 @@ void Worker::upload_chunk(const Step& step) {
   const Sequence& sequence = *step.sequences[0];
   memory_.cache.apply(step.moves);
   std::copy_n(sequence.tokens().begin() + sequence.computed, step.prefill_rows, prompt_tokens_.host[0]);
+  if (const std::optional<VisionSpec>& vision = blueprint_.spec.vision) {
+    std::ranges::replace_if(
+        std::span(prompt_tokens_.host[0], step.prefill_rows), [](TokenId token) { return token < 0; },
+        vision->pad_token);
+  }
   stage_rows(sequence.computed, step.prefill_rows);
   upload_inputs(0, step.sequences);
 }

@@ -9,8 +9,8 @@
 
 namespace ampflash {
 
-using CellTask =
-    std::variant<ScaleRows, MixLayerInputs, GateLayerInputs, FilterBlocks, StoreStates, RecallStates, AddLogits,
-                 RankClusters, DemoteTokens, ExtendChains, MergeCandidates, ScoreSuccessors, SelectCandidates>;
+using CellTask = std::variant<ScaleRows, ClampRows, MixLayerInputs, GateLayerInputs, FilterBlocks, StoreStates,
+                              RecallStates, AddLogits, RankClusters, DemoteTokens, ExtendChains, MergeCandidates,
+                              ScoreSuccessors, SelectCandidates>;
 
 }  // namespace ampflash

@@ -28,6 +28,19 @@ struct ScaleRows {
   }
 };
 
+// [row][dimension]
+struct ClampRows {
+  Bf16* out = nullptr;
+  const Bf16* x = nullptr;
+  int64_t stride = 0;
+  float low = 0;
+  float high = 0;
+
+  AMPFLASH_HOST_DEVICE void operator()(int row, int dim) const {
+    out[row * stride + dim] = narrowed(fminf(fmaxf(to_float(x[row * stride + dim]), low), high));
+  }
+};
+
 // [row][layer]: inputs = (norm(projected * projected_scale) + inputs * sqrt(size)) / sqrt(2)
 struct MixLayerInputs {
   Bf16* inputs = nullptr;  // [row][layer][size], like `projected`

@@ -4,7 +4,7 @@
 #include <cmath>
 #include <cstdint>
 
-#include "core/numbers.h"
+#include "kernels/layer_cells.h"
 
 namespace ampflash {
 
@@ -29,8 +29,7 @@ struct TurnPatchesArgs {
   }
 
   // `factor` normalises the head.
-  template <typename Round>
-  AMPFLASH_HOST_DEVICE void turn(int patch, int index, int pair, float factor, const Round& round) const {
+  AMPFLASH_HOST_DEVICE void turn(int patch, int index, int pair, float factor) const {
     const int quarter = head_dim / 4;
     const int low = pair / quarter * 2 * quarter + pair % quarter;
     Bf16* data = head(patch, index);
@@ -45,8 +44,8 @@ struct TurnPatchesArgs {
       a = weighted * turn[0] - b * turn[1];
       b = b * turn[0] + weighted * turn[1];
     }
-    data[low] = round(a);
-    data[low + quarter] = round(b);
+    data[low] = narrowed(a);
+    data[low + quarter] = narrowed(b);
   }
 };
 

@@ -51,19 +51,10 @@ void Decoder::forward(const Pass& pass, float embedding_scale, std::span<const i
 }
 
 void Decoder::start_stream(const Pass& pass, float embedding_scale) const {
-  const auto start = [&](const Piece& piece, float scale) {
-    AddNormArgs args = add_norm_args(piece, nullptr, layers_[0].attention_input_norm);
-    args.starts_stream = true;
-    args.scale = scale;
-    pass.backend().add_norm(args);
-  };
-  start({pass}, embedding_scale);
-  for (const ImageRows& image : pass.images) {
-    const Piece piece{pass, image.first_row, image.rows};
-    pass.backend().copy(piece.in(pass.activations.branch, spec_.hidden_size), image.features,
-                        sizeof(Bf16) * image.rows * spec_.hidden_size);
-    start(piece, 1);
-  }
+  AddNormArgs start = add_norm_args({pass}, nullptr, layers_[0].attention_input_norm);
+  start.starts_stream = true;
+  start.scale = embedding_scale;
+  pass.backend().add_norm(start);
 }
 
 void Decoder::attend(const Pass& pass, int layer) const {

@@ -16,4 +16,17 @@ Target::Target(Loader& loader, const Checkpoint& checkpoint, const TargetSpec& s
   if (spec.decoder.layer_input_size > 0) layer_inputs.emplace(loader, checkpoint, spec, shard);
 }
 
+void Target::forward(const Pass& pass, const TokenId* tokens, std::span<const int> taps) const {
+  embedding.embed(pass, tokens);
+  const int width = spec.decoder.hidden_size;
+  for (const ImageRows& image : pass.images) {
+    // Features are not scaled as embeddings are, so this undoes it beforehand.
+    Bf16* rows = pass.activations.branch + int64_t{image.first_row} * width;
+    pass.backend().for_cells(image.rows, width,
+                             ScaleRows{rows, width, image.features, width, 1 / spec.embedding_scale});
+  }
+  if (layer_inputs) layer_inputs->make(pass, tokens);
+  decoder.forward(pass, spec.embedding_scale, taps);
+}
+
 }  // namespace ampflash

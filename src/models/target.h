@@ -12,11 +12,7 @@ namespace ampflash {
 struct Target {
   Target(Loader& loader, const Checkpoint& checkpoint, const TargetSpec& spec, Shard shard);
 
-  void forward(const Pass& pass, const TokenId* tokens, std::span<const int> taps) const {
-    embedding.embed(pass, tokens);
-    if (layer_inputs) layer_inputs->make(pass, tokens);
-    decoder.forward(pass, spec.embedding_scale, taps);
-  }
+  void forward(const Pass& pass, const TokenId* tokens, std::span<const int> taps) const;
 
   const TargetSpec& spec;
   StoredLinear stored_embedding;

@@ -55,44 +55,49 @@ void check_vision(const VisionSpec& spec) {
 
 VisionTower::VisionTower(Loader& norms, Loader& matrices, bool on_host, const Checkpoint& checkpoint,
                          const VisionSpec& spec, int text_width)
-    : spec_(spec), on_host_(on_host), turns_(norms.array(turns_of(spec))), layers_(spec.layers) {
+    : spec_(spec), on_host_(on_host), turns_(norms.array(turns_of(spec))) {
   const int hidden = spec.hidden_size;
   const int attended = spec.heads * spec.head_dim;
-  const auto matrix = [&](const std::vector<std::string>& modules, int outputs, int inputs,
-                          Join join = Join::kStacked) {
-    std::vector<MatrixPart> parts;
-    parts.reserve(modules.size());
-    for (const std::string& module : modules) parts.push_back({{checkpoint, module, outputs, inputs}, {0, outputs}});
-    const Matrix loaded = matrices.matrix({parts, join, {0, inputs}});
+  const auto matrix = [&](const std::string& module, int outputs, int inputs) {
+    const Matrix loaded =
+        matrices.matrix({{{{checkpoint, module, outputs, inputs}, {0, outputs}}}, Join::kStacked, {0, inputs}});
     largest_matrix_ = std::max(largest_matrix_, loaded.bytes());
     return loaded;
   };
-  const auto load_layer = [&](const std::string& prefix, LayerWeights& layer) {
+  patch_projection_ = matrix("input_proj", hidden, patch_values(spec));
+  places_ = {matrix("columns", spec.longest_side(), hidden), matrix("rows", spec.longest_side(), hidden)};
+  for (int index = 0; index < spec.layers; ++index) {
+    const std::string prefix = concat("layers.", index, ".");
     const auto norm = [&](const char* name, int size) {
       return norms.gains(checkpoint, prefix + name + ".weight", size);
     };
-    const std::string attention = prefix + "self_attn.";
-    layer.attention_input_norm = norm("input_layernorm", hidden);
-    layer.kvq = matrix({attention + "k_proj", attention + "v_proj", attention + "q_proj"}, attended, hidden);
-    layer.q_norm = norm("self_attn.q_norm", spec.head_dim);
-    layer.k_norm = norm("self_attn.k_norm", spec.head_dim);
-    layer.attention_output = matrix({attention + "o_proj"}, hidden, attended);
-    layer.attention_output_norm = norm("post_attention_layernorm", hidden);
-    layer.mlp_input_norm = norm("pre_feedforward_layernorm", hidden);
-    layer.gate_up =
-        matrix({prefix + "mlp.gate_proj", prefix + "mlp.up_proj"}, spec.intermediate_size, hidden, Join::kInterleaved);
-    layer.down = matrix({prefix + "mlp.down_proj"}, hidden, spec.intermediate_size);
-    layer.mlp_output_norm = norm("post_feedforward_layernorm", hidden);
-  };
-
-  patch_projection_ = matrix({"input_proj"}, hidden, patch_values(spec));
-  places_ = {matrix({"columns"}, spec.longest_side(), hidden), matrix({"rows"}, spec.longest_side(), hidden)};
-  for (int layer = 0; layer < spec.layers; ++layer) load_layer(concat("layers.", layer, "."), layers_[layer]);
+    const auto product = [&](const char* name, int outputs, int inputs) {
+      const auto bound = [&](const char* which) {
+        return checkpoint.tensor(prefix + name + which, {1}, Content::kGains).number(0, 0);
+      };
+      Product loaded{matrix(prefix + name, outputs, inputs)};
+      if (spec.clipped)
+        loaded.bounds = {bound(".input_min"), bound(".input_max"), bound(".output_min"), bound(".output_max")};
+      return loaded;
+    };
+    layers_.push_back({norm("input_layernorm", hidden),
+                       {product("self_attn.k_proj", attended, hidden), product("self_attn.v_proj", attended, hidden),
+                        product("self_attn.q_proj", attended, hidden)},
+                       norm("self_attn.q_norm", spec.head_dim),
+                       norm("self_attn.k_norm", spec.head_dim),
+                       product("self_attn.o_proj", hidden, attended),
+                       norm("post_attention_layernorm", hidden),
+                       norm("pre_feedforward_layernorm", hidden),
+                       product("mlp.gate_proj", spec.intermediate_size, hidden),
+                       product("mlp.up_proj", spec.intermediate_size, hidden),
+                       product("mlp.down_proj", hidden, spec.intermediate_size),
+                       norm("post_feedforward_layernorm", hidden)});
+  }
   if (spec.standardize) {
     bias_ = norms.gains(checkpoint, "std_bias", hidden);
     scale_ = norms.gains(checkpoint, "std_scale", hidden);
   }
-  projection_ = matrix({"embedding_projection"}, text_width, hidden);
+  projection_ = matrix("embedding_projection", text_width, hidden);
 }
 
 struct VisionTower::Buffers {
@@ -105,14 +110,15 @@ struct VisionTower::Buffers {
 VisionTower::Buffers VisionTower::take_buffers(Arena& scratch, int tokens) const {
   const size_t patches = size_t{1} * spec_.max_tokens * spec_.pool_side * spec_.pool_side;
   const int attended = spec_.heads * spec_.head_dim;
-  return {{.residual = scratch.take<float>(patches * spec_.hidden_size),
-           .normed = scratch.take<Bf16>(patches * spec_.hidden_size),
-           .branch = scratch.take<Bf16>(patches * spec_.hidden_size),
-           .wide = scratch.take<Bf16>(patches * std::max({3 * attended, spec_.intermediate_size, patch_values(spec_)})),
-           .attended = scratch.take<Bf16>(patches * attended)},
-          scratch.take<int32_t>(patches),
-          scratch.take<std::byte>(largest_matrix_),
-          scratch.take<Bf16>(size_t{1} * tokens * projection_.outputs)};
+  return {
+      {.residual = scratch.take<float>(patches * spec_.hidden_size),
+       .normed = scratch.take<Bf16>(patches * spec_.hidden_size),
+       .branch = scratch.take<Bf16>(patches * spec_.hidden_size),
+       .wide = scratch.take<Bf16>(patches * std::max({3 * attended, 2 * spec_.intermediate_size, patch_values(spec_)})),
+       .attended = scratch.take<Bf16>(patches * attended)},
+      scratch.take<int32_t>(patches),
+      scratch.take<std::byte>(largest_matrix_),
+      scratch.take<Bf16>(size_t{1} * tokens * projection_.outputs)};
 }
 
 size_t VisionTower::scratch_bytes(int tokens) const {
@@ -135,7 +141,7 @@ class VisionTower::Run {
         patches_(image.tokens() * spec_.pool_side * spec_.pool_side) {}
 
   void encode(Bf16* features) {
-    const std::vector<LayerWeights>& layers = tower_.layers_;
+    const std::vector<Layer>& layers = tower_.layers_;
     embed_patches(layers[0].attention_input_norm);
     upload(buffers_.numbers, std::vector{0, patches_});
     for (size_t index = 0; index < layers.size(); ++index) {
@@ -143,13 +149,13 @@ class VisionTower::Run {
     }
     backend_.pool_patches({act_.normed, act_.residual, image_.tokens(), columns_, spec_.pool_side, spec_.hidden_size,
                            tower_.bias_, tower_.scale_, spec_.norm_epsilon});
-    project(features, act_.normed, tower_.projection_, image_.tokens());
+    project(features, tower_.projection_.outputs, act_.normed, tower_.projection_, image_.tokens());
   }
 
  private:
   void embed_patches(const float* next_norm) {
     upload(act_.wide, patches_of(image_, spec_));
-    project(act_.branch, act_.wide, tower_.patch_projection_, patches_);
+    project(act_.branch, spec_.hidden_size, act_.wide, tower_.patch_projection_, patches_);
     add_branch(nullptr, next_norm, true);
     for (int axis = 0; axis < 2; ++axis) {
       std::vector<int32_t> places(patches_);
@@ -160,16 +166,35 @@ class VisionTower::Run {
     }
   }
 
-  void run_layer(const LayerWeights& layer, const float* next_norm) {
-    project(act_.wide, act_.normed, layer.kvq, patches_);
+  void run_layer(const Layer& layer, const float* next_norm) {
+    const int64_t attended = int64_t{spec_.heads} * spec_.head_dim;
+    for (int part = 0; part < 3; ++part) apply(layer.kvq[part], act_.normed, act_.wide + part * attended, 3 * attended);
     backend_.turn_patches({act_.wide, patches_, columns_, spec_.heads, spec_.head_dim, layer.q_norm, layer.k_norm,
                            spec_.norm_epsilon, tower_.turns_});
     attend();
-    project(act_.branch, act_.attended, layer.attention_output, patches_);
+    apply(layer.attention_output, act_.attended, act_.branch, spec_.hidden_size);
     add_branch(layer.attention_output_norm, layer.mlp_input_norm);
-    project(act_.wide, act_.normed, layer.gate_up, patches_, Epilogue::kGatedGelu);
-    project(act_.branch, act_.wide, layer.down, patches_);
+    const int width = spec_.intermediate_size;
+    Bf16* ups = act_.wide + int64_t{patches_} * width;
+    apply(layer.gate, act_.normed, act_.wide, width);
+    apply(layer.up, act_.normed, ups, width);
+    backend_.for_cells(patches_, width, GateLayerInputs{act_.wide, width, ups, width});
+    apply(layer.down, act_.wide, act_.branch, spec_.hidden_size);
     add_branch(layer.mlp_output_norm, next_norm);
+  }
+
+  // Several products read `normed`, so it is clamped into `branch`. The other inputs are read once.
+  void apply(const Product& product, Bf16* x, Bf16* out, int64_t out_stride) {
+    const Matrix& weights = product.weights;
+    if (!product.bounds) {
+      project(out, out_stride, x, weights, patches_);
+      return;
+    }
+    const auto [input_low, input_high, low, high] = *product.bounds;
+    Bf16* clamped = x == act_.normed ? act_.branch : x;
+    backend_.for_cells(patches_, weights.inputs, ClampRows{clamped, x, weights.inputs, input_low, input_high});
+    project(out, out_stride, clamped, weights, patches_);
+    backend_.for_cells(patches_, weights.outputs, ClampRows{out, out, out_stride, low, high});
   }
 
   // Keys and values stay where they are, as the one page of a cache. `numbers` is {0, patches}, which also serves as
@@ -192,9 +217,8 @@ class VisionTower::Run {
                         .window_right = -1});
   }
 
-  void project(Bf16* out, const Bf16* x, const Matrix& weights, int rows, Epilogue epilogue = Epilogue::kBf16) {
-    const int width = epilogue == Epilogue::kBf16 ? weights.outputs : weights.outputs / 2;
-    backend_.linear({out, width, x, weights.inputs, rows, fetched(weights), epilogue});
+  void project(Bf16* out, int64_t out_stride, const Bf16* x, const Matrix& weights, int rows) {
+    backend_.linear({out, out_stride, x, weights.inputs, rows, fetched(weights)});
   }
 
   void add_branch(const float* branch_norm, const float* next_norm, bool starts_stream = false) {

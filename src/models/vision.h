@@ -2,11 +2,12 @@
 #pragma once
 
 #include <array>
+#include <optional>
 #include <span>
 #include <vector>
 
-#include "models/layer_weights.h"
 #include "models/pass.h"
+#include "weights/loader.h"
 
 namespace ampflash {
 
@@ -24,7 +25,9 @@ struct VisionSpec {
   int pool_side = 0;
   int max_tokens = 0;
   bool standardize = false;
+  bool clipped = false;
   bool bidirectional = false;
+  TokenId pad_token = 0;
 
   [[nodiscard]] int token_side() const { return patch_side * pool_side; }
   [[nodiscard]] int longest_side() const { return round_up(max_tokens * pool_side, 8); }  // in patches
@@ -57,6 +60,24 @@ class VisionTower {
   std::vector<const Bf16*> encode(Backend& backend, std::span<const Image> images, std::byte* scratch) const;
 
  private:
+  // The towers of E2B and E4B clamp each product's input and output, so no two products are fused.
+  struct Product {
+    Matrix weights;
+    std::optional<std::array<float, 4>> bounds;
+  };
+  struct Layer {
+    const float* attention_input_norm;
+    std::array<Product, 3> kvq;
+    const float* q_norm;
+    const float* k_norm;
+    Product attention_output;
+    const float* attention_output_norm;
+    const float* mlp_input_norm;
+    Product gate;
+    Product up;
+    Product down;
+    const float* mlp_output_norm;
+  };
   struct Buffers;
   class Run;
 
@@ -68,7 +89,7 @@ class VisionTower {
   Matrix patch_projection_;
   std::array<Matrix, 2> places_;  // a row for each column of patches, and for each row
   const float* turns_;
-  std::vector<LayerWeights> layers_;
+  std::vector<Layer> layers_;
   const float* bias_ = nullptr;
   const float* scale_ = nullptr;
   Matrix projection_;

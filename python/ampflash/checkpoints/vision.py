@@ -48,7 +48,7 @@ class _Tower(Schema):
 
 class _Text(Schema):
     use_bidirectional_attention: str | None = None
-    hidden_size_per_layer_input: int = 256
+    pad_token_id: NonNegativeInt = 0
 
 
 class _Wrapper(Schema):
@@ -87,9 +87,7 @@ def read_vision(folder: ModelFolder, config: Json, target: TargetSpec, options: 
     if (tower := wrapper.vision_config) is None:
         return None
     if (
-        tower.use_clipped_linears
-        or wrapper.text_config.hidden_size_per_layer_input
-        or tower.num_key_value_heads != tower.num_attention_heads
+        tower.num_key_value_heads != tower.num_attention_heads
         or tower.hidden_activation != "gelu_pytorch_tanh"
         or max(wrapper.image_token_id, wrapper.boi_token_id, wrapper.eoi_token_id) >= target.vocab_size
     ):
@@ -108,6 +106,8 @@ def read_vision(folder: ModelFolder, config: Json, target: TargetSpec, options: 
         pool_side=tower.pooling_kernel_size,
         max_tokens=processing.max_soft_tokens or wrapper.vision_soft_tokens_per_image,
         standardize=tower.standardize,
+        clipped=tower.use_clipped_linears,
+        pad_token=wrapper.text_config.pad_token_id,
         bidirectional=wrapper.text_config.use_bidirectional_attention == "vision",
         image_token=wrapper.image_token_id,
         begin_token=wrapper.boi_token_id,
@@ -130,7 +130,7 @@ def with_vision_weights(vision: VisionSpec, stored: Checkpoint) -> VisionSpec | 
         logger.info("%s has no vision tower in floating point; only text is served.", stored.source)
         return None
     places = _split_places(tensors.pop(_PLACES), vision)
-    renamed = (replace(tensor, name=name) for name, tensor in tensors.items())
+    renamed = (replace(tensor, name=name, shape=tensor.shape or (1,)) for name, tensor in tensors.items())
     return replace(vision, checkpoint=replace(vision.checkpoint, tensors=(*renamed, *places)))
 
 

@@ -2,16 +2,11 @@
 #include "kernels/cuda/launch.cuh"
 #include "kernels/cuda/operations.h"
 #include "kernels/cuda/reduce.cuh"
-#include "kernels/cuda/vectors.cuh"
 
 namespace ampflash::cuda {
 namespace {
 
 constexpr int kWarps = 4;
-
-struct Narrow {
-  __device__ Bf16 operator()(float value) const { return {static_cast<uint16_t>(narrow_pair(value, 0))}; }
-};
 
 __device__ int lane() { return static_cast<int>(threadIdx.x % kWarpSize); }
 __device__ int warp() { return static_cast<int>(blockIdx.x * kWarps + threadIdx.x / kWarpSize); }
@@ -30,7 +25,7 @@ __global__ void turn_patches_kernel(const __grid_constant__ TurnPatchesArgs args
   const Bf16* data = args.head(patch, head);
   const float factor = inverse_rms(args.head_dim, args.epsilon, [&](int dim) { return to_float(data[dim]); });
   __syncwarp();
-  for (int pair = lane(); pair < args.head_dim / 2; pair += kWarpSize) args.turn(patch, head, pair, factor, Narrow{});
+  for (int pair = lane(); pair < args.head_dim / 2; pair += kWarpSize) args.turn(patch, head, pair, factor);
 }
 
 __global__ void pool_patches_kernel(const __grid_constant__ PoolPatchesArgs args) {
@@ -38,7 +33,7 @@ __global__ void pool_patches_kernel(const __grid_constant__ PoolPatchesArgs args
   if (token >= args.tokens) return;
   const float factor = inverse_rms(args.width, args.epsilon, [&](int dim) { return args.value(token, dim); });
   for (int dim = lane(); dim < args.width; dim += kWarpSize) {
-    args.out[int64_t{token} * args.width + dim] = Narrow{}(args.value(token, dim) * factor);
+    args.out[int64_t{token} * args.width + dim] = narrowed(args.value(token, dim) * factor);
   }
 }
 

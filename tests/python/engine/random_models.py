@@ -17,7 +17,7 @@ def randomised(model, seed=0):
             if "q_norm" in name or "k_norm" in name:
                 # Gemma does not scale its scores; its trained gains keep them near one.
                 tensor.uniform_(0.5, 1.5).mul_(len(tensor) ** -0.25 if "gemma" in model.config.model_type else 1)
-            elif tensor.ndim == 1:
+            elif tensor.ndim <= 1:
                 tensor.uniform_(0.5, 1.5)
             else:
                 tensor.normal_(0, tensor.shape[1] ** -0.5)

@@ -2,14 +2,16 @@
 
 import torch
 import transformers
-from random_models import gemma, randomised
+from random_models import gemma, randomised, small_gemma
 
 BEGIN, IMAGE, END = 997, 998, 999
 BUDGET = 70
 
 
-def seeing_gemma(**changes):
-    text = gemma(**{"sliding_window": 96, "use_bidirectional_attention": "vision"} | changes).config
+def seeing_gemma(*, small=False, **changes):
+    """`small` builds it as E2B is: causal throughout, with clamped products."""
+    large = {"sliding_window": 96, "use_bidirectional_attention": "vision"}
+    text = (small_gemma(**changes) if small else gemma(**large | changes)).config
     vision = transformers.Gemma4VisionConfig(
         hidden_size=144,
         intermediate_size=264,
@@ -18,7 +20,8 @@ def seeing_gemma(**changes):
         num_key_value_heads=2,
         head_dim=72,
         position_embedding_size=256,
-        standardize=True,
+        standardize=not small,
+        use_clipped_linears=small,
     )
     tokens = {"boi_token_id": BEGIN, "image_token_id": IMAGE, "eoi_token_id": END}
     config = transformers.Gemma4Config(text_config=text, vision_config=vision, **tokens)
@@ -26,7 +29,9 @@ def seeing_gemma(**changes):
     model = randomised(transformers.Gemma4ForConditionalGeneration(config))
     with torch.no_grad():
         model.model.vision_tower.patch_embedder.position_embedding_table.mul_(8)  # so that places matter
-        model.model.vision_tower.std_bias.mul_(8)
+        for name, bound in model.model.vision_tower.named_buffers():
+            if name.endswith(("_min", "_max", "std_bias")):
+                bound.copy_(bound * 8 if "std" in name else bound if name.endswith("_max") else -bound)
     embedding = model.model.language_model.embed_tokens
     embedding.embed_scale = embedding.embed_scale.bfloat16().float()
     return model

@@ -10,9 +10,11 @@ import torch
 import transformers
 from ampflash import _native
 from ampflash.images.pixels import read_image
+from dflash_reference import random_weights
 from driver import generate, generate_together, request, running, spec_of
 from random_models import random_prompt, save, with_weights_in
 from seeing_model import BEGIN, BUDGET, END, IMAGE, seeing_gemma
+from test_dflash import HIDDEN, TAPS, save_drafter, zlab
 
 
 @pytest.fixture(scope="module")
@@ -57,9 +59,9 @@ def reference_logprobs(model, prompt, pictures, reply):
 TEXT_ONLY = {"allowed_tokens": tuple(range(BEGIN)), "top_logprobs": 20}
 
 
-@pytest.mark.parametrize(("ranks", "chunk"), [(1, 2048), (2, 100)])
-def test_logprobs_match_transformers(seeing, device, ranks, chunk):
-    model, folder = seeing
+@pytest.mark.parametrize(("small", "ranks", "chunk"), [(False, 1, 2048), (False, 2, 100), (True, 2, 2048)])
+def test_logprobs_match_transformers(seeing, tmp_path, device, small, ranks, chunk):
+    model, folder = (model := seeing_gemma(small=True), save(model, tmp_path)) if small else seeing
     spec = spec_of(folder, device, ranks=ranks, max_num_batched_tokens=chunk)
     pictures = [picture(300, 200), picture(90, 700, seed=1)]
     prompt, images = prompt_with(spec, 60, pictures[0], 3, pictures[1], 5)
@@ -69,6 +71,22 @@ def test_logprobs_match_transformers(seeing, device, ranks, chunk):
     exact = reference_logprobs(model, prompt, pictures, reply)
     rough = reference_logprobs(with_weights_in(model, torch.bfloat16), prompt, pictures, reply)
     assert (found - exact).abs().max() <= 2 * (rough - exact).abs().max() < 0.25
+
+
+def test_a_dflash_drafter_reads_the_image_s_rows_and_changes_nothing(seeing, tmp_path, device):
+    torch.manual_seed(1)
+    config = zlab(num_target_layers=3)
+    drafter = save_drafter(tmp_path, config, random_weights(HIDDEN, len(TAPS), 2))
+    spec = spec_of(seeing[1], device, drafter=drafter, max_num_batched_tokens=100)
+    with running(spec) as engine:
+        replies = []
+        for seed, most in ((0, 0), (0, 31), (1, 31)):
+            prompt, images = prompt_with(spec, 50, picture(200, 200, seed), 4)
+            settings = {"max_drafts": most, "trace_drafts": True, "allowed_tokens": (9,)}
+            replies.append(generate(engine, prompt, 4, images=images, **settings))
+    plain, drafted, other = replies
+    assert drafted.exact == plain.exact != other.exact
+    assert drafted.rounds[0].drafts[0].top != other.rounds[0].drafts[0].top
 
 
 def test_a_tower_that_waits_on_the_host_gives_the_same_answer(seeing, device):

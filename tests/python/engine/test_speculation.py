@@ -76,10 +76,15 @@ def test_nccl_carries_the_whole_engine(miniature, expected, device, ranks):
         pytest.skip("needs a card, and an NCCL that lets ranks share it: see docs/development.md")
     case = expected["count-past-window"]
     spec = spec_of(miniature / "target-autoround", device, drafter=miniature / "drafter-zlab", ranks=ranks)
-    answers = []
+    answers, long_ones = [], []
     for changes in ({"use_graphs": True}, {"use_graphs": False, "drafter": None}):
         with running(replace(spec, force_nccl=True, nccl_library=library, **changes)) as engine:
             answers.append(generate(engine, case["prompt_token_ids"], 512, stop_tokens=MINIATURE_STOPS))
+            # Long enough to be read in two halves, one beside the other's sums.
+            long_ones.append(generate(engine, case["prompt_token_ids"] * 20, 1).tokens[0].logprob)
+    with running(spec) as engine:
+        local = generate(engine, case["prompt_token_ids"] * 20, 1).tokens[0].logprob
+    assert long_ones == pytest.approx([local] * 2, abs=0 if ranks == 2 else 0.25)
     assert answers[0].ids == case["targets"]["target-autoround"]["token_ids"]
     assert len(answers[0].rounds) == pytest.approx(len(case["drafters"]["drafter-zlab"]["accepted"]), rel=0.05)
     assert answers[0].exact == answers[1].exact

@@ -21,6 +21,8 @@ class VisionSpec:
     pool_side: int  # a square of this many patches a side becomes one token
     max_tokens: int  # of one image
     standardize: bool
+    clipped: bool  # each product of a layer has bounds for its input and output
+    pad_token: int  # whose per-layer inputs an image's rows get
     bidirectional: bool  # an image's tokens all see each other in the target's sliding layers
     # For the front: the template's placeholder, what encloses an image's tokens, and the most images in a prompt.
     image_token: int
