@@ -1,6 +1,6 @@
 """Projects the 31B's round and prefill onto an RTX 3090. It is arithmetic, and needs no card.
 
-    python benchmarks/projection.py --h100-round-ms 9.67
+    python benchmarks/projection.py --h100-round-ms 9.61
 
 A product takes a fixed time, plus the longest of four: reading its weights, feeding the multiprocessors from the L2
 cache, its tensor instructions, and issuing all its instructions. docs/products.md gives each constant's source.
@@ -84,7 +84,7 @@ def print_row(name: str, products: list[Product], arithmetic: str, rows: int, re
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--h100-round-ms", type=float, default=9.67, help="of 16 rows at 1K, from ampflash bench")
+    parser.add_argument("--h100-round-ms", type=float, default=9.61, help="of 16 rows at 1K, from ampflash bench")
     h100_round = parser.parse_args().h100_round_ms / 1000
     weight_bytes = TILE_BYTES * sum(product.tiles for product in ROUND)
     h100_rest = h100_round - weight_bytes / H100_RATE_AT_16_ROWS - launch_seconds(ROUND)
