@@ -106,7 +106,8 @@ std::vector<Event> Stepper::step() {
     const auto start = std::exchange(clock_, std::chrono::steady_clock::now());
     return std::chrono::duration<double>(clock_ - start).count();
   };
-  if (!queued_) {
+  std::optional<Round> round = std::exchange(queued_, std::nullopt);
+  if (!round) {
     lap();
     std::optional<Step> step = scheduler_.next();
     if (!step) return {};
@@ -116,13 +117,12 @@ std::vector<Event> Stepper::step() {
       totals_.prefill_tokens += step->prefill_rows;
       return events;
     }
-    queued_ = queue_round(std::move(*step), false);
+    round = queue_round(std::move(*step), false);
   }
-  const Round round = *std::exchange(queued_, std::nullopt);
-  if (std::optional<Step> next = planner_.can_follow(round) ? scheduler_.extend(round.step) : std::nullopt) {
+  if (std::optional<Step> next = planner_.can_follow(*round) ? scheduler_.extend(round->step) : std::nullopt) {
     queued_ = queue_round(std::move(*next), true);
   }
-  std::vector<Event> events = read_round(round);
+  std::vector<Event> events = read_round(*round);
   totals_.round_seconds += lap();
   ++totals_.rounds;
   return events;

@@ -78,6 +78,7 @@ void TokenRules::write_masks(const DraftTree& tree, RuleLists& lists) {
 }
 
 // Rows below a draft that the grammar forbids get no mask: the target cannot reach them.
+// NOLINTNEXTLINE(misc-no-recursion): no deeper than kMaxDepth
 void TokenRules::write_masks_from(int row, const DraftTree& tree, std::span<uint32_t> masks) {
   const std::span<uint32_t> mask = masks.subspan(size_t{1} * (tree.first_row + row) * mask_words_, mask_words_);
   grammar_->write_mask(mask);

@@ -27,7 +27,8 @@ const Sampled* Worker::prefill(const Step& step, const RoundInput& input, const 
   Pass pass = prefill_pass(rows);
   const std::vector<ImageRows> images = encode_images(sequence, rows);
   pass.images = images;
-  pass.spans = !images.empty() && blueprint_.spec.vision.value().bidirectional ? spans_ : nullptr;
+  const std::optional<VisionSpec>& vision = blueprint_.spec.vision;
+  pass.spans = vision && vision->bidirectional && !images.empty() ? spans_ : nullptr;
   target_->forward(pass, prompt_tokens_.device, drafter_->taps());
   if (ends_prompt) {
     upload_lists(0, lists);

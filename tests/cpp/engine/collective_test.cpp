@@ -103,6 +103,7 @@ TEST(CudaMailboxes, AddMessagesOfChangingSizesFromAGraph) {
     MailboxRanks ranks(count);
     const std::array<int64_t, 5> ends{8, 5376, 5376 + 8 * kSize, 5400 + 8 * kSize, 5400 + 9 * kSize};
     std::vector<DeviceArray<Bf16>> data;
+    data.reserve(count);
     for (const auto& backend : ranks.backends) data.push_back(upload(*backend, std::vector<Bf16>(ends.back())));
     for (int turn = 0; turn < 3; ++turn) {
       std::mt19937 random(turn);

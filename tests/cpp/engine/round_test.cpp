@@ -93,6 +93,7 @@ struct Forest {
   // Every possible draft, likeliest first.
   [[nodiscard]] std::vector<std::pair<int, Tokens>> by_chance() const {
     std::vector<std::tuple<double, int, Tokens>> paths;
+    paths.reserve(sequences());
     for (int sequence = 0; sequence < sequences(); ++sequence) paths.emplace_back(1.0, sequence, Tokens{});
     for (size_t index = 0; index < paths.size(); ++index) {
       const auto [chance, sequence, path] = paths[index];
@@ -102,6 +103,7 @@ struct Forest {
     }
     std::ranges::sort(paths, std::greater{});
     std::vector<std::pair<int, Tokens>> order;
+    order.reserve(paths.size());
     for (const auto& [chance, sequence, path] : paths) order.emplace_back(sequence, path);
     return order;
   }
