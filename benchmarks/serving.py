@@ -157,12 +157,12 @@ def main() -> None:
         time_conversation(client, given.get("conversation", 50_000))
     # A short context leaves the vision tower room on the card.
     with closing(Runner(replace(spec, drafter=None, max_model_len=min(4096, runner.plan.max_model_len)))) as runner:
+        time_streams(Client(runner))
         if spec.vision:
             time_image(Client(runner), spec.vision)
         plain = sampled_rate(Client(runner))
         if spec.drafter is not None:
             print(f"A useless drafter: {drafted:,.1f} tokens/s against {plain:,.1f}, {drafted / plain:.1%} (goal 95%)")
-        time_streams(Client(runner))
 
 
 if __name__ == "__main__":
