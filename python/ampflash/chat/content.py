@@ -1,5 +1,6 @@
 """A message's content, given as typed parts in the spelling of any of the three APIs."""
 
+from itertools import groupby
 from typing import Annotated, Literal, NoReturn
 
 from pydantic import BeforeValidator
@@ -24,8 +25,11 @@ def read_content(content: object) -> object:
     """One string, unless there are images. Anything but a list is left for the caller to judge."""
     if not isinstance(content, list):
         return content
-    parts = [_read_part(part) for part in content]
-    return parts if any(part.type == "image" for part in parts) else "\n".join(part.text for part in parts)
+    parts: list[Part] = []
+    for kind, group in groupby(map(_read_part, content), key=lambda part: part.type):
+        run = list(group)
+        parts += run if kind == "image" else [Part(type="text", text="\n".join(part.text for part in run))]
+    return parts if any(part.type == "image" for part in parts) else "".join(part.text for part in parts)
 
 
 Content = Annotated[str | list[Part], BeforeValidator(read_content)]

@@ -123,10 +123,8 @@ def with_vision_weights(vision: VisionSpec, stored: Checkpoint) -> VisionSpec | 
         for tensor in stored.tensors or ()
         if (match := _LONG_NAME.fullmatch(tensor.name))
     }
-    matrices = [
-        tensors.get(name) for name in (_PLACES, "layers.0.mlp.up_proj.weight", "layers.0.self_attn.q_proj.weight")
-    ]
-    if not all(tensor and tensor.dtype in _FLOAT_BYTES for tensor in matrices):
+    whole = {_PLACES, "layers.0.mlp.up_proj.weight", "embedding_projection.weight"} <= tensors.keys()
+    if not whole or any(tensor.dtype not in _FLOAT_BYTES for tensor in tensors.values()):
         logger.info("%s has no vision tower in floating point; only text is served.", stored.source)
         return None
     places = _split_places(tensors.pop(_PLACES), vision)

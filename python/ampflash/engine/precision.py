@@ -23,7 +23,10 @@ def with_precisions(spec: EngineSpec, options: EngineOptions) -> EngineSpec:
     def rounds(choice: str) -> bool:
         return pays if choice == "auto" else choice != "stored"
 
-    if rounds(options.embedding_precision):
+    # E2B's and E4B's table of per-layer inputs is half of the model, and would keep it off the cards it was made for.
+    layer_table = target.vocab_size * target.decoder.layer_input_size * len(target.decoder.layers)
+    crowds = options.embedding_precision == "auto" and spec.devices[0] >= 0 and layer_table >= _LARGE_TABLE_WEIGHTS
+    if crowds or rounds(options.embedding_precision):
         logger.info("The embedding and the head are rounded to 8 bits; --embedding-precision stored keeps them.")
         target = replace(target, table_precision="int8")
     if isinstance(drafter, ModelDrafterSpec) and rounds(options.drafter_precision):

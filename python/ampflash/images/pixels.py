@@ -4,18 +4,42 @@ import hashlib
 import io
 import math
 import struct
+from functools import lru_cache
 
 import PIL.Image
-import PIL.ImageOps
+from PIL.Image import Transpose
 
 from ampflash.engine.specs.vision import Image, VisionSpec
 from ampflash.errors import RequestError
 
-MOST_PIXELS = 64_000_000
+MOST_PIXELS = 2**26
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF")
+_EXIF_ORIENTATION = 0x112
+_UPRIGHT = {
+    2: Transpose.FLIP_LEFT_RIGHT,
+    3: Transpose.ROTATE_180,
+    4: Transpose.FLIP_TOP_BOTTOM,
+    5: Transpose.TRANSPOSE,
+    6: Transpose.ROTATE_270,
+    7: Transpose.TRANSVERSE,
+    8: Transpose.ROTATE_90,
+}
 
 
 def read_image(file: bytes, vision: VisionSpec) -> Image:
+    """Every turn of a conversation brings all its images again, so the latest are remembered."""
+    known = _remembered(hashlib.sha256(file).digest(), vision.max_tokens, vision.patch_side * vision.pool_side)
+    if not known:
+        known.append(_scaled(file, vision))
+    return known[0]
+
+
+@lru_cache(maxsize=64)
+def _remembered(*_key: object) -> list[Image]:
+    return []
+
+
+def _scaled(file: bytes, vision: VisionSpec) -> Image:
     picture = _decode(file)
     columns, rows = token_grid(*picture.size, vision)
     side = vision.patch_side * vision.pool_side
@@ -43,7 +67,7 @@ def _decode(file: bytes) -> PIL.Image.Image:
         picture: PIL.Image.Image = PIL.Image.open(io.BytesIO(file), formats=_FORMATS)
         if picture.width * picture.height > MOST_PIXELS:
             raise too_large
-        picture = PIL.ImageOps.exif_transpose(picture)
+        picture = _upright(picture)
         if picture.mode.startswith("I"):  # 16 bits of grey, which converting would clip and not scale
             picture = picture.point(lambda level: level / 257)
         if picture.has_transparency_data:
@@ -57,3 +81,13 @@ def _decode(file: bytes) -> PIL.Image.Image:
         raise RequestError("An image is not a PNG, JPEG, WebP or GIF file.") from None
     except Exception as error:  # each of Pillow's decoders has exceptions of its own
         raise RequestError(f"An image is damaged: {error}.") from None
+
+
+def _upright(picture: PIL.Image.Image) -> PIL.Image.Image:
+    """Pillow's own exif_transpose also rewrites the tags, and fails on faults in those that do not matter here."""
+    picture.load()
+    try:
+        turn = _UPRIGHT.get(picture.getexif().get(_EXIF_ORIENTATION, 1))
+    except (SyntaxError, ValueError, TypeError, struct.error):
+        return picture
+    return picture if turn is None else picture.transpose(turn)

@@ -5,6 +5,8 @@ from dataclasses import replace
 
 import pytest
 from ampflash import _native
+from ampflash.engine.options import EngineOptions
+from ampflash.engine.precision import with_precisions
 from driver import MINIATURE_STOPS, generate_together, request, spec_of, started
 
 ROUNDED_DRAFTER = {"drafter_precision": "int4", "drafter_head_precision": "int4"}
@@ -32,6 +34,17 @@ def config_copy(source, folder, **changes):
     folder.mkdir()
     (folder / "config.json").write_text(json.dumps(json.loads((source / "config.json").read_bytes()) | changes))
     return folder
+
+
+def test_auto_rounds_a_large_table_of_layer_inputs_on_a_card(miniature):
+    spec = spec_of(miniature / "target-autoround", "cpu")
+    spec = replace(spec, target=replace(spec.target, decoder=replace(spec.target.decoder, layer_input_size=2**15)))
+    cases = (((0,), "auto"), ((0,), "stored"), ((-1,), "auto"))
+    found = [
+        with_precisions(replace(spec, devices=devices), EngineOptions(model="m", embedding_precision=choice))
+        for devices, choice in cases
+    ]
+    assert [each.target.table_precision for each in found] == ["int8", "stored", "stored"]
 
 
 def test_auto_rounds_only_a_large_int4_model(miniature, tmp_path):

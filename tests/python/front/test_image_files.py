@@ -2,10 +2,12 @@
 
 import base64
 import io
+import struct
 from types import SimpleNamespace
 
 import numpy as np
 import PIL.Image
+import PIL.ImageOps
 import pytest
 import transformers
 from ampflash.errors import RequestError
@@ -54,6 +56,13 @@ def sideways():
     return saved(UPRIGHT.rotate(90, expand=True), "JPEG", exif=exif, quality=95)
 
 
+def sideways_with_a_faulty_tag():
+    """Its XResolution is text, where a fraction belongs."""
+    tags = struct.pack("<HHIHH", 0x0112, 3, 1, 6, 0) + struct.pack("<HHI4s", 0x011A, 2, 3, b"72")
+    exif = b"Exif\0\0II*\0" + struct.pack("<IH", 8, 2) + tags + bytes(4)
+    return saved(UPRIGHT.rotate(90, expand=True), "JPEG", exif=exif, quality=95)
+
+
 def with_a_hole():
     picture = np.array(UPRIGHT.convert("RGBA"))
     picture[32:, 64:] = 0  # black, but clear
@@ -63,6 +72,8 @@ def with_a_hole():
 FILES = {
     "JPEG": lambda: saved(UPRIGHT, "JPEG", quality=95, progressive=True),
     "rotated by EXIF": sideways,
+    "rotated, with a faulty tag": sideways_with_a_faulty_tag,
+    "unreadable EXIF": lambda: saved(UPRIGHT, "WEBP", lossless=True, exif=b"not EXIF at all"),
     "CMYK": lambda: saved(UPRIGHT.convert("CMYK"), "JPEG", quality=95),
     "a phone's JPEG with a second picture": lambda: saved(UPRIGHT, "MPO", save_all=True, append_images=[UPRIGHT]),
     "transparent PNG": lambda: saved(with_a_hole(), "PNG"),
@@ -75,6 +86,16 @@ FILES = {
 @pytest.mark.parametrize("kind", FILES)
 def test_a_picture_looks_the_same_however_it_was_saved(kind):
     assert np.abs(pixels_of(FILES[kind]()) - pixels_of(saved(UPRIGHT, "PNG"))).mean() < 4
+
+
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_each_orientation_is_undone_as_pillow_does(orientation):
+    exif = PIL.Image.Exif()
+    exif[0x0112] = orientation
+    file = saved(UPRIGHT, "PNG", exif=exif)
+    assert (
+        pixels_of(file) == pixels_of(saved(PIL.ImageOps.exif_transpose(PIL.Image.open(io.BytesIO(file))), "PNG"))
+    ).all()
 
 
 def test_grey_of_any_depth():
@@ -90,8 +111,8 @@ def test_grey_of_any_depth():
         (lambda: b"", "not a PNG"),
         (lambda: saved(UPRIGHT, "TIFF"), "not a PNG"),
         (lambda: saved(UPRIGHT, "JPEG")[:-200], "damaged"),
-        (lambda: saved(PIL.Image.new("1", (8001, 8000)), "PNG"), "at most 64,000,000 pixels"),
-        (lambda: saved(PIL.Image.new("1", (14000, 14000)), "PNG"), "at most 64,000,000 pixels"),
+        (lambda: saved(PIL.Image.new("1", (8193, 8192)), "PNG"), "at most 67,108,864 pixels"),
+        (lambda: saved(PIL.Image.new("1", (14000, 14000)), "PNG"), "at most 67,108,864 pixels"),
     ],
 )
 def test_bad_files_are_refused(file, reason):

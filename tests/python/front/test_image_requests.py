@@ -10,8 +10,11 @@ import threading
 import PIL.Image
 import pytest
 from ampflash import LLM, RequestError, SamplingParams
+from ampflash.engine.options import EngineOptions
+from ampflash.engine.resolve import resolve
 from harness import TARGET, Server, device_flags, user
 from random_models import save
+from safetensors.torch import load_file, save_file
 from seeing_model import seeing_gemma
 
 
@@ -91,6 +94,16 @@ def test_images_become_their_tokens_in_place(server):
     tokens = server.http.post("/tokenize", json={"messages": messages}).json()["tokens"]
     assert tokens == [*text[:4], 4096, *[4097] * 64, 4098, 4096, *[4097] * 56, 4098, *text[4:]]
     assert chat(server, messages).json()["usage"]["prompt_tokens"] == len(tokens)
+
+
+def test_text_parts_keep_their_line_breaks_beside_an_image(server):
+    apart = asking(data_url("red"), text="One.")
+    apart[0]["content"].append({"type": "text", "text": "Two."})
+    found, wanted = (
+        server.http.post("/tokenize", json={"messages": each}).json()
+        for each in (apart, asking(data_url("red"), text="One.\nTwo."))
+    )
+    assert found["tokens"] == wanted["tokens"]
 
 
 def test_the_three_apis_see_the_same_picture(server):
@@ -186,3 +199,12 @@ def test_the_tower_can_be_left_out(folder):
         assert llm.chat(user("Hi"), SamplingParams(max_tokens=1))[0].outputs[0].token_ids
         with pytest.raises(RequestError, match="--language-model-only"):
             llm.chat(asking(data_url("red")))
+
+
+@pytest.mark.parametrize("change", ["dropped", "quantized"])
+def test_a_tower_that_is_not_whole_leaves_a_text_model(folder, tmp_path, change):
+    copy = shutil.copytree(folder, tmp_path / "model")
+    tensors = load_file(copy / "model.safetensors")
+    projection = tensors.pop(name := "model.embed_vision.embedding_projection.weight")
+    save_file(tensors | ({name: projection.char()} if change == "quantized" else {}), copy / "model.safetensors")
+    assert resolve(EngineOptions(model=str(copy), device="cpu")).spec.vision is None
