@@ -1,3 +1,4 @@
+from collections.abc import Sequence
 from enum import Enum
 from typing import Literal
 
@@ -8,16 +9,35 @@ class Error(RuntimeError):
 
 class InvalidRequest(Error): ...
 
+OLDEST_CAPABILITY: tuple[int, int]
+
 class Card:
     name: str
     compute_capability: tuple[int, int]
     total_bytes: int
+    multiprocessors: int
     peak_bytes_per_second: float
+
+    def __init__(self, name: str, compute_capability: tuple[int, int], total_bytes: int = 0) -> None: ...
+
+def driver_cuda_version() -> int:
+    """The newest CUDA that the driver runs, as 1000 * major + 10 * minor; 0 where there is no driver."""
 
 def cards() -> list[Card]:
     """The visible CUDA cards, by ordinal. Raises Error, with the reason, when there is no usable driver."""
 
+def check_cards(ordinals: Sequence[int], visible: Sequence[Card]) -> None:
+    """Raises Error unless ranks can run on these cards. Opens none."""
+
 def free_bytes(card: int) -> int: ...
+
+class PeerCopy:
+    direct: bool  # the driver granted peer access; otherwise it carries the bytes through host memory
+    seconds: float
+    arrived: bytes  # as read on the receiving card
+
+def copy_between_cards(source: int, destination: int, data: bytes) -> PeerCopy:
+    """May never return on a broken link, and leaves peer access on. Raises Error."""
 
 class MemoryPlan:
     """Bytes are for each rank."""

@@ -4,6 +4,12 @@
 
 namespace ampflash {
 
+int driver_cuda_version() {
+  int version = 0;
+  cuda::check(cudaDriverGetVersion(&version), "asking for the driver's version");
+  return version;
+}
+
 std::vector<Card> cards() {
   int count = 0;
   const cudaError_t status = cudaGetDeviceCount(&count);

@@ -6,7 +6,6 @@
 #include <limits>
 #include <set>
 
-#include "backend/cards.h"
 #include "core/errors.h"
 
 namespace ampflash {
@@ -24,29 +23,40 @@ Device describe_host() {
   return host;
 }
 
-Device describe_card(int ordinal) {
-  const std::vector<Card> visible = cards();
-  if (ordinal < 0 || ordinal >= std::ssize(visible)) {
-    throw Error(concat("there is no card ", ordinal, ": ", visible.size(), " are visible; check --devices"));
-  }
-  const Card& card = visible[ordinal];
-  const std::string name = concat("card ", ordinal, " (", card.name, ")");
-  if (card.compute_capability.first < 8) throw Error(name + " is older than Ampere; try --device cpu");
-  return {name, false, card.total_bytes, free_bytes(ordinal), card.multiprocessors};
-}
+std::string name_of(int ordinal, const Card& card) { return concat("card ", ordinal, " (", card.name, ")"); }
 
 }  // namespace
 
-std::vector<Device> describe_devices(const std::vector<int>& ordinals) {
+void check_cards(const std::vector<int>& ordinals, const std::vector<Card>& visible) {
   const std::set distinct(ordinals.begin(), ordinals.end());
-  if (distinct.size() != 1 && (distinct.size() != ordinals.size() || distinct.contains(kCpuDevice))) {
+  if (distinct.size() != 1 && distinct.size() != ordinals.size()) {
     throw Error("--devices must give every rank a card of its own, or all of them the same one");
   }
-  std::vector<Device> devices;
   for (const int ordinal : distinct) {
-    devices.push_back(ordinal == kCpuDevice ? describe_host() : describe_card(ordinal));
-    devices.back().ranks = static_cast<int>(ordinals.size() / distinct.size());
+    if (ordinal < 0 || ordinal >= std::ssize(visible)) {
+      throw Error(concat("--devices names card ", ordinal, ", but ", visible.size(), " can be seen, numbered from 0"));
+    }
+    if (visible[ordinal].compute_capability < kOldestCapability) {
+      throw Error(name_of(ordinal, visible[ordinal]) +
+                  " is older than Ampere; choose another with --devices, or pass --device cpu");
+    }
   }
+}
+
+std::vector<Device> describe_devices(const std::vector<int>& ordinals) {
+  const std::set distinct(ordinals.begin(), ordinals.end());
+  std::vector<Device> devices;
+  if (distinct == std::set{kCpuDevice}) {
+    devices.push_back(describe_host());
+  } else {
+    const std::vector<Card> visible = cards();
+    check_cards(ordinals, visible);
+    for (const int ordinal : distinct) {
+      const Card& card = visible[ordinal];
+      devices.push_back({name_of(ordinal, card), false, card.total_bytes, free_bytes(ordinal), card.multiprocessors});
+    }
+  }
+  for (Device& device : devices) device.ranks = static_cast<int>(ordinals.size() / distinct.size());
   return devices;
 }
 

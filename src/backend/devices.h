@@ -5,6 +5,8 @@
 #include <string>
 #include <vector>
 
+#include "backend/cards.h"
+
 namespace ampflash {
 
 inline constexpr int kCpuDevice = -1;
@@ -20,6 +22,9 @@ struct Device {
   int multiprocessors = 0;
   int ranks = 1;  // that share it
 };
+
+// Throws unless ranks can run on these of the visible cards. `ordinals` has one for each rank.
+void check_cards(const std::vector<int>& ordinals, const std::vector<Card>& visible);
 
 // `ordinals` has a CUDA ordinal for each rank, or kCpuDevice for each. Throws unless the ranks can run there.
 std::vector<Device> describe_devices(const std::vector<int>& ordinals);

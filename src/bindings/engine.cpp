@@ -6,7 +6,6 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
-#include "backend/cards.h"
 #include "bindings/specs.h"
 #include "engine/engine.h"
 
@@ -17,11 +16,6 @@ namespace nb = nanobind;
 using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
 
 void bind_reports(nb::module_& module) {
-  nb::class_<Card>(module, "Card")
-      .def_ro("name", &Card::name)
-      .def_ro("compute_capability", &Card::compute_capability)
-      .def_ro("total_bytes", &Card::total_bytes)
-      .def_ro("peak_bytes_per_second", &Card::peak_bytes_per_second);
   nb::class_<MemoryPlan>(module, "MemoryPlan")
       .def_ro("budget_bytes", &MemoryPlan::budget_bytes)
       .def_ro("weight_bytes", &MemoryPlan::weight_bytes)
@@ -86,8 +80,6 @@ MemoryPlan plan(nb::handle object, int64_t card_bytes) {
 void bind_engine(nb::module_& module) {
   bind_reports(module);
   bind_events(module);
-  module.def("cards", &cards, WithoutGil());
-  module.def("free_bytes", &free_bytes, nb::arg("card"), WithoutGil());
   module.def("plan", &plan, nb::arg("spec"), nb::arg("card_bytes") = 0);
   nb::class_<Engine>(module, "Engine")
       .def(

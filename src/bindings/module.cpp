@@ -1,6 +1,7 @@
 #include <nanobind/nanobind.h>
 
 #include "bindings/attention.h"
+#include "bindings/cards.h"
 #include "bindings/engine.h"
 #include "bindings/grammar.h"
 #include "core/errors.h"
@@ -10,6 +11,7 @@ namespace nb = nanobind;
 NB_MODULE(_native, module) {
   const nb::exception<ampflash::Error> error(module, "Error", PyExc_RuntimeError);
   const nb::exception<ampflash::InvalidRequest> invalid_request(module, "InvalidRequest", error);
+  ampflash::bindings::bind_cards(module);
   ampflash::bindings::bind_engine(module);
   ampflash::bindings::bind_attention(module);
   ampflash::bindings::bind_grammar(module);

@@ -9,6 +9,7 @@ from ampflash.cli.process import run_command
 
 _COMMANDS = {
     "serve": "serve a model over HTTP, with vLLM's flags and API",
+    "doctor": "check this machine, and a model on it",
     "plan": "say what fits on these cards, from the configs alone",
     "bench": "time decoding rounds and prefill on this machine",
 }
@@ -16,7 +17,11 @@ _COMMANDS = {
 
 def main(arguments: Sequence[str] | None = None) -> int:
     arguments = sys.argv[1:] if arguments is None else arguments
-    parser = Parser(prog="ampflash", description="Gemma-4 with DFlash speculative decoding on Ampere GPUs.")
+    parser = Parser(
+        prog="ampflash",
+        description="Gemma-4 with DFlash speculative decoding on Ampere GPUs.",
+        epilog="`ampflash COMMAND --help` lists a command's flags, and `ampflash --version` the version.",
+    )
     commands = parser.add_subparsers(dest="command", required=True, title="commands", metavar="COMMAND")
     for name, summary in _COMMANDS.items():
         commands.add_parser(name, help=summary)

@@ -10,6 +10,7 @@ from ampflash.cli import values
 from ampflash.cli.engine_flags import add_engine_flags, take_engine_options
 from ampflash.cli.parser import Parser
 from ampflash.cli.process import interruptibly
+from ampflash.cli.server_flags import tolerate_server_flags
 from ampflash.engine.options import EngineOptions
 
 _CONTEXT = 1024
@@ -44,7 +45,6 @@ def main(arguments: Sequence[str]) -> None:
         description="Times one request's prefill and decoding rounds, then two real answers. With "
         "--load-format dummy it needs configs only.",
     )
-    add_engine_flags(parser)
     bench = parser.add_argument_group("benchmark").add_argument
     bench(
         "--context",
@@ -58,6 +58,8 @@ def main(arguments: Sequence[str]) -> None:
     bench("--rows", type=int, metavar="N", help="of a tree in those rounds (default: as in the longest chain)")
     bench("--temperature", type=float, help="with the model's top-k and top-p (default 0: greedy)")
     bench("--json", action="store_true", help="print JSON in place of the table")
+    add_engine_flags(parser)
+    tolerate_server_flags(parser)
     given = parser.read(arguments)
     options = take_engine_options(given)
     contexts, rounds = given.get("context", [_CONTEXT]), given.get("rounds", _ROUNDS)
@@ -73,8 +75,9 @@ def main(arguments: Sequence[str]) -> None:
 def _measure(
     options: EngineOptions, contexts: Sequence[int], rounds: int, rows: int | None, temperature: float
 ) -> dict[str, Any]:
-    from ampflash.engine.resolve import resolve  # slow to import, and neither --help nor a bad flag needs these
-    from ampflash.engine.runner import Runner, describe_devices
+    from ampflash.engine.devices import describe_devices  # slow to import, and --help needs none of these
+    from ampflash.engine.resolve import resolve
+    from ampflash.engine.runner import Runner
     from ampflash.engine.timing import sampled_request, time_answer, time_requests, used_bytes
 
     resolved = resolve(options)
@@ -85,7 +88,7 @@ def _measure(
         answers = {}
         if options.load_format != "dummy" and resolved.tokenizer and resolved.template:
             for name, question in _QUESTIONS.items():
-                prompt = resolved.tokenizer.encode(resolved.template.render([{"role": "user", "content": question}]))
+                prompt = resolved.prompt(question)
                 request = sampled_request(prompt, rounds * _ANSWER_TOKENS_PER_ROUND, samplers)
                 if len(prompt) < runner.plan.max_model_len:
                     answers[name] = time_answer(runner, replace(request, stop_tokens=resolved.stop_tokens))

@@ -3,7 +3,7 @@
 import argparse
 import dataclasses
 import logging
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, get_args
 
 from ampflash.cli import values
@@ -64,9 +64,30 @@ _NEUTRAL_ONLY = {
     "data_parallel_size": (("--data-parallel-size", "-dp"), 1, "Start one server for each card instead."),
     "cpu_offload_gb": (("--cpu-offload-gb",), 0, "Use an int4 checkpoint, or more cards."),
 }
+_COMMON = (
+    "model_argument",
+    "speculative_config",
+    "config",
+    "tensor_parallel_size",
+    "devices",
+    "max_model_len",
+    "gpu_memory_utilization",
+    "kv_cache_dtype",
+)
 
 
-def add_engine_flags(parser: Parser) -> None:
+def add_engine_flags(parser: Parser, common: Collection[str] = _COMMON) -> None:
+    """`common` are those that the short help shows."""
+    with parser.in_brief_only(common):
+        _add_model_flags(parser)
+        _add_machine_flags(parser)
+        _add_precision_flags(parser)
+        _add_prompt_flags(parser)
+        _add_image_flags(parser)
+    _add_inert_flags(parser)
+
+
+def _add_model_flags(parser: Parser) -> None:
     model = parser.add_argument_group("model").add_argument
     model("model_argument", nargs="?", metavar="MODEL", help="a folder or a hub name")
     model("--model", help="the same, as a flag")
@@ -85,6 +106,20 @@ def add_engine_flags(parser: Parser) -> None:
     model("--quantization", "-q", help=argparse.SUPPRESS)
     model("--config", metavar="FILE", help="a YAML file of flags")
 
+
+def _add_prompt_flags(parser: Parser) -> None:
+    chat = parser.add_argument_group("prompts and replies").add_argument
+    chat("--tokenizer", metavar="MODEL", help="take the tokenizer from another model")
+    chat("--chat-template", metavar="FILE", help="a Jinja template in place of the model's")
+    chat("--default-chat-template-kwargs", type=values.json_object, metavar="JSON", help='{"enable_thinking": true}')
+    chat("--reasoning-parser", metavar="NAME", help="gemma4 or qwen3 (default: the model's)")
+    chat("--tool-call-parser", metavar="NAME", help="gemma4 or hermes (default: the model's)")
+    chat("--generation-config", metavar="FOLDER", help="source of sampling defaults; auto: the model; vllm: none")
+    chat("--override-generation-config", type=values.json_object, metavar="JSON", help='{"temperature": 0.6}')
+    chat("--seed", type=int, help="makes the sampling of requests without a seed repeatable")
+
+
+def _add_image_flags(parser: Parser) -> None:
     images = parser.add_argument_group("images").add_argument
     images(
         "--language-model-only", action=argparse.BooleanOptionalAction, help="take none, and leave the tower unloaded"
@@ -95,6 +130,8 @@ def add_engine_flags(parser: Parser) -> None:
     images("--mm-processor-kwargs", type=values.json_object, metavar="JSON", help='detail: {"max_soft_tokens": 560}')
     images("--allowed-media-domains", nargs="+", metavar="HOST", help="from which URLs are fetched (default none)")
 
+
+def _add_machine_flags(parser: Parser) -> None:
     machine = parser.add_argument_group("hardware and memory").add_argument
     machine("--tensor-parallel-size", "-tp", type=int, metavar="N", help="ranks that share each layer (default 1)")
     machine("--device", choices=get_args(Device), help="auto: CUDA where there is a card")
@@ -123,16 +160,27 @@ def add_engine_flags(parser: Parser) -> None:
     machine("--disable-custom-all-reduce", action=argparse.BooleanOptionalAction, help="add across cards by NCCL alone")
     machine("--attention-backend", help=argparse.SUPPRESS)
 
-    precision = parser.add_argument_group(
-        "precision", "auto rounds the weights below for a large int4 model"
-    ).add_argument
-    precision("--kv-cache-dtype", choices=get_args(KvCacheDtype), help="auto: bfloat16; 8 bits double the context")
-    precision("--embedding-precision", choices=get_args(TablePrecision), help="of the embedding and the head")
-    precision("--drafter-precision", choices=get_args(DrafterPrecision), help="of a DFlash drafter's layers")
-    precision("--drafter-head-precision", choices=get_args(DrafterPrecision), help="of its head")
+
+def _add_precision_flags(parser: Parser) -> None:
+    precision = parser.add_argument_group("precision").add_argument
+    precision(
+        "--kv-cache-dtype",
+        choices=get_args(KvCacheDtype),
+        metavar="TYPE",
+        help="int8_per_token_head or fp8 doubles the context (default bfloat16)",
+    )
+    precision(
+        "--embedding-precision",
+        choices=get_args(TablePrecision),
+        help="also of the head; auto rounds it for a large int4 model",
+    )
+    precision("--drafter-precision", choices=get_args(DrafterPrecision), help="of a drafter's layers; auto likewise")
+    precision("--drafter-head-precision", choices=get_args(DrafterPrecision), help="of a drafter's head; auto likewise")
     precision("--decode-arithmetic", choices=get_args(DecodeArithmetic), help="auto: the fastest that passes a trial")
     precision("--prefill-arithmetic", choices=get_args(PrefillArithmetic), help="the same, for prompts")
 
+
+def _add_inert_flags(parser: Parser) -> None:
     for name in _INERT_SWITCHES:
         parser.add_argument(f"--{name}", action=argparse.BooleanOptionalAction, help=argparse.SUPPRESS)
     for name in _INERT_VALUES:

@@ -3,21 +3,19 @@
 import argparse
 import difflib
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NoReturn
 
+from ampflash.cli.help import Help, HelpFormatter
 from ampflash.errors import StartupError
+from ampflash.version import describe_version
 
 
 class _Version(argparse.Action):
     def __call__(self, parser: argparse.ArgumentParser, *_: object, **__: object) -> NoReturn:
-        from importlib import metadata  # slow to import
-
-        try:
-            print(f"ampflash {metadata.version('ampflash')}")
-        except metadata.PackageNotFoundError:
-            print("ampflash, run from its source without being installed")
+        print(describe_version())
         parser.exit()
 
 
@@ -25,8 +23,23 @@ class Parser(argparse.ArgumentParser):
     """A flag that was not given is absent from the result, so each default is stated once, where it is used."""
 
     def __init__(self, **settings: Any) -> None:
-        super().__init__(allow_abbrev=False, argument_default=argparse.SUPPRESS, **settings)
-        self.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
+        super().__init__(
+            allow_abbrev=False,
+            argument_default=argparse.SUPPRESS,
+            add_help=False,
+            formatter_class=HelpFormatter,
+            **settings,
+        )
+        self._rare: list[argparse.Action] = []
+        self.add_argument("--help", "-h", action=Help, rare=self._rare)
+        self._rare.append(self.add_argument("--version", action=_Version, nargs=0, help="show the version"))
+
+    @contextmanager
+    def in_brief_only(self, common: Collection[str]) -> Iterator[None]:
+        """Of the flags added meanwhile, the short help shows only those that `common` names."""
+        first = len(self._actions)
+        yield
+        self._rare += (action for action in self._actions[first:] if action.dest not in common)
 
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"ampflash: error: {message.rstrip('.')}. See `{self.prog} --help`.\n")

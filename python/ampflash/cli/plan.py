@@ -7,6 +7,7 @@ from typing import Any
 from ampflash.cli import values
 from ampflash.cli.engine_flags import add_engine_flags, take_engine_options
 from ampflash.cli.parser import Parser
+from ampflash.cli.server_flags import tolerate_server_flags
 from ampflash.engine.options import EngineOptions
 from ampflash.errors import StartupError
 
@@ -26,7 +27,6 @@ def main(arguments: Sequence[str]) -> None:
         usage="%(prog)s MODEL [flags]",
         description="Says what fits on these cards, from the configs alone. No weights are downloaded or read.",
     )
-    add_engine_flags(parser)
     plan = parser.add_argument_group("plan").add_argument
     plan(
         "--card-memory",
@@ -35,6 +35,8 @@ def main(arguments: Sequence[str]) -> None:
         help="plan for an idle card of this size a rank (default: this machine's cards, or 24GiB where it has none)",
     )
     plan("--json", action="store_true", help="print JSON in place of the table")
+    add_engine_flags(parser)
+    tolerate_server_flags(parser)
     given = parser.read(arguments)
     options = take_engine_options(given)
     if not 0 < given.get("card_memory", 1) <= 2**44:
@@ -45,8 +47,7 @@ def main(arguments: Sequence[str]) -> None:
 
 def _plan(options: EngineOptions, card_bytes: int) -> dict[str, Any]:
     from ampflash.engine.advice import note_limits  # slow to import, and neither --help nor a bad flag needs these
-    from ampflash.engine.devices import check_placement, choose_devices, visible_cards
-    from ampflash.engine.runner import describe_devices
+    from ampflash.engine.devices import check_placement, choose_devices, describe_devices, visible_cards
     from ampflash.engine.sketch import sketch
 
     check_placement(options)

@@ -11,10 +11,10 @@ from typing import TYPE_CHECKING, Any
 
 from ampflash.api.options import ServerOptions
 from ampflash.api.port import claim_port
-from ampflash.cli import values
 from ampflash.cli.engine_flags import add_engine_flags, take_engine_options
 from ampflash.cli.parser import Parser
 from ampflash.cli.process import interruptibly
+from ampflash.cli.server_flags import add_server_flags
 
 if TYPE_CHECKING:
     from ampflash.generation.generator import Generator
@@ -26,30 +26,11 @@ def build_parser(prog: str = "ampflash serve") -> Parser:
     parser = Parser(
         prog=prog,
         usage="%(prog)s MODEL [flags]",
-        description="Serves a model over HTTP. Flags have vLLM's names and meanings.",
-        epilog="Many more of vLLM's flags are accepted and have no effect; a log line names those given.",
+        description="Serves a model over HTTP. Flags have vLLM's names and meanings. Many more of vLLM's are "
+        "accepted and have no effect; a log line names those given.",
     )
     add_engine_flags(parser)
-
-    server = parser.add_argument_group("server").add_argument
-    server("--host", help=f"default {ServerOptions.host}; 0.0.0.0 lets other machines in")
-    server("--port", type=int, help=f"default {ServerOptions.port}")
-    server("--served-model-name", nargs="+", metavar="NAME", help="what requests call the model (default: MODEL)")
-    server("--api-key", nargs="+", metavar="KEY", help="required of requests (default: $VLLM_API_KEY)")
-    server("--allowed-origins", type=values.json_strings, metavar="JSON", help="web pages that may call (default: all)")
-    server("--shutdown-timeout", type=float, metavar="SECONDS", help="that SIGTERM waits for running requests")
-    server("--disable-log-stats", action="store_true", help="no status lines")
-    server("--disable-uvicorn-access-log", action="store_true", help="no line for each request")
-
-    chat = parser.add_argument_group("prompts and replies").add_argument
-    chat("--tokenizer", metavar="MODEL", help="take the tokenizer from another model")
-    chat("--chat-template", metavar="FILE", help="a Jinja template in place of the model's")
-    chat("--default-chat-template-kwargs", type=values.json_object, metavar="JSON", help='{"enable_thinking": true}')
-    chat("--reasoning-parser", metavar="NAME", help="gemma4 or qwen3 (default: the model's)")
-    chat("--tool-call-parser", metavar="NAME", help="gemma4 or hermes (default: the model's)")
-    chat("--generation-config", metavar="FOLDER", help="source of sampling defaults; auto: the model; vllm: none")
-    chat("--override-generation-config", type=values.json_object, metavar="JSON", help='{"temperature": 0.6}')
-    chat("--seed", type=int, help="makes the sampling of requests without a seed repeatable")
+    add_server_flags(parser)
     return parser
 
 
@@ -60,7 +41,7 @@ def main(arguments: Sequence[str]) -> None:
 def run(given: dict[str, Any], on_ready: Callable[[str, ServerOptions, Generator], None] | None = None) -> None:
     """`on_ready` gets the server's URL."""
     logger.info("non-default args: %s", given | ({"api_key": "***"} if "api_key" in given else {}))
-    given = dict(given)
+    given = {"host": os.environ.get("AMPFLASH_HOST") or ServerOptions.host} | given
     engine = take_engine_options(given)
     # Compose files often pass the variable through unset, which must not make the empty string a key.
     keys = [key for key in given.pop("api_key", [os.environ.get("VLLM_API_KEY", "")]) if key]

@@ -12,7 +12,11 @@ logger = logging.getLogger(__name__)
 SHORT_CONTEXT = 8192
 _WATCHED_ROUNDS = 512
 _FEWEST_DRAFTED_ROUNDS = 32  # among those: a drafter that gains nothing mostly rests
-_COLLAPSED_TOKENS_PER_ROUND = 1.2
+COLLAPSED_TOKENS_PER_ROUND = 1.2
+COLLAPSE_CAUSES = (
+    "Likely causes: a drafter trained for another model or fine-tune, a wrong embedding_scale, a very high "
+    "temperature, or prompts unlike its training, such as very long ones or those without the chat template."
+)
 _QUIET_SECONDS = 600
 
 
@@ -59,12 +63,10 @@ class AcceptanceWatch:
         rounds, tokens_per_round = self._drafted_rounds, 1 + self._accepted / self._drafted_rounds
         self._rounds = self._drafted_rounds = self._accepted = 0
         now = time.monotonic()
-        if tokens_per_round < _COLLAPSED_TOKENS_PER_ROUND and now - self._last_warning > _QUIET_SECONDS:
+        if tokens_per_round < COLLAPSED_TOKENS_PER_ROUND and now - self._last_warning > _QUIET_SECONDS:
             self._last_warning = now
             logger.warning(
                 "Acceptance has collapsed: %.2f tokens a round over the last %d rounds with drafts, so the drafter "
-                "gains little. Likely causes: a drafter trained for another model or fine-tune, a wrong "
-                "embedding_scale, a very high temperature, or prompts unlike its training, such as very long ones "
-                "or those without the chat template. If it lasts, leave out --speculative-config.",
-                *(tokens_per_round, rounds),
+                "gains little. %s If it lasts, leave out --speculative-config.",
+                *(tokens_per_round, rounds, COLLAPSE_CAUSES),
             )

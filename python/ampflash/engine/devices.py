@@ -2,10 +2,12 @@
 
 import logging
 import os
+from collections.abc import Iterable
 from importlib import metadata
 
 from ampflash import _native
 from ampflash.engine.options import EngineOptions
+from ampflash.engine.specs import EngineSpec
 from ampflash.errors import StartupError
 
 logger = logging.getLogger(__name__)
@@ -23,17 +25,20 @@ def check_placement(options: EngineOptions) -> None:
             f"--devices names {len(devices)} card(s) but --tensor-parallel-size is {ranks}. "
             "Name one card for each rank."
         )
-    if len(set(devices)) not in (1, ranks):
-        raise StartupError("--devices must give every rank a card of its own, or all of them the same one.")
     if options.device == "cpu":
         raise StartupError("--devices names CUDA cards, so it does not go with --device cpu. Leave one out.")
 
 
-def visible_cards(options: EngineOptions) -> tuple[list[_native.Card], str]:
-    """The cards, and the reason where there are none. Starts CUDA, but opens no card."""
-    if len(set(options.devices or range(options.tensor_parallel_size))) > 1:
+def prepare_cuda(devices: Iterable[int]) -> None:
+    """Comes before the first call to CUDA."""
+    if len(set(devices)) > 1:
         # Loading a kernel on first use can deadlock with another rank's waiting NCCL kernel.
         os.environ.setdefault("CUDA_MODULE_LOADING", "EAGER")
+
+
+def visible_cards(options: EngineOptions) -> tuple[list[_native.Card], str]:
+    """The cards, and the reason where there are none. Starts CUDA, but opens no card."""
+    prepare_cuda(options.devices or range(options.tensor_parallel_size))
     try:
         return _native.cards(), "none is visible"
     except _native.Error as error:
@@ -61,15 +66,21 @@ def choose_devices(options: EngineOptions) -> tuple[int, ...]:
             f"Lower it, or put every rank on one card with --devices {','.join('0' * ranks)}."
         )
     devices = tuple(options.devices or range(ranks))
-    for device in devices:
-        if not 0 <= device < len(cards):
-            raise StartupError(f"--devices names card {device}, but the visible cards are 0 to {len(cards) - 1}.")
-        if cards[device].compute_capability < (8, 0):
-            raise StartupError(
-                f"Card {device} ({cards[device].name}) is older than Ampere. Choose another with --devices, "
-                "or pass --device cpu."
-            )
+    try:
+        _native.check_cards(devices, cards)
+    except _native.Error as error:
+        raise StartupError(f"{error}.") from None
     return devices
+
+
+def describe_devices(spec: EngineSpec) -> str:
+    devices = spec.devices
+    if CPU in devices:
+        place = "the CPU"
+    else:
+        cards = _native.cards()
+        place = " and ".join(f"{cards[card].name} (card {card})" for card in dict.fromkeys(devices))
+    return place if len(devices) == 1 else f"{place}, in {len(devices)} ranks"
 
 
 def nccl_library() -> str:

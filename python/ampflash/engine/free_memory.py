@@ -21,7 +21,7 @@ def _report(utilization: float, candidates: Collection[int]) -> None:
     except _native.Error:  # choose_devices gives the reason
         return
     for index, card in enumerate(cards):
-        if card.compute_capability < (8, 0) or (candidates and index not in candidates):
+        if card.compute_capability < _native.OLDEST_CAPABILITY or (candidates and index not in candidates):
             continue
         try:
             print([index, min(_native.free_bytes(index), int(utilization * card.total_bytes))], flush=True)

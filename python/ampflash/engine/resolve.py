@@ -25,6 +25,12 @@ class Resolved:
     defaults: GenerationDefaults
     stop_tokens: tuple[int, ...]
 
+    def prompt(self, question: str) -> tuple[int, ...]:
+        if self.tokenizer is None:
+            raise StartupError(f"{self.spec.target.checkpoint.source} has no tokenizer. Name one with --tokenizer.")
+        text = self.template.render([{"role": "user", "content": question}]) if self.template else f"{question}\n\n"
+        return tuple(self.tokenizer.encode(text))
+
 
 def resolve(options: EngineOptions, *, need_tokenizer: bool = False) -> Resolved:
     sketched = sketch(options, choose_devices(options))

@@ -11,8 +11,9 @@ from typing import TYPE_CHECKING, Protocol
 
 from ampflash import _native
 from ampflash.engine.advice import AcceptanceWatch, note_limits
+from ampflash.engine.devices import CPU, describe_devices
 from ampflash.engine.specs import DFlashSpec, EngineSpec, Request
-from ampflash.engine.specs.models import ModelDrafterSpec
+from ampflash.engine.speculation import has_trained_drafter
 from ampflash.engine.trials import start_engine
 from ampflash.errors import EngineError, Error, RequestError, StartupError
 
@@ -50,14 +51,12 @@ class Runner:
             raise StartupError(str(error)) from None
         except MemoryError:
             raise StartupError("The host ran out of memory. Lower --max-model-len, or use a smaller model.") from None
-        self.plan = self._engine.plan
+        self.plan, self.sums_through_host = self._engine.plan, self._engine.sums_through_host
         self._log_start(time.monotonic() - started)
         note_limits(spec, self.plan)
-        # Prompt lookup often misses at no cost, and random weights always do.
-        watched = isinstance(spec.drafter, ModelDrafterSpec) and spec.drafter.checkpoint.tensors is not None
-        self._watch = AcceptanceWatch() if watched else None
+        self._watch = AcceptanceWatch() if has_trained_drafter(spec) else None
         self.failure: EngineError | None = None  # set by `close` too
-        self._stall_seconds = self._closing_seconds = STALL_SECONDS["cpu" if spec.devices[0] < 0 else "card"]
+        self._stall_seconds = self._closing_seconds = STALL_SECONDS["cpu" if CPU in spec.devices else "card"]
         self._progress, self._stalled_polls = (0, 0), 0
         self._ids = itertools.count(1)
         self._listeners: dict[int, Listener] = {}
@@ -172,12 +171,3 @@ class Runner:
                 "The drafter's embedding scale is %g. Tokens a round in the probe: %s.",
                 *(probes[0].embedding_scale, results),
             )
-
-
-def describe_devices(spec: EngineSpec) -> str:
-    if spec.devices[0] < 0:
-        place = "the CPU"
-    else:
-        cards = _native.cards()
-        place = " and ".join(f"{cards[card].name} (card {card})" for card in dict.fromkeys(spec.devices))
-    return place if len(spec.devices) == 1 else f"{place}, in {len(spec.devices)} ranks"

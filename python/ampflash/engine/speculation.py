@@ -13,7 +13,8 @@ from ampflash.checkpoints.decoder import Count
 from ampflash.checkpoints.drafter import Drafter, read_drafter
 from ampflash.checkpoints.folder import open_model
 from ampflash.engine.options import EngineOptions
-from ampflash.engine.specs import DFlashSpec, PromptLookupSpec, TargetSpec
+from ampflash.engine.specs import DFlashSpec, EngineSpec, ModelDrafterSpec, PromptLookupSpec, TargetSpec
+from ampflash.engine.specs.models import DrafterSpec
 from ampflash.errors import StartupError
 from ampflash.schema import Schema, parse
 
@@ -83,6 +84,15 @@ def choose_drafter(config: SpeculativeConfig, target: TargetSpec, options: Engin
     if isinstance(drafter.spec, DFlashSpec):
         return replace(drafter, spec=_configured_dflash(drafter.spec, config))
     return replace(drafter, spec=replace(drafter.spec, depth=config.num_speculative_tokens or drafter.spec.depth))
+
+
+def drafts_trees(drafter: DrafterSpec | None) -> bool:
+    return isinstance(drafter, DFlashSpec) and drafter.drafting != "chains"
+
+
+def has_trained_drafter(spec: EngineSpec) -> bool:
+    """Only such a drafter should be accepted often: prompt lookup misses at no cost, and random weights always do."""
+    return isinstance(spec.drafter, ModelDrafterSpec) and spec.drafter.checkpoint.tensors is not None
 
 
 def _configured_dflash(spec: DFlashSpec, config: SpeculativeConfig) -> DFlashSpec:

@@ -1,21 +1,24 @@
-"""Times single requests by the engine's own clocks, with no tokenizer and no HTTP in the way."""
+"""Times single requests by the engine's own clocks."""
 
 from __future__ import annotations
 
 import random
 import time
 from collections.abc import Sequence
-from concurrent.futures import Future
+from contextlib import closing
 from dataclasses import dataclass, replace
+from itertools import islice
 from statistics import fmean
 from typing import TYPE_CHECKING
 
 from ampflash import _native
 from ampflash.checkpoints.generation import GenerationDefaults
 from ampflash.engine.devices import CPU
+from ampflash.engine.replies import events_of
 from ampflash.engine.runner import Runner
-from ampflash.engine.specs import DFlashSpec, Request
-from ampflash.errors import Error, StartupError
+from ampflash.engine.specs import Request
+from ampflash.engine.speculation import drafts_trees
+from ampflash.errors import StartupError
 
 if TYPE_CHECKING:
     from ampflash._native import Event
@@ -50,7 +53,7 @@ def time_requests(
 ) -> list[Timing]:
     """`rows` are those of a tree. By default it has as many as the drafter's longest chain."""
     drafter, limit = runner.spec.drafter, runner.plan.max_model_len
-    if rows is not None and not (isinstance(drafter, DFlashSpec) and drafter.drafting != "chains"):
+    if rows is not None and not drafts_trees(drafter):
         raise StartupError("--rows sizes a tree, which needs a DFlash drafter and no num_speculative_tokens.")
     rows = rows or 1 + (drafter.depth if drafter else 0)
     if max(contexts) + rows + 1 > limit:
@@ -114,9 +117,8 @@ def _floor_ms(devices: Sequence[int], rank_bytes: int) -> float | None:
 def _run(runner: Runner, request: Request, rounds: int) -> tuple[list[Event], float, float]:
     """The rounds' events, the seconds of a round, and the prefill's tokens a second."""
     before = runner.stats()
-    collector = _Collector(rounds)
-    runner.submit(request, collector)
-    events = collector.result.result()
+    with closing(events_of(runner, request)) as reply:
+        events = list(islice(reply, 1, 1 + rounds))
     while (after := runner.stats()).busy and not runner.failure:  # a cancellation takes effect at the next step
         time.sleep(0.001)
     return (
@@ -142,21 +144,3 @@ def _time_rounds(runner: Runner, request: Request, rounds: int) -> Timing:
         decode_tokens_per_second=tokens_per_round / round_seconds,
         prefill_tokens_per_second=prefill_tokens_per_second,
     )
-
-
-class _Collector:
-    """Gathers the events of a number of rounds. A request's first event is its prefill's, and is left out."""
-
-    def __init__(self, rounds: int) -> None:
-        self._rounds = rounds
-        self._events: list[Event] = []
-        self.result: Future[list[Event]] = Future()
-
-    def on_event(self, event: Event) -> bool:
-        self._events.append(event)
-        if event.finish or len(self._events) > self._rounds:
-            self.result.set_result(self._events[1:])
-        return not self.result.done()
-
-    def on_failure(self, error: Error) -> None:
-        self.result.set_exception(error)

@@ -4,10 +4,12 @@ import logging
 import os
 import re
 import shlex
-from types import SimpleNamespace
+from dataclasses import fields
+from importlib import import_module
 
 import pytest
 from ampflash import StartupError
+from ampflash._native import Card
 from ampflash.cli.engine_flags import take_engine_options
 from ampflash.cli.serve import build_parser
 from ampflash.engine.devices import choose_devices
@@ -101,7 +103,7 @@ def test_a_config_file_gives_way_to_the_command_line(tmp_path):
 
 
 def test_placing_ranks_on_cards(monkeypatch):
-    cards = [SimpleNamespace(name="RTX 3090", compute_capability=(8, 6))]
+    cards = [Card("RTX 3090", (8, 6))]
     monkeypatch.setattr("ampflash._native.cards", lambda: cards)
     monkeypatch.setattr("os.environ", {})
     with pytest.raises(StartupError, match="--devices 0,0"):
@@ -110,7 +112,7 @@ def test_placing_ranks_on_cards(monkeypatch):
     assert os.environ == {"CUDA_MODULE_LOADING": "EAGER"}
     with pytest.raises(StartupError, match="names card 1"):
         choose_devices(EngineOptions(model="m", devices=(1,)))
-    cards.append(SimpleNamespace(name="GTX 1080", compute_capability=(6, 1)))
+    cards.append(Card("GTX 1080", (6, 1)))
     with pytest.raises(StartupError, match="GTX 1080"):
         choose_devices(EngineOptions(model="m", tensor_parallel_size=2))
     cards.clear()
@@ -120,7 +122,7 @@ def test_placing_ranks_on_cards(monkeypatch):
 
 
 def test_only_placements_that_the_engine_takes_are_suggested(monkeypatch):
-    monkeypatch.setattr("ampflash._native.cards", lambda: [SimpleNamespace(compute_capability=(8, 6))] * 2)
+    monkeypatch.setattr("ampflash._native.cards", lambda: [Card("RTX 3090", (8, 6))] * 2)
     monkeypatch.setattr("os.environ", {})
     with pytest.raises(StartupError, match=r"--devices 0,0,0,0\.$"):
         choose_devices(EngineOptions(model="m", tensor_parallel_size=4))
@@ -139,3 +141,23 @@ def test_the_version(command):
 @pytest.mark.parametrize("text", ["image=0,audio=0", """'{"image": 0, "audio": 0}'"""])
 def test_image_limits_in_both_of_vllm_s_spellings(text):
     assert read(f"--limit-mm-per-prompt {text}") == {"limit_mm_per_prompt": {"image": 0, "audio": 0}}
+
+
+def help_of(capsys, command, flag):
+    with pytest.raises(SystemExit, match="0"):
+        import_module(f"ampflash.cli.{command}").main([flag])
+    return capsys.readouterr().out
+
+
+@pytest.mark.parametrize("command", ["serve", "doctor", "plan", "bench"])
+def test_help_is_short_and_the_rest_is_one_word_away(capsys, monkeypatch, command):
+    monkeypatch.setenv("COLUMNS", "80")
+    short = help_of(capsys, command, "--help")
+    assert len(short.splitlines()) <= 40
+    assert "--speculative-config" in short
+    assert "--help=all" in short
+    assert "--swap-space" not in short
+    everything = help_of(capsys, command, "--help=all")
+    unlisted = {field.name for field in fields(EngineOptions) if f"--{field.name.replace('_', '-')}" not in everything}
+    assert unlisted == {"dtype", "quantization", "attention_backend"}  # which change nothing
+    assert re.findall(r"^  (--[\w-]+)", help_of(capsys, command, "--help=swap_space"), re.MULTILINE) == ["--swap-space"]

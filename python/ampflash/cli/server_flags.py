@@ -1,0 +1,30 @@
+"""The flags that fill ServerOptions."""
+
+from ampflash.api.options import ServerOptions
+from ampflash.cli import values
+from ampflash.cli.parser import Parser
+
+_COMMON = ("host", "port", "served_model_name", "api_key")
+
+
+def add_server_flags(parser: Parser) -> None:
+    with parser.in_brief_only(_COMMON):
+        _add(parser, "server")
+
+
+def tolerate_server_flags(parser: Parser) -> None:
+    """So that a command line for `serve` needs only another verb."""
+    with parser.in_brief_only(()):
+        _add(parser, "server (accepted, with no effect)")
+
+
+def _add(parser: Parser, title: str) -> None:
+    server = parser.add_argument_group(title).add_argument
+    server("--host", help=f"0.0.0.0 lets other machines in (default: $AMPFLASH_HOST, or {ServerOptions.host})")
+    server("--port", type=int, help=f"default {ServerOptions.port}")
+    server("--served-model-name", nargs="+", metavar="NAME", help="what requests call the model (default: MODEL)")
+    server("--api-key", nargs="+", metavar="KEY", help="required of requests (default: $VLLM_API_KEY)")
+    server("--allowed-origins", type=values.json_strings, metavar="JSON", help="web pages that may call (default: all)")
+    server("--shutdown-timeout", type=float, metavar="SECONDS", help="that SIGTERM waits for running requests")
+    server("--disable-log-stats", action="store_true", help="no status lines")
+    server("--disable-uvicorn-access-log", action="store_true", help="no line for each request")

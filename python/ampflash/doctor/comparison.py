@@ -1,0 +1,59 @@
+"""Holds one engine's logprobs against another's, token by token."""
+
+import math
+from collections.abc import Sequence
+from contextlib import closing
+from dataclasses import replace
+from itertools import chain
+from typing import NamedTuple
+
+from ampflash import _native
+from ampflash.engine.replies import events_of, tokens_in
+from ampflash.engine.runner import Runner
+from ampflash.engine.specs import Request
+
+TOP_LOGPROBS = 20  # the most that the engine reports
+TREE_ROWS = 16  # fixed, as the row budget may decide to draft nothing
+
+
+class Choice(NamedTuple):
+    """A token in a form that can pass between processes."""
+
+    token: int
+    top: dict[int, float]
+
+
+def choices_in(events: Sequence[_native.Event]) -> list[Choice]:
+    return [Choice(token.id, dict(token.top)) for token in tokens_in(events)]
+
+
+def led_along(runner: Runner, request: Request, reply: Sequence[Choice]) -> list[Choice]:
+    """The engine's choice at each place of `reply`. Where it strays, it starts again from the reply so far."""
+    found: list[Choice] = []
+    while (done := len(found)) < len(reply):
+        prompt = (*request.prompt, *(choice.token for choice in reply[:done]))
+        with closing(events_of(runner, replace(request, prompt=prompt, max_tokens=len(reply) - done))) as events:
+            for choice in chain.from_iterable(choices_in([event]) for event in events):
+                found.append(choice)
+                if choice.token != reply[len(found) - 1].token:
+                    break
+    return found
+
+
+def divergence(reference: Choice, other: Choice) -> float:
+    """KL(reference || other) over the tokens that both report, and the remainder as one: a lower bound on the whole."""
+    pairs = [(logprob, other.top[token]) for token, logprob in reference.top.items() if token in other.top]
+    # Logprobs are float32, so a remainder below their resolution is noise.
+    p_rest, q_rest = (max(1 - sum(math.exp(pair[side]) for pair in pairs), 1e-6) for side in (0, 1))
+    return sum(math.exp(p) * (p - q) for p, q in [*pairs, (math.log(p_rest), math.log(q_rest))])
+
+
+def distance(reference: dict[int, float], other: dict[int, float]) -> float:
+    """The root mean square of the differences between two lists of best tokens.
+
+    A token that one list lacks is given that list's last value, which is the most that it can have had.
+    """
+    floors = min(reference.values(), default=-math.inf), min(other.values(), default=math.inf)
+    tokens = reference.keys() | other.keys()
+    squares = [(reference.get(token, floors[0]) - other.get(token, floors[1])) ** 2 for token in tokens]
+    return math.sqrt(sum(squares) / len(squares))

@@ -1,0 +1,57 @@
+"""Which checks run, in which order, and how long each may take."""
+
+from itertools import permutations
+
+from ampflash.doctor import links, machine, self_test
+from ampflash.doctor.findings import Check, Finding, Status
+from ampflash.doctor.isolation import isolated
+from ampflash.doctor.precision import check_precisions
+from ampflash.doctor.speculation import check_model
+from ampflash.engine.devices import CPU
+from ampflash.engine.options import EngineOptions
+
+PATIENCE_SECONDS = 30.0
+# Longer than the engine's own limits. A card newer than Ada must also compile the kernels once.
+_ENGINE_PATIENCE_SECONDS = 300.0
+_STUCK_CARD = "See nvidia-smi and `dmesg`."
+
+
+def examine_machine(options: EngineOptions) -> Check[None]:
+    """Reads only where the options place the ranks."""
+    yield from isolated("host", machine.check_host(), PATIENCE_SECONDS)
+    devices = (yield from isolated("cards", machine.check_cards(options), PATIENCE_SECONDS, _STUCK_CARD)) or (CPU,)
+    if CPU not in devices:
+        yield from _examine_copies(devices)
+        yield from isolated("NCCL", links.check_nccl(needed=len(set(devices)) > 1), PATIENCE_SECONDS)
+    yield from _examine_kernels(devices, try_mailboxes=not options.disable_custom_all_reduce)
+
+
+def examine_model(options: EngineOptions, max_tokens: int) -> Check[None]:
+    """A download may take hours, so there is no limit here. The runner notices a card that hangs."""
+    if served := (yield from isolated("model", check_model(options, max_tokens))):
+        yield from check_precisions(options, served, max_tokens)
+    else:
+        yield Finding(Status.INFO, "KL", "Not measured, as the model's check did not finish.")
+
+
+def _examine_copies(devices: tuple[int, ...]) -> Check[None]:
+    for source, destination in dict.fromkeys(permutations(devices, 2)):
+        check = links.check_copy(source, destination)
+        for finding in isolated(f"copy {source} > {destination}", check, PATIENCE_SECONDS, links.BAD_LINK_ADVICE):
+            if finding.status == Status.FAILED and links.avoids_peer_access():
+                yield Finding(Status.WARNING, finding.subject, f"{finding.text} That is set already.")
+            else:
+                yield finding
+
+
+def _examine_kernels(devices: tuple[int, ...], try_mailboxes: bool) -> Check[None]:
+    reference = yield from isolated("kernels", self_test.reference_outputs(), _ENGINE_PATIENCE_SECONDS)
+    if reference is None:
+        return
+    # Without a card, the reference is held against itself in two ranks.
+    singles = [(card,) for card in dict.fromkeys(devices) if card != CPU]
+    ranks = (CPU, CPU) if CPU in devices else devices[: 1 << len(devices).bit_length() - 1]
+    runs = [(single, variant) for single in singles for variant in self_test.VARIANTS]
+    for place, variant in runs + [(ranks, self_test.PLAIN)] * (len(ranks) > 1):
+        check = self_test.check_kernels(place, reference, variant, try_mailboxes)
+        yield from isolated("kernels", check, _ENGINE_PATIENCE_SECONDS, _STUCK_CARD)

@@ -1,0 +1,25 @@
+"""What a check has to say."""
+
+from collections.abc import Generator
+from dataclasses import dataclass
+from enum import Enum
+from typing import TypeVar
+
+
+class Status(Enum):
+    OK = "ok"
+    INFO = "--"  # a fact, or a check that does not apply
+    WARNING = "warn"
+    FAILED = "FAIL"
+
+
+@dataclass(frozen=True)
+class Finding:
+    status: Status
+    subject: str
+    text: str
+
+
+Result = TypeVar("Result")
+# Yields its findings as they come, and returns what later checks need.
+Check = Generator[Finding, None, Result]

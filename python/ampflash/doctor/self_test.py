@@ -1,0 +1,106 @@
+"""Runs one small model on a card and on the CPU, whose kernels were written apart, and compares the logprobs."""
+
+import math
+import random
+from collections.abc import Sequence
+from contextlib import closing
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from ampflash.doctor.comparison import TOP_LOGPROBS, TREE_ROWS, Choice, choices_in, distance, led_along
+from ampflash.doctor.findings import Check, Finding, Status
+from ampflash.doctor.tiny_gemma import VOCABULARY, WINDOW, tiny_gemma
+from ampflash.engine.devices import CPU, prepare_cuda
+from ampflash.engine.replies import events_of
+from ampflash.engine.runner import Runner
+from ampflash.engine.specs import EngineSpec, Request, TrialSpec
+
+
+class Variant(NamedTuple):
+    name: str
+    changes: dict[str, Any]
+    limit: float  # of the distance from the CPU's plain run
+
+
+# Rounding alone gives about 0.005, and 0.02 and 0.04 with the 8-bit caches. A window that is one key short gives 0.08.
+PLAIN = Variant("bf16", {}, 0.02)
+VARIANTS = (
+    PLAIN,
+    Variant("fp16 products", {"trials": TrialSpec(rounds="fp16", prefill="fp16")}, 0.025),
+    Variant("int8 prefill and cache", {"trials": TrialSpec(prefill="int8"), "cache_precision": "int8"}, 0.05),
+    Variant("fp8 cache", {"cache_precision": "fp8"}, 0.07),
+)
+
+_PROMPT = tuple(random.Random(0).choices(range(VOCABULARY), k=2 * WINDOW + 13))
+_REPEATED = 7
+# The noise of sampling is the same everywhere, so this reply is varied and yet all runs agree on it.
+_DECODED = Request(id=0, prompt=_PROMPT, max_tokens=12, temperature=1.0, max_drafts=0, top_logprobs=TOP_LOGPROBS)
+# A random drafter is never right. Here the lookup is, so the logprobs come from the inner rows of trees.
+_VERIFIED = Request(
+    id=0,
+    prompt=(*_PROMPT[: WINDOW + 5], *[_REPEATED] * 24),
+    max_tokens=20,
+    allowed_tokens=(_REPEATED,),
+    tree_rows=TREE_ROWS,
+    trace_drafts=True,
+    top_logprobs=TOP_LOGPROBS,
+)
+# After so short a prompt, what the rows of a block see of each other outweighs the context.
+_DRAFTED = replace(_VERIFIED, prompt=_PROMPT[:4], max_tokens=2)
+
+
+class Outputs(NamedTuple):
+    decoded: list[Choice]
+    verified: list[Choice]
+    drafted: list[Choice]  # of first rounds, with logits
+    through_host: bool
+
+
+def reference_outputs() -> Check[Outputs]:
+    outputs = _run(tiny_gemma((CPU,)), None)
+    yield Finding(Status.OK, "kernels", "The CPU ran the reference: two layers with the 31B's heads, and a drafter")
+    return outputs
+
+
+def check_kernels(devices: tuple[int, ...], reference: Outputs, variant: Variant, try_mailboxes: bool) -> Check[None]:
+    prepare_cuda(devices)
+    spec = replace(tiny_gemma(devices), try_mailboxes=try_mailboxes, **variant.changes)
+    outputs = _run(spec, reference)
+    distances = {
+        "decoding": _worst(reference.decoded, outputs.decoded),
+        "verifying": _worst(reference.verified, outputs.verified),
+        "drafting": _worst(reference.drafted, outputs.drafted),
+    }
+    passed = max(distances.values()) <= variant.limit
+    figures = ", ".join(f"{name} {value:.4f}" for name, value in distances.items())
+    yield Finding(
+        Status.OK if passed else Status.FAILED,
+        "kernels",
+        f"{_place(spec, outputs)}, {variant.name}: {'' if passed else 'wrong results; '}off by {figures}; "
+        f"limit {variant.limit:g}",
+    )
+
+
+def _run(spec: EngineSpec, reference: Outputs | None) -> Outputs:
+    with closing(Runner(spec)) as runner:
+        if reference is None:
+            decoded = choices_in(list(events_of(runner, _DECODED)))
+        else:
+            decoded = led_along(runner, _DECODED, reference.decoded)
+        events = list(events_of(runner, _VERIFIED))
+        drafts = [*events[1].drafts, *list(events_of(runner, _DRAFTED))[1].drafts]
+        drafted = [Choice(draft.id, dict(draft.top)) for draft in drafts]
+        return Outputs(decoded, choices_in(events), drafted, runner.sums_through_host)
+
+
+def _worst(reference: Sequence[Choice], found: Sequence[Choice]) -> float:
+    distances = [distance(wanted.top, other.top) for wanted, other in zip(reference, found, strict=True)]
+    return max(distances) if all(map(math.isfinite, distances)) else math.inf
+
+
+def _place(spec: EngineSpec, outputs: Outputs) -> str:
+    cards = sorted(set(spec.devices))
+    if len(cards) > 1:
+        return f"cards {cards} over NCCL{' and host memory' if outputs.through_host else ''}"
+    place = "CPU" if cards == [CPU] else f"card {cards[0]}"
+    return place if len(spec.devices) == 1 else f"{place} in {len(spec.devices)} ranks"

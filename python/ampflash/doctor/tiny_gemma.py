@@ -1,0 +1,65 @@
+"""Two layers of Gemma-4 and a DFlash drafter, with the 31B's heads and formats, a narrow stream and random weights."""
+
+from dataclasses import replace
+
+from ampflash.checkpoints.dflash import read_dflash
+from ampflash.checkpoints.gemma4 import Gemma4Config
+from ampflash.engine.devices import nccl_library
+from ampflash.engine.specs import Checkpoint, EngineSpec, Quantization, Scheme, TargetSpec
+from ampflash.schema import parse
+
+VOCABULARY = 1024
+WINDOW = 128
+_NAME = "the self-test's model"
+_STACK = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": 512,
+    "intermediate_size": 2048,
+    "num_hidden_layers": 2,
+    "layer_types": ["sliding_attention", "full_attention"],
+    "sliding_window": WINDOW,
+    "max_position_embeddings": 512,
+    "num_attention_heads": 32,
+}
+_TARGET = _STACK | {
+    "num_key_value_heads": 16,
+    "head_dim": 256,
+    "num_global_key_value_heads": 4,
+    "global_head_dim": 512,
+    "attention_k_eq_v": True,
+    "hidden_size_per_layer_input": 0,
+}
+_DRAFTER = _STACK | {
+    "num_key_value_heads": 8,
+    "head_dim": 128,
+    "use_sliding_window": True,
+    "dflash_config": {"target_layer_ids": [0, 1], "block_size": 16, "mask_token_id": 4, "input_embedding_scale": 22.5},
+}
+
+
+def tiny_gemma(devices: tuple[int, ...]) -> EngineSpec:
+    gemma = parse(Gemma4Config, _TARGET, _NAME)
+    int4 = Quantization(packing="gptq", scheme=Scheme(group_size=128))
+    target = TargetSpec(
+        checkpoint=Checkpoint(source=_NAME, tensors=None, quantization=int4),
+        decoder=gemma.decoder(_NAME, prefix="model."),
+        vocab_size=VOCABULARY,
+        tied_head=False,  # a random table would mostly score the token that it has just embedded
+        embedding_scale=gemma.embedding_scale("bfloat16"),
+        logit_cap=30.0,
+        max_positions=gemma.max_position_embeddings,
+        table_precision="int8",
+    )
+    drafter = read_dflash(_NAME, _DRAFTER, Checkpoint(source=_NAME, tensors=None, quantization=None), target)
+    # Random heads would spread their attention so evenly that a wrong mask hardly showed.
+    layers = tuple(replace(layer, score_scale=1.0) for layer in drafter.decoder.layers)
+    return EngineSpec(
+        target=target,
+        drafter=replace(drafter, decoder=replace(drafter.decoder, layers=layers), drafting="trees_with_lookup"),
+        devices=devices,
+        nccl_library=nccl_library(),
+        max_num_seqs=1,
+        max_num_batched_tokens=256,
+        kv_cache_bytes=64 * 2**20,
+        prefix_caching=False,
+    )

@@ -1,0 +1,46 @@
+"""Reads one request's reply on the caller's thread, with no tokenizer and no HTTP in the way."""
+
+from __future__ import annotations
+
+from collections.abc import Generator, Iterable, Sequence
+from queue import SimpleQueue
+from typing import TYPE_CHECKING
+
+from ampflash.engine.runner import Runner
+from ampflash.engine.specs import Request
+from ampflash.errors import Error
+
+if TYPE_CHECKING:
+    from ampflash._native import Event, Token
+
+
+class _Inbox(SimpleQueue["Event | Error"]):
+    def on_event(self, event: Event) -> bool:
+        self.put(event)
+        return True
+
+    def on_failure(self, error: Error) -> None:
+        self.put(error)
+
+
+def events_of(runner: Runner, request: Request) -> Generator[Event, None, None]:
+    """The prefill's event, then one for each round. Closing it cancels the request."""
+    inbox = _Inbox()
+    request_id = runner.submit(request, inbox)
+    try:
+        while not isinstance(event := inbox.get(), Error):
+            yield event
+            if event.finish:
+                return
+        raise event
+    finally:
+        runner.cancel(request_id)
+
+
+def tokens_in(events: Iterable[Event]) -> list[Token]:
+    return [token for event in events for token in event.tokens]
+
+
+def tokens_per_round(replies: Iterable[Sequence[Event]]) -> float:
+    rounds = [event for events in replies for event in events[1:]]
+    return len(tokens_in(rounds)) / len(rounds) if rounds else 1.0

@@ -1,0 +1,57 @@
+#include "backend/peer_copy.h"
+
+#include <algorithm>
+#include <chrono>
+#include <cmath>
+
+#include "backend/cuda_backend.h"
+
+namespace ampflash {
+namespace {
+
+using cuda::check;
+
+// The first copy also sets the link up.
+constexpr int kCopies = 3;
+
+bool enable_peer_access(int source, int destination) {
+  int granted = 0;
+  if (source != destination) check(cudaDeviceCanAccessPeer(&granted, source, destination), "asking for peer access");
+  if (granted == 0) return false;
+  check(cudaSetDevice(source), "opening a card");
+  check(cudaDeviceEnablePeerAccess(destination, 0), "enabling peer access");
+  return true;
+}
+
+}  // namespace
+
+PeerCopy copy_between_cards(int source, int destination, std::span<const std::byte> data) {
+  const size_t bytes = data.size();
+  PeerCopy copy{enable_peer_access(source, destination), INFINITY, std::vector<std::byte>(bytes)};
+  Team alone(1);
+
+  CudaBackend receiver({.card = destination, .stream = make_stream(destination), .team = &alone});
+  const Buffer inbox = receiver.allocate(bytes);
+  receiver.copy(inbox.get(), copy.arrived.data(), bytes);
+  receiver.synchronize();
+
+  CudaBackend sender({.card = source, .stream = make_stream(source), .team = &alone});
+  const Buffer outbox = sender.allocate(bytes);
+  sender.copy(outbox.get(), data.data(), bytes);
+  sender.synchronize();
+  for (int turn = 0; turn < kCopies; ++turn) {
+    const auto start = std::chrono::steady_clock::now();
+    check(cudaMemcpyPeerAsync(inbox.get(), destination, outbox.get(), source, bytes, sender.stream()),
+          "copying between cards");
+    sender.synchronize();
+    const std::chrono::duration<double> taken = std::chrono::steady_clock::now() - start;
+    copy.seconds = std::min(copy.seconds, taken.count());
+  }
+
+  receiver.bind_thread();
+  receiver.copy(copy.arrived.data(), inbox.get(), bytes);
+  receiver.synchronize();
+  return copy;
+}
+
+}  // namespace ampflash

@@ -1,0 +1,203 @@
+"""`ampflash doctor` passes what works, and fails what does not."""
+
+import json
+import math
+import re
+import subprocess
+import sys
+from dataclasses import replace
+
+import pytest
+from ampflash import _native
+from ampflash.doctor import precision, self_test
+from ampflash.doctor.comparison import Choice, divergence
+from ampflash.doctor.findings import Status
+from ampflash.doctor.machine import check_cards
+from ampflash.doctor.questions import greedy_requests
+from ampflash.doctor.report import without_private_parts
+from ampflash.doctor.speculation import check_model, judge_texts
+from ampflash.doctor.tiny_gemma import tiny_gemma
+from ampflash.engine.devices import CPU
+from ampflash.engine.options import EngineOptions
+from ampflash.engine.resolve import resolve
+from harness import CHECKOUT, TARGET, ZLAB, copy_of, run
+
+
+def findings_in(report):
+    """Status, subject and text, with wrapped lines joined."""
+    lines = re.sub(r"\n {19}", " ", report).splitlines()[:-2]
+    return [(line[:6].strip(), line[6:19].strip(), line[19:]) for line in lines]
+
+
+def about(subject, report):
+    return [(status, text) for status, named, text in findings_in(report) if named == subject]
+
+
+def test_a_sound_machine_and_model_with_serve_s_own_flags(device):
+    drafter = json.dumps({"model": str(ZLAB), "embedding_scale": 16})
+    place = ["--devices", "0,0"] if device == "cuda" else ["--device", "cpu"]
+    result = run(
+        *("doctor", TARGET, "-sc", drafter, *place, "--kv-cache-memory-bytes", "64MiB", "--max-tokens", 5),
+        *("--port", 1, "--api-key", "sk-private", "--trust-remote-code"),
+        env={"HOME": str(CHECKOUT)},
+    )
+    assert (result.returncode, result.stderr) == (0, ""), result.stdout
+    assert result.stdout.endswith(" 0 failed.\n")
+    assert "~/tests/miniature/target-autoround starts" in result.stdout
+    assert str(CHECKOUT) not in result.stdout
+    assert "sk-private" not in result.stdout
+    assert [status for status, _ in about("kernels", result.stdout)] == ["ok"] * (6 if device == "cuda" else 2)
+    assert [status for status, _ in about("copy 0 > 0", result.stdout)] == ["ok"] * (device == "cuda")
+    assert [status for status, _ in about("speculation", result.stdout)] == ["ok"]
+    divergences = {name: float(mean) for mean, name in re.findall(r"mean (\S+),.*%: (.*)", result.stdout)}
+    assert divergences["As served, with your flags"] == 0
+    assert 0 < divergences["--kv-cache-dtype fp8"] < 0.01
+    assert {"--embedding-precision int8", "--prefill-arithmetic int8"} < divergences.keys()
+    rates = [float(text.split()[0]) for _, text in about("acceptance", result.stdout)]
+    assert len(rates) == 5
+    assert all(1.2 < rate <= 4 for rate in rates)
+
+
+# Two cards whose link drops one page in one direction, and meets FAULT in the other.
+PLAYED_MACHINE = """
+import os, sys, threading, types
+from ampflash import _native, cli
+from ampflash.doctor import examination, findings
+
+def copy(source, destination, data):
+    if source == 1:
+        FAULT
+    return types.SimpleNamespace(direct=True, seconds=0.01, arrived=data[:-4096] + bytes(4096))
+
+_native.driver_cuda_version = lambda: 13000
+_native.cards = lambda: [_native.Card("RTX 3090", (8, 6), 24 << 30)] * 2 + [_native.Card("GTX 1080", (6, 1))]
+_native.free_bytes = lambda card: (23 - 13 * card) << 30
+_native.copy_between_cards = copy
+examination._examine_kernels = lambda devices, **_: [findings.Finding(findings.Status.OK, "kernels", f"{devices}")]
+examination.PATIENCE_SECONDS = PATIENCE
+sys.exit(cli.main(["doctor"]))
+"""
+
+
+def played(fault, patience=60, before=""):
+    program = before + PLAYED_MACHINE.replace("FAULT", fault).replace("= PATIENCE", f"= {patience}")
+    return subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, timeout=120)
+
+
+@pytest.mark.parametrize(
+    ("fault", "patience", "said"),
+    [
+        ("threading.Event().wait()", 3, "No answer within 3 seconds. .* NCCL_P2P_DISABLE=1"),
+        ("os.kill(os.getpid(), 11)", 60, "The check's process ended: Segmentation fault"),
+    ],
+)
+def test_a_link_that_does_not_deliver_hides_no_other_check(fault, patience, said):
+    result = played(fault, patience)
+    assert (result.returncode, result.stderr) == (1, "")
+    assert [about(f"card {card}", result.stdout)[0][0] for card in range(3)] == ["ok", "warn", "warn"]
+    ((status, text),) = about("copy 0 > 1", result.stdout)
+    assert (status, text.split(".")[0]) == ("FAIL", "1 of 8,192 pages did not arrive by peer access")
+    ((status, text),) = about("copy 1 > 0", result.stdout)
+    assert status == "FAIL"
+    assert re.match(said, text)
+    assert about("kernels", result.stdout) == [("ok", "(0, 1)")]
+
+
+def test_a_broken_link_that_nccl_is_told_to_avoid_fails_nothing():
+    result = played("raise _native.Error('no')", before="import os; os.environ['NCCL_P2P_DISABLE'] = '1'")
+    assert [about(f"copy {way}", result.stdout)[0][0] for way in ("0 > 1", "1 > 0")] == ["warn", "warn"]
+
+
+@pytest.mark.parametrize(("needs", "status"), [({}, Status.WARNING), ({"device": "cuda"}, Status.FAILED)])
+def test_no_driver_fails_only_who_asks_for_a_card(monkeypatch, needs, status):
+    monkeypatch.setattr(_native, "driver_cuda_version", lambda: 0)
+    (finding,) = check_cards(EngineOptions(model="m", **needs))
+    assert (finding.status, "580 or newer" in finding.text) == (status, True)
+
+
+@pytest.fixture(scope="module")
+def reference():
+    return self_test._run(tiny_gemma((CPU,)), None)
+
+
+def with_layer(model, index, **changes):
+    layers = list(model.decoder.layers)
+    layers[index] = replace(layers[index], **changes)
+    return replace(model, decoder=replace(model.decoder, layers=tuple(layers)))
+
+
+@pytest.mark.parametrize(
+    ("part", "layer", "fault"),
+    [("target", 0, {"window": 127}), ("drafter", 1, {"causal": True})],
+    ids=["a window one key short", "a causal mask on the drafts"],
+)
+def test_the_self_test_notices_wrong_attention(reference, device, part, layer, fault):
+    devices = (0 if device == "cuda" else CPU,)
+    wrong = with_layer(getattr(tiny_gemma(devices), part), layer, **fault)
+    (finding,) = self_test.check_kernels(devices, reference, self_test.PLAIN._replace(changes={part: wrong}), True)
+    assert (finding.status, "wrong results" in finding.text) == (Status.FAILED, True)
+
+
+def test_logprobs_that_are_no_numbers_fail(reference):
+    spoilt = [*reference.decoded[:-1], Choice(0, dict.fromkeys(reference.decoded[-1].top, math.nan))]
+    assert self_test._worst(reference.decoded, spoilt) == math.inf
+
+
+def test_drafts_that_change_the_text_and_a_drafter_that_misses(tmp_path):
+    drafter = {"model": str(copy_of(ZLAB, tmp_path, dflash_config__target_layer_ids=[5, 0, 3])), "embedding_scale": 16}
+
+    def statuses(**changes):
+        options = EngineOptions(model=str(TARGET), device="cpu", speculative_config=drafter | changes, max_num_seqs=1)
+        return {finding.subject: finding.status for finding in check_model(options, 5)}
+
+    unchecked = statuses(rejection_sample_method="synthetic", synthetic_acceptance_length=4)
+    assert unchecked["speculation"] == Status.FAILED
+    missing = statuses(num_speculative_tokens=2)
+    assert (missing["speculation"], missing["acceptance"]) == (Status.OK, Status.WARNING)
+
+
+@pytest.mark.parametrize(
+    ("token", "trees", "status"),
+    [(2, True, Status.OK), (2, False, Status.FAILED), (3, True, Status.FAILED), (4, True, Status.FAILED)],
+)
+def test_only_a_tree_may_differ_and_only_at_a_near_tie(token, trees, status):
+    top = {1: -0.8, 2: -0.9, 3: -3.0}
+    assert judge_texts([[Choice(1, top)]], [[Choice(token, top)]], trees).status == status
+
+
+def test_the_divergence_counts_the_remainder():
+    def choice(*chances):
+        return Choice(0, {token: math.log(chance) for token, chance in enumerate(chances)})
+
+    wanted = 0.5 * math.log(0.5 / 0.25) + 0.3 * math.log(0.3 / 0.25) + 0.2 * math.log(0.2 / 0.5)
+    assert divergence(choice(0.5, 0.3, 0.1), choice(0.25, 0.25)) == pytest.approx(wanted)
+
+
+def test_the_31b_as_stored_fits_one_3090_whatever_context_is_served(full_size):
+    options = EngineOptions(
+        model=str(full_size.target),
+        speculative_config={"model": str(full_size.zlab)},
+        device="cpu",
+        load_format="dummy",
+        max_model_len=262_144,
+        **{**precision.STORED_TARGET, **precision.STORED_DRAFTER, "drafter_head_precision": "int4"},
+    )
+    model = resolve(options)
+    requests = greedy_requests(model, 128)
+    plan = _native.plan(precision.sized_for(replace(model.spec, devices=(0,)), requests), 24 * 2**30)
+    assert plan.max_model_len > 128
+    assert plan.weight_bytes > 21e9
+
+
+@pytest.mark.parametrize(
+    ("text", "shown"),
+    [
+        ("no folder /srv/ann/m or /srv/anna/m", "no folder ~/m or /srv/anna/m"),
+        ("/home/bob/m and /mnt/c/Users/Bob/m, models/home/m", "~/m and ~/m, models/home/m"),
+        (f"Bearer s3cr3t-value, hf_{'a' * 34}, 1 card", "Bearer ***, ***, 1 card"),
+        ("https://ann:pw@hub.example/f?Signature=x failed", "https://***@hub.example/f?*** failed"),
+    ],
+)
+def test_the_report_keeps_what_is_private(monkeypatch, text, shown):
+    monkeypatch.setattr("os.environ", {"HOME": "/srv/ann", "VLLM_API_KEY": "s3cr3t-value", "MAX_TOKENS": "1"})
+    assert without_private_parts(text) == shown
