@@ -10,12 +10,13 @@ from fastapi.responses import JSONResponse
 from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.exceptions import HTTPException
 
-from ampflash.api import admission, anthropic, openai, responses, tokenization
+from ampflash.api import admission, anthropic, chat_completions, completions, responses, tokenization
 from ampflash.api.errors import Refusal
-from ampflash.api.exchange import Exchange, ExchangeResponse
+from ampflash.api.exchange import Exchange
 from ampflash.api.metrics import Metrics
 from ampflash.api.options import ServerOptions
 from ampflash.api.page import add_page
+from ampflash.api.sending import ExchangeResponse
 from ampflash.api.unsupported import refuse_unsupported
 from ampflash.errors import Error
 from ampflash.generation.generator import Generator
@@ -23,6 +24,13 @@ from ampflash.generation.prompts import Prompts
 from ampflash.schema import Json
 
 MAX_UNFINISHED_REPLIES = 4096
+
+_Dialect = Callable[[Json, str, Prompts], Exchange]
+_OPENAI_DIALECTS: dict[str, _Dialect] = {
+    "/v1/chat/completions": chat_completions.ChatExchange,
+    "/v1/completions": completions.CompletionExchange,
+    "/v1/responses": responses.ResponsesExchange,
+}
 
 
 def build_app(generator: Generator, options: ServerOptions) -> FastAPI:
@@ -68,7 +76,7 @@ def build_app(generator: Generator, options: ServerOptions) -> FastAPI:
             admission.check_key(request, options.api_key)
             return await asyncio.to_thread(admit, await admission.read_body(request))
 
-    def generating(dialect: Callable[[Json, str, Prompts], Exchange]) -> Callable[[Json, str], Response]:
+    def generating(dialect: _Dialect) -> Callable[[Json, str], Response]:
         def answer(body: Json, model: str) -> Response:
             if runner.unfinished >= MAX_UNFINISHED_REPLIES:
                 raise Refusal(429, f"{MAX_UNFINISHED_REPLIES} replies are already running or queued. Try again later.")
@@ -77,9 +85,12 @@ def build_app(generator: Generator, options: ServerOptions) -> FastAPI:
 
         return answer
 
-    post("/v1/chat/completions", generating(openai.ChatExchange))
-    post("/v1/completions", generating(openai.CompletionExchange))
-    post("/v1/responses", generating(responses.ResponsesExchange))
+    def rendering(dialect: _Dialect) -> Callable[[Json, str], Response]:
+        return lambda body, model: JSONResponse(tokenization.rendered(dialect(body, model, generator.prompts)))
+
+    for path, dialect in _OPENAI_DIALECTS.items():
+        post(path, generating(dialect))
+        post(f"{path}/render", rendering(dialect))
     post("/v1/messages", generating(anthropic.MessagesExchange))
     post("/v1/messages/count_tokens", lambda body, _: JSONResponse(anthropic.count_tokens(body, generator.prompts)))
     post("/tokenize", lambda body, _: JSONResponse(tokenization.tokenize(body, generator.prompts)))

@@ -1,7 +1,9 @@
-"""vLLM's /tokenize and /detokenize."""
+"""vLLM's /tokenize, /detokenize and /render routes."""
 
 from pydantic import AliasChoices, Field, StrictInt
 
+from ampflash.api.completions import CompletionExchange
+from ampflash.api.exchange import Exchange
 from ampflash.chat.conversation import Conversation
 from ampflash.generation.prompts import Prompts
 from ampflash.schema import Json, Many, Schema, parse_request
@@ -30,6 +32,12 @@ def tokenize(body: Json, prompts: Prompts) -> Json:
         tokens = prompts.encode(text, add_special_tokens=options.add_special_tokens is not False)
     names = [prompts.tokenizer.piece(token).text for token in tokens] if options.return_token_strs else None
     return {"count": len(tokens), "max_model_len": prompts.context, "tokens": tokens, "token_strs": names}
+
+
+def rendered(exchange: Exchange) -> Json | list[Json]:
+    """The prompts that a request would run. vllm-router asks for them to tell which replica has their prefix."""
+    prompts = [{"token_ids": job.prompt} for job in exchange.jobs]
+    return prompts if isinstance(exchange, CompletionExchange) else prompts[0]
 
 
 def detokenize(body: Json, prompts: Prompts) -> Json:

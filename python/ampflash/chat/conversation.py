@@ -126,6 +126,15 @@ class Conversation(Schema):
         return bool(self.tools) and self.tool_choice != "none"
 
     @property
+    def bars_calls(self) -> bool:
+        """`none` in a conversation that has called tools. They stay in the prompt, whose opening is likely cached."""
+        return bool(self.tools) and self.tool_choice == "none" and any(message.tool_calls for message in self.messages)
+
+    @property
+    def shows_tools(self) -> bool:
+        return self.offers_tools or self.bars_calls
+
+    @property
     def forces_call(self) -> bool:
         return self.tool_choice not in ("auto", "none")
 
@@ -159,7 +168,7 @@ class Conversation(Schema):
             messages[-1]["content"] += [{"type": "text", "text": mark}] if self.messages[-1].parts else mark
         text = template.render(
             messages,
-            tools=[tool.model_dump(exclude_none=True) for tool in self.tools] if self.offers_tools else (),
+            tools=[tool.model_dump(exclude_none=True) for tool in self.tools] if self.shows_tools else (),
             add_generation_prompt=self.add_generation_prompt and not self.continue_final_message,
             variables=variables | self.chat_template_kwargs,
         )

@@ -2,7 +2,8 @@
 
 from dataclasses import replace
 
-from ampflash.checkpoints.decoder import Count, Size, refuse_misfit
+from ampflash.checkpoints.decoder import Count, Size
+from ampflash.checkpoints.fit import refuse_misfit
 from ampflash.checkpoints.gemma4 import Gemma4Config, last_like
 from ampflash.engine.specs import AssistantSpec, Checkpoint, TargetSpec
 from ampflash.schema import Json, Schema, parse

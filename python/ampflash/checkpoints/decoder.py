@@ -1,35 +1,20 @@
 """The Qwen3 and Llama decoder, which is also the body of every DFlash drafter."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Annotated, Literal
 
 from pydantic import Field, PositiveFloat
 
 from ampflash.checkpoints.rope import Rope
-from ampflash.engine.specs import DecoderSpec, LayerSpec, TargetSpec
+from ampflash.engine.specs import DecoderSpec, LayerSpec
 from ampflash.errors import StartupError
 from ampflash.schema import Json, Schema, parse
 
+WHAT_RUNS = "It runs dense Gemma-4 models such as the 31B, Qwen3 and Llama."
 LayerType = Literal["full_attention", "sliding_attention"]
 # Bounds far above any real model's, so that a slip in a config gets a message and not an overflow or a long wait.
 Size = Annotated[int, Field(gt=0, le=2**24)]
 Count = Annotated[int, Field(gt=0, le=2**10)]
-
-
-def refuse_misfit(
-    drafter: str, target: TargetSpec, expectations: Iterable[tuple[str, object, object]], others: list[str]
-) -> None:
-    """An expectation is a name, what the drafter needs (None: anything) and what the target has."""
-    problems = [
-        f"it needs a {what} of {wanted}, and the target's is {actual}"
-        for what, wanted, actual in expectations
-        if wanted not in (None, actual)
-    ] + others
-    if problems:
-        raise StartupError(
-            f"The drafter {drafter} does not fit {target.checkpoint.source}: {problems[0]}. "
-            "Use a drafter trained for this model, or leave out --speculative-config."
-        )
 
 
 class StackConfig(Schema):
@@ -51,8 +36,7 @@ class StackConfig(Schema):
         biases = {"biases (attention_bias)": self.attention_bias, "biases (mlp_bias)": self.mlp_bias}
         if features := [name for name, used in {**biases, **unsupported}.items() if used]:
             raise StartupError(
-                f"{source} asks for {' and '.join(features)}, which ampflash does not implement. "
-                "It runs dense Gemma-4 models such as the 31B, Qwen3 and Llama."
+                f"{source} asks for {' and '.join(features)}, which ampflash does not implement. {WHAT_RUNS}"
             )
         if self.layer_types is not None and len(self.layer_types) != self.num_hidden_layers:
             raise StartupError(

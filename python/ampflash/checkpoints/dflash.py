@@ -6,7 +6,8 @@ from typing import Annotated, Literal
 
 from pydantic import AliasChoices, AliasPath, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
-from ampflash.checkpoints.decoder import Count, DecoderConfig, LayerType, Size, refuse_misfit
+from ampflash.checkpoints.decoder import Count, DecoderConfig, LayerType, Size
+from ampflash.checkpoints.fit import refuse_misfit
 from ampflash.engine.specs import Checkpoint, DFlashSpec, StoredTensor, TargetSpec
 from ampflash.errors import StartupError
 from ampflash.schema import Json, Schema, parse

@@ -19,7 +19,7 @@ _INDEX = "model.safetensors.index.json"
 _SINGLE_FILE = "model.safetensors"
 _LENGTH_BYTES = 8
 _MAX_HEADER_BYTES = 100_000_000  # the format's own limit
-_ITEM_BYTES = {
+ITEM_BYTES = {
     **dict.fromkeys(("BOOL", "U8", "I8", "F8_E4M3", "F8_E5M2", "F8_E8M0"), 1),
     **dict.fromkeys(("U16", "I16", "F16", "BF16"), 2),
     **dict.fromkeys(("U32", "I32", "F32"), 4),
@@ -110,9 +110,9 @@ def read_header(path: Path) -> list[StoredTensor]:
     tensors = []
     for name, entry in entries.items():
         begin, end = entry.data_offsets
-        if entry.dtype not in _ITEM_BYTES:
+        if entry.dtype not in ITEM_BYTES:
             raise StartupError(f"{path} stores {name} as {entry.dtype}, which is not supported. Use an int4 model.")
-        if end - begin != math.prod(entry.shape) * _ITEM_BYTES[entry.dtype]:
+        if end - begin != math.prod(entry.shape) * ITEM_BYTES[entry.dtype]:
             raise damaged(f"damaged: {name} takes {end - begin:,} bytes, not {entry.dtype} {list(entry.shape)}")
         tensors.append(
             StoredTensor(name=name, path=str(path), offset=data_start + begin, dtype=entry.dtype, shape=entry.shape)

@@ -5,7 +5,7 @@ from typing import Literal
 
 from pydantic import AliasChoices, Field
 
-from ampflash.checkpoints.decoder import DecoderConfig
+from ampflash.checkpoints.decoder import WHAT_RUNS, DecoderConfig
 from ampflash.checkpoints.folder import ModelFolder
 from ampflash.checkpoints.gemma4 import Gemma4Config
 from ampflash.checkpoints.quantization import read_quantization
@@ -37,7 +37,7 @@ def read_target(folder: ModelFolder, config: Json) -> TargetSpec:
     if not generates or outline.model_type not in ("gemma4", "gemma4_text", "qwen3", "llama"):
         raise StartupError(
             f"{folder.name} is a {name} (model_type {outline.model_type}), which ampflash does not implement. "
-            "It runs dense Gemma-4 models such as the 31B, Qwen3 and Llama."
+            f"{WHAT_RUNS}"
         )
     checkpoint = Checkpoint(source=folder.name, tensors=None, quantization=read_quantization(folder, config))
     if outline.model_type.startswith("gemma4"):

@@ -10,6 +10,7 @@ from pydantic import ConfigDict, Field, NonNegativeInt, PositiveFloat
 
 from ampflash.checkpoints.decoder import Count, Size
 from ampflash.checkpoints.folder import ModelFolder
+from ampflash.checkpoints.safetensors import ITEM_BYTES
 from ampflash.engine.options import EngineOptions
 from ampflash.engine.specs import Checkpoint, StoredTensor, TargetSpec
 from ampflash.engine.specs.vision import VisionSpec
@@ -21,7 +22,8 @@ logger = logging.getLogger(__name__)
 _MOST_IMAGES = 64
 _LONG_NAME = re.compile(r"(?:model\.)?(?:vision_tower\.(?:encoder\.|patch_embedder\.)?|embed_vision\.)(.+)")
 _PLACES = "position_embedding_table"
-_FLOAT_BYTES = {"BF16": 2, "F16": 2, "F32": 4}
+_FLOATS = ("BF16", "F16", "F32")
+_Budget = Literal[70, 140, 280, 560, 1120]
 
 
 class _Rope(Schema):
@@ -54,7 +56,7 @@ class _Text(Schema):
 class _Wrapper(Schema):
     vision_config: _Tower | None = None
     text_config: _Text = _Text()
-    vision_soft_tokens_per_image: Literal[70, 140, 280, 560, 1120] = 280
+    vision_soft_tokens_per_image: _Budget = 280
     image_token_id: NonNegativeInt = 258880
     boi_token_id: NonNegativeInt = 255999
     eoi_token_id: NonNegativeInt = 258882
@@ -71,7 +73,11 @@ class _Limits(Schema):
 class _Processing(Schema):
     model_config = ConfigDict(extra="allow")
 
-    max_soft_tokens: Literal[70, 140, 280, 560, 1120] | None = None
+    max_soft_tokens: _Budget | None = None
+
+
+class _Processor(Schema):
+    image_processor: _Processing | None = None
 
 
 def read_vision(folder: ModelFolder, config: Json, target: TargetSpec, options: EngineOptions) -> VisionSpec | None:
@@ -104,7 +110,7 @@ def read_vision(folder: ModelFolder, config: Json, target: TargetSpec, options: 
         rope_theta=tower.rope_parameters.rope_theta,
         patch_side=tower.patch_size,
         pool_side=tower.pooling_kernel_size,
-        max_tokens=processing.max_soft_tokens or wrapper.vision_soft_tokens_per_image,
+        max_tokens=processing.max_soft_tokens or _stored_budget(folder) or wrapper.vision_soft_tokens_per_image,
         standardize=tower.standardize,
         clipped=tower.use_clipped_linears,
         pad_token=wrapper.text_config.pad_token_id,
@@ -116,6 +122,13 @@ def read_vision(folder: ModelFolder, config: Json, target: TargetSpec, options: 
     )
 
 
+def _stored_budget(folder: ModelFolder) -> int | None:
+    """As in transformers, the whole processor's file wins over the image processor's own, which is older."""
+    whole, own = "processor_config.json", "preprocessor_config.json"
+    processing = parse(_Processor, folder.optional_json(whole), folder.describe(whole)).image_processor
+    return (processing or parse(_Processing, folder.optional_json(own), folder.describe(own))).max_soft_tokens
+
+
 def with_vision_weights(vision: VisionSpec, stored: Checkpoint) -> VisionSpec | None:
     """Some checkpoints keep the tower's config and drop its weights, or quantize them."""
     tensors = {
@@ -124,7 +137,7 @@ def with_vision_weights(vision: VisionSpec, stored: Checkpoint) -> VisionSpec | 
         if (match := _LONG_NAME.fullmatch(tensor.name))
     }
     whole = {_PLACES, "layers.0.mlp.up_proj.weight", "embedding_projection.weight"} <= tensors.keys()
-    if not whole or any(tensor.dtype not in _FLOAT_BYTES for tensor in tensors.values()):
+    if not whole or any(tensor.dtype not in _FLOATS for tensor in tensors.values()):
         logger.info("%s has no vision tower in floating point; only text is served.", stored.source)
         return None
     places = _split_places(tensors.pop(_PLACES), vision)
@@ -140,7 +153,7 @@ def _split_places(table: StoredTensor, vision: VisionSpec) -> list[StoredTensor]
             f"{vision.checkpoint.source}: {table.name} has the shape {list(table.shape)}, but images of "
             f"{vision.max_tokens} tokens need at least {[2, *shape]}. Pass --language-model-only to serve text."
         )
-    axis_bytes = table.shape[1] * table.shape[2] * _FLOAT_BYTES[table.dtype]
+    axis_bytes = table.shape[1] * table.shape[2] * ITEM_BYTES[table.dtype]
     return [
         replace(table, name=f"{name}.weight", shape=shape, offset=table.offset + axis * axis_bytes)
         for axis, name in enumerate(("columns", "rows"))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import random
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -12,19 +11,16 @@ from ampflash.chat.markup import choose_markup
 from ampflash.engine.options import EngineOptions
 from ampflash.engine.resolve import resolve
 from ampflash.engine.runner import Runner
-from ampflash.engine.specs import Request
 from ampflash.errors import Error, RequestError
-from ampflash.generation.grammars import Grammars
 from ampflash.generation.job import Job
 from ampflash.generation.outputs import Delta, FinishReason
 from ampflash.generation.prompts import Prompts
 from ampflash.generation.reply import Reply
+from ampflash.generation.requests import Requests
 from ampflash.images.placement import ImagePlacer
 
 if TYPE_CHECKING:
     from ampflash._native import Event
-
-_STRONGEST_BIAS = 100.0
 
 
 @dataclass(kw_only=True, slots=True)
@@ -67,14 +63,11 @@ class Generator:
             ImagePlacer(resolved.spec.vision, options.allowed_media_domains),
         )
         self.observers: list[Callable[[Step], None]] = []
-        self._defaults = resolved.defaults
-        self._stop_tokens = resolved.stop_tokens
-        self._grammars = Grammars(self.prompts, resolved.stop_tokens)
-        self._seeds = random.Random(options.seed)
+        self._requests = Requests(self.prompts, resolved.defaults, resolved.stop_tokens, options.seed)
 
     def start(self, jobs: Sequence[Job], deliver: Deliver) -> Callable[[], None]:
         """Starts every reply of every job, numbered in that order, or none. Returns what cancels the unfinished."""
-        requests = [self._request(job) for job in jobs]
+        requests = [self._requests.of(job) for job in jobs]
         ids: list[int] = []
 
         def cancel() -> None:
@@ -91,52 +84,6 @@ class Generator:
             cancel()
             raise
         return cancel
-
-    def _request(self, job: Job) -> Request:
-        sampling, defaults = job.sampling, self._defaults
-        self.prompts.check_token_ids(sampling.stop_token_ids, "stop_token_ids")
-        allowed = set(sampling.allowed_token_ids or ())
-        self.prompts.check_token_ids(sorted(allowed), "allowed_token_ids")
-        self.prompts.check_token_ids(list(sampling.logit_bias), "logit_bias")
-        endless = sampling.ignore_eos and not job.constraint  # nothing but a stop may follow a complete structure
-        stop_tokens = {*sampling.stop_token_ids, *(() if endless else self._stop_tokens)}
-        room = self.prompts.context - len(job.prompt)
-        max_tokens = min(room, sampling.max_tokens or room, defaults.max_new_tokens or room)
-        if sampling.min_tokens > max_tokens:
-            raise RequestError(
-                f"`min_tokens` is {sampling.min_tokens}, but the reply is limited to {max_tokens} tokens.", "min_tokens"
-            )
-        if sampling.min_tokens and allowed and allowed <= stop_tokens:
-            raise RequestError("`min_tokens` cannot be reached: every allowed token is a stop token.", "min_tokens")
-        top_k = defaults.top_k if sampling.top_k is None else sampling.top_k
-        return Request(
-            id=0,
-            prompt=job.prompt,
-            images=job.images,
-            max_tokens=max_tokens,
-            min_tokens=sampling.min_tokens,
-            stop_tokens=tuple(sorted(stop_tokens)),
-            allowed_tokens=tuple(sorted(allowed)) or None,
-            temperature=defaults.temperature if sampling.temperature is None else sampling.temperature,
-            top_k=top_k if 0 < top_k < self.prompts.vocab_size else 0,
-            top_p=defaults.top_p if sampling.top_p is None else sampling.top_p,
-            min_p=defaults.min_p if sampling.min_p is None else sampling.min_p,
-            seed=self._seeds.getrandbits(64) if sampling.seed is None or sampling.seed == -1 else sampling.seed,
-            top_logprobs=sampling.logprobs or 0,
-            logit_bias=tuple(
-                (token, min(max(bias, -_STRONGEST_BIAS), _STRONGEST_BIAS))
-                for token, bias in sampling.logit_bias.items()
-            ),
-            presence_penalty=sampling.presence_penalty,
-            frequency_penalty=sampling.frequency_penalty,
-            repetition_penalty=sampling.repetition_penalty or defaults.repetition_penalty,
-            grammar=self._grammars.of(job, max_tokens),
-            max_drafts=Request.max_drafts
-            if sampling.max_drafts is None
-            else min(sampling.max_drafts, Request.max_drafts),
-            cache_salt=sampling.cache_salt,
-            resume_points=job.resume_points,
-        )
 
 
 class _ReplyListener:

@@ -10,12 +10,13 @@ from ampflash.checkpoints.generation import RepetitionPenalty
 from ampflash.generation.structure import OutputFormat, Structure
 from ampflash.schema import Many, Schema, parse_request
 
-MAX_CHOICES = 128
+MAX_N = 128
 MAX_LOGPROBS = 20
 MAX_STOP_STRINGS = 64
 MAX_STOP_LENGTH = 1024
 MAX_BIASED_TOKENS = 1024
 MAX_SALT_LENGTH = 1024
+STRONGEST_BIAS = 100.0
 # Those that /v1/messages and /v1/responses take under the same name.
 AGENT_SAMPLING_FIELDS = (
     *("temperature", "top_k", "top_p", "min_p", "seed"),
@@ -66,7 +67,7 @@ class Sampling(Schema):
     top_p: float | None = Field(default=None, gt=0, le=1)
     min_p: float | None = Field(default=None, ge=0, le=1)
     seed: int | None = Field(default=None, ge=-(2**63), lt=2**64)
-    n: int = Field(default=1, ge=1, le=MAX_CHOICES)
+    n: int = Field(default=1, ge=1, le=MAX_N)
     stop: list[Annotated[str, Field(min_length=1, max_length=MAX_STOP_LENGTH)]] = Field(
         default=[], max_length=MAX_STOP_STRINGS
     )

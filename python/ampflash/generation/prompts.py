@@ -4,14 +4,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from ampflash.chat.call_grammar import call_rules
 from ampflash.chat.conversation import Conversation
 from ampflash.chat.markup import Markup
 from ampflash.chat.template import ChatTemplate
 from ampflash.chat.tokenizer import Tokenizer
 from ampflash.engine.specs.vision import Image
 from ampflash.errors import ContextOverflowError, RequestError
-from ampflash.generation.job import Constraint, Job, ReasoningState
+from ampflash.generation.constraints import answer_constraint, chat_constraint, without_calls
+from ampflash.generation.job import Job, ReasoningState
 from ampflash.generation.params import Sampling
 from ampflash.generation.resume_points import ResumePoints
 from ampflash.images.placement import ImagePlacer
@@ -30,10 +30,11 @@ class Prompts:
 
     def completion(self, prompt: str | Sequence[int], sampling: Sampling, *, add_special_tokens: bool = True) -> Job:
         tokens = self._fitted(prompt, sampling, add_special_tokens)
-        return Job(prompt=tokens, sampling=sampling, constraint=_constraint(sampling))
+        return Job(prompt=tokens, sampling=sampling, constraint=answer_constraint(sampling))
 
     def chat(self, conversation: Conversation, sampling: Sampling, *, add_special_tokens: bool = False) -> Job:
-        if conversation.offers_tools and self.markup.calls is None:
+        calls = self.markup.calls
+        if conversation.offers_tools and calls is None:
             raise RequestError(
                 "This model writes tool calls in no format that ampflash reads (Gemma-4's and Qwen3's). "
                 'Leave out `tools`, or set `tool_choice` to "none".',
@@ -47,12 +48,12 @@ class Prompts:
         return Job(
             prompt=tokens,
             images=images,
-            sampling=sampling,
+            sampling=without_calls(sampling, calls, self.tokenizer) if conversation.bars_calls else sampling,
             markup=self.markup if conversation.offers_tools else Markup(self.markup.reasoning),
             reasoning_state=self._reasoning_state(text.rstrip()),
             include_reasoning=conversation.include_reasoning,
             one_call_only=not conversation.parallel_tool_calls,
-            constraint=self._chat_constraint(conversation, sampling),
+            constraint=chat_constraint(conversation, sampling, calls, self.tokenizer),
             resume_points=self._resume_points.of(tokens, conversation),
         )
 
@@ -102,15 +103,6 @@ class Prompts:
             return "closed"
         return "open" if prompt.endswith((markup.opener + markup.label).rstrip()) else "ahead"
 
-    def _chat_constraint(self, conversation: Conversation, sampling: Sampling) -> Constraint | None:
-        answer = _constraint(sampling)
-        if not (self.markup.calls and conversation.offers_tools and (answer or conversation.forces_call)):
-            return answer
-        calls = call_rules(conversation, self.markup.calls, self.tokenizer)
-        if answer is None or conversation.forces_call:
-            return Constraint(f"start: calls\n{calls}", "tool_choice")
-        return replace(answer, lark=f"{answer.lark} | calls\n{calls}")
-
     def check_token_ids(self, ids: Sequence[int], field: str) -> None:
         if (stray := next((token for token in ids if not 0 <= token < self.vocab_size), None)) is not None:
             raise RequestError(
@@ -134,10 +126,3 @@ class Prompts:
                 raise ContextOverflowError(self.context, fewest, output_tokens, counted=False)
             text = text[-most:]
         return self.tokenizer.encode(text, add_special_tokens=add_special_tokens)
-
-
-def _constraint(sampling: Sampling) -> Constraint | None:
-    if (structure := sampling.structure) is None:
-        return None
-    field = "structured_outputs" if sampling.structured_outputs else "response_format"
-    return Constraint(f"start: {structure.expression()}", field)

@@ -27,7 +27,7 @@ class ResumePoints:
         points = {next((place for place in tail if prompt[place] == self._reasoning_opener), len(prompt))}
         turns = [place for place, token in enumerate(prompt) if token == self._header[0]] if self._header else []
         # Other conversations share the system message and the tools.
-        if len(turns) > 1 and (conversation.offers_tools or conversation.messages[0].role in ("system", "developer")):
+        if len(turns) > 1 and (conversation.shows_tools or conversation.messages[0].role in ("system", "developer")):
             points.add(turns[1])
         # The next user message makes the template drop all reasoning since the last.
         size = len(self._header)

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
-from ampflash.api import anthropic, openai, responses, tokenization
+from ampflash.api import anthropic, chat_completions, completions, responses, tokenization
 from ampflash.chat.conversation import Conversation
 from ampflash.generation.params import Sampling
 from harness import CASES, TARGET, ZLAB, Server, copy_of, eventually, user
@@ -47,8 +47,8 @@ def test_guidellm_runs_unchanged(server, tmp_path, route):
 def openapi():
     """Built from the types that read each route's body."""
     routes = {
-        "/v1/chat/completions": [Sampling, Conversation, openai._ChatFields],
-        "/v1/completions": [Sampling, openai._CompletionFields],
+        "/v1/chat/completions": [Sampling, Conversation, chat_completions._ChatFields],
+        "/v1/completions": [Sampling, completions._CompletionFields],
         "/v1/messages": [anthropic._Fields],
         "/v1/messages/count_tokens": [anthropic._Fields],
         "/v1/responses": [responses._Fields],

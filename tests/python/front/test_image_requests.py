@@ -2,50 +2,23 @@
 
 import base64
 import http.server
-import io
 import json
 import shutil
 import threading
 
-import PIL.Image
 import pytest
+import transformers
 from ampflash import LLM, RequestError, SamplingParams
 from ampflash.engine.options import EngineOptions
 from ampflash.engine.resolve import resolve
-from harness import TARGET, Server, device_flags, user
-from random_models import save
+from harness import Server, device_flags, user
+from pictures import asking, data_url, png, seeing_checkpoint
 from safetensors.torch import load_file, save_file
-from seeing_model import seeing_gemma
-
-
-def png(colour, size=(96, 96)):
-    PIL.Image.new("RGB", size, colour).save(file := io.BytesIO(), "PNG")
-    return file.getvalue()
-
-
-def data_url(colour, size=(96, 96)):
-    return "data:image/png;base64," + base64.b64encode(png(colour, size)).decode()
-
-
-def asking(*urls, text="What is this?"):
-    return user([*({"type": "image_url", "image_url": {"url": url}} for url in urls), {"type": "text", "text": text}])
 
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    """With the miniature's tokenizer, three of whose tokens become the image's."""
-    folder = save(seeing_gemma(vocab_size=4104), tmp_path_factory.mktemp("seeing"))
-    for name in ("chat_template.jinja", "tokenizer_config.json"):
-        shutil.copyfile(TARGET / name, folder / name)
-    tokenizer = json.loads((TARGET / "tokenizer.json").read_bytes())
-    config = json.loads((folder / "config.json").read_bytes())
-    names = {"boi_token_id": "<|image>", "image_token_id": "<|image|>", "eoi_token_id": "<image|>"}
-    for token, (key, name) in enumerate(names.items(), 4096):
-        tokenizer["added_tokens"].append(tokenizer["added_tokens"][0] | {"id": token, "content": name})
-        config[key] = token
-    (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
-    (folder / "config.json").write_text(json.dumps(config))
-    return folder
+    return seeing_checkpoint(tmp_path_factory.mktemp("seeing"))
 
 
 class Pictures(http.server.BaseHTTPRequestHandler):
@@ -199,6 +172,24 @@ def test_the_tower_can_be_left_out(folder):
         assert llm.chat(user("Hi"), SamplingParams(max_tokens=1))[0].outputs[0].token_ids
         with pytest.raises(RequestError, match="--language-model-only"):
             llm.chat(asking(data_url("red")))
+
+
+@pytest.mark.parametrize(("own", "whole"), [(140, None), (None, 560), (140, 560)])
+def test_the_image_budget_is_the_stored_processor_s_unless_a_flag_sets_it(folder, tmp_path, own, whole):
+    copy = shutil.copytree(folder, tmp_path / "model")
+    if own:
+        transformers.Gemma4ImageProcessorPil(max_soft_tokens=own).save_pretrained(copy)
+    if whole:
+        settings = transformers.Gemma4ImageProcessorPil(max_soft_tokens=whole).to_dict()
+        (copy / "processor_config.json").write_text(json.dumps({"image_processor": settings}))
+
+    def budget(**options):
+        return resolve(
+            EngineOptions(model=str(copy), device="cpu", load_format="dummy", **options)
+        ).spec.vision.max_tokens
+
+    assert budget() == transformers.Gemma4ImageProcessorPil.from_pretrained(copy).max_soft_tokens
+    assert budget(mm_processor_kwargs={"max_soft_tokens": 1120}) == 1120
 
 
 @pytest.mark.parametrize("change", ["dropped", "quantized"])

@@ -67,6 +67,27 @@ def test_a_streamed_tool_loop(client):
     assert answer.choices[0].message.content == "It is 18 degrees and sunny in Oslo."
 
 
+def test_tool_choice_none_keeps_a_tool_loop_s_cached_prompt_and_makes_no_call(client):
+    case = CASES["tool-response"]
+    answer = {"role": "assistant", "content": case["targets"]["target-autoround"]["content"]}
+    messages = [*case["messages"], answer, *user("What is the weather in Oslo?")]
+    free, barred = (
+        chat(
+            client,
+            messages,
+            tools=case["tools"],
+            tool_choice=choice,
+            max_tokens=30,
+            extra_body={"return_token_ids": True},
+        )
+        for choice in ("auto", "none")
+    )
+    assert calls_of(free.choices[0].message) == [("get_weather", {"city": "Oslo"})]
+    assert barred.usage.prompt_tokens_details.cached_tokens == free.usage.prompt_tokens - 1
+    assert free.choices[0].token_ids[0] not in barred.choices[0].token_ids  # <|tool_call>
+    assert not barred.choices[0].message.tool_calls
+
+
 def test_parallel_calls_can_be_turned_off(client):
     case = CASES["tool-calls-parallel"]
     (choice,) = chat(client, case["messages"], tools=case["tools"], parallel_tool_calls=False).choices
@@ -193,6 +214,19 @@ def test_models(client):
     assert client.completions.create(model="alias", prompt="Hi", max_tokens=1).model == "alias"
     with pytest.raises(openai.NotFoundError, match="The model `other` does not exist"):
         client.completions.create(model="other", prompt="Hi")
+
+
+def test_render_gives_the_prompts_that_a_request_would_run(server):
+    def rendered(route, **body):
+        return server.http.post(f"/v1/{route}/render", json=body).json()
+
+    case = CASES["tool-response"]
+    assert rendered("chat/completions", messages=case["messages"], tools=case["tools"], stream=True) == {
+        "token_ids": case["prompt_token_ids"]
+    }
+    assert rendered("responses", input=COUNT["messages"]) == {"token_ids": COUNT["prompt_token_ids"]}
+    assert rendered("completions", prompt=[[5, 6], [7]]) == [{"token_ids": [5, 6]}, {"token_ids": [7]}]
+    assert rendered("chat/completions", messages=[])["error"]["param"] == "messages"
 
 
 def test_tokenize_and_detokenize(server):

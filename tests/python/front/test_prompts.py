@@ -69,7 +69,7 @@ def test_text_beside_a_call_stays_before_it_and_the_turn_stays_open(prompts):
     assert spoken == silent.replace("<|tool_call>", "Let me look.<|tool_call>")
 
 
-def test_tool_choice_none_hides_the_tools(prompts):
+def test_tool_choice_none_hides_tools_that_were_never_called(prompts):
     assert rendered(prompts, user("Hi"), tools=TOOLS, tool_choice="none") == rendered(prompts, user("Hi"))
 
 

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 
 import pytest
 from ampflash import _native
-from ampflash.api import exchange
+from ampflash.api import sending
 from ampflash.api.app import build_app
 from ampflash.api.options import ServerOptions
 from ampflash.engine.options import EngineOptions
@@ -211,7 +211,7 @@ def test_a_thinking_budget_that_cannot_bind_costs_no_masks(front):
     [(CHAT, ": keep-alive\n\n"), (MESSAGES, "event: ping"), (RESPONSES, "event: response.in_progress")],
 )
 def test_a_stream_shows_signs_of_life_during_a_long_prefill(front, monkeypatch, path, sign_of_life):
-    monkeypatch.setattr(exchange, "KEEP_ALIVE_SECONDS", 0.02)
+    monkeypatch.setattr(sending, "KEEP_ALIVE_SECONDS", 0.02)
     front.engine.play(front.tokens, delay=0.5)
     before_the_reply = front.http.post(path, json=BODIES[path] | {"stream": True}).text.partition("First")[0]
     assert before_the_reply.count(sign_of_life) >= 3

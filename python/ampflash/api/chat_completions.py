@@ -1,0 +1,100 @@
+"""OpenAI's /v1/chat/completions."""
+
+from collections.abc import Sequence
+
+from pydantic import Field, PositiveInt
+
+from ampflash.api.openai import OpenAIExchange, SharedFields
+from ampflash.chat.conversation import Conversation
+from ampflash.chat.reply_parser import ToolCall
+from ampflash.errors import RequestError
+from ampflash.generation.outputs import Delta, join_deltas
+from ampflash.generation.params import MAX_LOGPROBS, Sampling
+from ampflash.generation.prompts import Prompts
+from ampflash.schema import Json, parse_request
+
+
+class _ChatFields(SharedFields):
+    max_completion_tokens: PositiveInt | None = None
+    logprobs: bool = False
+    top_logprobs: int = Field(default=0, ge=0, le=MAX_LOGPROBS)
+    add_special_tokens: bool = False
+    echo: bool = False
+
+
+class ChatExchange(OpenAIExchange):
+    id_prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
+
+    def __init__(self, body: Json, model: str, prompts: Prompts) -> None:
+        fields = parse_request(_ChatFields, body)
+        if fields.top_logprobs and not fields.logprobs:
+            raise RequestError("`top_logprobs` needs `logprobs` to be true.", "top_logprobs")
+        if fields.echo:
+            raise RequestError("`echo` is supported on /v1/completions only. Leave it out.", "echo")
+        renamed = {
+            "max_tokens": fields.max_completion_tokens or body.get("max_tokens"),
+            "logprobs": fields.top_logprobs if fields.logprobs else None,
+        }
+        job = prompts.chat(
+            parse_request(Conversation, body),
+            parse_request(Sampling, body | renamed),
+            add_special_tokens=fields.add_special_tokens,
+        )
+        super().__init__([job], model, fields)
+        self._tokenizer = prompts.tokenizer
+        self._prompt_ids = {"prompt_token_ids": job.prompt} if fields.return_token_ids else {}
+        self._announced_calls: set[str] = set()
+
+    def opening_events(self) -> str:
+        role = {"delta": {"role": "assistant", "content": ""}, "logprobs": None, "finish_reason": None}
+        return "".join(self._chunk([{"index": index, **role}], **self._prompt_ids) for index in range(self.replies))
+
+    def whole(self, replies: Sequence[Sequence[Delta]]) -> Json:
+        return super().whole(replies) | self._prompt_ids
+
+    def _choice(self, deltas: Sequence[Delta]) -> Json:
+        logprobs = None if self._alternatives is None else {"content": [self._logprobs(delta) for delta in deltas]}
+        if self.streamed:
+            return {"delta": self._delta(deltas[0]), "logprobs": logprobs}
+        return {"message": self._message(deltas), "logprobs": logprobs}
+
+    def _message(self, deltas: Sequence[Delta]) -> Json:
+        reply = join_deltas(deltas)
+        return {
+            "role": "assistant",
+            "content": reply.text or (None if reply.tool_calls or reply.reasoning else ""),
+            **_both_names(reply.reasoning),
+            "tool_calls": [_whole_call(call) for call in reply.tool_calls],
+        }
+
+    def _delta(self, delta: Delta) -> Json:
+        fields: Json = _both_names(delta.reasoning) if delta.reasoning else {}
+        if delta.tool_calls:
+            fields["tool_calls"] = [self._call_piece(piece) for piece in delta.tool_calls]
+        return fields | {"content": delta.text} if delta.text or not fields else fields
+
+    def _call_piece(self, piece: ToolCall) -> Json:
+        if piece.id in self._announced_calls:
+            return {"index": piece.index, "function": {"arguments": piece.arguments}}
+        self._announced_calls.add(piece.id)
+        return {"index": piece.index, **_whole_call(piece)}
+
+    def _logprobs(self, delta: Delta) -> Json:
+        entries = {
+            token: {
+                "token": self._token_name(token, entry),
+                "logprob": entry.logprob,
+                "bytes": list(self._tokenizer.piece(token).data),
+            }
+            for token, entry in (delta.logprobs or {}).items()
+        }
+        return entries[delta.token_id] | {"top_logprobs": list(entries.values())[: self._alternatives]}
+
+
+def _both_names(reasoning: str | None) -> Json:
+    """Clients are split over the field's name."""
+    return {"reasoning": reasoning, "reasoning_content": reasoning}
+
+
+def _whole_call(call: ToolCall) -> Json:
+    return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}

@@ -1,0 +1,22 @@
+"""Refuses a drafter that was not made for the target."""
+
+from collections.abc import Iterable
+
+from ampflash.engine.specs import TargetSpec
+from ampflash.errors import StartupError
+
+
+def refuse_misfit(
+    drafter: str, target: TargetSpec, expectations: Iterable[tuple[str, object, object]], others: list[str]
+) -> None:
+    """An expectation is a name, what the drafter needs (None: anything) and what the target has."""
+    problems = [
+        f"it needs a {what} of {wanted}, and the target's is {actual}"
+        for what, wanted, actual in expectations
+        if wanted not in (None, actual)
+    ] + others
+    if problems:
+        raise StartupError(
+            f"The drafter {drafter} does not fit {target.checkpoint.source}: {problems[0]}. "
+            "Use a drafter trained for this model, or leave out --speculative-config."
+        )

@@ -1,0 +1,24 @@
+"""FP8, as transformers and vLLM write it."""
+
+from ampflash.checkpoints.quantization.settings import BlockSide, Packing, UnsupportedError, is_left_out
+from ampflash.engine.specs import Scheme
+from ampflash.schema import Schema
+
+
+class Fp8(Schema):
+    fmt: str = "e4m3"
+    weight_block_size: tuple[BlockSide, BlockSide] | None = None
+    ignored_layers: list[str] = []
+    modules_to_not_convert: list[str] = []
+
+    def packing(self) -> Packing:
+        if self.fmt != "e4m3":
+            raise UnsupportedError(f"FP8's format {self.fmt}")
+        return "compressed_tensors"
+
+    def scheme(self) -> Scheme:
+        outputs, inputs = self.weight_block_size or (1, -1)
+        return Scheme(codec="fp8", group_size=inputs, block_outputs=outputs)
+
+    def scheme_of(self, module: str) -> Scheme | None:
+        return None if is_left_out(module, self.ignored_layers + self.modules_to_not_convert) else self.scheme()

@@ -1,0 +1,67 @@
+"""Turns a job into the engine's request: the model's defaults fill its gaps, and its grammar is compiled."""
+
+import random
+from collections.abc import Sequence
+
+from ampflash.checkpoints.generation import GenerationDefaults
+from ampflash.engine.specs import Request
+from ampflash.errors import RequestError
+from ampflash.generation.grammars import Grammars
+from ampflash.generation.job import Job
+from ampflash.generation.params import STRONGEST_BIAS
+from ampflash.generation.prompts import Prompts
+
+
+class Requests:
+    def __init__(
+        self, prompts: Prompts, defaults: GenerationDefaults, stop_tokens: Sequence[int], seed: int | None
+    ) -> None:
+        self._prompts = prompts
+        self._defaults = defaults
+        self._stop_tokens = stop_tokens
+        self._grammars = Grammars(prompts, stop_tokens)
+        self._seeds = random.Random(seed)
+
+    def of(self, job: Job) -> Request:
+        sampling, defaults = job.sampling, self._defaults
+        self._prompts.check_token_ids(sampling.stop_token_ids, "stop_token_ids")
+        allowed = set(sampling.allowed_token_ids or ())
+        self._prompts.check_token_ids(sorted(allowed), "allowed_token_ids")
+        self._prompts.check_token_ids(list(sampling.logit_bias), "logit_bias")
+        endless = sampling.ignore_eos and not job.constraint  # nothing but a stop may follow a complete structure
+        stop_tokens = {*sampling.stop_token_ids, *(() if endless else self._stop_tokens)}
+        room = self._prompts.context - len(job.prompt)
+        max_tokens = min(room, sampling.max_tokens or room, defaults.max_new_tokens or room)
+        if sampling.min_tokens > max_tokens:
+            raise RequestError(
+                f"`min_tokens` is {sampling.min_tokens}, but the reply is limited to {max_tokens} tokens.", "min_tokens"
+            )
+        if sampling.min_tokens and allowed and allowed <= stop_tokens:
+            raise RequestError("`min_tokens` cannot be reached: every allowed token is a stop token.", "min_tokens")
+        top_k = defaults.top_k if sampling.top_k is None else sampling.top_k
+        max_drafts = Request.max_drafts if sampling.max_drafts is None else sampling.max_drafts
+        return Request(
+            id=0,
+            prompt=job.prompt,
+            images=job.images,
+            max_tokens=max_tokens,
+            min_tokens=sampling.min_tokens,
+            stop_tokens=tuple(sorted(stop_tokens)),
+            allowed_tokens=tuple(sorted(allowed)) or None,
+            temperature=defaults.temperature if sampling.temperature is None else sampling.temperature,
+            top_k=top_k if 0 < top_k < self._prompts.vocab_size else 0,
+            top_p=defaults.top_p if sampling.top_p is None else sampling.top_p,
+            min_p=defaults.min_p if sampling.min_p is None else sampling.min_p,
+            seed=self._seeds.getrandbits(64) if sampling.seed is None or sampling.seed == -1 else sampling.seed,
+            top_logprobs=sampling.logprobs or 0,
+            logit_bias=tuple(
+                (token, min(max(bias, -STRONGEST_BIAS), STRONGEST_BIAS)) for token, bias in sampling.logit_bias.items()
+            ),
+            presence_penalty=sampling.presence_penalty,
+            frequency_penalty=sampling.frequency_penalty,
+            repetition_penalty=sampling.repetition_penalty or defaults.repetition_penalty,
+            grammar=self._grammars.of(job, max_tokens),
+            max_drafts=min(max_drafts, Request.max_drafts),
+            cache_salt=sampling.cache_salt,
+            resume_points=job.resume_points,
+        )
