@@ -21,6 +21,12 @@ def server(device):
         yield running
 
 
+@pytest.fixture(scope="module")
+def client(server):
+    with server.openai() as client:
+        yield client
+
+
 @pytest.fixture(scope="session")
 def full_size(tmp_path_factory):
     """The configs of the 31B and its drafters."""

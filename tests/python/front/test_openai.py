@@ -13,12 +13,6 @@ COUNTED = COUNT["targets"]["target-autoround"]
 HOT = {"temperature": 5.0, "max_tokens": 12, "extra_body": {"ignore_eos": True}}
 
 
-@pytest.fixture(scope="module")
-def client(server):
-    with server.openai() as client:
-        yield client
-
-
 def chat(client, messages=COUNT["messages"], **fields):
     return client.chat.completions.create(model="mini", messages=messages, **{"temperature": 0, **fields})
 

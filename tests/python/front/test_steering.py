@@ -21,12 +21,6 @@ class Person(pydantic.BaseModel):
     city: Literal["Lima", "Oslo"]
 
 
-@pytest.fixture(scope="module")
-def client(server):
-    with server.openai() as client:
-        yield client
-
-
 def chat(client, messages, **fields):
     body = {"temperature": 0, "max_tokens": 150} | fields
     return client.chat.completions.create(model="mini", messages=messages, extra_body=body)

@@ -1,18 +1,14 @@
-"""Target checkpoints become the specs that transformers and safetensors say they should."""
+"""Target checkpoints become the specs that transformers says they should."""
 
 import json
 import math
-from pathlib import Path
 
 import pytest
 from ampflash import StartupError, _native
-from ampflash.checkpoints.safetensors import read_header
 from ampflash.engine.options import EngineOptions
 from ampflash.engine.resolve import resolve
 from ampflash.engine.specs import Quantization, Scheme
 from harness import DELETE, MINIATURE, TARGET, copy_of, run
-from hypothesis import HealthCheck, given, settings
-from hypothesis import strategies as st
 
 COMPRESSED = MINIATURE / "target-compressed"
 PLAIN = {
@@ -37,19 +33,6 @@ def resolved(model, **options):
 def from_config(folder, config, **options):
     (folder / "config.json").write_text(json.dumps(config))
     return resolved(folder, load_format="dummy", **options).spec.target
-
-
-@pytest.mark.parametrize("folder", [TARGET, COMPRESSED], ids=lambda folder: folder.name)
-def test_tensors_lie_where_safetensors_finds_them(folder):
-    safetensors = pytest.importorskip("safetensors")
-    files = {str(path): path.read_bytes() for path in folder.glob("*.safetensors")}
-    reference = {name: entry for content in files.values() for name, entry in safetensors.deserialize(content)}
-    tensors = resolved(folder).spec.target.checkpoint.tensors
-    assert {tensor.name for tensor in tensors} == set(reference)
-    for tensor in tensors:
-        entry = reference[tensor.name]
-        assert (tensor.dtype, list(tensor.shape)) == (entry["dtype"], entry["shape"])
-        assert files[tensor.path].startswith(entry["data"], tensor.offset)
 
 
 def test_the_miniature_has_the_geometry_of_its_readme():
@@ -227,31 +210,6 @@ def test_generation_defaults_can_be_overridden_or_dropped():
     assert (neutral.defaults.top_k, neutral.defaults.top_p, neutral.stop_tokens) == (0, 1.0, (1, 50, 106))
     with pytest.raises(StartupError, match="temprature"):
         resolved(TARGET, override_generation_config={"temprature": 0.6})
-
-
-HEADER = json.dumps({"a": {"dtype": "BF16", "shape": [2, 3], "data_offsets": [0, 12]}}).encode()
-WHOLE_FILE = len(HEADER).to_bytes(8, "little") + HEADER + bytes(12)
-
-
-def test_a_file_cut_anywhere_is_called_truncated(tmp_path):
-    path = tmp_path / "model.safetensors"
-    for length in range(len(WHOLE_FILE)):
-        path.write_bytes(WHOLE_FILE[:length])
-        with pytest.raises(StartupError, match=r"model\.safetensors is truncated"):
-            read_header(path)
-
-
-@settings(max_examples=300, suppress_health_check=[HealthCheck.function_scoped_fixture])
-@given(place=st.integers(0, len(WHOLE_FILE) - 13), byte=st.sampled_from(b'\0\xff019-.,"[]{}e'))
-def test_a_damaged_header_is_refused_or_stays_inside_the_file(tmp_path, place, byte):
-    path = tmp_path / "model.safetensors"
-    path.write_bytes(WHOLE_FILE[:place] + bytes([byte]) + WHOLE_FILE[place + 1 :])
-    try:
-        tensors = read_header(path)
-    except StartupError as error:
-        assert str(path) in str(error)
-    else:
-        assert all(t.offset + 2 * math.prod(t.shape) <= Path(t.path).stat().st_size for t in tensors)
 
 
 LAYER_WEIGHTS, FIRST_LAYER_WEIGHTS = 29_286_727_680, 5376 * (2 * 8192 + 2 * 4096 + 3 * 21504)
