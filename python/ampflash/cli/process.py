@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 from ampflash.errors import EngineError, Error
+from ampflash.terminal.plain_text import plain
 
 _Result = TypeVar("_Result")
 
@@ -24,8 +25,11 @@ def run_command(command: Callable[[], None]) -> int:
         signal.signal(stop, lambda number, _: os._exit(128 + number))
     try:
         command()
+        print(end="", flush=True)
+    except BrokenPipeError:  # the reader has left, as `head` does
+        os._exit(128 + signal.SIGPIPE)
     except Error as error:
-        print(f"ampflash: error: {error}", file=sys.stderr, flush=True)
+        print(f"ampflash: error: {plain(str(error))}", file=sys.stderr, flush=True)
         if isinstance(error, EngineError):
             os._exit(1)  # an orderly exit would wait for the card, which may never answer
         return 1

@@ -1,12 +1,18 @@
 """The values of flags, as people type them."""
 
 import json
+import os
 import re
 from argparse import ArgumentTypeError
 from decimal import Decimal
 from typing import Any
 
 _POWERS = {"": 0, "k": 1, "m": 2, "g": 3, "t": 4}
+
+
+def message(word: str) -> str:
+    """Bytes that are no UTF-8 become U+FFFD, as they do in piped input."""
+    return os.fsencode(word).decode(errors="replace")
 
 
 def count(text: str) -> int:

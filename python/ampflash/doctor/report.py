@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from ampflash.doctor.findings import Finding, Status
+from ampflash.terminal.plain_text import plain
 
 _WIDTH = 118
 _SECRET_VARIABLE = re.compile("TOKEN|KEY|SECRET|PASSWORD", re.IGNORECASE)
@@ -21,7 +22,7 @@ def print_report(findings: Iterable[Finding]) -> bool:
         counts[finding.status] += 1
         label = f"{finding.status.value:<6}{finding.subject:<13}"
         wrapper = textwrap.TextWrapper(_WIDTH, label, " " * len(label), break_long_words=False, break_on_hyphens=False)
-        print(wrapper.fill(without_private_parts(finding.text)), flush=True)
+        print(wrapper.fill(plain(without_private_parts(finding.text))), flush=True)
     print(f"\n{counts[Status.OK]} ok, {counts[Status.WARNING]} to note, {counts[Status.FAILED]} failed.")
     return not counts[Status.FAILED]
 

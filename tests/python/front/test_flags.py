@@ -149,7 +149,7 @@ def help_of(capsys, command, flag):
     return capsys.readouterr().out
 
 
-@pytest.mark.parametrize("command", ["serve", "doctor", "plan", "bench"])
+@pytest.mark.parametrize("command", ["serve", "chat", "doctor", "plan", "bench"])
 def test_help_is_short_and_the_rest_is_one_word_away(capsys, monkeypatch, command):
     monkeypatch.setenv("COLUMNS", "80")
     short = help_of(capsys, command, "--help")

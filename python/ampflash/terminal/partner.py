@@ -1,0 +1,37 @@
+"""Whoever answers in a terminal chat: a server, or a model in this process."""
+
+from collections.abc import Generator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+Messages = Sequence[Mapping[str, str]]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """None leaves the choice to the model or the server."""
+
+    temperature: float | None = None
+    max_tokens: int | None = None
+    thinking: bool | None = None
+
+    @property
+    def template_variables(self) -> dict[str, bool]:
+        return {} if self.thinking is None else {"enable_thinking": self.thinking}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Piece:
+    text: str = ""
+    reasoning: str = ""
+    tokens: int = 0  # of the reply so far; 0: not known
+    cut_off: bool = False  # by the length limit
+
+
+class Partner(Protocol):
+    name: str
+
+    def reply(self, messages: Messages, settings: Settings) -> Generator[Piece, None, None]:
+        """Raises Error. Closing it stops the reply."""
+
+    def close(self) -> None: ...
