@@ -7,7 +7,6 @@ Chains have the drafter's full depth, and trees as many rows as those chains, or
 
 import argparse
 import random
-from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
@@ -15,10 +14,10 @@ from typing import Literal
 
 import ampflash
 from ampflash.engine.options import EngineOptions
+from ampflash.engine.replies import events_of, tokens_per_round
 from ampflash.engine.resolve import Resolved, resolve
 from ampflash.engine.runner import Runner
 from ampflash.engine.specs import DFlashSpec, Request
-from ampflash.engine.timing import time_answer
 
 PROMPTS = 50
 PROMPT_LINES = 12
@@ -26,22 +25,13 @@ WAYS: tuple[Literal["chains", "trees", "trees_with_lookup"], ...] = ("chains", "
 
 
 def code_prompts(model: Resolved) -> list[tuple[int, ...]]:
-    if model.tokenizer is None or model.template is None:
-        raise SystemExit("The model needs a tokenizer and a chat template.")
     pieces = []
     for path in sorted(Path(ampflash.__file__).parent.rglob("*.py")):
         lines = path.read_text(encoding="utf-8").splitlines()
         starts = (index for index, line in enumerate(lines[:-PROMPT_LINES]) if line.startswith(("def ", "class ")))
         pieces += ["\n".join(lines[start : start + PROMPT_LINES]) for start in starts]
     questions = (f"Continue this Python code:\n{piece}" for piece in random.Random(0).sample(pieces, PROMPTS))
-    texts = (model.template.render([{"role": "user", "content": question}]) for question in questions)
-    return [tuple(model.tokenizer.encode(text)) for text in texts]
-
-
-def tokens_per_round(runner: Runner, requests: Sequence[Request]) -> float:
-    answers = [answer for request in requests if (answer := time_answer(runner, request))]
-    rounds = sum((answer.tokens - 1) / answer.tokens_per_round for answer in answers)
-    return sum(answer.tokens - 1 for answer in answers) / rounds
+    return [model.prompt(question) for question in questions]
 
 
 def main() -> None:
@@ -63,7 +53,8 @@ def main() -> None:
     print("| Tokens a round | Rows | Greedy | Temperature 0.6 |\n|---|---|---|---|")
     for way in WAYS:
         with closing(Runner(replace(model.spec, drafter=replace(drafter, drafting=way)))) as runner:
-            figures = " | ".join(f"{tokens_per_round(runner, each):.2f}" for each in (requests, sampled))
+            replies = ([list(events_of(runner, request)) for request in each] for each in (requests, sampled))
+            figures = " | ".join(f"{tokens_per_round(each):.2f}" for each in replies)
         print(f"| {way} | {1 + drafter.depth if way == 'chains' else rows} | {figures} |", flush=True)
 
 

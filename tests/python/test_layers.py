@@ -14,7 +14,8 @@ SOURCES = CHECKOUT / "src"
 # readers of checkpoints fill in; the rest of `engine` uses those readers.
 PYTHON_LAYERS = (
     *("_native", "version", "errors", "schema", "attention", "vllm_plugin", "engine.specs", "engine.options"),
-    *("checkpoints", "chat", "images", "engine", "generation", "llm", "api", "doctor", "cli", "quickstart"),
+    *("checkpoints", "chat", "images", "engine", "generation", "llm", "api"),
+    *("terminal", "doctor", "cli", "quickstart"),
 )
 CPP_LAYERS = ("core", "kernels", "backend", "weights", "cache", "models", "drafters", "engine", "bindings")
 

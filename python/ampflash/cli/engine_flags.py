@@ -1,12 +1,13 @@
-"""The flags that the commands share: those that fill EngineOptions, and vLLM's that have no work to do here."""
+"""The flags that fill EngineOptions, which every command takes."""
 
 import argparse
 import dataclasses
 import logging
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from typing import Any, get_args
 
 from ampflash.cli import values
+from ampflash.cli.inert_flags import add_inert_flags, take_inert_flags
 from ampflash.cli.parser import Parser
 from ampflash.engine.options import (
     DecodeArithmetic,
@@ -19,51 +20,9 @@ from ampflash.engine.options import (
     PrefillArithmetic,
     TablePrecision,
 )
-from ampflash.errors import StartupError
 
 logger = logging.getLogger(__name__)
 
-# Accepted, so that a command written for vLLM runs unedited. Switches also come as --no-NAME.
-_INERT_SWITCHES = (
-    "async-scheduling",
-    "disable-chunked-mm-input",
-    "disable-hybrid-kv-cache-manager",
-    "disable-log-requests",
-    "enable-auto-tool-choice",
-    "enable-chunked-prefill",
-    "enable-expert-parallel",
-    "enable-log-requests",
-    "enable-prompt-tokens-details",
-    "skip-mm-profiling",
-    "trust-remote-code",
-)
-_INERT_VALUES = (
-    "attention-config",
-    "block-size",
-    "chat-template-content-format",
-    "distributed-executor-backend",
-    "long-prefill-token-threshold",
-    "max-cudagraph-capture-size",
-    "mm-encoder-tp-mode",
-    "mm-processor-cache-gb",
-    "performance-mode",
-    "prefix-caching-hash-algo",
-    "safetensors-load-strategy",
-    "structured-outputs-config",
-    "tokenizer-mode",
-    "uvicorn-log-level",
-)
-_WHY_INERT = {
-    "enable_auto_tool_choice": "always on",
-    "enable_chunked_prefill": "always on",
-    "structured_outputs_config": "always llguidance",
-}
-# Ignoring these would mislead, so only the neutral value passes. Each has its spellings and the way out.
-_NEUTRAL_ONLY = {
-    "pipeline_parallel_size": (("--pipeline-parallel-size", "-pp"), 1, "Use --tensor-parallel-size instead."),
-    "data_parallel_size": (("--data-parallel-size", "-dp"), 1, "Start one server for each card instead."),
-    "cpu_offload_gb": (("--cpu-offload-gb",), 0, "Use an int4 checkpoint, or more cards."),
-}
 _COMMON = (
     "model_argument",
     "speculative_config",
@@ -84,7 +43,7 @@ def add_engine_flags(parser: Parser, common: Collection[str] = _COMMON) -> None:
         _add_precision_flags(parser)
         _add_prompt_flags(parser)
         _add_image_flags(parser)
-    _add_inert_flags(parser)
+    add_inert_flags(parser)
 
 
 def _add_model_flags(parser: Parser) -> None:
@@ -180,38 +139,15 @@ def _add_precision_flags(parser: Parser) -> None:
     precision("--prefill-arithmetic", choices=get_args(PrefillArithmetic), help="the same, for prompts")
 
 
-def _add_inert_flags(parser: Parser) -> None:
-    for name in _INERT_SWITCHES:
-        parser.add_argument(f"--{name}", action=argparse.BooleanOptionalAction, help=argparse.SUPPRESS)
-    for name in _INERT_VALUES:
-        parser.add_argument(f"--{name}", help=argparse.SUPPRESS)
-    parser.add_argument("--compilation-config", "-cc", help=argparse.SUPPRESS)
-    parser.add_argument("--optimization-level", "-O", help=argparse.SUPPRESS)
-    for spellings, _, _ in _NEUTRAL_ONLY.values():
-        parser.add_argument(*spellings, type=float, help=argparse.SUPPRESS)
-
-
 def take_engine_options(given: dict[str, Any]) -> EngineOptions:
     """Removes from `given` every flag that is the engine's or has no effect."""
-    for name, (spellings, neutral, way_out) in _NEUTRAL_ONLY.items():
-        if (value := given.pop(name, neutral)) != neutral:
-            raise StartupError(f"{spellings[0]} {value:g} is not supported. {way_out}")
-    names = [name.replace("-", "_") for name in (*_INERT_SWITCHES, *_INERT_VALUES)]
-    inert = {name: given.pop(name) for name in (*names, "compilation_config", "optimization_level") if name in given}
+    inert = take_inert_flags(given)
     fields = {field.name: given.pop(field.name) for field in dataclasses.fields(EngineOptions) if field.name in given}
     options = EngineOptions(model=fields.pop("model", ""), **fields)
     if inert:
-        logger.info("These flags are accepted and have no effect here: %s.", _describe(inert))
+        logger.info("These flags are accepted and have no effect here: %s.", inert)
     return options
 
 
 def _default(meaning: str, field: str) -> str:
     return f"{meaning} (default {getattr(EngineOptions, field)})"
-
-
-def _describe(inert: Mapping[str, object]) -> str:
-    return ", ".join(
-        f"--{'no-' if value is False else ''}{name.replace('_', '-')}"
-        + (f" ({_WHY_INERT[name]})" if name in _WHY_INERT else "")
-        for name, value in inert.items()
-    )

@@ -7,9 +7,9 @@ from pathlib import Path
 
 from ampflash import _native
 from ampflash.doctor.findings import Check, Finding, Status
-from ampflash.engine.devices import CPU, choose_devices
+from ampflash.engine.devices import CPU, GIB, choose_devices
 from ampflash.engine.options import EngineOptions
-from ampflash.engine.runner import GIB
+from ampflash.errors import StartupError
 from ampflash.version import describe_version
 
 _SHOWN_VARIABLES = re.compile(r"CUDA_(VISIBLE_DEVICES|DEVICE_ORDER|MODULE_LOADING)|NCCL_(P2P|SHM|CUMEM)_\w+")
@@ -40,7 +40,12 @@ def check_cards(options: EngineOptions) -> Check[tuple[int, ...]]:
         finding = _check_card(index, card)
         usable += [index] if finding.status != Status.FAILED and _is_new_enough(card) else []
         yield finding
-    return choose_devices(options) if cards and (named or not usable) else tuple(usable) or (CPU,)
+    if cards and (named or not usable):
+        try:
+            return choose_devices(options)
+        except StartupError as error:
+            yield Finding(Status.FAILED, "cards", str(error))
+    return tuple(usable) or (CPU,)
 
 
 def _check_driver(needed: bool) -> Check[list[_native.Card]]:

@@ -50,7 +50,8 @@ def check_precisions(options: EngineOptions, served: EngineSpec, max_tokens: int
 def sized_for(spec: EngineSpec, requests: Sequence[Request]) -> EngineSpec:
     """With no tower and hardly any cache, the 31B and its drafter fit on a 24 GB card as they are stored."""
     context = min(spec.target.max_positions, max(len(each.prompt) + each.max_tokens for each in requests))
-    return replace(spec, vision=None, max_model_len=context, max_num_seqs=1, prefix_caching=False, host_cache_bytes=0)
+    small_cache = replace(spec, kv_cache_bytes=0, host_cache_bytes=0, prefix_caching=False)
+    return replace(small_cache, vision=None, max_model_len=context, max_num_seqs=1)
 
 
 def _lossy(*names: str) -> list[Changes]:

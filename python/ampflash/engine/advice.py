@@ -5,11 +5,12 @@ import math
 import time
 
 from ampflash import _native
+from ampflash.engine.devices import CPU
 from ampflash.engine.specs import EngineSpec
 
 logger = logging.getLogger(__name__)
 
-SHORT_CONTEXT = 8192
+_SHORT_CONTEXT = 8192
 _WATCHED_ROUNDS = 512
 _FEWEST_DRAFTED_ROUNDS = 32  # among those: a drafter that gains nothing mostly rests
 COLLAPSED_TOKENS_PER_ROUND = 1.2
@@ -26,7 +27,7 @@ def note_limits(spec: EngineSpec, plan: _native.MemoryPlan) -> None:
             "--max-num-seqs %d is capped at %d, the most that run at once; the rest wait.",
             *(spec.max_num_seqs, plan.max_running),
         )
-    if not spec.max_model_len and plan.max_model_len < min(SHORT_CONTEXT, spec.target.max_positions):
+    if not spec.max_model_len and plan.max_model_len < min(_SHORT_CONTEXT, spec.target.max_positions):
         logger.warning(
             "Only %s tokens of context fit, and longer requests will be refused. For more, %s.",
             *(f"{plan.max_model_len:,}", ", or ".join(_ways_to_more_context(spec))),
@@ -35,7 +36,7 @@ def note_limits(spec: EngineSpec, plan: _native.MemoryPlan) -> None:
 
 def _ways_to_more_context(spec: EngineSpec) -> list[str]:
     # A cache of a fixed size gains nothing from memory freed elsewhere.
-    shares_memory, on_cards = not spec.kv_cache_bytes, spec.devices[0] >= 0
+    shares_memory, on_cards = not spec.kv_cache_bytes, CPU not in spec.devices
     ways = {
         "raise --kv-cache-memory-bytes": not shares_memory,
         "raise --gpu-memory-limit": shares_memory and spec.memory_limit_bytes > 0,

@@ -13,6 +13,7 @@ from ampflash.errors import StartupError
 logger = logging.getLogger(__name__)
 
 CPU = -1
+GIB = 2**30
 
 
 def check_placement(options: EngineOptions) -> None:

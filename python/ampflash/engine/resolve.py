@@ -9,9 +9,10 @@ from ampflash.checkpoints.folder import ModelFolder, open_model
 from ampflash.checkpoints.generation import GenerationDefaults, GenerationOverrides, read_stop_tokens
 from ampflash.engine.devices import choose_devices
 from ampflash.engine.options import EngineOptions
+from ampflash.engine.probe import with_probe
+from ampflash.engine.prompting import as_prompt
 from ampflash.engine.sketch import sketch
 from ampflash.engine.specs import DFlashSpec, EngineSpec, TargetSpec
-from ampflash.engine.speculation import with_probe
 from ampflash.engine.trials import with_trial_text
 from ampflash.errors import StartupError
 from ampflash.schema import Json, parse
@@ -28,8 +29,7 @@ class Resolved:
     def prompt(self, question: str) -> tuple[int, ...]:
         if self.tokenizer is None:
             raise StartupError(f"{self.spec.target.checkpoint.source} has no tokenizer. Name one with --tokenizer.")
-        text = self.template.render([{"role": "user", "content": question}]) if self.template else f"{question}\n\n"
-        return tuple(self.tokenizer.encode(text))
+        return tuple(self.tokenizer.encode(as_prompt(question, self.template)))
 
 
 def resolve(options: EngineOptions, *, need_tokenizer: bool = False) -> Resolved:

@@ -1,4 +1,4 @@
-"""Owns the C++ engine: starts it, says what it planned, and hands each event to the request that it belongs to."""
+"""Owns the C++ engine: starts it, and hands each event to the request that it belongs to."""
 
 from __future__ import annotations
 
@@ -12,8 +12,9 @@ from typing import TYPE_CHECKING, Protocol
 from ampflash import _native
 from ampflash.engine.advice import AcceptanceWatch, note_limits
 from ampflash.engine.devices import CPU, describe_devices
-from ampflash.engine.specs import DFlashSpec, EngineSpec, Request
+from ampflash.engine.specs import EngineSpec, Request
 from ampflash.engine.speculation import has_trained_drafter
+from ampflash.engine.start_log import log_start
 from ampflash.engine.trials import start_engine
 from ampflash.errors import EngineError, Error, RequestError, StartupError
 
@@ -22,7 +23,6 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
-GIB = 2**30
 _POLL_SECONDS = 0.05
 # No step takes this long unless a card or the link between cards has hung. The CPU is merely slow.
 STALL_SECONDS = {"card": 120.0, "cpu": 3600.0}
@@ -52,7 +52,7 @@ class Runner:
         except MemoryError:
             raise StartupError("The host ran out of memory. Lower --max-model-len, or use a smaller model.") from None
         self.plan, self.sums_through_host = self._engine.plan, self._engine.sums_through_host
-        self._log_start(time.monotonic() - started)
+        log_start(spec, self._engine, time.monotonic() - started)
         note_limits(spec, self.plan)
         self._watch = AcceptanceWatch() if has_trained_drafter(spec) else None
         self.failure: EngineError | None = None  # set by `close` too
@@ -141,33 +141,3 @@ class Runner:
             listeners, self._listeners = list(self._listeners.values()), {}
         for listener in listeners:
             listener.on_failure(error)
-
-    def _log_start(self, seconds: float) -> None:
-        """Scripts written for vLLM read these phrases."""
-        plan, spec = self.plan, self.spec
-        logger.info("Model loading took %.2f GiB memory and %.1f seconds", plan.weight_bytes / GIB, seconds)
-        logger.info("Available KV cache memory: %.2f GiB", plan.cache_bytes / GIB)
-        logger.info("GPU KV cache size: %s tokens", f"{plan.cache_tokens:,}")
-        logger.info("Maximum concurrency for %s tokens per request: %.2fx", f"{plan.max_model_len:,}", plan.concurrency)
-        if plan.host_weight_bytes:
-            logger.info("The vision tower waits in host memory (%.2f GiB a rank).", plan.host_weight_bytes / GIB)
-        if plan.max_chunk != spec.max_num_batched_tokens:
-            logger.info("Prompts are read %d tokens at a time.", plan.max_chunk)
-        if not spec.max_model_len:
-            logger.info(
-                "With no --max-model-len, the context is the longest that fits: %s of the model's %s tokens.",
-                *(f"{plan.max_model_len:,}", f"{spec.target.max_positions:,}"),
-            )
-        if isinstance(spec.drafter, DFlashSpec) and spec.drafter.drafting != "chains":
-            logger.info(
-                "Drafting trees by DFlash%s, with as many rows as pay; num_speculative_tokens asks for chains.",
-                " and prompt lookup" if spec.drafter.drafting == "trees_with_lookup" else "",
-            )
-        elif spec.drafter is not None:
-            logger.info("Drafting up to %d tokens a round by %s.", spec.drafter.depth, spec.drafter.method)
-        if probes := self._engine.probes:
-            results = ", ".join(f"{probe.acceptance_length:.2f} at scale {probe.embedding_scale:g}" for probe in probes)
-            logger.info(
-                "The drafter's embedding scale is %g. Tokens a round in the probe: %s.",
-                *(probes[0].embedding_scale, results),
-            )

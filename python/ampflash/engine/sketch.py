@@ -21,7 +21,7 @@ from ampflash.schema import Json, parse
 
 logger = logging.getLogger(__name__)
 
-ATTENTION_BACKENDS = ("FLASH_ATTN", "FLASH_ATTN_DIFFKV", "FLASHINFER", "TRITON_ATTN", "FLEX_ATTENTION", "TREE_ATTN")
+_ATTENTION_BACKENDS = ("FLASH_ATTN", "FLASH_ATTN_DIFFKV", "FLASHINFER", "TRITON_ATTN", "FLEX_ATTENTION", "TREE_ATTN")
 
 
 @dataclass(frozen=True)
@@ -132,9 +132,9 @@ def _open_target(
 
 def _note_attention_backends(*names: str | None) -> None:
     asked = dict.fromkeys(name.upper() for name in names if name and name.lower() != "auto")
-    if unknown := [name for name in asked if name not in ATTENTION_BACKENDS]:
+    if unknown := [name for name in asked if name not in _ATTENTION_BACKENDS]:
         raise StartupError(
-            f"{unknown[0]} is not an attention back end. Leave it out, or name one of {', '.join(ATTENTION_BACKENDS)}."
+            f"{unknown[0]} is not an attention back end. Leave it out, or name one of {', '.join(_ATTENTION_BACKENDS)}."
         )
     if asked:
         logger.info("Attention back end %s was named; ampflash's own kernels serve every layer.", " and ".join(asked))

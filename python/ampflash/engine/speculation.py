@@ -7,8 +7,6 @@ from typing import Any
 
 from pydantic import ConfigDict, Field, PositiveFloat
 
-from ampflash.chat.template import ChatTemplate
-from ampflash.chat.tokenizer import Tokenizer
 from ampflash.checkpoints.decoder import Count
 from ampflash.checkpoints.drafter import Drafter, read_drafter
 from ampflash.checkpoints.folder import open_model
@@ -32,14 +30,6 @@ _INERT_KEYS = (
     "enforce_eager",
     "max_model_len",
     "quantization",
-)
-# Replies that any chat model finds predictable, so that a well-fed drafter stands out within a few rounds.
-_PROBE_QUESTIONS = (
-    "Count from 17 to 60.",
-    "Repeat this text: The quiet teacher passes the old castle in winter, and the lazy river leaves the forest at "
-    "night before the rain returns to the bright tower on the hill.",
-    "Give me a JSON object with name Alice, age 31 and city Oslo.",
-    "Continue this Python code:\n    def __init__(self, name, value):\n        self.name = name",
 )
 
 
@@ -108,29 +98,6 @@ def _configured_dflash(spec: DFlashSpec, config: SpeculativeConfig) -> DFlashSpe
     if spec.method == "DFlash" and config.num_speculative_tokens is None and config.synthetic_acceptance_length is None:
         spec = replace(spec, drafting="trees_with_lookup")
     return spec
-
-
-def with_probe(
-    drafter: DFlashSpec, tokenizer: Tokenizer | None, template: ChatTemplate | None, stop_tokens: tuple[int, ...]
-) -> DFlashSpec:
-    """Where the embedding scale is open, adds the prompts on which the engine settles it."""
-    if len(drafter.embedding_scales) == 1:
-        return drafter
-    if drafter.checkpoint.tensors is None or tokenizer is None or template is None:
-        logger.info(
-            "The drafter's embedding scale is taken to be %g: a probe needs real weights and a chat template.",
-            drafter.embedding_scales[0],
-        )
-        return replace(drafter, embedding_scales=drafter.embedding_scales[:1])
-    prompts = (
-        template.render([{"role": "user", "content": question}], variables={"enable_thinking": False})
-        for question in _PROBE_QUESTIONS
-    )
-    return replace(
-        drafter,
-        probe_prompts=tuple(tuple(tokenizer.encode(prompt)) for prompt in prompts),
-        probe_stop_tokens=stop_tokens,
-    )
 
 
 def _prompt_lookup(config: SpeculativeConfig) -> PromptLookupSpec:

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING
 from ampflash import _native
 from ampflash.checkpoints.generation import GenerationDefaults
 from ampflash.engine.devices import CPU
-from ampflash.engine.replies import events_of
+from ampflash.engine.replies import events_of, tokens_in
 from ampflash.engine.runner import Runner
 from ampflash.engine.specs import Request
 from ampflash.engine.speculation import drafts_trees
@@ -78,7 +78,7 @@ def time_answer(runner: Runner, request: Request) -> AnswerTiming | None:
     events, seconds, _ = _run(runner, request, request.max_tokens)
     if not events:
         return None
-    tokens = sum(len(event.tokens) for event in events)
+    tokens = len(tokens_in(events))
     return AnswerTiming(
         tokens=1 + tokens,
         rows_per_round=fmean(1 + event.drafted for event in events),

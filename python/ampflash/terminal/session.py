@@ -58,7 +58,7 @@ class Session:
                 except EngineError:
                     raise
                 except Error as error:
-                    note = f"error: {error}"
+                    note = f"error: {error}" + (" /clear starts anew." if "context length" in str(error) else "")
         except EOFError:
             self._screen.note("")
         finally:

@@ -115,6 +115,18 @@ def test_no_driver_fails_only_who_asks_for_a_card(monkeypatch, needs, status):
     assert (finding.status, "580 or newer" in finding.text) == (status, True)
 
 
+def test_the_one_card_is_still_tried_when_two_were_asked_for(monkeypatch):
+    monkeypatch.setattr("os.environ", {})
+    monkeypatch.setattr(_native, "driver_cuda_version", lambda: 13000)
+    monkeypatch.setattr(_native, "cards", lambda: [_native.Card("RTX 3090", (8, 6), 24 << 30)])
+    monkeypatch.setattr(_native, "free_bytes", lambda _: 23 << 30)
+    check = check_cards(EngineOptions(model="m", tensor_parallel_size=2))
+    assert [next(check).status for _ in range(3)] == [Status.OK, Status.OK, Status.FAILED]
+    with pytest.raises(StopIteration) as end:
+        next(check)
+    assert end.value.value == (0,)
+
+
 @pytest.fixture(scope="module")
 def reference():
     return self_test._run(tiny_gemma((CPU,)), None)
@@ -180,6 +192,7 @@ def test_the_31b_as_stored_fits_one_3090_whatever_context_is_served(full_size):
         device="cpu",
         load_format="dummy",
         max_model_len=262_144,
+        kv_cache_memory_bytes=8 * 2**30,
         **{**precision.STORED_TARGET, **precision.STORED_DRAFTER, "drafter_head_precision": "int4"},
     )
     model = resolve(options)

@@ -1,0 +1,40 @@
+"""The prompts on which the engine settles a drafter's embedding scale (src/engine/probe.h)."""
+
+import logging
+from dataclasses import replace
+
+from ampflash.chat.template import ChatTemplate
+from ampflash.chat.tokenizer import Tokenizer
+from ampflash.engine.prompting import as_prompt
+from ampflash.engine.specs import DFlashSpec
+
+logger = logging.getLogger(__name__)
+
+# Replies that any chat model finds predictable, so that a well-fed drafter stands out within a few rounds.
+_QUESTIONS = (
+    "Count from 17 to 60.",
+    "Repeat this text: The quiet teacher passes the old castle in winter, and the lazy river leaves the forest at "
+    "night before the rain returns to the bright tower on the hill.",
+    "Give me a JSON object with name Alice, age 31 and city Oslo.",
+    "Continue this Python code:\n    def __init__(self, name, value):\n        self.name = name",
+)
+
+
+def with_probe(
+    drafter: DFlashSpec, tokenizer: Tokenizer | None, template: ChatTemplate | None, stop_tokens: tuple[int, ...]
+) -> DFlashSpec:
+    """Where the embedding scale is open, adds the prompts on which the engine settles it."""
+    if len(drafter.embedding_scales) == 1:
+        return drafter
+    if drafter.checkpoint.tensors is None or tokenizer is None or template is None:
+        logger.info(
+            "The drafter's embedding scale is taken to be %g: a probe needs real weights and a chat template.",
+            drafter.embedding_scales[0],
+        )
+        return replace(drafter, embedding_scales=drafter.embedding_scales[:1])
+    prompts = (as_prompt(question, template, enable_thinking=False) for question in _QUESTIONS)
+    return replace(
+        drafter,
+        probe_prompts=tuple(tuple(tokenizer.encode(prompt)) for prompt in prompts),
+        probe_stop_tokens=stop_tokens,
+    )

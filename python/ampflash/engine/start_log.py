@@ -1,0 +1,40 @@
+"""What is said of an engine that has just started."""
+
+import logging
+
+from ampflash import _native
+from ampflash.engine.devices import GIB
+from ampflash.engine.specs import DFlashSpec, EngineSpec
+
+logger = logging.getLogger(__name__)
+
+
+def log_start(spec: EngineSpec, engine: _native.Engine, seconds: float) -> None:
+    """Scripts written for vLLM read these phrases."""
+    plan = engine.plan
+    logger.info("Model loading took %.2f GiB memory and %.1f seconds", plan.weight_bytes / GIB, seconds)
+    logger.info("Available KV cache memory: %.2f GiB", plan.cache_bytes / GIB)
+    logger.info("GPU KV cache size: %s tokens", f"{plan.cache_tokens:,}")
+    logger.info("Maximum concurrency for %s tokens per request: %.2fx", f"{plan.max_model_len:,}", plan.concurrency)
+    if plan.host_weight_bytes:
+        logger.info("The vision tower waits in host memory (%.2f GiB a rank).", plan.host_weight_bytes / GIB)
+    if plan.max_chunk != spec.max_num_batched_tokens:
+        logger.info("Prompts are read %d tokens at a time.", plan.max_chunk)
+    if not spec.max_model_len:
+        logger.info(
+            "With no --max-model-len, the context is the longest that fits: %s of the model's %s tokens.",
+            *(f"{plan.max_model_len:,}", f"{spec.target.max_positions:,}"),
+        )
+    if isinstance(spec.drafter, DFlashSpec) and spec.drafter.drafting != "chains":
+        logger.info(
+            "Drafting trees by DFlash%s, with as many rows as pay; num_speculative_tokens asks for chains.",
+            " and prompt lookup" if spec.drafter.drafting == "trees_with_lookup" else "",
+        )
+    elif spec.drafter is not None:
+        logger.info("Drafting up to %d tokens a round by %s.", spec.drafter.depth, spec.drafter.method)
+    if probes := engine.probes:
+        results = ", ".join(f"{probe.acceptance_length:.2f} at scale {probe.embedding_scale:g}" for probe in probes)
+        logger.info(
+            "The drafter's embedding scale is %g. Tokens a round in the probe: %s.",
+            *(probes[0].embedding_scale, results),
+        )
