@@ -1,5 +1,6 @@
 """Which checks run, in which order, and how long each may take."""
 
+import os
 from itertools import permutations
 
 from ampflash.doctor import links, machine, self_test
@@ -29,6 +30,7 @@ def examine_machine(options: EngineOptions) -> Check[None]:
 def examine_model(options: EngineOptions, max_tokens: int) -> Check[None]:
     """A download may take hours, so there is no limit here. The runner notices a card that hangs."""
     if served := (yield from isolated("model", check_model(options, max_tokens))):
+        os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"  # all is downloaded, and bars would stand between the lines
         yield from check_precisions(options, served, max_tokens)
     else:
         yield Finding(Status.INFO, "KL", "Not measured, as the model's check did not finish.")
