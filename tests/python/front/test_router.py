@@ -101,7 +101,15 @@ def responses_turn(client, messages):
     return answer.output_text, answer.usage.input_tokens_details.cached_tokens
 
 
-@pytest.mark.parametrize(("turn", "word"), [(chat_turn, "maple"), (responses_turn, "river")])
+def completions_turn(client, messages):
+    roles = {"user": "user", "assistant": "model"}
+    turns = "".join(f"<|turn>{roles[each['role']]}\n{each['content']}<turn|>\n" for each in messages)
+    prompt = f"{turns}<|turn>model\n<|channel>thought\n<channel|>"
+    answer = client.completions.create(model="m", prompt=prompt, max_tokens=50, temperature=0)
+    return answer.choices[0].text, answer.usage.prompt_tokens_details.cached_tokens
+
+
+@pytest.mark.parametrize(("turn", "word"), [(chat_turn, "maple"), (responses_turn, "river"), (completions_turn, "owl")])
 def test_a_conversation_stays_with_the_replica_that_has_its_prefix(pair, turn, word):
     opening = f"The code word is {word}. " + "Rosa greets the bridge again. " * 40
     messages = user(f"{opening}What is the code word?")
