@@ -7,11 +7,18 @@ set(AMPFLASH_GENCODE
     "arch=compute_80,code=sm_80" "arch=compute_86,code=sm_86" "arch=compute_86,code=sm_89"
     "arch=compute_86,code=compute_86"
     CACHE STRING "GPU code to generate")
+set(CMAKE_BUILD_TYPE Release CACHE STRING "Release, RelWithDebInfo or Debug")
+option(AMPFLASH_PYTHON "Build the Python module" ON)
 option(AMPFLASH_TESTS "Build the C++ tests and benchmarks" OFF)
 option(AMPFLASH_STRICT "Fail on warnings and on kernels that spill registers" OFF)
 
+file(STRINGS pyproject.toml version REGEX "^version = ")
+string(REGEX MATCH "[0-9]+\\.[0-9]+\\.[0-9]+" version "${version}")
+project(ampflash VERSION ${version} LANGUAGES CXX)
+
+include(cmake/nvcc.cmake)
 set(CMAKE_CUDA_ARCHITECTURES OFF)
-project(ampflash LANGUAGES CXX CUDA)
+enable_language(CUDA)
 
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CUDA_STANDARD 20)
@@ -31,13 +38,14 @@ endforeach()
 
 file(GLOB_RECURSE kernel_sources CONFIGURE_DEPENDS src/core/*.cpp src/kernels/*.cpp src/kernels/*.cu)
 add_library(ampflash_kernels STATIC ${kernel_sources})
-target_include_directories(ampflash_kernels PUBLIC src)
+target_include_directories(ampflash_kernels PUBLIC "$<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/src>")
+target_compile_features(ampflash_kernels INTERFACE cxx_std_20)
 target_link_libraries(ampflash_kernels PUBLIC CUDA::cudart_static Threads::Threads)
 if(AMPFLASH_STRICT)
   # The kept PTX is read by the test of the kernels' shared memory.
   set(strict_cuda -Xptxas=--warn-on-spills,--warning-as-error --keep "--keep-dir=${CMAKE_BINARY_DIR}/ptx")
   file(MAKE_DIRECTORY "${CMAKE_BINARY_DIR}/ptx")
-  target_compile_options(ampflash_kernels PUBLIC "$<$<COMPILE_LANGUAGE:CXX>:-Werror>"
+  target_compile_options(ampflash_kernels PUBLIC "$<BUILD_INTERFACE:$<$<COMPILE_LANGUAGE:CXX>:-Werror>>"
                          PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:${strict_cuda}>")
 endif()
 
@@ -46,14 +54,19 @@ file(GLOB engine_sources CONFIGURE_DEPENDS src/backend/*.cpp src/weights/*.cpp s
 add_library(ampflash_engine STATIC ${engine_sources})
 target_link_libraries(ampflash_engine PUBLIC ampflash_kernels ${CMAKE_DL_LIBS})
 
-find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
-execute_process(COMMAND "${Python_EXECUTABLE}" -m nanobind --cmake_dir OUTPUT_VARIABLE nanobind_ROOT
-                OUTPUT_STRIP_TRAILING_WHITESPACE)
-find_package(nanobind CONFIG REQUIRED)
-file(GLOB binding_sources CONFIGURE_DEPENDS src/bindings/*.cpp)
-nanobind_add_module(_native NB_SUPPRESS_WARNINGS ${binding_sources})
-target_link_libraries(_native PRIVATE ampflash_engine)
-install(TARGETS _native LIBRARY DESTINATION ampflash)
+if(AMPFLASH_PYTHON)
+  # scikit-build-core asks for the stable ABI on Python 3.12 and newer. Without that component nanobind ignores the flag.
+  find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module ${SKBUILD_SABI_COMPONENT})
+  execute_process(COMMAND "${Python_EXECUTABLE}" -m nanobind --cmake_dir OUTPUT_VARIABLE nanobind_ROOT
+                  OUTPUT_STRIP_TRAILING_WHITESPACE)
+  find_package(nanobind CONFIG REQUIRED)
+  file(GLOB binding_sources CONFIGURE_DEPENDS src/bindings/*.cpp)
+  nanobind_add_module(_native STABLE_ABI NB_SUPPRESS_WARNINGS ${binding_sources})
+  target_link_libraries(_native PRIVATE ampflash_engine)
+  install(TARGETS _native LIBRARY DESTINATION ampflash COMPONENT python)
+endif()
+
+include(cmake/package.cmake)
 
 if(AMPFLASH_TESTS)
   enable_testing()

@@ -12,7 +12,8 @@ fail() {
 mode=serve
 [[ ${1:-} == --tests ]] && mode=tests
 stamp=.venv/installed-$mode
-if [[ -e $stamp && -z $(find src tests/cpp benchmarks/*.cpp scripts CMakeLists.txt pyproject.toml -newer "$stamp") ]]; then
+inputs=(src tests/cpp benchmarks/*.cpp scripts cmake CMakeLists.txt pyproject.toml)
+if [[ -e $stamp && -z $(find "${inputs[@]}" -newer "$stamp") ]]; then
   exit 0
 fi
 
@@ -26,32 +27,10 @@ python -c 'import pathlib, sysconfig; assert pathlib.Path(sysconfig.get_path("in
   2>/dev/null || fail "Python's headers are needed: sudo apt install python3-dev"
 
 echo "Installing ampflash into .venv. The first build takes a few minutes." >&2
-python -m pip install --quiet 'pip>=23.1' 'cmake>=3.28' ninja 'scikit-build-core>=1.0' 'nanobind>=3.0'
-
-# Leaves what nvcc said in $complaint.
-nvcc_works() {
-  mkdir -p build
-  printf '#include <cmath>\n__global__ void trial(float* x) { *x = rsqrtf(*x); }\n' >build/trial.cu
-  complaint=$("$nvcc" ${CUDAHOSTCXX:+-ccbin "$CUDAHOSTCXX"} -std=c++20 -c build/trial.cu -o build/trial.o 2>&1)
-}
-
-# Driver 580 cannot load what a newer toolkit makes, so any other nvcc is passed over.
-nvcc=$(command -v nvcc || true)
-if [[ -z $nvcc || $("$nvcc" --version) != *"release 13.0,"* ]] || ! nvcc_works; then
-  pip install --quiet nvidia-cuda-nvcc==13.0.88 nvidia-nvvm==13.0.88 nvidia-cuda-crt==13.0.88 \
-    nvidia-cuda-runtime==13.0.96 nvidia-cuda-cccl==13.0.85
-  toolkit=$(python -c 'import sysconfig; print(sysconfig.get_path("purelib"))')/nvidia/cu13
-  nvcc=$toolkit/bin/nvcc
-  if ! nvcc_works && [[ $complaint == *rsqrt* ]]; then
-    # glibc 2.42 declares rsqrt and rsqrtf noexcept, and CUDA 13.0 does not. Only the copy in .venv is changed.
-    sed -i -E 's/\b((double +rsqrt\((const )?double|float +rsqrtf\((const )?float) [ax]\))([;)])/\1 noexcept\5/' \
-      "$toolkit"/include/crt/math_functions.{h,hpp}
-  fi
-  nvcc_works || fail "CUDA 13.0's nvcc cannot use this machine's C++ compiler or headers: \
-$(grep -m 1 -iE 'error|fatal' <<<"$complaint" || echo "${complaint%%$'\n'*}")
-It needs a g++ that has C++20 and is no newer than 15. Install one, and name it: \
-CXX=g++-14 CUDAHOSTCXX=g++-14 ./run.sh"
-fi
+# An isolated build would compile everything again after each change, so what it needs is installed here.
+python -m pip install --quiet 'pip>=23.1' scikit-build-core
+python -m scikit_build_core.build requires | python -c 'import json, sys; print(*json.load(sys.stdin), sep="\n")' |
+  pip install --quiet --requirement /dev/stdin
 
 # The sm_86 code also runs on sm_89, and newer cards compile the PTX. Only an A100 needs more.
 gencode='arch=compute_86,code=sm_86;arch=compute_86,code=compute_86'
@@ -63,6 +42,8 @@ package=.
 tests=OFF
 [[ $mode == tests ]] && package='.[test,lint]' tests=ON
 pip install --quiet --no-build-isolation --editable "$package" -Cbuild-dir="build/$mode" \
-  -Ccmake.define.CMAKE_CUDA_COMPILER="$nvcc" -Ccmake.define.AMPFLASH_GENCODE="$gencode" \
-  -Ccmake.define.AMPFLASH_TESTS=$tests -Ccmake.define.AMPFLASH_STRICT=$tests
+  -Ccmake.define.AMPFLASH_GENCODE="$gencode" -Ccmake.define.AMPFLASH_TESTS=$tests -Ccmake.define.AMPFLASH_STRICT=$tests || {
+  rm -f "build/$mode/CMakeCache.txt" # it would keep the next try from taking another compiler
+  exit 1
+}
 touch "$stamp"

@@ -7,6 +7,6 @@ export PATH=$PWD/.venv/bin:$PATH
 ruff format --check .
 ruff check .
 mypy
-find src tests benchmarks \( -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh' \) -print0 |
+find src include tests benchmarks examples \( -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh' \) -print0 |
   xargs -0 clang-format --dry-run --Werror
 python scripts/tidy.py build/tests

@@ -19,3 +19,24 @@ if(AMPFLASH_STRICT)
   set_tests_properties(kernel_limits PROPERTIES ENVIRONMENT
                        "NVCC=${CMAKE_CUDA_COMPILER};STRICT_FLAGS=${strict_flags};PTX_FOLDER=${CMAKE_BINARY_DIR}/ptx")
 endif()
+
+# The examples see only the installed package, as a user's program would.
+set(installed "${CMAKE_CURRENT_BINARY_DIR}/installed")
+set(examples "${CMAKE_CURRENT_BINARY_DIR}/examples")
+add_test(NAME package_install COMMAND "${CMAKE_COMMAND}" --install "${PROJECT_BINARY_DIR}" --component cpp --prefix "${installed}")
+add_test(NAME package_examples
+         COMMAND "${CMAKE_CTEST_COMMAND}" --build-and-test "${PROJECT_SOURCE_DIR}/examples" "${examples}"
+                 --build-generator "${CMAKE_GENERATOR}" --build-makeprogram "${CMAKE_MAKE_PROGRAM}"
+                 --build-options "-DCMAKE_PREFIX_PATH=${installed}" "-DCMAKE_CXX_COMPILER=${CMAKE_CXX_COMPILER}"
+                 "-DCUDAToolkit_ROOT=${CUDAToolkit_BIN_DIR}/.." "-DCUDA_CUDART=${CUDA_CUDART}")
+set_tests_properties(package_install PROPERTIES FIXTURES_SETUP installed)
+set_tests_properties(package_examples PROPERTIES FIXTURES_REQUIRED installed FIXTURES_SETUP examples)
+
+function(add_example name output)
+  add_test(NAME package_${name} COMMAND "${examples}/${name}")
+  set_tests_properties(package_${name} PROPERTIES FIXTURES_REQUIRED examples PASS_REGULAR_EXPRESSION "^${output}$")
+endfunction()
+
+# The means of 0 to 12, 13, 14 and 15.
+add_example(attention "causal: 6 6.5 7 7.5\nnon-causal: 7.5 7.5 7.5 7.5\n")
+add_example(generate "12 tokens:[ 0-9]+\nwith prompt lookup: the same\n")
