@@ -44,6 +44,7 @@ Plan make_plan(Blueprint& blueprint, const std::vector<Device>& devices) {
   const int wanted = spec.memory.max_model_len > 0 ? spec.memory.max_model_len : spec.target.max_positions;
   const std::vector<Footprint> footprints = measure(blueprint);
   for (const bool tower_on_host : {false, true}) {
+    if (tower_on_host && !spec.vision) break;
     try {
       Plan plan = plan_for(blueprint, devices, footprints, tower_on_host);
       if (plan.memory.max_model_len == wanted) return plan;

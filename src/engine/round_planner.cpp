@@ -14,6 +14,11 @@ TreeShape chains(int sequences, int depth) {
   return {sequences * rows_each, rows_each};
 }
 
+bool has_room_for_drafts(const EngineSpec& spec, int sequences) {
+  const DFlashSpec* dflash = spec.dflash();
+  return dflash != nullptr ? sequences * dflash->block_size <= kMaxLogitRows : chains(sequences, 1).max_rows > 1;
+}
+
 // Whole numbers whose mean over the rounds is `length` - 1.
 int forced_drafts(double length, int64_t round) {
   const auto total = [&](int64_t rounds) { return static_cast<int64_t>((length - 1) * static_cast<double>(rounds)); };
@@ -25,14 +30,16 @@ int forced_drafts(double length, int64_t round) {
 Round RoundPlanner::plan(Step step, bool behind) {
   step.sequences.resize(fitting_sequences(step));
   Round round{.step = std::move(step), .slot = static_cast<int>(planned_ % 2)};
+  const bool has_room = has_room_for_drafts(spec_, static_cast<int>(round.step.sequences.size()));
   for (const Sequence* sequence : round.step.sequences) {
+    const int max_drafts = has_room ? sequence->request().max_drafts : 0;
     round.inputs.push_back(
         {.cached = sequence->computed,
          .anchor = sequence->tokens().back(),
          .behind = behind,
-         .max_drafts = sequence->request().max_drafts,
+         .max_drafts = max_drafts,
          .forced = spec_.forced_acceptance > 0 ? forced_drafts(spec_.forced_acceptance, planned_) : -1,
-         .guess = guess_for(*sequence)});
+         .guess = max_drafts > 0 ? guess_for(*sequence) : Guess{}});
     round.has_grammar |= sequence->rules.has_grammar();
     round.is_traced |= sequence->request().trace_drafts;
   }
@@ -84,7 +91,7 @@ TreeShape RoundPlanner::shape_of(const Round& round) {
   }
   if (const auto* assistant = std::get_if<AssistantSpec>(&spec_.drafter)) return chains(count, assistant->depth);
   const DFlashSpec* dflash = spec_.dflash();
-  if (dflash == nullptr || count * dflash->block_size > kMaxLogitRows) return chains(count, 0);
+  if (dflash == nullptr) return chains(count, 0);
   const bool chained = dflash->drafting == Drafting::kChains || round.step.sequences[0]->request().judges_drafter;
   return chained ? chains(count, dflash->depth) : tree_shape(round, dflash->block_size);
 }

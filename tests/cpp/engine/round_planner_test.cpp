@@ -1,0 +1,50 @@
+#include "engine/round_planner.h"
+
+#include <gtest/gtest.h>
+
+#include <deque>
+
+namespace ampflash {
+namespace {
+
+constexpr int kVocabSize = 100;
+constexpr PromptLookupSpec kLookup{.depth = 3, .min_match = 2, .max_match = 4};
+
+// Every sequence repeats itself, so a lookup would find something. The round's `step` is of no use afterwards.
+Round plan_round(const DrafterSpec& drafter, const std::vector<int>& max_drafts) {
+  EngineSpec spec;
+  spec.target.vocab_size = kVocabSize;
+  spec.drafter = drafter;
+  std::deque<Sequence> sequences;
+  Step step;
+  for (const int most : max_drafts) {
+    const Request request{.id = std::ssize(sequences),
+                          .prompt = {1, 2, 3, 4, 1, 2, 3},
+                          .max_tokens = 9,
+                          .max_drafts = most,
+                          .tree_rows = 4};
+    step.sequences.push_back(&sequences.emplace_back(request, kVocabSize, 64));
+  }
+  return RoundPlanner(spec).plan(step, false);
+}
+
+TEST(RoundPlanner, LooksUpOnlyForRequestsThatTakeDrafts) {
+  const Round round = plan_round(kLookup, {0, kMaxDepth});
+  EXPECT_EQ(round.inputs[0].guess.count, 0);
+  EXPECT_EQ(round.inputs[1].guess.tokens[0], 4);
+  EXPECT_EQ(round.shape.max_rows, 1 + kLookup.depth);
+}
+
+TEST(RoundPlanner, LooksUpOnlyWhileTheRoundHasRoomForDrafts) {
+  const DFlashSpec dflash{.block_size = 16, .depth = 15, .drafting = Drafting::kTreesWithLookup};
+  for (const auto& [drafter, most] : {std::pair<DrafterSpec, int>{kLookup, 32}, {dflash, 8}}) {
+    for (const int count : {most, most + 1}) {
+      const Round round = plan_round(drafter, std::vector(count, kMaxDepth));
+      EXPECT_EQ(round.drafts(), count == most) << count;
+      EXPECT_EQ(round.inputs[0].guess.count > 0, count == most) << count;
+    }
+  }
+}
+
+}  // namespace
+}  // namespace ampflash
