@@ -5,12 +5,12 @@
 #include <cstdint>
 #include <functional>
 #include <memory>
-#include <vector>
 
 #include "core/errors.h"
 #include "kernels/cells.h"
 #include "kernels/operations.h"
 #include "kernels/patches.h"
+#include "kernels/refinement.h"
 #include "kernels/round.h"
 
 namespace ampflash {
@@ -19,7 +19,6 @@ using Buffer = std::unique_ptr<std::byte, void (*)(std::byte*)>;
 
 // The largest calls that a back end must be ready for. Only their shapes count.
 struct Workload {
-  std::vector<AttentionArgs> attention;
   int sampled_rows = 0;
   int vocab_size = 0;
   int max_rows = 0;  // of any product
@@ -72,7 +71,7 @@ class Backend {
   virtual void forget_graphs() {}
 
   virtual void embed(const EmbedArgs& args) = 0;
-  virtual void linear(const LinearArgs& args) = 0;
+  virtual Addends linear(const LinearArgs& args) = 0;
   virtual void add_norm(const AddNormArgs& args) = 0;
   virtual void rotate(const RotateArgs& args) = 0;
   virtual void attention(const AttentionArgs& args) = 0;
@@ -80,6 +79,7 @@ class Backend {
   virtual void for_cells(int rows, int columns, const CellTask& task) = 0;
   virtual void turn_patches(const TurnPatchesArgs& args) = 0;
   virtual void pool_patches(const PoolPatchesArgs& args) = 0;
+  virtual void refine_logits(const RefineArgs& args) = 0;
   virtual void sample(const SampleArgs& args) = 0;
   virtual void open_blocks(const BlockArgs& args) = 0;
   virtual void grow_trees(const TreeArgs& args) = 0;

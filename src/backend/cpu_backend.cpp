@@ -25,7 +25,10 @@ class CpuBackend final : public Backend {
   void copy(void* destination, const void* source, size_t bytes) override { std::memcpy(destination, source, bytes); }
 
   void embed(const EmbedArgs& args) override { cpu::embed(args); }
-  void linear(const LinearArgs& args) override { cpu::linear(args, threads_); }
+  Addends linear(const LinearArgs& args) override {
+    cpu::linear(args, threads_);
+    return {};
+  }
   void add_norm(const AddNormArgs& args) override { cpu::add_norm(args, threads_); }
   void rotate(const RotateArgs& args) override { cpu::rotate(args, threads_); }
   void attention(const AttentionArgs& args) override { cpu::attention(args, threads_); }
@@ -35,6 +38,7 @@ class CpuBackend final : public Backend {
   }
   void turn_patches(const TurnPatchesArgs& args) override { cpu::turn_patches(args, threads_); }
   void pool_patches(const PoolPatchesArgs& args) override { cpu::pool_patches(args, threads_); }
+  void refine_logits(const RefineArgs& args) override { cpu::refine_logits(args, threads_); }
   void sample(const SampleArgs& args) override { cpu::sample(args, threads_); }
   void open_blocks(const BlockArgs& args) override { cpu::open_blocks(args); }
   void grow_trees(const TreeArgs& args) override { cpu::grow_trees(args); }

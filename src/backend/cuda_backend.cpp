@@ -15,12 +15,10 @@ using cuda::check;
 constexpr size_t kMaxGraphs = 96;
 
 size_t scratch_bytes(const Workload& workload, int multiprocessors) {
-  size_t bytes = std::max(cuda::sample_workspace_bytes(workload.sampled_rows, workload.vocab_size),
-                          cuda::linear_scratch_bytes(workload.max_rows, workload.max_inputs));
-  for (const AttentionArgs& args : workload.attention) {
-    bytes = std::max(bytes, cuda::attention_workspace_bytes(args, multiprocessors));
-  }
-  return bytes;
+  return std::max({cuda::sample_workspace_bytes(workload.sampled_rows, workload.vocab_size),
+                   cuda::refine_workspace_bytes(workload.sampled_rows),
+                   cuda::linear_scratch_bytes(workload.max_rows, workload.max_inputs),
+                   cuda::attention_workspace_bytes(multiprocessors)});
 }
 
 }  // namespace
@@ -137,7 +135,7 @@ void CudaBackend::replay(const GraphKey& key, const std::function<void()>& body)
 void CudaBackend::forget_graphs() { graphs_.clear(); }
 
 void CudaBackend::embed(const EmbedArgs& args) { cuda::embed(args, queue_); }
-void CudaBackend::linear(const LinearArgs& args) { cuda::linear(args, workspace_.get(), scratch_, queue_); }
+Addends CudaBackend::linear(const LinearArgs& args) { return cuda::linear(args, workspace_.get(), scratch_, queue_); }
 void CudaBackend::add_norm(const AddNormArgs& args) { cuda::add_norm(args, queue_); }
 void CudaBackend::rotate(const RotateArgs& args) { cuda::rotate(args, queue_); }
 void CudaBackend::attention(const AttentionArgs& args) { cuda::attention(args, scratch_, queue_); }
@@ -147,6 +145,7 @@ void CudaBackend::for_cells(int rows, int columns, const CellTask& task) {
 }
 void CudaBackend::turn_patches(const TurnPatchesArgs& args) { cuda::turn_patches(args, queue_); }
 void CudaBackend::pool_patches(const PoolPatchesArgs& args) { cuda::pool_patches(args, queue_); }
+void CudaBackend::refine_logits(const RefineArgs& args) { cuda::refine_logits(args, scratch_.data(), queue_); }
 void CudaBackend::sample(const SampleArgs& args) { cuda::sample(args, scratch_.data(), queue_); }
 void CudaBackend::open_blocks(const BlockArgs& args) { cuda::open_blocks(args, queue_); }
 void CudaBackend::grow_trees(const TreeArgs& args) { cuda::grow_trees(args, queue_); }

@@ -46,7 +46,7 @@ class CudaBackend final : public Backend {
   void forget_graphs() override;
 
   void embed(const EmbedArgs& args) override;
-  void linear(const LinearArgs& args) override;
+  Addends linear(const LinearArgs& args) override;
   void add_norm(const AddNormArgs& args) override;
   void rotate(const RotateArgs& args) override;
   void attention(const AttentionArgs& args) override;
@@ -54,6 +54,7 @@ class CudaBackend final : public Backend {
   void for_cells(int rows, int columns, const CellTask& task) override;
   void turn_patches(const TurnPatchesArgs& args) override;
   void pool_patches(const PoolPatchesArgs& args) override;
+  void refine_logits(const RefineArgs& args) override;
   void sample(const SampleArgs& args) override;
   void open_blocks(const BlockArgs& args) override;
   void grow_trees(const TreeArgs& args) override;

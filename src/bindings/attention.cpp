@@ -120,8 +120,7 @@ void bind_attention(nb::module_& module) {
   nb::class_<PagedCache>(module, "PagedCache").def("__init__", &make_cache);
   nb::class_<Sequences>(module, "Sequences").def("__init__", &make_sequences);
 
-  module.def("attention_workspace_bytes",
-             [](int multiprocessors) { return cuda::attention_workspace_bytes({}, multiprocessors); });
+  module.def("attention_workspace_bytes", &cuda::attention_workspace_bytes);
   module.def("attention", &attention, nb::call_guard<nb::gil_scoped_release>(), "q"_a, "out"_a, "log_sum_exp"_a,
              "is_bf16"_a, "heads_and_dim"_a, "cache"_a, "table"_a, "sequences"_a, "scale"_a, "soft_cap"_a, "window"_a,
              "spans"_a, "span_rule"_a, "ancestors"_a, "row_invariant"_a, "shortcuts"_a, "key_splits"_a,

@@ -93,6 +93,7 @@ TargetSpec read_target(nb::handle object) {
   read(object, "logit_cap", spec.logit_cap);
   read(object, "max_positions", spec.max_positions);
   spec.table_codec = read_precision(object, "table_precision");
+  read(object, "head_in_halves", spec.head_in_halves);
   return spec;
 }
 

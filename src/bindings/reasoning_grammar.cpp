@@ -2,13 +2,14 @@
 
 #include <algorithm>
 
+#include "kernels/sampling.h"
+
 namespace ampflash {
 namespace {
 
-void set_allowed(std::span<uint32_t> mask, TokenId token, bool allowed) {
-  if (token < 0 || token / 32 >= std::ssize(mask)) return;  // a tokenizer may have more tokens than its model
-  const uint32_t bit = 1U << (token % 32);
-  mask[token / 32] = allowed ? mask[token / 32] | bit : mask[token / 32] & ~bit;
+void set_if_known(std::span<uint32_t> mask, TokenId token, bool allowed) {
+  // A tokenizer may have more tokens than its model.
+  if (token >= 0 && token / 32 < std::ssize(mask)) set_allowed(mask.data(), token, allowed);
 }
 
 }  // namespace
@@ -29,17 +30,17 @@ void ReasoningGrammar::write_mask(std::span<uint32_t> mask) {
   } else {
     std::ranges::fill(mask, ~0U);
   }
-  set_allowed(mask, rule_.opener, phase == Phase::kBefore);
-  if (phase == Phase::kJustClosed && rule_.gap) set_allowed(mask, *rule_.gap, true);
+  set_if_known(mask, rule_.opener, phase == Phase::kBefore);
+  if (phase == Phase::kJustClosed && rule_.gap) set_if_known(mask, *rule_.gap, true);
 }
 
 void ReasoningGrammar::write_reasoning_mask(std::span<uint32_t> mask) const {
   const bool spent = rule_.budget && states_.back().reasoned >= *rule_.budget;
   std::ranges::fill(mask, spent ? 0U : ~0U);
   if (answer_) {
-    for (const TokenId token : rule_.exits) set_allowed(mask, token, false);
+    for (const TokenId token : rule_.exits) set_if_known(mask, token, false);
   }
-  set_allowed(mask, rule_.closer, true);
+  set_if_known(mask, rule_.closer, true);
 }
 
 ReasoningGrammar::State ReasoningGrammar::after(TokenId token) const {

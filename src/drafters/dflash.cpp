@@ -24,7 +24,7 @@ TokenTable load_head(Loader& loader, const Checkpoint& checkpoint, const DFlashS
                                   ? target.stored_head
                                   : StoredLinear(checkpoint, "lm_head", spec.own_head_size, spec.decoder.hidden_size);
   // A coarser copy of the target's head costs memory, and halves what drafting reads of it.
-  const bool wants_copy = spec.head_codec != Codec::kBf16 && !stored.is_int4();
+  const bool wants_copy = spec.head_codec != Codec::kBf16 && !stored.is_int4() && !target.head.is_in_halves();
   if (!wants_copy && (spec.own_head_size == 0 || stored.same_floats_as(target.stored_head))) return target.head;
   return {loader, stored, shard, spec.head_codec};
 }
@@ -35,7 +35,7 @@ std::vector<TokenId> read_target_ids(const Checkpoint& checkpoint, const DFlashS
   std::iota(ids.begin(), ids.end(), 0);
   const TensorView offsets = checkpoint.tensor("d2t", {std::ssize(ids)}, Content::kIndices);
   for (TokenId& id : ids) {
-    const int64_t offset = stored_index(offsets, id);
+    const int64_t offset = offsets.index(id);
     if (offset < -id || offset >= vocab_size - id) {
       throw Error(concat(checkpoint.source(), ": d2t maps token ", id, " outside the target's ", vocab_size,
                          " tokens; use the drafter made for this target"));
@@ -123,13 +123,15 @@ Proposals DFlash::propose(const Pass& round, const RoundStart& start) const {
 void DFlash::observe(const Pass& pass) const {
   const Activations& act = pass.activations;
   const int hidden = spec_.decoder.hidden_size;
-  pass.backend().linear({.out = act.branch,
-                         .out_stride = hidden,
-                         .x = act.taps + fused_taps_.first,
-                         .x_stride = taps_width(spec_),
-                         .rows = pass.rows(),
-                         .weights = fuse_taps_,
-                         .row_invariant = pass.row_invariant});
+  const bool norm_comes_next = pass.rank.shard.count == 1 && pass.rows() <= kMaxLogitRows;
+  const Addends addends = pass.backend().linear({.out = act.branch,
+                                                 .out_stride = hidden,
+                                                 .x = act.taps + fused_taps_.first,
+                                                 .x_stride = taps_width(spec_),
+                                                 .rows = pass.rows(),
+                                                 .weights = fuse_taps_,
+                                                 .row_invariant = pass.row_invariant,
+                                                 .addend_stride = norm_comes_next ? int64_t{pass.rows()} * hidden : 0});
   pass.sum_branch(hidden);
   pass.backend().add_norm({.normed = act.normed,
                            .residual = act.residual,
@@ -138,7 +140,8 @@ void DFlash::observe(const Pass& pass) const {
                            .width = hidden,
                            .starts_stream = true,
                            .next_norm = context_norm_,
-                           .epsilon = spec_.decoder.norm_epsilon});
+                           .epsilon = spec_.decoder.norm_epsilon,
+                           .addends = addends});
   decoder_.cache_context(pass);
 }
 

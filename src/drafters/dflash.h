@@ -35,7 +35,7 @@ struct DFlashSpec {
   int selector_rank = 0;
   int selector_top_k = 0;
 
-  // Of tables whose rows are looked up, which cannot be int4.
+  // Of tables whose rows are looked up, which int4 would make too coarse.
   [[nodiscard]] Codec lookup_codec() const { return head_codec == Codec::kBf16 ? Codec::kBf16 : Codec::kInt8; }
 };
 

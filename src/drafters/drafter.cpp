@@ -24,8 +24,4 @@ Pass open_blocks(const Pass& round, const BlockArgs& blocks) {
   return pass;
 }
 
-int64_t stored_index(const TensorView& indices, int64_t place) {
-  return indices.type == DType::kInt64 ? indices.at<int64_t>(0, place) : indices.at<int32_t>(0, place);
-}
-
 }  // namespace ampflash

@@ -54,6 +54,4 @@ RoundRows take_block_rows(Arena& scratch);
 // Queues the making of the blocks, and returns a pass over them.
 Pass open_blocks(const Pass& round, const BlockArgs& blocks);
 
-int64_t stored_index(const TensorView& indices, int64_t place);
-
 }  // namespace ampflash

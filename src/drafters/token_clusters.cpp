@@ -11,7 +11,7 @@ std::vector<int32_t> read_clusters(const Checkpoint& checkpoint, int clusters, c
   const TensorView ordering = checkpoint.tensor("masked_embedding.token_ordering", {head.size()}, Content::kIndices);
   std::vector<int32_t> cluster_of_token(head.shard_size());
   for (int index = 0; index < head.size(); ++index) {
-    const int64_t token = stored_index(ordering, index);
+    const int64_t token = ordering.index(index);
     if (token < 0 || token >= head.size()) {
       throw Error(concat(checkpoint.source(), ": token_ordering names token ", token, ", outside the vocabulary of ",
                          head.size(), "; download the drafter again"));

@@ -39,7 +39,7 @@ CacheLayout layout_of(const EngineSpec& spec, int lookahead, int max_rows) {
   std::vector<CachedLayer> layers = cached_layers(spec.target.decoder, rank_count(spec), spec.cache_codec);
   std::ranges::copy(cached_layers(spec.drafter, spec.target, rank_count(spec), spec.cache_codec),
                     std::back_inserter(layers));
-  const int longest = spec.memory.max_model_len > 0 ? spec.memory.max_model_len : spec.target.max_positions;
+  const int longest = spec.wanted_context();
   if (longest < 2 || longest > 1 << 24) {
     throw Error(concat("the context length is ", longest, " but must be from 2 to ", 1 << 24, "; set --max-model-len"));
   }

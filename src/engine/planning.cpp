@@ -41,7 +41,7 @@ Plan plan_for(const Blueprint& blueprint, const std::vector<Device>& devices, co
 
 Plan make_plan(Blueprint& blueprint, const std::vector<Device>& devices) {
   const EngineSpec& spec = blueprint.spec;
-  const int wanted = spec.memory.max_model_len > 0 ? spec.memory.max_model_len : spec.target.max_positions;
+  const int wanted = spec.wanted_context();
   const std::vector<Footprint> footprints = measure(blueprint);
   for (const bool tower_on_host : {false, true}) {
     if (tower_on_host && !spec.vision) break;

@@ -20,6 +20,9 @@ struct EngineSpec {
   TrialSpec trials;
   std::optional<VisionSpec> vision;
 
+  [[nodiscard]] int wanted_context() const {
+    return memory.max_model_len > 0 ? memory.max_model_len : target.max_positions;
+  }
   [[nodiscard]] const DFlashSpec* dflash() const { return std::get_if<DFlashSpec>(&drafter); }
 };
 

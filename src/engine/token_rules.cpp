@@ -16,7 +16,7 @@ bool is_empty(std::span<const uint32_t> mask) {
 }
 
 void forbid(std::span<uint32_t> mask, const std::vector<TokenId>& tokens) {
-  for (const TokenId token : tokens) mask[token / 32] &= ~(1U << (token % 32));
+  for (const TokenId token : tokens) set_allowed(mask.data(), token, false);
 }
 
 }  // namespace
@@ -36,7 +36,7 @@ TokenRules::TokenRules(const Request& request, int vocab_size, int max_model_len
       grammar_(request.grammar) {
   if (request.allowed_tokens) {
     allowed_.resize(mask_words_);
-    for (const TokenId token : *request.allowed_tokens) allowed_[token / 32] |= 1U << (token % 32);
+    for (const TokenId token : *request.allowed_tokens) set_allowed(allowed_.data(), token, true);
   }
   if (request.repetition_penalty != 1) {
     for (const TokenId token : std::set(request.prompt.begin(), request.prompt.end())) seen(token).in_prompt = true;

@@ -81,6 +81,7 @@ class Worker {
   void take_buffers();
   void list_cache_planes();
   [[nodiscard]] size_t list_bytes() const;
+  [[nodiscard]] Widths widths_of_decoders() const;
   [[nodiscard]] Workload workload() const;
   [[nodiscard]] int rehearsed_layers() const;
 

@@ -57,17 +57,16 @@ Worker::Worker(const Blueprint& blueprint, Rank& rank, Memory memory, int thread
 void Worker::take_buffers() {
   const size_t rows = blueprint_.max_rows;
   const size_t hidden = blueprint_.spec.target.decoder.hidden_size;
-  Widths widths;
-  target_->decoder.widen(widths);
-  if (drafter_->decoder() != nullptr) drafter_->decoder()->widen(widths);
+  const size_t addend_rows = std::max<size_t>(rows, size_t{Addends::kMost} * kMaxLogitRows);
+  const Widths widths = widths_of_decoders();
   const size_t logits = kMaxLogitRows * target_->head.logit_row_bytes() / sizeof(Bf16);
   const size_t tower =
       tower_ ? tower_->scratch_bytes(blueprint_.max_rows + blueprint_.limits.min_chunk) / sizeof(Bf16) : 0;
   Arena& arena = memory_.activations;
   activations_ = {.residual = arena.take<float>(rows * hidden),
                   .normed = arena.take<Bf16>(rows * hidden),
-                  .branch = arena.take<Bf16>(rows * hidden),
-                  .wide = arena.take<Bf16>(std::max({rows * widths.wide, logits, tower})),
+                  .branch = arena.take<Bf16>(addend_rows * hidden),
+                  .wide = arena.take<Bf16>(std::max({addend_rows * widths.wide, logits, tower})),
                   .attended = arena.take<Bf16>(std::max<size_t>(rows * widths.attended, list_bytes() / sizeof(Bf16))),
                   .taps = arena.take<Bf16>(rows * hidden * drafter_->taps().size()),
                   .side = arena.take<Bf16>(rows * widths.side)};
@@ -108,13 +107,15 @@ size_t Worker::list_bytes() const {
   return max_seen_tokens(vocab_size) * sizeof(SeenToken) + masks * mask_words(vocab_size) * sizeof(uint32_t);
 }
 
+Widths Worker::widths_of_decoders() const {
+  Widths widths;
+  target_->decoder.widen(widths);
+  if (drafter_->decoder() != nullptr) drafter_->decoder()->widen(widths);
+  return widths;
+}
+
 Workload Worker::workload() const {
-  Workload workload{.sampled_rows = kMaxLogitRows, .vocab_size = blueprint_.spec.target.vocab_size};
-  const Pass round = round_pass(blueprint_.limits.max_running, {kMaxLogitRows, blueprint_.limits.lookahead});
-  target_->decoder.describe(prefill_pass(blueprint_.limits.max_chunk), workload);
-  target_->decoder.describe(round, workload);
-  if (drafter_->decoder() != nullptr) drafter_->decoder()->describe(round, workload);
-  return workload;
+  return {kMaxLogitRows, blueprint_.spec.target.vocab_size, blueprint_.max_rows, widths_of_decoders().inputs};
 }
 
 }  // namespace ampflash

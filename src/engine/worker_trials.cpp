@@ -39,7 +39,7 @@ void Worker::rehearse_attention(int rows, int context, const AttentionShortcuts&
 
 void Worker::score(const Step& step, const Shortcuts& shortcuts, bool row_invariant, int first_row,
                    const OnLogprobs& take) {
-  std::fill_n(settings_.host[0], kMaxLogitRows, SamplingRow{});
+  std::fill_n(settings_.host[0], kMaxLogitRows, SamplingRow{.top_count = 1});  // as for logprobs
   upload_chunk(step);
   Pass pass = prefill_pass(step.prefill_rows);
   pass.row_invariant = row_invariant;

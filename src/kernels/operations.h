@@ -7,19 +7,21 @@
 #include "core/numbers.h"
 #include "kernels/attention_mask.h"
 #include "kernels/matrix.h"
+#include "kernels/remainders.h"
 
 namespace ampflash {
 
 inline constexpr int kMaxHiddenSize = 8192;
 inline constexpr int kMaxRanks = 8;
 
-// Copies a row of a bf16 or int8 table for each token. Tokens that belong to another rank give zeros.
+// Copies a row of a table in its rounded_format for each token. Tokens that belong to another rank give zeros.
 struct EmbedArgs {
   Bf16* out = nullptr;  // [rows][table.inputs]
   const TokenId* tokens = nullptr;
   int rows = 0;
   Matrix table;
   TokenId first_token = 0;
+  Remainders remainders;  // of an int4 table
 };
 
 AMPFLASH_HOST_DEVICE inline float embedded_value(const EmbedArgs& args, int row, int input) {
@@ -32,8 +34,9 @@ AMPFLASH_HOST_DEVICE inline float embedded_value(const EmbedArgs& args, int row,
   const uint32_t code = reinterpret_cast<const uint32_t*>(tile)[word_row * kStripOutputs + column] >>
                         code_shift(format.bits(), input % format.word_inputs());
   if (format.codec == Codec::kBf16) return to_float(Bf16{static_cast<uint16_t>(code)});
-  return static_cast<float>(static_cast<int8_t>(code)) *
-         to_float(reinterpret_cast<const Bf16*>(tile + kTileCodeBytes)[column]);
+  const float scale = to_float(reinterpret_cast<const Bf16*>(tile + kTileCodeBytes)[column]);
+  if (format.codec == Codec::kInt8) return static_cast<float>(static_cast<int8_t>(code)) * scale;
+  return Remainders::int4_level(code) * scale + args.remainders.value(output, input);
 }
 
 // The gated epilogues read outputs 2i and 2i + 1 as gate and up, and write half as many values, in bf16.
@@ -41,6 +44,15 @@ enum class Epilogue : uint8_t { kBf16, kFloat, kGatedGelu, kGatedSilu };
 
 // What the tensor cores multiply. A GeForce sums fp16 twice as fast as bf16, and int8 four times.
 enum class Arithmetic : uint8_t { kBf16, kFp16, kInt8 };
+
+// A tensor that is still to be added up: `count` terms of its shape, `stride` elements apart. Adding a product's terms
+// in the next kernel spares its blocks from waiting for each other.
+struct Addends {
+  static constexpr int kMost = 8;
+
+  int count = 1;
+  int64_t stride = 0;
+};
 
 // out = x * transpose(weights), summed in fp32.
 struct LinearArgs {
@@ -53,6 +65,8 @@ struct LinearArgs {
   Epilogue epilogue = Epilogue::kBf16;
   bool row_invariant = false;                 // a row's bits then do not depend on the other rows or their number
   Arithmetic arithmetic = Arithmetic::kBf16;  // a wish, which formats that cannot follow it ignore
+  // Above 0, a row-invariant product with Epilogue::kBf16 may leave Addends this far apart. It returns what it left.
+  int64_t addend_stride = 0;
 };
 
 // Everything between two branches of a layer:
@@ -70,6 +84,7 @@ struct AddNormArgs {
   float epsilon = 0;
   Bf16* tap = nullptr;  // optional
   int64_t tap_stride = 0;
+  Addends addends;  // of `branch`
 };
 
 // Normalises and rotates each head, leaves the queries in place and writes keys and values to the cache.
@@ -80,7 +95,7 @@ struct RotateArgs {
   int64_t row_stride = 0;
   int heads = 0;
   int kv_heads = 0;
-  int head_dim = 0;
+  int head_dim = 0;               // 64, 128, 256 or 512
   const float* q_norm = nullptr;  // optional, with k_norm
   const float* k_norm = nullptr;
   bool normalise_values = false;
@@ -90,13 +105,11 @@ struct RotateArgs {
   PagedCache cache;  // with compact keys, the queries take over k_norm where keys do not turn
   Sequences sequences;
   const uint32_t* ancestors = nullptr;  // as in AttentionArgs: a row then turns by its depth, but keeps its own slot
+  Addends addends;                      // of q, k and v
 
-  [[nodiscard]] AMPFLASH_HOST_DEVICE int slot(int sequence, int row) const {
-    return sequences.lengths[sequence] - (sequences.row_starts[sequence + 1] - row);
-  }
-  [[nodiscard]] AMPFLASH_HOST_DEVICE int position(int sequence, int row) const {
-    if (ancestors == nullptr) return slot(sequence, row);
-    return slot(sequence, sequences.row_starts[sequence]) + count_bits(ancestors[row]) - 1;
+  // Of a sequence's index-th row. Its word of `ancestors` counts only where there are any.
+  [[nodiscard]] AMPFLASH_HOST_DEVICE int position(const SequenceExtent& extent, int index, uint32_t word) const {
+    return extent.prefix() + (ancestors == nullptr ? index : count_bits(word) - 1);
   }
 };
 

@@ -63,6 +63,11 @@ struct SampleArgs {
 
 AMPFLASH_HOST_DEVICE constexpr int mask_words(int vocab_size) { return ceil_div(vocab_size, 32); }
 
+inline void set_allowed(uint32_t* mask, TokenId token, bool allowed) {
+  const uint32_t bit = 1U << (token % 32);
+  mask[token / 32] = allowed ? mask[token / 32] | bit : mask[token / 32] & ~bit;
+}
+
 inline bool is_allowed(const uint32_t* mask, TokenId token) { return (mask[token / 32] >> (token % 32) & 1U) != 0; }
 
 AMPFLASH_HOST_DEVICE inline float scale_and_cap(float logit, float scale, float cap) {

@@ -24,22 +24,20 @@ Decoder::Decoder(Loader& loader, const Checkpoint& checkpoint, const DecoderSpec
 
 void Decoder::forward(const Pass& pass, float embedding_scale, std::span<const int> taps) const {
   const Activations& act = pass.activations;
-  const std::vector<Piece> pieces = Piece::of(pass);
+  std::vector<Piece> pieces = Piece::of(pass);
   start_stream(pass, embedding_scale);
   for (int layer = 0; layer < std::ssize(layers_); ++layer) {
     const LayerWeights& weights = layers_[layer];
-    for (const Piece& piece : pieces) {
+    RotateArgs rotate = rotate_args(pass, layer);
+    for (Piece& piece : pieces) {
       if (layer > 0) end_layer(piece, layer - 1, taps);
       filter_input(pass, weights.attention_filters);
-      piece.project(act.wide, act.normed, weights.kvq);
+      rotate.addends = piece.project_addends(act.wide, act.normed, weights.kvq);
     }
-    pass.backend().rotate(rotate_args(pass, layer));
+    pass.backend().rotate(rotate);
     attend(pass, layer);
-    for (const Piece& piece : pieces) {
-      piece.project(act.branch, act.attended, weights.attention_output);
-      piece.start_branch_sum(spec_.hidden_size);
-    }
-    for (const Piece& piece : pieces) {
+    for (Piece& piece : pieces) end_branch(piece, act.attended, weights.attention_output);
+    for (Piece& piece : pieces) {
       piece.finish_branch_sum();
       filter_output(pass, weights.attention_filters);
       pass.backend().add_norm(add_norm_args(piece, weights.attention_output_norm, weights.mlp_input_norm));
@@ -47,7 +45,7 @@ void Decoder::forward(const Pass& pass, float embedding_scale, std::span<const i
       feed_forward(piece, layer);
     }
   }
-  for (const Piece& piece : pieces) end_layer(piece, static_cast<int>(layers_.size()) - 1, taps);
+  for (Piece& piece : pieces) end_layer(piece, static_cast<int>(layers_.size()) - 1, taps);
 }
 
 void Decoder::start_stream(const Pass& pass, float embedding_scale) const {
@@ -69,34 +67,42 @@ void Decoder::attend(const Pass& pass, int layer) const {
   pass.backend().attention(attention);
 }
 
-void Decoder::feed_forward(const Piece& piece, int layer) const {
+void Decoder::feed_forward(Piece& piece, int layer) const {
   const Activations& act = piece.pass.activations;
   piece.project(act.wide, act.normed, layers_[layer].gate_up,
                 spec_.family == Family::kGemma4 ? Epilogue::kGatedGelu : Epilogue::kGatedSilu);
-  piece.project(act.branch, act.wide, layers_[layer].down);
+  end_branch(piece, act.wide, layers_[layer].down);
+}
+
+void Decoder::end_branch(Piece& piece, const Bf16* x, const Matrix& weights) const {
+  Bf16* branch = piece.pass.activations.branch;
+  const bool norm_comes_next = piece.pass.rank.shard.count == 1 && spec_.filter_length == 0;
+  if (norm_comes_next) {
+    piece.branch = piece.project_addends(branch, x, weights);
+  } else {
+    piece.project(branch, x, weights);
+    piece.branch = {};
+  }
   piece.start_branch_sum(spec_.hidden_size);
 }
 
-void Decoder::end_layer(const Piece& piece, int layer, std::span<const int> taps) const {
-  const bool last = layer + 1 == std::ssize(layers_);
-  AddNormArgs end = add_norm_args(piece, layers_[layer].mlp_output_norm,
-                                  last ? final_norm_ : layers_[layer + 1].attention_input_norm);
-  end.scale = layers_[layer].scalar;
+void Decoder::end_layer(Piece& piece, int layer, std::span<const int> taps) const {
+  const LayerWeights& weights = layers_[layer];
+  piece.finish_branch_sum();
+  filter_output(piece.pass, weights.mlp_filters);
+  if (spec_.layer_input_size > 0) add_layer_input(piece, layer);
+  AddNormArgs end = add_norm_args(
+      piece, spec_.layer_input_size > 0 ? weights.input_output_norm : weights.mlp_output_norm, norm_after(layer));
+  end.scale = weights.scalar;
   if (const auto tap = std::ranges::find(taps, layer); tap != taps.end()) {
     end.tap_stride = std::ssize(taps) * spec_.hidden_size;
     end.tap = piece.in(piece.pass.activations.taps, end.tap_stride) + (tap - taps.begin()) * spec_.hidden_size;
-  }
-  piece.finish_branch_sum();
-  filter_output(piece.pass, layers_[layer].mlp_filters);
-  if (spec_.layer_input_size > 0) {
-    add_layer_input(piece, layer);
-    end.branch_norm = layers_[layer].input_output_norm;
   }
   piece.pass.backend().add_norm(end);
 }
 
 // Ends the feed-forward branch and runs a third, which reads the stream with no norm. Every rank computes all of it.
-void Decoder::add_layer_input(const Piece& piece, int layer) const {
+void Decoder::add_layer_input(Piece& piece, int layer) const {
   const Activations& act = piece.pass.activations;
   const LayerWeights& weights = layers_[layer];
   AddNormArgs stream = add_norm_args(piece, weights.mlp_output_norm, final_norm_);
@@ -109,7 +115,7 @@ void Decoder::add_layer_input(const Piece& piece, int layer) const {
   piece.pass.backend().for_cells(
       piece.rows, spec_.layer_input_size,
       GateLayerInputs{piece.in(act.attended, size), size, piece.in(act.side, stride) + layer * size, stride});
-  piece.project(act.branch, act.attended, weights.input_projection);
+  piece.branch = piece.project_addends(act.branch, act.attended, weights.input_projection);
 }
 
 // The branch's input sets both of its filters. Only a drafter's blocks have any, and they are never cut into pieces.
@@ -138,9 +144,9 @@ void Decoder::filter(const Pass& pass, const BranchFilters& filters, int side, B
 
 void Decoder::cache_context(const Pass& pass) const {
   for (int layer = 0; layer < std::ssize(layers_); ++layer) {
-    Piece{pass}.project(pass.activations.wide, pass.activations.normed,
-                        layers_[layer].kvq.first_outputs(kv_width(layer)));
     RotateArgs rotate = rotate_args(pass, layer);
+    rotate.addends = Piece{pass}.project_addends(pass.activations.wide, pass.activations.normed,
+                                                 layers_[layer].kvq.first_outputs(kv_width(layer)));
     rotate.heads = 0;
     rotate.row_stride = kv_width(layer);
     pass.backend().rotate(rotate);
@@ -148,7 +154,8 @@ void Decoder::cache_context(const Pass& pass) const {
 }
 
 void Decoder::rehearse_products(const Pass& pass, int layers) const {
-  for (int layer = 0; layer < std::min<int64_t>(layers, std::ssize(layers_)); ++layer) feed_forward({pass}, layer);
+  Piece piece{pass};
+  for (int layer = 0; layer < std::min<int64_t>(layers, std::ssize(layers_)); ++layer) feed_forward(piece, layer);
 }
 
 ProductSize Decoder::rehearsed_size(int layers) const {
@@ -185,6 +192,7 @@ void Decoder::widen(Widths& widths) const {
     widths.wide =
         std::max<int64_t>({widths.wide, weights.kvq.outputs, weights.down.inputs, spec_.layer_inputs_width()});
     widths.attended = std::max<int64_t>({widths.attended, weights.attention_output.inputs, spec_.layer_input_size});
+    widths.inputs = std::max({widths.inputs, weights.kvq.inputs, weights.attention_output.inputs, weights.down.inputs});
     widths.side = std::max<int64_t>({widths.side, spec_.layer_inputs_width(), weights.mlp_filters.offsets.outputs});
   }
 }
@@ -207,14 +215,8 @@ void Decoder::list_planes(const Pass& pass, std::vector<CachePlane>& planes) con
   }
 }
 
-void Decoder::describe(const Pass& pass, Workload& workload) const {
-  for (int layer = 0; layer < std::ssize(layers_); ++layer) {
-    const LayerWeights& weights = layers_[layer];
-    workload.attention.push_back(attention_args(pass, layer));
-    workload.max_inputs =
-        std::max({workload.max_inputs, weights.kvq.inputs, weights.attention_output.inputs, weights.down.inputs});
-  }
-  workload.max_rows = std::max(workload.max_rows, pass.rows());
+const float* Decoder::norm_after(int layer) const {
+  return layer + 1 == std::ssize(layers_) ? final_norm_ : layers_[layer + 1].attention_input_norm;
 }
 
 int Decoder::kv_width(int layer) const { return layers_[layer].kvq.outputs - layers_[layer].attention_output.inputs; }
@@ -228,7 +230,8 @@ AddNormArgs Decoder::add_norm_args(const Piece& piece, const float* branch_norm,
           .width = spec_.hidden_size,
           .branch_norm = branch_norm,
           .next_norm = next_norm,
-          .epsilon = spec_.norm_epsilon};
+          .epsilon = spec_.norm_epsilon,
+          .addends = piece.branch};
 }
 
 RotateArgs Decoder::rotate_args(const Pass& pass, int layer) const {

@@ -13,6 +13,7 @@ struct Widths {
   int64_t wide = 0;
   int64_t attended = 0;
   int64_t side = 0;
+  int inputs = 0;  // of the widest product
 };
 
 struct ProductSize {
@@ -46,17 +47,17 @@ class Decoder {
   void widen(Widths& widths) const;
   // Adds the parts of the cache that its layers write.
   void list_planes(const Pass& pass, std::vector<CachePlane>& planes) const;
-  // Adds the calls of such a pass.
-  void describe(const Pass& pass, Workload& workload) const;
 
  private:
   void attend(const Pass& pass, int layer) const;
-  void feed_forward(const Piece& piece, int layer) const;
-  void end_layer(const Piece& piece, int layer, std::span<const int> taps) const;
-  void add_layer_input(const Piece& piece, int layer) const;
+  void feed_forward(Piece& piece, int layer) const;
+  void end_branch(Piece& piece, const Bf16* x, const Matrix& weights) const;
+  void end_layer(Piece& piece, int layer, std::span<const int> taps) const;
+  void add_layer_input(Piece& piece, int layer) const;
   void filter_input(const Pass& pass, const BranchFilters& filters) const;
   void filter_output(const Pass& pass, const BranchFilters& filters) const;
   void filter(const Pass& pass, const BranchFilters& filters, int side, Bf16* rows) const;
+  [[nodiscard]] const float* norm_after(int layer) const;
   [[nodiscard]] int kv_width(int layer) const;
   [[nodiscard]] AddNormArgs add_norm_args(const Piece& piece, const float* branch_norm, const float* next_norm) const;
   [[nodiscard]] RotateArgs rotate_args(const Pass& pass, int layer) const;

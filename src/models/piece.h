@@ -21,6 +21,7 @@ struct Piece {
   const Pass& pass;
   int first_row = 0;
   int rows = pass.rows();
+  Addends branch;  // as its last product left it
 
   template <typename T>
   [[nodiscard]] T* in(T* buffer, int64_t width) const {
@@ -28,9 +29,14 @@ struct Piece {
   }
 
   void project(Bf16* out, const Bf16* x, const Matrix& weights, Epilogue epilogue = Epilogue::kBf16) const {
-    const int width = epilogue == Epilogue::kBf16 ? weights.outputs : weights.outputs / 2;
-    pass.backend().linear({in(out, width), width, in(x, weights.inputs), weights.inputs, rows, weights, epilogue,
-                           pass.row_invariant, pass.shortcuts.products});
+    pass.backend().linear(product(out, x, weights, epilogue));
+  }
+
+  // For `branch` and `wide`, which have room for a round's addends, where a norm reads them next.
+  [[nodiscard]] Addends project_addends(Bf16* out, const Bf16* x, const Matrix& weights) const {
+    LinearArgs args = product(out, x, weights, Epilogue::kBf16);
+    if (rows <= kMaxLogitRows) args.addend_stride = rows * args.out_stride;
+    return pass.backend().linear(args);
   }
 
   void start_branch_sum(int64_t width) const {
@@ -44,6 +50,11 @@ struct Piece {
     if (!is_whole()) pass.rank.collective->finish_all_reduce(lane());
   }
 
+  [[nodiscard]] LinearArgs product(Bf16* out, const Bf16* x, const Matrix& weights, Epilogue epilogue) const {
+    const int width = epilogue == Epilogue::kBf16 ? weights.outputs : weights.outputs / 2;
+    return {in(out, width), width,    in(x, weights.inputs), weights.inputs,         rows,
+            weights,        epilogue, pass.row_invariant,    pass.shortcuts.products};
+  }
   [[nodiscard]] bool is_whole() const { return rows == pass.rows(); }
   [[nodiscard]] int lane() const { return first_row == 0 ? 0 : 1; }
 };

@@ -51,6 +51,7 @@ struct TargetSpec {
   float logit_cap = 0;
   int max_positions = 0;
   Codec table_codec = Codec::kBf16;
+  bool head_in_halves = false;
 };
 
 }  // namespace ampflash

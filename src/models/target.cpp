@@ -7,11 +7,11 @@ Target::Target(Loader& loader, const Checkpoint& checkpoint, const TargetSpec& s
       stored_embedding(checkpoint, spec.decoder.prefix + "embed_tokens", spec.vocab_size, spec.decoder.hidden_size),
       stored_head(spec.tied_head ? stored_embedding
                                  : StoredLinear(checkpoint, "lm_head", spec.vocab_size, spec.decoder.hidden_size)),
-      embedding(loader, TokenTable::require_floats(stored_embedding), shard, spec.table_codec),
+      embedding(loader, TokenTable::require_floats(stored_embedding), shard, spec.table_codec, spec.head_in_halves),
       // Some checkpoints store their one table twice, and call it untied.
       head(spec.tied_head || stored_head.same_floats_as(stored_embedding)
                ? embedding
-               : TokenTable(loader, stored_head, shard, spec.table_codec)),
+               : TokenTable(loader, stored_head, shard, spec.table_codec, spec.head_in_halves)),
       decoder(loader, checkpoint, spec.decoder, shard) {
   if (spec.decoder.layer_input_size > 0) layer_inputs.emplace(loader, checkpoint, spec, shard);
 }

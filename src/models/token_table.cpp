@@ -5,15 +5,16 @@
 
 namespace ampflash {
 
-TokenTable::TokenTable(Loader& loader, const StoredLinear& stored, Shard shard, Codec float_codec)
-    : size_(stored.outputs()),
-      ranks_(shard.count),
-      tokens_(share_of(round_up(size_, ranks_ * kStripOutputs), shard)),
-      matrix_(loader.matrix({{{stored, tokens_}}, Join::kStacked, {0, stored.inputs()}, float_codec})) {
+TokenTable::TokenTable(Loader& loader, const StoredLinear& stored, Shard shard, Codec float_codec, bool in_halves)
+    : size_(stored.outputs()), ranks_(shard.count), tokens_(share_of(round_up(size_, ranks_ * kStripOutputs), shard)) {
   if (size_ > kMaxVocabSize) {
     throw Error(
         concat(stored.checkpoint().source(), " has ", size_, " tokens; at most ", kMaxVocabSize, " are supported"));
   }
+  in_halves &= !stored.is_quantized();
+  matrix_ = loader.matrix(
+      {{{stored, tokens_}}, Join::kStacked, {0, stored.inputs()}, in_halves ? Codec::kInt4 : float_codec});
+  if (in_halves) remainders_ = loader.remainders(stored, tokens_);
 }
 
 StoredLinear TokenTable::require_floats(const StoredLinear& stored) {
@@ -28,7 +29,7 @@ void TokenTable::embed(const Pass& pass, const TokenId* tokens) const {
 }
 
 void TokenTable::embed_own(const Pass& pass, const TokenId* tokens, Bf16* out) const {
-  pass.backend().embed({out, tokens, pass.rows(), matrix_, tokens_.first});
+  pass.backend().embed({out, tokens, pass.rows(), matrix_, tokens_.first, remainders_});
 }
 
 void TokenTable::sample(const Pass& pass, int first_row, SampleArgs request) const {
@@ -36,7 +37,7 @@ void TokenTable::sample(const Pass& pass, int first_row, SampleArgs request) con
   request.shard_size = tokens_.count;
   request.vocab_size = size_;
   project(pass, pass.activations.normed + int64_t{first_row} * matrix_.inputs, request.rows,
-          request.logit(0, tokens_.first));
+          request.logit(0, tokens_.first), request.settings);
   pass.rank.collective->all_gather(request.logits, sizeof(float) * request.rows * tokens_.count);
   pass.backend().sample(request);
 }
@@ -62,7 +63,7 @@ void TokenTable::sample_shards(const Pass& pass, SampleArgs request) const {
   pass.rank.collective->all_gather(all, sizeof(Sampled) * request.rows);
 }
 
-void TokenTable::project(const Pass& pass, const Bf16* x, int rows, float* logits) const {
+void TokenTable::project(const Pass& pass, const Bf16* x, int rows, float* logits, const SamplingRow* settings) const {
   pass.backend().linear({.out = logits,
                          .out_stride = tokens_.count,
                          .x = x,
@@ -71,6 +72,9 @@ void TokenTable::project(const Pass& pass, const Bf16* x, int rows, float* logit
                          .weights = matrix_,
                          .epilogue = Epilogue::kFloat,
                          .row_invariant = true});
+  if (!is_in_halves()) return;
+  pass.backend().refine_logits(
+      {logits, tokens_.count, x, rows, remainders_, tokens_in(pass.rank.shard.index), settings});
 }
 
 }  // namespace ampflash

@@ -11,7 +11,8 @@ namespace ampflash {
 // A row for each token, shared out among the ranks: an embedding, an output head, or both.
 class TokenTable {
  public:
-  TokenTable(Loader& loader, const StoredLinear& stored, Shard shard, Codec float_codec);
+  // `in_halves` keeps 8 bits as int4 and its remainders, of which a head reads few: see kernels/refinement.h.
+  TokenTable(Loader& loader, const StoredLinear& stored, Shard shard, Codec float_codec, bool in_halves = false);
 
   // Throws unless the table can serve as an embedding.
   static StoredLinear require_floats(const StoredLinear& stored);
@@ -21,8 +22,8 @@ class TokenTable {
   // Only this rank's tokens; the others' rows are zero.
   void embed_own(const Pass& pass, const TokenId* tokens, Bf16* out) const;
 
-  // This rank's logits of `x`, as [row][shard_size()].
-  void project(const Pass& pass, const Bf16* x, int rows, float* logits) const;
+  // This rank's logits of `x`, as [row][shard_size()]. Without `settings`, only the likeliest need be exact.
+  void project(const Pass& pass, const Bf16* x, int rows, float* logits, const SamplingRow* settings = nullptr) const;
 
   // Chooses a token for `request.rows` rows of `normed`, from `first_row` on. The logits pass through `wide`, and the
   // table fills in what `request` must know about them.
@@ -35,6 +36,8 @@ class TokenTable {
   // [rank][row], and a shard counts its tokens from 0.
   void sample_shards(const Pass& pass, SampleArgs request) const;
 
+  [[nodiscard]] bool is_in_halves() const { return remainders_.inputs > 0; }
+  // That `project` reads.
   [[nodiscard]] size_t bytes() const { return matrix_.bytes(); }
   [[nodiscard]] int size() const { return size_; }
   [[nodiscard]] int shard_size() const { return tokens_.count; }
@@ -47,6 +50,7 @@ class TokenTable {
   int ranks_;
   Range tokens_;
   Matrix matrix_;
+  Remainders remainders_;
 };
 
 }  // namespace ampflash

@@ -80,6 +80,10 @@ struct TensorView {
     return value;
   }
 
+  [[nodiscard]] int64_t index(int64_t column) const {
+    return type == DType::kInt64 ? at<int64_t>(0, column) : at<int32_t>(0, column);
+  }
+
   [[nodiscard]] float number(int64_t row, int64_t column) const {
     if (type == DType::kFp32) return at<float>(row, column);
     return type == DType::kBf16 ? to_float(at<Bf16>(row, column)) : to_float(at<Fp16>(row, column));

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "weights/rounding.h"
+
 namespace ampflash {
 namespace {
 
@@ -16,23 +18,39 @@ Matrix Loader::matrix(const MatrixRecipe& recipe) {
   if (matrix.ordered_inputs > 0) matrix.order = array(recipe.order());
   if (arena_.only_counts()) return matrix;
 
-  if (!staging_) staging_ = backend_.allocate_staging(2 * kHalfBytes);
   recipe.prefetch();
-  const int64_t tile_bytes = matrix.format.tile_bytes();
-  const int64_t tile_count = int64_t{matrix.strips()} * matrix.steps();
-  for (int64_t first = 0; first < tile_count; first += kHalfBytes / tile_bytes) {
-    const int64_t count = std::min(kHalfBytes / tile_bytes, tile_count - first);
+  stream(tiles, int64_t{matrix.strips()} * matrix.steps(), matrix.format.tile_bytes(),
+         [&](int index, std::byte* tile) { recipe.pack_tile(index / matrix.steps(), index % matrix.steps(), tile); });
+  return matrix;
+}
+
+Remainders Loader::remainders(const StoredLinear& table, Range tokens) {
+  Remainders remainders{.inputs = table.inputs()};
+  auto* rows = arena_.take<std::byte>(tokens.count * remainders.row_bytes());
+  remainders.rows = rows;
+  if (arena_.only_counts()) return remainders;
+
+  stream(rows, tokens.count, remainders.row_bytes(), [&](int index, std::byte* row) {
+    std::vector<uint32_t> pairs(size_t{Remainders::kGroupSize / 2} * remainders.groups());
+    const int token = tokens.first + index;
+    if (token < table.outputs()) table.copy_bf16({token, 1, 0, table.inputs() / 2}, pairs.data(), 1, 0);
+    round_remainders(pairs, remainders, row);
+  });
+  return remainders;
+}
+
+void Loader::stream(std::byte* destination, int64_t count, int64_t item_bytes,
+                    const std::function<void(int, std::byte*)>& fill) {
+  if (!staging_) staging_ = backend_.allocate_staging(2 * kHalfBytes);
+  for (int64_t first = 0; first < count; first += kHalfBytes / item_bytes) {
+    const int64_t batch = std::min(kHalfBytes / item_bytes, count - first);
     std::byte* half = staging_.get() + next_half_ * kHalfBytes;
     next_half_ = 1 - next_half_;
-    threads_.for_each(count, [&](int64_t index) {
-      const auto tile = static_cast<int>(first + index);
-      recipe.pack_tile(tile / matrix.steps(), tile % matrix.steps(), half + index * tile_bytes);
-    });
+    threads_.for_each(batch, [&](int64_t index) { fill(static_cast<int>(first + index), half + index * item_bytes); });
     backend_.wait(Mark::kNow);
-    backend_.copy(tiles + first * tile_bytes, half, count * tile_bytes);
+    backend_.copy(destination + first * item_bytes, half, batch * item_bytes);
     backend_.mark(Mark::kNow);
   }
-  return matrix;
 }
 
 const float* Loader::gains(const Checkpoint& checkpoint, const std::string& name, int size) {

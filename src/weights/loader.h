@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <span>
 #include <string>
 #include <vector>
@@ -16,6 +17,8 @@ class Loader {
   Loader(Backend& backend, Arena& arena, int threads) : backend_(backend), arena_(arena), threads_(threads) {}
 
   Matrix matrix(const MatrixRecipe& recipe);
+  // Tokens past the table's last are zero.
+  Remainders remainders(const StoredLinear& table, Range tokens);
   const float* gains(const Checkpoint& checkpoint, const std::string& name, int size);
 
   template <typename T>
@@ -26,6 +29,10 @@ class Loader {
   }
 
  private:
+  // Fills `count` items on the host's threads, and sends them to the device.
+  void stream(std::byte* destination, int64_t count, int64_t item_bytes,
+              const std::function<void(int, std::byte*)>& fill);
+
   Backend& backend_;
   Arena& arena_;
   ThreadPool threads_;

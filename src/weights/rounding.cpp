@@ -4,37 +4,56 @@
 #include <cmath>
 #include <cstring>
 
+#include "kernels/int8_rows.h"
+
 namespace ampflash {
 namespace {
 
 template <Codec kCodec>
-RoundedGroup round_to(std::span<const uint32_t> pairs) {
-  constexpr MatrixFormat kFormat = rounded_format(kCodec);
-  constexpr int kHalfRange = 1 << (kFormat.bits() - 1);
-  std::array<uint16_t, kFormat.group_size> weights;
-  std::memcpy(weights.data(), pairs.data(), sizeof(weights));
+using Weights = std::array<uint16_t, rounded_format(kCodec).group_size>;
 
+template <Codec kCodec>
+Weights<kCodec> weights_of(std::span<const uint32_t> pairs) {
+  Weights<kCodec> weights;
+  std::memcpy(weights.data(), pairs.data(), sizeof(weights));
+  return weights;
+}
+
+template <Codec kCodec>
+struct Levels {
+  std::array<int, rounded_format(kCodec).group_size> of;
+  Bf16 scale;
+};
+
+template <Codec kCodec>
+Levels<kCodec> nearest_levels(const Weights<kCodec>& weights) {
+  constexpr int kHalfRange = 1 << (rounded_format(kCodec).bits() - 1);
   // With the sign moved to the lowest bit, bf16 values are ordered by magnitude. Flipping the highest makes the
   // comparison a signed one, which every x86-64 can vectorise.
   int16_t largest = INT16_MIN;
   for (const uint16_t bits : weights) largest = std::max(largest, static_cast<int16_t>(std::rotl(bits, 1) ^ 0x8000));
   // The extreme weight takes the lowest code, which has no positive twin. So a scale may be negative.
   const float extreme = to_float(Bf16{std::rotr(static_cast<uint16_t>(largest ^ 0x8000), 1)});
-  RoundedGroup group{.scale = to_bf16(extreme / -kHalfRange)};
-  const float inverse = std::isnormal(to_float(group.scale)) ? 1 / to_float(group.scale) : 0;
-
-  std::array<uint32_t, kFormat.group_size> codes;
-  for (size_t i = 0; i < codes.size(); ++i) {
-    // Adding 1.5 * 2^23 rounds to the nearest integer, and leaves it in the low bits.
-    constexpr float kRounder = 0x1.8p23F;
+  Levels<kCodec> levels;
+  levels.scale = to_bf16(extreme / -kHalfRange);
+  const float inverse = std::isnormal(to_float(levels.scale)) ? 1 / to_float(levels.scale) : 0;
+  for (size_t i = 0; i < weights.size(); ++i) {
     const int level =
-        std::bit_cast<int>(to_float(Bf16{weights[i]}) * inverse + kRounder) - std::bit_cast<int>(kRounder);
-    const int code = std::clamp(level, -kHalfRange, kHalfRange - 1) + (kCodec == Codec::kInt4 ? kSymmetricInt4Zero : 0);
-    codes[i] = code & (2 * kHalfRange - 1);
+        std::bit_cast<int>(to_float(Bf16{weights[i]}) * inverse + kIntegerShift) - std::bit_cast<int>(kIntegerShift);
+    levels.of[i] = std::clamp(level, -kHalfRange, kHalfRange - 1);
   }
+  return levels;
+}
+
+template <Codec kCodec>
+RoundedGroup packed(const Levels<kCodec>& levels) {
+  constexpr MatrixFormat kFormat = rounded_format(kCodec);
+  constexpr int kZero = kCodec == Codec::kInt4 ? kSymmetricInt4Zero : 0;
+  RoundedGroup group{.scale = levels.scale};
   for (int row = 0; row < kTileWordRows; ++row) {
     for (int input = 0; input < kFormat.word_inputs(); ++input) {
-      group.words[row] |= codes[row * kFormat.word_inputs() + input] << code_shift(kFormat.bits(), input);
+      const uint32_t code = (levels.of[row * kFormat.word_inputs() + input] + kZero) & ((1 << kFormat.bits()) - 1);
+      group.words[row] |= code << code_shift(kFormat.bits(), input);
     }
   }
   return group;
@@ -43,7 +62,21 @@ RoundedGroup round_to(std::span<const uint32_t> pairs) {
 }  // namespace
 
 RoundedGroup round_group(std::span<const uint32_t> pairs, Codec codec) {
-  return codec == Codec::kInt4 ? round_to<Codec::kInt4>(pairs) : round_to<Codec::kInt8>(pairs);
+  if (codec == Codec::kInt4) return packed(nearest_levels<Codec::kInt4>(weights_of<Codec::kInt4>(pairs)));
+  return packed(nearest_levels<Codec::kInt8>(weights_of<Codec::kInt8>(pairs)));
+}
+
+void round_remainders(std::span<const uint32_t> pairs, const Remainders& shape, std::byte* row) {
+  for (size_t index = 0; index < static_cast<size_t>(shape.groups()); ++index) {
+    Weights<Codec::kInt4> weights = weights_of<Codec::kInt4>(pairs.subspan(index * Remainders::kGroupSize / 2));
+    const auto levels = nearest_levels<Codec::kInt4>(weights);
+    for (size_t i = 0; i < weights.size(); ++i) {
+      weights[i] = to_bf16(to_float(Bf16{weights[i]}) - static_cast<float>(levels.of[i]) * to_float(levels.scale)).bits;
+    }
+    const RoundedGroup group = packed(nearest_levels<Codec::kInt4>(weights));
+    std::memcpy(row + index * sizeof(group.words), group.words.data(), sizeof(group.words));
+    std::memcpy(row + shape.scales_offset() + index * sizeof(Bf16), &group.scale, sizeof(Bf16));
+  }
 }
 
 }  // namespace ampflash

@@ -4,7 +4,7 @@
 #include <array>
 #include <span>
 
-#include "kernels/matrix.h"
+#include "kernels/remainders.h"
 
 namespace ampflash {
 
@@ -16,5 +16,8 @@ struct RoundedGroup {
 
 // Each of `pairs` holds two bf16 weights; the codec's tile_inputs() weights are read.
 RoundedGroup round_group(std::span<const uint32_t> pairs, Codec codec);
+
+// Writes one token's row of `shape`. `pairs` holds its weights, filled up with zeros to whole groups.
+void round_remainders(std::span<const uint32_t> pairs, const Remainders& shape, std::byte* row);
 
 }  // namespace ampflash

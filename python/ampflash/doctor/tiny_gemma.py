@@ -49,6 +49,7 @@ def tiny_gemma(devices: tuple[int, ...]) -> EngineSpec:
         logit_cap=30.0,
         max_positions=gemma.max_position_embeddings,
         table_precision="int8",
+        head_in_halves=True,
     )
     drafter = read_dflash(_NAME, _DRAFTER, Checkpoint(source=_NAME, tensors=None, quantization=None), target)
     # Random heads would spread their attention so evenly that a wrong mask hardly showed.

@@ -9,7 +9,7 @@ from ampflash.errors import StartupError
 Device = Literal["auto", "cuda", "cpu"]
 LoadFormat = Literal["auto", "safetensors", "dummy"]
 KvCacheDtype = Literal["auto", "bfloat16", "int8_per_token_head", "fp8", "fp8_e4m3"]
-TablePrecision = Literal["auto", "stored", "int8"]
+TablePrecision = Literal["auto", "stored", "int8", "int4x2"]
 DrafterPrecision = Literal["auto", "stored", "int4"]
 DecodeArithmetic = Literal["auto", "bf16", "fp16"]
 PrefillArithmetic = Literal["auto", "bf16", "fp16", "int8"]

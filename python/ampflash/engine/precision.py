@@ -27,8 +27,12 @@ def with_precisions(spec: EngineSpec, options: EngineOptions) -> EngineSpec:
     layer_table = target.vocab_size * target.decoder.layer_input_size * len(target.decoder.layers)
     crowds = options.embedding_precision == "auto" and spec.devices[0] >= 0 and layer_table >= _LARGE_TABLE_WEIGHTS
     if crowds or rounds(options.embedding_precision):
-        logger.info("The embedding and the head are rounded to 8 bits; --embedding-precision stored keeps them.")
-        target = replace(target, table_precision="int8")
+        in_halves = options.embedding_precision == "int4x2" or (options.embedding_precision == "auto" and pays)
+        logger.info(
+            "The embedding and the head are rounded to 8 bits%s; --embedding-precision stored keeps them.",
+            ", and tokens far outside the top-k get 4" if in_halves else "",
+        )
+        target = replace(target, table_precision="int8", head_in_halves=in_halves)
     if isinstance(drafter, ModelDrafterSpec) and rounds(options.drafter_precision):
         logger.info("The drafter is rounded to 4 bits, which changes no answer; --drafter-precision stored keeps it.")
         drafter = replace(drafter, decoder=replace(drafter.decoder, precision="int4"))

@@ -36,6 +36,7 @@ class Reply:
     ) -> Delta:
         """`finish` is the engine's, on its last token. The reply is over once a delta has a finish_reason."""
         sampling = self._job.sampling
+        top = top[: sampling.logprobs]
         self._length += 1
         stop_reason: str | int | None = token if finish == "stop" and token in sampling.stop_token_ids else None
         if finish != "stop" or sampling.include_stop_str_in_output:

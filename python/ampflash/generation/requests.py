@@ -53,7 +53,8 @@ class Requests:
             top_p=defaults.top_p if sampling.top_p is None else sampling.top_p,
             min_p=defaults.min_p if sampling.min_p is None else sampling.min_p,
             seed=self._seeds.getrandbits(64) if sampling.seed is None or sampling.seed == -1 else sampling.seed,
-            top_logprobs=sampling.logprobs or 0,
+            # Asking for an alternative makes the engine work out every logit in full, which any logprob needs.
+            top_logprobs=0 if sampling.logprobs is None else max(sampling.logprobs, 1),
             logit_bias=tuple(
                 (token, min(max(bias, -STRONGEST_BIAS), STRONGEST_BIAS)) for token, bias in sampling.logit_bias.items()
             ),

@@ -10,6 +10,7 @@
 #include "kernels/attention_mask.h"
 #include "kernels/cpu/attention_codecs.h"
 #include "kernels/cpu/vectorised.h"
+#include "kernels/operations.h"
 
 namespace ampflash::cpu {
 namespace {
@@ -109,9 +110,8 @@ void attend(const AttentionArgs& args, const Tile& tile, uint32_t visible, RowSt
 
 void decode_token(const AttentionArgs& args, const Task& task, int position, float* key, float* value) {
   const PagedCache& cache = args.cache;
-  const PageTable& table = cache.table;
-  const CacheSlot slot{table.pages[task.sequence * table.stride + (position / table.page_tokens & table.index_mask)],
-                       position % table.page_tokens, task.kv_head};
+  const CachedToken place(cache.table, task.sequence, position);
+  const CacheSlot slot{place.page, place.token, task.kv_head};
   read_cached(cache.v, cache.v_scales, cache.codec, args.type, slot, {value, static_cast<size_t>(args.head_dim)});
   if (!cache.compact_keys) {
     read_cached(cache.k, cache.k_scales, cache.codec, args.type, slot, {key, static_cast<size_t>(args.head_dim)});

@@ -6,6 +6,7 @@
 
 #include "core/numbers.h"
 #include "kernels/cpu/attention.h"
+#include "kernels/matrix.h"
 
 namespace ampflash::cpu {
 namespace {
@@ -15,10 +16,7 @@ int64_t offset_of(const Strided& tensor, const CacheSlot& slot) {
   return slot.page * tensor.page_stride + slot.token * tensor.token_stride + slot.head * tensor.head_stride;
 }
 
-// e4m3's fields, moved into an fp16, give the value over 2^8.
-float from_fp8(uint8_t byte) {
-  return to_float(Fp16{static_cast<uint16_t>((byte & 0x80U) << 8 | (byte & 0x7fU) << 7)}) * 256;
-}
+float from_fp8(uint8_t byte) { return fp8_level(byte) * kFp8Divisor; }
 
 // Rounds to nearest, ties to even, and saturates.
 uint8_t to_fp8(float value) {

@@ -5,6 +5,7 @@
 #include "kernels/cells.h"
 #include "kernels/operations.h"
 #include "kernels/patches.h"
+#include "kernels/refinement.h"
 #include "kernels/round.h"
 
 namespace ampflash::cpu {
@@ -18,6 +19,7 @@ void for_cells(int rows, int columns, const CellTask& task, ThreadPool& threads)
 void turn_patches(const TurnPatchesArgs& args, ThreadPool& threads);
 void pool_patches(const PoolPatchesArgs& args, ThreadPool& threads);
 
+void refine_logits(const RefineArgs& args, ThreadPool& threads);
 void sample(const SampleArgs& args, ThreadPool& threads);
 void open_blocks(const BlockArgs& args);
 void grow_trees(const TreeArgs& args);

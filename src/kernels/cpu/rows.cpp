@@ -10,8 +10,11 @@
 namespace ampflash::cpu {
 namespace {
 
-void widen(const Bf16* source, std::span<float> values) {
-  std::transform(source, source + values.size(), values.begin(), [](Bf16 value) { return to_float(value); });
+void widen(const Bf16* source, const Addends& addends, std::span<float> values) {
+  std::ranges::fill(values, 0.0F);
+  for (int addend = 0; addend < addends.count; ++addend, source += addends.stride) {
+    for (size_t i = 0; i < values.size(); ++i) values[i] += to_float(source[i]);
+  }
 }
 
 void narrow(std::span<const float> values, Bf16* destination) { std::ranges::transform(values, destination, to_bf16); }
@@ -30,9 +33,13 @@ void rms_norm(std::span<float> values, const float* weights, float epsilon) {
 class RowRotation {
  public:
   RowRotation(const RotateArgs& args, int sequence, int row)
-      : args_(args), half_(args.head_dim / 2), sequence_(sequence), row_(row), slot_(args.slot(sequence, row)) {
+      : args_(args), half_(args.head_dim / 2), sequence_(sequence), row_(row) {
+    const SequenceExtent extent = sequence_extent(args.sequences, sequence);
+    const int index = row - extent.first_row;
+    slot_ = extent.prefix() + index;
+    const int position = args.position(extent, index, args.ancestors != nullptr ? args.ancestors[row] : 0);
     for (int pair = 0; pair < half_; ++pair) {
-      const float angle = static_cast<float>(args.position(sequence, row)) * args.frequencies[pair];
+      const float angle = static_cast<float>(position) * args.frequencies[pair];
       cosines_[pair] = std::cos(angle) * args.magnitude;
       sines_[pair] = std::sin(angle) * args.magnitude;
     }
@@ -73,7 +80,7 @@ class RowRotation {
 
   std::span<float> load(const Bf16* tensor, int head) {
     const std::span<float> values(head_.data(), args_.head_dim);
-    widen(tensor + offset(head), values);
+    widen(tensor + offset(head), args_.addends, values);
     return values;
   }
 
@@ -113,7 +120,7 @@ void add_norm(const AddNormArgs& args, ThreadPool& threads) {
     std::array<float, kMaxHiddenSize> storage;
     const std::span<float> values(storage.data(), args.width);
     float* residual = args.residual + row * args.width;
-    widen(args.branch + row * args.width, values);
+    widen(args.branch + row * args.width, args.addends, values);
     if (args.branch_norm != nullptr) rms_norm(values, args.branch_norm, args.epsilon);
     if (args.starts_stream) std::fill_n(residual, args.width, 0.0F);
     for (int i = 0; i < args.width; ++i) values[i] = residual[i] = (residual[i] + values[i]) * args.scale;

@@ -1,61 +1,67 @@
-// A block takes a row and holds it in registers. With few rows the cost is latency, so every load is issued first.
+// A block takes a row and holds it in registers. With few rows the cost is latency, so the loads are issued first, and
+// both norms come of one reduction.
+#include "kernels/cuda/addends.cuh"
 #include "kernels/cuda/launch.cuh"
 #include "kernels/cuda/operations.h"
 #include "kernels/cuda/reduce.cuh"
-#include "kernels/cuda/vectors.cuh"
 
 namespace ampflash::cuda {
 namespace {
 
 constexpr int kPerThread = 8;
 
-struct alignas(16) Values {
-  float at[kPerThread];
-};
+using Values = Pack<float, kPerThread>;
 
-__device__ Values load_bf16(const Bf16* source) {
-  const auto words = load_as<uint4>(source);
-  const float2 a = widen_pair(words.x);
-  const float2 b = widen_pair(words.y);
-  const float2 c = widen_pair(words.z);
-  const float2 d = widen_pair(words.w);
-  return {{a.x, a.y, b.x, b.y, c.x, c.y, d.x, d.y}};
+__device__ float4 warp_sums(float4 own) {
+  return {warp_reduce(own.x, Sum{}), warp_reduce(own.y, Sum{}), warp_reduce(own.z, Sum{}), warp_reduce(own.w, Sum{})};
 }
 
-__device__ void store_bf16(Bf16* destination, const Values& v) {
-  store_as(destination, uint4{narrow_pair(v.at[0], v.at[1]), narrow_pair(v.at[2], v.at[3]),
-                              narrow_pair(v.at[4], v.at[5]), narrow_pair(v.at[6], v.at[7])});
+__device__ float4 block_sums(float4 own) {
+  __shared__ float4 of_warp[kWarpSize];
+  const unsigned lane = threadIdx.x % kWarpSize;
+  own = warp_sums(own);
+  if (lane == 0) of_warp[threadIdx.x / kWarpSize] = own;
+  __syncthreads();
+  return warp_sums(lane < blockDim.x / kWarpSize ? of_warp[lane] : float4{});
 }
 
-__device__ Values rms_norm(Values values, const Values& weights, const AddNormArgs& args) {
-  float squares = 0;
-#pragma unroll
-  for (const float value : values.at) squares += value * value;
-  const float factor = rsqrtf(block_reduce(squares, Sum{}, 0.0F) / static_cast<float>(args.width) + args.epsilon);
-#pragma unroll
-  for (int i = 0; i < kPerThread; ++i) values.at[i] *= factor * weights.at[i];
-  return values;
-}
-
-__global__ void __launch_bounds__(kMaxHiddenSize / kPerThread) add_norm_kernel(AddNormArgs args) {
-  const int column = static_cast<int>(threadIdx.x) * kPerThread;
+template <int kAddends>
+__global__ void __launch_bounds__(kMaxHiddenSize / kPerThread)
+    add_norm_kernel(const __grid_constant__ AddNormArgs args) {
+  // Threads past the row's end repeat its last loads, so that no branch comes before them.
+  const int own_column = static_cast<int>(threadIdx.x) * kPerThread;
+  const bool inside = own_column < args.width;
+  const int column = min(own_column, args.width - kPerThread);
   const int64_t index = int64_t{blockIdx.x} * args.width + column;
-  const bool inside = column < args.width;
-  Values branch{};
   Values residual{};
-  Values branch_norm{};
-  Values next_norm{};
-  if (inside) {
-    branch = load_bf16(args.branch + index);
-    if (!args.starts_stream) residual = load_as<Values>(args.residual + index);
-    if (args.branch_norm != nullptr) branch_norm = load_as<Values>(args.branch_norm + column);
-    next_norm = load_as<Values>(args.next_norm + column);
-  }
-  if (args.branch_norm != nullptr) branch = rms_norm(branch, branch_norm, args);
+  Values branch_norm{{1, 1, 1, 1, 1, 1, 1, 1}};
+  if (!args.starts_stream) residual = load_as<Values>(args.residual + index);
+  if (args.branch_norm != nullptr) branch_norm = load_as<Values>(args.branch_norm + column);
+  Values branch = PendingSum<kPerThread, kAddends>(args.branch + index, args.addends).sum();
+  __syncwarp();  // the next load has to wait for the addends' registers
+  Values normed = load_as<Values>(args.next_norm + column);
+
+  // With g = branch * branch_norm, the new residual r + factor * g has the squares rr + 2 factor rg + factor^2 gg.
+  float4 own{};
 #pragma unroll
-  for (int i = 0; i < kPerThread; ++i) residual.at[i] = (residual.at[i] + branch.at[i]) * args.scale;
-  const Values normed = rms_norm(residual, next_norm, args);
+  for (int i = 0; i < kPerThread; ++i) {
+    own.x += branch.at[i] * branch.at[i];
+    branch.at[i] *= branch_norm.at[i];
+    own.y += residual.at[i] * residual.at[i];
+    own.z += residual.at[i] * branch.at[i];
+    own.w += branch.at[i] * branch.at[i];
+  }
+  const auto [bb, rr, rg, gg] = block_sums(inside ? own : float4{});
+  const auto factor_of = [&](float squares) { return rsqrtf(squares / static_cast<float>(args.width) + args.epsilon); };
+  const float factor = args.branch_norm != nullptr ? factor_of(bb) : 1;
+  const float next_factor = factor_of(fabsf(rr + factor * (2 * rg + factor * gg)) * args.scale * args.scale);
+#pragma unroll
+  for (int i = 0; i < kPerThread; ++i) {
+    residual.at[i] = (residual.at[i] + factor * branch.at[i]) * args.scale;
+    normed.at[i] *= residual.at[i] * next_factor;
+  }
   if (!inside) return;
+  if (kAddends > 1 && column + kL2LineBytes / 2 <= args.width) discard_addends(args.branch + index, args.addends);
   store_bf16(args.normed + index, normed);
   store_as(args.residual + index, residual);
   if (args.tap != nullptr) store_bf16(args.tap + blockIdx.x * args.tap_stride + column, residual);
@@ -64,7 +70,8 @@ __global__ void __launch_bounds__(kMaxHiddenSize / kPerThread) add_norm_kernel(A
 }  // namespace
 
 void add_norm(const AddNormArgs& args, const Queue& queue) {
-  launch(add_norm_kernel, dim3(args.rows), round_up(args.width / kPerThread, kWarpSize), queue, args);
+  launch(args.addends.count == 1 ? add_norm_kernel<1> : add_norm_kernel<Addends::kMost>, dim3(args.rows),
+         round_up(args.width / kPerThread, kWarpSize), queue, args);
 }
 
 }  // namespace ampflash::cuda

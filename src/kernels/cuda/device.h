@@ -2,6 +2,9 @@
 
 #include <cuda_runtime_api.h>
 
+#include <span>
+#include <vector>
+
 #include "core/errors.h"
 
 namespace ampflash::cuda {
@@ -13,7 +16,11 @@ inline constexpr int kMaxSharedBytes = 101376;
 struct Queue {
   cudaStream_t stream = nullptr;
   int multiprocessors = 0;
+  bool cooperative = false;             // a launch then starts only when all its blocks can run at once
+  std::span<const std::byte> streamed;  // is read once, and should not push anything else out of the L2 cache
 };
+
+std::vector<cudaLaunchAttribute> launch_attributes(const Queue& queue);
 
 inline void check(cudaError_t status, const char* action) {
   if (status != cudaSuccess) throw Error(concat("CUDA error while ", action, ": ", cudaGetErrorString(status)));

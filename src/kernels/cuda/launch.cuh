@@ -14,8 +14,10 @@ void launch(void (*kernel)(Parameters...), dim3 blocks, int threads, const Queue
     check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kSharedBytes),
           "reserving shared memory");
   }
-  kernel<<<blocks, threads, kSharedBytes, queue.stream>>>(arguments...);
-  check(cudaGetLastError(), "launching a kernel");
+  std::vector<cudaLaunchAttribute> attributes = launch_attributes(queue);
+  const cudaLaunchConfig_t config{blocks,       dim3(threads),     kSharedBytes,
+                                  queue.stream, attributes.data(), static_cast<unsigned>(attributes.size())};
+  check(cudaLaunchKernelEx(&config, kernel, arguments...), "launching a kernel");
 }
 
 }  // namespace ampflash::cuda

@@ -8,6 +8,7 @@
 #include "kernels/cuda/device.h"
 #include "kernels/operations.h"
 #include "kernels/patches.h"
+#include "kernels/refinement.h"
 #include "kernels/round.h"
 
 namespace ampflash::cuda {
@@ -23,7 +24,10 @@ void pool_patches(const PoolPatchesArgs& args, const Queue& queue);
 // The workspace must be zero before its first use, and is the product's alone. Other kernels share the scratch.
 size_t linear_workspace_bytes(int multiprocessors);
 size_t linear_scratch_bytes(int max_rows, int max_inputs);
-void linear(const LinearArgs& args, std::byte* workspace, std::span<std::byte> scratch, const Queue& queue);
+Addends linear(LinearArgs args, std::byte* workspace, std::span<std::byte> scratch, const Queue& queue);
+
+size_t refine_workspace_bytes(int rows);
+void refine_logits(const RefineArgs& args, std::byte* workspace, const Queue& queue);
 
 size_t sample_workspace_bytes(int rows, int vocab_size);
 void sample(const SampleArgs& args, std::byte* workspace, const Queue& queue);

@@ -51,6 +51,12 @@ __device__ __forceinline__ void mma_int8(uint32_t (&sum)[4], const uint32_t (&a)
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
 }
 
+__device__ __forceinline__ float fast_inverse(float x) {
+  float result;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
+  return result;
+}
+
 // The assembler moves nothing across this, which signals no event. In a long run of arithmetic it otherwise starts so
 // much early, or finishes so much late, that registers spill.
 __device__ __forceinline__ void keep_order() { asm volatile("pmevent.mask 0;"); }

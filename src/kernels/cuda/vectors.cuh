@@ -3,7 +3,10 @@
 
 #include <cuda_bf16.h>
 
+#include <algorithm>
 #include <cstdint>
+
+#include "core/numbers.h"
 
 namespace ampflash::cuda {
 
@@ -24,6 +27,20 @@ __device__ __forceinline__ Vector load_as(const void* source) {
 template <typename Vector>
 __device__ __forceinline__ void store_as(void* destination, Vector value) {
   *static_cast<Vector*>(destination) = value;
+}
+
+// Neighbouring elements that one or two instructions move.
+template <typename T, int kCount>
+struct alignas(std::min<size_t>(kCount * sizeof(T), 16)) Pack {
+  T at[kCount];
+};
+
+template <int kCount>
+__device__ __forceinline__ void store_bf16(Bf16* destination, const Pack<float, kCount>& values) {
+  Pack<__nv_bfloat16, kCount> narrowed;
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) narrowed.at[i] = __float2bfloat16_rn(values.at[i]);
+  store_as(destination, narrowed);
 }
 
 }  // namespace ampflash::cuda

@@ -14,7 +14,7 @@ Device::Device(Place place) : place_(place) {
   if (place == Place::kGpu) {
     cuda::check(cudaDeviceGetAttribute(&queue_.multiprocessors, cudaDevAttrMultiProcessorCount, 0), "counting SMs");
   }
-  const size_t bytes = cuda::attention_workspace_bytes({}, queue_.multiprocessors);
+  const size_t bytes = cuda::attention_workspace_bytes(queue_.multiprocessors);
   // Shared by all tests: it is large, and slow to allocate.
   static std::array<void*, 3> workspaces{};
   void*& workspace = workspaces[static_cast<size_t>(place)];

@@ -63,6 +63,26 @@ TEST_P(OnEveryDevice, MoreSplitsThanKeyTilesGiveNoNan) {
   }
 }
 
+TEST_P(OnEveryDevice, SplitsThatMergeInPlaceMayBeEmptyAndRunAgain) {
+  for (const CacheCodec codec : {CacheCodec::kHalf, CacheCodec::kInt8}) {
+    for (const int head_dim : {136, 256}) {
+      const Problem problem{.sequences = {{16, 1040}, {1, 1}, {5, 70}},
+                            .group = 2,
+                            .head_dim = head_dim,
+                            .codec = codec,
+                            .window_left = 1023};
+      const Answer wanted = reference_answer(problem);
+      Device device(GetParam());
+      AttentionArgs args = stage(device, problem);
+      for (const int splits : {12, 2, 7, 13, 12}) {
+        args.key_splits = splits;
+        device.attention(args);
+        EXPECT_LE(worst_row_error(read_answer(device, args), wanted), tolerance(problem.type)) << splits << " splits";
+      }
+    }
+  }
+}
+
 TEST_P(OnEveryDevice, VerificationIsRightAtDepth) {
   EXPECT_TRUE(matches_reference(GetParam(), {.sequences = {{2, 50000}},
                                              .group = 8,

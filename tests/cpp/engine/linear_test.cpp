@@ -353,6 +353,42 @@ TEST_P(EveryBackend, LinearRowDoesNotDependOnItsCompany) {
   }
 }
 
+TEST_P(EveryBackend, LinearLeavesAddendsThatSumToTheProductWhateverTheRows) {
+  constexpr int kMostRows = 70;
+  for (const MatrixFormat& format : {kFormats[0], kFormats[1], kFormats[5], kFormats[8]}) {
+    for (const auto& [outputs, inputs] : {std::pair{8, 8}, {136, 5376}, {5376, 1288}, {34'000, 264}}) {
+      SCOPED_TRACE(concat("group ", format.group_size, ", ", outputs, " x ", inputs));
+      const RandomMatrix matrix(outputs, inputs, format, random_);
+      const std::vector<Bf16> x = random_bf16(size_t{kMostRows} * inputs);
+      const auto device_tiles = put(matrix.tiles);
+      const auto device_x = put(x);
+      const auto last_row_of = [&](int rows) {
+        const int64_t size = int64_t{rows} * outputs;
+        const auto out = put(std::vector<Bf16>(Addends::kMost * size, kBf16Nan));
+        const Addends addends =
+            backend().linear({out.get(), outputs, device_x.get() + int64_t{kMostRows - rows} * inputs, inputs, rows,
+                              matrix.on(device_tiles), Epilogue::kBf16, true, Arithmetic::kBf16, size});
+        const std::vector<Bf16> terms = out.read();
+        EXPECT_EQ(std::ranges::count_if(terms, [](Bf16 term) { return !std::isnan(to_float(term)); }),
+                  addends.count * size);
+        std::vector<double> sums(outputs);
+        for (int64_t i = 0; i < int64_t{addends.count} * outputs; ++i) {
+          sums[i % outputs] += to_float(terms[i / outputs * addends.stride + size - outputs + i % outputs]);
+        }
+        return sums;
+      };
+      const std::vector<double> alone = last_row_of(1);
+      const std::vector<double> row = matrix.taken(&x[size_t{kMostRows - 1} * inputs]);
+      for (int output = 0; output < outputs; output += 7) {
+        // Each addend is rounded, and may be several times the norm of its terms.
+        const auto [sum, norm] = matrix.product(output, row);
+        ASSERT_NEAR(alone[output], sum, 6 * norm * kBf16Rounding) << "output " << output;
+      }
+      for (const int rows : {16, 33, kMostRows}) EXPECT_TRUE(last_row_of(rows) == alone) << rows << " rows";
+    }
+  }
+}
+
 TEST(Rounding, EveryWeightTakesItsNearestCode) {
   std::mt19937 random(5);
   for (int trial = 0; trial < 400; ++trial) {

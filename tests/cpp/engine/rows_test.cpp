@@ -1,6 +1,5 @@
 #include <algorithm>
 #include <cmath>
-#include <span>
 
 #include "cache/layout.h"
 #include "every_backend.h"
@@ -13,9 +12,11 @@ using Row = std::vector<double>;
 
 constexpr float kEpsilon = 1e-6F;
 
-Row widened(std::span<const Bf16> values) {
-  Row row;
-  for (const Bf16 value : values) row.push_back(to_float(value));
+// Of `size` values from `first` on.
+Row added_up(const std::vector<Bf16>& terms, const Addends& addends, size_t first, int size) {
+  Row row(size);
+  for (int i = 0; i < addends.count * size; ++i)
+    row[i % size] += to_float(terms[first + i / size * addends.stride + i % size]);
   return row;
 }
 
@@ -49,9 +50,10 @@ Row rotated(const Row& row, const std::vector<float>& frequencies, int position,
 TEST_P(EveryBackend, AddNormMatchesReference) {
   constexpr int kRows = 3;
   for (const int width : {8, 264, 5376, kMaxHiddenSize}) {
-    for (const bool starts_stream : {false, true}) {
+    for (const auto& [starts_stream, count] : {std::pair{false, 1}, {true, 1}, {false, 3}, {false, Addends::kMost}}) {
       const size_t size = size_t{kRows} * width;
-      const std::vector<Bf16> branch = random_bf16(size, 300);
+      const Addends addends{count, static_cast<int64_t>(size)};
+      const std::vector<Bf16> branch = random_bf16(count * size, 300);
       const std::vector<float> residual = starts_stream ? std::vector<float>(size, NAN) : random_floats(size);
       const std::vector<float> gains = random_floats(2L * width, 1, 0.5F);
       const auto device_branch = put(branch);
@@ -61,11 +63,11 @@ TEST_P(EveryBackend, AddNormMatchesReference) {
       const auto device_taps = put(std::vector<Bf16>(2 * size, kBf16Nan));
       backend().add_norm({device_normed.get(), device_residual.get(), device_branch.get(), kRows, width, starts_stream,
                           starts_stream ? nullptr : device_gains.get(), 0.75F, device_gains.get() + width, kEpsilon,
-                          device_taps.get() + width, 2L * width});
+                          device_taps.get() + width, 2L * width, addends});
 
       const std::vector<float> new_residual = device_residual.read();
       for (size_t first = 0; first < size; first += width) {
-        Row stream = widened({&branch[first], static_cast<size_t>(width)});
+        Row stream = added_up(branch, addends, first, width);
         if (!starts_stream) stream = rms_normed(stream, gains.data());
         for (int i = 0; i < width; ++i) {
           stream[i] = (stream[i] + (starts_stream ? 0 : residual[first + i])) * 0.75;
@@ -76,6 +78,29 @@ TEST_P(EveryBackend, AddNormMatchesReference) {
       }
     }
   }
+}
+
+// A model's last layers cancel outliers that are thousands of times the other values.
+TEST_P(EveryBackend, AddNormKeepsItsAccuracyWhereTheBranchCancelsAnOutlier) {
+  constexpr int kWidth = 5376;
+  std::vector<Bf16> branch = random_bf16(kWidth);
+  std::vector<float> residual = random_floats(kWidth);
+  branch[77] = to_bf16(-2048);
+  residual[77] = 2048;
+  const std::vector<float> gains(kWidth, 1);
+  const auto device_branch = put(branch);
+  const auto device_residual = put(residual);
+  const auto device_gains = put(gains);
+  const auto device_normed = put(std::vector<Bf16>(kWidth, kBf16Nan));
+  backend().add_norm({device_normed.get(), device_residual.get(), device_branch.get(), 1, kWidth, false, nullptr, 1,
+                      device_gains.get(), kEpsilon});
+  Row stream = added_up(branch, {}, 0, kWidth);
+  for (int i = 0; i < kWidth; ++i) stream[i] += residual[i];
+  const Row wanted = rms_normed(stream, nullptr);
+  const std::vector<Bf16> found = device_normed.read();
+  double along = 0;
+  for (int i = 0; i < kWidth; ++i) along += to_float(found[i]) * wanted[i];
+  EXPECT_NEAR(along / kWidth, 1, kBf16Rounding / 8);
 }
 
 std::vector<float> frequencies_of(int head_dim, int turning_pairs) {
@@ -102,6 +127,7 @@ struct RotateCase {
   bool compact;
   float magnitude;
   CacheCodec codec = CacheCodec::kHalf;
+  int addends = 1;
 };
 
 constexpr auto kRotateCases = std::to_array<RotateCase>({{64, false, false, 1.25F},
@@ -110,7 +136,11 @@ constexpr auto kRotateCases = std::to_array<RotateCase>({{64, false, false, 1.25
                                                          {512, true, true, 1},
                                                          {64, true, false, 1, CacheCodec::kFp8},
                                                          {256, true, false, 1, CacheCodec::kInt8},
-                                                         {512, true, true, 1, CacheCodec::kInt8}});
+                                                         {512, true, true, 1, CacheCodec::kInt8},
+                                                         {64, true, false, 1, CacheCodec::kHalf, 2},
+                                                         {128, true, false, 1, CacheCodec::kHalf, 8},
+                                                         {256, true, false, 1, CacheCodec::kHalf, 3},
+                                                         {512, true, true, 1, CacheCodec::kHalf, 5}});
 
 TEST_P(EveryBackend, RotateMatchesReferenceAcrossPageEdgesAndAtFullDepth) {
   constexpr int kHeads = 3;
@@ -118,10 +148,11 @@ TEST_P(EveryBackend, RotateMatchesReferenceAcrossPageEdgesAndAtFullDepth) {
   const std::vector<int32_t> row_starts{0, 5, 6};
   const std::vector<int32_t> lengths{34, 262144};
   const std::vector<int> positions{29, 30, 31, 32, 33, 262143};
-  for (const auto [dim, normalised, compact, magnitude, codec] : kRotateCases) {
+  for (const auto [dim, normalised, compact, magnitude, codec, count] : kRotateCases) {
     SCOPED_TRACE(concat("head size ", dim));
     const int64_t stride = int64_t{kHeads + 2 * kKvHeads} * dim;
-    const std::vector<Bf16> projected = random_bf16(positions.size() * stride, 2);
+    const Addends addends{count, std::ssize(positions) * stride};
+    const std::vector<Bf16> projected = random_bf16(count * addends.stride, 2);
     const std::vector<float> gains = random_floats(2L * dim, 1, 0.3F);
     const std::vector<float> frequencies = frequencies_of(dim, compact ? kCompactKeyPairs : dim / 2);
     const CacheLayout layout({{kKvHeads, dim, 16, compact, codec}}, 262144, 16);
@@ -150,14 +181,16 @@ TEST_P(EveryBackend, RotateMatchesReferenceAcrossPageEdgesAndAtFullDepth) {
                       device_frequencies.get(),
                       magnitude,
                       layout.view(0, device_cache.buffer.get(), device_tables.get()),
-                      {device_starts.get(), device_lengths.get(), 2, 6, 5}});
+                      {device_starts.get(), device_lengths.get(), 2, 6, 5},
+                      nullptr,
+                      addends});
 
     const std::vector<Bf16> queries = device_projected.read();
     std::vector<Bf16> blocks = device_cache.read();
     const PagedCache cache = layout.view(0, reinterpret_cast<std::byte*>(blocks.data()), tables.data());
     for (int row = 0; row < std::ssize(positions); ++row) {
       const auto input = [&](int64_t slot, const float* norm) {
-        const Row values = widened({&projected[row * stride + slot * dim], static_cast<size_t>(dim)});
+        const Row values = added_up(projected, addends, row * stride + slot * dim, dim);
         return normalised ? rms_normed(values, norm) : values;
       };
       for (int64_t head = 0; head < kHeads; ++head) {

@@ -54,6 +54,8 @@ def test_auto_rounds_only_a_large_int4_model(miniature, tmp_path):
     large = {"load_format": "dummy", "hf_overrides": LARGE_TABLE, "drafter": drafter}
     rounded = spec_of(int4, "cpu", **large)
     assert (precisions(rounded), rounded.cache_precision) == (("int8", "int4", "int4"), "bf16")
+    assert rounded.target.head_in_halves
+    assert not spec_of(int4, "cpu", **large, embedding_precision="int8").target.head_in_halves
     assert precisions(spec_of(unquantized, "cpu", **large)) == ("stored",) * 3
     assert precisions(spec_of(int4, "cpu", drafter=drafter_of(miniature))) == ("stored",) * 3
     for place, flag in enumerate(("embedding_precision", "drafter_precision", "drafter_head_precision")):
@@ -64,7 +66,7 @@ def test_auto_rounds_only_a_large_int4_model(miniature, tmp_path):
 @pytest.mark.parametrize("ranks", [1, 2])
 @pytest.mark.parametrize(
     "option",
-    [{"embedding_precision": "int8"}, *({"kv_cache_dtype": cache} for cache in CACHES), ROUNDED_DRAFTER],
+    [*({"embedding_precision": each} for each in ("int8", "int4x2")), *({"kv_cache_dtype": cache} for cache in CACHES), ROUNDED_DRAFTER],
     ids=lambda option: "-".join(option.values()),
 )
 def test_each_option_keeps_the_text(miniature, expected, device, option, ranks):
@@ -121,3 +123,13 @@ def test_capacity_follows_the_bytes_of_a_token(miniature, cache):
     values = 512 + 128  # V, and the rotated part of K; in 8 bits each has a float32 scale
     for each, head_bytes in ((replace(spec, cache_precision="bf16"), 2 * values), (spec, values + 8)):
         assert _native.plan(each).cache_tokens == pytest.approx(2**28 / (heads * head_bytes), abs=64)
+
+
+@pytest.mark.parametrize("sampler", [{}, {"temperature": 1.0, "top_k": 64, "seed": 3}, {"temperature": 1.0, "seed": 3}])
+def test_a_head_in_halves_samples_as_if_every_logit_were_refined(miniature, expected, device, sampler):
+    options = {"embedding_precision": "int4x2", "enable_prefix_caching": False}
+    with started(miniature / "target-autoround", device, drafter=drafter_of(miniature), **options) as engine:
+        in_full = answers(engine, expected, TEXT_CASES, top_logprobs=1, **sampler)
+        drafted = answers(engine, expected, TEXT_CASES, top_logprobs=0, **sampler)
+        undrafted = answers(engine, expected, TEXT_CASES, top_logprobs=0, max_drafts=0, **sampler)
+    assert [reply.ids for reply in drafted] == [reply.ids for reply in in_full] == [reply.ids for reply in undrafted]

@@ -48,6 +48,7 @@ class TargetSpec:
     logit_cap: float  # 0: none
     max_positions: int
     table_precision: Literal["stored", "int8"] = "stored"  # of the embedding and the head
+    head_in_halves: bool = False  # their 8 bits as two int4s, the second read only for likely tokens
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -156,24 +156,37 @@ Kernel select_kernel(const AttentionArgs& args, int rows) {
   return args.type == HalfType::kBf16 ? bf16_kernel(args, pairs) : fp16_kernel(args, pairs);
 }
 
+// Merging in place sums in another order, so a row-invariant call, whose batch may not fit the card, never does.
+bool merges_in_place(const Launch& launch, const Kernel& kernel, int slots, int multiprocessors) {
+  const int64_t blocks = int64_t{slots} * launch.args.kv_heads * launch.splits;
+  return kernel.can_merge && !launch.args.row_invariant && launch.splits > 1 && launch.splits <= kMergedInPlace &&
+         blocks <= int64_t{multiprocessors} * kernel.resident_blocks;
+}
+
 // Launches slots `begin` to `end` - 1, in as many parts as the workspace requires.
 void start_slots(Launch launch, const Kernel& kernel, int begin, int end, int splits, std::span<std::byte> workspace,
                  const Queue& queue) {
   launch.splits = splits;
   launch.run_shift = std::countr_zero(static_cast<uint32_t>(launch.run_keys));
   launch.round_keys = Divisor(splits * launch.run_keys);
+  const bool in_place = merges_in_place(launch, kernel, end - begin, queue.multiprocessors);
+  if (in_place) {
+    const size_t arrival_bytes =
+        sizeof(uint64_t) * kMergedInPlace * kMergedInPlace * (end - begin) * launch.args.kv_heads;
+    launch.arrivals = reinterpret_cast<uint64_t*>(workspace.data());
+    workspace = workspace.subspan(std::min(arrival_bytes, workspace.size()));
+  }
   const int at_once = splits > 1 ? place_partials(launch, end - begin, workspace) : end - begin;
   while (end > begin) {
     launch.last_slot = end - 1;
     const int slots = std::min({end - begin, at_once, kMaxGridHeight});
-    kernel.start(launch, dim3(launch.args.kv_heads, slots, splits), queue);
-    if (splits > 1) merge_splits(launch, slots, queue);
+    kernel.start(launch, dim3(launch.args.kv_heads, slots, splits), {queue.stream, queue.multiprocessors, in_place});
+    if (splits > 1 && !in_place) merge_splits(launch, slots, queue);
     end -= slots;
   }
 }
 
-}  // namespace
-
+// Plans and launches `kernel` for the sequences in `rows`.
 void attend(const AttentionArgs& args, const Kernel& kernel, RowRange rows, std::span<std::byte> workspace,
             const Queue& queue) {
   Launch launch = describe(args, kernel, rows);
@@ -195,11 +208,10 @@ void attend(const AttentionArgs& args, const Kernel& kernel, RowRange rows, std:
   start_slots(launch, kernel, 0, last_slots, last_splits, workspace, queue);
 }
 
+}  // namespace
 }  // namespace flash
 
-size_t attention_workspace_bytes(const AttentionArgs& /*args*/, int multiprocessors) {
-  return flash::kWorkspacePerMultiprocessor * multiprocessors;
-}
+size_t attention_workspace_bytes(int multiprocessors) { return flash::kWorkspacePerMultiprocessor * multiprocessors; }
 
 void attention(const AttentionArgs& args, std::span<std::byte> workspace, const Queue& queue) {
   check_supported(args);

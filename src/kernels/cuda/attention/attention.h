@@ -9,7 +9,7 @@
 namespace ampflash::cuda {
 
 // Enough for any call: a batch whose partial results would not fit runs in parts.
-size_t attention_workspace_bytes(const AttentionArgs& args, int multiprocessors);
+size_t attention_workspace_bytes(int multiprocessors);
 
 // Safe to capture in a graph: lengths, row starts and page tables are read on the device. The workspace may hold
 // anything. Throws InvalidRequest for a call that it cannot serve.

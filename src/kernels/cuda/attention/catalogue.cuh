@@ -17,7 +17,7 @@ struct Tilings {
       .head_dim = 128, .row_tiles = 2, .row_groups = 4, .stages = 2, .resident_blocks = 2, .parks_scores = true};
   // Slices let the 32 pairs of a sliding layer's verification use all four of an SM's tensor cores.
   static constexpr Tiling k256Narrow{
-      .head_dim = 256, .slices = 2, .row_groups = 2, .stages = kStages, .resident_blocks = 2};
+      .head_dim = 256, .slices = 2, .row_groups = 2, .stages = kStages, .resident_blocks = 2, .can_merge = true};
   static constexpr Tiling k256Wide{.head_dim = 256,
                                    .slices = 2,
                                    .row_tiles = 2,

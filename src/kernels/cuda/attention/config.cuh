@@ -31,6 +31,7 @@ struct Tiling {
   bool compact_keys = false;
   bool parks_scores = false;  // a warp's own scores of a tile's first half wait in shared memory, to save registers
   bool holds_masks = false;   // in registers, to save shared memory
+  bool can_merge = false;     // its own splits
 };
 
 template <Tiling kTiling, Element kCached, AttentionShortcuts kShortcuts = AttentionShortcuts{}>
@@ -52,6 +53,7 @@ struct Config {
   static constexpr int kParkedTiles = kTiling.parks_scores ? 2 : 0;  // of 8 keys
 
   static constexpr bool kHoldsMasks = kTiling.holds_masks;
+  static constexpr bool kCanMerge = kTiling.can_merge;
 
   // Compact keys are mostly read from the value tile, which must therefore land as early as they do.
   static constexpr bool kCompactKeys = kTiling.compact_keys;

@@ -3,11 +3,13 @@
 
 #include <cuda_fp16.h>
 
+#include <climits>
 #include <cstdint>
 #include <limits>
 
 #include "kernels/attention.h"
 #include "kernels/cuda/ptx.cuh"
+#include "kernels/cuda/vectors.cuh"
 
 namespace ampflash::cuda::flash {
 
@@ -90,6 +92,12 @@ __device__ __forceinline__ void mma_half(float (&sum)[4], const uint32_t (&a)[4]
   }
 }
 
+// Floats are ordered as their bits are, once the negative ones are reversed.
+__device__ __forceinline__ float warp_max(float x) {
+  const auto reorder = [](int bits) { return bits ^ (bits >> 31 & INT_MAX); };
+  return __int_as_float(reorder(__reduce_max_sync(kAllLanes, reorder(__float_as_int(x)))));
+}
+
 __device__ __forceinline__ float fast_exp2(float x) {
   float result;
   asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
@@ -102,17 +110,11 @@ __device__ __forceinline__ float fast_log2(float x) {
   return result;
 }
 
-__device__ __forceinline__ float fast_inverse(float x) {
-  float result;
-  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
-  return result;
-}
-
 template <bool kBf16>
 __device__ __forceinline__ uint32_t pack_halves(float low, float high) {
   uint32_t word;
   if constexpr (kBf16) {
-    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
+    word = narrow_pair(low, high);
   } else {
     asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
   }
@@ -121,7 +123,7 @@ __device__ __forceinline__ uint32_t pack_halves(float low, float high) {
 
 template <bool kBf16>
 __device__ __forceinline__ float2 unpack_halves(uint32_t word) {
-  if constexpr (kBf16) return {__uint_as_float(word << 16), __uint_as_float(word & 0xffff0000U)};
+  if constexpr (kBf16) return widen_pair(word);
   return __half22float2(reinterpret_cast<const __half2&>(word));
 }
 

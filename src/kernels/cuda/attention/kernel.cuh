@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/cuda/attention/masks.cuh"
+#include "kernels/cuda/attention/merge_in_place.cuh"
 #include "kernels/cuda/attention/outputs.cuh"
 #include "kernels/cuda/attention/pipeline.cuh"
 #include "kernels/cuda/attention/scores.cuh"
@@ -169,13 +170,10 @@ class WarpAttention {
 };
 
 template <typename C>
-__global__ void __launch_bounds__(C::kThreads, C::kResidentBlocks)
-    attention_kernel(const __grid_constant__ Launch launch) {
+__device__ __forceinline__ void attend_split(const Launch& launch, const QueryTile& tile) {
   // NOLINTNEXTLINE(bugprone-dynamic-static-initializers): shared memory has no initialiser
   extern __shared__ __align__(kLineBytes) std::byte attention_memory[];
   auto& shared = *reinterpret_cast<SharedStorage<C>*>(attention_memory);
-  const QueryTile tile(launch);
-  if (tile.pairs <= 0) return;
   const auto pair = static_cast<int>(threadIdx.x);
   const TileKeys keys = survey_masks(launch, tile);
   const Step first_step = Step::from(launch, keys.any.begin);
@@ -208,6 +206,17 @@ __global__ void __launch_bounds__(C::kThreads, C::kResidentBlocks)
 }
 
 template <typename C>
+__global__ void __launch_bounds__(C::kThreads, C::kResidentBlocks)
+    attention_kernel(const __grid_constant__ Launch launch) {
+  const QueryTile tile(launch);
+  if (tile.pairs <= 0) return;
+  attend_split<C>(launch, tile);
+  if constexpr (C::kCanMerge) {
+    if (launch.arrivals != nullptr) merge_in_place<C>(launch, tile);
+  }
+}
+
+template <typename C>
 void start_attention(const Launch& launch, dim3 blocks, const Queue& queue) {
   cuda::launch<sizeof(SharedStorage<C>)>(attention_kernel<C>, blocks, C::kThreads, queue, launch);
 }
@@ -219,7 +228,7 @@ Kernel kernel_for() {
   static_assert(C::kResidentBlocks <= (kMaxSharedBytes + kBlockOverhead) / (sizeof(SharedStorage<C>) + kBlockOverhead),
                 "the launch plan counts on this many blocks in an SM");
   static_assert(std::has_single_bit<unsigned>(C::kPairs));
-  return {start_attention<C>, C::kPairs, C::kResidentBlocks};
+  return {start_attention<C>, C::kPairs, C::kResidentBlocks, C::kCanMerge};
 }
 
 }  // namespace ampflash::cuda::flash

@@ -97,6 +97,8 @@ struct Launch {
   CacheSource keys;
   CacheSource values;
   Partials partials;
+  // Where the blocks merge their splits themselves: [tile][receiver][sender]. Null where a second kernel does.
+  uint64_t* arrivals = nullptr;
   float cap_factor = 0;    // takes a raw score to the argument of the soft cap's tanh; 0 for no cap
   float score_factor = 0;  // takes a raw or capped score to base-2 units
 };
@@ -105,6 +107,7 @@ struct Kernel {
   void (*start)(const Launch& launch, dim3 blocks, const Queue& queue);
   int tile_pairs;
   int resident_blocks;  // on one SM of an RTX 3090
+  bool can_merge;
 };
 
 // `pairs` is how many pairs a sequence is expected to have for each KV head.
@@ -114,11 +117,8 @@ Kernel int8_kernel(const AttentionArgs& args, int pairs);
 Kernel fp8_kernel(const AttentionArgs& args, int pairs);
 
 inline constexpr int kMergedAtOnce = 32;  // splits
+inline constexpr int kMergedInPlace = 12;
 
 void merge_splits(const Launch& launch, int slots, const Queue& queue);
-
-// Plans and launches `kernel` for the sequences in `rows`.
-void attend(const AttentionArgs& args, const Kernel& kernel, RowRange rows, std::span<std::byte> workspace,
-            const Queue& queue);
 
 }  // namespace ampflash::cuda::flash

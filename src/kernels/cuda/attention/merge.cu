@@ -15,12 +15,6 @@ constexpr int kThreads = 256;
 constexpr int kFullBatch = kMergedAtOnce / kTeams;
 static_assert(kMergedAtOnce == kWarpSize, "each lane weighs one split");
 
-// Floats are ordered as their bits are, once the negative ones are reversed.
-__device__ float warp_max(float x) {
-  const auto reorder = [](int bits) { return bits ^ (bits >> 31 & INT_MAX); };
-  return __int_as_float(reorder(__reduce_max_sync(kAllLanes, reorder(__float_as_int(x)))));
-}
-
 // Of two lanes `distance` apart, the lower takes the sum of their `first` and the upper that of their `second`.
 __device__ float share_sums(float first, float second, int distance) {
   const bool upper = (threadIdx.x & distance) != 0;

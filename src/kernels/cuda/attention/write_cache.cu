@@ -1,7 +1,6 @@
-#include <cuda_fp8.h>
-
 #include "kernels/cuda/attention/attention.h"
 #include "kernels/cuda/attention/instructions.cuh"
+#include "kernels/cuda/cache_codes.cuh"
 #include "kernels/cuda/launch.cuh"
 
 namespace ampflash::cuda {
@@ -9,12 +8,6 @@ namespace flash {
 namespace {
 
 constexpr int kLaneElements = kMaxHeadDim / kWarpSize;
-
-__device__ uint8_t encode(CacheCodec codec, float code) {
-  if (codec == CacheCodec::kFp8) return __nv_cvt_float_to_fp8(code, __NV_SATFINITE, __NV_E4M3);
-  const float limit = largest_code(CacheCodec::kInt8);
-  return static_cast<uint8_t>(__float2int_rn(fmaxf(fminf(code, limit), -limit)));
-}
 
 // One warp writes one head of one row: its key in the grid's first plane, its value in the second.
 __global__ void __launch_bounds__(kWarpSize) write_cache_kernel(const __grid_constant__ CacheWriteArgs args) {
@@ -59,7 +52,7 @@ __global__ void __launch_bounds__(kWarpSize) write_cache_kernel(const __grid_con
 #pragma unroll
   for (int i = 0; i < kLaneElements; ++i) {
     if (dim_of(i) < dims) {
-      destination[dim_of(i)] = encode(cache.codec, scale == 0 ? 0 : unpack_halves(args.type, halves[i]).x / scale);
+      destination[dim_of(i)] = cache_code(cache.codec, scale == 0 ? 0 : unpack_halves(args.type, halves[i]).x / scale);
     }
   }
 }

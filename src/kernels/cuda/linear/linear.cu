@@ -12,7 +12,7 @@ template <int kGroupSize, bool kMayHaveZeros>
 using Int8Stage = Stage<Codec::kInt4, kGroupSize, kMayHaveZeros, Arithmetic::kInt8, kTallRows>;
 
 struct Launch {
-  SharedSumsMemory shared;
+  float4* parcels;
   std::span<std::byte> scratch;
   Queue queue;
 };
@@ -31,7 +31,7 @@ struct SixteenBits {
 
   template <int kRows>
   static void launch_rows(const LinearArgs& args, const Launch& where) {
-    launch_linear<Stage<kCodec, kGroupSize, kMayHaveZeros, kArithmetic, kRows>>(args, where.shared, where.queue);
+    launch_linear<Stage<kCodec, kGroupSize, kMayHaveZeros, kArithmetic, kRows>>(args, where.parcels, where.queue);
   }
 
   static void launch(const LinearArgs& args, const Launch& where) {
@@ -68,7 +68,7 @@ void launch_int8(const LinearArgs& args, const Launch& where) {
     launch(int8_rows_kernel<StageT>, dim3(steps, ceil_div(part.rows, StageT::kRows)), kInt8RowsThreads<StageT>,
            where.queue, part, where.scratch.data());
     part.x = reinterpret_cast<const Bf16*>(where.scratch.data());
-    launch_linear<StageT>(part, where.shared, where.queue);
+    launch_linear<StageT>(part, where.parcels, where.queue);
   }
 }
 
@@ -124,7 +124,7 @@ void launch_ordered(const LinearArgs& args, const Launch& where) {
 
 size_t linear_workspace_bytes(int multiprocessors) {
   using Tallest = SharedSums<Int8Stage<128, false>>;
-  return (sizeof(uint32_t) * kMultiprocessorFlags + sizeof(float4) * Tallest::kPieceChunks) * multiprocessors;
+  return sizeof(float4) * Tallest::kPieceChunks * multiprocessors;
 }
 
 size_t linear_scratch_bytes(int max_rows, int max_inputs) {
@@ -134,11 +134,15 @@ size_t linear_scratch_bytes(int max_rows, int max_inputs) {
          ceil_div(max_inputs, Widest::kInputs);
 }
 
-void linear(const LinearArgs& args, std::byte* workspace, std::span<std::byte> scratch, const Queue& queue) {
-  if (args.rows == 0) return;
-  auto* flags = reinterpret_cast<uint32_t*>(workspace);
-  auto* sums = reinterpret_cast<float4*>(flags + kMultiprocessorFlags * queue.multiprocessors);
-  (args.weights.ordered_inputs > 0 ? launch_ordered : launch_by_format)(args, {{flags, sums}, scratch, queue});
+Addends linear(LinearArgs args, std::byte* workspace, std::span<std::byte> scratch, const Queue& queue) {
+  if (args.rows == 0) return {};
+  if (!args.row_invariant || args.epilogue != Epilogue::kBf16) args.addend_stride = 0;
+  const Launch where{reinterpret_cast<float4*>(workspace), scratch, queue};
+  (args.weights.ordered_inputs > 0 ? launch_ordered : launch_by_format)(args, where);
+  if (args.addend_stride == 0) return {};
+  // All short blocks split a matrix alike.
+  using Short = Stage<Codec::kInt4, 128, false, Arithmetic::kBf16, kMaxShortRows>;
+  return {split_of<Short>(rows_of(args, 0, Short::kRows), queue).most_sharers, args.addend_stride};
 }
 
 }  // namespace ampflash::cuda

@@ -39,6 +39,13 @@ __device__ __forceinline__ uint32_t add_pairs(uint32_t a, uint32_t b) {
   return a;
 }
 
+// Takes the lowest nibble of each half to code - zero.
+template <Arithmetic kArithmetic>
+__device__ __forceinline__ uint32_t int4_pair(uint32_t codes, uint32_t zero) {
+  constexpr uint32_t kBases = code_bases(kArithmetic);
+  return add_pairs<kArithmetic>(mask_into(codes, 0x000f000fU, kBases), zero * 0x10001U + (kBases | kSignBits));
+}
+
 // Both take bytes 0 and 2 to bf16. An int8's sign lands on the exponent's lowest bit, and turns -128 into -256.
 __device__ __forceinline__ uint32_t int8_pair(uint32_t codes) {
   constexpr uint32_t kBases = code_bases(Arithmetic::kBf16);
@@ -159,9 +166,8 @@ class Operands {
 
   __device__ __forceinline__ static uint32_t centred_pair(uint32_t codes, uint32_t zero) {
     constexpr Arithmetic kArithmetic = StageT::kArithmetic;
-    constexpr uint32_t kBases = code_bases(kArithmetic);
     if constexpr (StageT::kCodec == Codec::kInt4) {
-      return add_pairs<kArithmetic>(mask_into(codes, 0x000f000fU, kBases), zero * 0x10001U + (kBases | kSignBits));
+      return int4_pair<kArithmetic>(codes, zero);
     } else if constexpr (StageT::kCodec == Codec::kInt8) {
       return StageT::kMayHaveZeros ? add_pairs<kArithmetic>(int8_pair(codes), zero) : int8_pair(codes);
     } else if constexpr (StageT::kCodec == Codec::kFp8) {

@@ -140,9 +140,7 @@ class RunningProduct {
 #pragma unroll
     for (int output = 0; output < 4; ++output) {
       const float unit = fabsf(scales[output]) < kLeastUnit ? kLeastUnit : scales[output];
-      float reciprocal = 0;
-      asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(reciprocal) : "f"(unit));
-      scale(output, units_[output] * reciprocal);
+      scale(output, units_[output] * fast_inverse(unit));
       units_[output] = unit;
     }
   }

@@ -21,14 +21,17 @@ struct Job {
 };
 
 struct WorkSplit {
-  WorkSplit(int panels, int row_blocks, int steps, int most_blocks, bool has_waves)
+  // A piece has at least `fewest_steps`, if there are that many.
+  WorkSplit(int panels, int row_blocks, int steps, int most_blocks, bool has_waves, int fewest_steps)
       : panels(panels), row_blocks(row_blocks), steps(steps), waves(has_waves ? panels * row_blocks / most_blocks : 0) {
-    const int fewest_steps = has_waves ? 4 : 2;  // a shorter piece costs more to add up than to compute
     const int shared_steps = (panels * row_blocks - waves * most_blocks) * steps;
     pieces = std::clamp(shared_steps / fewest_steps, 1, most_blocks);
     blocks = waves > 0 ? most_blocks : pieces;
     piece_steps = shared_steps / pieces;
     longer_pieces = shared_steps % pieces;
+    for (int step = 0; step < shared_steps; step += steps) {
+      most_sharers = std::max(most_sharers, piece_of(step + steps - 1) - piece_of(step) + 1);
+    }
   }
 
   int panels;
@@ -38,14 +41,15 @@ struct WorkSplit {
   int blocks;
   int pieces;
   int piece_steps;
-  int longer_pieces;  // the first ones, by a step
+  int longer_pieces;     // the first ones, by a step
+  int most_sharers = 1;  // of a job
 
   // Steps count from the first shared job. Blocks beyond the last piece get none.
   [[nodiscard]] __device__ int first_step(int piece) const {
     return min(piece, pieces) * piece_steps + min(piece, longer_pieces);
   }
 
-  [[nodiscard]] __device__ int piece_of(int step) const {
+  [[nodiscard]] __host__ __device__ int piece_of(int step) const {
     return step < longer_pieces * (piece_steps + 1) ? step / (piece_steps + 1) : (step - longer_pieces) / piece_steps;
   }
 

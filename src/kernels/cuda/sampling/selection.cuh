@@ -44,32 +44,40 @@ __device__ float cut_at(const Visit& visit, const Weight& weight_of, uint32_t go
   constexpr int kBins = 256;
   constexpr int kLaneBins = kBins / kWarpSize;
   __shared__ uint32_t bins[kBins];
-  const int lane = static_cast<int>(threadIdx.x % kWarpSize);
+  __shared__ int found_bin;
+  __shared__ uint32_t left_of_goal;
+  if (threadIdx.x < kBins) bins[threadIdx.x] = 0;
+  __syncthreads();
   uint32_t prefix = 0;
   for (int shift = 24; shift >= 0; shift -= 8) {
-    __syncthreads();
-    if (threadIdx.x < kBins) bins[threadIdx.x] = 0;
-    __syncthreads();
     visit([&](float value, TokenId) {
       const uint32_t bits = ordered_bits(value) >> shift;
       if (bits >> 8 == prefix) atomicAdd(&bins[kBins - 1 - bits % kBins], weight_of(value));
     });
     __syncthreads();
 
-    // Every warp scans the bins itself, highest values first.
-    uint32_t own = 0;
-    for (int i = 0; i < kLaneBins; ++i) own += bins[lane * kLaneBins + i];
-    uint32_t running = own;
-    for (int distance = 1; distance < kWarpSize; distance *= 2) {
-      const uint32_t before = __shfl_up_sync(kAllLanes, running, distance);
-      if (lane >= distance) running += before;
+    // One warp scans the bins, highest values first, and empties them.
+    if (const auto lane = static_cast<int>(threadIdx.x); lane < kWarpSize) {
+      uint32_t own[kLaneBins];
+      uint32_t total = 0;
+#pragma unroll
+      for (int i = 0; i < kLaneBins; ++i) total += own[i] = bins[lane * kLaneBins + i], bins[lane * kLaneBins + i] = 0;
+      uint32_t running = total;
+      for (int distance = 1; distance < kWarpSize; distance *= 2) {
+        const uint32_t before = __shfl_up_sync(kAllLanes, running, distance);
+        if (lane >= distance) running += before;
+      }
+      if (lane == kWarpSize - 1 && running < goal) found_bin = -1;
+      running -= total;
+#pragma unroll
+      for (int i = 0; i < kLaneBins; running += own[i++]) {
+        if (running < goal && goal <= running + own[i]) found_bin = lane * kLaneBins + i, left_of_goal = goal - running;
+      }
     }
-    const int finder = __ffs(static_cast<int>(__ballot_sync(kAllLanes, running >= goal ? 1 : 0))) - 1;
-    if (finder < 0) return -INFINITY;
-    goal -= __shfl_sync(kAllLanes, running - own, finder);
-    int bin = finder * kLaneBins;
-    for (; bins[bin] < goal; ++bin) goal -= bins[bin];
-    prefix = prefix << 8 | (kBins - 1 - bin);
+    __syncthreads();
+    if (found_bin < 0) return -INFINITY;
+    goal = left_of_goal;
+    prefix = prefix << 8 | (kBins - 1 - found_bin);
   }
   return from_ordered_bits(prefix);
 }
