@@ -39,7 +39,7 @@ __global__ void __launch_bounds__(kMaxHiddenSize / kPerThread)
   if (args.branch_norm != nullptr) branch_norm = load_as<Values>(args.branch_norm + column);
   Values branch = PendingSum<kPerThread, kAddends>(args.branch + index, args.addends).sum();
   __syncwarp();  // the next load has to wait for the addends' registers
-  Values normed = load_as<Values>(args.next_norm + column);
+  auto normed = load_as<Values>(args.next_norm + column);
 
   // With g = branch * branch_norm, the new residual r + factor * g has the squares rr + 2 factor rg + factor^2 gg.
   float4 own{};

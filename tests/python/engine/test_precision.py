@@ -66,7 +66,11 @@ def test_auto_rounds_only_a_large_int4_model(miniature, tmp_path):
 @pytest.mark.parametrize("ranks", [1, 2])
 @pytest.mark.parametrize(
     "option",
-    [*({"embedding_precision": each} for each in ("int8", "int4x2")), *({"kv_cache_dtype": cache} for cache in CACHES), ROUNDED_DRAFTER],
+    [
+        *({"embedding_precision": each} for each in ("int8", "int4x2")),
+        *({"kv_cache_dtype": cache} for cache in CACHES),
+        ROUNDED_DRAFTER,
+    ],
     ids=lambda option: "-".join(option.values()),
 )
 def test_each_option_keeps_the_text(miniature, expected, device, option, ranks):
