@@ -1,6 +1,6 @@
 """Projects the 31B's round and prefill onto an RTX 3090. It is arithmetic, and needs no card.
 
-    python benchmarks/projection.py --h100-round-ms 9.61
+    python benchmarks/projection.py --h100-round-ms 8.84
 
 A product takes a fixed time, plus the longest of four: reading its weights, feeding the multiprocessors from the L2
 cache, its tensor instructions, and issuing all its instructions. docs/products.md gives each constant's source.
@@ -17,18 +17,15 @@ TENSOR_CYCLES = {"bf16": 32, "fp16": 16, "int8": 16}
 TENSOR_SHARE, ISSUE_CYCLES = 0.85, 2
 
 # Measured on an H100.
-READ_SHARE, LAUNCH_SECONDS = 0.97, 6.3e-6
+READ_SHARE, LAUNCH_SECONDS = 0.97, 5.1e-6
 H100_READ_RATE, H100_RATE_AT_16_ROWS = 3207e9, 2986e9
 
-CACHE_BYTES, TILE_BYTES = 0.93e9, 8448
+TILE_BYTES = 8448
+# The cache; four trips of each head's logits; and the remainders of the tokens that the two refine.
+OTHER_BYTES = 0.93e9 + 2 * 4 * 16 * VOCABULARY * 4 + 16 * (256 + 64) * HIDDEN / 2
 
-# A warp's sm_86 instructions for each tile: by the weights' bits, the arithmetic and the block's rows.
-INSTRUCTIONS = {
-    (4, "bf16"): {16: 301, 32: 362, 128: 741},
-    (4, "fp16"): {16: 430, 32: 623, 96: 1092},
-    (4, "int8"): {128: 677},
-    (8, "bf16"): {16: 209, 32: 250},
-}
+# A warp's sm_86 instructions for each tile of int4 weights: by the arithmetic and the block's rows.
+INSTRUCTIONS = {"bf16": {16: 301, 32: 362, 128: 741}, "fp16": {16: 430, 32: 623, 96: 1092}, "int8": {128: 677}}
 
 
 @dataclass(frozen=True)
@@ -36,11 +33,10 @@ class Product:
     outputs: int
     inputs: int
     launches: int
-    bits: int = 4
 
     @property
     def tiles(self) -> float:
-        return self.launches * self.outputs * self.inputs * self.bits / 8 / 8192
+        return self.launches * self.outputs * self.inputs / 2 / 8192
 
 
 def layers(count: int, projected: int, attended: int, width: int) -> list[Product]:
@@ -50,16 +46,15 @@ def layers(count: int, projected: int, attended: int, width: int) -> list[Produc
 
 TARGET = layers(50, 16384, 8192, 21504) + layers(10, 18432, 16384, 21504)
 DRAFTER = [*layers(5, 10240, 8192, 10752), Product(HIDDEN, 6 * HIDDEN, 1), Product(2048, HIDDEN, 5)]
-ROUND = [*TARGET, Product(VOCABULARY, HIDDEN, 1, bits=8), *DRAFTER, Product(VOCABULARY, HIDDEN, 1)]
+ROUND = [*TARGET, *DRAFTER, Product(VOCABULARY, HIDDEN, 2)]
 
 
 def bounds(product: Product, arithmetic: str, rows: int) -> dict[str, float]:
     """Each of a multiprocessor's four schedulers runs one warp of every tile."""
-    arithmetic = arithmetic if product.bits == 4 else "bf16"
-    instructions = INSTRUCTIONS[product.bits, arithmetic]
+    instructions = INSTRUCTIONS[arithmetic]
     block_rows = min(rows, max(instructions))
     strips = 2 if block_rows > 64 else 1
-    row_bytes = 512 // product.bits * (1 if arithmetic == "int8" else 2)
+    row_bytes = 128 * (1 if arithmetic == "int8" else 2)
     steps = product.tiles * rows / block_rows
     seconds_per_cycle = steps / MULTIPROCESSORS / CLOCK
     tensor_instructions = block_rows * row_bytes / 128
@@ -84,12 +79,12 @@ def print_row(name: str, products: list[Product], arithmetic: str, rows: int, re
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--h100-round-ms", type=float, default=9.61, help="of 16 rows at 1K, from ampflash bench")
+    parser.add_argument("--h100-round-ms", type=float, default=8.84, help="of 16 rows at 1K, from ampflash bench")
     h100_round = parser.parse_args().h100_round_ms / 1000
     weight_bytes = TILE_BYTES * sum(product.tiles for product in ROUND)
     h100_rest = h100_round - weight_bytes / H100_RATE_AT_16_ROWS - launch_seconds(ROUND)
-    rest = h100_rest + CACHE_BYTES / READ_RATE - CACHE_BYTES / H100_READ_RATE
-    print(f"A round reads {(weight_bytes + CACHE_BYTES) / 1e9:.1f} GB. Milliseconds:\n")
+    rest = h100_rest + OTHER_BYTES / READ_RATE - OTHER_BYTES / H100_READ_RATE
+    print(f"A round moves {(weight_bytes + OTHER_BYTES) / 1e9:.1f} GB. Milliseconds:\n")
     print("| Pass | Arithmetic | Memory | L2 | Tensor | Issue | Launches | Other kernels | In all |")
     print("|---|---|" + "---:|" * 7)
     for rows in (16, 32):
