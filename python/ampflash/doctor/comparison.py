@@ -41,8 +41,12 @@ def led_along(runner: Runner, request: Request, reply: Sequence[Choice]) -> list
 
 
 def divergence(reference: Choice, other: Choice) -> float:
-    """KL(reference || other) over the tokens that both report, and the remainder as one: a lower bound on the whole."""
-    pairs = [(logprob, other.top[token]) for token, logprob in reference.top.items() if token in other.top]
+    """KL(reference || other) over the reference's best tokens, and the remainder as one: a lower bound on the whole.
+
+    A token that the other list lacks had at most that list's last value. Where that says nothing, it is remainder.
+    """
+    floor = min(other.top.values())
+    pairs = [(p, other.top.get(token, floor)) for token, p in reference.top.items() if token in other.top or p > floor]
     # Logprobs are float32, so a remainder below their resolution is noise.
     p_rest, q_rest = (max(1 - sum(math.exp(pair[side]) for pair in pairs), 1e-6) for side in (0, 1))
     return sum(math.exp(p) * (p - q) for p, q in [*pairs, (math.log(p_rest), math.log(q_rest))])

@@ -31,6 +31,7 @@ STORED_TARGET: Changes = {
 STORED_DRAFTER: Changes = {"drafter_precision": "stored", "drafter_head_precision": "stored"}
 _NOT_LOSSY = ("auto", "stored", "bfloat16", "bf16", "fp8_e4m3")  # the last is another name of fp8
 _NOTABLE_DIVERGENCE = 0.01
+_USUAL_AGREEMENT = 0.9  # the best 20 tokens show little of a flat distribution
 
 
 def check_precisions(options: EngineOptions, served: EngineSpec, max_tokens: int) -> Check[None]:
@@ -100,7 +101,8 @@ def _check_divergence(name: str, options: EngineOptions, replies: Replies, max_t
         ]
     values = [divergence(*pair) for pair in pairs]
     mean, same = fmean(values), fmean(stored.token == other.token for stored, other in pairs)
-    status = Status.OK if mean <= _NOTABLE_DIVERGENCE else Status.WARNING if math.isfinite(mean) else Status.FAILED
+    close = mean <= _NOTABLE_DIVERGENCE and same >= _USUAL_AGREEMENT
+    status = Status.OK if close else Status.WARNING if math.isfinite(mean) else Status.FAILED
     yield Finding(status, "KL", f"mean {mean:.5f}, most {max(values):.3f}, same token {same:6.1%}: {name}")
 
 

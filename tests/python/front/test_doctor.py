@@ -177,6 +177,11 @@ def test_only_a_tree_may_differ_and_only_at_a_near_tie(token, trees, status):
     assert judge_texts([[Choice(1, top)]], [[Choice(token, top)]], trees).status == status
 
 
+def test_the_divergence_sees_a_likely_token_that_the_other_list_lacks():
+    reference, other = Choice(1, {1: math.log(0.9)}), Choice(2, {2: math.log(0.9), 3: math.log(0.01)})
+    assert divergence(reference, other) == pytest.approx(0.9 * math.log(0.9 / 0.01) + 0.1 * math.log(0.1 / 0.99))
+
+
 def test_the_divergence_counts_the_remainder():
     def choice(*chances):
         return Choice(0, {token: math.log(chance) for token, chance in enumerate(chances)})
