@@ -32,6 +32,7 @@ struct GraphKey {
   int max_rows = 0;             // of any one sequence
   bool branches = false;        // the drafts form trees rather than chains
   bool gathers_logits = false;  // the ranks exchange all their logits, and not only the top candidates
+  int max_length = 0;           // see Sequences::max_length
 
   auto operator<=>(const GraphKey&) const = default;
 };

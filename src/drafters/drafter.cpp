@@ -49,8 +49,8 @@ Pass open_blocks(const Pass& round, const BlockArgs& blocks) {
   round.backend().open_blocks(blocks);
   const int sequences = blocks.start.sequences;
   Pass pass = round;
-  pass.sequences = {blocks.out.row_starts, blocks.out.lengths, sequences, sequences * blocks.block_rows,
-                    blocks.block_rows};
+  pass.sequences = {blocks.out.row_starts,         blocks.out.lengths, sequences,
+                    sequences * blocks.block_rows, blocks.block_rows,  round.sequences.max_length};
   pass.ancestors = nullptr;
   return pass;
 }

@@ -62,7 +62,8 @@ struct Sequences {
   const int32_t* lengths = nullptr;
   int count = 0;
   int total_rows = 0;
-  int max_rows = 0;  // the most rows that any one sequence has
+  int max_rows = 0;    // the most rows that any one sequence has
+  int max_length = 0;  // an upper bound on `lengths`, or 0 if unknown; with one, attention launches fewer idle blocks
 };
 
 // Bidirectional attention within an image: a row of the image also sees keys `first` to `last`, inclusive. Text rows

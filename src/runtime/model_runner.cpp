@@ -222,7 +222,8 @@ Pass ModelRunner::round_pass(const Round& round) const {
   return {.rank = rank_,
           .activations = activations_,
           .cache = cache(),
-          .sequences = {rows.row_starts, rows.lengths, round.sequences(), round.shape.rows, round.shape.max_rows},
+          .sequences = {rows.row_starts, rows.lengths, round.sequences(), round.shape.rows, round.shape.max_rows,
+                        round.max_length},
           .row_invariant = true,
           .shortcuts = tuning_.rounds,
           .ancestors = round.shape.branches ? rows.ancestors : nullptr,
@@ -251,8 +252,9 @@ std::vector<ImageRows> ModelRunner::encode_images(const Step& step) const {
 
 void ModelRunner::queue(const Round& round, int part, const std::function<void()>& work) const {
   const bool gathers_logits = part == kAccept && checked_.ranks() > 1 && needs_all_logits(round.inputs);
-  rank_.backend->replay(
-      {part, round.sequences(), round.shape.rows, round.shape.max_rows, round.shape.branches, gathers_logits}, work);
+  rank_.backend->replay({part, round.sequences(), round.shape.rows, round.shape.max_rows, round.shape.branches,
+                         gathers_logits, round.max_length},
+                        work);
 }
 
 void ModelRunner::wait(Mark mark) const {

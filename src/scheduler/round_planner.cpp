@@ -11,6 +11,16 @@ int forced_drafts(double length, int64_t round) {
   return static_cast<int>(total(round + 1) - total(round));
 }
 
+// An upper bound on the sequences' lengths during a round, or 0 for none. Each bound needs CUDA graphs of its own, so
+// there are only two, and only large batches get one: they have the most idle attention blocks to save.
+int length_bound(const Step& step) {
+  if (step.entries.size() <= 4) return 0;
+  int longest = 0;
+  // The previous round may still be in flight, and add as many tokens as this one.
+  for (const auto& [sequence, rows] : step.entries) longest = std::max(longest, sequence->computed + 2 * rows);
+  return longest <= 256 ? 256 : longest <= 1024 ? 1024 : 0;
+}
+
 NgramLookup::Text text_of(const Sequence& sequence) {
   const Request& request = sequence.request();
   return {request.id, request.cache_salt, sequence.tokens(), static_cast<size_t>(sequence.prompt_length())};
@@ -50,6 +60,7 @@ Round RoundPlanner::plan(Step step, bool behind) {
                             .forced = forced_acceptance_ > 0 ? forced_drafts(forced_acceptance_, record.rounds) : -1,
                             .ngram = looks_up(*sequence) ? lookup_.draft(text_of(*sequence)) : NgramDraft{}});
   }
+  round.max_length = length_bound(round.step);
   round.shape = choose_shape(round);
   for (int index = 0; const auto& [sequence, rows] : round.step.entries) {
     Record& record = records_.at(sequence->request().id);

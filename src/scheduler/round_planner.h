@@ -18,6 +18,7 @@ struct Round {
   RuleLists lists;
   bool has_grammar = false;  // some sequence needs a mask for every row, so the host must see the drafts
   bool is_traced = false;    // some request wants the drafter's logits
+  int max_length = 0;        // see Sequences::max_length
   int slot = 0;              // which of the two sets of staging buffers it uses
 
   [[nodiscard]] int sequences() const { return static_cast<int>(inputs.size()); }

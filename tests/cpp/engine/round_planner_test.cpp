@@ -43,6 +43,18 @@ TEST(RoundPlanner, GoesOnDraftingWhenWholeBlocksNoLongerFit) {
   }
 }
 
+TEST(RoundPlanner, TheLengthBoundCoversTwoRounds) {
+  for (const auto& [longest, bound] : {std::pair{248, 256}, {249, 1024}, {1016, 1024}, {1017, 0}}) {
+    std::deque<Sequence> sequences;
+    Step step;
+    for (int id = 0; id < 5; ++id) {
+      step.entries.push_back({&sequences.emplace_back(Request{id, {1, 2}, 9}, kVocabSize, 2048), 4});
+    }
+    sequences[3].computed = longest;
+    EXPECT_EQ(RoundPlanner({}, kVocabSize, 0).plan(step, true).max_length, bound);
+  }
+}
+
 TEST(RoundPlanner, SequencesTakeTurnsToSitOut) {
   constexpr int kCount = 35;
   std::deque<Sequence> sequences;
