@@ -8,13 +8,16 @@ namespace ampflash {
 inline constexpr int kMaxHeadDim = 512;
 inline constexpr int kCompactKeyDims = 128;
 inline constexpr int kMaxTreeRows = 32;
+inline constexpr int kInt4WordDims = 64;  // a 4-bit cache has one 32-bit word of scales for this many dimensions
 
 enum class HalfType : uint8_t { kBf16, kFp16 };
 
-// How the KV cache stores an element: in the queries' 16-bit type, or as one byte times a scale. fp8 is e4m3.
-enum class CacheCodec : uint8_t { kHalf, kInt8, kFp8 };
+// How the KV cache stores a number: in the queries' 16-bit type, or as a code times a scale. fp8 is e4m3, and
+// cache_codes.h describes int4.
+enum class CacheCodec : uint8_t { kHalf, kInt8, kFp8, kInt4 };
 
-// Keys or values in pages. Strides count elements; a head's dimensions are contiguous.
+// Keys or values in pages. A head's dimensions are contiguous. Strides count elements, which are bytes in a quantized
+// cache; with int4, an element holds two dimensions.
 struct PagedTensor {
   void* data = nullptr;
   int64_t page_stride = 0;
@@ -22,8 +25,9 @@ struct PagedTensor {
   int64_t head_stride = 0;
 };
 
-// The scales of an 8-bit cache, normally one for each token and head. A stride of zero shares a scale along that axis;
-// with all strides zero, the whole tensor has one scale.
+// The scales of a quantized cache, normally one for each token and head. A stride of zero shares a scale along that
+// axis; with all strides zero, the whole tensor has one scale. With int4, each token and head has `scale_words`
+// consecutive words here, which are bit fields and not floats.
 struct PagedScales {
   float* data = nullptr;
   int64_t page_stride = 0;
@@ -84,7 +88,7 @@ enum class SpanRule : uint8_t {
 struct AttentionShortcuts {
   // Sums the softmax-weighted values in fp16 within each tile of 32 keys. Needs |values| < 2,047.
   bool fp16_value_sums = false;
-  bool int8_scores = false;  // computes Q.K in int8 by quantizing the queries; needs an int8 cache
+  bool int8_scores = false;  // computes Q.K in int8 by quantizing the queries; needs an int8 or int4 cache
 };
 
 struct AttentionArgs {
@@ -120,7 +124,7 @@ struct AttentionArgs {
   int key_splits = 0;  // flash-decoding: thread blocks that share a row's keys; 0 chooses automatically
 };
 
-// Copies new keys and values into their slots of the KV cache, quantizing them if the cache has 8 bits.
+// Copies new keys and values into their slots of the KV cache, quantizing them if the cache is quantized.
 struct CacheWriteArgs {
   // [row][kv_head][head_dim]. With `cache.compact_keys`, each head has only the kCompactKeyDims that RoPE rotates.
   const void* k = nullptr;
@@ -145,6 +149,7 @@ constexpr bool is_scaled(CacheCodec codec) {
       return false;
     case CacheCodec::kInt8:
     case CacheCodec::kFp8:
+    case CacheCodec::kInt4:
       break;
   }
   return true;
@@ -156,16 +161,33 @@ constexpr int element_bytes(CacheCodec codec) {
       return 2;
     case CacheCodec::kInt8:
     case CacheCodec::kFp8:
+    case CacheCodec::kInt4:
       break;
   }
   return 1;
 }
 
-// The largest finite magnitude of the cache's 8-bit type, int8 or fp8 e4m3. Meaningless for a 16-bit cache.
+// The bytes that `dims` dimensions take, without their scales.
+constexpr int head_bytes(CacheCodec codec, int dims) {
+  return codec == CacheCodec::kInt4 ? dims / 2 : dims * element_bytes(codec);
+}
+
+// The 32-bit words of scales that go with one token's head of `dims` dimensions.
+constexpr int scale_words(CacheCodec codec, int dims) {
+  if (codec == CacheCodec::kInt4) return dims / kInt4WordDims;
+  return is_scaled(codec) ? 1 : 0;
+}
+
+// Whether the cache's codes are int8, or expand to it.
+constexpr bool has_integer_codes(CacheCodec codec) { return codec == CacheCodec::kInt8 || codec == CacheCodec::kInt4; }
+
+// The largest finite magnitude of a quantized cache's codes. Meaningless for a 16-bit cache.
 constexpr float largest_code(CacheCodec codec) {
   switch (codec) {
     case CacheCodec::kInt8:
       return 127;
+    case CacheCodec::kInt4:
+      return 120;
     case CacheCodec::kFp8:
     case CacheCodec::kHalf:
       break;

@@ -164,6 +164,8 @@ Kernel select_kernel(const AttentionArgs& args, int rows) {
       return int8_kernel(args, pairs);
     case CacheCodec::kFp8:
       return fp8_kernel(args, pairs);
+    case CacheCodec::kInt4:
+      throw InvalidRequest("the GPU's attention kernels cannot read a 4-bit cache");
     case CacheCodec::kHalf:
       break;
   }
