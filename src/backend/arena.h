@@ -29,7 +29,8 @@ class Arena {
   static constexpr size_t kAlignment = 256;
 
   Buffer buffer_{nullptr, nullptr};
-  size_t capacity_ = SIZE_MAX;  // `take` checks it, as a checkpoint may change between measuring and loading
+  // Checked in `take`, because a checkpoint's files may change between the sizing pass and the real load.
+  size_t capacity_ = SIZE_MAX;
   size_t used_ = 0;
 };
 

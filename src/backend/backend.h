@@ -23,13 +23,13 @@ struct Workload {
   int max_inputs = 0;  // the most input features of any matmul
 };
 
-// Names a recorded graph. Calls of `replay` with equal keys must queue the same operations with the same arguments, so
-// whatever changes a round's launches needs a field here.
+// The key of a captured CUDA graph. Calls of Backend::replay with equal keys must launch the same kernels with the same
+// arguments. So anything that changes the launches of a decoding round needs a field here.
 struct GraphKey {
-  int part = 0;  // a round is queued in several parts, each a graph
+  int part = 0;  // one round of speculative decoding is captured as several graphs; this numbers them
   int sequences = 0;
-  int rows = 0;                 // of all sequences together
-  int max_rows = 0;             // of any one sequence
+  int rows = 0;                 // tokens in the whole batch
+  int max_rows = 0;             // the most tokens of any one sequence
   bool branches = false;        // the drafts form trees rather than chains
   bool gathers_logits = false;  // the ranks exchange all their logits, and not only the top candidates
   int max_length = 0;           // see Sequences::max_length
@@ -37,8 +37,8 @@ struct GraphKey {
   auto operator<=>(const GraphKey&) const = default;
 };
 
-// Named points in the queue of work that the host can wait for, like CUDA events. Two rounds can be in flight, so even
-// and odd rounds have a mark each.
+// Named points in the queue of work that the host can wait for, like CUDA events. The host may queue a decoding round
+// before the previous one has finished, so even and odd rounds use different marks.
 enum class Mark : uint8_t { kNow, kDrafts, kEvenRound, kOddRound };
 inline constexpr int kMarks = 4;
 
@@ -79,7 +79,8 @@ class Backend : NoCopy {
   virtual void replay(const GraphKey& /*key*/, const std::function<void()>& body) { body(); }
   virtual void forget_graphs() {}
 
-  // The matmul may leave split-K partial sums for the next operation to add up. Returns their layout.
+  // A matmul. With split-K it may write several partial sums for the next operation to add up, and returns their
+  // layout.
   virtual PartialSums linear(const LinearArgs& args) = 0;
   virtual void for_cells(int rows, int columns, const CellTask& task) = 0;
 #define AMPFLASH_DECLARE(name, Args) virtual void name(const Args& args) = 0;

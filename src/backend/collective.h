@@ -19,7 +19,7 @@ class Collective : NoCopy {
   // Two can be in flight at once, told apart by `lane` (0 or 1).
   virtual void start_all_reduce(Bf16* data, int64_t size, int /*lane*/) { all_reduce(data, size, false); }
   virtual void finish_all_reduce(int /*lane*/) {}
-  // Whether prefill should run as two micro-batches, so that one computes during the other's all-reduce.
+  // Whether prefill should split its tokens into two micro-batches, and compute one while the other is all-reduced.
   [[nodiscard]] virtual bool overlaps() const = 0;
 
   // Throws if a collective operation has failed on the device. Call it after Backend::wait.
@@ -29,7 +29,7 @@ class Collective : NoCopy {
   virtual void all_gather(void* parts, size_t part_bytes) = 0;
 };
 
-// For ranks that share an address space and a queue (the CPU, or one stream of one card), and for a single rank.
+// Collectives for a single rank, or for ranks that all run on the CPU or all on one CUDA stream.
 std::unique_ptr<Collective> make_local_collective(Backend& backend, Team& team, int rank);
 
 }  // namespace ampflash

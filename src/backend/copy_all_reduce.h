@@ -13,7 +13,7 @@ namespace ampflash {
 
 // The pinned buffers and CUDA events that the two ranks share.
 struct CopyAllReduceBuffers {
-  // A message travels in pieces, so that one is fetched while the next is sent.
+  // Data is copied in this many pieces, so that the peer can fetch one piece while the next is being sent.
   static constexpr int kPieces = 4;
 
   // One rank's send buffer and events for one all-reduce in flight. Each rank creates its own events, since an event
@@ -28,16 +28,16 @@ struct CopyAllReduceBuffers {
   CopyAllReduceBuffers(Backend& backend, int64_t capacity);
 
   int64_t capacity;
-  std::array<std::array<End, 2>, 2> ends;  // [lane][rank]; each of the two all-reduces in flight has a lane
+  std::array<std::array<End, 2>, 2> ends;  // indexed by [which of the two concurrent all-reduces][rank]
 };
 
-// Does the asynchronous all-reduces with the copy engines, and passes every other call on to another collective.
+// Runs the asynchronous all-reduces as copies through pinned host memory. Passes all other calls on to `other_`.
 class CopyAllReduce final : public Collective {
  public:
   // Both ranks must call this together, since it ends at a barrier.
   CopyAllReduce(CudaBackend& backend, std::shared_ptr<CopyAllReduceBuffers> buffers, std::unique_ptr<Collective> other);
 
-  // Checks sums of known values. Both ranks call this together, and get the same result.
+  // All-reduces known values and checks the sums. Both ranks must call this together, and get the same result.
   bool passes_self_test();
 
   void start_all_reduce(Bf16* data, int64_t size, int lane) override;

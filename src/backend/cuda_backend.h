@@ -25,7 +25,7 @@ struct CudaRank {
   Stream stream;
   Team* team = nullptr;
   int rank = 0;
-  // Set when all ranks are on one card and queue onto one stream. They then record each graph together.
+  // Set when all ranks share one CUDA stream on one card. Each CUDA graph then holds the work of all ranks.
   bool shares_stream = false;
   bool use_graphs = true;
   int multiprocessors = 0;  // the SM count to plan launches for; 0 means the card's own
@@ -52,7 +52,8 @@ class CudaBackend final : public Backend, private GraphStream {
 #undef AMPFLASH_DECLARE
 
   [[nodiscard]] const CudaRank& place() const { return place_; }
-  // First launches any matmuls held back for fusing, so call it for each use and do not keep the result.
+  // Matmul launches may be delayed so that several can be fused. This call first launches any that are waiting, so call
+  // it for each use and do not keep the result.
   [[nodiscard]] cudaStream_t stream() const { return flushed_queue().stream; }
 
  private:

@@ -1,6 +1,6 @@
-// A CPU back end for tests, which runs queued work as late as Backend's contract allows: inside `wait`, and only up to
-// that mark. It also replays graphs. So a result that is read too early, staging memory that is rewritten too early and
-// an incomplete GraphKey all give wrong answers without a card. AMPFLASH_TEST_DEFERRED_CPU=1 makes the engine use it.
+// A CPU back end for tests that imitates a GPU's asynchrony: queued work runs only when `wait` demands it. It also
+// imitates CUDA graphs. Tests without a GPU can thus catch a missing wait, a staging buffer that is reused too early,
+// or a field missing from GraphKey. AMPFLASH_TEST_DEFERRED_CPU=1 makes the engine use this back end.
 #pragma once
 
 #include <memory>
@@ -11,8 +11,7 @@
 
 namespace ampflash {
 
-// One back end for each rank of the team. They share a queue and `threads` threads, as ranks on one card share a
-// stream.
+// Makes one back end for each rank. They all share one work queue and one pool of `threads` threads.
 std::vector<std::unique_ptr<Backend>> make_deferred_backends(Team& team, int threads, bool use_graphs = true);
 
 }  // namespace ampflash

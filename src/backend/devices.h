@@ -27,8 +27,8 @@ struct Device {
 // Throws unless the ranks can run on the cards that `ordinals` names, one for each rank.
 void check_cards(const std::vector<int>& ordinals, const std::vector<Card>& visible);
 
-// The smallest SM count among the cards. All ranks plan their launches for this count, because it sets the order of a
-// kernel's sums, and work that is replicated across ranks must give the same bits on each.
+// The smallest SM count among the cards. All ranks size their grids for this count, because the grid size affects a
+// kernel's rounding, and a computation that every rank repeats must give the same bits on each.
 int common_multiprocessors(const std::vector<int>& ordinals, const std::vector<Card>& visible);
 
 // How much of a card's memory to leave free for other programs. `used_bytes` is the memory in use on the card right

@@ -1,5 +1,5 @@
-// Records each kind of work as a CUDA graph and replays it. While a card has no memory for graphs, the same work is
-// launched kernel by kernel.
+// Captures work as CUDA graphs and replays them. If the card has no memory for a graph, launches the kernels one by
+// one.
 #pragma once
 
 #include <functional>
@@ -37,11 +37,11 @@ class GraphCache {
   // Graphs take device memory, so beyond this many the least recently used is dropped. Few batch shapes are in use at
   // any one time.
   static constexpr size_t kMaxGraphs = 96;
-  // After a graph fails, this many calls of `replay` launch eagerly before graphs are tried again. A round calls
-  // `replay` three times.
+  // After a graph fails, this many calls of `replay` launch their kernels directly before graphs are tried again. That
+  // is about 1,000 decoding rounds.
   static constexpr int64_t kEagerCalls = 3000;
-  // Recording stalls every stream for several milliseconds, and a large batch passes through many sizes as it fills and
-  // drains. So a round of more than kFewSequences sequences is recorded only after it has run eagerly kEagerUses times.
+  // Capturing a graph pauses all requests for several milliseconds, and a large batch changes size often. So work for
+  // more than kFewSequences sequences is captured only after it has run kEagerUses times without a graph.
   static constexpr int kFewSequences = 4;
   static constexpr int kEagerUses = 16;
 

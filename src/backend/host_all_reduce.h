@@ -19,12 +19,12 @@ struct HostAllReduceBuffers {
   Buffer parts;
 };
 
-// Does a round's small all-reduces through pinned host memory, and passes every other call on to another collective.
+// Runs the small all-reduces of decoding through pinned host memory. Passes all other calls on to `other_`.
 class HostAllReduce final : public Collective {
  public:
   HostAllReduce(CudaBackend& backend, std::shared_ptr<HostAllReduceBuffers> buffers, std::unique_ptr<Collective> other);
 
-  // Checks sums of known values. All ranks must call this together, and all get the same result.
+  // All-reduces known values and checks the sums. All ranks must call this together, and all get the same result.
   bool passes_self_test();
   // Uses the host all-reduce from now on only if it passes the self-test and is faster than `other`. Returns whether it
   // was chosen. All ranks must call this together, and all get the same result.

@@ -6,8 +6,8 @@
 
 namespace ampflash {
 
-// An array on the device, with two copies (slots) in staging memory. Two rounds can be in flight, so the host works on
-// one round's slot while the device may still be reading or writing the other round's.
+// An array on the device, with two copies (slots) in pinned host memory. With two slots, the host can prepare the next
+// decoding round while the current round's uploads and downloads are still running.
 template <typename T>
 class Mirrored {
  public:

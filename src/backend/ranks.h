@@ -36,8 +36,8 @@ struct Rank {
 // A tensor-parallel group: a back end, a collective and a thread for each rank.
 class Ranks : NoCopy {
  public:
-  // `invariant_size` is the largest `size` that Collective::all_reduce will be called with when `row_invariant` is
-  // true, that is, when the ranks' values must be added in a fixed order.
+  // `invariant_size` is the most elements of any all-reduce that must add the ranks' values in a fixed order
+  // (`row_invariant` in Collective::all_reduce).
   Ranks(const Placement& placement, int64_t invariant_size);
   ~Ranks();
 

@@ -42,7 +42,7 @@ class Team {
     if (abandoned_) throw TeamAbandoned();
   }
 
-  // Each rank writes its own entry before `meet`, for the other ranks to read afterwards.
+  // Lets the ranks share a pointer: each writes its own entry, calls `meet`, and then reads the other entries.
   std::array<void*, kMaxRanks> posted{};
 
  private:

@@ -40,7 +40,8 @@ Alternative(const char*, Reader<T>) -> Alternative<T>;
 // A dataclass instance that is being read.
 class Fields {
  public:
-  // Throws if `reader` skips a field not marked PYTHON_ONLY, because the struct would silently keep its default.
+  // Builds a T from a Python dataclass. Throws if `reader` leaves a field unread, unless Python marks it PYTHON_ONLY.
+  // That catches a field that was added in Python and forgotten in C++.
   template <typename T>
   static T read_all(nb::handle object, Reader<T> reader) {
     Fields fields(object);
@@ -76,7 +77,7 @@ class Fields {
     convert(take(name), field, reader);
   }
 
-  // A union of dataclasses, told apart by class name. None is std::monostate, if the variant has that.
+  // Reads a Python field of type `A | B` into a std::variant, choosing by class name. None becomes std::monostate.
   template <typename... Members, typename... T>
   void read_union(const char* name, std::variant<Members...>& field, Alternative<T>... alternatives) {
     const nb::object value = take(name);

@@ -10,11 +10,10 @@ namespace ampflash::bindings {
 std::vector<std::string> strings_of(const std::vector<nb::bytes>& texts);
 EngineSpec read_engine_spec(nb::handle object);
 Request read_request(nb::handle object);
-// A fresh grammar for a GrammarSpec. Returns null for None.
+// Makes a new Grammar from a Python GrammarSpec. Returns null for None.
 std::shared_ptr<Grammar> read_grammar(nb::handle object);
 
 void read_checkpoint(Fields& fields, CheckpointSpec& spec);
-// Reads the fields `target` and `drafter`.
 void read_models(Fields& fields, EngineSpec& spec);
 
 }  // namespace ampflash::bindings

@@ -17,14 +17,15 @@ struct Page {
   std::list<Page*>::iterator idle_entry;  // its entry in BlockPool::idle_; valid while on the card with no users
 };
 
-// A page's block is free again when its last reference goes.
+// Destroying the last reference to a page frees its block of KV cache memory.
 using PageRef = std::shared_ptr<Page>;
 
 // The pool must outlive its pages, which give their blocks back when they are destroyed.
 class BlockPool : NoCopy {
  public:
-  // The last `scratch_blocks` of the card's `blocks` are set aside for prefill's temporary pages. An ordinary page gets
-  // one of them only if no other block is free.
+  // `blocks` and `host_blocks` are the KV cache's sizes on the card and on the host. The card's last `scratch_blocks`
+  // are reserved for keys and values that are needed only during one prefill chunk. Other pages get a reserved block
+  // only when no other block is free.
   BlockPool(int blocks, int scratch_blocks, int host_blocks);
 
   [[nodiscard]] int total_blocks() const { return total_; }
@@ -32,7 +33,7 @@ class BlockPool : NoCopy {
   [[nodiscard]] int free_blocks() const { return static_cast<int>(free_.size()); }
   // The card's blocks that hold a cached prefix which no running sequence uses.
   [[nodiscard]] int idle_blocks() const { return static_cast<int>(idle_.size()); }
-  // The card's blocks that a sequence could get: those counted above, and the free ones set aside for prefill.
+  // How many of the card's blocks could be given to a sequence: all that no running sequence uses.
   [[nodiscard]] int available_blocks() const {
     return free_blocks() + static_cast<int>(free_scratch_.size()) + idle_blocks();
   }

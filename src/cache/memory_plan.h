@@ -24,8 +24,8 @@ struct MemoryNeeds {
   int64_t activation_bytes = 0;
   int max_positions = 0;
   int max_running = 0;
-  int lookahead = 0;  // positions that a round writes past a sequence's end
-  int step_rows = 0;  // the smallest prefill chunk that must always be possible
+  int lookahead = 0;  // how many KV cache positions speculative decoding may write past a sequence's end
+  int step_rows = 0;  // a prefill chunk of this many tokens must always fit
 };
 
 struct MemoryPlan {
@@ -45,7 +45,7 @@ struct MemoryPlan {
   int64_t round_weight_bytes = 0;
   std::vector<CacheGroup> groups;
 
-  // The bytes of weights and cache that a round of one sequence must read.
+  // The bytes of weights and KV cache that one decoding round reads, for one sequence of `context` tokens.
   [[nodiscard]] int64_t round_bytes(int context) const;
 };
 

@@ -1,4 +1,5 @@
-// Gives sequences their pages. To make room, cached prefixes move to host memory, or are evicted if the host is full.
+// Allocates KV cache pages to sequences. When the card is full, cached prefixes move to host memory. When that is full
+// too, they are evicted.
 #pragma once
 
 #include <span>
@@ -17,20 +18,20 @@ class PageCache {
   [[nodiscard]] PrefixIndex& prefixes() { return prefixes_; }
   [[nodiscard]] const PrefixIndex& prefixes() const { return prefixes_; }
 
-  // Returns a new sequence's pages: those of the cached prefix that it matched, if any. The pool must have an available
-  // block for each matched page that no running sequence uses, and for each partly matched page, which is copied.
+  // Gives a new sequence the pages of the cached prefix in `match`, if any. A partly filled page is copied. The caller
+  // must have checked that the pool has enough available blocks.
   SequencePages resume(Match match);
 
   [[nodiscard]] int missing_blocks(const SequencePages& pages, int length) const;
   [[nodiscard]] bool can_grow(const SequencePages& pages, int length) const {
     return missing_blocks(pages, length) <= pool_.available_blocks();
   }
-  // Makes room for positions below `length`, which can_grow must have allowed.
+  // Allocates pages until the sequence can hold `length` tokens. Check `can_grow` first.
   void grow(SequencePages& pages, int length);
-  // Like `grow`, for a prefill chunk that ends at `lasting.back()`. The sequence must be able to continue later from
-  // each length in `lasting`, so the sliding windows that end there get ordinary pages. Other sliding-window pages are
-  // needed only during the chunk, and go to scratch blocks. Returns false, and changes nothing, if the pages do not
-  // fit.
+  // Like `grow`, for a prefill chunk, but saves memory in sliding-window layers. `lasting` lists the sequence lengths
+  // from which it must be possible to continue later; the last is the chunk's end. Only the windows that end at those
+  // lengths get ordinary pages. The chunk's other tokens use temporary scratch memory. Returns false, and changes
+  // nothing, if the pages do not fit.
   bool grow_with_scratch(SequencePages& pages, std::span<const int> lasting);
 
   // Releases the pages that have left the sliding window of the token at `position`.

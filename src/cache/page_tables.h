@@ -8,9 +8,8 @@
 
 namespace ampflash {
 
-// The page tables on the device: layout.table_size() entries for each sequence in the current step. They are sized for
-// the longest context, so the host remembers what the device holds and uploads only what has changed. In most rounds
-// that is nothing.
+// The KV cache's page tables on the device, one for each sequence of the batch. The tables are large and rarely change,
+// so the host keeps a copy and uploads only the changed entries.
 class PageTables {
  public:
   PageTables(Backend& backend, Arena& arena, const CacheLayout& layout, int max_sequences);

@@ -27,13 +27,14 @@ struct Text {
   int64_t request = 0;
 };
 
-// The lengths at which a prompt's prefix is to be cached. A length maps to true if it is a fork: a point where two
-// prompts diverged.
+// The prefix lengths at which to put a prompt in the prefix cache. The value is true if another prompt is known to
+// diverge from this one at that length.
 using ResumePoints = std::map<int, bool>;
 
 struct Match {
   int length = 0;  // tokens that can be reused from the cache; at least one is always left to compute
-  int known = 0;   // tokens that match a cached prefix, even if its sliding-window pages are gone
+  // The longest match with any cached prefix. It exceeds `length` if sliding-window pages needed for reuse are gone.
+  int known = 0;
   SequencePages pages;
 };
 
@@ -42,18 +43,20 @@ class PrefixIndex {
   explicit PrefixIndex(const CacheLayout& layout) : layout_(layout) {}
 
   [[nodiscard]] Match find(const Text& text) const;
-  // Updates eviction priorities when the prompt `text` reuses `length` cached tokens. A cached prefix gains priority if
-  // `text` could resume from it at one of the lengths in `points`, or if both this prompt and an earlier one reused it.
-  // Other prefixes from the conversation's earlier turns lose priority.
+  // Updates eviction priorities after the prompt `text` has reused `length` cached tokens. `points` are the prefix
+  // lengths that `text` wants cached. A cached prefix gains priority if it covers one of those lengths, or if it has
+  // now been reused more than once. Prefixes from earlier turns of the same conversation otherwise lose priority.
   void note_use(const Text& text, int length, const ResumePoints& points);
 
-  // Caches a prefix. `gain` is the number of tokens that it would save a later request.
+  // Adds a prefix to the cache. `gain` is how many tokens of prefill a later hit would save. `is_fork` means that two
+  // prompts are known to share the prefix.
   void keep(const Text& text, SequencePages pages, int gain, bool is_fork);
   // Keeps a preempted request's pages. Only that request can reuse them, and they are evicted last.
   void park(const Text& text, SequencePages pages);
   void unpark(int64_t request);
 
-  // Shortens or evicts the lowest-priority prefix with a page that no running sequence uses. False if there is none.
+  // Frees some KV cache memory by shortening or evicting the lowest-priority prefix. Returns false if nothing can be
+  // freed, because running sequences use all cached pages.
   bool evict_some();
   // Evicts every prefix except those of preempted requests.
   void clear();
@@ -78,7 +81,7 @@ class PrefixIndex {
 
   const CacheLayout& layout_;
   std::list<Prefix> prefixes_;  // oldest first
-  // Added to each priority when it is set. It rises with evictions, so recently used prefixes outrank stale ones.
+  // The base value of new priorities. It rises with each eviction, so recently used prefixes outrank old ones.
   double floor_ = 0;
 };
 

@@ -16,8 +16,8 @@ class RankCache {
 
   [[nodiscard]] std::byte* blocks() const { return blocks_.get(); }
 
-  // Allocates the host memory that the moves need. Pinning memory may synchronize every card, so no rank may start a
-  // collective until all ranks have called this.
+  // Allocates the pinned host memory that `moves` will copy KV blocks to. Pinning may synchronize every card, so no
+  // rank may start a collective until all ranks have called this.
   void prepare(const CacheMoves& moves);
   // Queues the block copies that `moves` lists.
   void apply(const CacheMoves& moves);

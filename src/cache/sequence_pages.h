@@ -14,7 +14,8 @@ namespace ampflash {
 struct SequencePages {
   struct Run {
     int first_page = 0;
-    // Null for a temporary page that lasts for one prefill chunk. Such pages are stored from `first_scratch_block` on.
+    // A null entry is a temporary page, needed only during the current prefill chunk. Temporary pages are stored in the
+    // KV cache blocks from `first_scratch_block` on.
     std::deque<PageRef> pages;
 
     [[nodiscard]] int end_page() const { return first_page + static_cast<int>(pages.size()); }
@@ -22,9 +23,9 @@ struct SequencePages {
   std::vector<Run> groups;
   int first_scratch_block = 0;
 
-  // Whether every group of layers still has the earliest page that the token at `position` would attend to.
+  // Whether the sequence can continue from `position`. False if a sliding-window page needed there has been released.
   [[nodiscard]] bool reach_back_to(const CacheLayout& layout, int position) const;
-  // The pages that the rows from position `first` up to `end` would read, leaving out any that are already gone.
+  // The subset of these pages that attention reads for the tokens at positions `first` to `end`.
   [[nodiscard]] SequencePages part(const CacheLayout& layout, int first, int end) const;
 
   // Calls `visit(index, entry)` for each entry of the sequence's page table that is in use.

@@ -1,6 +1,6 @@
-// Gemma-4's assistant (MTP) drafts one token per step. A step's input is the previous token and the hidden state from
-// which that token was predicted. The assistant's layers compute only queries, which attend to the target's keys and
-// values. Every step uses the position of the sequence's last token before the drafts.
+// Gemma-4's multi-token prediction (MTP) drafter, which Google calls the assistant. It drafts one token per step, from
+// the previous token and the hidden state that predicted it. It has no KV cache of its own: its queries attend to the
+// target model's. All steps use the same position, that of the sequence's last real token.
 #pragma once
 
 #include <optional>

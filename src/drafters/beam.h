@@ -1,5 +1,6 @@
-// A beam search, as in EAGLE-2 (arXiv 2406.16858), for drafters whose proposals depend on the drafts before. Each step
-// expands the likeliest drafts of one position. A chain is a beam of width 1.
+// A beam search over draft tokens, as in EAGLE-2 (arXiv 2406.16858), for drafters in which each draft token depends on
+// the previous one. Each step extends the likeliest partial drafts by one token. A beam of width 1 gives a single
+// chain.
 #pragma once
 
 #include "drafters/drafter.h"
@@ -10,10 +11,11 @@ class Beam {
  public:
   explicit Beam(Scratch& scratch);
 
-  // Starts the search: queues the kernel that fills the first step's input. Returns the Pass that all steps use. It has
-  // `proposals.width` rows for each sequence, one for each draft that the beam keeps.
+  // Queues the kernel that fills the first step's input. Returns the drafter's forward pass for every step of the
+  // search, which has `proposals.width` (the beam width) rows for each sequence.
   [[nodiscard]] Pass open(const Pass& round, const RoundStart& start, const Proposals& proposals) const;
-  // Stores top_tokens() as the proposals for draft position `depth`, and picks the likeliest as the next step's input.
+  // Ends the search step for draft position `depth`: saves top_tokens() in `proposals`, and makes the likeliest of
+  // those tokens the next step's input.
   void extend(const Pass& step, const RoundStart& start, const Proposals& proposals, int depth) const;
 
   // A step's input. For each row: its draft token, and the node that links that draft to its parent.

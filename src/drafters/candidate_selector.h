@@ -6,18 +6,18 @@ namespace ampflash {
 
 struct DFlashSpec;
 
-// DFlash2's addition to DFlash. It goes through the draft positions in order, and rescores each one's top tokens by how
-// well they follow the previous draft. Every rank holds all of the selector's weights.
+// The DFlash2 drafter's extra stage. DFlash predicts all draft positions independently. This stage then rescores each
+// position's top tokens by how well they follow the previous draft token. Every rank holds all of its weights.
 class CandidateSelector {
  public:
   CandidateSelector(const ModelSource& source, const DFlashSpec& spec, int vocab_size);
 
-  // `blocks` is the drafter's finished forward pass. Reads its hidden states from Activations::normed and its top
-  // tokens from `of_blocks`. Writes the rescored tokens to `proposals`, which shares its memory with `of_blocks`.
+  // Rescores the top tokens of DFlash's finished forward pass, `blocks`. `of_blocks` locates those tokens, and
+  // `proposals` locates the output, which overwrites them.
   void rescore(const Pass& blocks, const RoundStart& start, const Proposals& of_blocks,
                const Proposals& proposals) const;
 
-  // Returns the layout of `proposals` after `rescore`, which merges all ranks' candidates into one list.
+  // The layout of the output of `rescore`: like `proposals`, but with the vocabulary shards merged into one.
   [[nodiscard]] static Proposals merged(Proposals proposals) {
     proposals.shard_size = proposals.head_size;
     return proposals;

@@ -32,7 +32,8 @@ struct DFlashSpec {
   int selector_rank = 0;
   int selector_top_k = 0;
 
-  // The weight format of the small embedding tables of DFlash2 and DSpark, for which int4 would be too coarse.
+  // The weight format of the extra embedding tables in the DFlash2 and DSpark drafters. Int4 is too inaccurate for
+  // them.
   [[nodiscard]] Codec lookup_codec() const { return head_codec == Codec::kBf16 ? Codec::kBf16 : Codec::kInt8; }
 
   [[nodiscard]] DrafterDescription describe(const TargetSpec& target, int ranks, CacheCodec codec) const;
@@ -53,14 +54,14 @@ class DFlash final : public Drafter {
   [[nodiscard]] const Decoder* decoder() const override { return &decoder_; }
 
  private:
-  // The layout of the top tokens at each draft position, before DSpark or DFlash2 rescores them.
+  // Where the forward pass leaves each draft position's top tokens, before any rescoring by DSpark or DFlash2.
   [[nodiscard]] Proposals of_blocks(const Pass& round) const;
 
   const DFlashSpec& spec_;
   float embedding_scale_;
   TokenTable embedding_;
   DraftHead head_;
-  Range fused_taps_;  // the input columns of the matrix `fuse_taps_` that this rank multiplies
+  Range fused_taps_;  // this rank's range of the input features of `fuse_taps_`
   Matrix fuse_taps_;
   const float* context_norm_;
   Decoder decoder_;

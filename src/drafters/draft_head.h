@@ -20,10 +20,12 @@ class DraftHead {
   [[nodiscard]] const TokenTable& table() const { return table_; }
   [[nodiscard]] std::span<const TokenId> target_ids() const { return target_ids_; }
   [[nodiscard]] Proposals proposals(int depth, int block_rows, int first_row) const;
-  // The layout of the proposals of a beam search with `depth` steps. The beam's width depends on the round's size.
+  // Describes the buffer in which a beam search of `depth` steps stores its top tokens. Chooses the beam width from the
+  // number of tokens that `round`, the target's verification pass, has room for.
   [[nodiscard]] Proposals beam_proposals(const Pass& round, int depth) const;
 
-  // Returns this rank's logits for Activations::normed. They lie in scratch memory, which the next layer overwrites.
+  // Applies the LM head to the pass's final hidden states, and returns this rank's shard of the logits. They are in
+  // shared scratch memory, so running any model layer overwrites them.
   [[nodiscard]] float* project(const Pass& pass) const;
   // Finds the top tokens of all draft positions at once, for a drafter that predicts them in one pass (DFlash).
   void propose_blocks(const Pass& blocks, float* logits) const { find_best(blocks, logits, best_); }

@@ -7,32 +7,32 @@
 
 namespace ampflash {
 
-// The rows that a block drafter (DFlash) runs for each sequence: `block_rows`, or fewer if the sequences would not all
-// fit in one pass.
+// DFlash drafts a block of `block_rows` tokens for each sequence. Returns the block size to use, which is smaller if
+// the whole batch would exceed kMaxLogitRows tokens.
 inline int fitting_block_rows(int block_rows, int sequences) { return std::min(block_rows, kMaxLogitRows / sequences); }
 
-// How many drafts a beam search keeps for each sequence at each step. `rows` counts the rows of the whole round.
+// The beam width for a search of `steps` steps, when the target will verify `rows` tokens over all `sequences`.
 int beam_width(int sequences, int rows, int steps);
 
 enum class Drafting : uint8_t { kChains, kTrees, kTreesWithLookup };
 
-// What a drafter can do. The scheduler plans rounds from this alone, whatever the drafter's kind.
+// What the scheduler needs to know about a drafter, whatever its kind.
 struct DrafterLimits {
-  int depth = 0;       // the drafts in its longest chain
-  int block_rows = 0;  // the block size, if it drafts a whole block in one pass; otherwise 0
+  int depth = 0;       // the most consecutive tokens that it can draft
+  int block_rows = 0;  // the block size of a drafter that predicts a whole block in one pass (DFlash); otherwise 0
   bool trees = false;  // its drafts may branch
-  // Prompt lookup adds an n-gram draft if the last `min_match` to `max_match` tokens occurred before. 0: no lookup.
+  // The shortest and longest n-gram that prompt lookup matches. 0 turns prompt lookup off.
   int min_match = 0;
   int max_match = 0;
-  bool lookup_only = false;  // it has no model, so it has no drafts when the lookup finds nothing
-  bool stepwise = false;     // it reads all its weights again for each position
+  bool lookup_only = false;  // prompt lookup is the only source of drafts; there is no draft model
+  bool stepwise = false;     // autoregressive: one forward pass for each draft token
 
-  // The limits of a drafter with weights.
+  // The limits of a draft model, as opposed to prompt lookup alone.
   static DrafterLimits of_model(Drafting drafting, int depth, int block_rows);
 
-  // How many forward passes an autoregressive drafter runs, one per draft position, for a round of `rows` rows.
+  // How many forward passes an autoregressive drafter runs, when the target will verify `rows` tokens in all.
   [[nodiscard]] int steps(int sequences, int rows) const;
-  // The most cache positions that a sequence writes in one round.
+  // The most KV cache positions that one sequence writes in one round of drafting and verifying.
   [[nodiscard]] int lookahead() const { return trees ? kMaxTreeRows : std::max(block_rows, 1 + depth); }
 };
 
@@ -50,17 +50,18 @@ class Drafter : NoCopy {
  public:
   virtual ~Drafter() = default;
 
-  // `round` is the target's pass that will verify the drafts. The drafter borrows that pass's buffers and KV cache.
+  // Queues the drafting. `round` is the target's upcoming verification pass, whose buffers and KV cache the drafter
+  // uses.
   virtual void propose(const Pass& /*round*/, const RoundStart& /*start*/) const {}
-  // Where on the device `propose` leaves its top tokens, and in what layout, for a round of this shape.
+  // The location and layout of the output of `propose`: the drafter's top tokens for each draft position.
   [[nodiscard]] virtual Proposals proposals(const Pass& /*round*/) const { return {}; }
   // Maps the drafter's token ids to the target's, in host memory. Empty if the two vocabularies are the same.
   [[nodiscard]] virtual std::span<const TokenId> target_ids() const { return {}; }
 
-  // The target's layers whose outputs `observe` needs in Activations::taps.
+  // The indices of the target's layers whose hidden states the drafter takes as input.
   [[nodiscard]] virtual std::span<const int> taps() const { return {}; }
-  // Called after each forward pass of the target, with that pass's input `tokens`. Whatever the drafter caches here for
-  // a draft is dropped, along with the target's keys, if the draft is rejected.
+  // Called after each forward pass of the target, so that the drafter can cache what it needs from that pass. `tokens`
+  // is the pass's input. Cache entries for rejected draft tokens are discarded later.
   virtual void observe(const Pass& /*pass*/, const TokenId* /*tokens*/) const {}
 
   virtual void set_embedding_scale(float /*scale*/) {}
@@ -71,12 +72,13 @@ class Drafter : NoCopy {
   [[nodiscard]] virtual const Decoder* decoder() const { return nullptr; }
 };
 
-// Throws unless a round can verify that many drafts.
+// Throws unless `depth` is a valid num_speculative_tokens.
 void check_depth(int depth);
 
-// Allocates a drafter's input: for each sequence, a block of its last token followed by any mask tokens.
+// Allocates the buffers for a drafter's input tokens, row starts and sequence lengths.
 RoundRows take_block_rows(Scratch& scratch);
-// Queues the kernel that fills the drafter's input blocks, and returns a pass over them.
+// Queues the kernel that writes a drafter's input: each sequence's last token, followed by any mask tokens. Returns the
+// drafter's forward pass over that input.
 Pass open_blocks(const Pass& round, const BlockArgs& blocks);
 
 }  // namespace ampflash

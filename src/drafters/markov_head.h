@@ -7,8 +7,8 @@ namespace ampflash {
 
 struct DFlashSpec;
 
-// DSpark's addition to DFlash (arXiv 2607.05147). It goes through the draft positions in order, and adds to each one's
-// logits a low-rank function of the previous draft token.
+// The DSpark drafter's extra stage (arXiv 2607.05147). DFlash predicts all draft positions independently. This stage
+// then adds to each position's logits a low-rank function of the previous draft token.
 class MarkovHead {
  public:
   MarkovHead(const ModelSource& source, const DFlashSpec& spec, int vocab_size, int head_size);

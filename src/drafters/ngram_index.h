@@ -8,9 +8,9 @@
 
 namespace ampflash {
 
-// Finds where a text's last tokens occurred in a growing history. The time does not depend on the history's length.
-// As in zlib, positions are chained by the hash of the n-gram before them. There are chains for up to three lengths of
-// n-gram, since a short one may be too common to try every occurrence.
+// A hash index of a growing token history, which finds earlier occurrences of a text's last tokens in constant time. As
+// in zlib, positions that follow the same n-gram are linked in a hash chain. Up to three n-gram lengths are indexed,
+// because a short n-gram may occur too often to try every occurrence.
 class NgramIndex {
  public:
   static constexpr int kMostTries = 16;  // the most positions that a search tries for each length of n-gram
@@ -23,12 +23,11 @@ class NgramIndex {
   NgramIndex(int min_match, int max_match);
 
   [[nodiscard]] std::span<const TokenId> tokens() const { return tokens_; }
-  // Adds tokens to the history. Negative tokens cannot be drafted, so `find` returns no match that is followed by one.
-  // `coming` estimates how many tokens later calls will append.
+  // Adds tokens to the history. `coming` estimates how many more will follow, for sizing the hash tables. A negative id
+  // (an image or a separator) cannot be drafted, so `find` ignores a match that is directly followed by one.
   void append(std::span<const TokenId> tokens, size_t coming = 0);
-  // Finds the longest suffix of `text` that occurs in the history and has at least `shortest` tokens. Ties go to the
-  // latest occurrence. Only the latest kMostTries positions of each hash chain are tried, so a match is missed if it
-  // lies further back in all of its chains.
+  // Finds the longest suffix of `text`, of at least `shortest` tokens, that occurs in the history. Ties go to the
+  // latest occurrence. An old occurrence can be missed, because only kMostTries positions of each hash chain are tried.
   [[nodiscard]] Match find(std::span<const TokenId> text, int shortest) const;
 
  private:

@@ -9,21 +9,21 @@
 
 namespace ampflash {
 
-// Prompt lookup: finds an earlier occurrence of a request's last few tokens, and drafts the tokens that followed it.
-// It searches the request's own text, and the latest conversations that have its cache salt.
+// Prompt lookup: finds an earlier occurrence of a request's last few tokens, and drafts the tokens that followed it. It
+// searches the request's own text, and recent conversations with the same `cache_salt`.
 class NgramLookup : NoCopy {
  public:
-  static constexpr size_t kSliceTokens = 4096;  // the most of a prompt that one call indexes
+  static constexpr size_t kSliceTokens = 4096;  // the most prompt tokens that one call of `read` indexes
   static constexpr size_t kConversationsOfASalt = 16;
 
   struct Settings {
     int min_match = 0;
     int max_match = 0;
-    // The most tokens kept indexed for ended requests, over all salts. With 0, a request searches only its own text.
+    // How many tokens of finished requests stay searchable, in total. With 0, a request searches only its own text.
     size_t kept_tokens = 0;
   };
 
-  // A request so far. Its tokens may only grow from one call to the next.
+  // A request's prompt and its reply so far. Between calls, tokens may only be appended.
   struct Text {
     int64_t request;
     std::string_view salt;
@@ -31,11 +31,13 @@ class NgramLookup : NoCopy {
     size_t prompt_length;
   };
 
-  // `token_texts` holds each token's bytes. If it is empty, the lookup cannot see past line numbers or diff marks.
+  // `token_texts` holds each token's bytes, which are needed to match files that are shown with line numbers or as a
+  // diff. It may be empty.
   NgramLookup(const Settings& settings, std::vector<std::string> token_texts)
       : settings_(settings), texts_(std::move(token_texts)) {}
 
-  // Indexes the next slice of the prompt, or else the reply's new tokens. Returns whether all is indexed now.
+  // Indexes up to kSliceTokens more of the prompt, and after that the reply's new tokens. Returns true once nothing is
+  // left to index.
   bool read(const Text& text);
   // Indexes more of `text` with `read`, and then looks up a draft to continue it.
   NgramDraft draft(const Text& text);
@@ -47,11 +49,11 @@ class NgramLookup : NoCopy {
   [[nodiscard]] size_t indexed_tokens() const;
 
  private:
-  // A request takes over the index of the conversation that it continues, and adds only what is new.
+  // The n-gram index of one conversation. The request for its next turn reuses the index, and adds only the new tokens.
   struct Conversation {
     NgramIndex index;
     std::vector<TokenId> prompt{};  // the part of the latest request's prompt that is indexed
-    int64_t ended_at = 0;           // higher if it ended later; 0 while a request is still running
+    int64_t ended_at = 0;           // orders conversations by when their last request ended; 0 while one is running
   };
   // The conversations of each cache salt, the latest first.
   using Scopes = std::map<std::string, std::list<Conversation>, std::less<>>;

@@ -10,7 +10,7 @@ struct PromptLookupSpec {
   int max_match = 0;
 
   [[nodiscard]] DrafterDescription describe(const TargetSpec& target, int ranks, CacheCodec codec) const;
-  // The host does the lookup while it plans a round, so the device has nothing to run.
+  // Returns the base Drafter, which does nothing: prompt lookup runs on the host, in the scheduler.
   static std::unique_ptr<Drafter> load(const ModelSource&, const Target&) { return std::make_unique<Drafter>(); }
 };
 

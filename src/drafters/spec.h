@@ -1,5 +1,5 @@
-// The kinds of drafter. Each spec has a `describe` and a `load`, and the rest of the engine never asks which kind it
-// is.
+// The kinds of drafter. Each kind has a spec struct with `describe` and `load` methods, so no other code needs to know
+// which kind is in use.
 #pragma once
 
 #include <memory>

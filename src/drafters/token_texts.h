@@ -34,7 +34,7 @@ class TokenTexts : NoCopy {
   [[nodiscard]] std::vector<TokenId> edit(std::span<const TokenId> tokens, std::span<const TextEdit> edits) const;
 
  private:
-  // Tokenizes `loose` greedily, longest token first. Appends the tokens to `out`, and clears `loose`.
+  // Tokenizes the text `loose` by greedy longest match. Appends the tokens to `out`, and clears `loose`.
   void move_encoded(std::string& loose, std::vector<TokenId>& out) const;
 
   std::vector<std::string> texts_;

@@ -1,4 +1,5 @@
-// A drafter's logits, for `ampflash doctor` and the tests. A broken drafter changes no reply, so only these reveal it.
+// Reads back a drafter's logits, for `ampflash doctor` and the tests. A broken drafter only slows generation down, so
+// it cannot be detected from the generated text.
 #pragma once
 
 #include <span>
@@ -11,15 +12,14 @@ namespace ampflash {
 
 using ScoredTokens = std::vector<std::pair<TokenId, float>>;
 
-// The drafter's best tokens for one position of a chain.
+// The drafter's output for one draft position.
 struct Draft {
-  TokenId id = 0;    // the token that the chain drafts at this position
+  TokenId id = 0;    // the token drafted at this position
   ScoredTokens top;  // the best tokens, with their logits
 };
 
-// Merges the ranks' proposals for one sequence of a round. `proposals` must point at host memory. For a beam search,
-// the result is several chains, concatenated. Each starts right after the sequence's last token, and every set of top
-// tokens that the search computed appears in at least one.
+// Returns the drafter's output for one sequence, merged over the vocabulary shards. `proposals` must point at host
+// memory. A beam search gives several chains, which are concatenated; each chain starts at the first draft position.
 std::vector<Draft> read_drafts(const Proposals& proposals, int sequence, int sequences);
 
 }  // namespace ampflash

@@ -17,8 +17,8 @@ class Matcher final : public Grammar {
  public:
   Matcher(std::shared_ptr<const Library> library, std::shared_ptr<void> handle, bool borrowed);
 
-  // The clone shares this matcher's state until the clone is first used, so a queued request does not copy what may be
-  // megabytes. This matcher must therefore not be advanced once it has been cloned.
+  // Copy-on-write: the clone shares this matcher's state, which may be megabytes, until the clone is first used. So do
+  // not advance a matcher after cloning it.
   [[nodiscard]] std::unique_ptr<Matcher> clone() const;
   void write_mask(std::span<uint32_t> mask) override;
   bool allows(TokenId token) override;

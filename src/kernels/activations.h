@@ -6,8 +6,8 @@
 
 namespace ampflash {
 
-// Whether a matmul's gated epilogue uses GELU and not SiLU. This switch has no default, so that a new Epilogue value
-// fails to compile here. Otherwise the kernels would silently treat the new value as gated.
+// Whether a gated epilogue uses GELU rather than SiLU. The switch has no default, so that adding an Epilogue value is a
+// compile error here and is not silently treated as SiLU.
 constexpr bool is_gelu(Epilogue epilogue) {
   switch (epilogue) {
     case Epilogue::kGatedGelu:

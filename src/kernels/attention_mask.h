@@ -1,5 +1,5 @@
-// Which keys a query row sees, on the CPU and the GPU alike. Every mask (causal, sliding window, draft tree, image
-// span) is reduced to one interval of keys, less a few hidden keys called holes.
+// Which keys a query attends to, shared by the CPU and GPU kernels. Every mask (causal, sliding window, draft tree,
+// image) is expressed as one interval of keys, plus a bitmask of excluded keys (`holes`).
 #pragma once
 
 #include <algorithm>
@@ -65,7 +65,7 @@ AMPFLASH_HOST_DEVICE inline RowMask tree_mask(const AttentionArgs& args, const S
   uint32_t seen = ancestors & low_bits(row + 1);
   const int prefix = sequence.prefix();
   const int begin = window_begin(args, prefix + count_bits(seen) - 1);
-  // With a window shorter than the row's depth, its oldest ancestors fall outside the window.
+  // In a draft tree deeper than the sliding window, drop the ancestors that lie outside the window.
   while (args.window_left >= 0 && count_bits(seen) - 1 > args.window_left) seen &= seen - 1;
   return {std::max(std::min(begin, prefix), 0), prefix + row + 1, ~seen & low_bits(row + 1)};
 }

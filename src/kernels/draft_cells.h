@@ -1,5 +1,5 @@
-// Small elementwise operations (see cells.h) for the drafters in which each draft token depends on the previous one.
-// Each is a functor, called once for every pair of indices in a 2-D range.
+// Small operations for the drafters in which each draft token depends on the previous one. Each is a functor that
+// Backend::for_cells calls for every pair of indices in a 2-D range.
 #pragma once
 
 #include <cfloat>
@@ -37,27 +37,27 @@ struct StoreStates {
   }
 };
 
-// A draft token in a beam search. Each step of the search runs the drafter on a fixed number of drafts for each
-// sequence, one row each. A draft's slot is its index among its sequence's rows.
+// One entry in the beam of a drafter's beam search: a draft token and its parent. An entry's index in the beam is
+// called its slot.
 struct BeamNode {
-  int link;       // the parent draft's index in its beam, and this token, packed by Proposals::link()
+  int link;       // the parent's index in the previous step's beam, and this token, packed by Proposals::link()
   bool on_ngram;  // this draft and its ancestors all match what prompt lookup proposes
 };
 
-// For each draft (row) of a beam search, fetches the hidden state from which its token was drawn. That is the parent
-// draft's row of `parents`, or in the first step the target's state for the last token generated.
+// Gathers the MTP drafter's input for one step of beam search: for each beam entry (row), the hidden state that
+// predicted its token. The first step takes it from the target model, and later steps from `parents`.
 //
-// The first step also sets up attention. All rows of a sequence must attend from the last cached position, but the
-// attention kernel gives each row a position of its own. So the last KV entry is copied into the free positions after
-// it, and a tree mask shows each row only its own copy.
+// The first step also prepares attention. Every entry of a beam must attend as if it stood at the sequence's last
+// cached position, but the attention kernel puts rows at consecutive positions. So the last token's keys and values are
+// copied to the next beam_width - 1 positions, and a tree mask lets each row see only its own copy.
 struct RecallStates {
-  static constexpr int kMaxPlanes = 8;  // keys, values and the scales of both, for a sliding and a global layer
+  static constexpr int kMaxPlanes = 8;  // (keys, values, key scales, value scales) x (sliding, global layer)
 
   Bf16* out = nullptr;
   int64_t out_stride = 0;
   int dims = 0;
   int beam_width = 1;
-  const Bf16* parents = nullptr;  // null in the first step; only that step uses the fields after `nodes`
+  const Bf16* parents = nullptr;  // the previous step's hidden states; null in the first step
   const BeamNode* nodes = nullptr;
   CachedStates cache;
   RoundStart start;
@@ -146,17 +146,16 @@ struct DemoteTokens {
   }
 };
 
-// The drafts in a beam, each with the log of its estimated probability of acceptance. TreeGrower later computes the
-// same estimates to choose which drafts to verify.
+// The entries of a beam, each with the log of its estimated probability of being accepted.
 struct BeamNodes {
   BeamNode* nodes = nullptr;
   float* log_chances = nullptr;
 };
 
-// Advances a beam search from draft position `depth` to the next, in two launches. Each draft in the beam is a row, and
-// its children are the drafter's top tokens to follow it.
-// - kWeigh records those tokens in `proposals`, and estimates each child's chance of being accepted.
-// - kChoose makes each sequence's likeliest children the rows of the next step.
+// One step of a drafter's beam search, at draft position `depth`. Each beam entry is a row, and its children are the
+// drafter's top tokens to follow it. The step takes two launches:
+// - kWeigh saves the children in `proposals`, and estimates each one's probability of being accepted.
+// - kChoose keeps each sequence's likeliest children as the next beam.
 struct ExtendChains {
   enum class Stage : uint8_t { kWeigh, kChoose };
 
@@ -179,7 +178,7 @@ struct ExtendChains {
     const int sequence = row / proposals.width;
     const int slot = row % proposals.width;
     const int all_rows = start.sequences * proposals.width;
-    // In the first step only a sequence's first row is in use: it holds the last token generated.
+    // At depth 0 the beam has only one entry, the sequence's last token, so the other rows are marked as unused.
     const BeamNode node = depth > 0 ? rows.nodes[row] : BeamNode{slot == 0 ? 0 : Proposals::kNoLink, true};
     if (const int shard = child / kProposedTokens; child % kProposedTokens == 0) {
       Sampled& list = proposals.best[proposals.index(shard, sequence, start.sequences, depth * proposals.width + slot)];
@@ -220,7 +219,7 @@ struct ExtendChains {
 };
 
 // The DFlash2 drafter keeps `count` candidate tokens for each draft position, and chooses among them by scoring each
-// against the previous token. A level is one draft position of one sequence.
+// against the previous token. Below, `level` indexes (sequence, draft position) pairs.
 struct CandidateTable {
   TokenId* tokens = nullptr;  // `count` tokens for each draft position; `logits` has the same layout
   float* logits = nullptr;
@@ -228,8 +227,8 @@ struct CandidateTable {
   int count = 0;
 };
 
-// Merges the top tokens of all vocabulary shards into the `count` best for each draft position (`level`). One call
-// places one token; its `index` is shard * count + the token's place within its shard.
+// Merges the vocabulary shards' top tokens into the `count` best for each draft position (`level`). Each call finds the
+// overall rank of one token, whose `index` is shard * count + its rank within that shard.
 struct MergeCandidates {
   CandidateTable out;
   Proposals proposals;
@@ -285,8 +284,8 @@ struct ScoreSuccessors {
   }
 };
 
-// For each draft (row) of a beam search, ranks the candidates for draft position `depth` by how well they score after
-// that draft's token.
+// One step of DFlash2's beam search. For each beam entry (row), sorts the candidate tokens of draft position `depth` by
+// their precomputed score after that entry's token.
 struct SelectCandidates {
   Sampled* out = nullptr;  // one ranked list for each row, covering all vocabulary shards
   CandidateTable candidates;

@@ -1,8 +1,9 @@
-// Arithmetic::kInt8PerToken (W8A8 from int4 weights), on every back end. Each row of activations has one scale, and
-// each output channel has one, so a whole dot product is summed in integers and scaled once.
+// Arithmetic::kInt8PerToken: a W8A8 matmul from int4 weights, on every back end. Activations have one scale per token
+// and weights one per output channel, so a whole dot product is summed in integers and scaled once.
 //
-// The weights' group scales are folded into int8 codes as the weights are read. With both results rounded,
-// multiplier = 16 * group's scale / channel's scale, and int8 code = (int4 code - zero point) * multiplier / 16.
+// The group-quantized int4 weights are requantized to per-channel int8 as they are read:
+//   multiplier = round(16 * group scale / channel scale)
+//   int8 weight = round((int4 weight - zero point) * multiplier / 16)
 #pragma once
 
 #include <cmath>
@@ -18,8 +19,8 @@ AMPFLASH_HOST_DEVICE inline float group_peak(float scale, int zero) {
   return fabsf(scale) * static_cast<float>(zero > 7 ? zero : 15 - zero);
 }
 
-// The factor that turns an output channel's group scales into integer multipliers, such that its weights fill int8's
-// range. `peak` is the largest group_peak() of the channel.
+// Returns the factor f for one output channel, with which multiplier = f * group scale. It is chosen so that `peak`,
+// the largest magnitude among the channel's weights, becomes 127.
 AMPFLASH_HOST_DEVICE inline float multiplier_factor(float peak) {
   return 127 * kMultiplierUnits / fmaxf(peak, 0x1p-60F);
 }

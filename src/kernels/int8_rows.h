@@ -8,8 +8,8 @@
 
 namespace ampflash {
 
-// The scale of a quantization group. `peak` is the group's largest magnitude, as bf16 bits. A NaN's bits exceed any
-// number's, so a NaN input makes the scale NaN and shows in the output.
+// The int8 scale of a group of activations. `peak` is the group's largest magnitude, as bf16 bits. A NaN has larger
+// bits than any number, so a NaN input gives a NaN scale and is not hidden.
 AMPFLASH_HOST_DEVICE inline float int8_scale(uint16_t peak) {
   constexpr uint16_t kLeastPeak = 0x0d80;  // 2^-100, so that the scale is never zero or subnormal
   return to_float(Bf16{peak > kLeastPeak ? peak : kLeastPeak}) / 127;

@@ -26,16 +26,16 @@ inline constexpr int kSymmetricInt4Zero = 8;
 
 enum class Codec : uint8_t { kInt4, kInt8, kBf16, kFp8 };
 
-// An E4M3 code's bits, copied into an fp16, give the code's value / kFp8Divisor. Stored scales are multiplied by
-// kFp8Divisor to compensate, which also keeps the tiny scales of real models out of fp16's subnormal range.
+// FP8 (E4M3) weights are decoded by shifting their bits into an fp16, which gives the true value / 256. The stored
+// scales are multiplied by 256 to compensate. That also keeps very small scales from becoming fp16 subnormals.
 inline constexpr float kFp8Divisor = 256;
 
 inline float fp8_level(uint32_t code) {
   return to_float(Fp16{static_cast<uint16_t>((code & 0x80U) << 8 | (code & 0x7fU) << 7)});
 }
 
-// The bit offset of code number `input` in a 32-bit word of packed weights. Codes 2i and 2i + 1 lie 16 bits apart, so
-// that a single mask extracts both in the layout of a tensor-core register.
+// The bit offset of the `input`-th quantized weight in a 32-bit word. Weights 2i and 2i + 1 lie 16 bits apart, so that
+// one mask extracts both as the two halves of an mma operand register.
 AMPFLASH_HOST_DEVICE constexpr int code_shift(int bits, int input) { return bits * (input / 2) + 16 * (input % 2); }
 
 struct MatrixFormat {
@@ -69,7 +69,7 @@ struct MatrixFormat {
   }
 };
 
-// The format of 16-bit weights that are quantized at load: symmetric, with one group for each tile.
+// The format used when 16-bit weights are quantized at load: symmetric, with the group size equal to a tile's inputs.
 constexpr MatrixFormat rounded_format(Codec codec) {
   return {codec, codec == Codec::kBf16 ? 0 : MatrixFormat{codec}.tile_inputs(), false, true};
 }
@@ -81,9 +81,9 @@ struct Matrix {
   int outputs = 0;  // `outputs` and `inputs` are multiples of 8
   int inputs = 0;
   MatrixFormat format;
-  // For GPTQ's act-order, where a group's inputs are not consecutive, the tiles hold the inputs sorted by group. Input
-  // i of the tiles then multiplies element order[i] of an activation row, or zero if that is kNoInput. `ordered_inputs`
-  // is the length of `order`, or 0 without one. Such a matrix never uses Arithmetic::kInt8.
+  // GPTQ's act-order: the weights' input channels are stored sorted by quantization group, so the activations must be
+  // permuted to match. Stored input i multiplies activation order[i], or zero if order[i] is kNoInput. `ordered_inputs`
+  // is the length of `order`, and 0 without act-order. Act-order matrices never use int8 activations.
   int ordered_inputs = 0;
   const int32_t* order = nullptr;
 

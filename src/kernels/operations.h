@@ -43,27 +43,27 @@ AMPFLASH_HOST_DEVICE inline float embedded_value(const EmbedArgs& args, int row,
     case Codec::kInt4:
     case Codec::kBf16:
     case Codec::kFp8:
-      break;  // no table is FP8: tables are loaded from 16-bit weights only
+      break;  // never FP8: embeddings are loaded only from 16-bit weights
   }
   return Remainders::int4_level(code) * scale + args.remainders.value(output, input);
 }
 
-// What a matmul writes. The gated epilogues read outputs 2i and 2i + 1 as gate and up, and write activation(gate) * up,
-// so half as many values, in bf16.
+// A matmul's output step. The gated kinds treat outputs 2i and 2i + 1 as an MLP's gate and up projections, and write
+// activation(gate) * up in bf16. Their output is therefore half as wide.
 enum class Epilogue : uint8_t { kBf16, kFloat, kGatedGelu, kGatedSilu };
 
 // The type that the tensor cores multiply in. On GeForce cards, fp16 with fp16 accumulation runs twice as fast as bf16,
 // and int8 four times as fast. See int8_rows.h and int8_per_token.h for the two ways to round to int8.
 enum class Arithmetic : uint8_t { kBf16, kFp16, kInt8, kInt8PerToken };
 
-// Up to this many rows, a matmul is bound by reading its weights.
+// A matmul of up to this many rows (tokens) is memory-bound.
 inline constexpr int kMaxShortRows = 64;
 
 // Split-K partial sums: a matmul's result is the sum of `count` tensors of its shape, `stride` elements apart. The next
 // kernel adds them as it loads them, so the matmul's thread blocks need not wait for each other.
 struct PartialSums {
   static constexpr int kMost = 8;
-  static constexpr int kMostRows = 128;  // the most rows of a matmul that leaves partial sums
+  static constexpr int kMostRows = 128;  // a matmul with more rows always writes finished sums
 
   int count = 1;
   int64_t stride = 0;
@@ -85,7 +85,8 @@ struct LinearArgs {
   int64_t partial_sum_stride = 0;
   bool may_fuse = false;  // may share a kernel with neighbouring matmuls and norms; the results are the same
 
-  // The arithmetic actually used. kInt8PerToken is less accurate than kInt8, and is worth that only for many rows.
+  // The arithmetic that this call really uses, which may differ from the requested one. kInt8PerToken is less accurate
+  // than kInt8, so it is used only for large prefill matmuls, where it is faster.
   [[nodiscard]] Arithmetic effective_arithmetic() const {
     if (weights.format.codec != Codec::kInt4) return Arithmetic::kBf16;
     if (arithmetic == Arithmetic::kBf16 || arithmetic == Arithmetic::kFp16) return arithmetic;
@@ -93,8 +94,8 @@ struct LinearArgs {
     return row_invariant || rows <= kMaxShortRows ? Arithmetic::kInt8 : arithmetic;
   }
 
-  // Whether a back end may write partial sums for this call. A gated epilogue needs complete sums, and prefill has too
-  // many rows for several copies of its output.
+  // Whether this matmul may write split-K partial sums instead of the finished result. A gated activation needs the
+  // finished result, and a prefill's output is too large to store several times.
   [[nodiscard]] bool may_leave_partial_sums() const {
     return partial_sum_stride > 0 && row_invariant && epilogue == Epilogue::kBf16 && rows <= PartialSums::kMostRows;
   }
@@ -108,7 +109,7 @@ struct AddNormArgs {
   const Bf16* branch = nullptr;
   int rows = 0;
   int width = 0;
-  bool starts_stream = false;          // the old residual counts as zero, as at the first layer
+  bool starts_stream = false;          // ignore the old contents of `residual`; set at the first layer
   const float* branch_norm = nullptr;  // RMSNorm weights; null skips that norm
   float scale = 1;
   const float* next_norm = nullptr;
@@ -133,8 +134,9 @@ struct RopeArgs {
   float epsilon = 0;
   const float* frequencies = nullptr;  // [head_dim / 2]
   float magnitude = 1;
-  // If the cache stores only a key's rotated dimensions (compact keys), attention reads the others from the value. The
-  // value lacks the weights of k_norm, so the queries are multiplied by those weights instead.
+  // With `cache.compact_keys`, only the key dimensions that RoPE rotates are stored, and attention reads the key's
+  // other dimensions from the value. Values are not multiplied by `k_norm`, so for those dimensions the queries are
+  // instead.
   PagedCache cache;
   Sequences sequences;
   // For draft trees: each row's bit mask of its ancestors, as in AttentionArgs. A row's depth in the tree gives its
@@ -148,8 +150,7 @@ struct RopeArgs {
   }
 };
 
-// A compact key stores only the pairs of dimensions that RoPE rotates: this many. Attention reads the key's other
-// dimensions from the value.
+// How many pairs of dimensions RoPE rotates in a layer with PagedCache::compact_keys. Only those are cached as keys.
 inline constexpr int kCompactKeyPairs = kCompactKeyDims / 2;
 
 // Where a position of a sequence lies in the cache.

@@ -1,4 +1,5 @@
-// The two operations that only the vision tower needs. The tower's rows are an image's patches, in raster order.
+// The two operations that only the vision encoder needs. Each row of its activations is one image patch, in raster
+// order.
 #pragma once
 
 #include <cmath>
@@ -22,7 +23,7 @@ struct RopePatchesArgs {
   const float* q_norm = nullptr;
   const float* k_norm = nullptr;
   float epsilon = 0;
-  // RoPE's factors by coordinate, for columns and rows alike. Shape: [coordinates][head_dim / 4][2 (cosine, sine)].
+  // RoPE's cosines and sines for each x or y coordinate of a patch. Shape: [coordinates][head_dim / 4][2].
   const float* rope_table = nullptr;
 
   // `index` runs over the key heads, then the value heads, then the query heads.

@@ -1,6 +1,7 @@
-// Logit biases and vLLM's presence, frequency and repetition penalties. The host supplies counts for the tokens that it
-// knows (SeenToken). The device adds those that the host has not seen yet (RecentTokens): the tokens of a round still
-// in flight, and the drafts that precede the sampled position in its draft tree.
+// Logit biases, and the presence, frequency and repetition penalties as vLLM defines them. Token counts come from two
+// sources. The host counts the tokens that it has already read back (SeenToken). The device adds the newer ones
+// (RecentTokens): the previous decoding round's output if still unread, and the draft tokens before the sampled
+// position.
 #pragma once
 
 #include <array>
@@ -22,7 +23,8 @@ struct Penalties {
   float presence = 0;
   float frequency = 0;
   float repetition = 1;
-  // This row's entries in SampleArgs::seen start at this index, and are sorted by token.
+  // The start of this row's entries in SampleArgs::seen, the list of tokens that have a bias or a penalty. A row's
+  // entries are sorted by token id.
   int first = 0;
   int count = 0;  // the number of those entries; 0 turns biases and penalties off
 };

@@ -12,16 +12,16 @@
 
 namespace ampflash {
 
-inline constexpr int kMaxLogitRows = 128;  // the most rows that get logits at once, and so the most in a round
+inline constexpr int kMaxLogitRows = 128;  // the most tokens that get logits in one pass, drafts included
 static_assert(kMaxLogitRows == PartialSums::kMostRows, "the matmuls of any round may leave partial sums");
 inline constexpr int kMaxDepth = kMaxTreeRows - 1;
 // How many of its likeliest tokens a drafter reports for each position.
 inline constexpr int kProposedTokens = 8;
-// A special value of SamplingRow::mask: each row has its own grammar mask, whose index is the row's index in the round.
+// A special value of SamplingRow::mask, for grammars: row i of the batch uses token mask i.
 inline constexpr int kMaskOfRow = -2;
 
-// A draft from n-gram (prompt) lookup: the tokens that followed an earlier occurrence of the sequence's last `matched`
-// tokens. It is long enough for two rounds, because a round still in flight may use up its first part.
+// A draft from prompt lookup: the tokens that followed an earlier occurrence of the sequence's last `matched` tokens.
+// It has room for two rounds' worth, because the previous round may still be running and generate its first part.
 struct NgramDraft {
   int matched = 0;
   int count = 0;
@@ -35,17 +35,18 @@ AMPFLASH_HOST_DEVICE inline float ngram_chance(int matched) {
   return square / (square + kEvenOddsSquared);
 }
 
-// A sequence's state when the host queued the round.
+// What the host knows about one sequence when it queues a round of speculative decoding.
 struct RoundInput {
   int cached = 0;
-  TokenId anchor = 0;   // the last token, which is not cached yet
-  bool behind = false;  // the previous round was still in flight, so `cached` and `anchor` leave out its tokens
-  int shift = 0;        // the sequence's index in the previous round, minus its index in this one
+  TokenId anchor = 0;  // the last token, which is not cached yet
+  // The previous round was still running, so `cached` and `anchor` do not include the tokens that it generates.
+  bool behind = false;
+  int shift = 0;  // the sequence's index in the previous round, minus its index in this one
   SamplingRow settings;
-  int early_mask = kNoMask;  // the grammar mask for positions below `early_end`, in place of settings.mask
+  int early_mask = kNoMask;  // the token mask for positions below `early_end`; later ones use settings.mask
   int early_end = 0;
   int max_drafts = kMaxDepth;
-  int forced = -1;  // for benchmarks: accept this many drafts of a chain, right or wrong
+  int forced = -1;  // for benchmarks: if >= 0, accept this many draft tokens whether or not they are right
   NgramDraft ngram;
 
   [[nodiscard]] AMPFLASH_HOST_DEVICE int mask_of(int row, int position) const {
@@ -57,7 +58,7 @@ struct RoundInput {
 struct Acceptance {
   // How many tokens the round adds to the sequence: the accepted drafts, plus the target's own next token.
   int count;
-  std::array<uint8_t, kMaxTreeRows> rows;  // for each token, the tree row whose logits gave it
+  std::array<uint8_t, kMaxTreeRows> rows;  // for each token, the draft tree node whose logits it was sampled from
   std::array<TokenId, kMaxTreeRows> tokens;
 };
 
@@ -79,8 +80,8 @@ struct RoundStart {
   [[nodiscard]] AMPFLASH_HOST_DEVICE TokenId anchor(int sequence) const {
     return unread(sequence) > 0 ? previous(sequence).tokens[unread(sequence) - 1] : inputs[sequence].anchor;
   }
-  // How many tokens of the n-gram draft remain after those that the previous round generated. Returns 0 if that round's
-  // tokens differ from the draft's.
+  // How many tokens of the prompt-lookup draft are still usable. The host made that draft without knowing the previous
+  // round's output, so those tokens are skipped. Returns 0 if they differ from the start of the draft.
   [[nodiscard]] AMPFLASH_HOST_DEVICE int ngram_left(int sequence) const {
     const NgramDraft& ngram = inputs[sequence].ngram;
     if (ngram.count <= unread(sequence)) return 0;
@@ -91,7 +92,7 @@ struct RoundStart {
   }
 };
 
-// The input rows of a forward pass. Each sequence's first row is its anchor, the last token generated.
+// The input of a forward pass in speculative decoding. Each sequence's first row is its last generated token.
 struct RoundRows {
   TokenId* tokens = nullptr;
   int32_t* row_starts = nullptr;
@@ -101,7 +102,7 @@ struct RoundRows {
   uint32_t* ancestors = nullptr;
 };
 
-// Builds a drafter's input: `block_rows` rows for each sequence, holding its last token and then `filler` tokens.
+// The arguments for writing a drafter's input. Each sequence gets `block_rows` tokens: its last token, then `filler`.
 struct BlockArgs {
   RoundRows out;
   RoundStart start;
@@ -118,8 +119,8 @@ AMPFLASH_HOST_DEVICE inline void open_block(const BlockArgs& args, int sequence)
   args.out.lengths[sequence] = args.start.cached(sequence) + args.block_rows;
 }
 
-// The target samples the argmax of logit + temperature * noise, and that noise is known in advance. Ranking drafts with
-// the same noise makes them likelier to be accepted.
+// The noise to add to a drafter's logit. The target samples argmax(logit + temperature * Gumbel noise), and the noise
+// depends only on the seed, position and token. Adding the same noise when drafting raises the acceptance rate.
 AMPFLASH_HOST_DEVICE inline float draft_noise(const SamplingRow& settings, int position, TokenId token) {
   // At higher temperatures the noise dominates the ranking anyway, and exp(logit + noise) could overflow.
   constexpr float kHighestTemperature = 2;
@@ -127,18 +128,18 @@ AMPFLASH_HOST_DEVICE inline float draft_noise(const SamplingRow& settings, int p
   return temperature > 0 ? temperature * gumbel_noise(settings.seed, position, token) : 0;
 }
 
-// A drafter's top tokens for each of the next `depth` positions. A *list* holds the tokens that may follow one node of
-// the draft tree.
+// A drafter's output: its top tokens for each of the next `depth` positions. A "list" holds the top tokens that may
+// follow one draft token.
 //
-// DFlash's tokens do not depend on earlier drafts, so each position has one list, which serves every parent node. The
-// other drafters run a beam search: each position has `width` lists, and each list has a *link*, an integer that
-// identifies the draft that its tokens follow.
+// Plain DFlash predicts positions independently, so it has one list for each position. The other drafters run a beam
+// search, and have `width` lists for each position. Each of those lists has a "link", which identifies the draft token
+// that the list follows.
 struct Proposals {
-  // The link of a list that follows no draft.
+  // Marks an unused entry of the beam.
   static constexpr int kNoLink = -1;
 
-  // Each element holds one list's kProposedTokens top logits within one shard of the vocabulary. In a beam search, its
-  // `token` field holds the list's link. Shape: [shards][sequences][block_rows].
+  // The drafter's top kProposedTokens logits, with the shape [vocabulary shards][sequences][block_rows]. In a beam
+  // search, each element's `token` field is reused to hold the preceding draft token, packed by link().
   Sampled* best = nullptr;
   int depth = 0;
   int block_rows = 0;
@@ -149,22 +150,22 @@ struct Proposals {
   // The beam search's width; 0 if the drafter runs none.
   int width = 0;
 
-  // Packs a draft into one integer, its link. `slot` says which of its position's candidate lists the token came from.
+  // Packs a draft token, and its parent's index in the beam (`slot`), into one integer.
   [[nodiscard]] AMPFLASH_HOST_DEVICE static int link(int slot, TokenId token) { return slot * kMaxVocabSize + token; }
   [[nodiscard]] AMPFLASH_HOST_DEVICE static int slot_of(int link) { return link / kMaxVocabSize; }
   [[nodiscard]] AMPFLASH_HOST_DEVICE static TokenId token_of(int link) { return link % kMaxVocabSize; }
 
   [[nodiscard]] AMPFLASH_HOST_DEVICE int shards() const { return ceil_div(head_size, shard_size); }
   [[nodiscard]] AMPFLASH_HOST_DEVICE int slots() const { return width > 0 ? width : 1; }
-  // How many lists of candidate tokens a sequence has. Each draft position has slots() of them, numbered consecutively.
+  // How many top-token lists the drafter produces for one sequence, over all draft positions.
   [[nodiscard]] AMPFLASH_HOST_DEVICE int lists() const { return depth * slots(); }
   [[nodiscard]] AMPFLASH_HOST_DEVICE int index(int shard, int sequence, int sequences, int list) const {
     return (shard * sequences + sequence) * block_rows + first_row + list;
   }
 
-  // Calls visit(index, token, weight) for each candidate token in `list`, and returns the total weight. weight / total
-  // is the token's probability, with draft_noise() included. The candidates from vocabulary shard s are in list[s *
-  // stride], and their indices start at s * kProposedTokens.
+  // Computes a softmax over one draft position's logits, with draft_noise() added. Calls visit(index, token, weight)
+  // for each top token and returns the denominator, so a token's probability is weight / the returned value.
+  // Vocabulary shard s has its top tokens in `list[s * stride]`, and their indices start at `s * kProposedTokens`.
   template <typename Visit>
   AMPFLASH_HOST_DEVICE float weigh(const Sampled* list, int stride, const SamplingRow& settings, int position,
                                    const Visit& visit) const {
@@ -189,16 +190,17 @@ struct Proposals {
 };
 
 struct TreeShape {
-  // The total for all sequences in the round. Rows that no draft fills are padding at the end.
+  // How many tokens the target verifies, over all sequences. If there are too few draft tokens, the rest is padding.
   int rows = 0;
-  int max_rows = 1;       // the most rows that one sequence may get
+  int max_rows = 1;       // the most tokens of any one sequence
   bool branches = false;  // false: each sequence's drafts form a single chain
 };
 
-// Builds the draft trees to verify, giving the round's rows to the likeliest drafts across all sequences.
+// The arguments for building the draft trees. The `shape.rows` tokens to verify are shared among all sequences, and go
+// to the draft tokens that are likeliest to be accepted.
 struct TreeArgs {
   RoundRows out;
-  // `settings` and `recent` are outputs, with one element for each row of the round.
+  // Outputs: the sampling settings and the recent tokens (for penalties) of each token in the draft trees.
   SamplingRow* settings = nullptr;
   RecentTokens* recent = nullptr;
   RoundStart start;

@@ -32,8 +32,8 @@ struct SamplingRow {
   int top_count = 0;
   Penalties penalties;
 
-  // Whether the ranks must all-gather the logits, instead of exchanging a few candidate tokens each. That is so for a
-  // large top-k, and for top-p without top-k, which depends on the probabilities in the whole vocabulary.
+  // Whether tensor-parallel ranks must all-gather this row's logits, instead of exchanging a few candidate tokens. They
+  // must for a large top-k, and for top-p without top-k, where any number of tokens may qualify.
   [[nodiscard]] AMPFLASH_HOST_DEVICE bool needs_all_logits() const {
     return temperature > 0 && (top_k > 0 ? top_k > kShortlistTokens : top_p < 1);
   }
@@ -41,7 +41,8 @@ struct SamplingRow {
   [[nodiscard]] AMPFLASH_HOST_DEVICE bool shortlists_chain() const { return temperature > 0 && min_p > 0; }
 };
 
-// One row's result. Its logits are after scaling and soft-capping, but before masks, penalties and temperature.
+// The sampled token of one row, with the top logits. All logits here are scaled and soft-capped, but have no mask,
+// penalty or temperature applied.
 struct Sampled {
   TokenId token;
   float logit;
@@ -50,14 +51,13 @@ struct Sampled {
   std::array<float, kMaxTopLogits> top_logits;
 };
 
-// The tokens of one vocabulary shard that might be sampled for one row. Ranks exchange these instead of logits.
+// The candidate tokens of one vocabulary shard, for one row. Tensor-parallel ranks exchange these instead of logits.
 //
 // With top-k, the entries are the shard's top k, highest first.
 //
-// Otherwise the first entry is the token that the shard alone would sample. Under min-p, a higher logit in another
-// shard may rule that token out, so fallbacks follow. Each is the token that would be sampled from those with a higher
-// logit than the previous entry. That gives at most 14 entries on average, and the chance of overflowing `entries` is
-// below 1e-20.
+// Otherwise entry 0 is the token that would be sampled from this shard alone. Min-p may reject that token if another
+// shard has a much higher logit, so fallbacks follow: entry i + 1 is the token sampled from those with a higher logit
+// than entry i. That makes at most 14 entries on average, and overflows `entries` with a probability below 1e-20.
 struct Shortlist {
   struct Entry {
     TokenId token;
@@ -94,10 +94,11 @@ struct SampleArgs {
   // Bitmasks of allowed tokens, each mask_words(vocab_size) words long. Bit t % 32 of word t / 32 allows token t.
   const uint32_t* masks = nullptr;
   const SeenToken* seen = nullptr;
-  // For each row, the tokens to penalise that the host has not seen yet.
+  // For each row, the tokens to penalise that are too new to be in `seen`, such as the draft tokens before it.
   const RecentTokens* recent = nullptr;
-  // Optional output, of shape [shards][rows]. If set, each row reads only the logits of `shard` and lists its candidate
-  // tokens here, and MergeShortlists later fills `out`. A row that needs_all_logits() still writes `out` directly.
+  // For tensor parallelism without an all-gather of logits. If set, sampling reads only vocabulary shard `shard`, and
+  // writes each row's candidate tokens here, indexed by [shard][row]. MergeShortlists then picks among all shards'
+  // candidates and fills `out`. Rows for which needs_all_logits() holds write `out` directly.
   Shortlist* shortlists = nullptr;
   int shard = 0;
 
@@ -112,7 +113,7 @@ struct SampleArgs {
     const TokenId end = first + shard_size < vocab_size ? first + shard_size : vocab_size;
     return {first, end > first ? end : first};
   }
-  // The tokens whose logits the row reads.
+  // The range of token ids that this rank samples `row` from: its own vocabulary shard, or the whole vocabulary.
   [[nodiscard]] AMPFLASH_HOST_DEVICE TokenRange tokens(int row) const {
     return shortlist(row, shard) == nullptr ? TokenRange{0, vocab_size} : shard_tokens(shard);
   }
@@ -154,7 +155,8 @@ AMPFLASH_HOST_DEVICE inline float gumbel_noise(uint64_t seed, int position, Toke
   constexpr uint64_t kGolden = 0x9e3779b97f4a7c15ULL;
   const uint64_t counter = static_cast<uint64_t>(position) << 32 | static_cast<uint32_t>(token);
   const auto bits = static_cast<uint32_t>(mix_bits(mix_bits(seed + kGolden) + counter * kGolden) >> 32);
-  // Large noise comes from uniforms near 0, where floats are densest, so unlikely tokens get accurate probabilities.
+  // This is -log(-log(1 - u)). Using 1 - u maps the largest noise to u near 0, where floats are most precise. That
+  // keeps the sampling probabilities of unlikely tokens accurate.
   const float uniform = fminf((static_cast<float>(bits) + 0.5F) * 0x1p-32F, 1 - 0x1p-24F);
   return -logf(-log1pf(-uniform));
 }

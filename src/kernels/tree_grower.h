@@ -1,9 +1,9 @@
-// Builds a round's draft trees best first (DDTree, arXiv 2604.12989), in the same way on every back end.
+// Builds the draft trees to verify, always adding the node that is likeliest to be accepted (DDTree, arXiv 2604.12989).
+// The CPU and the GPU share this code.
 //
-// A node's chance of acceptance is its parent's chance times the drafter's probability of its token, with draft_noise()
-// included. While a path follows the draft from prompt lookup (the n-gram draft), that draft's next token gets a share
-// ngram_chance() of the probability, and the drafter's proposals share the rest. If the drafter's beam search did not
-// expand a node, the drafter proposes no children for it.
+// A node's `chance` of acceptance is its parent's chance times its token's probability. That is normally the drafter's
+// probability p. On the path that prompt lookup proposes, with g = ngram_chance(), it is g + (1 - g) * p for prompt
+// lookup's next token, and (1 - g) * p for other tokens.
 #pragma once
 
 #include <algorithm>
@@ -59,7 +59,7 @@ class TreeGrower {
     // How many tokens, ending with the tree's root, match the earlier text that prompt lookup found.
     int ngram_matched;
     int ngram_count;
-    const TokenId* ngram;  // the n-gram draft's tokens after the root
+    const TokenId* ngram;  // the tokens that prompt lookup proposes after the root
   };
 
   struct Node {
@@ -77,7 +77,7 @@ class TreeGrower {
     bool ngram_taken;
     bool offers_ngram;
     TokenId offered;  // this node's best child that is not yet in the tree
-    float offer;      // that child's chance
+    float offer;      // the estimated probability that the child `offered` is accepted
   };
 
   AMPFLASH_HOST_DEVICE static void insert(List& list, TokenId token, float weight) {
@@ -157,8 +157,8 @@ class TreeGrower {
     const Proposals& proposals = args.proposals;
     if (parent.list == kNoList || parent.depth + 1 >= proposals.depth) return kNoList;
     const int first = parent.sequence * proposals.lists() + (parent.depth + 1) * proposals.slots();
-    // For a chain, always use the next position's first list of proposals, whichever draft it follows. The chain thus
-    // keeps its full length even if a near tie made the drafter's beam search expand a different token.
+    // When drafting a chain, take the best beam entry's top tokens without checking which token they follow. In a near
+    // tie the beam search may have continued from a different token, and checking would then cut the chain short.
     if (proposals.width == 0 || !args.shape.branches) return first;
     const int link = Proposals::link(parent.list - (first - proposals.width), parent.offered);
     int found = kNoList;

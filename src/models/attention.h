@@ -8,7 +8,8 @@ namespace ampflash {
 // Grouped-query attention with RoPE over the paged cache. Each rank has some of the heads.
 class Attention final : public Block {
  public:
-  // Uses layer `cached_layer` of the KV cache. With a `key_owner`, it reads that layer's keys and values instead.
+  // `cached_layer` is this layer's index in the KV cache. If `key_owner` is not null, this layer writes no keys and
+  // values, and attends to those of `key_owner`.
   Attention(const LayerSource& source, int cached_layer, const Attention* key_owner);
 
   void forward(ResidualStream& stream) const override;

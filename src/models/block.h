@@ -1,4 +1,4 @@
-// The blocks that a layer is made of: a token mixer (attention) and a feed-forward block.
+// The interface of a decoder layer's sublayers, here called blocks: attention and feed-forward.
 #pragma once
 
 #include <algorithm>
@@ -33,8 +33,8 @@ struct WeightsRead {
   int max_inputs = 0;
 };
 
-// A block's constructor loads its weights and takes its scratch buffers. `forward` allocates nothing and never waits,
-// since it may be captured in a CUDA graph.
+// A sublayer, such as attention or an MLP. Its constructor loads the weights and reserves all buffers. `forward` must
+// not allocate or wait for the device, because it may be captured in a CUDA graph.
 class Block : NoCopy {
  public:
   virtual ~Block() = default;
@@ -44,8 +44,8 @@ class Block : NoCopy {
 
   [[nodiscard]] virtual WeightsRead weights_read() const = 0;
 
-  // Lists the buffers in which this block caches each token. Every token of a draft tree is cached, so after
-  // verification the accepted tokens' entries must be moved to their final positions.
+  // Appends this layer's KV cache buffers to `planes`. After a draft tree is verified, the engine compacts these
+  // buffers by moving the accepted tokens' entries to consecutive positions.
   virtual void list_path_commits(const KvCache& /*cache*/, std::vector<CachePlane>& /*planes*/) const {}
 };
 

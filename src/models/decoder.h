@@ -7,20 +7,20 @@
 
 namespace ampflash {
 
-// One rank's share of a stack of layers and its final norm: that of Gemma-4, Qwen3, Llama or a drafter.
+// One rank's shard of a transformer's layers and final norm. Used for both the target model and the drafters.
 class Decoder {
  public:
-  // A drafter's decoder needs the `target`'s decoder. Its layers either read the target's keys and values, or store
-  // their own in the KV cache after the target's layers.
+  // Pass `target` only when building a drafter. A drafter's layers either attend to the target's KV cache, or get KV
+  // cache layers of their own, numbered after the target's.
   Decoder(const ModelSource& source, const DecoderSpec& spec, const Decoder* target = nullptr);
 
   // Reads the embeddings from Activations::branch, and leaves the final norm's output in Activations::normed. `taps`
   // lists the layers whose outputs a drafter reads. Those outputs go to Activations::taps, in the listed order.
   void forward(const Pass& pass, float embedding_scale, std::span<const int> taps) const;
 
-  // `forward` in two parts, for prefill. The "top layers" are the last layer that writes keys and any layers after it.
-  // No later token depends on their outputs, so only the rows that get logits must run them. `fill_cache` writes all
-  // keys and values, and leaves the top layers' input in `residual` and `normed`.
+  // `forward` split in two, to save work in prefill. The "top layers" run from the last layer that writes to the KV
+  // cache to the end. Their outputs are needed only for tokens that get logits. `fill_cache` runs the lower layers and
+  // completes the KV cache, for all tokens. `run_top_layers` can then run on just a few tokens.
   void fill_cache(const Pass& pass, float embedding_scale, std::span<const int> taps) const;
   void run_top_layers(Pass pass, std::span<const int> taps) const;
   [[nodiscard]] int first_top_layer() const { return first_top_layer_; }

@@ -43,7 +43,7 @@ struct TensorNames {
 
 struct FamilyTraits {
   Epilogue activation = Epilogue::kGatedSilu;  // between the MLP's two matmuls
-  bool normalises_values = false;              // each value head gets an RMSNorm without gains
+  bool normalises_values = false;              // each value head gets an RMSNorm with no learned weights
   bool shares_keys = false;                    // a layer may attend to an earlier layer's keys and values
   TensorNames names;
 };

@@ -9,7 +9,8 @@ namespace ampflash {
 // One rank's share of a decoder layer.
 class Layer {
  public:
-  // Uses layer `cached_layer` of the KV cache. With a `key_owner`, attention reads that layer's keys and values.
+  // `cached_layer` is this layer's index in the KV cache. If `key_owner` is not null, this layer writes no keys and
+  // values, and attends to those of `key_owner`.
   Layer(const LayerSource& source, int cached_layer, const Attention* key_owner);
 
   void forward(ResidualStream& stream) const;
@@ -18,7 +19,8 @@ class Layer {
   [[nodiscard]] const float* mixer_norm() const { return mixer_norm_; }
   [[nodiscard]] const Block& mixer() const { return *mixer_; }
   [[nodiscard]] const Block& feed_forward() const { return *feed_forward_; }
-  // The layer's attention block, without the convolutions that DFlash2 wraps around it.
+  // The layer's attention. Unlike `mixer_`, it excludes the convolutions that the DFlash2 drafter adds before and
+  // after.
   [[nodiscard]] const Attention& attention() const { return *attention_; }
 
  private:

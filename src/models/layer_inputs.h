@@ -31,8 +31,8 @@ class LayerInputs {
   Bf16* projected_;
 };
 
-// Loads the block that follows a layer's attention and MLP, and feeds its per-layer embedding into the residual stream.
-// Returns null if the model has no per-layer embeddings.
+// Loads the extra sublayer that runs after attention and the MLP, and adds the per-layer embedding to the residual
+// stream. Returns null if the model has no per-layer embeddings.
 std::unique_ptr<Block> load_layer_input_block(const LayerSource& source);
 
 }  // namespace ampflash

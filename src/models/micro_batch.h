@@ -4,8 +4,8 @@
 
 namespace ampflash {
 
-// A range of consecutive rows of a forward pass. Pointers given to its methods must point at the range's first row,
-// with no padding between rows.
+// A range of consecutive rows (tokens) of a forward pass. Buffers passed to its methods must start at the range's first
+// row, and have no padding between rows.
 class MicroBatch {
  public:
   // `width` is the model's hidden size.
@@ -29,13 +29,13 @@ class MicroBatch {
   // Scratch::split_k_rows() rows. An `x_stride` of 0 means that the rows of `x` are packed.
   [[nodiscard]] PartialSums split_k_matmul(Bf16* out, const Bf16* x, const Matrix& weights, int64_t x_stride = 0) const;
 
-  // A block's last matmul, when each rank holds a slice of the matrix's inputs. Writes the block's output to branch(),
-  // and starts its all-reduce.
+  // Runs a sublayer's row-parallel output projection (such as o_proj or down_proj) into branch(), and starts the
+  // all-reduce.
   void write_branch(const Bf16* x, const Matrix& weights, int64_t x_stride = 0);
-  // A block's last matmul, where every rank holds the whole matrix and so needs no all-reduce.
+  // Like `write_branch`, for a matrix that every rank holds whole, so that no all-reduce is needed.
   void write_replicated_branch(const Bf16* x, const Matrix& weights);
-  // Makes later work wait for the all-reduce of the block's output, branch(). If that buffer holds split-K partial
-  // sums, returns their layout.
+  // Makes later kernels wait for the all-reduce that `write_branch` started. Returns the layout of any split-K partial
+  // sums that branch() still holds.
   PartialSums finish_branch();
 
   // Makes write_branch() write finished sums, for callers whose next kernel cannot add up split-K partial sums.

@@ -8,12 +8,11 @@
 
 namespace ampflash {
 
-// The buffers through which blocks and models hand rows to each other. `residual`, `normed` and `branch` each have the
-// shape [rows][hidden size].
+// The activation buffers of a forward pass. `residual`, `normed` and `branch` have the shape [tokens][hidden size].
 struct Activations {
   float* residual = nullptr;
-  Bf16* normed = nullptr;  // a block's input; after the last layer, the model's output
-  Bf16* branch = nullptr;  // a block's output, before it is added to the residual stream
+  Bf16* normed = nullptr;  // the input of attention or an MLP; after the last layer, the model's output
+  Bf16* branch = nullptr;  // the output of attention or an MLP, before it is added to `residual`
   // The outputs of those target layers that a drafter reads. Shape: [rows][layers read][hidden size].
   Bf16* taps = nullptr;
 };
@@ -44,15 +43,17 @@ struct Pass {
   Activations activations;
   KvCache cache;
   Sequences sequences;
-  bool row_invariant;  // a row's result must not depend on the other rows: true in rounds, false in prefill
+  // Batch invariance: a token's result must not depend on the rest of the batch. True in decoding, false in prefill.
+  bool row_invariant;
   Shortcuts shortcuts;
   const uint32_t* ancestors = nullptr;  // the tree mask; see AttentionArgs
   const KeySpan* spans = nullptr;       // lets an image's rows see each other in sliding-window layers
   std::span<const ImageRows> images;
-  // If set, one length for each sequence: its rows attend only to that many cached positions, and write no keys.
+  // Set for a drafter that attends to the target's KV cache and writes no keys itself. Holds the number of cached
+  // positions to attend to, for each sequence.
   const int32_t* cached_lengths = nullptr;
   bool keys_are_cached = false;  // the rows' own keys and values have been written already
-  bool fuses_matmuls = false;    // see LinearArgs::may_fuse
+  bool fuses_matmuls = false;    // consecutive matmuls and norms may run as one kernel
 
   [[nodiscard]] Backend& backend() const { return *rank.backend; }
   [[nodiscard]] int rows() const { return sequences.total_rows; }
@@ -66,7 +67,7 @@ struct Pass {
     }
   }
 
-  // Adds up the ranks' shares of `branch`, whose rows have `width` values.
+  // All-reduces `activations.branch`, a sublayer's output, which has `width` values in each row.
   void all_reduce_branch(int64_t width) const {
     rank.collective->all_reduce(activations.branch, rows() * width, row_invariant);
   }

@@ -6,12 +6,13 @@
 
 namespace ampflash {
 
-// The residual stream of one pass. It hides two optimisations from the layers:
+// The residual stream of one forward pass. It applies two optimisations, so that the layers' code need not:
 //
 // Fusion. `add_branch`, `scale`, `copy_to` and `normalize` only record what to do. They run as one kernel, always in
-// that order, when the next block reads its input.
+// that order, when the next sublayer (attention or MLP) reads its input.
 //
-// Micro-batches. Prefill on several cards splits its rows in two, and computes one half during the other's all-reduce.
+// Micro-batches. Prefill on several cards splits its tokens in two, and computes one half during the other's
+// all-reduce.
 class ResidualStream {
  public:
   ResidualStream(const Pass& pass, int width, float norm_epsilon);
@@ -20,15 +21,16 @@ class ResidualStream {
 
   // Initialises the residual stream to the embeddings in Activations::branch, times `embedding_scale`.
   void start(float embedding_scale);
-  // Adds the last block's output, after an RMSNorm if `gains` is not null.
+  // Adds the previous sublayer's output to the stream. If `gains` is not null, an RMSNorm with those weights is applied
+  // to that output first.
   void add_branch(const float* gains);
   void scale(float factor) { fused_.scale = factor; }
   // Also writes the stream to `out` in bf16, with rows `stride` values apart.
   void copy_to(Bf16* out, int64_t stride);
-  // The next block's input is the stream after an RMSNorm with these gains.
+  // Makes the next sublayer's input the RMSNorm of the stream, with the weights `gains`.
   void normalize(const float* gains) { fused_.next_norm = gains; }
 
-  // A block calls this to run `work` on each micro-batch, as soon as the block's input is ready for those rows.
+  // For each micro-batch, runs the pending residual add and norm, and then calls `work(batch)`.
   template <typename Work>
   void for_each_micro_batch(const Work& work) {
     for (MicroBatch& batch : batches_) {
@@ -41,9 +43,9 @@ class ResidualStream {
   void flush() {
     for_each_micro_batch([](MicroBatch&) {});
   }
-  // A block's first matmul: multiplies all rows of the normed input by `weights`. May leave split-K partial sums.
+  // A sublayer's input projection: multiplies the normed stream by `weights`. May leave split-K partial sums in `out`.
   PartialSums project_input(Bf16* out, const Matrix& weights);
-  // A block's last matmul: writes its output for all rows, and starts the all-reduce.
+  // A sublayer's output projection: multiplies `x` by `weights` into Activations::branch, and starts the all-reduce.
   void write_branch(const Bf16* x, const Matrix& weights);
 
  private:

@@ -7,8 +7,8 @@
 
 namespace ampflash {
 
-// Device memory for intermediate results. Each part of a model leases its own buffers. The parts run one after another,
-// so their buffers overlap: the n-th buffer of every lease starts at the same address.
+// Device memory for intermediate results. Each part of a model (attention, an MLP, sampling) takes its buffers from its
+// own Lease. The parts never run at once, so they share memory: the n-th buffers of all leases start at one address.
 class Scratch {
  public:
   // A set of buffers that are in use at the same time. Take the largest first, so that it shares its memory with the
@@ -49,7 +49,7 @@ class Scratch {
 
   // The most rows of any pass.
   [[nodiscard]] size_t max_rows() const { return max_rows_; }
-  // How many rows a matmul's output buffer needs if a round may leave split-K partial sums in it.
+  // How many rows a matmul's output buffer needs in order to also hold split-K partial sums during decoding.
   [[nodiscard]] size_t split_k_rows() const {
     return std::max(max_rows_, size_t{PartialSums::kMost} * PartialSums::kMostRows);
   }

@@ -16,7 +16,7 @@ struct ModelSource {
   Shard shard;
   Scratch& scratch;
 
-  // Every rank loads the whole matrix. For a small matrix, reading it all is faster than an all-reduce.
+  // Loads the whole matrix on every rank. For a small matrix, repeating the matmul is faster than an all-reduce.
   [[nodiscard]] Matrix replicated(const StoredLinear& stored) const {
     return loader.matrix({{{stored, {0, stored.outputs()}}}, Join::kStacked, {0, stored.inputs()}});
   }
@@ -39,7 +39,7 @@ struct LayerSource : ModelSource {
   [[nodiscard]] StoredLinear linear(const std::string& module, int outputs, int inputs) const {
     return {checkpoint, path(module), outputs, inputs};
   }
-  // An RMSNorm's gains. Returns null if `module` is null, which means that the family has no such norm.
+  // Loads an RMSNorm's weights. Returns null if `module` is null, which means that the model has no such norm.
   [[nodiscard]] const float* norm(const char* module, int size) const {
     return module == nullptr ? nullptr : loader.gains(checkpoint, path(module) + ".weight", size);
   }

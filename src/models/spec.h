@@ -22,7 +22,7 @@ struct MlpSpec {
   [[nodiscard]] std::unique_ptr<Block> load(const LayerSource& source) const;
 };
 
-// Each kind of feed-forward block has a spec here, and defines `load` in a file of its own.
+// To add a kind of feed-forward block, list its spec here and define the spec's `load` in a new file.
 using FeedForwardSpec = std::variant<MlpSpec>;
 
 // One decoder layer's shape. The fields before `feed_forward` describe its attention.

@@ -13,8 +13,8 @@ struct PrefillOutputs {
   std::span<const int> taps;
   // Whether to write the final norm's output for every row, to Activations::normed.
   bool hidden_states = false;
-  // The rows that get logits, in ascending order, and a pass over just those rows. That pass has its own `residual` and
-  // `normed`, which receive the rows' final hidden states.
+  // The rows that get logits, in ascending order. The last layers run on only these rows, as `logit_pass`, which leaves
+  // their final hidden states in its own activation buffers.
   std::span<const int> logit_rows;
   const Pass& logit_pass;
 };
@@ -25,7 +25,7 @@ struct Target {
 
   // Embeds the tokens and runs Decoder::forward.
   void forward(const Pass& pass, const TokenId* tokens, std::span<const int> taps) const;
-  // Like `forward`, but computes only the cache's contents and `outputs`.
+  // Like `forward`, but skips work that neither the KV cache nor `outputs` needs.
   void prefill(const Pass& pass, const TokenId* tokens, const PrefillOutputs& outputs) const;
 
   const TargetSpec& spec;

@@ -1,4 +1,4 @@
-// Gemma-4's vision tower. Every rank runs all of it, which is quicker than all-reduces between cards would be.
+// Gemma-4's vision encoder (tower). Every rank runs all of it, which is faster than sharding it and all-reducing.
 #pragma once
 
 #include <array>
@@ -49,18 +49,18 @@ void check_vision(const VisionSpec& spec);
 
 class VisionTower {
  public:
-  // `matrices` loads the tower's matrices. With `on_host` they go to host memory, pinned if possible, and encoding an
-  // image copies them to the card one at a time. The tower holds the features of up to `max_tokens` image tokens.
+  // `matrices` loads the encoder's weight matrices. With `on_host` they stay in host memory, and `encode` copies them
+  // to the card one at a time. The output buffer has room for `max_tokens` image tokens.
   VisionTower(const ModelSource& source, Loader& matrices, bool on_host, const VisionSpec& spec, int text_width,
               int max_tokens);
 
-  // Returns the image's features, with the shape [tokens][text_width]. In the output buffer they follow the
-  // `earlier_tokens` tokens of earlier images. That buffer is scratch memory, which the target's first layer
-  // overwrites.
+  // Returns the image's features, with the shape [tokens][text_width]. They are written to the output buffer from row
+  // `earlier_tokens` on, after those of earlier images. Running any decoder layer overwrites that buffer.
   const Bf16* encode(Backend& backend, const Image& image, int earlier_tokens) const;
 
  private:
-  // The towers of E2B and E4B clamp each matmul's input and output, so matrices are not fused as in the decoder.
+  // In Gemma-4 E2B and E4B, every linear module of the vision encoder has its own bounds for clamping its input and
+  // output. So Q, K and V cannot be fused into one matmul.
   struct ClampedLinear {
     Matrix weights;
     std::optional<std::array<float, 4>> bounds;

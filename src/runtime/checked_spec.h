@@ -1,4 +1,5 @@
-// Start-up goes from an EngineSpec to a CheckedSpec, to a PlannedSpec, to a ModelRunner for each rank.
+// The first stage of start-up, which validates the engine's settings. PlannedSpec then plans memory, and a ModelRunner
+// loads each rank's weights.
 #pragma once
 
 #include <memory>
@@ -8,12 +9,12 @@
 
 namespace ampflash {
 
-// An EngineSpec that the kernels are known to support, together with its open checkpoints and its derived limits.
+// Validated engine settings, with the opened checkpoints and the limits that follow from them.
 struct CheckedSpec : NoCopy {
   explicit CheckedSpec(EngineSpec unchecked);
 
   [[nodiscard]] int ranks() const { return static_cast<int>(spec.placement.devices.size()); }
-  // The most rows of any pass, whether prefill or a round.
+  // The most tokens in any forward pass, in prefill or decoding.
   [[nodiscard]] int max_rows() const { return std::max(limits.max_chunk, kMaxLogitRows); }
 
   EngineSpec spec;

@@ -10,7 +10,8 @@
 
 namespace ampflash {
 
-// A step's lengths and sampling settings. The host uploads them for prefill; in a round, a kernel computes them.
+// A batch's sequence lengths and sampling settings. The host uploads them for prefill; in decoding, a kernel writes
+// them.
 struct RowSettings {
   std::array<int32_t, kMaxLogitRows + 1> prompt_starts;  // the first row of each sequence, in prefill
   std::array<int32_t, kMaxLogitRows + 1> single_starts;  // 0, 1, 2, ...: the row starts when each sequence has one row
@@ -19,7 +20,8 @@ struct RowSettings {
   std::array<RecentTokens, kMaxLogitRows> recent;
 };
 
-// The fields are in the order in which a round writes them, so that the host can download just the finished part.
+// The results of a decoding round. The fields are in the order in which the device writes them, so that the host can
+// download the draft trees alone before the rest is ready.
 struct StepOutputs {
   std::array<int32_t, kMaxLogitRows + 1> tree_starts;
   std::array<TokenId, kMaxLogitRows> tree_tokens;
@@ -35,8 +37,8 @@ class StepBuffers {
   // Uploads the tokens, lengths and page tables of a prefill step, and whatever the caller has put in `rows.host(0)`.
   void upload_prompts(const Step& step);
   void upload_round(const Round& round);
-  // Uploads the token masks and penalties. They reuse the scratch memory of the target's forward pass, so queue this
-  // after that pass.
+  // Uploads the token masks and penalties. Their device buffer is scratch memory that the target's forward pass also
+  // uses, so call this after queueing that pass.
   void upload_lists(int slot, const RuleLists& lists) const;
 
   void download_trees(int slot) const { outputs.download(slot, offsetof(StepOutputs, acceptances)); }
@@ -48,7 +50,7 @@ class StepBuffers {
   [[nodiscard]] RoundStart round_start(const Round& round) const;
   [[nodiscard]] SampleArgs sample_args(int count) const;
 
-  // One sequence's draft tree. Valid once the host has waited for the round's download.
+  // One sequence's draft tree, in host memory. Valid once `download_trees` or `download_choices` has finished.
   [[nodiscard]] DraftTree tree(const Round& round, int sequence) const;
 
   Mirrored<RowSettings> rows;

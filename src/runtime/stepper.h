@@ -65,7 +65,7 @@ class Stepper : NoCopy {
   Scheduler scheduler_;
   std::vector<std::unique_ptr<ModelRunner>> runners_;
   RoundPlanner planner_;
-  std::optional<Round> queued_;  // a round that was queued ahead, whose tokens the host has not read yet
+  std::optional<Round> queued_;  // a decoding round that is queued on the device, but whose results are unread
   std::chrono::steady_clock::time_point clock_;
   Stats totals_;
 };

@@ -17,7 +17,7 @@ std::string name_of(const Shortcuts& shortcuts);
 struct Tuning {
   Shortcuts rounds;
   Shortcuts prefill;
-  bool fuses_matmuls = false;  // in rounds, a matmul may share a kernel with neighbouring matmuls and norms
+  bool fuses_matmuls = false;  // in decoding, consecutive matmuls and norms may run as one kernel
 };
 
 // Autotuning's results by name: times in seconds, and KL divergences. Python keeps them for the next start.

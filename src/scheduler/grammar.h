@@ -22,9 +22,9 @@ class Grammar : NoCopy {
   // Undoes the latest `advance`. Only drafts are undone, so at most kMaxDepth tokens of history are needed.
   virtual void retreat() = 0;
 
-  // True if the model nearly always obeys the grammar without a mask. Tokens are then sampled unmasked and checked
-  // afterwards, so the next round can be queued without waiting for masks. If the check fails, that token is sampled
-  // again under the mask.
+  // True if the model nearly always obeys the grammar unaided. Tokens are then sampled without a mask and checked
+  // afterwards, so the device never waits for the host to compute masks. A token that fails the check is sampled again
+  // with the mask.
   [[nodiscard]] virtual bool rarely_refuses() const { return false; }
   // Whether the mask would allow one token, far more cheaply than making the mask. Needed only if `rarely_refuses`.
   virtual bool allows(TokenId /*token*/) { return true; }

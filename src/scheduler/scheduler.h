@@ -1,4 +1,5 @@
-// Decides what runs next, and who holds which pages. First come, first served, but a short prompt may pass a long one.
+// Chooses what each step runs, and allocates the KV cache. Requests start in order of arrival, except that a short
+// prompt may overtake a long one.
 #pragma once
 
 #include <list>
@@ -11,14 +12,14 @@
 
 namespace ampflash {
 
-// The work of one forward pass: chunks of prompts, or a round for every decoding sequence. The two never mix, so that
-// a decoded row's result does not depend on which prompts are being read.
+// The work of one forward pass: either prefill chunks, or one round of speculative decoding for all decoding sequences.
+// Prefill and decoding never share a pass, so that a decoded token does not depend on other requests' prompts.
 struct Step {
   enum class Kind : uint8_t { kRound, kPrefill };
 
   struct Entry {
     Sequence* sequence;
-    int rows;  // in prefill, the chunk's length; in a round, the most rows that the sequence may get
+    int rows;  // in prefill, the chunk's length; in decoding, the most tokens to verify, drafts included
 
     [[nodiscard]] bool ends_prompt() const { return sequence->computed + rows == sequence->length(); }
   };
@@ -33,13 +34,14 @@ struct Step {
   }
 };
 
-// The most prompts in one prefill step. Each needs activation memory of its own, which the KV cache would lose.
+// The most prompts in one prefill step. A higher limit would need more activation memory, and so shrink the KV cache.
 inline constexpr int kMaxPackedPrompts = 32;
 
 struct SchedulerLimits {
   int max_running = 0;
   int max_chunk = 0;
-  // A sequence that runs alone always has KV cache room for a chunk this long. Any image fits in such a chunk.
+  // A prefill chunk of this many tokens always fits in the KV cache if no other sequence is running. It is at least the
+  // token count of the largest image.
   int min_chunk = 0;
   int lookahead = 0;  // how many KV cache positions a round may write, from the sequence's last token on
 };
@@ -56,11 +58,11 @@ class Scheduler {
   // Plans the next step, or nothing if there are no requests. The caller must run the step, since the KV cache's
   // bookkeeping already assumes that the step's page copies are done.
   std::optional<Step> next();
-  // Plans the round after `round` while `round` is still running, and reserves KV pages for both. Returns nothing if a
-  // prefill step is due instead, or if a sequence lacks room or is near its length limit. The result lists all running
-  // sequences, even those that skip `round`.
+  // Plans the next decoding round while `round` is still running, so that the device need not wait for the host.
+  // Returns nothing if a prefill step is due, or if a sequence is short of KV cache or near its length limit. The
+  // result lists every running sequence, even those that are not in `round`.
   std::optional<Step> extend(const Step& round);
-  // Records that `rows` more of the sequence's tokens are cached.
+  // Records that the keys and values of `rows` more of the sequence's tokens are in the KV cache.
   void advance(Sequence& sequence, int rows);
 
   // Empties the prefix cache.
@@ -79,7 +81,7 @@ class Scheduler {
   using Queue = std::list<Sequence>;
 
   [[nodiscard]] bool may_share(const Sequence& one, const Sequence& other) const;
-  // The most rows of the next prefill step.
+  // The most tokens in the next prefill step.
   [[nodiscard]] int chunk_limit() const;
   [[nodiscard]] bool may_join_prompts(const Sequence& newcomer, int rows) const;
   [[nodiscard]] Queue::iterator choose_newcomer();

@@ -10,13 +10,13 @@
 
 namespace ampflash {
 
-// The token masks and penalty lists of one step, which its SamplingRows refer to by index.
+// The token masks and the penalised tokens of all sequences in a batch. Each row's sampling settings index into them.
 struct RuleLists {
   std::vector<uint32_t> masks;
   std::vector<SeenToken> seen;
 };
 
-// One sequence's rows in a round.
+// One sequence's draft tree: its last generated token, followed by the draft tokens to verify.
 struct DraftTree {
   int first_row = 0;
   std::span<const TokenId> tokens;
@@ -30,28 +30,30 @@ class TokenRules {
 
   TokenRules(const Request& request, int vocab_size, int max_model_len);
 
-  // False without a grammar, and for a grammar that only checks tokens after sampling: see Grammar::rarely_refuses.
+  // Whether the host must compute a grammar mask for every draft token before sampling. False without a grammar, and
+  // for a grammar that checks tokens only after they are sampled.
   [[nodiscard]] bool masks_every_row() const { return grammar_ != nullptr && !grammar_->rarely_refuses(); }
   // The grammar refused the last sampled token, so that position is sampled again under a mask.
   [[nodiscard]] bool has_refused() const { return !next_mask_.empty(); }
   [[nodiscard]] size_t seen_count() const { return seen_.size(); }
-  // Why the grammar has given up, if it has. The request must then end.
+  // The error message, if the grammar has failed. The request must then end.
   [[nodiscard]] const std::optional<std::string>& failure() const { return failure_; }
 
-  // Fills in `input`'s sampling settings for the coming round, and appends to the lists. With `masks_every_row`, row r
-  // of the round uses mask r, which `write_masks` must fill.
+  // Writes this request's sampling settings for the next decoding round to `input`, and appends its token masks and
+  // penalties to `lists`. If masks_every_row(), the masks come later, from `write_masks`.
   void describe(RoundInput& input, RuleLists& lists) const;
-  // Writes the grammar's token mask for each row of `tree`. Past the deadline, only the first row still gets one.
+  // Computes the grammar's token mask for each node of the draft tree, stopping at `deadline`. The root always gets
+  // one.
   void write_masks(const DraftTree& tree, RuleLists& lists, Deadline deadline);
-  // Whether that row of the latest round got its mask before the deadline. If not, its token must be dropped.
+  // Whether `write_masks` reached this node of the draft tree. If not, the token sampled there must be discarded.
   [[nodiscard]] bool covers(int row) const { return (covered_rows_ >> row & 1U) != 0; }
-  // Like `describe`, for the reply's first token, which prefill samples. Prefill cannot sample again if the grammar
-  // refuses a token, so this one is masked even if the grammar `rarely_refuses`.
+  // Like `describe`, for the reply's first token, which prefill samples. That token always gets the grammar's mask,
+  // because prefill cannot resample a token that the grammar rejects.
   void describe_first(RoundInput& input, RuleLists& lists);
 
   // Whether the grammar accepts this token as the next one.
   bool admits(TokenId token);
-  // Advances the grammar and the penalties. The token that ends the reply is not passed here.
+  // Updates the grammar and the penalty counts with a generated token. Not called for the reply's last token.
   void note(TokenId token);
 
  private:

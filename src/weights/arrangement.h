@@ -16,8 +16,8 @@ struct Arrangement {
   std::vector<int32_t> order;  // the permutation of the input channels, for act-order; empty if there is none
 };
 
-// Picks the smallest format that holds all the modules exactly, or bf16 if there is none. If that format has more bits
-// than `widest`, the weights are rounded to `widest` instead.
+// Picks the smallest weight format that represents all the modules exactly, or bf16 if there is none. If that format
+// has more bits than `widest`, the weights are quantized to `widest` instead.
 Arrangement arrange(std::span<const StoredLinear* const> modules, Range inputs, Codec widest);
 
 }  // namespace ampflash

@@ -132,8 +132,8 @@ class Checkpoint : NoCopy {
   // Throws if a file has changed or become unreadable since it was opened.
   virtual void check_intact() const {}
 
-  // Runs `compute` once for each key. Memory planning and every rank's loader share one Checkpoint, so a scan of a
-  // large tensor, such as comparing the LM head with the embedding, is not repeated for each of them.
+  // Caches the result of `compute` under `key`. For slow checks that every rank would otherwise repeat, such as whether
+  // the LM head equals the embedding.
   [[nodiscard]] bool memoized(const std::string& key, const std::function<bool()>& compute) const {
     const std::scoped_lock lock(memo_mutex_);
     if (!memo_.contains(key)) memo_.emplace(key, compute());
@@ -150,8 +150,8 @@ class Checkpoint : NoCopy {
 std::unique_ptr<Checkpoint> open_mapped_checkpoint(const CheckpointSpec& spec);
 std::unique_ptr<Checkpoint> make_random_checkpoint(const CheckpointSpec& spec);
 
-// Runs `read`. Tensors may be read only inside such a call. If a file changes or becomes unreadable meanwhile, throws
-// an error that names the file, in place of any error that the corrupt values caused. Null checkpoints are skipped.
+// Runs `read`, guarding it against checkpoint files that change or become unreadable meanwhile. In that case it throws
+// an error that names the file. All reads of tensor data must happen inside this call. Null checkpoints are skipped.
 void read_checkpoints(const std::vector<const Checkpoint*>& checkpoints, const std::function<void()>& read);
 
 inline std::unique_ptr<Checkpoint> open_checkpoint(const CheckpointSpec& spec) {

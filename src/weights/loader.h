@@ -17,8 +17,8 @@ class Loader {
   Loader(Backend& backend, Arena& arena, int threads) : backend_(backend), arena_(arena), threads_(threads) {}
 
   Matrix matrix(const MatrixRecipe& recipe);
-  // For the rows `tokens` of an embedding or LM head, uploads the rounding error: the original weights minus their int4
-  // version. Rows past the table's end are zero.
+  // Uploads the int4 quantization error of an embedding or LM head, for the token ids in `tokens`. Ids past the table's
+  // end get zeros.
   Remainders remainders(const StoredLinear& table, Range tokens);
   const float* gains(const Checkpoint& checkpoint, const std::string& name, int size);
 

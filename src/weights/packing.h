@@ -1,4 +1,4 @@
-// What the packing_*.cpp files share. A packing is one quantizer's layout of a module's tensors.
+// Helpers shared by the packing_*.cpp files, each of which reads one quantized checkpoint format (GPTQ, AWQ and so on).
 #pragma once
 
 #include <stdexcept>
@@ -7,7 +7,7 @@
 
 namespace ampflash {
 
-// The module to open, as the model's config describes it. Suffixes are appended to `name` to give a tensor's name.
+// A quantized linear module in a checkpoint. Its tensors are named `name` plus a suffix, such as ".qweight".
 struct QuantizedModule {
   const Checkpoint& checkpoint;
   std::string name;
@@ -21,7 +21,7 @@ struct QuantizedModule {
   }
   // Int8 if the tensor of packed weights has the shape `int8_shape`, else int4.
   [[nodiscard]] Codec integer_codec(const char* suffix, const std::vector<int64_t>& int8_shape) const;
-  // `group_axis` is the axis of the scales tensor that counts groups.
+  // Infers the quantization group size from the scales tensor, which has one entry per group along `group_axis`.
   [[nodiscard]] int group_size(const char* scales_suffix, int group_axis) const;
   // The zero points. The view is empty if there are none, or if all their bytes are `symmetric_byte`.
   [[nodiscard]] TensorView zeros(const char* suffix, const std::vector<int64_t>& shape, Content content,
@@ -34,12 +34,12 @@ std::unique_ptr<QuantizedLinear> open_gptq(const QuantizedModule& module, bool z
 std::unique_ptr<QuantizedLinear> open_awq(const QuantizedModule& module);
 std::unique_ptr<QuantizedLinear> open_compressed_tensors(const QuantizedModule& module);
 
-// Implements QuantizedLinear's loops over weights. It is a template so that reading a weight needs no virtual call.
-// `Self` is a final class whose constructor sets QuantizedLinear's members, and which defines:
-//   word(output, index)          the index-th word of an output's codes
-//   stored_zero(output, group)   called only if has_zeros()
+// The base class (CRTP) of each checkpoint format's reader, so that reading a weight needs no virtual call. `Self` sets
+// QuantizedLinear's members in its constructor, and defines:
+//   word(output, index)          the index-th 32-bit word of an output channel's packed weights
+//   stored_zero(output, group)   the zero point; called only if has_zeros()
 //   scale(output, group)
-// It may also define code(output, input) and override copy_words, where its layout allows something faster.
+// `Self` may also define code(output, input), which reads one weight, and override copy_words, if that is faster.
 template <typename Self>
 class PackedLinear : public QuantizedLinear {
  public:

@@ -38,8 +38,8 @@ void fill_words(WordBlock block, uint32_t* destination, int word_stride, int out
 
 inline uint32_t bf16_pair(float low, float high) { return to_bf16(low).bits | uint32_t{to_bf16(high).bits} << 16; }
 
-// A weight is its scale times its level. For integer types, the level is the stored value (the code) minus the zero
-// point, both unsigned. For FP8, the level is fp8_level(code).
+// A quantized linear module, in which weight = scale * level. For integer types, level = stored value - zero point,
+// both unsigned. For FP8, level = fp8_level(stored value).
 class QuantizedLinear {
  public:
   virtual ~QuantizedLinear() = default;
@@ -57,12 +57,12 @@ class QuantizedLinear {
   [[nodiscard]] virtual uint32_t zero(int output, int group) const = 0;
   [[nodiscard]] virtual float scale(int output, int group) const = 0;
 
-  // Copy a block of weights, either still quantized (copy_words) or dequantized to pairs of bf16 (copy_bf16). The
-  // strides count 32-bit words of `destination`.
+  // These two copy a rectangle of weights: copy_words keeps them quantized, and copy_bf16 dequantizes them. The strides
+  // count 32-bit words of `destination`.
   virtual void copy_words(const WordBlock& block, uint32_t* destination, int word_stride, int output_stride) const = 0;
   virtual void copy_bf16(const WordBlock& block, uint32_t* destination, int word_stride, int output_stride) const = 0;
-  // Writes the quantized weight at `input` for each of `outputs`. `codec` is the module's own type, or an 8-bit type to
-  // widen int4 to.
+  // Copies the quantized weights of one input channel, one for each of `outputs`, to `codes`. `codec` is the type to
+  // write: the module's own, or an 8-bit type to which int4 weights are widened.
   virtual void copy_codes(Range outputs, int input, Codec codec, uint32_t* codes) const = 0;
 
   void prefetch(const Checkpoint& checkpoint) const {

@@ -27,7 +27,7 @@ class StoredLinear {
   // Whether both modules are unquantized and byte for byte equal, so that one copy on the device can serve both.
   [[nodiscard]] bool same_floats_as(const StoredLinear& other) const;
 
-  // Dequantizes or rounds to bf16, two weights to a word. The strides count 32-bit words of `destination`.
+  // Copies a rectangle of weights as bf16, dequantizing if needed. The strides count 32-bit words of `destination`.
   void copy_bf16(const WordBlock& block, uint32_t* destination, int word_stride, int output_stride) const;
 
  private:

@@ -16,10 +16,10 @@ class Int8Rows {
 
   void multiply_band(int first_output, Band* sums) const;
 
-  // The part of one row's quantized inputs that multiplies one tile of weights (see Matrix).
+  // One row's int8 activations for one weight tile's range of input features.
   struct Step {
-    // The int8 inputs, four in a word. Each word of eight int4 weights has two words here: the inputs that multiply its
-    // low nibbles, then those that multiply its high nibbles.
+    // The int8 activations, four to a 32-bit word. A word of eight int4 weights matches two words here: the first
+    // multiplies its four low nibbles, and the second its four high nibbles.
     std::array<uint32_t, size_t{2} * kTileWordRows> codes;
     std::array<float, 4> scales;  // one for each quantization group
     std::array<int32_t, 4> code_sums;
@@ -28,7 +28,7 @@ class Int8Rows {
  private:
   Matrix weights_;
   int rows_;
-  std::vector<Step> steps_;  // indexed by tile along the inputs, then by row
+  std::vector<Step> steps_;  // indexed by [weight tile along K][row]
 };
 
 }  // namespace ampflash::cpu

@@ -15,9 +15,9 @@ __device__ __forceinline__ void spin_until(const Ready& ready) {
   }
 }
 
-// A barrier of the whole grid, in two halves, so that a block can work between arriving and waiting. What a block wrote
-// before `arrive` is visible to all after `wait`. The counter starts at zero and needs no reset: the arrivals of one
-// barrier add up to 2^31, so the last of them flips its top bit.
+// A grid-wide barrier, split into `arrive` and `wait` so that a block can do other work between them. What a block
+// wrote before `arrive` is visible to all blocks after `wait`. The counter starts at zero and is never reset: each use
+// adds 2^31 in total, so the last arrival flips its top bit.
 class GridBarrier {
  public:
   __device__ explicit GridBarrier(uint32_t* counter) : counter_(counter) {}

@@ -11,7 +11,7 @@
 
 namespace ampflash::cuda {
 
-// Each block has its own part of the message and its own flags, so the blocks of one GPU never wait for each other.
+// Each thread block sums its own slice of the data with its own flags, so blocks on one GPU never wait for each other.
 inline constexpr int kHostAllReduceBlocks = 16;
 
 // Atomics are not dependable over PCIe, so each flag has a single writer and a cache line of its own.
@@ -35,8 +35,8 @@ struct HostAllReduceArgs {
   // Pinned host memory: `capacity` elements for each rank in even-numbered calls, then the same for odd-numbered calls.
   Bf16* parts = nullptr;
   int64_t capacity = 0;
-  // A count of calls for each block, initially zero. It is in device memory, so that a CUDA graph can replay the
-  // kernel.
+  // Each thread block's count of calls so far, initially zero. The counts are in device memory because a kernel
+  // argument could not change between replays of a CUDA graph.
   uint32_t* epochs = nullptr;
   int64_t timeout_nanoseconds = 0;
 };

@@ -2,13 +2,13 @@
 
 #include "kernels/cuda/device.h"
 
-// Makes it an error for a switch to miss an enumerator. Every .cu file includes this header. A pragma is needed because
-// nvcc passes no warning flags to the host compiler. Device-only code is not covered, and uses static_assert.
+// Makes a switch that misses an enumerator a compile error in every .cu file. This needs a pragma because nvcc passes
+// no warning flags to the host compiler. It has no effect on device-only code.
 #pragma GCC diagnostic error "-Wswitch"
 
 namespace ampflash::cuda {
 
-// Launches a kernel with kSharedBytes of dynamic shared memory. Asking for more than an RTX 3090 has does not compile.
+// Launches a kernel with kSharedBytes of dynamic shared memory. More than an RTX 3090 allows is a compile error.
 template <int kSharedBytes = 0, typename... Parameters>
 void launch(void (*kernel)(Parameters...), dim3 blocks, int threads, const Queue& queue,
             const std::type_identity_t<Parameters>&... arguments) {

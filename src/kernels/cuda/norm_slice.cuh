@@ -1,5 +1,5 @@
-// One thread's part of the fused residual add and RMSNorms (AddNormArgs): eight columns of one row. The norm's own
-// kernel and the fused matmul kernel both use it, and must give the same bits, so every rounding is spelled out.
+// One thread's part (eight columns of one row) of the fused residual add and RMSNorms. The standalone norm kernel and
+// the fused matmul kernel share this code. They must give identical bits, so it uses intrinsics with explicit rounding.
 #pragma once
 
 #include "kernels/cuda/partial_sums.cuh"
@@ -9,8 +9,7 @@ namespace ampflash::cuda {
 
 inline constexpr int kSliceColumns = 8;
 
-// Adds up a float4 over the warp. A row is reduced in two calls: first within each warp, then with lane i holding the
-// result of warp i.
+// Sums each component over the warp's lanes.
 __device__ __forceinline__ float4 warp_sums(float4 own) {
   return {warp_reduce(own.x, Sum{}), warp_reduce(own.y, Sum{}), warp_reduce(own.z, Sum{}), warp_reduce(own.w, Sum{})};
 }

@@ -8,8 +8,8 @@ namespace ampflash::cuda {
 
 inline constexpr int kL2LineBytes = 128;
 
-// Drops one cache line of each partial sum except the first from L2, so that dead data is not written back to memory.
-// `first` is that line's address in the first partial sum. Every thread that reads those lines must have finished.
+// Discards split-K partial sums from L2 after their last read, so that they are never written back to memory. `first`
+// points at a cache line of partial sum 0, which is kept. The matching line of every other partial sum is discarded.
 __device__ __forceinline__ void discard_partial_sums(const Bf16* first, const PartialSums& partial_sums) {
   if ((reinterpret_cast<uintptr_t>(first) | partial_sums.stride * sizeof(Bf16)) % kL2LineBytes != 0) return;
 #pragma unroll 1

@@ -14,7 +14,7 @@ struct Sequence {
   int length = 1;
   int id = 0;  // queries, keys and values are functions of (id, position)
   std::vector<KeySpan> images;
-  std::vector<int> parents;  // of each row of a tree, -1 for the prefix; empty for a chain
+  std::vector<int> parents;  // each row's parent in a draft tree, or -1 for a root; empty without a tree
 };
 
 enum class Layout : uint8_t { kTokenMajor, kHeadMajor };
@@ -49,7 +49,7 @@ struct Problem {
 
 std::ostream& operator<<(std::ostream& stream, const Problem& problem);
 
-// One head of one token: 16-bit patterns, or bytes with a scale.
+// One head's key or value for one token, as the KV cache stores it: 16-bit floats, or 8-bit values with a scale.
 struct Stored {
   std::vector<uint16_t> codes;
   float scale = 1;

@@ -6,8 +6,8 @@
 
 namespace ampflash::attention_test {
 
-// Pages are shuffled and strides have gaps. Whatever no row may see holds NaN: spare pages, the tail of the last one,
-// keys behind the window and the output itself.
+// Lays the problem out so that wrong addressing shows: pages are shuffled, and strides have gaps. The output and all
+// memory that must not be read (spare pages, keys outside the window) are filled with NaN.
 AttentionArgs stage(Device& device, const Problem& problem);
 
 Answer read_answer(const Device& device, const AttentionArgs& args);
@@ -17,7 +17,8 @@ Answer solve(Place place, const Problem& problem);
 // The largest ||got - wanted|| / ||wanted|| of any row and head; NaN counts as infinity.
 double worst_row_error(const Answer& got, const Answer& wanted);
 
-// Twice the type's unit roundoff: the weights, a split's result and the output are each rounded once.
+// The allowed relative error: twice the type's unit roundoff. Three values are rounded to the type: the softmax
+// weights, each split-KV partial result, and the output.
 double tolerance(HalfType type);
 
 testing::AssertionResult matches(const Answer& got, const Problem& problem);

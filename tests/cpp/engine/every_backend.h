@@ -1,5 +1,5 @@
-// Runs a test on the CPU (through the deferred back end, which shows a missing wait), on the GPU, and on the GPU with
-// launches planned for an RTX 3090.
+// Runs a test three times: on the CPU (with work deferred until a wait, as on a GPU), on the GPU, and on the GPU with
+// the grid sizes of an RTX 3090.
 #pragma once
 
 #include <gtest/gtest.h>

@@ -24,13 +24,13 @@ inline double e4m3_value(int8_t code) {
   return code < 0 ? -magnitude : magnitude;
 }
 
-// Random tiles, and their values as kernels/matrix.h defines them.
+// A random weight matrix in the kernels' tiled layout, with an independent decoder for computing reference results.
 class RandomMatrix {
  public:
   RandomMatrix(int outputs, int inputs, const MatrixFormat& format, std::mt19937& random)
       : shape{nullptr, outputs, inputs, format}, tiles(shape.strips() * shape.strip_bytes() / 2) {
     const float largest =
-        // So that these weights are as large as int4's.
+        // Int8 values are 16 times as large as int4's, so smaller scales keep the weights similar in size.
         format.codec == Codec::kInt8 && format.group_size == 32 ? 0.003F : 0.05F;
     std::uniform_real_distribution value(-largest, largest);
     const size_t tile_size = format.tile_bytes() / 2;
@@ -95,7 +95,7 @@ class RandomMatrix {
     return values;
   }
 
-  // Sets the 16-bit words from `first_byte` to `end_byte`, in one of each `every` tiles.
+  // Sets bytes `first_byte` to `end_byte` of every `every`-th weight tile to the 16-bit pattern `bits`.
   void fill(int first_byte, int end_byte, uint16_t bits, int every = 1) {
     const std::ptrdiff_t tile_size = shape.format.tile_bytes() / 2;
     for (std::ptrdiff_t tile = 0; tile < std::ssize(tiles); tile += every * tile_size) {

@@ -1,5 +1,6 @@
-// The scheduler and a rank's cache around a model that only hashes: a position's key is a hash of the layer, the salt
-// and every token up to it. So whatever a row reads can be checked, wherever it has been copied meanwhile.
+// Runs the real scheduler and KV cache with a fake model. The fake model's key for a position is a hash of the layer,
+// the cache salt and all tokens so far. A test can thus check that every token attends to the right keys, however the
+// pages have been shared, copied or swapped out.
 #pragma once
 
 #include <deque>
@@ -19,10 +20,10 @@ struct SimulatedSetup {
   std::vector<CachedLayer> layers;
   SchedulerLimits limits;
   int max_length = 0;
-  int spare_blocks = 0;  // beyond the fewest for which a plan would advertise max_length
+  int spare_blocks = 0;  // KV cache blocks beyond the minimum that one sequence of max_length needs
   int host_blocks = 0;
   bool prefix_caching = true;
-  bool refuses = false;  // some rounds give a sequence no token
+  bool refuses = false;  // imitate a grammar that rejects tokens, so that some rounds generate none
   uint32_t seed = 0;
 };
 
@@ -40,7 +41,7 @@ class SimulatedEngine {
   // Gives the request an id, and returns it.
   RequestId submit(Request request);
   void cancel(RequestId id);
-  // The step's sequences may be gone afterwards.
+  // Runs one step. The sequence pointers in the result dangle if those sequences have finished.
   Step step();
   void finish_all();
   const Record& complete(Request request);
@@ -76,7 +77,7 @@ class SimulatedEngine {
   PageTables tables_;
   Scheduler scheduler_;
   std::deque<Record> records_;
-  std::map<RequestId, std::vector<uint64_t>> hashes_;  // of the open requests' positions
+  std::map<RequestId, std::vector<uint64_t>> hashes_;  // for each unfinished request, the hash at each position
 };
 
 }  // namespace ampflash

@@ -19,7 +19,8 @@ __device__ __forceinline__ float from_ordered_bits(uint32_t bits) {
   return __uint_as_float((bits & 0x80000000U) != 0 ? bits & 0x7fffffffU : ~bits);
 }
 
-// A token and its score as one integer: a higher score wins, then a lower id. Zero stands for no token.
+// A token and its score packed into one integer, so that the maximum has the highest score and, among ties, the lowest
+// token id. Zero means no token.
 using Ranked = unsigned long long;
 
 __device__ __forceinline__ Ranked rank(float score, TokenId token) {
@@ -30,7 +31,7 @@ __device__ __forceinline__ TokenId token_of(Ranked ranked) {
   return ranked == 0 ? 0 : static_cast<TokenId>(~static_cast<uint32_t>(ranked));
 }
 
-// The highest rank_of(value, token) among all visited values.
+// A block-wide argmax: returns the maximum of rank_of(value, token) over the (value, token) pairs that `visit` yields.
 template <typename Visit, typename Rank>
 __device__ Ranked best_of(const Visit& visit, const Rank& rank_of) {
   Ranked best = 0;
@@ -38,8 +39,9 @@ __device__ Ranked best_of(const Visit& visit, const Rank& rank_of) {
   return block_reduce(best, Max{}, Ranked{0});
 }
 
-// Radix select, one byte a pass: the highest value v such that the weights of all values >= v add up to at least
-// `goal`, or -inf if there is none. Weights are integers, so the order of the atomic additions does not matter.
+// Finds a top-k or top-p cutoff: the highest v such that the values >= v have a total weight of at least `goal`.
+// Returns -inf if there is none. It is a radix select, one byte per pass. Integer weights make the atomic sums
+// deterministic.
 template <typename Visit, typename Weight>
 __device__ float cut_at(const Visit& visit, const Weight& weight_of, uint32_t goal) {
   constexpr int kBins = 256;
