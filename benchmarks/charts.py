@@ -1,4 +1,4 @@
-"""Draws the manual's bar charts from the sections of measure.py's file."""
+"""Draws the manual's bar charts from the JSON file that measure.py writes."""
 
 from html import escape
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 MARGIN, PANEL_WIDTH, PITCH = 20, 420, 22
 BOLD, QUIET = 'font-weight="bold"', 'fill="#4a5568"'
 PEERS = ("FlashAttention-2", "FlexAttention", "vLLM Triton", "FlashInfer")
-# Title, unit, section, and the row (of attention) or column (of the others) that has a figure for each contender.
+# Each panel: its title, its unit, the section of the JSON file that it draws, and the measurement within that section.
 PANELS = (
     ("16 rows at 1K; only ampflash also drafts", "ms", "llama.cpp", "16 rows at 1K, ms"),
     ("One token without a drafter, at 1K", "ms", "llama.cpp", "1 row at 1K, ms"),
@@ -20,7 +20,7 @@ Json = dict[str, Any]
 
 
 def number(value: float) -> str:
-    """Three digits, or all those before the point."""
+    """Formats a number with three significant digits, or as a whole number from 100 up."""
     return f"{value:,.0f}" if isinstance(value, int) or value >= 99.95 else f"{value:#.3g}"
 
 
@@ -42,7 +42,7 @@ def svg(width: int, height: int, parts: list[str]) -> str:
 
 
 def times_in(sections: Json, name: str, key: str) -> dict[str, float]:
-    """By contender. Empty unless ampflash and a peer were timed in the same run."""
+    """One measurement's time for each engine or kernel. Empty unless both ampflash and a competitor have one."""
     rows = sections.get(name, {}).get("rows", {})
     if name == "attention":
         times = {who: cell["us"] for who, cell in rows.get(key, {}).items() if who in ("ampflash", *PEERS)}
@@ -69,7 +69,7 @@ def headline(sections: Json) -> str:
 
 
 def attention(sections: Json) -> str:
-    """For each case, the fastest peer's time over ours. A bar ends at 4x, and its label gives the true ratio."""
+    """Draws our attention's speed-up over the fastest other kernel, for each case. Bars are clipped at 4x."""
     left, unit, top = 190, 110, 44
     parts = [text(12, 24, f"Speed over the fastest peer, {sections['attention']['card']}", BOLD)]
     for case in sections["attention"]["rows"]:

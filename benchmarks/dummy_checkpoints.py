@@ -21,7 +21,7 @@ TARGET, FP8_TARGET, DRAFTER = "gemma-4-31B-it-int4-AutoRound", "gemma-4-31B-it-F
 
 
 def full_size(name: str, section: str | None, **changes: Any) -> Json:
-    """A miniature's config, which has the release's keys, with the release's sizes."""
+    """The config of one of the tiny test models in tests/miniature, scaled up to the released model's sizes."""
     config: Json = json.loads((MINIATURE / name / "config.json").read_bytes())
     sizes = {"hidden_size": HIDDEN, "vocab_size": VOCABULARY, "max_position_embeddings": POSITIONS}
     (config[section] if section else config).update(sizes, **changes)
@@ -72,7 +72,7 @@ def zlab_drafter() -> tuple[Json, list[Tensor]]:
 
 
 def redhat_drafter() -> tuple[Json, list[Tensor]]:
-    """RedHatAI's first release, of April 2026, as third parties describe it."""
+    """The config and tensors of RedHatAI's first DFlash drafter (April 2026), from third parties' descriptions."""
     config = full_size(
         "drafter-speculators",
         "transformer_layer_config",
@@ -85,7 +85,7 @@ def redhat_drafter() -> tuple[Json, list[Tensor]]:
     config["speculators_config"]["verifier"]["name_or_path"] = "google/gemma-4-31B-it"
     return config, [
         *drafter_tensors(config["transformer_layer_config"], 5),
-        # The release's embedding equals the target's and can share its memory. This one differs: the worst case.
+        # This embedding differs from the target's, so it cannot be shared: the worst case for memory.
         Tensor("embed_tokens.weight", (VOCABULARY, HIDDEN), "gains"),
         Tensor("lm_head.weight", (32000, HIDDEN), "weights"),
         Tensor("d2t", (32000,), "offsets"),
@@ -109,7 +109,7 @@ def compressed(layout: str, **weights: Any) -> Json:
     }
 
 
-# The target's other releases, as their model cards and third parties describe them. These get no weights.
+# Other quantized releases of Gemma-4-31B, from their model cards and third parties. Only their configs are written.
 OTHER_FORMATS = {
     "gemma-4-31B-it-qat-w4a16-ct": compressed("pack-quantized", num_bits=4, group_size=32),
     "gemma-4-31B-it-AWQ-4bit": compressed("pack-quantized", num_bits=4, group_size=32, symmetric=False),

@@ -26,8 +26,8 @@ class Tensor(NamedTuple):
 
 
 def make_pools() -> dict[str, tuple[str, bytes]]:
-    """For each kind of tensor, its dtype and values to repeat. Their count is prime, so a matrix's rows differ."""
-    import numpy as np  # not a dependency of ampflash, and configs alone need none
+    """For each kind of tensor, its dtype and a pool of random values. The pool's size is prime, so that rows differ."""
+    import numpy as np  # imported late: writing configs alone must work without numpy
 
     def bf16(values: np.ndarray) -> np.ndarray:
         return (values.astype("<f4").view("<u4") >> 16).astype("<u2")

@@ -13,7 +13,8 @@ int main() {
   constexpr int kTokens = 16;  // one page
   constexpr int kRows = 4;     // the queries of the last positions
 
-  // All keys score alike and value t is t, so each output is the mean of the positions that its row sees.
+  // All keys are equal, and position t has the value t. So each output is the mean of the positions that its query
+  // sees.
   std::vector<Bf16> keys(size_t{kTokens} * kHeadDim);
   std::vector<Bf16> values(keys.size());
   for (int token = 0; token < kTokens; ++token) {

@@ -27,7 +27,7 @@ python -c 'import pathlib, sysconfig; assert pathlib.Path(sysconfig.get_path("in
   2>/dev/null || fail "Python's headers are needed: sudo apt install python3-dev"
 
 echo "Installing ampflash into .venv. The first build takes a few minutes." >&2
-# An isolated build would compile everything again after each change, so what it needs is installed here.
+# Install the build's requirements here, because pip's isolated builds would recompile everything after each change.
 python -m pip install --quiet 'pip>=23.1' scikit-build-core
 python -m scikit_build_core.build requires | python -c 'import json, sys; print(*json.load(sys.stdin), sep="\n")' |
   pip install --quiet --requirement /dev/stdin

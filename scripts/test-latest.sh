@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
-# Runs the tests marked `latest`, or pytest with the given arguments, on the dependencies that `pip install .` gets
-# today. In .venv the pinned transformers keeps some of them older, and it cannot be imported beside the newest ones.
+# Runs the tests marked `latest`, or pytest with the given arguments, against the newest releases of our dependencies.
+# They are installed separately, because the transformers version pinned in .venv requires older ones.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 export PATH=$PWD/.venv/bin:$PATH
@@ -8,7 +8,7 @@ export PATH=$PWD/.venv/bin:$PATH
 packages=$PWD/build/latest
 if [[ ! -e $packages/installed || -z $(find "$packages/installed" -mtime -1 -newer pyproject.toml) ]]; then
   rm -rf "$packages"
-  # NCCL is left out for its size.
+  # NCCL is skipped because it is a large download.
   sed -n '/^dependencies = \[/,/^\]/s/^ *"\(.*\)",$/\1/p' pyproject.toml | grep -v '^nvidia-' |
     python -m pip install --quiet --no-compile --no-warn-conflicts --target "$packages" --requirement /dev/stdin
   touch "$packages/installed"

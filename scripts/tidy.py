@@ -14,7 +14,7 @@ CHECKOUT = Path(__file__).resolve().parents[1]
 def arguments_for(entry: dict[str, str], build: str) -> list[str]:
     if not entry["file"].endswith(".cu"):
         return ["-p", build, entry["file"]]
-    # Clang cannot read nvcc's flags, and misses the version of a toolkit that came in wheels.
+    # Clang cannot parse nvcc's flags, and cannot detect the version of a pip-installed CUDA toolkit.
     nvcc = next(word for word in shlex.split(entry["command"]) if word.endswith("nvcc"))
     toolkit = Path(nvcc).resolve().parents[1]
     return [

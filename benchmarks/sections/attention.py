@@ -8,9 +8,9 @@ from sections.attention_cases import CASES, Inputs
 from sections.attention_contenders import CONTENDERS, Entry, NotApplicable
 from sections.graph_timing import median_microseconds, worst_row_error
 
-ROTATED_BYTES = 400 << 20  # several times any L2 cache
+ROTATED_BYTES = 400 << 20  # the timed calls cycle through this much KV cache, so that it is never in L2
 MOST_COPIES = 32
-LARGEST_ERROR = 0.06  # queries rounded to int8 stay below it, and a wrong mask does not
+LARGEST_ERROR = 0.06  # loose enough for int8 queries, and tight enough to catch a wrong mask
 
 
 def measure(entry: Entry, answer: torch.Tensor) -> dict[str, float]:

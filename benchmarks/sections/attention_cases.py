@@ -1,4 +1,4 @@
-"""The attention problems that are timed, their inputs, and their answers in float32."""
+"""The attention benchmark's cases, with their inputs and float32 reference results."""
 
 from dataclasses import dataclass, replace
 
@@ -74,7 +74,7 @@ class Inputs:
             torch.manual_seed(0)
             self.q = torch.randn(case.batch * case.rows, case.heads, case.head_dim, dtype=torch.bfloat16)
             k, v = torch.randn(2, case.batch * case.keys, case.kv_heads, case.head_dim, dtype=torch.bfloat16)
-            if case.head_dim == 512:  # as in Gemma-4, keys equal values outside RoPE's dims; compact keys need that
+            if case.head_dim == 512:  # as in Gemma-4, make keys equal values outside the RoPE dimensions
                 k[..., 64:256], k[..., 320:] = v[..., 64:256], v[..., 320:]
             pages = case.batch * case.keys // PAGE_TOKENS
             self.table = torch.randperm(pages, dtype=torch.int32).view(case.batch, -1)
@@ -91,11 +91,11 @@ class Inputs:
         return torch.ones(self.k.shape[:-1] if self.case.cache_type == torch.int8 else ())
 
     def unpaged(self, pages: Tensor) -> Tensor:
-        """[batch, keys, KV heads, dim]"""
+        """Gathers paged keys or values into a dense [batch, keys, KV heads, dim] tensor."""
         return pages[self.table].flatten(1, 2)
 
     def answer(self) -> Tensor:
-        """In float32, from the values that the cache holds."""
+        """The reference result, computed in float32 from the cache's (possibly quantized) values."""
         case = self.case
         k, v = (
             self.unpaged(data.float() if scale is None else data.float() * scale[..., None])

@@ -1,4 +1,4 @@
-"""Each contender takes the inputs and returns the call to time. Planning and compiling are done first, untimed."""
+"""The attention kernels being compared. Each function does its untimed set-up, and returns the call to time."""
 
 import os
 from collections.abc import Callable
@@ -14,8 +14,8 @@ from torch import Tensor
 # Triton compiles for the card that it finds. On Hopper, this keeps it to Ampere's matrix instructions.
 os.environ.setdefault("DISABLE_MMA_V3", "1")
 
-# FlexAttention's own choices spill registers or do not fit. These are the fastest found on an H100, by head size and
-# whether the call is a prefill: rows and keys of a tile, warps, stages.
+# FlexAttention's default tile sizes spill registers or do not fit, so these were tuned on an H100.
+# (head size, is prefill): (queries per tile, keys per tile, warps, stages)
 FLEX_TILES = {
     (128, False): (128, 64, 8, 3),
     (256, False): (32, 64, 4, 2),
@@ -28,7 +28,7 @@ SMALLER_FLEX_TILES = [(32, 32, 4, 2), (32, 32, 4, 1), (16, 16, 4, 1)]
 
 
 class Entry(NamedTuple):
-    call: Callable[[Tensor, Tensor], Tensor]  # from keys and values, which the timer rotates through copies
+    call: Callable[[Tensor, Tensor], Tensor]  # call(k, v); the timer passes different copies in turn
     k: Tensor
     v: Tensor
 
@@ -67,7 +67,7 @@ def ampflash(inputs: Inputs, **options: Any) -> Entry:
 
 
 def ampflash_tree(inputs: Inputs) -> Entry:
-    """With a tree mask, as in the engine's rounds. The tree is a chain, so the causal answer still holds."""
+    """Our kernel with a tree mask, as in speculative decoding. The tree is a chain, so the result equals causal."""
     case = inputs.case
     _require(case.causal and case.rows < 32)
     ancestors = (2 << torch.arange(case.rows, dtype=torch.int32, device=inputs.q.device)) - 1
@@ -91,7 +91,7 @@ def flash_attention_2(inputs: Inputs) -> Entry:
 
 
 def flex_attention(inputs: Inputs) -> Entry:
-    """On unpaged tensors, with the first tiles that fit the card."""
+    """PyTorch's FlexAttention on unpaged tensors, with the first tile sizes that fit the card."""
     from torch._inductor.exc import InductorError
     from torch.nn.attention import flex_attention as flex
 
@@ -118,7 +118,7 @@ def flex_attention(inputs: Inputs) -> Entry:
 
 
 def vllm_triton(inputs: Inputs) -> Entry:
-    """With the scratch and threshold that vLLM's back end passes, so the kernel splits the keys when vLLM would."""
+    """vLLM's Triton kernel, with the same split-KV settings that vLLM passes to it."""
     from vllm.v1.attention.ops.triton_unified_attention import unified_attention
     from vllm.v1.kv_cache_interface import KVQuantMode
 

@@ -1,4 +1,4 @@
-"""Checks outputs, as a time means nothing if they are wrong."""
+"""Checks that the engine's outputs are right, before anything is timed."""
 
 import json
 from contextlib import closing
@@ -13,7 +13,7 @@ from ampflash.startup.prepare import prepare
 from dummy_checkpoints import MINIATURE
 from harness import Run
 
-LOGPROB_TOLERANCE = 0.25  # what bf16 does to the reference's own logprobs; see the miniature's README
+LOGPROB_TOLERANCE = 0.25  # bf16 rounding alone moves the reference's logprobs this much
 
 
 def check_miniature(run: Run, label: str, runner: Runner, request: Request) -> None:
@@ -41,7 +41,7 @@ def outputs(run: Run) -> None:
         for label, drafting in {"Miniature, plain": {"max_drafts": 0}, "Miniature, trees": {"tree_rows": 16}}.items():
             with run.attempt(label):
                 check_miniature(run, label, runner, replace(request, **drafting))
-    # Unlike trees, chains must give the very same tokens, even where random weights make many near ties.
+    # Drafting chains must give exactly the tokens of plain decoding. Trees may differ where two logits nearly tie.
     with run.attempt(label := "The model, chains against plain"):
         run.need_drafter()
         for finding in check_model(run.options("-sc.num_speculative_tokens 7"), run.scaled(24)):

@@ -32,7 +32,7 @@ def code_prompts(model: PreparedModel) -> list[tuple[int, ...]]:
 
 
 def compare_ways(run: Run, options: EngineOptions, suffix: str = "") -> None:
-    """The chain is the longest that fits the rows, so no shorter one gives more tokens a round."""
+    """Measures tokens a round for each shape of draft (chain, tree), with the same number of verified tokens."""
     model = prepare(replace(options, max_model_len=2048, max_num_seqs=1, enable_prefix_caching=False))
     if (drafter := model.spec.drafter) is None or not drafter.has_weights:
         raise Skip("Trees need a drafter with weights.")
@@ -50,7 +50,7 @@ def compare_ways(run: Run, options: EngineOptions, suffix: str = "") -> None:
 
 
 def drafting(run: Run) -> None:
-    """The miniature takes the place of a model with random weights, and is also measured with its assistant."""
+    """Uses the user's model, or the tiny trained test model if the user's has random weights."""
     options = run.miniature() if run.options().load_format == "dummy" else run.options()
     compare_ways(run, options)
     if Path(options.model).resolve().parent == MINIATURE.resolve():

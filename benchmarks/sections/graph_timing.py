@@ -17,7 +17,7 @@ def worst_row_error(out: Tensor, answer: Tensor) -> float:
 
 
 def median_microseconds(call: Callable[..., Tensor], copies: Sequence[tuple]) -> float:
-    """Of one call in a CUDA graph. The calls take their arguments from `copies` in turn, so L2 holds none of them."""
+    """The median time of one call inside a CUDA graph. Calls cycle through `copies`, so their inputs are not in L2."""
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         for arguments in copies:

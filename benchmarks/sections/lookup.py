@@ -13,9 +13,9 @@ from ampflash.startup.prepare import PreparedModel, prepare_without_weights
 from harness import Json, Run, Skip
 from sections.lookup_cases import CASES, FILES, LIBRARY, Case, Change, changes
 
-MIN_MATCH, MAX_MATCH, MAX_DRAFTS = 3, 32, 31  # as beside a DFlash drafter
-LEAST_CHANCE = 0.05  # a tree is taken to have no row for a lookup's draft that is less likely than this
-# The chance that each further draft of the assumed drafter is right, which gives 1 / (1 - chance) tokens a round.
+MIN_MATCH, MAX_MATCH, MAX_DRAFTS = 3, 32, 31  # the engine's settings when combined with DFlash
+LEAST_CHANCE = 0.05  # prompt-lookup tokens less likely than this are assumed not to be verified
+# Simulated drafters, each with its per-token acceptance probability p. That gives 1 / (1 - p) tokens a round.
 DRAFTERS = {"No drafter": 0.0, "Drafter of 4": 0.75}
 OTHER_CONVERSATIONS = 15
 PROMPT_LENGTHS = (4096, 32_768, 262_144)
@@ -29,7 +29,7 @@ def common_length(first: Tokens, second: Tokens) -> int:
 
 
 def prefill(lookup: _native.PromptLookup, prompt: Tokens) -> list[float]:
-    """Returns the seconds that each step spent on indexing."""
+    """Indexes a prompt slice by slice, and returns the seconds that each slice took."""
     lookup.start(prompt)
     seconds, done = [], False
     while not done:
@@ -40,7 +40,10 @@ def prefill(lookup: _native.PromptLookup, prompt: Tokens) -> list[float]:
 
 
 def rounds_of(lookup: _native.PromptLookup, prompt: Tokens, reply: Tokens, drafter_chance: float) -> int:
-    """Every round but the first is queued before the host has read the round before, as in Stepper::step."""
+    """Counts the decoding rounds that `reply` would take.
+
+    As in the engine, prompt lookup does not yet know the previous round's tokens when it drafts.
+    """
     chance = random.Random(len(reply))
     drafter_is_right = [chance.random() < drafter_chance for _ in reply]
     prefill(lookup, prompt)
@@ -50,7 +53,7 @@ def rounds_of(lookup: _native.PromptLookup, prompt: Tokens, reply: Tokens, draft
         matched, drafts = lookup.draft()
         right = common_length(drafts, reply[read : read + len(drafts)])
         unread = written - read
-        # As in TreeGrower: the unread tokens use up the draft's start, and one that differs from it voids the rest.
+        # The previous round's `unread` tokens must match the start of the draft, and only the rest counts.
         by_lookup = min(right - unread, likely_drafts(matched + unread))
         by_drafter = [*drafter_is_right[written : written + 15], False].index(False)
         lookup.extend(reply[read:written])
@@ -126,7 +129,7 @@ def microseconds_a_lookup(lookup: _native.PromptLookup, reply: Tokens) -> float:
 
 
 def host_time(run: Run) -> None:
-    """The prompts show the standard library with line numbers. The reply is new code, so every index is searched."""
+    """Times prompt lookup on the host, in its worst case: a reply of new code that matches no long prompt."""
     model, tokenizer = tokenizer_and_format(run)
     lookup = _native.PromptLookup(MIN_MATCH, MAX_MATCH, tokenizer.texts(model.spec.target.vocab_size), True)
     files = [path.read_text(encoding="utf-8").splitlines() for path in sorted(LIBRARY.glob("[a-z]*.py"))]

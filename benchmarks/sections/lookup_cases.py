@@ -12,7 +12,7 @@ from harness import CHECKOUT, Json
 
 LIBRARY = Path(sysconfig.get_path("stdlib"))
 FILES = 24
-LINES = 200  # of each file
+LINES = 200  # how many lines of each file are used
 LINES_BETWEEN_EDITS = 25
 
 
@@ -24,7 +24,7 @@ class Change:
 
 
 def changes() -> list[Change]:
-    """A third each of this project's C++, its Python, and Python's standard library."""
+    """Random edits to real files, taken equally from this project's C++, its Python, and Python's standard library."""
     chance = random.Random(0)
     files = {}
     for root, pattern in ((CHECKOUT, "src/**/*.cpp"), (CHECKOUT, "python/**/*.py"), (LIBRARY, "[a-z]*.py")):
@@ -38,7 +38,7 @@ def changes() -> list[Change]:
 
 
 def edited(lines: list[str], other_file: list[str], chance: random.Random) -> list[str]:
-    """An edit changes a word, or replaces up to three lines with up to three from the other file."""
+    """Applies random edits. Each changes a word, or replaces up to three lines with lines from `other_file`."""
     result = list(lines)
     for place in sorted(chance.sample(range(len(lines)), len(lines) // LINES_BETWEEN_EDITS), reverse=True):
         if chance.random() < 0.5:
@@ -66,7 +66,7 @@ def read_as(layout: str) -> Callable[[Change], list[Json]]:
 
 
 def grepped(change: Change) -> list[Json]:
-    """As with `grep -Hn -C`, where a colon follows the number of a matching line and a hyphen any other."""
+    """Shows the file as `grep -Hn -C` does: "path:12:text" for matching lines, and "path-12-text" for others."""
     lines = [
         (":" if "return" in line else "-").join((change.path, str(at), line)) for at, line in enumerate(change.old, 1)
     ]
@@ -74,7 +74,7 @@ def grepped(change: Change) -> list[Json]:
 
 
 def diffed(change: Change) -> list[Json]:
-    """The diff that led to the file."""
+    """Shows the file as a `git diff` against an earlier version."""
     before = edited(change.old, change.old, random.Random(0))
     lines = difflib.unified_diff(before, change.old, f"a/{change.path}", f"b/{change.path}", n=LINES, lineterm="")
     return result_of(call("bash", command=f"git diff -U{LINES}"), list(lines))
@@ -93,7 +93,7 @@ def rewrite(change: Change) -> list[Json]:
 
 
 def replacements(change: Change) -> list[Json]:
-    """A call for each edit, which quotes three lines on either side."""
+    """A reply with one `edit` tool call for each change, quoting three lines of context on either side."""
     calls = []
     for group in difflib.SequenceMatcher(None, change.old, change.new).get_grouped_opcodes(3):
         old, new = change.old[group[0][1] : group[-1][2]], change.new[group[0][3] : group[-1][4]]
@@ -110,7 +110,7 @@ def patch(change: Change) -> list[Json]:
 class Case:
     show: Callable[[Change], list[Json]]
     reply: Callable[[Change], list[Json]] = rewrite
-    shown_earlier: bool = False  # in another conversation, which has ended
+    shown_earlier: bool = False  # the file was shown in an earlier, finished conversation
 
 
 PLAIN, CAT_N, TAB = read_as("{line}"), read_as("{number:6}\t{line}"), read_as("{number}\t{line}")

@@ -1,4 +1,4 @@
-"""The four matmuls of one of the 31B's sliding layers: ours by linear.cpp, and Marlin's."""
+"""Times the four matmuls of a Gemma-4-31B sliding-window layer, with our kernels (linear.cpp) and with Marlin."""
 
 import os
 import subprocess
@@ -10,7 +10,7 @@ GROUP, COPIES = 128, 8
 
 
 def our_times(run: Run) -> dict[str, dict[str, float]]:
-    """Microseconds, by the weights' format and the arithmetic, then by rows."""
+    """Runs linear.cpp's benchmark. Returns microseconds by weight format and precision, then by batch size."""
     card = run.card()
     if not run.matmul_benchmark.is_file():
         raise Skip("linear_benchmark is not built. Run `scripts/install.sh --tests`, or pass --matmul-benchmark.")
@@ -32,7 +32,7 @@ def formats(run: Run) -> None:
 
 
 def beside_marlin(run: Run) -> None:
-    """The original, github.com/IST-DASLab/marlin, which takes fp16."""
+    """Times the original fp16 Marlin kernel (github.com/IST-DASLab/marlin) for comparison."""
     import marlin
     import torch
     from sections.graph_timing import median_microseconds, worst_row_error
@@ -54,7 +54,7 @@ def beside_marlin(run: Run) -> None:
             layer.s.uniform_(-0.005, 0.005)
         for rows in theirs:
             x = torch.randn(rows, inputs, dtype=torch.half, device="cuda")
-            layers[0](x)  # loads the kernel, which capturing a graph cannot do
+            layers[0](x)  # a warm-up, since a kernel cannot be loaded during graph capture
             theirs[rows] += median_microseconds(lambda layer, x: layer(x), [(layer, x) for layer in layers])
     run.record("ampflash, in bf16", {f"{rows:,}": ours[f"{rows:,}"] for rows in theirs})
     run.record("Marlin", {f"{rows:,}": time for rows, time in theirs.items()})

@@ -1,4 +1,4 @@
-"""One request at a time: rounds and prefill by the engine's own clocks, and memory."""
+"""Measures one request at a time: the speed of decoding and prefill, and memory use."""
 
 from contextlib import closing
 from typing import Any
@@ -61,7 +61,7 @@ def answers(run: Run) -> None:
         raise Skip("Random weights say nothing of acceptance.")
     model = prepare(run.options(), need_tokenizer=True)
     with closing(Runner(model.spec)) as runner:
-        timings(run, runner, [run.scaled(CONTEXT)])  # captures the CUDA graphs
+        timings(run, runner, [run.scaled(CONTEXT)])  # a warm-up that captures the CUDA graphs
         for name, it in time_answers(runner, model, GenerationDefaults(**SAMPLERS), run.scaled(1000)).items():
             figures = {"Tokens": it.tokens, "Rows a round": it.rows_per_round, "Tokens a round": it.tokens_per_round}
             run.record(name, figures | {"Round, ms": it.round_ms, "Tokens/s": it.decode_tokens_per_second})

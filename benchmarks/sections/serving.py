@@ -1,4 +1,4 @@
-"""Times what an agent waits for: a late turn of a long conversation, an image, and several streams at once."""
+"""Times typical agent workloads: a late turn of a long conversation, an image, and concurrent requests."""
 
 import math
 import queue
@@ -20,7 +20,8 @@ REPLY_OPENING, REPLY_TOKENS = 4, 8
 SIDE_REQUESTS = 3
 SAMPLED_TOKENS = 200
 STREAM_PROMPT, WARM_UP_TOKENS = 24, 12
-# The numbers of streams, on both sides of each size at which the kernels change, and the goals in tokens a second.
+# Concurrent requests to test, each with its goal in tokens a second if it has one. The counts lie on both sides of each
+# batch size at which the kernels change.
 PLAIN_GOALS = dict.fromkeys((1, 8, 9, 16, 17, 32, 33, 48, 49, 64, 65, 96)) | {128: 4200}
 FORCED_GOALS = dict.fromkeys((1, 8, 9, 16, 17, 32, 33, 64)) | {9: 1750, 16: 2400, 32: 3200}
 WORST_LOSS = "Worst loss from adding streams, %"
@@ -69,7 +70,7 @@ class Client:
         return replies
 
     def turn(self, history: tuple[int, ...]) -> Reply:
-        """The next turn continues `history`: Gemma's template drops the reply's opening and the generated tokens."""
+        """Runs one chat turn. As with Gemma's template, the next turn's prompt will share only `history` with it."""
         return self.ask([history + self.text(REPLY_OPENING)], REPLY_TOKENS, resume_points=(len(history),))[0]
 
 
@@ -109,7 +110,7 @@ def time_last_tokens(client: Client, depth: int, count: int) -> float:
 
 
 def time_image(run: Run, client: Client) -> None:
-    """The same prompt with and without the largest image, so the prefill of the image's tokens counts too."""
+    """Measures how much the largest image adds to the time to first token, including its tokens' prefill."""
     if not (vision := client.runner.spec.vision):
         return
     columns = max(side for side in range(1, math.isqrt(vision.max_tokens) + 1) if vision.max_tokens % side == 0)
@@ -124,14 +125,14 @@ def time_image(run: Run, client: Client) -> None:
 
 
 def sampled_rate(run: Run, client: Client) -> float:
-    """After random tokens, where a drafter with random weights is never right."""
+    """Decoding tokens a second at temperature 0.6, after a random prompt. With random weights no draft is accepted."""
     prompt, tokens = run.scaled(CONTEXT), run.scaled(SAMPLED_TOKENS)
     replies = [client.ask([client.text(prompt)], tokens, temperature=0.6, seed=seed)[0] for seed in range(2)]
     return len(replies) * (tokens - 1) / sum(reply.last_token - reply.first_token for reply in replies)
 
 
 def serving(run: Run) -> None:
-    """A 3090's memory makes the side requests push the conversation to host memory."""
+    """Runs with only a 3090's memory, so that other requests force a long conversation's KV cache out to the host."""
     with run.engine(MEMORY_OF_A_3090) as runner:
         client = Client(runner)
         with run.attempt("An image"):
@@ -154,14 +155,14 @@ def stream_rates(run: Run, client: Client, counts: Sequence[int], tokens: int) -
     """Tokens a second by the number of streams, from the first request's start to the last one's end."""
     rates = {}
     for count in counts[:2] if run.quick else counts:
-        for length in (run.scaled(WARM_UP_TOKENS), run.scaled(tokens)):  # the first run's rate is overwritten
+        for length in (run.scaled(WARM_UP_TOKENS), run.scaled(tokens)):  # a warm-up, then the real run
             replies = client.ask([client.text(run.scaled(STREAM_PROMPT)) for _ in range(count)], length)
             rates[count] = count * length / (max(reply.last_token for reply in replies) - replies[0].submitted)
     return rates
 
 
 def worst_loss(rates: Sequence[float]) -> float:
-    """The most that a rate falls short of an earlier one, in percent."""
+    """The largest drop in throughput from adding concurrent requests, in percent."""
     return 100 * max(1 - rate / best for rate, best in zip(rates, accumulate(rates, max), strict=True))
 
 

@@ -1,7 +1,7 @@
-"""Times a round of a request whose tool calls are held to a grammar, against one of a free request.
+"""Measures how much a tool-call grammar slows down decoding.
 
-Random weights write no calls, so the reply's first token is declared a call's opener, and all that follows is matched
-as one long string argument.
+Random weights never write a call. So the reply's first token is declared to be the token that opens a call, and the
+grammar matches the rest of the reply as one long string argument.
 """
 
 import random
@@ -30,7 +30,7 @@ def timed(runner: Runner, request: Request, rounds: int) -> tuple[list[int], flo
 
 
 def grammars(vocab_size: int, reply: list[int]) -> dict[str, GrammarSpec | None]:
-    """Each grammar allows every token of `reply`, so all cases run the same rounds."""
+    """Builds the grammars to compare. Each allows every token of `reply`, so all cases generate the same text."""
     unsampled, closer, stop = islice(set(range(vocab_size)) - set(reply), 3)
     texts = [b"%s word%d" % (b"\xff" * (token in (closer, stop)), token) for token in range(vocab_size)]
     string = _native.Vocabulary(_lib.__file__, texts, [stop]).compile(f"start: /(?s:.*)/ <[{closer}]>")
@@ -44,11 +44,11 @@ def grammars(vocab_size: int, reply: list[int]) -> dict[str, GrammarSpec | None]
 
 def tool_calls(run: Run) -> None:
     rounds = run.scaled(ROUNDS)
-    # A cached prompt may differ in its last bits, and so get another first token.
+    # A prefix cache hit rounds differently, which could change the reply between runs.
     with run.engine(enable_prefix_caching=False) as runner:
         vocab_size = runner.spec.target.vocab_size
         prompt = tuple(random.Random(0).choices(range(vocab_size), k=run.scaled(CONTEXT)))
-        # Rounds near max_tokens are not queued ahead, so the limit lies well past the timed rounds.
+        # Keep max_tokens far away: near it, the engine stops overlapping host and device work, and is slower.
         request = Request(id=0, prompt=prompt, max_tokens=(rounds + 64) * ROWS, tree_rows=ROWS, **SAMPLERS)
         cases = grammars(vocab_size, timed(runner, request, rounds)[0])
         times: dict[str, list[float]] = {name: [] for name in cases}

@@ -1,6 +1,6 @@
-"""Tracks the API key of the request being prepared. Every cache of request content must be keyed by it.
+"""Tracks which API key the current request used. Every cache of request content must include it in its key.
 
-Otherwise `cached_tokens`, or the time that an answer takes, would let one user test guesses at another's prompt.
+Otherwise one user could learn another's prompts from cache hits, through `cached_tokens` or timing.
 """
 
 from contextvars import ContextVar

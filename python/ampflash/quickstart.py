@@ -25,13 +25,13 @@ SMALL_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 SMALLEST_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 MINIATURE = Path(__file__).parents[2] / "tests" / "miniature"
 
-# Bytes that each card needs for 16K of context, by the number of ranks. A test checks them against the memory plan.
+# The memory that each card needs to serve Gemma with a 16K context, by tensor-parallel size. A test checks these.
 GEMMA_NEEDS = {4: 7e9, 2: 12e9, 1: 22e9}
 _SMALL_MODEL_NEEDS = 6e9
 
-_ROUND_BYTES = 18.3e9  # bytes that one round of the 31B reads
+_ROUND_BYTES = 18.3e9  # bytes that Gemma-4-31B reads in one decoding round
 _SHARE_OF_PEAK = 0.8  # the share of an RTX 3090's peak bandwidth that a step reaches, as measured by others
-_SUM_SECONDS = 0.006  # a round's all-reduces between two 3090s without peer-to-peer, as others have measured them
+_SUM_SECONDS = 0.006  # all-reduce time per round on two 3090s without peer-to-peer, as measured by others
 
 
 def choose_model(given: Mapping[str, Any], cards: Mapping[int, UsableCard]) -> dict[str, Any]:
@@ -44,7 +44,7 @@ def choose_model(given: Mapping[str, Any], cards: Mapping[int, UsableCard]) -> d
         return min(usable, default=0)
 
     def placed(layout: Sequence[int]) -> dict[str, Any]:
-        # If the layout does not match --tensor-parallel-size, name no cards, so that `serve` reports the problem.
+        # If these cards do not match --tensor-parallel-size, set nothing, so that `serve` reports the problem.
         met = given.get("tensor_parallel_size", len(layout)) == len(layout)
         return {"devices": tuple(layout), "tensor_parallel_size": len(layout)} if met else {}
 
@@ -57,7 +57,7 @@ def choose_model(given: Mapping[str, Any], cards: Mapping[int, UsableCard]) -> d
 
 
 def _layouts(given: Mapping[str, Any], roomiest_first: Sequence[int]) -> list[Sequence[int]]:
-    """The sets of cards that the flags allow. A small model runs on the first set."""
+    """The candidate sets of cards, given the user's flags. The first is the one to use for a small model."""
     if "devices" in given:
         return [given["devices"]]
     counts = [given["tensor_parallel_size"]] if "tensor_parallel_size" in given else [1, 2]

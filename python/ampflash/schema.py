@@ -1,4 +1,4 @@
-"""Turns untrusted JSON into typed objects, or into one sentence about what is wrong with it."""
+"""Validates untrusted JSON with pydantic, and turns failures into one-sentence error messages."""
 
 import re
 from typing import Annotated, Any, TypeVar
@@ -17,7 +17,7 @@ _BRANCH = re.compile(r"(constrained-)?(str|int|float|bool)|_[A-Z]\w+|.*\[.*")
 
 
 class Schema(BaseModel):
-    """Unknown keys are ignored, and null means the same as absent."""
+    """The base of our JSON models. Unknown keys are ignored, and null means the same as absent."""
 
     model_config = ConfigDict(frozen=True, protected_namespaces=(), allow_inf_nan=False)
 

@@ -56,7 +56,7 @@ class AnswerTiming:
 def time_requests(
     runner: Runner, contexts: Sequence[int], rounds: int, rows: int | None, samplers: GenerationDefaults
 ) -> list[Timing]:
-    """Times random prompts. `rows` sizes each round's tree; the default is the drafter's longest chain."""
+    """Times decoding after random prompts. `rows` is the tokens verified in each round (default: one full chain)."""
     drafter, limit = runner.spec.drafter, runner.plan.max_model_len
     if rows is not None and not (drafter and drafter.drafts_trees):
         raise StartupError("--rows sizes a tree, which needs a drafter with weights and no num_speculative_tokens.")
@@ -70,7 +70,7 @@ def time_requests(
 
     def timed(context: int, rounds: int) -> Timing:
         prompt = prompts.choices(range(runner.spec.target.vocab_size), k=context)
-        # Set max_tokens well past the timed rounds: near that limit, the engine stops queueing the next round early.
+        # Keep max_tokens far away: near it, the engine stops overlapping host and device work, and is slower.
         request = replace(_sampled_request(prompt, (rounds + 64) * rows, samplers), tree_rows=rows)
         return _time_rounds(runner, request, rounds)
 

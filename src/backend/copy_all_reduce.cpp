@@ -52,9 +52,9 @@ CopyAllReduce::CopyAllReduce(CudaBackend& backend, std::shared_ptr<CopyAllReduce
   backend.place().team->meet();
 }
 
-// Every message reuses the same CUDA events. So a rank must queue its waits after the peer has recorded the events for
-// this message, and before the peer records them for the next. The two host barriers (`meet`) ensure this. Neither
-// waits for a card.
+// All-reduces reuse the same CUDA events. So a rank must queue its waits after the peer has recorded this call's
+// events, and before the peer records the next call's. The two host barriers (`meet`) ensure that order without
+// blocking on a GPU.
 void CopyAllReduce::start_all_reduce(Bf16* data, int64_t size, int lane) {
   if (size > buffers_->capacity) {
     other_->start_all_reduce(data, size, lane);
@@ -98,8 +98,7 @@ void CopyAllReduce::finish_all_reduce(int lane) {
   backend_.sum_parts({{data, reinterpret_cast<Bf16*>(state.incoming.get())}, 2, state.size});
 }
 
-// Runs two all-reduces with different values through each set of buffers, so that stale data in host memory fails the
-// test.
+// Runs two all-reduces with different values through each buffer, so that reading stale host memory fails the test.
 bool CopyAllReduce::passes_self_test() {
   std::vector<Bf16> values(std::min<int64_t>(buffers_->capacity, 1 << 16));
   const size_t bytes = values.size() * sizeof(Bf16);

@@ -22,9 +22,9 @@ struct DeferredQueue {
   std::mutex mutex;
   std::unique_ptr<Backend> cpu;
   std::deque<Task> pending;
-  size_t finished = 0;             // how many tasks have left `pending`
+  size_t finished = 0;
   std::shared_ptr<Tasks> capture;  // while set, tasks go here instead of into `pending`
-  // Device and staging buffers, by their end address. They are freed only with the queue, since tasks may point into
+  // All device and pinned buffers, keyed by end address. They live as long as the queue, since pending tasks may use
   // them.
   std::map<const void*, Buffer> buffers;
 };

@@ -54,8 +54,9 @@ int64_t spare_bytes(int64_t used_bytes, bool drives_display, bool under_wsl) {
   constexpr int64_t kMiB = 1 << 20;
   // Under WSL2, allocations are known to fail while the driver still reports memory as free.
   if (under_wsl) return 1536 * kMiB;
-  // A card that other programs use gets spare memory: a desktop holds 0.5 to 1.3 GiB, as windows open and close. On a
-  // large card our own CUDA context can exceed kContextBytes, so 256 MiB more still counts as ours.
+  // Leave 1 GiB free on a card that other programs use, since a desktop's usage varies from 0.5 to 1.3 GiB. Our own
+  // CUDA context can exceed kContextBytes on a large card, so allow 256 MiB more before concluding that the card is
+  // shared.
   const bool is_shared = drives_display || used_bytes > kContextBytes + 256 * kMiB;
   return is_shared ? 1024 * kMiB : 0;
 }

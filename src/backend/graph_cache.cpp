@@ -22,8 +22,8 @@ void GraphCache::replay(const GraphKey& key, const std::function<void()>& body) 
   body();
 }
 
-// Small batches are recorded at once, and large ones after kEagerUses eager runs. An evicted graph needs that many runs
-// again. Otherwise, with more shapes in use than the cache holds, every round could record a graph.
+// Work for a small batch is captured at once, and for a large batch after kEagerUses runs without a graph. The count
+// restarts after an eviction. Otherwise, with more batch shapes than kMaxGraphs, every call could capture a new graph.
 bool GraphCache::is_worth_recording(const GraphKey& key) {
   if (key.sequences <= kFewSequences) return true;
   if (eager_uses_.size() > 8 * kMaxGraphs) eager_uses_.clear();
@@ -50,7 +50,8 @@ std::optional<GraphStream::Graph> GraphCache::record(const std::function<void()>
   }
   bool captured = true;
   if (shares_stream_) {
-    // Errors are not caught here. These ranks meet at barriers inside `body`, so none can leave it early and carry on.
+    // Let errors propagate. Ranks that share a stream wait for each other inside `body`, so one rank cannot recover
+    // alone.
     body();
   } else {
     captured = attempt(body);
@@ -68,7 +69,8 @@ bool GraphCache::launch(const GraphStream::Graph& graph) {
     launched = stream_.launch(graph);
   }
   if (!launched && !shares_stream_ && team_.size() > 1) {
-    // The other cards have launched theirs, and NCCL cannot pair a graph's calls with eager ones.
+    // Other ranks have already launched their graphs, and NCCL does not let this rank fall back to direct launches
+    // alone.
     throw Error("a card ran out of memory while launching a CUDA graph; lower --gpu-memory-utilization");
   }
   if (!launched) warn("out of memory while launching one");

@@ -14,7 +14,7 @@ constexpr std::chrono::milliseconds kSelfTestTimeout{500};
 constexpr std::chrono::seconds kTimeout{30};
 constexpr int kTestSums = 32;
 
-// The self-test and the timing sum the activations of 16 tokens, an eighth of the 128 that the buffers hold.
+// The message size for the self-test and the timing: 16 tokens' activations. The buffers hold 128 tokens'.
 int64_t test_size(const HostAllReduceBuffers& buffers) { return buffers.capacity / 8; }
 
 }  // namespace
@@ -43,8 +43,8 @@ HostAllReduce::HostAllReduce(CudaBackend& backend, std::shared_ptr<HostAllReduce
   set_timeout(kSelfTestTimeout);
   const std::array<uint32_t, cuda::kHostAllReduceBlocks> zeros{};
   backend.copy(epochs_.get(), zeros.data(), sizeof(zeros));
-  // A kernel's first launch loads it, which may synchronize the whole card and deadlock with a rank that is spinning.
-  // So an empty all-reduce, which waits for no rank, loads it now.
+  // CUDA loads a kernel at its first launch, which may synchronize the card and deadlock with a rank that is
+  // spin-waiting. So load the kernel now, with an empty all-reduce that waits for nobody.
   cuda::HostAllReduceArgs alone = args_;
   alone.ranks = 0;
   cuda::host_all_reduce(alone, {backend.stream()});
@@ -99,7 +99,7 @@ void HostAllReduce::check() const {
 
 bool HostAllReduce::timed_out() const { return std::atomic_ref(args_.flags->timed_out.value) != 0; }
 
-// Times `all_reduce` on the slowest rank. It runs from a graph, as in a round, so that launch overhead does not count.
+// Times `all_reduce`, and returns the slowest rank's time. It runs in a CUDA graph to exclude launch overhead.
 double HostAllReduce::seconds() {
   double best = INFINITY;
   for (int tries = 0; tries < 4; ++tries) {

@@ -17,8 +17,8 @@ class LocalCollective final : public Collective {
     });
   }
 
-  // True makes prefill run as two micro-batches. That gains nothing where ranks share a device, but lets tests on one
-  // device cover the code that several cards run.
+  // Overlapping all-reduces with compute gains nothing when ranks share a device. It is enabled so that tests on one
+  // device cover the code path that several cards use.
   [[nodiscard]] bool overlaps() const override { return team_.size() > 1; }
 
   void all_gather(void* parts, size_t part_bytes) override {

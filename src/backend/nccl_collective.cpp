@@ -64,7 +64,7 @@ constexpr std::chrono::seconds kStartLimit{90};
 constexpr const char* kBadLinkAdvice =
     "; some machines grant peer access that does not work, so try NCCL_P2P_DISABLE=1";
 
-// Joins the group, which also makes NCCL set its links up, and tests the links on known values.
+// Joins the NCCL group, and checks the connection by exchanging known values.
 Communicator connect(const NcclGroup& group, int card, int rank) {
   const NcclApi& api = *group.api;
   const Stream stream = make_stream(card);

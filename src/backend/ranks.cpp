@@ -14,8 +14,7 @@
 namespace ampflash {
 namespace {
 
-// Prefill's all-reduce buffers are this many times as large as a round's: prefill sums up to 1,024 tokens at a time
-// (one micro-batch), and a round up to 128.
+// The ratio of the largest all-reduce in prefill (1,024 tokens) to the largest in decoding (128 tokens).
 constexpr int kRoundsInMicroBatch = 8;
 
 }  // namespace

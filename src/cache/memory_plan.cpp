@@ -35,7 +35,7 @@ Budget budget_of(const Device& device, int64_t reserved, const MemoryOptions& op
   // not, so the context is subtracted from those.
   const int64_t context = device.is_host ? 0 : kContextBytes;
   const auto share = static_cast<int64_t>(options.utilization * static_cast<double>(device.total_bytes));
-  // The memory left free for other programs is at most what --gpu-memory-utilization leaves over, so none at 1.
+  // Never leave more free for other programs than --gpu-memory-utilization does. A value of 1 thus uses the whole card.
   const int64_t spare = std::min(device.spare_bytes, device.total_bytes - share);
   const std::string kept =
       spare > 0 ? concat(", of which ", spell(spare),

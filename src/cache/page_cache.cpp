@@ -5,8 +5,8 @@
 namespace ampflash {
 namespace {
 
-// How many blocks to set aside for prefill's temporary pages. Such blocks cannot hold cached prefixes, so a very small
-// cache sets none aside and prefills in shorter chunks.
+// How many KV cache blocks to reserve for keys and values that are needed only during one prefill chunk. A very small
+// cache reserves none, and prefills in shorter chunks instead.
 int scratch_blocks(const CacheLayout& layout, int blocks) {
   return 4 * layout.scratch_blocks() <= blocks ? layout.scratch_blocks() : 0;
 }
@@ -27,8 +27,8 @@ SequencePages PageCache::resume(Match match) {
   pages.groups.resize(layout_.groups().size());
   pages.first_scratch_block = pool_.first_scratch_block();
 
-  // Full pages are shared, and a partly filled one is copied. Pages on the card are claimed first, so that fetching the
-  // others from the host cannot evict them.
+  // Full pages are shared with the prefix cache, and a partly filled page is copied. Pages already on the card are
+  // marked as in use first, so that swapping in the others cannot evict them.
   std::vector<Page*> on_host;
   std::vector<PageRef*> partial;
   for (size_t index = 0; index < pages.groups.size(); ++index) {

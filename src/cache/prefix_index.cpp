@@ -9,8 +9,8 @@ namespace {
 
 // Each new prompt is compared with every cached prefix, so their number is bounded.
 constexpr size_t kMostPrefixes = 512;
-// A prefix that was reused this often counts as shared by several conversations. Its protection from eviction
-// (`priority`) does not drop when one of them continues beyond it.
+// A prefix that was reused this many times is assumed to be shared by several conversations, like a system prompt. It
+// keeps its eviction priority when one of those conversations grows past it.
 constexpr int kForkUses = 2;
 
 bool has_unused_page(const SequencePages& pages) {
@@ -43,8 +43,8 @@ Match PrefixIndex::find(const Text& text) const {
   for (const Prefix& prefix : prefixes_) {
     const int length = std::min(shared_length(prefix, text), static_cast<int>(text.tokens.size()) - 1);
     match.known = std::max(match.known, length);
-    // A "parked" prefix holds this request's own pages from before it was preempted. It wins a tie in length, since
-    // another request's keys and values may be rounded differently.
+    // A "parked" prefix holds this request's own KV cache from before a preemption. Prefer it to another prefix of the
+    // same length, whose keys and values may be rounded differently.
     const bool better = prefix.parked_request ? length > 0 && length >= match.length
                                               : length >= kShortestPrefix && length > match.length;
     if (!better || !prefix.pages.reach_back_to(layout_, length)) continue;
@@ -58,8 +58,7 @@ Match PrefixIndex::find(const Text& text) const {
 void PrefixIndex::note_use(const Text& text, int length, const ResumePoints& points) {
   for (Prefix& prefix : prefixes_) {
     const int shared = shared_length(prefix, text);
-    // A prompt that shares only the beginning of a cached prefix belongs to another conversation, so that prefix's
-    // priority stays as it is.
+    // Skip prefixes that the prompt does not match nearly to their end: they belong to other conversations.
     if (prefix.parked_request || shared < std::max(kShortestPrefix, prefix.length() - 2 * kPromptTail)) continue;
     const auto serves = [&](int point) { return point <= shared && prefix.pages.reach_back_to(layout_, point); };
     const bool is_used = serves(length);
@@ -106,8 +105,8 @@ void PrefixIndex::keep(const Text& text, SequencePages pages, int gain, bool is_
 }
 
 void PrefixIndex::park(const Text& text, SequencePages pages) {
-  // Preempted requests' pages all have infinite priority, and among equals the oldest is evicted first. So the request
-  // that was preempted last, and will resume first, keeps its pages longest.
+  // Infinite priority makes these pages the last to be evicted. Ties evict the oldest, so the request that was
+  // preempted last, and will resume first, keeps its pages longest.
   prefixes_.push_back({.tokens = {text.tokens.begin(), text.tokens.end()},
                        .salt = std::string(text.salt),
                        .pages = std::move(pages),
@@ -139,9 +138,9 @@ int PrefixIndex::shared_length(const Prefix& prefix, const Text& text) {
   return may_share ? common_length(prefix.tokens, text.tokens) : 0;
 }
 
-// The lowest priority is evicted first. As in Cao and Irani's GreedyDual-Size, it is the prefill tokens that a prefix
-// saves (`gain`) per block that it takes, plus a floor that rises with each eviction. Sliding layers take the same
-// number of blocks however long the prefix is, so a long conversation outlasts many short requests.
+// A prefix's eviction priority, as in the GreedyDual-Size policy: the prefill tokens that it saves (`gain`) per KV
+// cache block that it occupies, plus `floor_`, which rises with each eviction. Long prefixes score higher, because the
+// blocks of sliding-window layers do not grow with the length.
 double PrefixIndex::priority_for(int gain) const {
   return floor_ + gain / static_cast<double>(std::max<int64_t>(1, layout_.peak_blocks(gain, 1)));
 }
@@ -150,8 +149,8 @@ void PrefixIndex::renew(Prefix& prefix) const {
   prefix.priority = std::max(prefix.priority, priority_for(prefix.length()));
 }
 
-// `floor_`, the base of new priorities, rises only halfway to the evicted prefix's priority. Otherwise, once one
-// valuable prefix is evicted, every new prefix would outrank all the remaining ones.
+// Each eviction raises `floor_`, the base of new priorities, but only halfway to the evicted priority. If it rose all
+// the way, then after evicting one valuable prefix, every new prefix would outrank all the existing ones.
 void PrefixIndex::evict(std::list<Prefix>::iterator prefix) {
   if (!prefix->parked_request) floor_ = std::max(floor_, std::midpoint(floor_, prefix->priority));
   prefixes_.erase(prefix);

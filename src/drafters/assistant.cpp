@@ -40,9 +40,9 @@ void check_assistant(const AssistantSpec& spec, const TargetSpec& target, int ra
 
 DrafterDescription AssistantSpec::describe(const TargetSpec& target, int ranks, CacheCodec /*codec*/) const {
   check_assistant(*this, target, ranks);
-  // The target's final hidden states are stored as one more layer of the KV cache, so that swapping and prefix caching
-  // cover them too. Half of each state is stored as the key and half as the value. This layer takes the sliding layers'
-  // window so that it shares their pages; pages of its own would cost each sequence a whole cache block.
+  // The drafter needs the target's final hidden states. They are stored as an extra KV cache layer (half as the key,
+  // half as the value), so that swapping and prefix caching work for them too. That layer is given the sliding window's
+  // size so that it shares the sliding layers' pages, which saves a block for each sequence.
   const CachedLayer states{.kv_heads = 1,
                            .head_dim = target.decoder.hidden_size / 2,
                            .window = std::ranges::max(decoder.layers, {}, &LayerSpec::window).window};

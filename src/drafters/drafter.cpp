@@ -10,8 +10,8 @@ namespace ampflash {
 int beam_width(int sequences, int rows, int steps) {
   // Up to this many rows, a matmul on an RTX 3090 takes only as long as reading its weights.
   constexpr int kFreeRows = 16;
-  // The beam widens by one for this many rows of a draft tree. It need only hold the drafts that have children, one
-  // depth at a time.
+  // Use one beam entry for every three tokens of the draft tree. The beam can be much smaller than the tree, because it
+  // holds only the nodes of one depth that get children.
   constexpr int kRowsPerSlot = 3;
   const int widest = std::min({kProposedTokens, kFreeRows / sequences, kMaxLogitRows / (sequences * steps)});
   return std::max(1, std::min(widest, ceil_div(rows, kRowsPerSlot * sequences)));
@@ -21,7 +21,8 @@ DrafterLimits DrafterLimits::of_model(Drafting drafting, int depth, int block_ro
   DrafterLimits limits{
       .depth = depth, .block_rows = block_rows, .trees = drafting != Drafting::kChains, .stepwise = block_rows == 0};
   if (drafting == Drafting::kTreesWithLookup) {
-    // Short matches do no harm here: the shorter its match, the less an n-gram draft counts when the tree is chosen.
+    // A low minimum is safe: drafts from short matches get a low probability, so they rarely displace the model's
+    // drafts.
     limits.min_match = 3;
     limits.max_match = 32;
   }

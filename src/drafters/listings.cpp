@@ -10,8 +10,8 @@ namespace {
 constexpr size_t kNone = std::string_view::npos;
 constexpr size_t kLongestPath = 256;
 constexpr size_t kHeaderBytes = 16;  // this many bytes at a line's start tell whether it opens a diff hunk
-// How many of a patch's last tokens prompt lookup reads. Enough remain for the longest n-gram match even after the
-// patch's '+' lines or its '-' lines are dropped.
+// How many tokens at the end of a diff hunk prompt lookup examines. It is well above the longest n-gram, because the
+// hunk's '+' lines or its '-' lines are dropped before matching.
 constexpr int kQuotedTokens = 96;
 
 struct Line {
@@ -46,7 +46,7 @@ std::vector<TextEdit> one_side(std::span<const Line> hunk, char other_side) {
 
 struct LineNumber {
   unsigned value;
-  size_t end;  // past the separator that follows it
+  size_t end;  // the offset just past the number and its separator, such as ": "
 };
 
 std::optional<LineNumber> number_at(std::string_view line, size_t begin) {
@@ -71,7 +71,7 @@ std::optional<LineNumber> line_number(std::string_view line) {
   return std::nullopt;
 }
 
-// The edits that remove line numbers from the leading lines, for as long as the numbers increase.
+// Returns the edits that strip the line numbers from `lines`. Stops where the numbers no longer increase.
 std::vector<TextEdit> without_numbers(std::span<const Line> lines) {
   std::vector<TextEdit> edits;
   // Decide whether a space after "12:" belongs to the separator or to the indentation. Code is usually indented by an

@@ -11,9 +11,9 @@ MarkovHead::MarkovHead(const ModelSource& source, const DFlashSpec& spec, int vo
       output_(source, {source.checkpoint, "markov_head.markov_w2", head_size, spec.markov_rank}, spec.head_codec),
       beam_(source.scratch) {
   Scratch::Lease lease = source.scratch.lease();
-  // Skip the first shared scratch buffer: it holds DraftHead's logits, which `propose` reads while it writes `logits_`.
+  // The first buffer of every lease shares its memory with DraftHead's logits, which `propose` still needs. So skip it.
   lease.take<float>(0);
-  // A step of the beam search has at most half as many rows as the round.
+  // One step of the beam search runs at most kMaxLogitRows / 2 tokens.
   logits_ = lease.take<float>(size_t{kMaxLogitRows / 2} * output_.shard_size());
 }
 

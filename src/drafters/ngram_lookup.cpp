@@ -7,9 +7,9 @@
 namespace ampflash {
 namespace {
 
-// Eviction counts a conversation as at least this many tokens, since even a short one stores hash tables and a salt.
+// For eviction, a conversation counts as at least this many tokens, because even a short one has hash tables.
 constexpr size_t kLeastCharge = 1024;
-// A prompt is indexed in slices. Each is shortened by up to this many tokens, so that it ends with a whole line.
+// A long prompt is indexed in slices. A slice is shortened by up to this many tokens so that it ends at a line break.
 constexpr size_t kLongestLine = 512;
 
 size_t slice_length(std::span<const TokenId> rest, const TokenTexts& texts) {
@@ -30,8 +30,8 @@ NgramLookup::Reader NgramLookup::start(const Text& text) {
     if (each->ended_at == 0 || 2 * each->index.tokens().size() > settings_.kept_tokens) continue;
     const size_t common =
         std::ranges::mismatch(each->prompt, text.tokens.first(text.prompt_length)).in1 - each->prompt.begin();
-    // Take over an ended conversation's index only if at least half of its prompt matches the new one. A shared system
-    // message alone should not be enough.
+    // Reuse a finished conversation's n-gram index only if the new prompt matches at least half of its prompt. Sharing
+    // just a system message should not be enough.
     if (common > reader.read && 2 * common >= each->prompt.size()) reader = {scope, each, common};
   }
   if (reader.read == 0) {
@@ -78,12 +78,12 @@ NgramDraft NgramLookup::draft(const Text& text) {
   return quote;
 }
 
-// Drafts what followed the longest match of the end of `text`. Set `wraps` if the request's own index ends with `text`.
-// A draft that reaches the end of the index then starts over from its own first token, instead of stopping.
+// Finds the longest earlier occurrence of the end of `text`, and drafts the tokens that followed it. With `wraps`, a
+// draft that runs into the end of the request's own text repeats: "a b c a b" drafts "c a b c a b ...".
 NgramDraft NgramLookup::search(const Reader& reader, std::span<const TokenId> text, int shortest, bool wraps) const {
   const NgramIndex* source = &reader.conversation->index;
   NgramIndex::Match match = source->find(text, shortest);
-  // Short matches in other conversations are mostly chance.
+  // In other conversations, require a match twice as long, since short matches there are mostly coincidence.
   const auto least = static_cast<int>(std::min<int64_t>(int64_t{2} * settings_.min_match, settings_.max_match));
   const size_t searched = settings_.kept_tokens > 0 ? kConversationsOfASalt : 0;
   for (const Conversation& other : reader.scope->second | std::views::take(searched)) {
@@ -95,7 +95,6 @@ NgramDraft NgramLookup::search(const Reader& reader, std::span<const TokenId> te
     wraps = false;
   }
   if (match.length == 0) return {};
-  // If the continuation reaches the text's own end, the text is repeating itself, so the draft wraps around.
   const std::span<const TokenId> rest = source->tokens().subspan(match.end);
   NgramDraft ngram{.matched = match.length};
   for (TokenId& token : ngram.tokens) {

@@ -46,14 +46,14 @@ void TokenTexts::move_encoded(std::string& loose, std::vector<TokenId>& out) con
 
 std::vector<TokenId> TokenTexts::edit(std::span<const TokenId> tokens, std::span<const TextEdit> edits) const {
   std::vector<TokenId> out;
-  std::string loose;  // edited text that has no tokens yet
+  std::string loose;  // edited text that is waiting to be tokenized
   auto edit = edits.begin();
   size_t end = 0;
   bool was_cut = false;
   for (const TokenId token : tokens) {
     const std::string_view text = spell(token);
     const size_t begin = std::exchange(end, end + text.size());
-    // A word with a leading space does not merge with the edited text before it: Qwen keeps "   " and " }" apart.
+    // Start a new token at a word with a leading space, as tokenizers do: Qwen's keeps "   " and " }" apart.
     const bool starts_word = text[0] == ' ' && text.find_first_not_of(' ') != std::string_view::npos;
     if (starts_word && (edit == edits.end() || edit->begin > begin)) move_encoded(loose, out);
     // If an edit removed part of the previous token, the rest may merge with this token. For example, removing the "-"

@@ -24,7 +24,8 @@ Stats Engine::stats() const {
 void Engine::submit(Request request) {
   check_request(request, vocab_size_, plan_.max_model_len);
   check_images(request, vision_);
-  // Built on the caller's thread, because the work grows with the prompt and must not hold up the steps.
+  // Build the Sequence on the caller's thread. That takes time for a long prompt, and must not delay the engine's
+  // thread.
   Sequence sequence(std::move(request), vocab_size_, plan_.max_model_len);
   const std::scoped_lock lock(mutex_);
   if (failure_) throw Error(*failure_);
@@ -59,7 +60,8 @@ void Engine::close() {
   });
 }
 
-// Sleeps while there is nothing to do. Returns false when the engine is closing.
+// Applies the queued submissions and cancellations, sleeping while the engine is idle. Returns false once it is
+// closing.
 bool Engine::take_messages() {
   std::vector<Message> messages;
   {

@@ -39,7 +39,8 @@ void CallGrammar::retreat() {
   if (text_) text_->retreat();
 }
 
-// Undoes a call's closing token. That token destroyed the call's matcher, so a new one replays the call's tokens.
+// Undoes a tool call's closing token. The call's grammar state was discarded at that token, so it is rebuilt by
+// replaying the call's tokens.
 void CallGrammar::reopen_call() {
   call_ = rule_.body->clone();
   const auto first = std::ranges::find(taken_ | std::views::reverse, false, &Taken::in_call).base();

@@ -22,7 +22,7 @@ struct TokenizerOptions {
   const char* tokenizer_json = nullptr;
   bool tokenizes_strings = false;
   void* tokenize = nullptr;
-  // Without the real tokenizer, llguidance forces no tokens, so the model may tokenize fixed text as it likes.
+  // llguidance gets no real tokenizer. It then accepts any tokenization of a grammar's fixed text.
   bool approximate_tokenizer = true;
   const void* tokenize_data = nullptr;
   const char* const* slices = nullptr;
@@ -30,8 +30,8 @@ struct TokenizerOptions {
   uint32_t more_stop_token_count = 0;
 };
 
-// The leading fields of LlgParserLimits. llguidance's defaults would refuse schemas within our documented limits.
-// Masks are computed on the engine's thread, so step_lexer_fuel and step_items cap one mask at about 0.2 s.
+// The leading fields of llguidance's LlgParserLimits, raised because the defaults reject some schemas that we support.
+// The two `step_` limits cap one token mask at about 0.2 s, since computing it blocks all other requests.
 struct Limits {
   size_t items_in_row = 1 << 17;  // Earley items; each optional JSON property that may come next takes four
   uint64_t initial_lexer_fuel = 20'000'000;
@@ -137,8 +137,8 @@ bool Matcher::allows(TokenId token) {
   return valid == 1;
 }
 
-// llguidance keeps its cached mask across a rollback, and could reuse it for different tokens. Computing a new mask
-// before advancing replaces the stale one.
+// Works around llguidance keeping its cached token mask after a rollback, where it can be wrongly reused later.
+// Computing a mask before advancing replaces the stale one.
 void Matcher::advance(TokenId token) {
   if (has_retreated_) write_mask({});
   check(library_->consume_token(own_handle(), token));
@@ -186,7 +186,7 @@ std::unique_ptr<Matcher> Vocabulary::compile(const std::string& lark) const {
   options.limits = {};
   std::shared_ptr<void> handle(library_->new_matcher(&options, "lark", lark.c_str()), library_->free_matcher);
   auto matcher = std::make_unique<Matcher>(library_, std::move(handle), false);
-  matcher->write_mask({});  // reports a bad grammar, or one that no text fits
+  matcher->write_mask({});  // throws now if the grammar is invalid or matches no text
   return matcher;
 }
 

@@ -14,8 +14,8 @@ class Convolved final : public Block {
     offsets_ = source.scratch.take_for_pass<Bf16>(source.scratch.max_rows() * offset_projection_.outputs);
   }
 
-  // Only drafters have convolutions, and their passes are never split into micro-batches. So the all-reduce of
-  // `inner_`'s output is not deferred: it is queued before the second convolution reads that output.
+  // The second convolution reads the output of `inner_` with no explicit wait for its all-reduce. That is safe, because
+  // all-reduces are asynchronous only in a pass that is split into micro-batches, and a drafter's pass never is.
   void forward(ResidualStream& stream) const override {
     const Pass& pass = stream.pass();
     stream.for_each_micro_batch([&](MicroBatch& batch) {

@@ -70,7 +70,8 @@ LayerInputs::LayerInputs(const ModelSource& source, const TargetSpec& spec)
 void LayerInputs::make(const Pass& pass, const TokenId* tokens) const {
   const DecoderSpec& decoder = spec_.decoder;
   table_.embed_own(pass, tokens, inputs_);
-  // The all-reduce's buffers are sized for rows of hidden_size values, so these wider rows take several calls.
+  // An all-reduce takes at most hidden_size values for each token, so the wider per-layer embeddings need several
+  // calls.
   const int64_t size = int64_t{pass.rows()} * decoder.layer_inputs_width();
   const int64_t part = int64_t{std::max(pass.rows(), kMaxLogitRows)} * decoder.hidden_size;
   for (int64_t first = 0; first < size; first += part) {

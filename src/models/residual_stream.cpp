@@ -24,8 +24,8 @@ void ResidualStream::start(float embedding_scale) {
   fused_.scale = embedding_scale;
 }
 
-// The fused add-and-norm kernel always writes a normed output, so it needs gains even if `normalize` is not called
-// before the next block. `next_norm` therefore keeps its previous value.
+// `next_norm` keeps its previous value on purpose. The fused add-and-norm kernel always needs norm weights, even when
+// nothing reads its normed output.
 void ResidualStream::add_branch(const float* gains) {
   fused_ = {.width = fused_.width, .branch_norm = gains, .next_norm = fused_.next_norm, .epsilon = fused_.epsilon};
   has_notes_ = true;
@@ -37,7 +37,8 @@ void ResidualStream::copy_to(Bf16* out, int64_t stride) {
 }
 
 PartialSums ResidualStream::project_input(Bf16* out, const Matrix& weights) {
-  // Overwriting `sums` in the loop is safe: only decoding leaves partial sums, and it has a single micro-batch.
+  // Only the last micro-batch's `sums` is returned. That suffices: split-K partial sums occur only in decoding, which
+  // has one micro-batch.
   PartialSums sums;
   for_each_micro_batch([&](MicroBatch& batch) {
     sums = batch.split_k_matmul(batch.part_of(out, weights.outputs), batch.normed(), weights);

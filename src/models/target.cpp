@@ -25,9 +25,9 @@ void Target::forward(const Pass& pass, const TokenId* tokens, std::span<const in
   decoder.forward(pass, spec.embedding_scale, taps);
 }
 
-// The last layers run in `logit_pass`, on just the rows that get logits. They do so even if they have already run on
-// all rows for a drafter: in prefill a matmul's rounding depends on its shape, and the logits must not depend on the
-// drafter.
+// The last layers run on just the tokens that get logits (`logit_pass`). If the drafter needs their output for all
+// tokens, they run twice. Reusing the first result would make the logits depend on the drafter, because a prefill
+// matmul's rounding depends on its size.
 void Target::prefill(const Pass& pass, const TokenId* tokens, const PrefillOutputs& outputs) const {
   embed(pass, tokens);
   decoder.fill_cache(pass, spec.embedding_scale, outputs.taps);

@@ -143,7 +143,8 @@ class VisionTower::Run {
     embed_patches(layers[0].attention_input_norm);
     upload(buffers_.indices, std::vector{0, patches_});
     for (size_t index = 0; index < layers.size(); ++index) {
-      // Each layer also applies the next layer's input norm. The last uses layer 0's, and that result is never read.
+      // A layer's last kernel also applies the next layer's input norm. The last layer uses layer 0's, and ignores the
+      // result.
       run_layer(layers[index], layers[(index + 1) % layers.size()].attention_input_norm);
     }
     backend_.pool_patches({buffers_.normed, buffers_.residual, image_.tokens(), columns_, spec_.pool_side,
@@ -198,9 +199,8 @@ class VisionTower::Run {
     backend_.for_cells(patches_, weights.outputs, ClampRows{out, out, out_stride, low, high});
   }
 
-  // Attention reads the keys and values where the matmuls left them, as a KV cache of one page. `buffers_.indices`
-  // holds {0, patches}. The pair serves as the row starts, the 0 as the page table, and `patches` as the sequence's
-  // length.
+  // Runs the paged attention kernel on one image, treating the K and V projections' output as a single page.
+  // `buffers_.indices` holds {0, patch count}, which provides the row starts, the page table and the sequence length.
   void attend() {
     const int64_t width = int64_t{spec_.heads} * spec_.head_dim;
     backend_.attention({.q = buffers_.kvq + 2 * width,

@@ -14,8 +14,8 @@ LoadedModels::LoadedModels(const CheckedSpec& checked, Rank& rank, Arena& weight
     drafter = load_drafter(spec.drafter, source(checked.drafter_weights), *target);
     Loader tower_loader(*rank.backend, tower_weights, threads);
     if (spec.vision) {
-      // A prefill chunk may begin inside an image, which the tower encodes whole. So leave room for one extra image:
-      // min_chunk is at least an image's token count.
+      // A prefill chunk may begin inside an image, but the vision encoder always outputs whole images. So add room for
+      // one more image, which has at most `min_chunk` tokens.
       const int max_tokens = checked.max_rows() + checked.limits.min_chunk;
       tower = std::make_unique<VisionTower>(source(checked.vision_weights), tower_loader, tower_on_host, *spec.vision,
                                             spec.target.decoder.hidden_size, max_tokens);

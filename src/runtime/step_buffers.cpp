@@ -6,7 +6,8 @@
 namespace ampflash {
 namespace {
 
-// The size of a step's token masks: one per row for grammars, and two per sequence for allowed tokens and min_tokens.
+// The most bytes of token masks in one step. A grammar needs a mask for each verified token. Other constraints
+// (allowed_token_ids, min_tokens) need up to two masks for each sequence.
 size_t mask_bytes(const CheckedSpec& checked) {
   const size_t masks = kMaxLogitRows + 2 * checked.limits.max_running;
   return masks * mask_words(checked.spec.target.vocab_size) * sizeof(uint32_t);

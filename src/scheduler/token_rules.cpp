@@ -88,13 +88,13 @@ void TokenRules::describe(RoundInput& input, RuleLists& lists) const {
     forbid(std::span(lists.masks).last(mask_words_), stop_tokens_);
     return mask;
   };
-  // If the grammar refused a token, that position is sampled again under `next_mask_`. A round that is queued behind
-  // another starts at a later position, so it must not use that mask.
+  // If the grammar rejected a token, that position is sampled again with `next_mask_`. `input.behind` means that an
+  // earlier round is still running. That round does the resampling, so this one must not.
   const bool retries = has_refused() && !input.behind;
   const int rows_without_stops = stop_tokens_.empty() ? 0 : first_stop_position_ - next_position_;
   if (retries && rows_without_stops > 1) {
-    // A sequence gets two masks per round: here, one for the refused position, and one that forbids stop tokens until
-    // min_tokens. Positions past min_tokens would need a third, so the drafts end before them.
+    // A sequence has only two mask slots in a round. One is for the resampled position, and the other forbids stop
+    // tokens. So limit the draft to the positions before min_tokens, where stop tokens are forbidden.
     input.settings.mask = add_mask_without_stops();
     input.max_drafts = std::min(input.max_drafts, rows_without_stops - 1);
   } else if (!allowed_.empty()) {
@@ -120,7 +120,8 @@ void TokenRules::write_masks(const DraftTree& tree, RuleLists& lists, Deadline d
   use_grammar([&] { write_masks_from(0, tree, lists.masks, deadline); });
 }
 
-// Rows below a draft that the grammar forbids get no mask: the target cannot reach them.
+// Writes the mask of draft tree node `row`, then those of its descendants. Subtrees that the grammar forbids are
+// skipped.
 // NOLINTNEXTLINE(misc-no-recursion): no deeper than kMaxDepth
 void TokenRules::write_masks_from(int row, const DraftTree& tree, std::span<uint32_t> masks, Deadline deadline) {
   const std::span<uint32_t> mask = masks.subspan(size_t{1} * (tree.first_row + row) * mask_words_, mask_words_);
@@ -162,8 +163,8 @@ bool TokenRules::admits(TokenId token) {
 void TokenRules::mask_next_token() {
   Mask mask(mask_words_);
   grammar_->write_mask(mask);
-  // Skip a mask that allows every token, so that the logits equal an unconstrained request's bit for bit. Any mask
-  // makes an int4 LM head compute more of them in full precision (see RefineArgs::refines_all).
+  // Drop a mask that allows every token, so that the output matches an unconstrained request's bit for bit. Otherwise
+  // it could differ, because an int4 LM head computes the logits more precisely when there is a mask.
   if (!masks_every_row() && is_full(mask)) return;
   narrow(mask, next_position_);
   next_mask_ = std::move(mask);

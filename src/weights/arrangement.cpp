@@ -58,7 +58,8 @@ std::vector<MatrixFormat> formats_for(Modules modules, Codec codec) {
   return formats;
 }
 
-// Partitions the inputs into sets that lie within one quantization group in each of the modules.
+// For fusing act-order modules: partitions the input channels into sets that share a quantization group in every
+// module.
 std::vector<std::vector<int32_t>> common_groups(Modules modules, Range inputs) {
   std::vector<std::vector<int32_t>> groups(1, std::vector<int32_t>(inputs.count));
   std::iota(groups[0].begin(), groups[0].end(), 0);

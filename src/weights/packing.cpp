@@ -27,7 +27,7 @@ std::unique_ptr<QuantizedLinear> open_quantized(const Checkpoint& checkpoint, co
   throw std::logic_error("invalid packing");
 }
 
-// The stored shape takes precedence over the config, whose per-module overrides may use names that we fail to match.
+// Trust the tensor's shape over the quantization config, whose per-module overrides may use names that we do not match.
 Codec QuantizedModule::integer_codec(const char* suffix, const std::vector<int64_t>& int8_shape) const {
   const auto stored = shape_of(suffix);
   return (stored ? stored == int8_shape : scheme.codec == Codec::kInt8) ? Codec::kInt8 : Codec::kInt4;

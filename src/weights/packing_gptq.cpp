@@ -23,8 +23,8 @@ class GptqLinear final : public PackedLinear<GptqLinear> {
   [[nodiscard]] uint32_t word(int output, int index) const { return codes_.at<uint32_t>(index, output); }
   [[nodiscard]] float scale(int output, int group) const override { return scales_.number(group, output); }
 
-  // GPTQ's v1 format stores each zero point minus one. The GPTQModel library subtracts from the whole packed word at
-  // once, so a zero point of 0 borrows from its neighbour. Adding `zero_offsets_` to the whole word undoes that too.
+  // GPTQ's v1 format stores each zero point minus one. GPTQModel subtracts from all fields of a packed word at once, so
+  // a zero point of 0 borrows from the next field. Adding `zero_offsets_` to the whole word reverses that exactly.
   [[nodiscard]] uint32_t stored_zero(int output, int group) const {
     return field(zeros_.at<uint32_t>(group, output * bits() / 32) + zero_offsets_, output);
   }

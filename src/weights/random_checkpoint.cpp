@@ -57,8 +57,8 @@ class RandomCheckpoint final : public Checkpoint {
     return settings ? settings->scheme_of(module) : std::nullopt;
   }
 
-  // A random g_idx for act-order. Modules with equally many inputs share it, as real q, k and v do, so that they can be
-  // fused.
+  // A random g_idx for act-order. Modules with the same input size get the same one, as real Q, K and V projections do,
+  // so that they can be fused.
   [[nodiscard]] TensorView scattered_groups(const std::string& name, int inputs) const {
     const int group_size = scheme_of(name.substr(0, name.rfind('.'))).value_or(Scheme{}).group_size;
     const std::scoped_lock lock(groups_mutex_);

@@ -37,6 +37,6 @@ function(add_example name output)
   set_tests_properties(package_${name} PROPERTIES FIXTURES_REQUIRED examples PASS_REGULAR_EXPRESSION "^${output}$")
 endfunction()
 
-# The means of 0 to 12, 13, 14 and 15.
+# The example's outputs are means of positions: 0 to 12 gives 6, 0 to 13 gives 6.5, and so on.
 add_example(attention "causal: 6 6.5 7 7.5\nnon-causal: 7.5 7.5 7.5 7.5\n")
 add_example(generate "12 tokens:[ 0-9]+\nwith prompt lookup: the same\n")

@@ -1,7 +1,7 @@
-"""The guards that keep every kernel within an RTX 3090's limits, with no card. CTest runs this after a strict build.
+"""Checks that every kernel fits an RTX 3090's shared memory, without a GPU. CTest runs this.
 
-A launch's dynamic shared memory is checked by a static_assert, and ptxas allows no more than 48 KB of static. That
-bounds the total as long as no kernel has both.
+A static_assert limits dynamic shared memory, and ptxas limits static shared memory to 48 KB. That bounds the total only
+if no kernel has both.
 """
 
 import os

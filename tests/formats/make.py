@@ -29,7 +29,7 @@ Weights = dict[str, torch.Tensor]
 
 
 def save_original(folder: Path) -> torch.nn.Module:
-    """down_proj has 192 inputs, so sharding it over two ranks splits a quantization group of 64."""
+    """Saves the unquantized model. down_proj has 192 inputs, so that two ranks split a quantization group of 64."""
     torch.manual_seed(0)
     sizes = {"hidden_size": 64, "intermediate_size": 192, "head_dim": 64, "vocab_size": VOCABULARY}
     config = transformers.LlamaConfig(num_hidden_layers=1, num_attention_heads=2, num_key_value_heads=1, **sizes)

@@ -17,7 +17,7 @@ HERE = Path(__file__).parent
 TARGET = HERE / "target-autoround"
 SEED, UPDATES, BATCH = 0, 1200, 8
 PROMPT, REPLY = 48, 96  # tokens
-UNROLLED = 3  # steps in a row that start from the assistant's own state, as in drafting
+UNROLLED = 3  # draft steps that are trained in sequence, each from the previous step's hidden state
 WIDTH = 96
 SLIDING, FULL = "sliding_attention", "full_attention"
 
@@ -55,12 +55,12 @@ def new_assistant(text_config, embedding):
         text_config=text_config | shape, backbone_hidden_size=text_config["hidden_size"]
     )
     assistant = transformers.Gemma4AssistantForCausalLM(config)
-    # The head starts as the principal components of the target's, which saves most of the training.
+    # Initialise the LM head from the principal components of the target's, which saves most of the training.
     centred = embedding - embedding.mean(0)
     components = centred @ torch.linalg.svd(centred, full_matrices=False).Vh[:WIDTH].T
     assistant.lm_head.weight.data[:] = components / components.std() * 0.15
     for layer in assistant.model.layers:
-        layer.self_attn.q_norm.weight.data.fill_(0.25)  # Gemma does not scale its scores
+        layer.self_attn.q_norm.weight.data.fill_(0.25)  # keeps scores small, as Gemma has no 1 / sqrt(d) factor
     return assistant
 
 
@@ -87,10 +87,10 @@ def batches():
 
 
 def loss_of(assistant, target, tokens):
-    """Every position of the replies is the anchor of a chain, which sees only the keys before that anchor."""
+    """The distillation loss of drafting UNROLLED tokens from every position of the replies at once."""
     outputs = target(tokens, use_cache=False, return_shared_kv_states=True)
     cap = target.config.final_logit_softcapping
-    first = PROMPT - 3  # the code fence is part of the reply
+    first = PROMPT - 3  # also train on the code fence that ends the prompt
     logits = (outputs.last_hidden_state[:, first:] @ target.embed_tokens.weight.T).float()
     wanted = (cap * torch.tanh(logits / cap)).softmax(-1)
     anchors = torch.arange(first, tokens.shape[1] - UNROLLED + 1)

@@ -15,9 +15,9 @@ DEFERRED_CPU_AT_START = os.environ.get(DEFERRED_CPU)
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_runtest_setup(item):
-    """Runs the engine's tests on the deferred CPU back end, which shows a missing wait, and all others on the real one.
+    """Runs the tests in engine/ on the deferred CPU back end, which imitates a GPU's asynchrony to expose races.
 
-    This is a hook because it must come before the module-scoped fixtures that start engines.
+    This is a hook because it must run before the module-scoped fixtures that start engines.
     """
     os.environ[DEFERRED_CPU] = DEFERRED_CPU_AT_START or ("1" if item.path.parent.name == "engine" else "0")
 

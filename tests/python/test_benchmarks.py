@@ -1,4 +1,4 @@
-"""benchmarks/measure.py on the miniature, and the pages that are made from its file."""
+"""Tests benchmarks/measure.py on the tiny test model, and the manual's tables that are generated from its output."""
 
 import json
 import re

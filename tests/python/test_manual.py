@@ -1,4 +1,4 @@
-"""The manual's links lead somewhere."""
+"""Checks that the manual has no broken links."""
 
 import re
 from pathlib import Path

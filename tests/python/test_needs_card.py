@@ -1,4 +1,4 @@
-"""AMPFLASH_TEST_NEEDS_CARD, which keeps a machine whose driver is broken from passing by skipping."""
+"""Tests AMPFLASH_TEST_NEEDS_CARD, which makes GPU tests fail instead of skipping when there is no GPU."""
 
 import os
 import shutil

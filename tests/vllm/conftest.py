@@ -12,7 +12,7 @@ MINIATURE = Path(__file__).parents[1] / "miniature"
 
 
 def expanded(packed, scales):
-    """AutoRound's symmetric int4: eight inputs to a word, centred on 8."""
+    """Dequantizes AutoRound's symmetric int4: eight inputs in each word, with the zero point 8."""
     codes = (packed[:, None] >> torch.arange(0, 32, 4)[:, None] & 15).flatten(0, 1) - 8
     return (codes.view(len(scales), -1, codes.shape[1]) * scales[:, None].float()).flatten(0, 1).T
 

@@ -1,4 +1,4 @@
-"""vLLM's own Gemma-4 layers around the back end, so that a change in how they ask for a mask shows."""
+"""Runs vLLM's own Gemma-4 layers with our back end, to catch changes in how vLLM specifies masks."""
 
 from types import SimpleNamespace
 

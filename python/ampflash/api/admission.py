@@ -19,16 +19,16 @@ from ampflash.schema import Json
 logger = logging.getLogger(__name__)
 
 MAX_BODY_BYTES = 32 * 2**20
-# The most strings, lists and objects in a body. Each costs at least a token, so no usable prompt has more.
+# The most JSON strings, lists and objects in a request body. A prompt that fits the context cannot need more.
 MAX_BODY_PARTS = 2**20
 MAX_UNFINISHED_REPLIES = 4096
-# JavaScript clients cut long tool output in the middle of an emoji, and then send the lone surrogate with every later
-# turn. Group 1 matches what must be kept: an escaped backslash, or a whole surrogate pair.
+# Finds lone surrogates in JSON text. JavaScript clients send them after cutting tool output in the middle of an emoji.
+# Group 1 matches look-alikes that must be kept: an escaped backslash, or a whole surrogate pair.
 _SURROGATE = re.compile(r"\\(?i:(\\|ud[89ab]\w\w\\ud[c-f]\w\w)|ud[89a-f]\w\w)")
 
 
 class OriginCheck:
-    """Middleware that refuses foreign web pages. CORS alone would run their requests and only hide the answers."""
+    """Middleware that rejects requests from other sites' pages. CORS would run them, and only hide the responses."""
 
     def __init__(self, app: ASGIApp, policy: OriginPolicy) -> None:
         self._app = app
@@ -80,7 +80,7 @@ class ReplyLimit:
 
     @contextmanager
     def holding(self, unfinished: Callable[[], int]) -> Iterator[None]:
-        """Admits a request. Until the block ends, its unfinished replies count toward the limit."""
+        """Counts a request's unfinished replies toward the limit during the `with` block. Raises if over it."""
         self.check(unfinished())
         self._counts.add(unfinished)
         try:

@@ -1,4 +1,4 @@
-"""Anthropic's /v1/messages, as Claude Code speaks it."""
+"""Anthropic's Messages API (/v1/messages), which Claude Code uses."""
 
 import secrets
 from collections.abc import Sequence
@@ -66,9 +66,9 @@ class MessagesExchange(Exchange):
         return self._message([_content(block) for block in blocks], _ending(replies[0][-1]))
 
     def _with_calls_held(self, delta: Delta) -> list[Delta]:
-        """Holds a tool call back until it ends.
+        """Buffers a tool call's fragments until the call is complete.
 
-        The call may yet prove unreadable, and Anthropic's clients would run the half that they had received.
+        The call may still turn out to be malformed, and Anthropic's clients would run the part that they had received.
         """
         released: list[Delta] = []
         if self._held and self._held[0].id == delta.withdrawn_call:
@@ -90,7 +90,7 @@ class MessagesExchange(Exchange):
     def _usage(self) -> Json:
         usage = self.usage
         return {
-            "input_tokens": usage.prompt_tokens - usage.cached_tokens,  # clients add up the three input counts
+            "input_tokens": usage.prompt_tokens - usage.cached_tokens,  # Anthropic counts cached tokens separately
             "cache_read_input_tokens": usage.cached_tokens,
             "cache_creation_input_tokens": 0,
             "output_tokens": usage.completion_tokens,

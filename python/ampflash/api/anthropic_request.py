@@ -24,9 +24,9 @@ class _Message(Schema):
     content: _Blocks = []
 
     def in_openai_form(self) -> Iterator[Json]:
-        """Yields OpenAI-style messages.
+        """Converts this message to OpenAI-style messages.
 
-        Results of tools that Anthropic's servers ran lie inside the assistant's message, which is split around them.
+        Anthropic puts tool results inside a message. Each becomes a `tool` message of its own.
         """
         if self.role == "user" and "content" not in self.model_fields_set:
             raise RequestError("A user message needs `content`.", "messages")

@@ -27,8 +27,8 @@ from ampflash.generation.prompts import Prompts
 from ampflash.key_scope import KEY_NUMBER
 from ampflash.schema import Json
 
-# A heuristic for requests with images, which only chooses the thread pool. The body's size is no guide, since even a
-# small body can name an image that is slow to fetch or decode.
+# Guesses whether a request body has images, to choose the thread pool that prepares it. The body's size would not tell,
+# since a short URL can name an image that is slow to fetch or decode.
 _IMAGE_PART = re.compile(rb'"(?:image_url|image)"')
 
 _Dialect = Callable[[Json, str, Prompts], Exchange]
@@ -51,7 +51,7 @@ def build_app(generator: Generator, options: ServerOptions, crowded: Callable[[]
 
     app = FastAPI(openapi_url=None, exception_handlers={Error: _refuse, HTTPException: _refuse_route})
     app.add_middleware(CORSMiddleware, allow_origins=["*"], allow_methods=["*"], allow_headers=["*"])
-    # Added last, so it runs before the CORS middleware, which can therefore allow every origin.
+    # Middleware added last runs first. So origins are checked before CORS, which can therefore allow them all.
     app.add_middleware(admission.OriginCheck, OriginPolicy(options))
     app.state.workers = workers = Workers()
     limit = admission.ReplyLimit()
@@ -97,7 +97,7 @@ def build_app(generator: Generator, options: ServerOptions, crowded: Callable[[]
             if crowded():
                 raise Refusal(429, "The server has too many open connections. Try again later.")
             if generates:
-                limit.check(1)  # refuses before tokenizing; the response checks again with its real number of replies
+                limit.check(1)  # an early check that saves tokenizing; repeated later with the real `n`
             kind: Kind = "images" if _IMAGE_PART.search(raw) else "text"
             return await while_connected(request.receive, workers.run(kind, len(raw), partial(admit, raw)))
 

@@ -1,4 +1,4 @@
-"""Groups a reply's deltas into blocks of one kind, the form in which /v1/messages and /v1/responses stream."""
+"""Groups a streamed reply into blocks of text, reasoning and tool calls, for /v1/messages and /v1/responses."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field

@@ -32,7 +32,7 @@ class Connections:
         self._warned = False
 
     def crowded(self) -> bool:
-        """Whether to refuse new work.
+        """Whether the server is so short of file descriptors that it must refuse new requests.
 
         The last eighth of the connections is reserved for /health and for sending 429s.
         """
@@ -43,7 +43,7 @@ class Connections:
         return crowded
 
     async def accept(self, listener: socket.socket, protocol: Callable[[], asyncio.Protocol]) -> None:
-        """Runs until cancelled. While no descriptor is free, new clients wait in the kernel's backlog."""
+        """Accepts connections until cancelled. While no descriptor is free, clients wait in the kernel's backlog."""
         loop = asyncio.get_running_loop()
         listener.setblocking(False)
         while True:

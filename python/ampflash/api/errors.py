@@ -21,9 +21,9 @@ _TYPES = {
 
 
 class StreamedRefusal(Error):
-    """An error that clients recognise only as an event in a stream with status 200.
+    """An error that is sent as `events` in a stream with status 200, because the client would not recognise a 400.
 
-    The /render routes send it as a plain 400.
+    The /render routes, which do not stream, send a 400.
     """
 
     def __init__(self, message: str, events: str) -> None:

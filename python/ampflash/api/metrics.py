@@ -23,9 +23,9 @@ class Metrics:
             return Counter(f"vllm:{name}", meaning, _LABELS, registry=registry).labels(*labels)
 
         def counters(name: str, meaning: str, label: str, usual: Iterable[object]) -> Callable[[object], Counter]:
-            """A counter with one extra label.
+            """Makes a counter with one extra label, and returns a function from the label's value to its series.
 
-            The label's `usual` values are exported from the start, and other values once they occur.
+            The series for the `usual` values are exported from the start, and others once they occur.
             """
             family = Counter(f"vllm:{name}", meaning, (*_LABELS, label), registry=registry)
             series = cache(partial(family.labels, *labels))

@@ -19,7 +19,7 @@ class Origin(NamedTuple):
 
 
 def parse_origin(text: str) -> Origin | None:
-    """Also accepts an origin as people type it: in capitals, with its default port, or with a final slash."""
+    """Parses an origin, tolerating capitals, an explicit default port and a final slash. None if it is invalid."""
     if match := _ORIGIN.fullmatch(text.strip().lower()):
         scheme, host, port = match.groups()
         return Origin(scheme, host.strip("[]"), port or _DEFAULT_PORTS.get(scheme))
@@ -27,7 +27,7 @@ def parse_origin(text: str) -> Origin | None:
 
 
 class OriginPolicy:
-    """Admits the server's own page, pages on the caller's loopback, and those of --allowed-origins."""
+    """Allows requests from the server's own page, from pages on localhost, and from --allowed-origins."""
 
     def __init__(self, options: ServerOptions) -> None:
         self._listed = {parse_origin(text) or text for text in options.allowed_origins}
@@ -53,7 +53,7 @@ class OriginPolicy:
 
 
 def _is_loopback(host: str) -> bool:
-    """Judges by the name alone. DNS proves nothing, since anyone can point their own name at the loopback address."""
+    """Whether `host` is a loopback address or localhost. DNS is not asked, since any site can resolve to 127.0.0.1."""
     address = _address(host)
     return address.is_loopback if address else host.rpartition(".")[2] == "localhost"
 

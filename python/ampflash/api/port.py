@@ -13,7 +13,7 @@ UNREAD_SECONDS = 600
 
 
 def claim_port(options: ServerOptions) -> socket.socket:
-    """Binds without listening: a busy port is reported before the model loads, and clients are refused meanwhile."""
+    """Binds the port before the model loads, so that a busy port is reported early. Does not listen yet."""
     with _explaining_failure(options):
         family = socket.AF_INET6 if ":" in options.host else socket.AF_INET
         listener = socket.socket(family, proto=socket.IPPROTO_TCP)  # asyncio sets TCP_NODELAY only with this `proto`

@@ -1,4 +1,4 @@
-"""OpenAI's /v1/responses, as Codex speaks it. Nothing is stored: each request brings its whole input."""
+"""OpenAI's Responses API (/v1/responses), which Codex uses. Stateless: each request must carry its whole input."""
 
 import itertools
 import secrets
@@ -54,7 +54,7 @@ class ResponsesExchange(Exchange):
         except ContextOverflowError as error:
             if not fields.stream:
                 raise
-            # Codex recognises a context overflow only by this event. If it was compacting, it then trims its history.
+            # Codex recognises a context overflow only as a streamed event with this code, and not as an HTTP error.
             events = self.opening_events() + self._failure("context_length_exceeded", str(error))
             raise StreamedRefusal(str(error), events) from None
         super().__init__([job.capped(fields.max_output_tokens)], model=model, streamed=fields.stream)
@@ -64,7 +64,7 @@ class ResponsesExchange(Exchange):
         return "".join(self._event(f"response.{name}", response=self._response()) for name in names)
 
     def keep_alive_events(self) -> str:
-        return self.opening_events()  # real events, as a client's idle timer may ignore SSE comments
+        return self.opening_events()  # not an SSE comment, which a client's idle timer may ignore
 
     def delta_events(self, delta: Delta) -> str:
         events = "".join(self._block_events(change, block, delta) for change, block in self._blocks.add(delta))
@@ -111,7 +111,7 @@ class ResponsesExchange(Exchange):
         }
 
     def _identity(self, block: Block) -> Json:
-        """The fields of a block's item that never change."""
+        """The fields of a block's output item that are the same in all its streamed events, such as id and type."""
         match block.kind:
             case "text":
                 fields: Json = {"type": "message", "role": "assistant"}

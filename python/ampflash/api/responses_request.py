@@ -81,7 +81,7 @@ def _append(messages: list[Json], message: Json) -> None:
 
 
 def _as_messages(item: Json, toolbox: Toolbox) -> Iterator[Json]:
-    """Translates one input item. Content, reasoning and calls are lists, so that `_append` can merge messages."""
+    """Converts one input item to chat messages. Their fields are lists, so that `_append` can merge them."""
     kind = str(item.get("type") or "message")
     call_id = item.get("call_id") or item.get("id")
     if kind == "message" and ("content" in item or "role" in item):

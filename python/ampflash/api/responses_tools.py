@@ -27,7 +27,7 @@ class Toolbox:
             about = typed(tool.get("description"), str)
             for inner in typed(tool.get("tools"), list):
                 self._add(typed(inner, dict), str(tool.get("name")), about)
-                about = ""  # only the first tool repeats the namespace's description, which may be long
+                about = ""  # the namespace's description may be long, so only its first tool gets it
 
     @property
     def functions(self) -> list[Json]:

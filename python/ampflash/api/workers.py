@@ -13,10 +13,11 @@ from ampflash.errors import EngineError
 _Result = TypeVar("_Result")
 
 Kind = Literal["text", "images", "grammar"]
-# Threads in each pool. Text work is mostly Python, so more threads would only take the GIL from the streams. Image and
-# grammar work releases the GIL.
+# Threads in each pool. Text work holds the GIL, so more threads would only slow down streaming. Image and grammar work
+# releases the GIL.
 _THREADS: dict[Kind, int] = {"text": 2, "images": 4, "grammar": 4}
-# Each kind of work has four pools, by size. These are the boundaries, in bytes of a body or tokens of a prompt.
+# Each kind of work has four pools, for requests of different sizes. These are the size boundaries, in body bytes or
+# prompt tokens.
 _SIZES = (2**14, 2**17, 2**20)
 
 

@@ -1,4 +1,4 @@
-"""The public calls. A sequence's query rows are the last of its positions, as in flash-attn 2.1 and later."""
+"""The public attention functions. As in flash-attn 2.1 and later, causal masks are aligned to the bottom right."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""Finds every reason why a call cannot be served, from shapes and types alone."""
+"""Validates an attention call's shapes and dtypes, and reports all its problems at once."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -123,7 +123,7 @@ class Checks:
         caches: tuple[Tensor, Tensor],
         scales: tuple[Tensor | None, Tensor | None],
     ) -> None:
-        # A 16-bit cache takes new rows of its own type. An 8-bit cache takes bf16 or fp16, alike for keys and values.
+        # New keys and values must have the cache's dtype. For an 8-bit cache they may be bf16 or fp16, but must match.
         types = [tensor.dtype for tensor in (caches[0], new[0]) if tensor.dtype in HALF_TYPES][:1] or HALF_TYPES
         for name, rows, data, scale in zip("kv", new, caches, scales, strict=True):
             self.tensor(f"the new {name}", rows, types, [*leading, *data.shape[-2:]])

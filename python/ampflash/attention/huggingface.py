@@ -1,7 +1,7 @@
-"""The kernels as a transformers attention implementation.
+"""Registers ampflash's kernels as an attention implementation for Hugging Face transformers.
 
-Causal, windowed, padded, packed and image masks all let a row see one contiguous range of keys. So each mask is
-reduced, once for all layers, to the first and last key of every row, and the kernel skips the other keys.
+In causal, sliding-window, padding, packing and image masks, each query sees one contiguous range of keys. So a mask is
+converted, once for all layers, to each query's first and last key.
 """
 
 from typing import Any
@@ -12,7 +12,7 @@ from torch import Tensor
 from ampflash.attention.calls import flash_attn_func
 from ampflash.attention.checks import UnsupportedCallError
 
-_NAME = "ampere"  # transformers takes any name with "flash" in it for a build of flash-attn
+_NAME = "ampere"  # avoids "flash", which transformers would take to mean flash-attn
 _MISSING = ("output_attentions", "position_bias", "s_aux")
 _NOT_ONE_RUN = "a row's mask must be one unbroken run of keys, with no bias; pad on the left"
 

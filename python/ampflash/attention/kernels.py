@@ -1,4 +1,4 @@
-"""From tensors to the native kernels. Nothing here checks its arguments: see checks.py."""
+"""Passes PyTorch tensors to the C++ kernels. The arguments must already have been validated by checks.py."""
 
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache
@@ -50,7 +50,7 @@ def _aligned(rows: Tensor) -> Tensor:
 
 
 def _paged(view: tuple[int, ...]) -> tuple[int, ...]:
-    """Gives packed [token, head, dim] keys a page stride of one token, so that page p starts at token p."""
+    """Presents unpaged [token, head, dim] keys as paged, with overlapping pages: page p starts at token p."""
     return view if len(view) == 4 else (*view[:2], *view[1:])
 
 
@@ -95,11 +95,11 @@ def attend(
     fp16_value_sums: bool = False,
     int8_scores: bool = False,
 ) -> None:
-    """`q` and `out` are [row, head, dim]. `table` tells where a sequence's keys are, in one of three ways:
+    """Runs attention. `q` and `out` are [row, head, dim]. The meaning of `table` depends on the shape of `k`:
 
-    - [sequence, page] names pages of `k` [page, token, head, dim];
-    - [sequence] names one whole entry of `k` [batch, token, head, dim];
-    - [sequence] names the first token in `k` [token, head, dim].
+    - `k` is [page, token, head, dim]: table[sequence, i] is the sequence's i-th page;
+    - `k` is [batch, token, head, dim]: table[sequence] is its batch index;
+    - `k` is [token, head, dim]: table[sequence] is its first token.
     """
     q = _aligned(q)
     table = table if table.stride(-1) == 1 else table.contiguous()
@@ -142,7 +142,7 @@ def write_cache(
     v: Tensor,
     slots: Tensor,
 ) -> None:
-    """`k` and `v` are [row, head, dim]. Rows beyond the length of `slots` are ignored."""
+    """Writes `k` and `v`, which are [row, head, dim], to the cache. Rows past the end of `slots` are ignored."""
     k, v = (rows if rows.stride(-1) == 1 else rows.contiguous() for rows in (k, v))
     slots = slots.to(torch.int64).contiguous()
     with _made_current(k.device):

@@ -7,17 +7,28 @@ class Options(TypedDict, total=False):
     """The keywords that every attention call takes on top of flash-attn's."""
 
     k_scale: Tensor | None
-    """For int8 or float8_e4m3fn keys: float32, broadcast to `k.shape[:-1]`. A key is its bytes times its scale."""
+    """The float32 scales of an int8 or float8_e4m3fn `k`, broadcastable to `k.shape[:-1]`."""
     v_scale: Tensor | None
     """Like `k_scale`, for the values."""
     compact_keys: bool
     """For Gemma-4's global layers: `k` holds only dimensions 0-63 and 256-319 of 512. The others are read from `v`."""
     spans: Tensor | None
-    """int32 `q.shape[:-2] + (2,)`: the first and last key of the image that each row lies in, or (-1, -1)."""
+    """For bidirectional attention in images: each query's (first, last) key, or (-1, -1) for text.
+
+    int32, with the shape `q.shape[:-2] + (2,)`.
+    """
     span_rule: Literal["inside_window", "beyond_window", "only"]
-    """A row sees its span as far as the window reaches (the default), all of its span, or nothing but its span."""
+    """How `spans` combine with the causal and sliding-window mask.
+
+    - "inside_window" (the default): a query also sees its span, but not keys behind the sliding window.
+    - "beyond_window": a query also sees its whole span.
+    - "only": a query sees its span and nothing else.
+    """
     tree_ancestors: Tensor | None
-    """int32 `q.shape[:-2]`: bit j is set if a row sees its sequence's row j. For sequences of up to 32 rows."""
+    """A tree attention mask, for up to 32 queries a sequence: bit j is set if a query sees its sequence's query j.
+
+    int32, with the shape `q.shape[:-2]`.
+    """
     batch_invariant: bool
     """Makes a row's output bit-identical whatever other rows and sequences are in the call."""
     fp16_value_sums: bool

@@ -20,8 +20,8 @@ _State = Literal[
     "before value",
     "scalar",
     "JSON string",
-    "token string",  # between two quote tokens
-    "after quote token",  # the token either ended the string or opened a quotation inside it
+    "token string",  # a string delimited by Gemma's special quote token
+    "after quote token",  # unknown yet whether that token ended the string or began a nested quotation
     "quotation",
     "after value",
     "done",
@@ -37,10 +37,10 @@ class _Container:
 
 
 class ArgumentWriter:
-    """Converts the text after the arguments' opening brace, in JSON or in Gemma's notation, to JSON.
+    """Incrementally converts a tool call's arguments, written in JSON or Gemma's notation, to JSON.
 
-    Ambiguous mistakes are never repaired. Only `close` writes the closing brace, so broken or truncated arguments never
-    parse as JSON.
+    Input starts after the opening brace. Only `close` writes the closing brace, and only if all was well. So malformed
+    or truncated arguments never parse as JSON.
     """
 
     def __init__(self, parameter_names: Set[str] = frozenset()) -> None:
@@ -49,7 +49,7 @@ class ArgumentWriter:
         self._state: _State = "before key"
         self._open = [_Container("}")]
         self._output = ["{"]
-        self._key: list[str] | None = None  # the pending key as JSON, from its first letter until its value begins
+        self._key: list[str] | None = None  # the key being read; written out only once its value begins
         self._in_key = False
         self._held: list[str] = []  # input whose meaning is not yet known, such as an unfinished scalar or escape
         self._string_is_empty = True
@@ -185,9 +185,9 @@ class ArgumentWriter:
             self._state = "quotation"
 
     def _end_quotation(self) -> None:
-        """Keeps a quotation nested in a string as part of that string, or fails the parse if it is ambiguous.
+        """Handles the end of a quotation inside a string: keeps it in the string, or fails the parse if ambiguous.
 
-        Gemma sometimes writes its quote token for quotes inside a string, as in `print("hi")`.
+        Gemma delimits strings with a special token, and sometimes also uses it for inner quotes, as in `print("hi")`.
         """
         text = self._take_held()
         word = text.strip(_BLANKS + ";")

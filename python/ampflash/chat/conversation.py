@@ -14,8 +14,8 @@ from ampflash.schema import Json, Schema
 
 MAX_MESSAGES = 4096
 MAX_TOOLS = 512
-# Claude Code's first system block. It is removed, as it means nothing to the model and its changes defeat prefix
-# caching.
+# Claude Code starts its system prompt with this line. It is removed, because it varies between requests and so defeats
+# prefix caching.
 _BILLING_HEADER = re.compile(r"\A\s*x-anthropic-billing-header:.*\s*")
 
 
@@ -91,9 +91,9 @@ class Conversation(Schema):
 
     @property
     def bars_calls(self) -> bool:
-        """Whether `tool_choice` is "none" after earlier calls.
+        """Whether the tools stay in the prompt although `tool_choice` is "none".
 
-        The tools then stay in the prompt, to keep its cached prefix.
+        They do if the conversation has tool calls already, since removing them would invalidate its cached prefix.
         """
         return bool(self.tools) and self.tool_choice == "none" and any(message.tool_calls for message in self.messages)
 
@@ -120,9 +120,9 @@ class Conversation(Schema):
         return frozenset(name for schema in schemas for name in typed(schema.get("properties"), dict))
 
     def with_thinking_switch_read(self, switch: str) -> "Conversation":
-        """Turns a leading `switch` token in the system message into `enable_thinking`.
+        """If the system message starts with the token `switch`, removes it and sets `enable_thinking` instead.
 
-        Google's guide turns thinking on with that token.
+        Google's guide for Gemma tells users to turn thinking on that way.
         """
         first, *rest = self.messages
         text = (
@@ -136,9 +136,9 @@ class Conversation(Schema):
 
 
 class TranslatedConversation(Conversation):
-    """A conversation from another API, where one message may become many.
+    """A conversation converted from Anthropic's or the Responses API.
 
-    MAX_MESSAGES was checked before translation.
+    It has no limit on messages: the request was checked already, and conversion may split one message into many.
     """
 
     messages: list[Message] = Field(min_length=1)

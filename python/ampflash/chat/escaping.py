@@ -1,4 +1,4 @@
-"""Keeps what clients wrote from becoming a special token on its way through a Jinja template."""
+"""Stops text from clients, such as a literal "<bos>", from becoming a special token in a rendered chat template."""
 
 import re
 import secrets
@@ -9,9 +9,9 @@ from ampflash.chat.segments import Marker, Segments, any_of
 
 
 class Escaping:
-    """Inserts a random number into client text that spells a special token, and removes it after rendering.
+    """Tags client text that spells a special token by inserting a random number, which is removed after rendering.
 
-    Digits are used because Jinja's filters leave them unchanged.
+    The tag tells such text apart from the template's own special tokens. Jinja's filters leave digits unchanged.
     """
 
     def __init__(self, spellings: Sequence[str]) -> None:

@@ -26,7 +26,7 @@ class _OpenCalls:
     def __init__(self) -> None:
         self._by_id: dict[str, tuple[_Step, deque[int]]] = {}
         self._latest: _Step | None = None
-        # The indexes of the latest step's calls, by function name. The key None lists all of them.
+        # The indexes of the latest message's tool calls, by function name. The key None lists all of them.
         self._by_name: dict[str | None, deque[int]] = {}
 
     def add(self, step: _Step) -> None:
@@ -43,7 +43,7 @@ class _OpenCalls:
         """Attaches the result to its call. Returns False if no call matches."""
         if result.tool_call_id in self._by_id:
             step, indexes = self._by_id[result.tool_call_id]
-            # The last call with this id gets any extra results.
+            # Calls that share an id get one result each, in order, and the last gets any further results.
             index = indexes.popleft() if len(indexes) > 1 else indexes[0]
         else:
             waiting = self._by_name.get(result.name or None, deque())
@@ -84,7 +84,7 @@ def _with_native_results_apart(messages: Sequence[Message]) -> Iterator[Message]
         if not message.tool_responses:
             yield message
             continue
-        # In a message with Gemma's `tool_responses`, the text is the answer that comes after those results.
+        # Split a message that has Gemma's `tool_responses` into its calls, their results, and then its text.
         if message.tool_calls or message.reasoning:
             yield message.with_parts([], tool_responses=[])
         for result in message.tool_responses:
@@ -103,9 +103,9 @@ def _as_user_message(result: Message) -> Message:
 
 
 def _results(step: _Step) -> Iterator[Message]:
-    """A step's results, with a placeholder where one is missing.
+    """Yields the results of one message's tool calls, with placeholders for missing ones.
 
-    Prompts carry no call ids, so the results of one function must come in the order of its calls, with no gaps.
+    Prompts have no call ids, so the model pairs a function's results with its calls by order.
     """
     calls = step.message.tool_calls
     names = [call.function.name for call in calls]

@@ -1,4 +1,4 @@
-"""Reads JSON schemas as clients write them. Keywords that are unknown or malformed are no error."""
+"""Helpers for the JSON schemas that clients send. They tolerate unknown and malformed keywords."""
 
 from typing import Any
 from urllib.parse import unquote
@@ -8,7 +8,7 @@ from ampflash.schema import Json
 MAX_SCHEMA_DEPTH = 64
 DEFINITIONS = ("$defs", "definitions")
 NO_ARGUMENTS = {"additionalProperties": False}
-# Inlining may grow a schema by at most this factor. Shared `$ref` targets could otherwise double it at each level.
+# Inlining `$ref`s may grow a schema by at most this factor. Nested references could otherwise grow it exponentially.
 _MOST_GROWTH = 8
 _MERGEABLE = ("properties", "required", "description", "title")
 DATA_KEYWORDS = ("const", "default", "enum", "examples")  # keywords whose values are data, not schemas

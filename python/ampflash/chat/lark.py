@@ -12,13 +12,13 @@ from ampflash.errors import RequestError
 from ampflash.schema import Json
 
 MAX_SCHEMA_BYTES = 2**20
-# llguidance recurses through references, and its compile time grows with the square of a pattern's length.
+# Limits on a schema. llguidance uses stack for each `$ref`, and its compile time is quadratic in a pattern's length.
 MAX_REFERENCES = 256
 MAX_PATTERN_LENGTH = 8192
 # Any optional property may come next in an object, so each one adds to the cost of computing a token mask.
 MAX_OPTIONAL_PROPERTIES = 2048
 MAX_PROPERTIES = 8192  # llguidance allows a grammar 65,000 symbols, and each property needs up to six
-# Bounded, because a model that is allowed endless white space sometimes writes it.
+# The length is bounded, because a model that is allowed unlimited white space sometimes never stops writing it.
 SOME_WHITESPACE = r"[ \t\r\n]{1,64}"
 
 

@@ -1,4 +1,4 @@
-"""What a chat format in `formats/` supplies: its prompt, and how its replies mark reasoning and tool calls."""
+"""The interface of a chat format: how it writes prompts, and how its replies mark reasoning and tool calls."""
 
 import re
 from collections.abc import Callable, Sequence
@@ -15,7 +15,7 @@ from ampflash.specs import DecoderSpec
 
 class PromptWriter(Protocol):
     def write(self, conversation: Conversation) -> Segments:
-        """Raises RequestError."""
+        """Renders the conversation as a prompt. Raises RequestError."""
 
 
 @dataclass(frozen=True)
@@ -23,11 +23,12 @@ class ReasoningMarkup:
     opener: str
     closer: str
     label: str = ""  # ordinary text after the opening token, such as Gemma's "thought\n"
-    gap: str = ""  # ordinary text that follows the closer
+    gap: str = ""  # ordinary text after the closing token
     switch: str | None = None  # a token that turns thinking on if the system message starts with it
 
 
-# Gives Lark rules that define `body`: what follows a call's opener, up to and including its closer.
+# Builds the Lark grammar of a tool call. The grammar's rule `body` matches everything after the call's opening token,
+# up to and including its closing token.
 CallGrammar = Callable[[Sequence[Function], Tokenizer], str | None]
 
 
@@ -37,9 +38,9 @@ class CallMarkup:
     closer: str
     # Matches a call up to its arguments' opening brace. Group 1 is the name.
     head: re.Pattern[str]
-    tail: re.Pattern[str]  # what may stand between the arguments' closing brace and the closer
-    # Parses a finished call that `head` did not match. Returns its name and the text after its arguments' opening
-    # brace.
+    tail: re.Pattern[str]  # the text allowed between the arguments' closing brace and the closing token
+    # A fallback for a finished call that `head` did not match. Returns the function's name and the text after the
+    # arguments' opening brace.
     recover: Callable[[str], tuple[str, str] | None]
     forced_grammar: CallGrammar  # for forced calls: enforces each function's schema
     free_grammar: CallGrammar  # for calls that the model chooses to make; returns None if they need no grammar
@@ -66,5 +67,6 @@ class ChatFormat:
     template_signature: re.Pattern[str]  # a chat template that contains this pattern uses the format
     families: tuple[str, ...] = ()  # these model families use the format unless their template has another's signature
     markup: Markup
-    # Gives a prompt writer that replaces the model's Jinja template, or None. The Json holds template variables.
+    # Returns a built-in prompt builder to use instead of the model's Jinja template, or None to use the template. The
+    # last argument holds the template variables.
     own_writer: Callable[[TemplateFile | None, DecoderSpec, Tokenizer, Json], PromptWriter | None] | None = None

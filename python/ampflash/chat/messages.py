@@ -11,15 +11,15 @@ from ampflash.schema import Json, Schema
 
 MAX_CALLS = 512
 MAX_NAME_LENGTH = 1024  # of a tool's name
-CUSTOM_INPUT = "input"  # the model knows only functions, so a free-text tool is shown as one with this parameter
+CUSTOM_INPUT = "input"  # a free-text tool is shown to the model as a function with this one parameter
 _OTHER_ROLE_NAMES = {"function": "tool", "model": "assistant"}
 _Id = Annotated[str, BeforeValidator(str)]
 
 
 def _read_arguments(value: object) -> object:
-    """Turns any arguments into an object.
+    """Converts a past tool call's `arguments`, whatever their form, to an object.
 
-    Clients send back whatever a model wrote, even a call that `max_tokens` cut short.
+    Clients send back whatever the model wrote, even a call that `max_tokens` cut short.
     """
     for _ in range(2):  # some clients encode the arguments as JSON twice
         if isinstance(value, str):

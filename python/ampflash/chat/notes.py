@@ -1,4 +1,4 @@
-"""Text that the model is shown in place of input that its prompt format cannot express."""
+"""Plain-text stand-ins for request content that a prompt cannot express, such as unknown content types."""
 
 import json
 import logging
@@ -32,7 +32,7 @@ def readable_fields(item: Json) -> Json:
 
 
 def described(item: Json) -> str:
-    """Renders an item of an unknown type as text. It may be new to an API, or a tool's own data."""
+    """Renders a content item of an unknown type as text, so that the model can still read it."""
     kind = f"{item.get('type')!s:.80}"
     return f"[{kind}] {as_text(_given_fields(item))}" if readable_fields(item) else left_out(kind)
 

@@ -1,4 +1,4 @@
-"""Sorts a reply into reasoning, content and tool calls as it is written."""
+"""Incrementally splits a reply into reasoning, content and tool calls."""
 
 import secrets
 from collections.abc import Set
@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from ampflash.chat.arguments import ArgumentWriter
 from ampflash.chat.markup import CallMarkup, Markup
 
-_LONGEST_HEAD = 256  # text fragments after which the parser stops looking for a call's name, to bound the cost
+_LONGEST_HEAD = 256  # give up looking for a tool call's name after this many text fragments
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class Parsed:
     content: str = ""
     reasoning: str | None = None  # None: this part of the reply has no reasoning
     calls: list[ToolCall] = field(default_factory=list)
-    withdrawn_call: str | None = None  # the id of a call that proved unreadable; `content` has its text
+    withdrawn_call: str | None = None  # the id of a call that turned out to be malformed; `content` has its text
 
 
 @dataclass
@@ -135,7 +135,7 @@ class ReplyParser:
         if call.arguments is None and complete and (found := markup.recover(body)):
             self._begin_arguments(call, *found)
         if call.arguments is None:
-            # No name was found. The text becomes content, unless the length limit may have cut the name short.
+            # The call has no readable name, so return it as plain text. Drop it if the reply ended mid-name.
             self._parsed.content += body if complete or len(call.body) > _LONGEST_HEAD else ""
             return
         if not complete:

@@ -1,4 +1,4 @@
-"""Fits a JSON schema's numbers to llguidance, which reads them as doubles and writes their digits from an int64."""
+"""Adjusts a JSON schema's numbers to the range that llguidance supports."""
 
 import math
 from typing import Any
@@ -7,7 +7,7 @@ from ampflash.chat.json_schema import DATA_KEYWORDS, DEFINITIONS, MAP_KEYWORDS
 from ampflash.errors import RequestError
 from ampflash.schema import Json
 
-LARGEST_NUMBER = 2**63 - 1024  # the last double that an int64 holds
+LARGEST_NUMBER = 2**63 - 1024  # the largest double that fits in an int64
 _SMALLEST_NUMBER = 1e-30  # each leading zero of a bound adds a level of nesting to llguidance's regex
 _LARGEST_EXACT = 2**53 - 1
 _LOWER, _UPPER = ("minimum", "exclusiveMinimum"), ("maximum", "exclusiveMaximum")
@@ -35,7 +35,7 @@ def with_writable_numbers(schema: Any) -> Any:
 
 
 def _fit_bound(schema: Json, inclusive: str, exclusive: str, sign: int) -> None:
-    """Fits the lower bound (`sign` 1), or the upper bound (`sign` -1) as a lower bound on the negated number."""
+    """Tightens a numeric bound, in place, to one that llguidance supports. `sign` is 1 for lower, -1 for upper."""
     for keyword in (inclusive, exclusive):
         bound: Any = schema.get(keyword)
         if not _is_number(bound) or bound == 0 or _SMALLEST_NUMBER <= abs(bound) <= _LARGEST_EXACT:

@@ -1,4 +1,4 @@
-"""A prompt before it is tokenized, with its markup and its content kept apart."""
+"""A prompt before tokenization, as a list of strings that keeps special tokens apart from ordinary text."""
 
 import re
 from collections.abc import Iterable, Sequence

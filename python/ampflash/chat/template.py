@@ -49,8 +49,8 @@ class ChatTemplate:
 
     def write(self, conversation: Conversation) -> Segments:
         messages = [_as_variable(message) for message in conversation.messages]
-        # To continue the last message, append a random mark to it and cut the rendered prompt there, before the turn's
-        # end.
+        # To continue the last message, append a random string to it, and cut the rendered prompt at that string. That
+        # removes the end-of-turn tokens.
         mark = secrets.token_hex(16)
         if conversation.continue_final_message:
             last = messages[-1]
@@ -85,7 +85,7 @@ def _as_variable(message: Message) -> Json:
 
 
 def find_template(source: ModelSource, override: str | None) -> TemplateFile | None:
-    """The model's chat template, unless `override` (--chat-template) gives one as a path or as text."""
+    """Returns the model's chat template, or the one that `override` (--chat-template) gives as a path or as text."""
     if override is not None:
         if "{{" in override or "{%" in override:
             return TemplateFile(override, "--chat-template")

@@ -19,10 +19,10 @@ _BYTE_OF_LETTER = {chr(byte): byte for byte in _PRINTABLE} | {
     chr(256 + rank): byte for rank, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))
 }
 
-# `tokenizers` needs 200 bytes for each character and cannot be interrupted, so long text is encoded in chunks.
+# Long text is encoded in chunks, because `tokenizers` uses 200 bytes for each character and cannot be interrupted.
 CHUNK_CHARACTERS = 2**16
-_OVERLAP = 256  # characters on either side of a cut that may change the tokens there
-_SEARCHED = 4096  # characters searched for a word's end at which to cut
+_OVERLAP = 256  # characters of context on either side of a chunk boundary
+_SEARCHED = 4096  # how far to search for the end of a word, to end a chunk there
 _WORD_END = re.compile(r"(?<=\w)\W")
 
 _IS_1_0 = hasattr(tokenizers.Tokenizer, "compile")  # tokenizers 1.0 needs Python 3.11, so 0.x is supported too
@@ -73,7 +73,7 @@ class Tokenizer:
 
     @cached_property
     def longest_token(self) -> int:
-        """The longest token's length in characters. A text has at least its length divided by this many tokens."""
+        """The longest token's length in characters, which gives a lower bound on a text's token count."""
         return max(map(len, self._codec.get_vocab()))
 
     def token_id(self, token: str) -> int | None:
@@ -81,7 +81,7 @@ class Tokenizer:
         return token_id
 
     def encode(self, text: str, *, add_special_tokens: bool = False) -> list[int]:
-        """Text that spells a special token is encoded as that token."""
+        """Tokenizes text. The spelling of a special token, such as "<bos>", becomes that token."""
         return [token for chunk in self.chunks([Marker(text)], add_special_tokens) for token in chunk]
 
     def chunks(self, segments: Segments, add_special_tokens: bool = False) -> Iterator[list[int]]:
@@ -99,10 +99,10 @@ class Tokenizer:
         yield self._frame[1]
 
     def _runs(self, segments: Segments) -> Iterable[tuple[Any, str]]:
-        """Yields (codec, text) pairs that together make the prompt.
+        """Splits a prompt into (tokenizer, text) pairs to encode in order.
 
-        Client text that spells a special token is split off and encoded as plain text. The rest stays joined, so that
-        it is tokenized as by transformers.
+        Client text that spells a special token gets a tokenizer without special tokens. All other text stays joined, so
+        that it is tokenized exactly as transformers would.
         """
         run: list[str] = []
         for segment in joined(segments):
@@ -166,10 +166,9 @@ def _ids(codec: Any, text: str) -> list[int]:
 
 
 def _chunks(codec: Any, text: str) -> Iterator[list[int]]:
-    """Encodes a long text in chunks whose tokens add up to those of the whole text.
+    """Tokenizes a long text in chunks, with the same result as tokenizing it whole.
 
-    Each chunk is encoded with the end of the previous one as context. Tokens can differ only where a cut falls inside a
-    run of thousands of the same character.
+    The only exception is a chunk boundary inside a run of thousands of the same character.
     """
     try:
         text.encode()
@@ -184,9 +183,9 @@ def _chunks(codec: Any, text: str) -> Iterator[list[int]]:
 
 
 def _cut(codec: Any, text: str, earliest: int) -> tuple[int, int]:
-    """Finds a safe cut: a position that no token spans.
+    """Finds a token boundary at or after `earliest`, at which to end a chunk.
 
-    Returns the position, and the number of tokens in the overlap before it. That number is 0 if no safe cut was found.
+    Returns its position, and the token count of the _OVERLAP characters before it (0 if no boundary was found).
     """
     if earliest + _SEARCHED + _OVERLAP >= len(text):
         return len(text), 0

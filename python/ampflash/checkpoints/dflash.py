@@ -1,4 +1,4 @@
-"""Describes a drafter of the DFlash family, from z-lab's flat config or speculators' nested one."""
+"""Reads the config of a DFlash-family drafter, in z-lab's format or in that of the `speculators` library."""
 
 import math
 from dataclasses import replace
@@ -78,7 +78,7 @@ def read_dflash(origin: str, config: Json, checkpoint: Checkpoint, target: Targe
 
 
 def with_dflash_tensors(spec: DFlashSpec, tensors: tuple[StoredTensor, ...], vocab_size: int) -> DFlashSpec:
-    """Adds the stored tensors, which also tell whether the drafter has its own embedding and LM head."""
+    """Adds the checkpoint's tensors to the spec, and notes whether they include an embedding and an LM head."""
     known = _MODULES | _LAYER_MODULES | _SUCCESSOR_MODULES.get(spec.method, set())
     modules = set()
     for tensor in tensors:
@@ -152,7 +152,8 @@ def _read_nested(origin: str, config: Json, checkpoint: Checkpoint, target: Targ
     spec = DFlashSpec(
         checkpoint=checkpoint,
         decoder=body.decoder(origin, family="qwen3", prefix="", causal=causal),
-        taps=tuple(layer - 1 for layer in nested.aux_hidden_state_layer_ids),  # speculators counts inputs, not outputs
+        # `speculators` counts the embedding as layer 0.
+        taps=tuple(layer - 1 for layer in nested.aux_hidden_state_layer_ids),
         block_size=nested.block_size,
         first_draft_row=first_draft_row,
         depth=nested.speculative_tokens or nested.block_size - first_draft_row,

@@ -1,4 +1,4 @@
-"""Tells what kind of drafter a checkpoint is, from its config and never from its name."""
+"""Identifies a drafter's kind from its config."""
 
 import os
 from dataclasses import dataclass, replace
@@ -48,7 +48,7 @@ def is_drafter(source: ModelSource, config: Json) -> bool:
 
 
 def find_target(source: ModelSource, config: Json) -> str:
-    """The target that a speculators-format drafter's config names. A sibling folder of that name is preferred."""
+    """Returns the target model named in a `speculators` drafter's config, preferring a local folder next to it."""
     name = parse(_Identity, config, source.config_origin).verifier
     if name is None:
         raise StartupError(
@@ -57,7 +57,7 @@ def find_target(source: ModelSource, config: Json) -> str:
         )
     parent = source.path.absolute().parent
     beside = (parent / name, parent / name.rstrip("/").rpartition("/")[2])
-    # The name is often a path on the trainer's machine, such as /root/..., on which Path.exists would raise.
+    # The name may be an unreadable path such as /root/..., on which Path.exists would raise.
     return next((str(path) for path in beside if os.path.exists(path / "config.json")), name)  # noqa: PTH110
 
 

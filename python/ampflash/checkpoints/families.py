@@ -1,4 +1,4 @@
-"""One row for each model family: what start-up knows about it beyond the checkpoint's config."""
+"""A table of per-family facts that a checkpoint's config does not reliably give, such as stop tokens."""
 
 from dataclasses import dataclass
 

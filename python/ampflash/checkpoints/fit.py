@@ -9,9 +9,10 @@ from ampflash.specs import TargetSpec
 def refuse_misfit(
     drafter: str, target: TargetSpec, expectations: Iterable[tuple[str, object, object]], others: list[str]
 ) -> None:
-    """Raises StartupError for the first mismatch in `expectations`, or else for the first message in `others`.
+    """Raises StartupError if the drafter does not match the target.
 
-    An expectation is a property's name, the value that the drafter needs (None for any) and the target's value.
+    Each of `expectations` is (property name, the drafter's required value or None, the target's value). `others` lists
+    further mismatches that the caller has found.
     """
     problems = [
         f"it needs a {what} of {wanted}, and the target's is {actual}"

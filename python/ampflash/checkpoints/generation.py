@@ -33,7 +33,7 @@ class _EndOfText(Schema):
 
 
 class _Overrides(GenerationDefaults, _EndOfText):
-    """--override-generation-config. An unknown key is an error; unsupported keys are accepted at neutral values."""
+    """The value of --override-generation-config. Unknown keys are errors; the keys below are accepted and ignored."""
 
     model_config = ConfigDict(extra="forbid")
 

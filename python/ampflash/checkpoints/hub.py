@@ -63,7 +63,7 @@ class Snapshot:
 
 
 def open_snapshot(name: str, revision: str | None, download_dir: str | None, no_folder: str) -> Snapshot:
-    """Downloads all but the weights. `no_folder` says, for error messages, why `name` is not a local folder."""
+    """Downloads a model's small files, but not its weights. `no_folder` is the error text for a missing local path."""
     try:
         return _from_hub(name, revision, download_dir)
     except errors.HFValidationError:
@@ -143,7 +143,7 @@ def _from_cache(name: str, revision: str | None, download_dir: str | None, failu
 
 
 def _cached_folder(name: str, revision: str | None, cache: str | None) -> Path | None:
-    try:  # With no patterns, huggingface_hub accepts a snapshot of which only some files are cached.
+    try:  # empty `allow_patterns` makes huggingface_hub accept a partly cached snapshot
         return Path(
             snapshot_download(name, revision=revision, cache_dir=cache, local_files_only=True, allow_patterns=[])
         )

@@ -1,4 +1,4 @@
-"""`ampflash bench`."""
+"""`ampflash bench`: measures the engine's speed."""
 
 import json
 from collections.abc import Sequence

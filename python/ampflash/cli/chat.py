@@ -1,4 +1,4 @@
-"""`ampflash chat`."""
+"""`ampflash chat`: a chat in the terminal."""
 
 import argparse
 import io

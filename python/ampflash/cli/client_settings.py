@@ -12,10 +12,10 @@ _LONGEST_REPLY = 32_000  # the most that Claude Code and opencode ask for by def
 
 @dataclass(frozen=True, kw_only=True)
 class Served:
-    """What a server offers."""
+    """What a client needs to know about a running server."""
 
     url: str  # ends with /v1
-    names: tuple[str, ...]  # printable; clients start with the first
+    names: tuple[str, ...]  # the served model names; clients use the first by default
     context: int
     output_cap: int | None = None
     takes_images: bool = False
@@ -23,9 +23,9 @@ class Served:
 
     @property
     def output_limit(self) -> int:
-        """The reply limit to give a client.
+        """The maximum reply length to configure in a client.
 
-        Prompt and reply share the context, so the client compacts its history to keep this many tokens free.
+        Clients reserve this much of the context for the reply, so it is capped at a quarter of the context.
         """
         return min(self.output_cap or _LONGEST_REPLY, _LONGEST_REPLY, self.context // 4)
 

@@ -100,7 +100,7 @@ def _switch(flag: str, action: argparse.Action, node: yaml.Node) -> list[str]:
 
 
 def _check_keys(items: list[yaml.Node]) -> None:
-    """Refuses API keys that YAML lost (`#abc` is a comment, `&abc` an anchor), which would leave the server open."""
+    """Rejects an `api-key` that YAML did not read as text, such as `#abc`. The server would otherwise need no key."""
     if not items or any(item.tag == _TAG + "null" for item in items):
         raise argparse.ArgumentTypeError(
             "api-key has no value. Put the key in quotes, or remove the line for a server without a key"

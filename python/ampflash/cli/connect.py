@@ -1,4 +1,4 @@
-"""`ampflash connect`."""
+"""`ampflash connect`: prints the settings that point a client at a server."""
 
 import os
 import sys

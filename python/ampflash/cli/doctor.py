@@ -1,4 +1,4 @@
-"""`ampflash doctor`."""
+"""`ampflash doctor`: checks the machine and the model."""
 
 import logging
 import sys
@@ -32,7 +32,7 @@ def main(arguments: Sequence[str]) -> None:
     if "speculative_config" in given and not has_model:
         parser.error("--speculative-config needs a model")
     if not logging.getLogger("ampflash").isEnabledFor(logging.DEBUG):
-        logging.disable(logging.WARNING)  # the log names private paths, and the report says what matters
+        logging.disable(logging.WARNING)  # the report is meant to be shared, and the log may name private paths
     options = take_engine_options({"model": "none", "tensor_parallel_size": len(given.get("devices", "0"))} | given)
 
     from ampflash.doctor.examination import examine_machine, examine_model  # slow to import

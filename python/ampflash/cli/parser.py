@@ -28,7 +28,7 @@ class _Flags:
 
 
 class Parser(argparse.ArgumentParser):
-    """A flag that was not given is absent from the result, so each default is stated once, where it is used."""
+    """An argument parser that omits unset flags from its result, so that the options' own defaults apply."""
 
     def __init__(self, **settings: Any) -> None:
         super().__init__(

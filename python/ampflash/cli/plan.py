@@ -1,4 +1,4 @@
-"""`ampflash plan`."""
+"""`ampflash plan`: shows how the model would use memory, without loading it."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""How a command behaves as a process: its log, its errors and its signals."""
+"""Sets up logging, error reporting and signal handling for a command."""
 
 import logging
 import os
@@ -28,7 +28,7 @@ def run_command(command: Callable[[], None]) -> int:
     try:
         command()
         print(end="", flush=True)
-    except BrokenPipeError:  # the reader has left, as `head` does
+    except BrokenPipeError:  # the output was piped to a program that has exited, such as `head`
         os._exit(128 + signal.SIGPIPE)
     except Error as error:
         print(f"ampflash: error: {plain(str(error))}", file=sys.stderr, flush=True)

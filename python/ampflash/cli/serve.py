@@ -1,4 +1,4 @@
-"""`ampflash serve`."""
+"""`ampflash serve`: runs the HTTP server."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Reads one request's reply on the caller's thread, with no tokenizer and no HTTP in the way."""
+"""A blocking iterator over one request's engine events, for benchmarks and checks."""
 
 from __future__ import annotations
 

@@ -77,7 +77,7 @@ class Runner:
         try:
             self._engine.submit(replace(request, id=request_id))
         except BaseException as error:
-            self._listeners.pop(request_id, None)  # a listener left behind would look like a hung card
+            self._listeners.pop(request_id, None)  # or the watchdog would wait for this request forever
             if not isinstance(error, _native.Error):
                 raise
             raise (RequestError if isinstance(error, _native.InvalidRequest) else EngineError)(str(error)) from None
@@ -104,18 +104,18 @@ class Runner:
                     self._route(event)
                 if not events:
                     self._check_progress()
-        except BaseException as error:  # whatever ends this thread, no request would be answered again
+        except BaseException as error:  # if this thread died silently, every request would hang
             expected = isinstance(error, _native.Error | TimeoutError)
             if not expected:
                 logger.exception("Routing the engine's events failed")
             self._closing_seconds = _CLOSING_SECONDS
             self._fail(EngineError(f"The engine failed: {error if expected else repr(error)}"))
-        self._engine.close()  # closed here, so that a hung card blocks no caller
+        self._engine.close()  # on this thread, so that a hung card does not block a caller
 
     def _check_progress(self) -> None:
         stats = self._engine.stats()
         progress = (stats.rounds, stats.prefill_tokens)
-        # Count polls, not seconds, since the clock also runs while the process is suspended.
+        # A watchdog. It counts polls and not seconds, so that suspending the process does not look like a hang.
         self._stalled_polls = self._stalled_polls + 1 if self._listeners and progress == self._progress else 0
         self._progress = progress
         if self._stalled_polls * _POLL_SECONDS > self._stall_seconds:

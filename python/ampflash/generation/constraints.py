@@ -37,7 +37,7 @@ def chat_constraint(
 
 
 def without_calls(sampling: Sampling, markup: CallMarkup | None, tokenizer: Tokenizer) -> Sampling:
-    """Bans the token that opens a call by a logit bias. A grammar would make the host wait for each round."""
+    """Forbids tool calls, with a logit bias on their opening token. That is faster than a grammar."""
     if markup is None:
         return sampling
     barred = {tokenizer.token_id(markup.opener): -STRONGEST_BIAS}

@@ -17,7 +17,7 @@ from ampflash.key_scope import KEY_NUMBER
 from ampflash.specs.grammar import CallRule, GrammarSpec, ReasoningRule
 
 MAX_GRAMMAR_BYTES = 4 * 2**20
-_KEPT_GRAMMARS = 16  # agents send the same tools on every turn
+_KEPT_GRAMMARS = 16  # the cache's size; agents send the same tools on every turn
 _STACK_BYTES = 2**29  # virtual memory only; llguidance's compiler takes up to 16 KiB for each level of a schema
 _NO_TEXT = b"\xff"  # how llguidance marks a special token
 
@@ -66,7 +66,7 @@ class Grammars:
             gap=gap[0] if len(gap) == 1 else None,
             exits=(*self._stop_tokens, *(self._ids(calls.opener, calls.closer) if calls else ())),
             already_open=already_open,
-            # Drop a thinking budget that can never be reached, such as Claude Code's max_tokens - 1.
+            # Ignore a thinking budget that `max_tokens` makes redundant. Claude Code sends max_tokens - 1.
             budget=budget if budget + 1 < max_tokens else None,
         )
 
@@ -91,8 +91,8 @@ class Grammars:
     def _load_vocabulary(self) -> _native.Vocabulary:
         from llguidance import _lib  # slow to import
 
-        # Treat markup tokens as special, so that no text rule matches them. Qwen's are ordinary tokens, and one inside
-        # a JSON string would derail the reply's parser.
+        # Declare tokens such as <tool_call> special, so that no text rule of a grammar matches them. In Qwen they are
+        # ordinary tokens, and one inside a JSON string would break the parsing of the reply.
         reserved = {*self._stop_tokens, *self._ids(*self._markup.markers)}
         tokens = [
             _NO_TEXT + b"%d" % token if token in reserved else b"" if text.startswith(_NO_TEXT) else text

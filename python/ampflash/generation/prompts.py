@@ -95,9 +95,9 @@ class Prompts:
     def _encoded(
         self, segments: Segments, sampling: Sampling, needed: int, add_special_tokens: bool, *, may_skip: bool = True
     ) -> list[int]:
-        """Tokenizes, but gives up once the context is exceeded.
+        """Tokenizes a prompt, raising ContextOverflowError as soon as it exceeds the context.
 
-        With `may_skip`, text that truncation will drop is skipped.
+        With `may_skip`, text that `truncate_prompt_tokens` would drop is not tokenized.
         """
         truncates = sampling.truncate_prompt_tokens and sampling.truncate_prompt_tokens <= self.context
         if truncates and may_skip and sum(map(len, segments)) > self.context:

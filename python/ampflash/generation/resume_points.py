@@ -1,4 +1,7 @@
-"""Predicts where later prompts will diverge from this one, so that the engine keeps the sliding-window cache there."""
+"""Predicts where later prompts will diverge from this one.
+
+A sliding-window layer can reuse a cached prefix only at positions whose window was kept, so the engine keeps these.
+"""
 
 from itertools import groupby, takewhile
 from os.path import commonprefix
@@ -13,9 +16,9 @@ _LONGEST_EMPTY_REASONING = 8  # the most tokens in an empty reasoning block at a
 
 
 class ResumePoints:
-    """Finds the positions in a prompt at which later prompts will likely diverge from it.
+    """Finds the token positions in a prompt at which later prompts will probably diverge from it.
 
-    It scans the tokens, since rendering the likely next prompts would double the cost.
+    It looks for turn markers in the tokens, which is cheaper than rendering the likely next prompts.
     """
 
     def __init__(self, tokenizer: Tokenizer, writer: PromptWriter, markup: Markup) -> None:
@@ -24,14 +27,15 @@ class ResumePoints:
         self._loop_is_one_turn = markup.calls is not None and markup.calls.loop_is_one_turn
 
     def of(self, prompt: tuple[int, ...], conversation: Conversation) -> tuple[int, ...]:
-        # A reasoning block that the template adds for this reply will be absent from the next prompt.
+        # The prompt's end, or the start of a reasoning block there, which the next turn's prompt will omit.
         tail = range(max(len(prompt) - _LONGEST_EMPTY_REASONING, 0), len(prompt))
         points = {next((place for place in tail if prompt[place] == self._reasoning_opener), len(prompt))}
         turns = [place for place, token in enumerate(prompt) if token == self._header[0]] if self._header else []
-        # Other conversations share the first turn if it holds the system message or the tools.
+        # The end of the system turn, which other conversations may share.
         if len(turns) > 1 and (conversation.shows_tools or conversation.messages[0].role in ("system", "developer")):
             points.add(turns[1])
-        # The next user message will make the template drop all reasoning since the previous user message.
+        # The start of the first reply after the last user message. Once another user message arrives, the template
+        # drops the reasoning from there on.
         size = len(self._header)
         replies = [place + size for place in turns if prompt[place : place + size] == self._header]
         points.update(replies[-1 - self._turns_since_user(conversation) :][:1])
@@ -47,7 +51,7 @@ class ResumePoints:
 
 
 def _model_header(writer: PromptWriter) -> str:
-    """The text that opens a model's turn both in the generation prompt and in the history; empty if there is none."""
+    """The text that starts an assistant turn, such as "<|turn>model", found by rendering sample conversations."""
     question, answer = Message(role="user", content="?"), Message(role="assistant", content="!")
 
     def text(*messages: Message, opens_reply: bool = True) -> str:

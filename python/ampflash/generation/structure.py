@@ -37,7 +37,7 @@ class Structure(Schema):
     def expression(self) -> str:
         """The body of a Lark rule. Any further lines define the terminals that the body uses."""
         if self.choice is not None:
-            # One terminal for all choices costs the parser one item, instead of one for each choice.
+            # A single terminal is much cheaper for the parser than a rule with an alternative for each choice.
             texts = [lark.literal(choice) for choice in self.choice if choice]
             return f"CHOICE{'' if all(self.choice) else '?'}\nCHOICE: {lark.either(texts)}" if texts else '""'
         if self.regex is not None:

@@ -1,4 +1,4 @@
-"""From an image file to what the vision tower reads, as Gemma's own processor does it."""
+"""Decodes and resizes an image for the vision encoder, as Gemma's own image processor does."""
 
 import hashlib
 import io
@@ -28,7 +28,7 @@ _UPRIGHT = {
 
 
 def read_image(file: bytes, vision: VisionSpec) -> Image:
-    """Caches the latest images, because every turn of a conversation sends all its images again."""
+    """Decodes and resizes an image. Results are cached, because each turn of a conversation resends its images."""
     known = _remembered(
         KEY_NUMBER.get(), hashlib.sha256(file).digest(), vision.max_tokens, vision.patch_side * vision.pool_side
     )

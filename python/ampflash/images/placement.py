@@ -12,9 +12,9 @@ from ampflash.specs.vision import Image, VisionSpec
 
 
 def _ends_with_a_persons_message(messages: Sequence[Message]) -> bool:
-    """Whether a person wrote the last message.
+    """Whether the last message was written by a person.
 
-    The role alone does not tell, since a tool's images and results without a call also arrive as user messages.
+    The role does not tell, since tool results and their images can also arrive as user messages.
     """
     last, after_result = messages[-1], len(messages) > 1 and messages[-2].role == "tool"
     return last.role == "user" and last.tool_call_id is None and not after_result
@@ -26,10 +26,10 @@ class ImagePlacer:
     allowed_hosts: Sequence[str]
 
     def read(self, conversation: Conversation) -> tuple[Conversation, list[Image]]:
-        """Decodes the conversation's images, and replaces unreadable media by notes.
+        """Decodes the conversation's images, and replaces each unreadable one by a short text note.
 
-        Unreadable media are an error only in a final message from a person, who can fix it. An agent would resend the
-        same media with every later turn, and fail each time.
+        An unreadable image is an error only in a person's newest message. Elsewhere, an error would make every later
+        turn of the conversation fail too.
         """
         messages = list(conversation.messages)
         images: list[Image] = []

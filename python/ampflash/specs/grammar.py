@@ -1,4 +1,4 @@
-"""Which tokens a reply may have. src/bindings/grammar.cpp reads these fields by name."""
+"""The constraints on a reply's tokens, as passed to C++. src/bindings/grammar.cpp reads these fields by name."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ class ReasoningRule:
     opener: int
     closer: int
     gap: int | None  # a token allowed between the end of the reasoning and the answer
-    exits: tuple[int, ...]  # tokens that would end the reasoning without its closer, bypassing the answer's grammar
+    exits: tuple[int, ...]  # tokens forbidden during reasoning, because they would end it without `closer`
     already_open: bool
     budget: int | None  # the most reasoning tokens; `closer` is then forced
 
@@ -23,7 +23,7 @@ class CallRule:
 
     opener: int
     closer: int
-    body: _native.Matcher  # governs the tokens after the opener, up to and including the closer
+    body: _native.Matcher  # the grammar of a call, from after `opener` up to and including `closer`
 
 
 @dataclass(frozen=True)

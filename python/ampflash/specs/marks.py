@@ -1,3 +1,3 @@
-"""The bindings refuse a spec with a field that they do not read, unless its metadata is `PYTHON_ONLY`."""
+"""`PYTHON_ONLY` marks a dataclass field that C++ does not need. Any other field that C++ ignores is an error."""
 
 PYTHON_ONLY = {"python_only": True}

@@ -1,4 +1,4 @@
-"""The shapes of targets and drafters."""
+"""The architecture and sizes of the target model and of each kind of drafter."""
 
 from dataclasses import dataclass, field, replace
 from typing import ClassVar, Literal
@@ -12,7 +12,7 @@ class MlpSpec:
     width_factor: int = 1  # multiplies DecoderSpec.intermediate_size
 
 
-FeedForwardSpec = MlpSpec  # a union, once there are other kinds
+FeedForwardSpec = MlpSpec  # becomes a union when another kind of feed-forward block is added
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,7 +29,7 @@ class LayerSpec:
     rope_frequencies: tuple[float, ...]
     rope_magnitude: float = 1.0  # multiplies cosine and sine (YaRN)
     values_from_keys: bool = False  # Gemma's attention_k_eq_v: the layer has no v_proj
-    keys_from: int = -1  # the target's layer whose keys and values it reads; -1: it has its own
+    keys_from: int = -1  # the target model's layer whose KV cache this layer shares; -1: it has its own
     feed_forward: FeedForwardSpec = MlpSpec()
 
 
@@ -41,9 +41,9 @@ class DecoderSpec:
     intermediate_size: int
     norm_epsilon: float
     layers: tuple[LayerSpec, ...]
-    precision: Literal["stored", "int4"] = "stored"  # what floating-point modules are rounded to at load
+    precision: Literal["stored", "int4"] = "stored"  # "int4" quantizes floating-point weights at load
     layer_input_size: int = 0  # Gemma's hidden_size_per_layer_input
-    conv_kernel_size: int = 0  # this and the next are DFlash2's convolutions; 0: none
+    conv_kernel_size: int = 0  # with the next field, the size of DFlash2's convolutions; 0: none
     conv_group_size: int = 0
 
 
@@ -57,20 +57,20 @@ class TargetSpec:
     logit_cap: float  # 0: none
     max_positions: int
     table_precision: Literal["stored", "int8"] = "stored"  # of the embedding and the head
-    head_in_halves: bool = False  # split the int8 head into two int4s; read the second only for likely tokens
+    head_in_halves: bool = False  # store the LM head as int4 plus an int4 correction for likely tokens
 
 
-# The shape of a round's drafts. A chain has the drafter's `depth` tokens. A tree is sized by the number of tokens that
-# the round verifies, and a branch from prompt lookup may be deeper than `depth`.
+# The shape of the drafts. A chain is one sequence of up to `depth` tokens. A tree has alternative branches, and
+# "trees_with_lookup" adds a branch from prompt lookup, which may be deeper than `depth`.
 Drafting = Literal["chains", "trees", "trees_with_lookup"]
 
-# Every drafter's spec states its abilities, so that callers need not test its class:
-#   method        its name in logs
-#   depth         draft tokens a round
-#   has_weights   it has `checkpoint`, `decoder` and `head_precision`
-#   drafts_trees  it has `drafting`, and that asks for trees
-#   needs_probe   it has several `embedding_scales`, among which the engine chooses at start-up
-# The Literal types let mypy narrow a DrafterSpec to the classes that have those fields.
+# Every drafter spec below has these attributes, so that callers need not test its class:
+#   method        the drafter's name in logs
+#   depth         the most consecutive tokens that it drafts
+#   has_weights   whether it is a model, with the fields `checkpoint`, `decoder` and `head_precision`
+#   drafts_trees  whether its drafts branch
+#   needs_probe   whether start-up must choose among several `embedding_scales`
+# The Literal types let mypy narrow a DrafterSpec by these attributes.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -81,11 +81,11 @@ class DFlashSpec:
     decoder: DecoderSpec  # family "qwen3", prefix ""
     taps: tuple[int, ...]  # the 0-based target layers whose hidden states are the drafter's input
     block_size: int
-    first_draft_row: int  # 1, or 0 if the row of the last real token gives a draft too (sample_from_anchor)
+    first_draft_row: int  # the first block position that yields a draft: 1, or 0 with sample_from_anchor
     depth: int  # drafts a round, at most block_size - first_draft_row
     mask_token: int
     own_embedding: bool
-    own_head_size: int  # size of its own LM head, whose ids the tensor `d2t` maps to the target's; 0: no such head
+    own_head_size: int  # the vocabulary size of the drafter's own LM head; 0 if it uses the target's
     # Candidate multipliers for the token embeddings. The first is used unless another gets clearly more drafts accepted
     # on `probe_prompts`.
     embedding_scales: tuple[float, ...]
@@ -93,11 +93,11 @@ class DFlashSpec:
     probe_stop_tokens: tuple[int, ...] = ()
     logit_scale: float = 1.0
     logit_cap: float = 0.0
-    head_precision: Literal["stored", "int4"] = "stored"  # int4 makes a second copy of a head that is the target's
+    head_precision: Literal["stored", "int4"] = "stored"  # "int4" may copy the target's LM head
     drafting: Drafting = "chains"
     method: Literal["DFlash", "DFlash2", "DSpark"] = field(default="DFlash", metadata=PYTHON_ONLY)
     markov_rank: int = 0  # the rank of DSpark's Markov head; 0: none
-    selector_rank: int = 0  # this and the next size DFlash2's candidate selector; 0: none
+    selector_rank: int = 0  # with the next field, the size of DFlash2's candidate selector; 0: none
     selector_top_k: int = 0
 
     @property
@@ -109,7 +109,7 @@ class DFlashSpec:
         return len(self.embedding_scales) > 1
 
     def smallest(self) -> "DFlashSpec":
-        """This spec at its least memory: assumes that its embedding and head equal the target's, and so are shared."""
+        """A best case for memory: this spec, assuming that it shares the target's embedding and LM head."""
         return replace(self, own_embedding=False, own_head_size=0, head_precision="stored")
 
 
@@ -121,9 +121,9 @@ class AssistantSpec:
 
     checkpoint: Checkpoint
     decoder: DecoderSpec  # family "gemma4"; every layer has `keys_from`
-    depth: int  # the most steps in a round; each drafts one position
+    depth: int  # the most draft tokens in a row; each takes one forward pass
     tied_head: bool  # otherwise the head is the module `lm_head`
-    clusters: int  # the vocabulary is split into this many, and drafts come from the best `kept_clusters`; 0: no split
+    clusters: int  # vocabulary clusters; only the best `kept_clusters` are drafted from; 0: none
     kept_clusters: int
     head_precision: Literal["stored", "int4"] = "stored"
     drafting: Drafting = "chains"

@@ -19,11 +19,11 @@ class VisionSpec:
     norm_epsilon: float
     rope_theta: float
     patch_side: int  # in pixels
-    pool_side: int  # a square of this many patches a side becomes one token
+    pool_side: int  # each pool_side x pool_side square of patches becomes one token
     max_tokens: int  # the most tokens for one image
     standardize: bool
     clipped: bool  # each matmul of a layer clamps its input and output to stored bounds
-    pad_token: int  # an image's rows get this token's per-layer inputs
+    pad_token: int  # image positions use this token's per-layer embeddings
     bidirectional: bool  # an image's tokens all see each other in the target's sliding layers
     # The template's image placeholder, the tokens that enclose an image, and the most images in one prompt.
     image_token: int = field(metadata=PYTHON_ONLY)

@@ -30,7 +30,7 @@ class Scheme:
 
 @dataclass(frozen=True, kw_only=True)
 class Quantization:
-    """The quantization config. It gives the shapes of random weights, and what stored tensors' shapes do not tell."""
+    """The quantization config. It supplies what tensor shapes do not tell, and all shapes for random weights."""
 
     packing: Packing
     scheme: Scheme  # the default for the decoder's layers

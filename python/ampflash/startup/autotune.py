@@ -1,4 +1,4 @@
-"""Python's part in autotuning, which the C++ engine runs at start-up: the test text, cached results, and the log."""
+"""The Python side of start-up autotuning: supplies the calibration text, caches the results and logs them."""
 
 import logging
 import random
@@ -18,10 +18,7 @@ _TEXT_TOKENS = 512
 
 
 def with_autotune_text(spec: EngineSpec, tokenizer: Tokenizer | None, writer: PromptWriter | None) -> EngineSpec:
-    """Adds the text on which autotuning checks accuracy.
-
-    It is a chat reply, the kind of text that the model will write.
-    """
+    """Adds the calibration text on which autotuning checks accuracy, formatted as a chat reply."""
     if "auto" not in (spec.autotune.rounds, spec.autotune.prefill):
         return spec
     if tokenizer is None:

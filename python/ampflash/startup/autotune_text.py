@@ -1,4 +1,4 @@
-"""The prose and code on which autotuning compares a faster arithmetic with bf16."""
+"""The calibration text on which autotuning compares lower-precision matmuls with bf16."""
 
 QUESTION = "Why does a long answer from a language model take so long? Explain it, and show some Python."
 ANSWER = """\

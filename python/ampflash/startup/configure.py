@@ -28,7 +28,7 @@ _BOUNDLESS_BYTES = 2**44
 
 @dataclass(frozen=True)
 class ConfiguredModel:
-    spec: EngineSpec  # its checkpoints list no tensors yet, so they count as random weights
+    spec: EngineSpec  # has no weight files yet, so it would run with random weights
     source: ModelSource
     config: Json
     drafter: Drafter | None
@@ -44,20 +44,20 @@ class ConfiguredModel:
             raise StartupError(str(error)) from None
 
     def with_weights(self) -> EngineSpec:
-        """The spec with its weights' files.
+        """Returns the spec with its weight files, downloading any that are missing.
 
-        Downloads those that are missing, unless the model certainly does not fit.
+        Before a download, raises StartupError if the model certainly does not fit in memory.
         """
         sources = [self.source, *([self.drafter.source] if self.drafter else [])]
         if self.drafter_named_target or any(source.needs_download() for source in sources):
             try:
                 _native.plan(_smallest(self.spec))
             except _native.Error:
-                self.plan()  # fails too, but its message has realistic sizes instead of lower bounds
+                self.plan()  # raises too, with realistic sizes in its message
         return self._with_weights_of(lambda _: True)
 
     def with_weights_at_hand(self) -> EngineSpec:
-        """Downloads nothing: a model whose weights are not on this machine keeps random ones."""
+        """Like `with_weights`, but downloads nothing. A model with no local weights gets random ones."""
         return self._with_weights_of(lambda source: source.has_weights())
 
     def _with_weights_of(self, wanted: Callable[[ModelSource], bool]) -> EngineSpec:

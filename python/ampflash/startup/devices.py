@@ -20,7 +20,7 @@ _WITHOUT_CARDS = "Check nvidia-smi and CUDA_VISIBLE_DEVICES, or pass --device cp
 
 
 def check_placement(options: EngineOptions) -> None:
-    """Makes the checks of --devices that need no look at the cards."""
+    """Validates --devices without querying the GPUs."""
     ranks, devices = options.tensor_parallel_size, options.devices
     if devices is None:
         return
@@ -34,7 +34,7 @@ def check_placement(options: EngineOptions) -> None:
 
 
 def prepare_cuda(devices: Iterable[int]) -> None:
-    """Must be called before the first call to CUDA."""
+    """Sets CUDA's environment variables. Must be called before CUDA is initialised."""
     if len(set(devices)) > 1:
         # Loading a kernel on first use can deadlock with another rank's waiting NCCL kernel.
         os.environ.setdefault("CUDA_MODULE_LOADING", "EAGER")
@@ -75,7 +75,7 @@ def choose_devices(options: EngineOptions) -> tuple[int, ...]:
 
 
 def check_cpu_fallback(options: EngineOptions, weight_bytes: int) -> None:
-    """Warns of a fallback to the CPU, and refuses it for a large model, which would look like a server that hangs."""
+    """Warns that no GPU was found and the CPU will be used. Raises for a large model, which would seem to hang."""
     absence = visible_cards(options)[1]
     if weight_bytes > _LARGEST_CPU_FALLBACK_BYTES:
         raise StartupError(

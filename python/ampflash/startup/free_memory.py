@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 from ampflash import _native
 
-# The memory plan keeps up to 1.5 GiB spare on a shared card. The CUDA context's 0.5 GiB is counted twice, in a model's
-# stated need and in the free memory that we read, so only the other 1 GiB is subtracted here.
+# Subtracted from each card's free memory. The engine leaves up to 1.5 GiB free for other programs, and 0.5 GiB of that
+# is already covered, because this process's own CUDA context reduces the reading.
 _SPARE_BYTES = 2**30
 
 
@@ -19,7 +19,7 @@ class UsableCard(NamedTuple):
 
 
 def usable_cards(utilization: float, candidates: Collection[int]) -> dict[int, UsableCard]:
-    """By ordinal, the cards that can be opened and can run the engine. Empty `candidates` means all cards."""
+    """Returns the usable cards by CUDA ordinal. Only `candidates` are tried, or all cards if that is empty."""
     command = [sys.executable, "-m", __name__, str(utilization), *map(str, candidates)]
     answer = subprocess.run(command, stdout=subprocess.PIPE, check=False).stdout
     return {index: UsableCard(*card) for index, *card in map(json.loads, answer.splitlines())}

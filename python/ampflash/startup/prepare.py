@@ -82,7 +82,7 @@ def _load_chat(
 
 
 def _template_override(given: str | None, target: TargetSpec) -> str | None:
-    """Ignores a --chat-template that names a file in vLLM's image, so that commands for that image still work."""
+    """Returns the --chat-template to use. Ignores the path of vLLM's bundled Gemma template, so vLLM commands work."""
     if given is None or target.decoder.family != "gemma4":
         return given
     path = user_path(given)

@@ -1,4 +1,4 @@
-"""The prompts with which the engine probes for the embedding scale that a DFlash drafter was trained with."""
+"""Test prompts for finding, at start-up, which embedding scale a DFlash drafter was trained with."""
 
 import logging
 from dataclasses import replace

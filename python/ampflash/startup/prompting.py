@@ -1,4 +1,4 @@
-"""Turns a question into a prompt, for the drafter's probe, autotuning and benchmarks."""
+"""Turns a question into a prompt, for the engine's own start-up measurements and for benchmarks."""
 
 from ampflash.chat.conversation import Conversation
 from ampflash.chat.markup import PromptWriter

@@ -44,7 +44,7 @@ class SpeculativeConfig(Schema):
     prompt_lookup_max: Count | None = None
     rejection_sample_method: str | None = None  # only "synthetic" has an effect
     synthetic_acceptance_length: float | None = Field(default=None, ge=1, le=32)
-    embedding_scale: PositiveFloat | None = None  # not in vLLM; setting it skips the start-up probe
+    embedding_scale: PositiveFloat | None = None  # not in vLLM; if unset, the engine finds it at start-up
 
 
 def parse_speculative_config(settings: Mapping[str, Any]) -> SpeculativeConfig:

@@ -32,6 +32,6 @@ class Partner(Protocol):
     name: str
 
     def reply(self, messages: Messages, settings: Settings) -> Generator[Piece, None, None]:
-        """Raises Error. Closing the generator stops the reply."""
+        """Streams the reply to `messages`. Closing the generator stops it. Raises Error."""
 
     def close(self) -> None: ...

@@ -1,4 +1,4 @@
-"""Answers go to standard output, and everything else to standard error, dimmed where that is a terminal."""
+"""Prints a terminal chat. Answers go to standard output, and all else to standard error, dimmed on a terminal."""
 
 import os
 import sys

@@ -1,4 +1,4 @@
-"""The three classes that vLLM asks of a back end."""
+"""The backend, metadata builder and implementation classes that vLLM requires of an attention back end."""
 
 from dataclasses import replace
 from typing import Any, ClassVar

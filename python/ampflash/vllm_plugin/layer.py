@@ -21,10 +21,10 @@ CACHE_TYPES: dict[str, torch.dtype | None] = {
 
 
 def content_bytes(head_size: int) -> int:
-    """Bytes for one token and head in a cache with per-token scales: the key, the value, two float scales and padding.
+    """The cache bytes for one token and head with 8-bit keys and values: both vectors, their scales, and padding.
 
-    The padding keeps the next key aligned. It grows with the head size so that one of Gemma-4's two page sizes stays a
-    multiple of the other. Otherwise vLLM would pad the global layers' pages to twice their size.
+    The padding keeps keys aligned. It grows with the head size so that Gemma-4's larger page size stays a multiple of
+    its smaller one. Otherwise vLLM would pad the global layers' pages to twice their size.
     """
     return 2 * head_size + kernels.VECTOR_BYTES * -(-head_size // 256)
 
@@ -40,7 +40,8 @@ class Batch:
     block_table: Tensor
     slot_mapping: Tensor
     causal: bool
-    # Each row's image span. Keep the name: vLLM 0.35 clears this field to keep Gemma-4's global layers causal.
+    # For each query token, the key range of its image. Do not rename: vLLM 0.35 clears this field by name, to keep
+    # Gemma-4's global layers causal.
     mm_prefix_query_range_tensor: Tensor | None = None
 
 
@@ -87,7 +88,7 @@ class PagedLayer:
         reach = -1 if self.sliding_window is None else self.sliding_window - 1
         rows = batch.num_actual_tokens
         spans = batch.mm_prefix_query_range_tensor
-        if spans is not None and not layer.use_mm_prefix:  # how vLLM 0.36 marks Gemma-4's global layers
+        if spans is not None and not layer.use_mm_prefix:  # vLLM 0.36 sets this to False on Gemma-4's global layers
             spans = None
         kernels.attend(
             out=output[:rows],

@@ -24,8 +24,8 @@ constexpr float kNoScore = -std::numeric_limits<float>::infinity();
 using Lanes = float __attribute__((vector_size(kLanes * sizeof(float)), aligned(alignof(float)), may_alias));
 using TileScores = std::array<float, kKeyTile>;
 
-// One thread's work: up to kRowsPerTask (row, query head) pairs of a sequence. They share a KV head, so each tile of
-// keys and values is converted to float once for all of them.
+// One thread's work: up to kRowsPerTask query vectors of one sequence that share a KV head. Each tile of keys and
+// values is converted to float once for all of them.
 struct Task {
   int sequence;
   int kv_head;

@@ -144,8 +144,8 @@ void store_band(const LinearArgs& args, int64_t row, int first_output, const Ban
   for (int i = 0; i < count; i += 2) out[i / 2] = to_bf16(gated(args.epilogue, sums[i], sums[i + 1]));
 }
 
-// Splits the outputs into bands of kBandOutputs, and computes these in parallel. multiply(first_output, sums) must add
-// the band's results for row `first_row + i` to sums[i].
+// Computes the matmul's output channels in parallel, kBandOutputs (a band) at a time. multiply(first_output, sums) must
+// add the band's results for row `first_row + i` to sums[i].
 template <typename Multiply>
 void for_each_band(const LinearArgs& args, int first_row, int rows, ThreadPool& threads, const Multiply& multiply) {
   threads.for_each(ceil_div(args.weights.outputs, kBandOutputs), [&](int64_t band) {

@@ -13,8 +13,8 @@ namespace {
 using Step = Int8Rows::Step;
 using Shorts = int16_t __attribute__((vector_size(kLanes * 4)));
 
-// How many 32-bit words of int4 weights can be multiplied before the int16 sums must be widened. Each sum then has 16
-// products of at most 15 x 127, which stays below 32,768.
+// How many 32-bit words of int4 weights are accumulated in int16 before widening to int32. Each int16 then sums 16
+// products of at most 15 x 127, so it cannot overflow.
 constexpr int kWordsAtOnce = 4;
 
 Step quantize_step(std::span<const Bf16> values, int group_size) {
@@ -55,7 +55,7 @@ struct Portable {
   }
 };
 
-// One quantization group of the int4 weights of 64 output channels, unpacked to one code in each byte.
+// One quantization group of int4 weights for 64 output channels, unpacked to one weight in each byte.
 struct alignas(kLanes * 4) GroupWeights {
   Words bytes[2 * kTileWordRows][kBandVectors];
   Integers zeros[kBandVectors];

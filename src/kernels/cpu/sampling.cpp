@@ -66,8 +66,8 @@ TokenId choose(Candidates candidates, const SamplingRow& settings) {
   return candidates.empty() ? 0 : std::ranges::min(candidates, likelier).token;
 }
 
-// Lists the tokens of this rank's vocabulary shard that might be sampled, for the ranks to merge. `candidates` are the
-// shard's allowed tokens, with penalties already applied to their logits.
+// For tensor parallelism: lists the tokens of this rank's vocabulary shard that might be sampled, so that the ranks can
+// merge their lists. `candidates` are the shard's allowed tokens, with penalties applied.
 void write_shortlist(Shortlist& list, Candidates candidates, const SampleArgs& args, int row) {
   const SamplingRow& settings = args.settings[row];
   const auto entry_of = [&](const Candidate& candidate) {

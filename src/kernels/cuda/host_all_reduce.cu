@@ -18,8 +18,8 @@ __device__ volatile uint32_t& flag(HostAllReduceFlag& flag) { return flag.value;
 
 __device__ void await(const HostAllReduceArgs& args, int peer, uint32_t epoch) {
   const int64_t deadline = nanoseconds() + args.timeout_nanoseconds;
-  // An epoch is the number of an all-reduce call. The peer may already be one ahead, and epochs wrap around, hence the
-  // signed difference.
+  // Wait until the peer's call counter (epoch) reaches ours. The peer may already be one call ahead, and the counters
+  // wrap around, so compare their signed difference.
   for (int polls = 0; static_cast<int32_t>(flag(args.flags->posted[peer][blockIdx.x]) - epoch) < 0; ++polls) {
     if (polls % 64 != 63) continue;  // check the timeout rarely: each read of host memory takes a microsecond
     if (nanoseconds() > deadline) flag(args.flags->timed_out) = 1;

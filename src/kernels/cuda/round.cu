@@ -7,7 +7,7 @@ namespace ampflash::cuda {
 namespace {
 
 constexpr int kMovingThreads = 1024;
-constexpr int kGrowingThreads = kMaxLogitRows;  // enough for one thread for each row of a round
+constexpr int kGrowingThreads = kMaxLogitRows;  // one thread for each token that a round can verify
 
 struct ThreadBlock {
   template <typename Task>
@@ -29,7 +29,7 @@ struct ThreadBlock {
     }
     const uint32_t of_all = __reduce_max_sync(kAllLanes, highest);
     first = __reduce_min_sync(kAllLanes, highest == of_all ? first : count);
-    __syncthreads();  // no score changes before all warps have read it
+    __syncthreads();  // all warps must read the scores before any are updated
     return first < count ? first : -1;
   }
 };

@@ -139,8 +139,8 @@ TEST_P(OnEveryDevice, ManyShortSequencesBesideALongOne) {
   EXPECT_TRUE(matches_reference(GetParam(), problem));
 }
 
-// 270 query tiles are a little more than two waves on 132 SMs, or three on 82. The tiles left for the last wave belong
-// to the first sequences.
+// These 270 query tiles slightly exceed two waves of blocks on 132 SMs, or three on 82. The last wave gets the first
+// sequences, which are long enough for their keys to be split.
 TEST_P(OnEveryDevice, ALastWaveThatIsNotFullSplitsItsKeys) {
   Problem problem{.kv_heads = 2, .group = 33, .head_dim = 264};
   for (int id = 0; id < 135; ++id) problem.sequences.push_back({1, id < 14 ? 70 * (14 - id) : 3, id});

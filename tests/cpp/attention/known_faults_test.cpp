@@ -1,4 +1,4 @@
-// Faults that other engines have shipped, each at the smallest input that shows it.
+// Regression tests for attention bugs that other engines have had, each with the smallest input that shows it.
 #include <algorithm>
 
 #include "staging.h"
@@ -36,7 +36,7 @@ TEST_P(OnEveryDevice, UnusedSlotsOfTheLastPageStayOutOfTheSoftmax) {
 
 TEST_P(OnEveryDevice, EightBitVerificationIsRightAsTheWindowFills) {
   for (const CacheCodec codec : {CacheCodec::kInt8, CacheCodec::kFp8}) {
-    // At head size 256, a score spread of 16 means a softmax scale of 1.
+    // `score_spread` is the scores' standard deviation. At head size 256, 16 corresponds to a softmax scale of 1.
     Problem problem{.group = 2,
                     .head_dim = 256,
                     .codec = codec,

@@ -11,7 +11,7 @@
 namespace ampflash::attention_test {
 namespace {
 
-// SplitMix64: seeding costs nothing, so every vector can have a stream of its own.
+// A SplitMix64 generator. It is cheap to seed, so every test vector gets its own.
 class Random {
  public:
   Random(std::initializer_list<int> seeds) {
@@ -140,7 +140,7 @@ Stored make_vector(const Problem& problem, Role role, const Sequence& sequence, 
   } else if (role == Role::kQuery || problem.codec == CacheCodec::kHalf) {
     for (uint16_t& code : stored.codes) code = to_half(size * random.normal(), problem.type);
   } else {
-    // Draws from every code but fp8's NaN. The scale brings the values' standard deviation near 1.
+    // Picks random bytes, avoiding fp8's NaN. The scale brings the values' standard deviation near 1.
     const bool is_fp8 = problem.codec == CacheCodec::kFp8;
     for (uint16_t& code : stored.codes) {
       code = random.next() & 0xff;

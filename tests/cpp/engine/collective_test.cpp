@@ -147,7 +147,8 @@ TEST(CudaHostAllReduce, GiveUpOnARankThatNeverComes) {
   EXPECT_THROW(ranks.collectives[0]->check(), Error);
 }
 
-// As in prefill, the lanes take turns with no wait on the host, and each message is made from the lane's last sum.
+// Keeps two all-reduces in flight with no wait on the host, as prefill does. Each one's input depends on an earlier
+// sum.
 TEST(CudaCopyAllReduce, AddsMessagesInFlightOnBothLanes) {
   if (!has_card()) END_FOR_LACK_OF_A_CARD();
   constexpr int kSums = 6;

@@ -45,7 +45,8 @@ struct Fixture {
   double tolerance = 1e-5;  // absolute; outputs are of order 1
 };
 
-// Tolerances for the two lossy cases: fp32 scales are rounded to fp16, and modules with no common codec to bf16.
+// Tolerances for the two cases in which loading loses precision: fp32 scales that are rounded to fp16, and fused
+// modules of different formats that are converted to bf16.
 constexpr double kRoundedScales = 4 * 0x1p-11;
 constexpr double kRoundedWeights = 4 * kBf16Rounding;
 
@@ -191,7 +192,7 @@ struct WritableCheckpoint final : Checkpoint {
   mutable std::map<std::string, std::vector<std::byte>> tensors;
 };
 
-// Planning and each rank open their own StoredLinear for a module, so the result has to be kept in the checkpoint.
+// Every rank compares the LM head with the embedding through its own objects, so the checkpoint must cache the result.
 TEST(Formats, TablesAreComparedOncePerCheckpoint) {
   WritableCheckpoint checkpoint;
   const auto same = [&](const char* one, const char* other) {

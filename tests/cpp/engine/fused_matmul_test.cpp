@@ -1,4 +1,4 @@
-// The CUDA back end may launch a round's matmuls and norms as one kernel. That must change no bit.
+// The CUDA back end may fuse consecutive matmuls and norms into one kernel. The results must be bit-identical.
 #include "random_matrix.h"
 
 namespace ampflash::testing {
@@ -9,7 +9,7 @@ struct Sizes {
   int wide;
 };
 
-// Three rounds of a down projection, a norm and a gated up projection, on random weights.
+// A down projection, a norm and a gated up projection, repeated three times, with random weights.
 class Layers {
  public:
   Layers(Backend& backend, const MatrixFormat& format, Sizes sizes, std::mt19937& random)

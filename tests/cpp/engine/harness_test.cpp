@@ -1,4 +1,4 @@
-// The test back end that defers work, and the switch that makes a missing card a failure.
+// Tests of the test infrastructure: the deferred CPU back end, and AMPFLASH_TEST_NEEDS_CARD.
 #include <gmock/gmock.h>
 #include <gtest/gtest-spi.h>
 

@@ -17,8 +17,8 @@ struct Shape {
 
 constexpr auto kArithmetics = std::to_array({Arithmetic::kBf16, Arithmetic::kFp16, Arithmetic::kInt8});
 
-// The tolerance of fp16 accumulation: a group's sum is rounded to 11 bits up to eight times, and may be several times
-// the norm of its terms.
+// The tolerance for fp16 accumulation, relative to the norm of a dot product's terms. A quantization group's running
+// sum is rounded to fp16 up to eight times, and may be several times that norm.
 constexpr double kFp16SumsTolerance = 0x1p-7;
 
 // Runs the matmul into a [rows + 1][outputs + 4] buffer of NaN, so that stray writes show, and returns the buffer.
@@ -55,8 +55,9 @@ void expect_reference(Backend& backend, const RandomMatrix& matrix, const std::v
 }
 
 TEST_P(EveryBackend, LinearMatchesReferenceAndWritesNothingElse) {
-  // On 82 and on 132 SMs, the last shapes run waves of whole jobs, with and without stream-K jobs and a short block
-  // after them. The final shape has more than eight row blocks, so its int8 rows are quantized in two parts.
+  // Each shape is {rows, outputs, inputs}. On 82 and 132 SMs, the large ones cover the ways to divide a GEMM: full
+  // waves of output tiles, a stream-K remainder, and a short last block of rows. The last needs two int8 quantization
+  // passes.
   const std::vector<Shape> shapes{{1, 8, 8},        {7, 264, 192},     {16, 520, 2688},  {17, 1024, 136},
                                   {31, 256, 5376},  {33, 2304, 640},   {57, 392, 1288},  {65, 776, 1160},
                                   {200, 5376, 264}, {530, 10240, 136}, {801, 5632, 392}, {1230, 3720, 776}};
@@ -79,7 +80,8 @@ TEST_P(EveryBackend, LinearMatchesReferenceAndWritesNothingElse) {
   }
 }
 
-// Rows with a single 1 read the folded weights out. A step is 1 / 127 of an output's largest possible weight.
+// Multiplying by the identity reads out the weights as requantized to int8. Each must be a multiple of `step`, which is
+// 1 / 127 of its output channel's largest possible weight.
 TEST_P(EveryBackend, PerTokenInt8RoundsEachWeightToItsOutputsSteps) {
   constexpr int kOutputs = 264;
   constexpr int kInputs = 392;
@@ -101,7 +103,7 @@ TEST_P(EveryBackend, PerTokenInt8RoundsEachWeightToItsOutputsSteps) {
       for (int input = 0; input < kInputs; ++input) {
         const double code = out[input * (kOutputs + 4) + output] / step;
         ASSERT_NEAR(code, std::round(code), 1e-3) << "group " << format.group_size << ", output " << output;
-        // Half a step, and half a sixteenth for each level, since the group's scale is rounded too.
+        // Allow 0.5 for rounding the weight. The group's scale is rounded too, which adds 1 / 32 for each int4 level.
         ASSERT_NEAR(code, matrix.weight(output, input) / step, 0.501 + (format.has_zeros ? 15 : 8) / 32.0);
       }
     }
@@ -179,7 +181,7 @@ TEST_P(EveryBackend, LinearTakesInputsInTheMatrixsOrder) {
   }
 }
 
-// Rows far outside fp16's range, rows with outliers, and the greatest sums that a group can have.
+// Test activations: rows far outside fp16's range, rows with outliers, and rows that maximise a group's sum.
 std::vector<Bf16> extreme_rows(const std::vector<float>& normal, int inputs) {
   std::vector<Bf16> x(normal.size());
   for (int i = 0; i < std::ssize(x); ++i) {
@@ -254,7 +256,7 @@ TEST_P(EveryBackend, LinearLetsANanSpoilItsOwnRowAlone) {
 }
 
 TEST_P(EveryBackend, LinearEpiloguesMatchTheirDefinitions) {
-  constexpr int kRows = 139;  // a tall block and a short one
+  constexpr int kRows = 139;  // needs one large and one small block of rows
   constexpr int kOutputs = 528;
   constexpr int kInputs = 384;
   const RandomMatrix matrix(kOutputs, kInputs, kFormats[1], random_);

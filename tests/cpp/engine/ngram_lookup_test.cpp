@@ -36,7 +36,7 @@ Tokens run(NgramLookup& lookup, const Tokens& tokens, std::string_view salt = ""
   return tokens_of(ngram, most);
 }
 
-// The length of the match before every position that holds a token to draft.
+// A brute-force reference: for each position of `history`, how many tokens before it match the end of `text`.
 std::vector<int> naive_matches(const Tokens& history, const Tokens& text, size_t max_match) {
   std::vector<int> lengths(history.size());
   for (size_t end = 0; end < history.size(); ++end) {
@@ -61,7 +61,8 @@ TEST(NgramIndex, AgreesWithANaiveSearch) {
     const int alphabet = 2 << between(0, 7);
     NgramIndex index(min_match, max_match);
     Tokens history;
-    // Half of the pieces repeat earlier text, for long matches. The history grows through several tables.
+    // Half of the pieces repeat earlier text, to give long matches. The history gets long enough for several hash
+    // tables.
     const auto piece = [&] {
       Tokens tokens(between(1, 60));
       const int from = between(0, 2 * static_cast<int>(history.size()));
@@ -114,7 +115,7 @@ TEST(NgramLookup, FindsEarlierRequestsOfTheSameSaltUntilCleared) {
   EXPECT_EQ(run(lookup, counting(110, 8), "a"), Tokens{});
 }
 
-// Interleaves the requests of two salts. Each of the first salt's drafts must equal those of a lookup of its own.
+// Interleaves requests with two cache salts. The first salt's drafts must be the same as if it ran alone.
 void expect_drafts_as_if_alone(size_t kept_tokens, std::string_view other_salt) {
   std::mt19937 random(5);
   NgramLookup shared({2, 16, kept_tokens}, {});
@@ -176,7 +177,7 @@ TEST(NgramLookup, EvictsTheOldestToStayWithinItsLimits) {
   EXPECT_EQ(roomy.indexed_tokens(), 100 * NgramLookup::kConversationsOfASalt);
 }
 
-// Tokens that span marks, line breaks and special tokens in every way must not break the copying or the patch's state.
+// A fuzz test of diff and line-number handling, with tokens that mix diff prefixes, digits and line breaks.
 TEST(NgramLookup, DraftsOnlyRealTokensFromAnyText) {
   const std::vector<std::string> texts{"",  "\n",  "\n\n", " ",  "  ", "\n ", "@@\n", "+",   "-",    "\n-",      "1",
                                        "2", "\n3", ":",    ": ", "\t", "a",   "+a",   "a\n", "\xe2", {"\0\0", 2}};

@@ -10,7 +10,7 @@ namespace {
 constexpr int kVocabSize = 100;
 constexpr DrafterLimits kLookup{.depth = 3, .min_match = 2, .max_match = 4, .lookup_only = true};
 
-// Every sequence repeats itself, so a lookup would find something. The returned round's `step` dangles.
+// Plans a round for prompts in which prompt lookup finds a match. The result's sequence pointers dangle.
 Round plan_round(const DrafterLimits& drafter, const std::vector<int>& max_drafts) {
   std::deque<Sequence> sequences;
   Step step;

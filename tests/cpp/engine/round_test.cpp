@@ -12,7 +12,7 @@ namespace {
 
 using Tokens = std::vector<TokenId>;
 
-constexpr int kHeadSize = 12;  // in two shards, the second with fewer tokens than are proposed
+constexpr int kHeadSize = 12;  // two vocabulary shards; the second has fewer than kProposedTokens tokens
 constexpr int kShardSize = 8;
 constexpr int kDepth = 3;
 constexpr TokenId kFirstId = 100;
@@ -39,7 +39,7 @@ struct Forest {
   std::vector<RoundInput> inputs;
   std::vector<Acceptance> acceptances;
   std::vector<float> logits;                  // [sequence][depth][token]; empty without a drafter
-  int width = 0;                              // of the beam; with one, the logits depend on the drafts before
+  int width = 0;                              // the beam width; 0 means that logits ignore earlier drafts
   std::set<std::pair<int, Tokens>> expanded;  // the paths that the beam should expand
 
   [[nodiscard]] int sequences() const { return static_cast<int>(inputs.size()); }
@@ -59,7 +59,7 @@ struct Forest {
     return row;
   }
 
-  // [shard][path], given the same number of paths for each sequence.
+  // The fake drafter's top tokens after each draft path, indexed by [shard][path]. Sequences have equally many paths.
   [[nodiscard]] std::vector<Sampled> top_tokens(const std::vector<Tokens>& paths) const {
     std::vector<Sampled> rows;
     for (int first = 0; first < kHeadSize; first += kShardSize) {
@@ -123,7 +123,7 @@ struct Forest {
     }
   }
 
-  // Plays the drafter: gives each step the top tokens after the paths that the back end chose.
+  // Runs the beam search kernels with a fake drafter, which supplies the top tokens after each path that they choose.
   void run_beam(Backend& backend, const Proposals& proposals, const RoundStart& start) const {
     const int rows = sequences() * width;
     const auto tokens = upload(backend, Tokens(rows));
@@ -180,7 +180,7 @@ struct Forest {
     const int lists = kDepth * std::max(width, 1);
     std::vector<Tokens> paths(logits.empty() ? 0 : sequences() * lists);
     for (size_t index = 0; index < paths.size(); ++index) paths[index].resize(index % kDepth);
-    const auto best = upload(backend, top_tokens(paths));  // a beam overwrites these
+    const auto best = upload(backend, top_tokens(paths));  // overwritten if there is a beam search
     const auto device_inputs = upload(backend, inputs);
     const auto device_acceptances = upload(backend, acceptances);
     const auto tokens = upload(backend, Tokens(shape.rows, -1));
@@ -288,7 +288,7 @@ TEST_P(EveryBackend, RowsThatNoNgramDraftWantsAreSpare) {
 }
 
 TEST_P(EveryBackend, TheTargetsChoicesPickThePathAndItsRowsCloseUp) {
-  // Both trees are 0 -> {1 -> 3, 2 -> {4, 5 -> 6}}.
+  // Both draft trees have the same shape, given by row index as parent -> children: 0 -> {1 -> 3, 2 -> {4, 5 -> 6}}.
   std::vector<uint32_t> ancestors{0b1, 0b11, 0b101, 0b1011, 0b10101, 0b100101, 0b1100101};
   ancestors.insert(ancestors.end(), {0b1, 0b11, 0b101, 0b1011, 0b10101, 0b100101, 0b1100101});
   const auto device_ancestors = put(ancestors);
@@ -304,8 +304,8 @@ TEST_P(EveryBackend, TheTargetsChoicesPickThePathAndItsRowsCloseUp) {
   EXPECT_EQ(Tokens(found[0].tokens.begin(), found[0].tokens.begin() + found[0].count), (Tokens{2, 5, 6, 8}));
   EXPECT_EQ(Tokens(found[1].tokens.begin(), found[1].tokens.begin() + found[1].count), (Tokens{1, 4}));
 
-  // Pages of 16 tokens with 3 heads of 700 words, each word holding its own address. The first tree starts at
-  // position 14, so it runs from page 2 into page 0.
+  // A KV cache with pages of 16 tokens and 3 heads of 700 words. Each word holds its own index, so that moves can be
+  // traced. The first tree starts at position 14, so it crosses a page boundary.
   constexpr int kHeadWords = 700;
   const auto address = [](int page, int token, int word) {
     return ((page * 3 + word / kHeadWords) * 16 + token) * kHeadWords + word % kHeadWords;

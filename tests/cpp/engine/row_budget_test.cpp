@@ -1,4 +1,4 @@
-// The budget against simulated requests, on a card with the costs that an RTX 3090 should have.
+// Tests choose_rows, which picks how many draft tokens to verify, on simulated requests with an RTX 3090's costs.
 #include "scheduler/row_budget.h"
 
 #include <gtest/gtest.h>
@@ -24,14 +24,14 @@ RoundCosts rtx_3090() {
   return costs;
 }
 
-// A request whose drafts are a chain, each right with one chance.
+// A simulated request that drafts a chain. Each draft token is accepted with the probability `accuracy`.
 struct Simulated {
   double accuracy;
   int context = 1000;
   DraftRecord record;
   std::mt19937 random{1};
 
-  // With `rows` 0 the budget chooses.
+  // Simulates decoding with `rows` verified tokens a round, or with choose_rows deciding if `rows` is 0.
   double tokens_per_second(int rounds, int rows = 0) {
     double tokens = 0;
     double seconds = 0;
@@ -102,7 +102,7 @@ TEST(RowBudget, ABeamFitsItsArraysAtAnyLoad) {
 }
 
 TEST(RowBudget, AStepwiseDrafterIsChargedOnlyForItsSteps) {
-  // Eight steps cost twice the target's pass, so they never pay; one step pays if its draft is often right.
+  // Eight drafter steps cost twice the target's pass, which is never worthwhile. One step is, at 75% acceptance.
   RoundCosts costs = rtx_3090();
   costs.drafter_bytes = 2 * costs.target_bytes;
   const DrafterLimits assistant = DrafterLimits::of_model(Drafting::kTrees, 8, 0);
@@ -114,7 +114,7 @@ TEST(RowBudget, AStepwiseDrafterIsChargedOnlyForItsSteps) {
   EXPECT_EQ(choose_rows(std::array{RowDemand{&record, 0, 1000}}, assistant, costs).rows, 2);
 }
 
-// Steps in a matmul's time by its rows, as an H100 has them.
+// A cost model in which matmul time rises in steps with the batch size, as on an H100.
 RoundCosts stepped_costs() {
   return {.seconds_per_byte = {99, 99, 99, 99, 103, 111, 126, 162, 207, 280, 340},
           .weights_per_byte = 1.94,
@@ -122,7 +122,7 @@ RoundCosts stepped_costs() {
           .drafter_bytes = 6e-6};
 }
 
-// Every request takes its first `right_drafts` drafts and no others.
+// Simulates `streams` requests, each of which accepts exactly its first `right_drafts` draft tokens in every round.
 double tokens_per_second(int streams, int right_drafts) {
   DraftRecord record;
   double tokens = 0;

@@ -52,11 +52,13 @@ struct Problem {
     return probabilities;
   }
 
-  // With `shortlisting`, each shard's logits are sampled apart, as by a rank of its own, and the results merged.
+  // With `shortlisting`, imitates tensor parallelism: samples each vocabulary shard separately, then merges the
+  // results.
   std::vector<Sampled> run(Backend& backend, bool shortlisting = false) const {
     const auto rows = static_cast<int>(settings.size());
     const int shard_size = round_up(ceil_div(vocab_size(), shards), 256);
-    std::vector<float> gathered(size_t{1} * shards * rows * shard_size, 1e9F);  // the padding must never win
+    // A huge logit exposes any read of padding.
+    std::vector<float> gathered(size_t{1} * shards * rows * shard_size, 1e9F);
     for (int64_t row = 0; row < rows; ++row) {
       for (TokenId token = 0; token < vocab_size(); ++token) {
         gathered[(int64_t{token / shard_size} * rows + row) * shard_size + token % shard_size] = logits[token];
@@ -76,7 +78,8 @@ struct Problem {
       std::vector<float> own = gathered;
       for (int part = 0; part < shards * rows && shortlisting; ++part) {
         if (part / rows != args.shard && !settings[part % rows].needs_all_logits())
-          std::fill_n(&own[size_t{1} * part * shard_size], shard_size, NAN);  // another rank's, so never to be read
+          // NaN exposes any read of another rank's shard.
+          std::fill_n(&own[size_t{1} * part * shard_size], shard_size, NAN);
       }
       const auto device_logits = upload(backend, own);
       args.logits = device_logits.get();
@@ -207,7 +210,7 @@ TEST_P(EveryBackend, ShortlistsGiveWhatAllLogitsGive) {
     int shards;
     bool has_ties;
   };
-  // In the first case, one shard has fewer tokens than are reported, and two have none.
+  // In the first case, one shard has fewer tokens than the requested top logprobs, and two shards are empty.
   for (const Case each :
        {Case{261, 4, false}, {3001, 8, true}, {3001, 2, true}, {3001, 3, false}, {140'000, 2, false}}) {
     const int vocab_size = each.vocab_size;

@@ -14,7 +14,7 @@ namespace {
 constexpr int kVocabSize = 8;
 constexpr TokenId kStop = 0;
 
-// Tokens must rise, and after 7 only the stop is left. It gives up at 6.
+// A test grammar in which token ids must increase, and the stop token is always allowed. It throws on token 6.
 class Rising final : public Grammar {
  public:
   void write_mask(std::span<uint32_t> mask) override { mask[0] = (0xfeU << tokens.back() & 0xffU) | 1U << kStop; }
@@ -46,7 +46,7 @@ struct Ruled {
 TEST(TokenRules, EachDraftGetsTheMaskOfItsOwnPath) {
   Ruled ruled;
   ruled.rules.note(2);
-  // 2 -> {3 -> {5, 1 -> 4}, 4, stop}
+  // The draft tree, as parent -> children: 2 -> {3 -> {5, 1 -> 4}, 4, stop}.
   EXPECT_EQ(ruled.masks({2, 3, 4, 5, 1, 4, kStop}, {0b1, 0b11, 0b101, 0b1011, 0b10011, 0b110011, 0b1000001}),
             (std::vector<uint32_t>{0xf9, 0xf1, 0xe1, 0xc1, 0, 0, 0}));
   EXPECT_EQ(ruled.grammar->tokens, (std::vector{0, 2}));
@@ -82,7 +82,7 @@ TEST(TokenRules, ThePromptAndTheBiasesAreListedOnceAndInOrder) {
   EXPECT_EQ(listed, (decltype(listed){{2, true, -1}, {4, true, 0}, {5, false, 1}, {7, true, 0}}));
 }
 
-// No token may equal the one before, or be next to it.
+// A test grammar in which each token id must differ from the previous one by at least 2.
 class Leaping final : public Grammar {
  public:
   static uint32_t after(TokenId token) { return ~(7U << token >> 1) & 0xfeU; }
@@ -97,7 +97,7 @@ class Leaping final : public Grammar {
   TokenId last_ = 4;
 };
 
-// A model whose order of preference depends on the position alone. It seldom wants to stop.
+// A fake model: returns the allowed token that it likes best at `position`. It rarely picks the stop token.
 TokenId favourite(uint64_t seed, int position, uint32_t mask) {
   const auto score = [&](TokenId token) {
     return (mask >> token & 1U) == 0 ? -INFINITY : gumbel_noise(seed, position, token) - (token == kStop ? 1.0F : 0.0F);
@@ -118,7 +118,8 @@ std::vector<TokenId> reply_token_by_token(const Request& request, uint32_t allow
   return reply;
 }
 
-// Rounds accept any number of drafts, and half of them have another queued behind.
+// Generates a reply with simulated speculative decoding. Each round accepts a random number of drafts, and half of the
+// time the next round is queued before this one's tokens are read.
 std::vector<TokenId> reply_in_rounds(const Request& request, std::mt19937& random) {
   TokenRules rules(request, kVocabSize, 1000);
   std::vector<TokenId> reply;

@@ -1,4 +1,4 @@
-"""Attention in float64, with the mask spelt out."""
+"""A float64 reference for attention, with an explicit mask."""
 
 import torch
 

@@ -30,7 +30,7 @@ def int32(values, device):
 
 
 def poisoned(*shape, device, dtype):
-    """All bits set: NaN in every floating-point type."""
+    """A tensor with all bits set, which is NaN in every floating-point type."""
     return torch.full((*shape[:-1], shape[-1] * dtype.itemsize), 255, dtype=torch.uint8, device=device).view(dtype)
 
 

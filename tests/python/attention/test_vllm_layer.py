@@ -14,7 +14,7 @@ SLIDING, GLOBAL, DRAFTER = (256, 48, True), (512, None, True), (256, None, False
 
 
 class Rig:
-    """One layer, with a cache full of NaN and a padded batch at fixed addresses, as vLLM keeps them."""
+    """One attention layer as vLLM sets it up, with a padded batch and a cache that starts full of NaN."""
 
     def __init__(self, device, kind, cache_type="auto", layout="LBNHC"):
         torch.manual_seed(0)

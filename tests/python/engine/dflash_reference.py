@@ -1,4 +1,4 @@
-"""DFlash as its paper defines it, and DFlash2 and DSpark as speculators does, in plain PyTorch and with no cache."""
+"""Plain PyTorch references, with no KV cache: DFlash from its paper, DFlash2 and DSpark from `speculators`."""
 
 from dataclasses import dataclass
 from functools import partial
@@ -66,17 +66,18 @@ def rotated(heads, positions):
 @dataclass
 class Reference:
     weights: dict
-    taps: tuple  # layers whose outputs are read
-    layers: tuple  # (sliding, causal)
+    taps: tuple  # the target's layers whose hidden states the drafter reads
+    layers: tuple  # for each drafter layer: (is sliding-window, is causal)
     embedding_scale: float = 1.0
     logit_cap: float = 0.0
     first_row: int = 1
     block: int = BLOCK
 
     def draft_logits(self, target, tokens, drafts):
-        """[draft][target token] after `tokens`, whose last is the anchor, in the target's number type.
+        """The drafter's logits after `tokens`, with the shape [draft position][target vocabulary].
 
-        The successors' depend on the `drafts` before. DFlash2's are those of all tokens, were they candidates.
+        For DFlash2 and DSpark, a position's logits depend on the earlier `drafts`. DFlash2's are computed for all
+        tokens, although the engine scores only a few candidates.
         """
         weights, rows, logits = self.block_outputs(target, tokens)
         before = [tokens[-1], *drafts[:-1]]

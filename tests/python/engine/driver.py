@@ -12,9 +12,10 @@ MINIATURE_STOPS = (1, 106, 50)
 
 
 def spec_of(model, device, *, ranks=1, drafter=None, **options):
-    """A drafter given as a folder drafts chains of its full depth.
+    """An EngineSpec for tests. A `drafter` that is given as a folder drafts chains of its full depth.
 
-    Few sequences let several test processes share a card. A reused prefix would change the last bits of logprobs.
+    max_num_seqs is low so that several test processes can share a card. Prefix caching is off because it changes
+    rounding.
     """
     if drafter is not None and not isinstance(drafter, dict):
         drafter = {"model": str(drafter), "num_speculative_tokens": 31}
@@ -60,7 +61,7 @@ class Reply:
 
     @property
     def exact(self):
-        """Equal only if the logits were equal to the last bit."""
+        """The tokens and their logprobs, for checking that two replies are bit-identical."""
         return [(token.id, token.logprob) for token in self.tokens]
 
     @property

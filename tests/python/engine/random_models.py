@@ -8,14 +8,14 @@ import transformers
 
 
 def randomised(model, seed=0):
-    """Gives every norm and scalar a value that matters, and rounds all to bf16, as they will be stored."""
+    """Randomises all weights, norms included, so that each affects the output. Rounds them to bf16."""
     torch.manual_seed(seed)
     with torch.no_grad():
         for name, tensor in model.state_dict().items():
             if not tensor.is_floating_point():
                 continue
             if "q_norm" in name or "k_norm" in name:
-                # Gemma does not scale its scores; its trained gains keep them near one.
+                # Gemma has no 1 / sqrt(d) in attention, so shrink the Q and K norms' weights to keep scores near 1.
                 tensor.uniform_(0.5, 1.5).mul_(len(tensor) ** -0.25 if "gemma" in model.config.model_type else 1)
             elif tensor.ndim <= 1:
                 tensor.uniform_(0.5, 1.5)
@@ -51,7 +51,7 @@ def gemma(**changes):
 
 
 def small_gemma(**changes):
-    """As E2B is built: an input for each layer, and last layers that share keys and have a double MLP."""
+    """A model like Gemma-4 E2B: per-layer embeddings, and last layers that share a KV cache and have a wider MLP."""
     settings = {
         "layer_types": [
             "sliding_attention",
@@ -87,7 +87,7 @@ def plain(family, **changes):
 
 
 def with_weights_in(model, dtype):
-    """As `from_pretrained` would load it: the rotary frequencies stay in fp32."""
+    """A copy of the model in `dtype`. As with `from_pretrained`, the RoPE frequencies stay in fp32."""
     converted = copy.deepcopy(model)
     for parameter in converted.parameters():
         parameter.data = parameter.data.to(dtype)
@@ -104,7 +104,7 @@ def random_prompt(length, vocab_size=1000, seed=0):
 
 
 def logprobs_of(model, prompt, reply):
-    """The model's logprobs of the alternatives that the reply lists."""
+    """The reference model's logprobs for the tokens in the reply's top-logprob lists."""
     with torch.no_grad():
         tokens = torch.tensor([prompt + reply.ids[:-1]], device=model.device)
         logits = model(tokens, logits_to_keep=len(reply.ids)).logits[0]
@@ -113,7 +113,7 @@ def logprobs_of(model, prompt, reply):
 
 
 def assert_as_close_as_bf16(model, prompt, reply):
-    """The reply must be no further from the fp32 model than twice what transformers itself is in bf16."""
+    """Checks that the engine's error against fp32 is at most twice that of transformers running in bf16."""
     found = torch.tensor([[logprob for _, logprob in token.top] for token in reply.tokens])
     exact = logprobs_of(model, prompt, reply)
     allowed = 2 * (logprobs_of(with_weights_in(model, torch.bfloat16), prompt, reply) - exact).abs().max()

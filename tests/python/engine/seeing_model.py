@@ -9,7 +9,7 @@ BUDGET = 70
 
 
 def seeing_gemma(*, small=False, **changes):
-    """`small` builds it as E2B is: causal throughout, with clamped matmuls."""
+    """A random Gemma-4 with a vision encoder. `small` makes it like E2B: causal image attention, clamped matmuls."""
     large = {"sliding_window": 96, "use_bidirectional_attention": "vision"}
     text = (small_gemma(**changes) if small else gemma(**large | changes)).config
     vision = transformers.Gemma4VisionConfig(
@@ -28,7 +28,7 @@ def seeing_gemma(*, small=False, **changes):
     config.vision_soft_tokens_per_image = BUDGET
     model = randomised(transformers.Gemma4ForConditionalGeneration(config))
     with torch.no_grad():
-        model.model.vision_tower.patch_embedder.position_embedding_table.mul_(8)  # so that places matter
+        model.model.vision_tower.patch_embedder.position_embedding_table.mul_(8)  # so that a wrong position shows
         for name, bound in model.model.vision_tower.named_buffers():
             if name.endswith(("_min", "_max", "std_bias")):
                 bound.copy_(bound * 8 if "std" in name else bound if name.endswith("_max") else -bound)

@@ -1,4 +1,4 @@
-"""Each architecture against transformers, and what the miniature cannot see."""
+"""Compares each supported architecture with transformers, including features that the miniature model lacks."""
 
 from dataclasses import replace
 
@@ -38,7 +38,10 @@ def test_logprobs_match_transformers_in_chunks_and_on_any_ranks(tmp_path, device
 
 
 def test_shared_keys_outlast_a_chunk_of_many_windows(tmp_path, device):
-    """Such a chunk's early pages are scratch, and its rows may be cut in two. The shared global keys are compact."""
+    """Layers that share a KV cache must work when a prefill chunk is much longer than the sliding window.
+
+    The chunk's early keys then lie in temporary pages. The test also covers micro-batches and Gemma's K = V layers.
+    """
     model = small_gemma(attention_k_eq_v=True, use_double_wide_mlp=False)
     prompt = random_prompt(300)
     with started(save(model, tmp_path), device, ranks=2) as engine:
@@ -55,7 +58,7 @@ def test_wider_checkpoints_load(tmp_path, device, dtype):
 
 @pytest.mark.parametrize("length", [25, 56, 57, 300])
 def test_the_window_ends_exactly(tmp_path, device, length):
-    """With one sliding layer, a token's only way to the last position is through its own key."""
+    """With a single layer, changing a token must affect the output exactly when that token is inside the window."""
     window = 24
     spec = spec_of(save(gemma(sliding_window=window), tmp_path), device)
     first_layer = replace(spec.target.decoder, layers=spec.target.decoder.layers[:1])
@@ -65,7 +68,7 @@ def test_the_window_ends_exactly(tmp_path, device, length):
             prompt = random_prompt(length)
             if changed_position is not None:
                 prompt[changed_position] = 4
-            # The forced token keeps the second position's input the same; that one is decoded, not prefilled.
+            # Force the first token, so that the second, which tests decoding, always has the same input.
             return generate(engine, prompt, 2, allowed_tokens=(7,)).exact
 
         prefilled, decoded = outputs(None)

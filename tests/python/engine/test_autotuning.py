@@ -1,4 +1,4 @@
-"""Autotuning takes a faster arithmetic only where it stays close to bf16, and runs once."""
+"""Autotuning picks a lower precision only if it stays close to bf16, and its results are cached."""
 
 import json
 import logging
@@ -17,7 +17,7 @@ PLAIN_ATTENTION = "bf16 scores and fp32 value sums"
 
 
 def timings(**seconds):
-    """The measurements of a card on which each arithmetic takes this long."""
+    """Fake autotuning measurements, in which each precision's matmuls take the given time."""
     matmuls = {
         f"{name}: seconds for {rows} rows of {arithmetic} matmuls": time
         for name, counts in (("rounds", (1, 16, 32)), ("prefill", (1024,)))
@@ -69,7 +69,7 @@ def test_the_fastest_arithmetic_within_the_limit_is_taken(spec, seconds, diverge
 
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_the_divergence_is_that_of_the_logprobs(spec, ranks):
-    """Twenty logprobs and the remainder give a lower bound on the KL, and most of it."""
+    """Compares autotuning's KL divergence with a lower bound that is computed from the top 20 logprobs."""
     text = spec.autotune.text[:40]
     spec = replace(spec, devices=spec.devices * ranks, autotune=replace(spec.autotune, text=text))
     with running(knowing(spec, timings(bf16=1.0, fp16=1.0, int8=0.1))) as engine:

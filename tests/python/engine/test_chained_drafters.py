@@ -1,4 +1,4 @@
-"""Drafters whose every draft depends on the one before: Gemma's assistant against transformers, DFlash2 and DSpark."""
+"""Tests the drafters in which each draft token depends on the previous one: Gemma's MTP, DFlash2 and DSpark."""
 
 from dataclasses import replace
 from functools import cache, partial
@@ -13,7 +13,8 @@ from driver import generate, generate_together, request, spec_of, started
 from random_models import gemma, gemma_config, random_prompt, randomised, save, small_gemma, with_weights_in
 from test_dflash import FULL, HIDDEN, SLIDING, TAPS, TWO_SLIDING, save_drafter, speculators, zlab
 
-# Among so few tokens, and where the noise decides, even a random drafter is often right.
+# Vocabulary sizes. With FEW tokens and a high temperature, even a random drafter is often accepted, because the drafter
+# and the target share the sampling noise.
 FEW, MANY = 24, 200
 SAMPLED = {"temperature": 2.0, "seed": 3}
 
@@ -21,7 +22,7 @@ SAMPLED = {"temperature": 2.0, "seed": 3}
 class Assistant:
     def __init__(self, model):
         self.model = model
-        # A tree's chains share their first steps.
+        # Cached, because the branches of a draft tree share their first steps.
         self.in_type, self.read, self.step = (
             cache(partial(with_weights_in, model)),
             cache(self._read),
@@ -65,7 +66,7 @@ def clustered_assistant(folder, vocabulary):
     reference = assistant(
         folder, vocabulary, text, use_ordered_embeddings=True, num_centroids=8, centroid_intermediate_top_k=4
     )
-    # Every cluster scores a multiple of one number, so rounding cannot change which are the best.
+    # Make all centroids multiples of one vector, so that rounding cannot change the clusters' ranking.
     centroids = reference.model.masked_embedding.centroids.weight.data
     centroids[:] = torch.tensor([1, -2, 4, -8, -1, 2, -4, 8])[:, None] * centroids[0].clone()
     save(reference.model, folder)
@@ -111,7 +112,7 @@ def redhat_dspark(folder, vocabulary):
 
 
 def set_up(folder, make_drafter, vocabulary, *, trees=False):
-    """The target, the drafter's reference, and how to start the two."""
+    """Returns the reference target, the reference drafter, and the arguments that start the engine with both."""
     if make_drafter is clustered_assistant:
         model = small_gemma(vocab_size=vocabulary, vocab_size_per_layer_input=vocabulary)
     else:
@@ -127,14 +128,14 @@ def set_up(folder, make_drafter, vocabulary, *, trees=False):
 
 
 def chains_in(event):
-    """A trace lists a beam's chains one after another, and each starts with the proposals after the anchor."""
+    """Splits a round's traced drafts into chains. Every chain starts with the same top tokens."""
     starts = [index for index, draft in enumerate(event.drafts) if draft.top == event.drafts[0].top]
     return [event.drafts[start:end] for start, end in pairwise([*starts, None])]
 
 
 @torch.no_grad()
 def assert_drafts_match(reference, model, prompt, reply):
-    """Every node's proposals, given its path. The measure is twice the reference's own error in bf16."""
+    """Checks the drafter's logits at every tree node. The tolerance is twice the reference's own error in bf16."""
     rough_model = with_weights_in(model, torch.bfloat16)
     tokens = prompt + reply.ids[:1]
     error = allowed = 0
@@ -147,7 +148,7 @@ def assert_drafts_match(reference, model, prompt, reply):
             found = torch.tensor([[logit for _, logit in draft.top] for draft in chain])
             error = max(error, (found - exact.gather(1, ids)).abs().max())
             allowed = max(allowed, 2 * (rough - exact).gather(1, ids).abs().max())
-            # No token that was surely a candidate may be missing.
+            # The engine's top tokens must not omit any token that clearly ranks higher in the reference.
             rivals = exact.masked_fill(~sure[: len(chain)], -torch.inf)
             error = max(error, (rivals.topk(5).values - found).max())
         tokens += [token.id for token in event.tokens]
@@ -191,7 +192,7 @@ def test_every_node_of_a_tree_has_the_proposals_of_its_own_path(tmp_path, device
     for prompt, reply in zip(prompts, replies, strict=True):
         assert all(len(chains_in(event)) >= 4 for event in reply.rounds)
         assert_drafts_match(reference, model, prompt, reply)
-    # The assistant must also have drafted from the target's state on an accepted side branch.
+    # For the MTP drafter, make sure that the test covered accepting a branch other than the first chain.
     assert drafter is not assistant or any(
         token.id != draft.id
         for reply in replies
@@ -211,7 +212,7 @@ def test_64_sequences_draft_trees_at_once(tmp_path, device, drafter):
     with started(**pair, device=device, max_num_seqs=64, max_model_len=64, enable_prefix_caching=True) as engine:
         replies = generate_together(engine, requests)
     assert any(len(event.drafts) <= 2 and event.accepted for reply in replies for event in reply.rounds)
-    if drafter is assistant:  # the others' blocks change length with the load
+    if drafter is assistant:  # DFlash's block size changes with the batch size, so its reference differs
         assert_drafts_match(reference, model, prompts[-1], replies[-1])
 
 

@@ -1,4 +1,4 @@
-"""Tool calls and thinking budgets are checked after sampling. A refused token is sampled again under the mask."""
+"""Tool-call grammars and thinking budgets are checked after sampling, and a rejected token is resampled with a mask."""
 
 import random
 import re
@@ -22,7 +22,7 @@ SETTINGS = (
 
 
 class Calls:
-    """A call is 4 to 12 tokens of one kind, one of another, up to 6 of the first, and the closer."""
+    """A toy tool-call grammar. Tokens are of kind A or B, and a call is `opener` A{4,12} B A{0,6} `closer`."""
 
     def __init__(self, opener, closer):
         self.opener, self.closer = opener, closer
@@ -34,7 +34,7 @@ class Calls:
         self.spec = GrammarSpec(None, None, self.rule)
 
     def allowed(self, reply):
-        """Worked out with no help from the engine. None outside a call."""
+        """An independent reference: the tokens allowed after `reply`, or None outside a call."""
         outside = re.sub("O[ab]*C", "", "".join(self._kinds[token] for token in reply))
         if "O" not in outside:
             return None
@@ -70,7 +70,7 @@ def chains(miniature, device):
 
 @pytest.fixture(scope="module")
 def calls():
-    """Two tokens that the model writes all the time open and close calls, of which it knows nothing."""
+    """Uses two very common tokens to open and close calls, so that the model often breaks the grammar."""
     return Calls(107, 180)
 
 
@@ -97,7 +97,7 @@ def test_a_greedy_token_is_the_likeliest_that_is_allowed(chains, prompt, calls):
 
 
 def test_a_sampled_token_is_the_free_one_if_allowed_and_else_the_masked_one(miniature, device, prompt, calls, chains):
-    """The reference asks for one token at a time, with no grammar. Its prefills may differ at a near tie."""
+    """The reference generates one token a request, without a grammar. It may differ where two logits nearly tie."""
     settings = {"temperature": 8.0, "top_k": 4, "seed": 4, "logit_bias": ((calls.opener, 6.0),)}
     reply, outcomes = generate(chains, prompt, 120, grammar=calls.spec, **settings).ids, Counter()
     with started(miniature / "target-autoround", device, enable_prefix_caching=True) as engine:
@@ -145,7 +145,7 @@ def test_a_rule_that_refuses_nothing_changes_nothing(chains, prompt):
 
 @pytest.mark.parametrize("drafting", [{"max_drafts": 31}, {"tree_rows": 16}], ids=["chains", "trees"])
 def test_drafts_and_later_turns_see_nothing_of_dropped_tokens(miniature, device, prompt, calls, drafting):
-    """What the drafter thinks after a refusal, and the next turn's logprobs, are those of a prompt read afresh."""
+    """A token that the grammar rejected must leave no trace in the target's or the drafter's KV cache."""
     drafter = {"model": str(miniature / "drafter-zlab"), "embedding_scale": 16}
     drafter |= {} if "tree_rows" in drafting else {"num_speculative_tokens": 15}
     with started(miniature / "target-autoround", device, drafter=drafter, enable_prefix_caching=True) as engine:
@@ -212,7 +212,7 @@ def test_preemption_keeps_calls_to_their_grammar(miniature, expected, device, ca
         first, second = generate_together(engine, [long] * 2)
         assert engine.stats().preemptions > 0
     calls.assert_kept(second.ids)
-    if swap_space:  # otherwise it is prefilled again, and may differ at a near tie
+    if swap_space:  # without swap, the preempted request is recomputed and may round differently
         assert second.exact == first.exact
 
 
@@ -233,7 +233,7 @@ def test_masks_checks_and_retreats_agree_with_the_reference(calls):
 
 
 def test_a_grammar_too_costly_for_its_drafts_gives_the_same_reply(chains, expected):
-    """Tokens this long make each mask take longer than a round allows for all of them."""
+    """With 900-byte tokens, computing the grammar's masks exceeds the time limit, so drafts get dropped."""
     choose, prompt = random.Random(0), expected["count-short"]["prompt_token_ids"]
     texts = [b"\xff" if token == STOP else bytes(choose.choices(b"abcdefgh", k=900)) for token in VOCABULARY]
     endless = _native.Vocabulary(_lib.__file__, texts, [STOP]).compile("start: /[a-h]*a[a-h]{5}x/")

@@ -56,7 +56,7 @@ def own_tables():
 
 
 TWO_SLIDING = WINDOWED | {"layer_types": [SLIDING, SLIDING]}
-# The config, then what it means.
+# For each kind of drafter checkpoint: its config, and the reference's settings that should match it.
 VARIANTS = {
     "z-lab": (
         zlab(final_logit_softcapping=3.0),
@@ -94,7 +94,7 @@ def assert_drafts_match(reference, model, prompt, reply):
 
 
 def assert_rounds_match(reference, model, tokens, rounds):
-    """As with targets, the measure is twice the error that the reference itself has in bf16."""
+    """Checks each round's draft logits. The tolerance is twice the reference's own error in bf16."""
     rough_model = with_weights_in(model, torch.bfloat16)
     error = allowed = 0
     for event in rounds:
@@ -126,7 +126,7 @@ def test_drafts_match_the_reference_in_every_round(tmp_path, device, target, nam
 
 
 def test_many_sequences_draft_from_shorter_blocks(tmp_path, device, target):
-    """The layers are bidirectional, so the first rows of a whole block would give other logits."""
+    """A large batch shortens DFlash's block. Attention in the block is bidirectional, so that changes the logits."""
     model, folder = target
     config, meaning = VARIANTS["RedHatAI's first"]
     weights = random_weights(HIDDEN, len(TAPS), 2) | own_tables()
@@ -143,7 +143,7 @@ def test_many_sequences_draft_from_shorter_blocks(tmp_path, device, target):
 
 
 def test_accepted_rows_reach_the_drafter_s_context(tmp_path, device, target):
-    """The head knows five tokens and the target may choose one of them, so some rounds accept and others do not."""
+    """The drafter can draft only five tokens and the target is forced to one of them, so some drafts are accepted."""
     model, folder = target
     weights = random_weights(HIDDEN, len(TAPS), 2) | own_tables()
     weights |= {"lm_head.weight": weights["lm_head.weight"][:5], "d2t": torch.full((5,), 10)}

@@ -1,4 +1,4 @@
-"""AMPFLASH_EMULATE_RTX_3090, under which a larger card stands in for an RTX 3090."""
+"""Tests AMPFLASH_EMULATE_RTX_3090, which limits a larger card to an RTX 3090's memory and SM count."""
 
 import pytest
 from ampflash import _native

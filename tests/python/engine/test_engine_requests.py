@@ -92,7 +92,7 @@ def test_cancelling_frees_everything(engine, counting):
 
 
 def test_a_full_cache_preempts_and_every_request_gets_its_answer(miniature, expected, device):
-    # The mask makes each reply long, and the logprobs show whether its cache was rebuilt right.
+    # Allowing only one token prevents an early stop. The logprobs show whether the KV cache survived preemption.
     counting = request(expected["count-short"]["prompt_token_ids"], 1000, allowed_tokens=(204,))
     options = {"max_model_len": 1024, "kv_cache_memory_bytes": 13 << 20}
     with started(miniature / "target-autoround", device, **options) as engine:
@@ -132,6 +132,6 @@ def test_logits_that_are_not_finite_fail_their_own_request_alone(tmp_path, devic
             assert (reply.ids, reply.finish, reply.events[-1].internal) == (ids, "error", True)
             assert "not finite" in reply.events[-1].error
         assert beside.exact == alone.exact
-        # Nothing of a failed request is reused, and the blocks that it leaves spoil no one.
+        # A failed request's prefix is not cached, and the NaNs in its freed KV blocks do not affect later requests.
         assert generate(engine, [*prompt[:100], damaged, *prompt[100:]], 5).events[-1].cached_tokens == 0
         assert generate(engine, prompt[:20], 60, allowed_tokens=allowed).exact == alone.exact

@@ -75,7 +75,7 @@ def as_int4(outputs, inputs):
 
 
 def as_fp8_blocks(outputs, inputs):
-    """The last blocks are partial, and two ranks cut one."""
+    """Random FP8 weights with 128 x 128 block scales. Returns the stored tensors and the dequantized matrix."""
     codes = (torch.randn(outputs, inputs) * 100).clamp(-448, 448).to(torch.float8_e4m3fn)
     scales = (torch.rand(-(-outputs // 128), -(-inputs // 128)) + 0.5) * inputs**-0.5 / 100
     expanded = scales.repeat_interleave(128, 0).repeat_interleave(128, 1)[:outputs, :inputs] * codes.float()

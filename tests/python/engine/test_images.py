@@ -24,13 +24,13 @@ def seeing(tmp_path_factory):
 
 
 def picture(width, height, seed=0):
-    """Blotches, so that neighbouring patches differ and resizing matters."""
+    """A random image of smooth blotches, so that neighbouring patches differ and resizing matters."""
     coarse = np.random.default_rng(seed).integers(0, 256, (height // 9, width // 9, 3), dtype=np.uint8)
     return PIL.Image.fromarray(coarse).resize((width, height))
 
 
 def prompt_with(spec, *parts):
-    """Parts are counts of text tokens, and pictures."""
+    """Builds a prompt and its images. Each part is a picture, or a number of random text tokens."""
     tokens, images = [], []
     for part in parts:
         if isinstance(part, int):
@@ -93,7 +93,7 @@ def test_a_tower_that_waits_on_the_host_gives_the_same_answer(seeing, device):
     spec = spec_of(seeing[1], device)
     prompt, images = prompt_with(spec, 10, picture(200, 200), 4)
     replies, on_host = [], []
-    for each in (spec, replace(spec, kv_cache_bytes=2**21)):  # too small for the model's whole context
+    for each in (spec, replace(spec, kv_cache_bytes=2**21)):  # a small cache moves the vision encoder to the host
         with running(each) as engine:
             replies.append(generate(engine, prompt, 4, images=images).exact)
             on_host.append(engine.plan.host_weight_bytes > 0)
@@ -110,7 +110,7 @@ def test_a_prefix_is_reused_only_as_far_as_the_pixels_agree(seeing, device):
         replies = []
         for each in (first, first, other):
             prompt, images = prompt_with(spec, 40, each, 80)
-            # A continuation of BEGIN would run into the image.
+            # Ending with BEGIN makes prompt lookup match just before the image, whose tokens it must not draft.
             replies.append(
                 generate(engine, [*prompt, BEGIN], 4, images=images, resume_points=(41,), presence_penalty=1)
             )

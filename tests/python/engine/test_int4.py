@@ -1,4 +1,4 @@
-"""Every int4 packing against transformers on the same values, expanded."""
+"""Compares every int4 checkpoint format with transformers running the dequantized weights."""
 
 import json
 
@@ -16,7 +16,7 @@ FLOAT_MODULE = "model.layers.1.mlp.down_proj"
 
 
 def packed(codes, order=IN_ORDER):
-    """Packs along the last axis."""
+    """Packs 4-bit values into int32 words along the last axis."""
     nibbles = codes.numpy().astype(np.uint32).reshape(len(codes), -1, 8)[..., order]
     return torch.from_numpy(np.bitwise_or.reduce(nibbles << np.arange(0, 32, 4, dtype=np.uint32), -1).view(np.int32))
 

@@ -1,4 +1,4 @@
-"""The trained miniature against what upstream code computes from it, within the tolerances of its README."""
+"""Compares the engine on tests/miniature, a tiny trained Gemma-4, with reference outputs from upstream code."""
 
 from dataclasses import replace
 
@@ -11,7 +11,7 @@ CLEAR_MARGIN = 1.0
 
 
 def assert_top_matches(found, ids, values, tolerance):
-    """Near ties may swap places, so values are compared by token, and by place."""
+    """Compares two lists of top logprobs, allowing tokens with nearly equal values to swap places."""
     by_token = dict(found)
     for place, (token, value) in enumerate(zip(ids, values, strict=True)):
         assert found[place][1] == pytest.approx(value, abs=tolerance)
@@ -66,7 +66,7 @@ def test_targets_with_drafters(miniature, expected, device, target, drafter, ran
     assert acceptance_length(replies.values()) == pytest.approx(wanted_tokens / wanted_rounds, rel=0.05)
 
     if target != "target-autoround":
-        return  # the reference drafts were made from that target's hidden states
+        return  # reference drafts exist only for target-autoround
     for name, reply in replies.items():
         wanted = expected[name]["drafters"][drafter]
         first = wanted["first_round"]

@@ -1,4 +1,4 @@
-"""Prompts that share a prefill step, and ranks that sample from shortlists, against the reference's answers."""
+"""Tests several prompts in one prefill step, and tensor-parallel sampling, against the reference outputs."""
 
 import pytest
 from driver import MINIATURE_STOPS, generate_together, request, started

@@ -119,12 +119,12 @@ def test_speculation_stays_exact_on_a_rounded_target(miniature, expected, device
 
 @pytest.mark.parametrize("cache", CACHES)
 def test_capacity_follows_the_bytes_of_a_token(miniature, cache):
-    """With every layer global, a cache's tokens are its bytes over a token's."""
+    """With only global layers, capacity in tokens must equal the cache's bytes divided by the bytes per token."""
     overrides = {"text_config": {"layer_types": ["full_attention"] * 6, "max_position_embeddings": 2**20}}
     options = {"load_format": "dummy", "hf_overrides": overrides, "kv_cache_memory_bytes": 2**28}
     spec = spec_of(miniature / "target-autoround", "cpu", kv_cache_dtype=cache, **options)
     heads = sum(layer.kv_heads for layer in spec.target.decoder.layers)
-    values = 512 + 128  # V, and the rotated part of K; in 8 bits each has a float32 scale
+    values = 512 + 128  # a value, plus the key's RoPE dimensions; 8-bit caches add two float32 scales
     for each, head_bytes in ((replace(spec, cache_precision="bf16"), 2 * values), (spec, values + 8)):
         assert _native.plan(each).cache_tokens == pytest.approx(2**28 / (heads * head_bytes), abs=64)
 

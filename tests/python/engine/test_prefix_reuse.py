@@ -1,4 +1,4 @@
-"""State that is reused, or has been to the host and back, gives what a cold run gives."""
+"""A KV cache that is reused as a prefix, or swapped to the host and back, gives the same results as a cold run."""
 
 import pytest
 from driver import MINIATURE_STOPS, generate, generate_together, request, started
@@ -48,7 +48,7 @@ def assert_same(reply, cold):
 
 @pytest.mark.parametrize("options", SETUPS.values(), ids=SETUPS)
 def test_a_prefix_that_went_to_the_host_gives_the_cold_answer(start, expected, options):
-    # The answer stands at the prompt's start, several windows before the point from which it goes on.
+    # The fact to recall is at the prompt's start, several sliding windows before the end of the reused prefix.
     prompt = expected["recall-500"]["prompt_token_ids"]
     with start(max_model_len=640, max_num_seqs=1, **options) as engine:
         assert engine.plan.concurrency <= 2
@@ -78,7 +78,7 @@ def test_a_reply_that_stopped_inside_a_block_is_reused_to_its_end(start, expecte
 def test_a_reply_drafted_by_trees_is_reused_as_if_it_had_been_prefilled(start, expected):
     prompt = expected["code"]["prompt_token_ids"]
     with start(drafter={"model": "drafter-zlab", "embedding_scale": 16}) as engine:
-        # Sampling often takes a side branch, whose rows are then moved to their positions.
+        # Sampling often accepts a side branch of the draft tree, whose KV cache entries must then be moved.
         prompt = prompt + generate(engine, prompt, 80, temperature=0.9, seed=1, tree_rows=16).ids
         warm, cold = (generate(engine, prompt, 1, top_logprobs=3, cache_salt=salt) for salt in ("", "cold"))
     assert cached(warm) == len(prompt) - 1
@@ -87,7 +87,8 @@ def test_a_reply_drafted_by_trees_is_reused_as_if_it_had_been_prefilled(start, e
 
 
 def test_a_turn_that_drops_long_reasoning_restarts_at_the_first_changed_token(start, expected):
-    # A turn that leaves the last one more than a window (128 tokens) before its end, with no resume point given.
+    # The second prompt diverges from the first request more than a sliding window (128 tokens) before that request's
+    # end.
     prompt = expected["recall-500"]["prompt_token_ids"]
     with start(drafter=SPECULATORS) as engine:
         generate(engine, [*prompt[:-4], 204, 204, 204, 204], 300, allowed_tokens=(204,))
@@ -112,7 +113,7 @@ def test_reuse_can_be_turned_off(start, expected):
 
 def test_chunks_longer_than_the_window_give_what_short_ones_give(start, expected):
     replies = []
-    for chunk in (100, 2048):  # only the second uses the scratch blocks
+    for chunk in (100, 2048):  # only the long chunk uses temporary KV pages
         with start(drafter=ZLAB, max_num_batched_tokens=chunk) as engine:
             replies.append(answer(engine, expected["recall-500"]["prompt_token_ids"]))
     assert_same(*replies)

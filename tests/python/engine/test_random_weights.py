@@ -1,4 +1,4 @@
-"""benchmarks/random_weights.py."""
+"""Tests benchmarks/random_weights.py."""
 
 import json
 import math

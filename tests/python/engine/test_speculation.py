@@ -1,4 +1,4 @@
-"""Speculation by chains never changes the answer, to the last bit of a logprob."""
+"""Speculative decoding with chain drafts gives bit-identical tokens and logprobs to plain decoding."""
 
 import os
 from dataclasses import replace

@@ -1,4 +1,4 @@
-"""Trees of drafts give the target's own answer, near ties aside, in fewer rounds than chains."""
+"""Draft trees give the same tokens as plain decoding, except at near ties, in fewer rounds than chains."""
 
 from collections import Counter
 from dataclasses import replace
@@ -15,7 +15,7 @@ def trees(miniature, name="drafter-zlab"):
 
 
 def timed_as(seconds):
-    """Timings that make the row budget the same on any machine."""
+    """Fake matmul timings, so that the engine chooses the same draft tree sizes on any machine."""
     counts = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128)
     return AutotuneSpec(known={f"rounds: seconds for {rows} rows of bf16 matmuls": seconds(rows) for rows in counts})
 
@@ -41,14 +41,14 @@ def test_trees_give_the_reference_answers(miniature, expected, device, drafter, 
     for (name, case), *replies in zip(expected.items(), fixed, adapting, strict=True):
         for reply in replies:
             assert_target_matches(reply, case["targets"]["target-autoround"], name)
-    # Rows go where they are likeliest to count, not in equal shares.
+    # Tree sizes must vary, since the batch's budget of draft tokens goes to the likeliest drafts.
     assert len({event.drafted for reply in fixed for event in reply.rounds}) > 8
     assert sum(sum(reply.accepted) for reply in adapting) > 0
 
 
 @pytest.mark.parametrize("cache", ["auto", "int8_per_token_head"])
 def test_a_tree_s_accepted_rows_leave_the_cache_as_plain_decoding_would(miniature, expected, device, cache):
-    """Sampling takes side branches often. A misplaced key would show in every later logprob."""
+    """Sampling often accepts side branches, whose KV entries must be moved. A wrong move changes later logprobs."""
     prompt = expected["code"]["prompt_token_ids"]
     with started(miniature / "target-autoround", device, drafter=trees(miniature), kv_cache_dtype=cache) as engine:
         compared = 0
@@ -67,7 +67,7 @@ def test_a_tree_s_accepted_rows_leave_the_cache_as_plain_decoding_would(miniatur
 
 
 def test_tree_sampling_follows_the_target_s_distribution(miniature, expected, device):
-    """Each token's place in the distribution that plain decoding reports for it must be uniform."""
+    """The top four tokens must be sampled as often as their reported probabilities predict."""
     prompt = expected["code"]["prompt_token_ids"]
     settings = {"temperature": 1.0, "top_k": 4, "top_logprobs": 4}
     with started(miniature / "target-autoround", device, drafter=trees(miniature), max_num_seqs=4) as engine:
@@ -101,7 +101,7 @@ def test_trees_beat_chains_and_lookup_helps_when_text_is_copied(miniature, expec
 
 
 def test_the_assistant_s_beam_leaves_the_target_s_cache_right(miniature, expected, device):
-    """It copies keys to the positions after the sequence's end. The second case runs past the sliding window."""
+    """The MTP drafter's beam search writes temporary entries to the target's KV cache, which must do no harm."""
     cases = {name: expected[name] for name in ("code", "count-past-window")}
     with started(miniature / "target-autoround", device, drafter=trees(miniature, "drafter-assistant")) as engine:
         replies = generate_together(engine, case_requests(cases, tree_rows=4))
@@ -163,7 +163,7 @@ def test_rounds_are_queued_ahead_even_when_the_cache_is_full_of_prefixes(miniatu
 
 
 def test_requests_that_sit_rounds_out_get_their_own_answers(miniature, expected, device):
-    """A ninth row is very costly here, so eight of the requests run at a time."""
+    """Fake timings make batches above eight very slow, so only eight of the eleven requests run in each round."""
     prompt = expected["count-past-window"]["prompt_token_ids"][-40:]
     settings = {"temperature": 0.7, "presence_penalty": 0.1, "max_drafts": 1}
     requests = [request(prompt, 70, seed=seed, **settings) for seed in range(11)]

@@ -14,7 +14,7 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture(scope="session")
 def server(device):
-    """A server of the miniature with a drafter, so that stops and limits fall in the middle of accepted drafts."""
+    """A server of the tiny test model. It has a drafter, so that replies also end in the middle of accepted drafts."""
     drafter = json.dumps({"model": str(ZLAB), "num_speculative_tokens": 15})
     names = ["--served-model-name", "mini", "alias"]
     with Server(TARGET, *names, "--speculative-config", drafter, *device_flags(device)) as running:
@@ -29,7 +29,7 @@ def client(server):
 
 @pytest.fixture(scope="session")
 def full_size(tmp_path_factory):
-    """The configs of the 31B and its drafters."""
+    """A folder with the configs of Gemma-4-31B and its drafters."""
     folder = tmp_path_factory.mktemp("full_size")
     subprocess.run([sys.executable, CHECKOUT / "benchmarks" / "dummy_checkpoints.py", folder], check=True)
     return SimpleNamespace(

@@ -45,7 +45,7 @@ class Model:
     def random_reply(self, fields, seed):
         """Samples a random reply from the grammar.
 
-        Before each token, drafts are advanced and undone, which must change nothing.
+        Before each token it also advances and rolls back the grammar, as rejected drafts do. That must have no effect.
         """
         choose = random.Random(seed)
         job, grammar = self.start(fields)

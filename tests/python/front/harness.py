@@ -1,4 +1,4 @@
-"""Runs the `ampflash` command as a user would, and edits copies of the miniature."""
+"""Runs the `ampflash` command as a user would, and makes edited copies of the tiny test model."""
 
 import json
 import os
@@ -22,7 +22,7 @@ TARGET = MINIATURE / "target-autoround"
 ZLAB = MINIATURE / "drafter-zlab"
 SPECULATORS = MINIATURE / "drafter-speculators"
 CASES = {case["name"]: case for case in json.loads((MINIATURE / "expected.json").read_bytes())["cases"]}
-LOGPROB_TOLERANCE = 0.25  # from the miniature's README
+LOGPROB_TOLERANCE = 0.25  # bf16 rounding noise; see tests/miniature/README.md
 DELETE = object()
 # A shared bytecode cache: dozens of servers start, and each would spend a second compiling packages that ship none.
 _BYTECODE = tempfile.TemporaryDirectory()

@@ -1,4 +1,4 @@
-"""A Hugging Face hub on loopback, for the real client library. It serves the folders put in it under their names."""
+"""A mock Hugging Face hub on loopback, for testing with the real client library. It serves local folders."""
 
 import hashlib
 import json
@@ -22,7 +22,7 @@ class MockHub(ThreadingHTTPServer):
         self.gated = False  # lists a model's files, but refuses to send them
         self.stall_in = None  # the file whose transfer stops half-way
         self.break_in = None  # the file whose transfer is refused
-        self.xet = False  # serves the stalling file as if it lay in the hub's Xet storage
+        self.xet = False  # announces `stall_in` as stored in the hub's Xet storage
         self.stalled = threading.Event()
         self.released = threading.Event()
 

@@ -1,4 +1,4 @@
-"""Gemma-4's released files. They are not ours to ship, so the tests that need them run only where they are."""
+"""Finds Gemma-4's released tokenizer and templates. They are not in this repository, so tests skip without them."""
 
 import json
 import lzma
@@ -16,7 +16,7 @@ needs_released_files = pytest.mark.skipif(not FILES.is_dir(), reason="AMPFLASH_T
 
 
 def with_released_tokenizer(folder, template=INTEL_TEMPLATE):
-    """The miniature's shape with the 31B's vocabulary and a released template. It needs `--load-format dummy`."""
+    """The tiny test model with the released tokenizer and template, and no weights. It needs `--load-format dummy`."""
     copy = copy_of(TARGET, folder, text_config__vocab_size=262144, text_config__eos_token_id=1, eos_token_id=[1, 106])
     (copy / "model.safetensors").unlink()
     (copy / "tokenizer.json").write_bytes(lzma.decompress((FILES / "tokenizer.json.xz").read_bytes()))

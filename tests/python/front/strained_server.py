@@ -20,7 +20,7 @@ MOST_UNSENT_BYTES = 32 * 2**20
 
 
 class FreeEngine(_native.Engine):
-    """Gives every request 8 tokens a round. Token number n of a reply has the logprob -n."""
+    """A fake engine that instantly gives each request 8 tokens a round. A reply's n-th token has the logprob -n."""
 
     def __init__(self, spec):
         super().__init__(spec)

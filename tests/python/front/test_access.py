@@ -1,4 +1,4 @@
-"""Who may call the server, and what one key can learn of another's prompts."""
+"""Access control, and the isolation of cached prompts between API keys."""
 
 import socket
 

@@ -1,4 +1,4 @@
-"""`ampflash bench`."""
+"""Tests `ampflash bench`."""
 
 import json
 import shutil

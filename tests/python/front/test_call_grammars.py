@@ -1,4 +1,4 @@
-"""Tool calls that the model chooses to make are held to the notation, and strict or forced ones to their schema."""
+"""Tool-call grammars: all calls must follow the model's syntax, and strict or forced ones their schema too."""
 
 import json
 import re

@@ -18,7 +18,7 @@ ENTRY_POINT = json.loads(re.search(r"^ENTRYPOINT (.*)", DOCKERFILE, re.M)[1])
 COUNT = CASES["count-short"]
 COMPRESSED = MINIATURE / "target-compressed"
 
-# What club-3090's compose files for vLLM pass. Only the models differ, and the port is a free one.
+# The entry point and variables from the community project club-3090's compose files for vLLM.
 BASH_ENTRY_POINT = ["/bin/bash", "-c", 'exec vllm serve --disable-custom-all-reduce "$@"', "--"]
 VARIABLES = {
     "HUGGING_FACE_HUB_TOKEN": "",
@@ -131,7 +131,7 @@ def test_our_compose_file_keeps_the_autotune_cache_in_its_volume(container, tmp_
     with container([*command, "--host", "127.0.0.1", "--prefill-arithmetic", "auto"]) as server:
         assert server.url.startswith("http://127.0.0.1:")
     (volume,) = (entry.removeprefix("autotune:/root/") for entry in service["volumes"] if "autotune:" in entry)
-    # Compose files for vLLM mount only the inner folder, so the cache must lie there.
+    # Compose files written for vLLM mount only torch_compile_cache, so our autotuning cache must be inside it.
     assert list((tmp_path / volume / "torch_compile_cache").rglob("*.json"))
 
 

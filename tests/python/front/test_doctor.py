@@ -59,7 +59,8 @@ def test_a_sound_machine_and_model_with_serve_s_own_flags(device):
     assert all(1.2 < rate <= 4 for rate in rates)
 
 
-# Simulates two cards whose link loses one page in one direction, and runs the code FAULT in the other direction.
+# A script that fakes two cards. Copies from card 0 lose their last 4 KiB, and copies from card 1 run the code that a
+# test substitutes for FAULT.
 PLAYED_MACHINE = """
 import os, sys, threading, types
 from ampflash import _native, cli

@@ -1,4 +1,4 @@
-"""What `ampflash doctor` says of power limits, clocks and PCIe links, and the projection that prices them."""
+"""Tests what `ampflash doctor` reports about power limits, clocks and PCIe links, and its speed projection."""
 
 import ctypes
 import json
@@ -34,7 +34,7 @@ NOT_SUPPORTED, DRIVER_NOT_LOADED = 3, 9
 
 
 class PlayedNvml:
-    """Has only getters, so a call that would change a setting fails. Card N is on PCI bus N + 1."""
+    """A fake NVML library. It has only getters, so changing a setting fails. Card N is on PCI bus N + 1."""
 
     def __init__(self, cards, start):
         self._cards = cards
@@ -62,7 +62,7 @@ class PlayedNvml:
 
 @pytest.fixture
 def play(monkeypatch):
-    """Examines cards with these answers from NVML, and returns each subject's status and text."""
+    """Returns a function that runs the doctor's speed checks on fake cards, giving each finding's status and text."""
     monkeypatch.setattr(examination, "isolated", lambda _, check, *__: check)
     monkeypatch.setattr(_native, "pci_address", lambda card: f"0000:{card + 1:02X}:00.0")
     monkeypatch.setattr(speed, "read_under_load", lambda _, sensors: sensors.read())
@@ -77,7 +77,7 @@ def play(monkeypatch):
 
 
 def projected(row):
-    """The tokens a second on prose that the manual gives."""
+    """Reads the projected tokens a second on prose from a table row of docs/projection.md."""
     return re.search(rf"\| {row} \| (.*?) \|", (CHECKOUT / "docs" / "projection.md").read_text(encoding="utf-8"))[1]
 
 
@@ -194,11 +194,12 @@ def test_the_projection_starts_from_the_published_round():
 
 
 def test_the_projection_agrees_with_sums_done_by_hand():
-    # 16 rows are 168 KiB, which lies 88/240 of the way from the measured 80 KiB to 320 KiB.
+    # An all-reduce of 16 tokens is 168 KiB. Its time is interpolated between those measured at 80 and 320 KiB.
     sums = 131 * (38 + 40 * 88 / 240) + 2 * 24
     for link, times in ((WIDE_LINK, 1), (NARROW_LINK, 2)):
         assert round_parts(Machine((1560, 1560), link), "bf16", SLOW)["PCIe"] == pytest.approx(times * sums * 1e-6)
-    # The data sheet's peaks are at 1,695 MHz. A round multiplies 16 rows by 29.3 G weights, 2 heads and the drafter.
+    # The data sheet's peak FLOPS are at 1,695 MHz. Each of 16 tokens passes through the target, two LM heads and the
+    # drafter.
     operations = 2 * 16 * (29.3e9 + 2 * 1.41e9 + 1.59e9)
     for arithmetic, peak in (("bf16", 71e12), ("fp16", 142e12), ("int8", 284e12)):
         seconds = round_parts(Machine((1695, 1695)), arithmetic, FAST)["Tensor cores"]

@@ -145,7 +145,7 @@ def test_ten_times_the_request_costs_about_ten_times_as_much(tmp_path, body_of):
             costs.append((seconds_for(body_of(size)), mebibytes(server, "VmHWM") - idle))
     print(body_of.__name__, costs)
     (usual_seconds, usual_memory), (seconds, memory) = costs
-    assert seconds < 20 * max(usual_seconds, 0.03)  # before tokenizers 1.0, one long text takes n log n
+    assert seconds < 20 * max(usual_seconds, 0.03)  # tokenizers before 1.0 is O(n log n) in a text's length
     assert memory < 15 * max(usual_memory, 4)
 
 

@@ -76,7 +76,7 @@ def conversations(draw):
         elif kind == "answer":
             messages.append({"role": "assistant", "content": draw(texts), **thought})
         elif kind == "system" and messages and messages[-1]["role"] == "tool":
-            continue  # here our builder differs on purpose, to keep the cached reply reusable
+            continue  # our builder deliberately differs from Google's template here
         elif kind == "system":
             messages.append({"role": "system", "content": draw(texts)})
         else:

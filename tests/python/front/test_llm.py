@@ -1,4 +1,4 @@
-"""`ampflash.LLM`."""
+"""Tests `ampflash.LLM`."""
 
 import subprocess
 import sys

@@ -98,7 +98,8 @@ def test_an_unread_stream_past_the_limit_ends_with_an_error(server):
 
 @pytest.mark.parametrize("part", [[], '[{"\\'])
 def test_a_body_may_hold_a_million_parts_whatever_its_strings_spell(server, part):
-    for count, status in ((2**20 - 5, 200), (2**20 - 4, 413)):  # the body, two keys and two lists are parts too
+    # The rest of the body has five strings, lists and objects.
+    for count, status in ((2**20 - 5, 200), (2**20 - 4, 413)):
         assert server.http.post("/detokenize", json={"tokens": [5], "other": [part] * count}).status_code == status
 
 

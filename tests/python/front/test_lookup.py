@@ -1,4 +1,4 @@
-"""Prompt lookup drafts a listed file in the tokenizer's own tokens, and keeps each key's requests to that key."""
+"""Prompt lookup drafts from files shown with line numbers or as diffs, and never from another API key's requests."""
 
 import difflib
 import json
@@ -56,7 +56,7 @@ def like_qwen(folder):
 
 
 def like_gpt2(folder):
-    """It joins a line break to the indentation after it."""
+    """A tokenizer like GPT-2's, which joins a line break to the indentation after it."""
     return with_trained_tokenizer(folder, pre_tokenizers.ByteLevel(False))
 
 
@@ -64,7 +64,7 @@ def like_gpt2(folder):
     scope="module", params=[like_qwen, like_gpt2, pytest.param(with_released_tokenizer, marks=needs_released_files)]
 )
 def share_drafted(request, tmp_path_factory):
-    """How often, along a reply, the lookup drafts exactly the next 12 tokens, which is about a line."""
+    """Returns a function that gives the share of a reply's positions at which the next 12 tokens are drafted right."""
     folder = request.param(tmp_path_factory.mktemp("model"))
     model = prepare(
         EngineOptions(model=str(folder), device="cpu", load_format="dummy", speculative_config={"method": "ngram"})
@@ -88,7 +88,7 @@ def test_a_listed_file_is_drafted_like_a_plain_one(share_drafted):
 
 
 def test_a_diff_can_be_undone(share_drafted):
-    """The new side wins among equal matches, so the drafts are wrong just before each changed line."""
+    """Prompt lookup prefers a diff's new text, so drafting its old text fails just before each changed line."""
     assert share_drafted(diff(LINES, OTHER_LINES), PLAIN) > 0.8
 
 

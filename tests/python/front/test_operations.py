@@ -1,4 +1,4 @@
-"""What an owner sees around the requests: logs, metrics, keys, disconnects and signals."""
+"""Tests running a server: logs, metrics, API keys, disconnects and signals."""
 
 import json
 import re
@@ -15,7 +15,7 @@ from harness import CASES, CHECKOUT, SPECULATORS, TARGET, Server, counting, devi
 
 BACK_ENDS = ["FLASH_ATTN", "FLASH_ATTN_DIFFKV", "FLASHINFER", "TRITON_ATTN", "FLEX_ATTENTION", "TREE_ATTN"]
 COUNT = CASES["count-short"]
-# Seconds of work on any device: the tokens are random, so no draft is accepted.
+# A request that takes seconds on any device. Its tokens are random, so no draft is accepted.
 LONG = {"prompt": "Hi", "max_tokens": 4000, "temperature": 100, "ignore_eos": True, "n": 4}
 
 

@@ -1,4 +1,4 @@
-"""`ampflash plan`."""
+"""Tests `ampflash plan`."""
 
 import json
 

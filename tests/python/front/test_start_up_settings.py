@@ -1,4 +1,4 @@
-"""What start-up makes of the settings: stop tokens, vLLM's files, the CPU, and `plan` agreeing with `serve`."""
+"""Tests start-up's handling of stop tokens, vLLM's template files and the CPU, and that `plan` agrees with `serve`."""
 
 import json
 import logging

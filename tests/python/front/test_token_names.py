@@ -1,4 +1,4 @@
-"""/v1/completions keys alternatives by name, so tokens that read alike need names of their own."""
+"""/v1/completions uses token names as keys of `top_logprobs`, so tokens with the same text need distinct names."""
 
 import pytest
 from harness import CASES

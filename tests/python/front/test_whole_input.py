@@ -1,4 +1,4 @@
-"""Whatever a client sends, on any of the three APIs, the model reads all of it, as text, in balanced turns."""
+"""On all three APIs, every piece of client input reaches the prompt as plain text, inside well-formed turns."""
 
 import base64
 import json

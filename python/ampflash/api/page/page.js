@@ -1,4 +1,4 @@
-// Whatever the model or the server says reaches the page through `textContent`, and so stays text.
+// Always insert text from the model or the server with `textContent`, so that it is never parsed as HTML.
 
 const $ = (id) => document.getElementById(id);
 let messages = [];
@@ -42,7 +42,8 @@ class Meter {
     this.firstToken ??= now;
     this.tokens += 1;
     this.drafted += drafted;
-    // Each round ends with one token that was not drafted. The first token comes from the prefill.
+    // Each round of speculative decoding ends with one token that was not drafted, so counting those counts the rounds.
+    // The reply's first token is not counted, as it comes from prefill.
     if (drafted) return;
     const rounds = this.tokens - this.drafted - 1;
     $("wait").textContent = `${((this.firstToken - this.began) / 1000).toFixed(2)} s`;
@@ -69,7 +70,7 @@ async function showReply(response, meter, reply) {
   add(thought, "summary", "", "Reasoning");
   const places = { reasoning: add(thought, "div"), content: add(reply, "div", "answer") };
   for await (const { choices: [choice], timings } of chunksOf(response)) {
-    if (!choice.drafted) continue; // it only announces the role
+    if (!choice.drafted) continue;  // the first chunk has only the role, and no tokens
     const [drafted] = choice.drafted;
     meter.count(drafted);
     for (const [field, place] of Object.entries(places)) {
@@ -142,7 +143,7 @@ $("message").onkeydown = (event) => {
 
 $("unlock").onsubmit = (event) => {
   event.preventDefault();
-  // A header holds bytes, and the server compares them with its key in UTF-8.
+  // HTTP headers hold bytes, so encode the key as UTF-8, which is how the server compares it.
   sessionStorage.apiKey = String.fromCharCode(...new TextEncoder().encode($("key").value));
   reporting(showModel);
 };

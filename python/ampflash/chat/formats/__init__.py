@@ -24,7 +24,10 @@ _MarkupT = TypeVar("_MarkupT", ReasoningMarkup, CallMarkup)
 def choose_writer(
     template: TemplateFile | None, decoder: DecoderSpec, tokenizer: Tokenizer, defaults: Mapping[str, Any]
 ) -> PromptWriter | None:
-    """`defaults` are --default-chat-template-kwargs. Returns None for a model that takes no conversations."""
+    """Chooses what turns conversations into prompts: a built-in builder or the Jinja template. None if neither exists.
+
+    `defaults` is the value of --default-chat-template-kwargs.
+    """
     variables = parse(TemplateVariables, dict(defaults), "--default-chat-template-kwargs")
     chat_format = _format_of(template, decoder, tokenizer)
     writer = chat_format and chat_format.own_writer and chat_format.own_writer(template, decoder, tokenizer, variables)
@@ -38,7 +41,7 @@ def choose_markup(
     reasoning_parser: str | None = None,
     tool_call_parser: str | None = None,
 ) -> Markup:
-    """The markup of the model's chat format, except where a flag names a parser."""
+    """Chooses how reasoning and tool calls are recognised in replies: as the flags say, or else by the chat format."""
     chat_format = _format_of(template, decoder, tokenizer)
     own = chat_format.markup if chat_format else Markup()
     return Markup(

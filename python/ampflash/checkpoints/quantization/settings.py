@@ -18,7 +18,7 @@ class UnsupportedError(Exception):
 
 class Settings(Protocol):
     def packing(self) -> Packing:
-        """The tensors' layout. Raises UnsupportedError if the config has an unsupported scheme, even if unused."""
+        """How the tensors are packed. Raises UnsupportedError if the config lists any unsupported scheme."""
 
     def scheme(self) -> Scheme:
         """The default scheme, for modules without an override."""
@@ -47,6 +47,6 @@ class Override(Schema):
 
 
 def is_left_out(module: str, fragments: list[str]) -> bool:
-    """Whether the module stays unquantized. Published skip lists name modules with or without `language_model.`."""
+    """Whether the module is unquantized: it is outside the layers, or matches an entry of the config's skip list."""
     names = (module, module.replace("language_model.", ""))
     return "layers." not in module or any(fragment in name for fragment in fragments for name in names)

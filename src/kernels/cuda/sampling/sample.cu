@@ -89,9 +89,9 @@ __global__ void summarise_kernel(SampleArgs args, Summary* summaries) {
   if (threadIdx.x % kWarpSize == 0) summaries[row * segments + segment] = summary;
 }
 
-// A row's candidate tokens: all of them, or with `masked` those that its mask allows. Each thread keeps the highest
-// logit of each of a few 128-token segments. Likely tokens tend to have nearby ids, so adjacent segments go to
-// different warps to balance the work.
+// Iterates over the tokens that a row may sample; with `masked`, only those that its token mask allows. The vocabulary
+// is cut into segments of 128 tokens, and each thread holds the maximum logit of a few segments. Adjacent segments go
+// to different warps, because likely tokens often have nearby ids.
 class Candidates {
  public:
   __device__ Candidates(const SampleArgs& args, const Summary* summaries, bool masked)
@@ -159,8 +159,8 @@ class Candidates {
 __device__ float lowest_likely(const Candidates& candidates, const SamplingRow& settings, float highest) {
   float floor = highest + settings.temperature * max(-kNoiseSpan, logf(settings.min_p));
   if (settings.top_k > 0) {
-    // At least k tokens reach the k-th highest segment maximum, so it is a cheap lower bound for the k-th highest
-    // logit.
+    // The k-th highest of the segments' maxima is a cheap lower bound on the k-th highest logit. Use it to skip most
+    // tokens.
     floor = max(floor, kth_highest(candidates.peaks(), settings.top_k));
     floor = max(floor, kth_highest(candidates.from(floor), settings.top_k));
   }
@@ -252,9 +252,8 @@ __device__ Shortlist::Entry shortlist_entry(const SampleArgs& args, int row, Tok
           gumbel_noise(settings.seed, settings.position, token)};
 }
 
-// Lists this vocabulary shard's top k. Fewer than k tokens lie above the top-k cutoff, and each finds its place in the
-// list by counting the better ones. Of the tokens exactly at the cutoff, only the one with the highest Gumbel noise is
-// listed, as the last entry.
+// For tensor parallelism: writes the top k tokens of this rank's vocabulary shard to `list`, sorted. Of several tokens
+// that tie at the cutoff, only the one with the highest Gumbel noise can be sampled, so only that one is listed.
 __device__ void shortlist_top_k(Shortlist& list, const Candidates& candidates, const SampleArgs& args, int row) {
   __shared__ Ranked above[kShortlistTokens];
   __shared__ int above_count;
@@ -283,9 +282,9 @@ __device__ void shortlist_top_k(Shortlist& list, const Candidates& candidates, c
   list.entries[place] = shortlist_entry(args, row, token_of(is_tie ? best_tie : above[thread]));
 }
 
-// Lists the token that would be sampled from this vocabulary shard alone. Min-p may reject it once all shards are
-// merged, so fallbacks follow: each is the token sampled from those with higher logits than the previous entry. See
-// Shortlist in kernels/sampling.h.
+// For tensor parallelism without top-k: writes the token that would be sampled from this rank's vocabulary shard to
+// `list`. Min-p may reject that token once the other shards' logits are known. So fallbacks follow, each sampled from
+// the tokens with higher logits than the previous entry.
 __device__ void shortlist_winners(Shortlist& list, const Candidates& candidates, const SampleArgs& args, int row) {
   const SamplingRow& settings = args.settings[row];
   const float highest = candidates.highest();

@@ -1,4 +1,4 @@
-"""Writes a tool's declaration for Gemma-4. Schema keywords that its notation lacks are appended to the descriptions."""
+"""Writes a tool's declaration in a Gemma-4 prompt. Unsupported JSON Schema keywords are added to the descriptions."""
 
 import re
 
@@ -42,7 +42,7 @@ def write_declaration(out: list[str], function: Function) -> None:
 
 
 def _of_all_branches(schema: Json) -> Json:
-    """The properties of the schema and of all its union branches, since Gemma's notation has no top-level union."""
+    """Merges the properties of a schema's `anyOf` and `oneOf` branches, which Gemma's format lacks at the top level."""
     branches = [_simplified(branch) for union in _UNIONS for branch in typed(schema.get(union), list)]
     properties: Json = dict(typed(schema.get("properties"), dict))
     options: dict[str, dict[str, object]] = {}
@@ -89,7 +89,7 @@ def _write_property(out: list[str], name: str, schema: Json) -> None:
 
 
 def _write_items(out: list[str], items: Json) -> None:
-    """Writes an array's `items` schema. Any keyword may appear there, so only unions, which hide the type, change."""
+    """Writes an array's `items` schema. Keywords are kept as they are, except that unions are simplified."""
     schema = _simplified(items) if items.keys() & {*_UNIONS, "allOf"} else items
     fields = {key: schema[key] for key in sorted_keys(schema) if schema[key] is not None}
     if "type" in fields:
@@ -141,7 +141,7 @@ def _types_of_branches(schema: Json) -> list[str]:
 
 
 def _unsaid(schema: Json, said: tuple[str, ...], name: str) -> Json:
-    """The schema's keywords that are not in `said` and would still tell the model something."""
+    """The schema's keywords that have not been written yet (those not in `said`), leaving out uninformative ones."""
 
     def is_news(key: str, value: object) -> bool:
         if key in _UNIONS and isinstance(value, list):

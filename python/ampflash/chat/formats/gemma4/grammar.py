@@ -16,10 +16,9 @@ from ampflash.errors import RequestError
 NAME = r"[^\s{}()]+( +[^\s{}()]+)*"
 _MOST_TEXT_KEYS = 2048
 
-# The grammar of the notation, without any schema. It refuses a token only where the model can pick another and lose
-# nothing: in the call's name, at a key, and at a value's start. If the model breaks the notation after a value, forcing
-# a comma would cut that value short. So the rule `astray` lets the model keep writing, and the reply's parser then
-# returns the call as text.
+# The grammar of Gemma's tool-call arguments, such as {key:value}, without any schema. It is lenient on purpose, and
+# constrains only the function's name, the keys and each value's start. After a value, forcing a comma could cut that
+# value short. So the rule `astray` accepts malformed text there, and the call is later returned as plain text.
 _NOTATION = rf"""
 members: (member (COMMA member)* COMMA?)? END_OBJECT
 member: KEY value | odd_member
@@ -37,7 +36,7 @@ BLANKS: /\s+/
 ANY: /(?s:.*)/
 ANY_HEAD: /call:[^\s{{}}()\[\],"'=]+\{{/
 """
-# A parameter that is known to be a string can only begin with a quote token, or be null.
+# A variant for parameters that are known to be strings: their value must start with Gemma's quote token, or be null.
 _TYPED_MEMBERS = r"""
 typed_members: (typed_member (COMMA typed_member)* COMMA?)? END_OBJECT
 typed_member: TEXT_KEY (text | /\s*n[^,}\]]*/) astray? | OTHER_KEY value | odd_member
@@ -97,7 +96,10 @@ def _properties(function: Function) -> dict[str, object]:
 
 
 def _text_keys(functions: Sequence[Function]) -> list[str]:
-    """The parameters that are strings in every function that has them. Sharing one list keeps the grammar small."""
+    """The names of parameters that are strings in every function that has them.
+
+    One list for all functions keeps the grammar small.
+    """
     is_text: dict[str, bool] = {}
     for function in functions:
         for name, schema in _properties(function).items():

@@ -1,4 +1,7 @@
-"""How Gemma-4 writes values: strings unescaped between quote tokens, and keys bare and sorted."""
+"""The notation of values in Gemma-4's tool calls. It is like JSON, but keys are unquoted and sorted.
+
+Strings are not escaped, and are delimited by a special quote token.
+"""
 
 import json
 import re
@@ -7,7 +10,7 @@ from ampflash.chat.formats.gemma4.tokens import QUOTE
 from ampflash.schema import Json
 
 _KEY_WORD = r"""[^\s:,{}\[\]"'=]+"""
-BARE_KEY = rf"{_KEY_WORD}( +{_KEY_WORD})*"  # a key that does not match could not be parsed back, so it is quoted
+BARE_KEY = rf"{_KEY_WORD}( +{_KEY_WORD})*"  # keys that do not match this must be quoted
 _BARE_KEY = re.compile(BARE_KEY)
 
 

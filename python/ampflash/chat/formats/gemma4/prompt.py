@@ -1,6 +1,6 @@
-"""Writes a conversation in Gemma-4's format, as Google's template of July 2026 defines it.
+"""Writes a conversation as a Gemma-4 prompt, following Google's chat template of July 2026.
 
-It differs where that template loses input or breaks a turn; docs/chat-format.md lists those places.
+docs/chat-format.md lists the deliberate differences, which are where that template drops input or is malformed.
 """
 
 from collections.abc import Sequence
@@ -22,7 +22,7 @@ _OPEN_THOUGHT = (tokens.CHANNEL, tokens.THOUGHT)
 @dataclass(frozen=True)
 class PromptBuilder:
     defaults: Json  # default values of the template variables
-    skips_thought: bool  # with thinking off, a reply starts with an empty thought block; false for E2B and E4B
+    skips_thought: bool  # with thinking off, the prompt ends with an empty thought block (not for E2B, E4B)
 
     def write(self, conversation: Conversation) -> Segments:
         variables = self.defaults | conversation.template_variables
@@ -39,7 +39,7 @@ class PromptBuilder:
                 turn = _TURN_NAMES[message.role]
                 out += (tokens.TURN, turn, "\n")
                 if turn == "model" and in_tool_loop and not message.reasoning:
-                    # This reply was generated after an empty thought block, so the cached prefix has one.
+                    # The model generated this turn after an empty thought block. Repeat it, so the prefix cache hits.
                     out += no_thought
             if message.reasoning and (
                 index > last_question or (variables.get("preserve_thinking") and message.tool_calls)
@@ -51,7 +51,7 @@ class PromptBuilder:
         if conversation.continue_final_message:
             return out
         if last.tool_calls:
-            out.append(tokens.RESULT)  # the token with which the model hands over to the tools
+            out.append(tokens.RESULT)  # the model itself ends its calls with this token
         elif last.role == "tool":
             out += _OPEN_THOUGHT if thinking and conversation.opens_reply else ()
         else:

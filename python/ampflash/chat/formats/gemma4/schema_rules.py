@@ -11,11 +11,11 @@ from ampflash.chat.patterns import search_pattern
 from ampflash.errors import RequestError
 from ampflash.schema import Json
 
-MAX_RULES = 25_000  # llguidance takes 65,000 symbols, and a rule has a few
+MAX_RULES = 25_000  # llguidance allows 65,000 grammar symbols, and a rule uses a few
 _NUMBER_BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf")
 _PLAIN_TYPES = ("string", "integer", "number", "boolean")
 _NO_RESTRICTION = ("$ref", "description", "title", "default", "examples", "$schema", *DEFINITIONS)
-_MOST_COUNTED = 4096  # larger bounds on a length are not enforced, as their grammars cost too much
+_MOST_COUNTED = 4096  # minimum or maximum lengths above this are too costly to enforce
 _UNENFORCED = (
     *("not", "if", "contains", "uniqueItems", "patternProperties", "propertyNames", "minProperties", "maxProperties"),
     *("dependentRequired", "dependentSchemas"),
@@ -30,9 +30,9 @@ BOOLEAN: "true" | "false"
 INTEGER: /-?(0|[1-9][0-9]{{0,19}})/
 NUMBER: INTEGER /(\.[0-9]{{1,20}})?([eE][+-]?[0-9]{{1,2}})?/
 """
-# Gemma may write quotes inside a string as quote tokens, and refusing the text after one would cut the string short. In
-# a forced call, only the inner quotations that the reply's parser understands are allowed. In a call that the model
-# chose to make, any are allowed, and the call is returned as text if they are ambiguous.
+# Gemma delimits strings with a special quote token, and sometimes uses it for quotes inside a string too. The grammar
+# must allow that, or it would cut such strings short. When `tool_choice` forces the call, only unambiguous inner quotes
+# are allowed. Otherwise any are, and an ambiguous call is returned as plain text.
 _FORCED_STRINGS = r"""
 string_end: quote
 member_text: string | quote /(?s:.+)/ (quote QUOTATION quote /(?s:.*)/)+ quote
@@ -63,9 +63,9 @@ class SchemaRules:
         return "\n".join(self._rules)
 
     def arguments(self, schema: Json, *, strict: bool) -> str:
-        """Returns the rule for a call's arguments.
+        """Returns the grammar rule for a call's arguments.
 
-        An unenforceable keyword is an error if `strict`, and else ignored.
+        A schema keyword that cannot be enforced raises an error if `strict`, and is ignored otherwise.
         """
         check_size(schema)
         self._root, self._named, self._targets, self._strict = schema, {}, {}, strict
@@ -78,7 +78,7 @@ class SchemaRules:
         return f"r{len(self._rules) - 1}"
 
     def _terminal(self, body: str) -> str:
-        """Defines a terminal, which costs the parser one item however many alternatives it has."""
+        """Defines a Lark terminal and returns its name. For many alternatives, a terminal is cheaper than a rule."""
         self._rules.append(f"T{len(self._rules)}: {body}")
         return f"T{len(self._rules) - 1}"
 
@@ -159,7 +159,7 @@ class SchemaRules:
                 conditions.append(regex)
             else:
                 self._cannot_enforce(f"`pattern` {pattern!r:.80}")
-        # With a pattern or a maximum length, forbid inner quotations, since the text in and after them is not checked.
+        # Forbid nested quotes if there is a pattern or maximum length, which are checked only up to the first quote.
         end = "quote" if pattern or most is not None else "string_end"
         return f"quote {self._terminal(' & '.join(conditions))} {end}" if conditions else "string"
 
@@ -198,9 +198,9 @@ class SchemaRules:
         return f'"{{" ({member} ("," {member})*)? "}}"'
 
     def _with_optional_anywhere(self, members: list[tuple[str, bool]]) -> str:
-        """Allows optional members at any position, so that one written out of order is not lost.
+        """The rule for an object whose required keys come in order, with optional keys anywhere between them.
 
-        The grammar then allows repeated keys, but the reply's parser refuses them.
+        This lets an optional key repeat, which the reply's parser then rejects.
         """
         required = [rule for rule, needed in members if needed]
         if len(required) == len(members):
@@ -214,9 +214,9 @@ class SchemaRules:
         )
 
     def _some_of(self, members: list[tuple[str, bool]]) -> str:
-        """A rule for a non-empty, ordered subset of `members` that has all the required ones.
+        """The rule for a non-empty subsequence of an object's `members` that includes all the required ones.
 
-        Splitting the list in halves keeps the rules few and shallow.
+        It recurses on halves of the list, which keeps the rules few and shallow.
         """
         if len(members) == 1:
             return members[0][0]
