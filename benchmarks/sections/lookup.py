@@ -71,7 +71,7 @@ def likely_drafts(matched: int) -> int:
 
 
 def tokens_of(model: PreparedModel, change: Change, shown: list[Json], reply: list[Json]) -> tuple[Tokens, Tokens]:
-    """The prompt, and the reply as the model's chat format writes it."""
+    """Tokenizes one case: returns its prompt, and its reply as the model would write it."""
     assert model.tokenizer and model.writer
     messages = [{"role": "user", "content": f"Please mend {change.path}."}, *shown]
     texts = (

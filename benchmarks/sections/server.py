@@ -21,7 +21,7 @@ TOKENS_PER_ROUND, REPEATS = 5, 3
 
 
 def rate(generate: Callable[[int], int], tokens: int) -> float:
-    """Tokens a second, prefill included. `generate` returns how many tokens arrived."""
+    """Measures tokens a second, prefill included. `generate` returns how many tokens arrived."""
     rates = []
     for _ in range(REPEATS):
         began = time.perf_counter()

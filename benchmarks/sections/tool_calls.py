@@ -22,7 +22,7 @@ ROWS, ROUNDS, REPEATS = 16, 100, 3
 
 
 def timed(runner: Runner, request: Request, rounds: int) -> tuple[list[int], float]:
-    """The reply's tokens, and the milliseconds of a round."""
+    """Returns the reply's tokens, and the mean milliseconds of a decoding round."""
     events, seconds, _ = run_rounds(runner, request, rounds)
     if events[-1].error:
         raise ValueError(events[-1].error)

@@ -22,7 +22,7 @@ class RequestError(Error, ValueError):
 
 
 class ContextOverflowError(RequestError):
-    """The prompt does not fit. The message copies vLLM's, because agents shorten their history when they see it."""
+    """The prompt does not fit the context. The message copies vLLM's, which coding agents recognise and act on."""
 
     PARAM = "input_tokens"  # identifies this error in an HTTP response
 

@@ -65,7 +65,7 @@ def _layouts(given: Mapping[str, Any], roomiest_first: Sequence[int]) -> list[Se
 
 
 def _round_seconds(cards: Sequence[UsableCard]) -> float:
-    """Estimates a round's time: each card reads an equal share of the weights, and all wait for the slowest."""
+    """Estimates one decoding step's time: each card reads an equal share of the weights, and the slowest decides."""
     rate = _SHARE_OF_PEAK * min(card.peak_bytes_per_second for card in cards)
     return _ROUND_BYTES / len(cards) / max(rate, 1) + (_SUM_SECONDS if len(cards) > 1 else 0)
 
@@ -73,7 +73,7 @@ def _round_seconds(cards: Sequence[UsableCard]) -> float:
 def _usable_cards(given: Mapping[str, Any]) -> dict[int, UsableCard]:
     if given.get("device") == "cpu":
         return {}
-    # Building EngineOptions validates these two flags before they are used.
+    # Validate these two flags before using them, by building an EngineOptions.
     checked = given.keys() & {"gpu_memory_utilization", "tensor_parallel_size"}
     options = EngineOptions(model=GEMMA, **{key: given[key] for key in checked})
     return usable_cards(options.gpu_memory_utilization, given.get("devices", ()))

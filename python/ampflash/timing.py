@@ -37,7 +37,7 @@ class Timing:
     rounds: int
     rows_per_round: float
     round_ms: float
-    round_gb: float  # the bytes that a rank must read in a round
+    round_gb: float  # the gigabytes that one rank must read in a decoding round
     floor_ms: float | None  # the time to read them at the card's peak bandwidth
     tokens_per_round: float
     decode_tokens_per_second: float
@@ -136,7 +136,7 @@ def _floor_ms(devices: Sequence[int], rank_bytes: int) -> float | None:
 
 
 def run_rounds(runner: Runner, request: Request, rounds: int) -> tuple[list[Event], float, float]:
-    """Returns the events of the prefill and the rounds, the mean seconds per round, and prefill tokens per second."""
+    """Runs `rounds` decoding rounds. Returns the engine's events, the seconds a round, and prefill tokens a second."""
     before = runner.stats()
     with closing(events_of(runner, request)) as reply:
         events = list(islice(reply, 1 + rounds))

@@ -8,7 +8,7 @@ namespace {
 
 using Modules = std::span<const StoredLinear* const>;
 
-// Whether the codec can represent all 16 values of an int4 weight exactly.
+// Whether this weight format can represent all 16 values of an int4 weight exactly.
 bool holds_int4(Codec codec) {
   switch (codec) {
     case Codec::kInt4:

@@ -1,6 +1,6 @@
-// The packing of compressed-tensors, and of FP8 checkpoints. For N outputs, K inputs, G groups and C codes in a word:
-//   in words   weight_packed [N, K/C], unsigned     weight_scale [N, G]          weight_zero_point [N/C, G]
-//   in bytes   weight [N, K], signed int8 or FP8    weight_scale [blocks, G]     weight_zero_point [N, G], signed
+// Reads compressed-tensors and FP8 checkpoints. For N outputs, K inputs, G groups and C weights in a 32-bit word:
+//   packed     weight_packed [N, K/C], unsigned     weight_scale [N, G]        weight_zero_point [N/C, G]
+//   unpacked   weight [N, K], signed int8 or FP8    weight_scale [blocks, G]   weight_zero_point [N, G], signed
 // A block is a run of outputs that share a scale. A whole matrix may also have one scalar scale.
 #include "weights/packing.h"
 
@@ -48,7 +48,7 @@ class CompressedLinear final : public PackedLinear<CompressedLinear> {
   }
 
   void open_scales(const QuantizedModule& module) {
-    // Despite its name, the weight_scale_inv of block-wise FP8 multiplies the codes, as weight_scale does.
+    // Despite its name, block-wise FP8's weight_scale_inv is a multiplier, just like weight_scale.
     const char* suffix = module.shape_of(".weight_scale_inv") ? ".weight_scale_inv" : ".weight_scale";
     const auto shape = module.shape_of(suffix);
     if (shape && (shape->empty() || shape == std::vector<int64_t>{1})) {

@@ -1,4 +1,4 @@
-// GPTQ's packing, which AutoRound also writes. For N outputs, K inputs, G groups and C codes in a 32-bit word:
+// Reads GPTQ and AutoRound checkpoints. For N outputs, K inputs, G groups and C weights in a 32-bit word:
 //   qweight [K/C, N]    scales [G, N]    qzeros [G, N/C]    g_idx [K]
 #include "weights/packing.h"
 

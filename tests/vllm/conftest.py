@@ -19,7 +19,7 @@ def expanded(packed, scales):
 
 @pytest.fixture(scope="session")
 def target(tmp_path_factory):
-    """The miniature Gemma-4 in bf16, which every CPU can run."""
+    """The tiny test model, dequantized to bf16 so that vLLM can run it on any CPU."""
     folder = tmp_path_factory.mktemp("vllm") / "target"
     shutil.copytree(MINIATURE / "target-autoround", folder, ignore=shutil.ignore_patterns("model.*", "*quantization*"))
     stored = load_file(MINIATURE / "target-autoround" / "model.safetensors")

@@ -46,7 +46,7 @@ class OriginCheck:
             return
         origin = headers["origin"]
         message = f"The page at {origin!r:.200} may not call this server. If it is yours, add it to --allowed-origins."
-        if origin != self._last_refused:  # browsers hide a refused response from the page, so log it
+        if origin != self._last_refused:  # browsers hide the error from the page, so log it
             self._last_refused = origin
             logger.warning(message)
         await Refusal(403, message).response(scope["path"])(scope, receive, send)

@@ -93,7 +93,7 @@ def build_app(generator: Generator, options: ServerOptions, crowded: Callable[[]
         @app.post(path)
         async def route(request: Request) -> Response:
             KEY_NUMBER.set(admission.check_key(request, options.api_key))
-            raw = await admission.read_body(request)  # read first: a client that is still sending would miss a 429
+            raw = await admission.read_body(request)  # read first, or a client that is still sending would miss a 429
             if crowded():
                 raise Refusal(429, "The server has too many open connections. Try again later.")
             if generates:

@@ -28,7 +28,7 @@ class Block:
 
     @property
     def arguments(self) -> Json | None:
-        """The parsed arguments; None while the call is unfinished, and if it was cut short or proved unreadable."""
+        """A tool call's parsed arguments, or None if they are unfinished or malformed."""
         try:
             return encodable(from_json(self.text))
         except ValueError:

@@ -1,4 +1,4 @@
-"""Which web pages may call the server. Browsers name the calling page in `Origin`; other clients send none."""
+"""Decides which web pages may call the server, from the `Origin` header that only browsers send."""
 
 import ipaddress
 import re

@@ -48,7 +48,7 @@ class StatusLog:
                 interval.rounds_by_accepted[step.accepted] += 1
 
     def tick(self) -> None:
-        """Logs every ten seconds while busy, and on going idle."""
+        """Logs the status every ten seconds while the engine is busy, and once when it becomes idle."""
         now = time.monotonic()
         with self._lock:
             interval = self._interval

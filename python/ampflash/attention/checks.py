@@ -23,7 +23,7 @@ _MISSING = ("alibi_slopes", "cache_leftpad", "dropout_p", "return_attn_probs", "
 
 
 class UnsupportedCallError(Error, ValueError):
-    """`reasons` has one entry for each thing that is wrong with the call."""
+    """An attention call that the kernels do not support. `reasons` lists everything that is wrong with it."""
 
     def __init__(self, reasons: Sequence[str]) -> None:
         super().__init__(reasons)

@@ -17,11 +17,11 @@ _TEXT_FILE = re.compile(r"data:(?:text/|application/(?:json|xml|yaml))[^,]*;base
 class Part(Schema):
     type: Literal["text", "image", "audio", "video"]
     text: str = ""
-    image_url: str = ""  # empty for an image that is stored with another provider
+    image_url: str = ""  # empty if the request has only another provider's file id
 
 
 def read_content(content: object) -> object:
-    """Joins parts into one string, or a list of Parts if there are media. Other types pass through to validation."""
+    """Converts content parts to one string, or to a list of Parts if there are media. Other input is left unchanged."""
     return merged(list(_parts(content))) if isinstance(content, list | dict) else content
 
 

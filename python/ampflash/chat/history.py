@@ -97,7 +97,7 @@ def _with_native_results_apart(messages: Sequence[Message]) -> Iterator[Message]
 
 
 def _as_user_message(result: Message) -> Message:
-    """Shows a result that has no call as a user message. A client that trims its history may have dropped the call."""
+    """Converts a tool result with no matching call, which a client may have trimmed away, to a user message."""
     heading = Part(type="text", text=f"[Result of an earlier call{f' of {result.name}' if result.name else ''}]")
     return result.with_parts([heading, *result.parts], role="user", name=None, tool_call_id=result.tool_call_id or "")
 

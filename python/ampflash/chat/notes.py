@@ -9,7 +9,7 @@ from ampflash.schema import Json
 logger = logging.getLogger(__name__)
 
 _BOOKKEEPING = {"id", "call_id", "tool_use_id", "status", "caller", "execution"}
-# Fields that the model is not shown: `type` is printed separately, and the rest serve only other providers' servers.
+# Fields that are not shown to the model: `type`, which is printed separately, and other providers' internal data.
 _OPAQUE = {
     *("type", "cache_control", "citations", "signature", "fingerprint"),
     *("encrypted_content", "encrypted_index", "encrypted_stdout"),

@@ -7,7 +7,7 @@ _TOKEN = re.compile(r"\\.|\[\^?\]?(?:\\.|[^\]\\])*\]|.", re.DOTALL)
 
 
 def search_pattern(pattern: str) -> str | None:
-    """Returns a Lark regex, or None if llguidance has no equivalent, as for look-around."""
+    """Converts `pattern` to a Lark regex. Returns None if llguidance has no equivalent, as for look-around."""
     from llguidance import LLMatcher, regex_to_lark  # imported late: only requests with a grammar need it
 
     branches: list[list[str]] = [[]]

@@ -47,8 +47,8 @@ class ReplyParser:
         self._parameter_names = parameter_names
         self._parsed = Parsed()
         self._in_reasoning = in_reasoning
-        self._label = ""  # the label, such as "thought\n", that is still expected after the reasoning's opener
-        self._held = ""  # reasoning text held back, as it may be part of that label or trailing line breaks
+        self._label = ""  # text to strip from the start of the reasoning, such as "thought\n"
+        self._held = ""  # reasoning text not yet emitted, since it may be the label or trailing line breaks
         self._after_marker = in_reasoning
         self._call: _OpenCall | None = None
         self._next_index = 0
@@ -82,7 +82,7 @@ class ReplyParser:
                 self._add_reasoning("")
 
     def finish(self, *, complete: bool) -> None:
-        """Ends the reply. A call that was cut short keeps its unfinished JSON, so that no client runs half of it."""
+        """Ends the reply. A truncated tool call is left as invalid JSON, so that no client runs it."""
         self._end_span(complete)
 
     def take(self) -> Parsed:

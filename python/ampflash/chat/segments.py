@@ -15,7 +15,7 @@ Segments = Sequence[str]
 
 
 def joined(segments: Segments) -> list[str]:
-    """Joins adjacent plain strings, because the tokenizer must see the text between two markers as a whole."""
+    """Joins adjacent plain strings, so that all text between two special tokens is tokenized as a whole."""
     result: list[str] = []
     for kind, group in groupby(filter(None, segments), key=type):
         run = list(group)
@@ -29,7 +29,7 @@ def any_of(spellings: Iterable[str]) -> re.Pattern[str]:
 
 
 def without_start(segments: Segments, *, keep: int) -> Segments:
-    """Keeps the prompt's last `keep` characters, and its opening marker, such as <bos>."""
+    """Keeps only the prompt's last `keep` characters, and its first special token, such as <bos>."""
     excess = sum(map(len, segments)) - keep
     if excess <= 0:
         return segments

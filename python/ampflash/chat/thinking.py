@@ -1,4 +1,4 @@
-"""The many ways in which clients and server flags turn thinking on or off."""
+"""Reads the various request fields and server flags that turn thinking on or off."""
 
 from typing import Annotated
 

@@ -11,14 +11,14 @@ from ampflash.schema import Json
 
 
 def user_path(text: str) -> Path:
-    """Expands ~ as a shell does: `~name` stays unchanged if there is no such user, where Path.expanduser raises."""
+    """Expands ~ in a path. Unlike Path.expanduser, leaves `~name` unchanged if there is no such user."""
     if "\0" in text:
         raise StartupError(f"{text!r} is not a path, as it holds a null character.")
     return Path(os.path.expanduser(text))  # noqa: PTH111
 
 
 def exists(path: Path) -> bool:
-    """Raises if the path cannot be examined, as for lack of permission, rather than calling the file absent."""
+    """Whether the path exists. Raises if that cannot be told, for example without permission."""
     try:
         path.stat()
     except (FileNotFoundError, NotADirectoryError, ValueError):

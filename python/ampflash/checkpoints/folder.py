@@ -40,7 +40,7 @@ class ModelFolder:
         return self._section("generation_config.json")
 
     def image_processor_config(self) -> Section:
-        """As in transformers, processor_config.json wins over the older preprocessor_config.json."""
+        """The image settings. As in transformers, processor_config.json wins over preprocessor_config.json."""
         processor, origin = self._section("processor_config.json")
         if (images := processor.get("image_processor")) is not None:
             return Section(images, f"{origin} (image_processor)")
@@ -118,7 +118,7 @@ class ModelFolder:
         return [_SINGLE_FILE] if missing and _SINGLE_FILE in self._snapshot.listed else missing
 
     def _weight_files(self) -> list[str]:
-        """As in transformers, model.safetensors wins over an index: converters often leave a stale index behind."""
+        """Lists the weight files. model.safetensors wins over a shard index, since converters leave stale indexes."""
         if self._is_on_disk(_SINGLE_FILE):
             return [_SINGLE_FILE]
         if not self._is_on_disk(_INDEX):

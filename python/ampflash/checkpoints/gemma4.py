@@ -53,7 +53,7 @@ class Gemma4Config(StackConfig):
     use_bidirectional_attention: str = ""
 
     def embedding_scale(self) -> float:
-        """sqrt(hidden_size), rounded to bf16 as in training, whatever the dtype: 73.5 for the 31B, not 73.32."""
+        """sqrt(hidden_size), rounded to bf16 as in training: 73.5 for Gemma-4-31B, not 73.32."""
         fraction, exponent = math.frexp(math.sqrt(self.hidden_size))
         return math.ldexp(round(fraction * 2**_BF16_SIGNIFICANT_BITS), exponent - _BF16_SIGNIFICANT_BITS)
 

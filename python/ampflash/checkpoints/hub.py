@@ -102,7 +102,7 @@ def _record_branch(name: str, file: str, revision: str | None, download_dir: str
 
 
 def _list_files(name: str, revision: str) -> tuple[str, frozenset[str]]:
-    """The revision's commit hash and files. huggingface_hub has no timeout here, so a thread makes the calls."""
+    """Returns the revision's commit hash and files. Uses a thread, because huggingface_hub has no timeout here."""
     answer: futures.Future[tuple[str, frozenset[str]]] = futures.Future()
 
     def ask() -> None:

@@ -1,4 +1,4 @@
-"""Turns a model's name, a path or a Hugging Face repository, into a model source."""
+"""Opens a model by its name, which is a local path or a Hugging Face repository."""
 
 import os
 from pathlib import Path

@@ -45,7 +45,7 @@ class Rope(Schema):
         return 1 + growth
 
     def scaled_context(self) -> int:
-        """The context length that RoPE scaling allows. Configs often leave max_position_embeddings unscaled."""
+        """The context length that RoPE scaling allows, which configs often omit from max_position_embeddings."""
         stretch = self.factor if self.rope_type in ("linear", "yarn") else 1
         return int(self.original_max_position_embeddings * stretch)
 

@@ -54,7 +54,7 @@ class ModelSource(Protocol):
     def needs_download(self) -> bool: ...
 
     def tensors(self) -> tuple[StoredTensor, ...]:
-        """Downloads the weights first if necessary."""
+        """Lists the model's tensors, downloading the weights first if necessary."""
 
     def has_tokenizer(self) -> bool: ...
 

@@ -25,7 +25,7 @@ class Outline(Schema):
 
 
 def read_target(source: ModelSource, config: Json) -> TargetSpec:
-    """The target with random weights; `with_target_weights` adds the stored ones."""
+    """Builds the target model's spec from its config alone. `with_target_weights` adds the weights."""
     outline = parse(Outline, config, source.config_origin)
     name = outline.architectures[0] if outline.architectures else outline.model_type
     generates = not outline.architectures or name.endswith(("ForCausalLM", "ForConditionalGeneration"))

@@ -16,7 +16,7 @@ _Result = TypeVar("_Result")
 
 
 def run_command(command: Callable[[], None]) -> int:
-    """Returns the exit status. An ampflash Error becomes one message on standard error, with no traceback."""
+    """Runs a command and returns its exit status. An ampflash Error is printed as one message, with no traceback."""
     logging.basicConfig(format="%(levelname)s %(asctime)s %(message)s", datefmt="%m-%d %H:%M:%S")
     level = os.environ.get("VLLM_LOGGING_LEVEL", "").upper()
     for name in ("ampflash", "uvicorn"):

@@ -10,7 +10,7 @@ from ampflash.errors import StartupError
 
 
 def server_options(given: Mapping[str, Any], model: str) -> ServerOptions:
-    """Refuses empty flags, which usually come from unset shell variables.
+    """Builds the server's options, refusing empty flags, which usually come from unset shell variables.
 
     An empty flag would otherwise turn the API key off, or make the server listen on all addresses.
     """

@@ -10,7 +10,7 @@ _PYTHON_CONSTANTS = {"True": True, "False": False, "None": None}
 
 
 def with_dashes(word: str) -> str:
-    """--max_model_len is --max-model-len. A value, or a key after a dot, keeps its underscores."""
+    """Normalises a flag: --max_model_len becomes --max-model-len. Values and dotted keys keep their underscores."""
     name = _FLAG_NAME.match(word)
     return name[0].replace("_", "-") + word[name.end() :] if name else word
 

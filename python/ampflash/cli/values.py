@@ -16,7 +16,7 @@ def message(word: str) -> str:
 
 
 def count(text: str) -> int:
-    """As in vLLM: 32k is 32,000 and 32K is 32,768."""
+    """Parses a count with an optional suffix. As in vLLM, 32k is 32,000 and 32K is 32,768."""
     match = re.fullmatch(r"(-?\d[\d_]*(?:\.\d+)?)([kmgtKMGT]?)", text.strip())
     if match:
         value = Decimal(match[1]) * (1024 if match[2].isupper() else 1000) ** _POWERS[match[2].lower()]

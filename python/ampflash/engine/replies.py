@@ -24,7 +24,7 @@ class _Inbox(SimpleQueue["Event | Error"]):
 
 
 def events_of(runner: Runner, request: Request) -> Generator[Event, None, None]:
-    """Yields the prefill's event, then one for each round. Closing the generator cancels the request."""
+    """Submits a request, and yields one event for each engine step. Closing the generator cancels the request."""
     inbox = _Inbox()
     request_id = runner.submit(request, inbox)
     try:

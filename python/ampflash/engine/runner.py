@@ -29,10 +29,10 @@ _CLOSING_SECONDS = 2.0  # how long `close` waits for an engine that has failed
 
 
 class Listener(Protocol):
-    """Called on the runner's thread, which serves every request, so it must not block."""
+    """Receives one request's events. It is called on a thread that serves all requests, so it must not block."""
 
     def on_event(self, event: Event) -> bool:
-        """Returning False cancels the request."""
+        """Handles one event. Returning False cancels the request."""
 
     def on_failure(self, error: Error) -> None: ...
 
@@ -68,7 +68,7 @@ class Runner:
         return len(self._listeners)
 
     def submit(self, request: Request, listener: Listener) -> int:
-        """Gives the request an id, and returns it."""
+        """Submits a request to the engine, and returns the id assigned to it."""
         with self._lock:
             if self.failure is not None:
                 raise EngineError(str(self.failure))

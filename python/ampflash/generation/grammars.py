@@ -1,4 +1,4 @@
-"""Compiles a job's constraints into a grammar that the C++ engine applies token by token, without Python."""
+"""Compiles a request's output constraints into a grammar, which the C++ engine then applies without Python."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Turns text, token ids or a conversation into a job that fits the context."""
+"""Tokenizes a text or a conversation, checks that it fits the context, and builds the request (Job)."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace

@@ -14,7 +14,7 @@ class ReasoningRule:
     gap: int | None  # a token allowed between the end of the reasoning and the answer
     exits: tuple[int, ...]  # tokens forbidden during reasoning, because they would end it without `closer`
     already_open: bool
-    budget: int | None  # the most reasoning tokens; `closer` is then forced
+    budget: int | None  # the most reasoning tokens; after that, the token `closer` is forced
 
 
 @dataclass(frozen=True)

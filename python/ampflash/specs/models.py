@@ -82,7 +82,7 @@ class DFlashSpec:
     taps: tuple[int, ...]  # the 0-based target layers whose hidden states are the drafter's input
     block_size: int
     first_draft_row: int  # the first block position that yields a draft: 1, or 0 with sample_from_anchor
-    depth: int  # drafts a round, at most block_size - first_draft_row
+    depth: int  # the most draft tokens at a time; at most block_size - first_draft_row
     mask_token: int
     own_embedding: bool
     own_head_size: int  # the vocabulary size of the drafter's own LM head; 0 if it uses the target's

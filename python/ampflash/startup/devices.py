@@ -1,4 +1,4 @@
-"""Gives each rank a card, or the CPU."""
+"""Assigns a GPU, or the CPU, to each tensor-parallel rank."""
 
 import logging
 import os

@@ -2,7 +2,7 @@
 
 
 def register() -> None:
-    """vLLM calls this in each of its processes. The back end itself is imported only if it is selected."""
+    """Registers the back end, without importing it yet. vLLM calls this in each of its processes."""
     from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_backend
 
     register_backend(AttentionBackendEnum.CUSTOM, "ampflash.vllm_plugin.backend.AmpflashBackend")

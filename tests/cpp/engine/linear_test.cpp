@@ -155,7 +155,7 @@ TEST_P(EveryBackend, LinearTakesInputsInTheMatrixsOrder) {
   constexpr int kOutputs = 136;
   constexpr int kInputs = 264;
   constexpr int kOrdered = 352;
-  constexpr int kRows = 300;  // more rows than the scratch buffer can permute at once
+  constexpr int kRows = 300;  // more rows than the act-order permutation handles at once
   backend().allocate_workspace({.max_rows = 128, .max_inputs = 3 * kInputs});
   std::vector<int32_t> order(kOrdered, kNoInput);
   std::iota(order.begin(), order.begin() + kInputs, 0);

@@ -78,8 +78,7 @@ struct Problem {
       std::vector<float> own = gathered;
       for (int part = 0; part < shards * rows && shortlisting; ++part) {
         if (part / rows != args.shard && !settings[part % rows].needs_all_logits())
-          // NaN exposes any read of another rank's shard.
-          std::fill_n(&own[size_t{1} * part * shard_size], shard_size, NAN);
+          std::fill_n(&own[size_t{1} * part * shard_size], shard_size, NAN);  // exposes reads of other shards
       }
       const auto device_logits = upload(backend, own);
       args.logits = device_logits.get();

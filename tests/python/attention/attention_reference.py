@@ -12,7 +12,7 @@ def window_mask(rows, keys, left=-1, right=-1):
 
 
 def reference(q, k, v, seen, scale=None, softcap=0.0):
-    """One sequence: q [rows, heads, dim] and k, v [keys, kv_heads, dim] give the output and the log-sum-exp."""
+    """Attention for one sequence. `q` is [rows, heads, dim], `seen` is the mask. Returns the output and log-sum-exp."""
     q, k, v = (tensor.cpu().double() for tensor in (q, k, v))
     k, v = (tensor.repeat_interleave(q.shape[1] // v.shape[1], 1) for tensor in (k, v))
     scores = torch.einsum("rhd,khd->hrk", q, k) * (scale or q.shape[-1] ** -0.5)

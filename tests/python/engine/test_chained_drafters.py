@@ -234,7 +234,7 @@ def test_sampled_chains_are_the_same_in_any_company_and_change_no_answer(tmp_pat
         plain = generate_together(engine, requests)
     with started(**pair, device=device) as engine:
         together = generate_together(engine, requests)
-        # Unlike those, a traced request's rounds are not queued ahead.
+        # Neither running alone nor tracing the drafts may change which drafts are accepted.
         alone = [generate_together(engine, [replace(each, trace_drafts=True)])[0] for each in requests]
     assert [reply.exact for reply in together] == [reply.exact for reply in plain]
     assert [reply.accepted for reply in together] == [reply.accepted for reply in alone]

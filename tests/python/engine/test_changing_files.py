@@ -1,4 +1,4 @@
-"""A checkpoint whose files change under the engine. tests/cpp covers changes in the middle of the load."""
+"""Tests checkpoint files that change while the engine uses them. tests/cpp covers changes in mid-load."""
 
 import shutil
 

@@ -1,4 +1,4 @@
-"""Limits, masks, cancelling and a full cache, at the engine's own interface."""
+"""Tests length limits, token masks, cancellation and a full KV cache, directly on the C++ engine."""
 
 import math
 import time

@@ -12,7 +12,7 @@ from driver import MINIATURE_STOPS, generate_together, request, spec_of, started
 ROUNDED_DRAFTER = {"drafter_precision": "int4", "drafter_head_precision": "int4"}
 CACHES = ["int8_per_token_head", "fp8"]
 TEXT_CASES = ["count-short", "repeat-multibyte", "recall-500", "add-thinking", "tool-call"]
-LARGE_TABLE = {"text_config": {"vocab_size": 262144, "hidden_size": 5376}}  # the 31B's
+LARGE_TABLE = {"text_config": {"vocab_size": 262144, "hidden_size": 5376}}  # Gemma-4-31B's sizes
 
 
 def drafter_of(miniature, name="drafter-zlab"):

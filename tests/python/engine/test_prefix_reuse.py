@@ -4,7 +4,7 @@ import pytest
 from driver import MINIATURE_STOPS, generate, generate_together, request, started
 
 MIB = 1 << 20
-# The miniature's README: bf16's rounding alone moves a logprob by this much.
+# bf16 rounding alone moves a logprob by this much; see tests/miniature/README.md.
 LOGPROB_NOISE = 0.25
 ZLAB = {"model": "drafter-zlab", "embedding_scale": 16, "num_speculative_tokens": 15}
 SPECULATORS = {"model": "drafter-speculators", "num_speculative_tokens": 7}

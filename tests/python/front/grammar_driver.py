@@ -75,7 +75,7 @@ class Model:
         return join_deltas([*deltas, reply.add(self.stop, 0.0, [], "stop")])
 
     def written(self, *calls):
-        """The calls as the model's template writes them."""
+        """Renders tool calls as the model's chat template does."""
         message = {"role": "assistant", "content": "", "tool_calls": [{"function": call} for call in calls]}
         text = text_of(self.prompts.writer, [*user("Hi"), message], add_generation_prompt=False)
         markup = self.prompts.markup.calls

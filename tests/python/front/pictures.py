@@ -25,7 +25,7 @@ def asking(*urls, text="What is this?"):
 
 
 def seeing_checkpoint(folder):
-    """A random vision model with the miniature's tokenizer, in which three tokens serve as the image's markers."""
+    """A random vision model with the tiny test model's tokenizer. Three ordinary tokens serve as its image tokens."""
     folder = save(seeing_gemma(vocab_size=4104), folder)
     shutil.copyfile(TARGET / "tokenizer_config.json", folder / "tokenizer_config.json")
     tokenizer = json.loads((TARGET / "tokenizer.json").read_bytes())

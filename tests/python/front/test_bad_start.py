@@ -114,7 +114,7 @@ def test_a_busy_port_is_found_before_the_model_is_read():
 def test_a_signal_ends_a_load_that_is_stuck(tmp_path, stop):
     os.mkfifo(tmp_path / "config.json")
     loading = Server(tmp_path, "--device", "cpu")
-    with (tmp_path / "config.json").open("w"):  # a FIFO: this blocks until the server is reading it
+    with (tmp_path / "config.json").open("w"):  # config.json is a FIFO, so this waits for the reader
         loading.process.send_signal(stop)
         assert loading.process.wait(10) == 128 + stop
     assert "Traceback" not in loading.log

@@ -1,4 +1,4 @@
-"""Serves the 31B with its drafter from the dummy checkpoints that benchmarks/dummy_checkpoints.py --weights writes."""
+"""Serves Gemma-4-31B and its drafter with random weights, from benchmarks/dummy_checkpoints.py --weights."""
 
 import os
 import re

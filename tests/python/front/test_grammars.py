@@ -1,4 +1,4 @@
-"""Grammars, driven token by token as the engine drives them. jsonschema and `re` judge what they let through."""
+"""Drives grammars token by token, as the engine does, and validates their output with jsonschema and `re`."""
 
 import json
 import re

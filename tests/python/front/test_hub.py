@@ -25,7 +25,7 @@ FIRST_SHARD, LAST_SHARD = sorted(file.name for file in SHARDED.glob("*.safetenso
 
 @pytest.fixture
 def hub(monkeypatch, tmp_path):
-    """huggingface_hub reads its settings at import, so they are patched here and exported for child processes."""
+    """A mock hub. huggingface_hub reads its settings at import, so they are patched here and also exported."""
     with MockHub({"a/target": TARGET, "a/zlab": ZLAB, "a/sharded": SHARDED}) as hub:
         hub.cache = tmp_path / "hub"
         hub.env = {"HF_ENDPOINT": hub.url, "HF_HOME": str(tmp_path), "HF_HUB_CACHE": str(hub.cache), "HF_TOKEN": ""}

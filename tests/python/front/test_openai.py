@@ -1,4 +1,4 @@
-"""Chat and completions through the official client, against the miniature with a drafter."""
+"""Tests chat and completions through OpenAI's own client, on the tiny test model with a drafter."""
 
 import json
 from concurrent.futures import ThreadPoolExecutor
@@ -9,7 +9,7 @@ from harness import CASES, LOGPROB_TOLERANCE, TARGET, counting, events_of, user
 
 COUNT = CASES["count-short"]
 COUNTED = COUNT["targets"]["target-autoround"]
-# A temperature high enough to make the miniature, which is nearly deterministic, vary its replies.
+# A temperature high enough to vary the replies of the test model, which is nearly deterministic.
 HOT = {"temperature": 5.0, "max_tokens": 12, "extra_body": {"ignore_eos": True}}
 
 

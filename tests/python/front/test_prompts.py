@@ -177,7 +177,7 @@ def test_resume_points_lie_where_later_prompts_part(prompts, tmp_path, family, t
 
 
 def test_a_reply_between_system_messages_is_reused(prompts):
-    """Claude Code sends a system message after each tool result."""
+    """The next prompt must extend the last one, even when a system message follows each tool result (Claude Code)."""
 
     def prompt(steps):
         reminder = {"role": "system", "content": "Keep going."}

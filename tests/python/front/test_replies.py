@@ -54,7 +54,7 @@ def pieces_of(text, size):
 
 
 def parsed(markup, text, size):
-    """Content, reasoning and calls, with the text between markers fed in pieces of `size` letters."""
+    """Parses a reply into content, reasoning and calls, feeding its text in pieces of `size` characters."""
     parser = ReplyParser(markup)
     results = []
     for part in re.split(f"({'|'.join(map(re.escape, markup.markers))})", text):

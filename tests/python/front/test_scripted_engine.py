@@ -1,4 +1,4 @@
-"""The three APIs over a fake engine that replays given tokens, in rounds of any size."""
+"""Tests the chat, Responses and Anthropic APIs over a fake engine that replays given tokens, several at a time."""
 
 import json
 from types import SimpleNamespace

@@ -73,7 +73,7 @@ def qwen_like(parent):
 
 
 def gemma_sized(parent):
-    """The miniature's tokenizer, filled up to Gemma's 262,144 tokens, with a special token among the last."""
+    """The test model's tokenizer, padded to Gemma's 262,144 tokens, with a special token among the last."""
     folder = copy_of(TARGET, parent)
     content = json.loads((folder / "tokenizer.json").read_bytes())
     vocab = content["model"]["vocab"]

@@ -1,4 +1,4 @@
-"""Qwen3's chat format, with tool calls in JSON as Hermes has them. Its prompts come from the model's template."""
+"""Qwen3's chat format, with Hermes-style JSON tool calls. Prompts come from the model's own template."""
 
 import json
 import re
@@ -72,6 +72,6 @@ CALLS = CallMarkup(
 )
 FORMAT = ChatFormat(
     template_signature=re.compile(r"<\|im_start\|>|<tool_call>|</think>"),
-    families=("qwen3", "llama"),  # Llama's fine-tunes that reason or call tools mostly use this markup
+    families=("qwen3", "llama"),  # Llama fine-tunes with reasoning or tools mostly use this format
     markup=Markup(REASONING, CALLS),
 )

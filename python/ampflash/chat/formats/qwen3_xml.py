@@ -1,6 +1,6 @@
 """The chat format of Qwen3.5 and Qwen3-Coder. Its tool calls are XML, which ampflash does not parse.
 
-They stand between the same tokens as Hermes's JSON calls, so only the template tells the two formats apart.
+It uses the same <tool_call> tokens as Qwen3's JSON calls, so only the template tells the two formats apart.
 """
 
 import re

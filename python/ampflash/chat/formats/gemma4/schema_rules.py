@@ -1,4 +1,4 @@
-"""Translates JSON schemas into grammar rules for the notation in which Gemma writes a call's arguments."""
+"""Translates JSON schemas into grammar rules for Gemma's tool-call arguments, which are not quite JSON."""
 
 import json
 from functools import cache
@@ -45,7 +45,10 @@ member_text: string
 
 
 class SchemaRules:
-    """Collects the Lark rules for several schemas. The caller must define the rules `quote` and `closer`."""
+    """Collects Lark rules for several schemas.
+
+    The caller must define the rules `quote` (Gemma's string delimiter) and `closer` (the token that ends a call).
+    """
 
     def __init__(self, *, forced: bool) -> None:
         self._forced = forced
