@@ -157,6 +157,10 @@ class Token:
     def top(self) -> list[tuple[int, float]]:
         """(id, logprob) pairs, best first."""
 
+    @property
+    def rank(self) -> int:
+        """Of a prompt's token: how many tokens were at least as likely."""
+
 class Draft:
     @property
     def id(self) -> int: ...
@@ -170,6 +174,10 @@ class Event:
 
     @property
     def request_id(self) -> int: ...
+
+    @property
+    def prompt_logprobs(self) -> list[Token]:
+        """The prompt's next tokens, if they were asked for."""
 
     @property
     def tokens(self) -> list[Token]:

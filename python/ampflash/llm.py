@@ -9,6 +9,7 @@ import weakref
 from collections.abc import Generator as Iteration
 from collections.abc import Mapping, Sequence
 from contextlib import closing
+from itertools import islice
 from queue import SimpleQueue
 from typing import Any
 
@@ -16,7 +17,8 @@ from ampflash.chat.conversation import Conversation
 from ampflash.errors import Error, RequestError, StartupError
 from ampflash.generation.generator import Generator, Step
 from ampflash.generation.job import Job
-from ampflash.generation.outputs import Delta, RequestOutput, join_deltas
+from ampflash.generation.logprobs import PromptLogprobs
+from ampflash.generation.outputs import CompletionOutput, Delta, RequestOutput, join_deltas
 from ampflash.generation.params import SamplingParams, checked
 from ampflash.options import EngineOptions
 from ampflash.schema import parse, parse_request
@@ -51,8 +53,8 @@ class LLM:
         """Continues one prompt or several, each a text or token ids. Gives one output for each, in order."""
         several = not isinstance(prompts, str) and all(hasattr(prompt, "__len__") for prompt in prompts[:1])
         batch: Sequence[Any] = prompts if several else [prompts]
-        pairs = zip(batch, _one_for_each(sampling_params, len(batch)), strict=True)
-        return self._run([self._completion_job(prompt, params) for prompt, params in pairs])
+        params = _one_for_each(sampling_params, len(batch))
+        return self._run(list(map(self._completion_job, batch, params)), params)
 
     def chat(
         self,
@@ -65,9 +67,9 @@ class LLM:
     ) -> list[RequestOutput]:
         """Answers one conversation or several, in OpenAI's format. Gives one output for each, in order."""
         batch: Sequence[Any] = messages if messages and isinstance(messages[0], list | tuple) else [messages]
-        pairs = zip(batch, _one_for_each(sampling_params, len(batch)), strict=True)
+        params = _one_for_each(sampling_params, len(batch))
         options = {"tools": tools, "tool_choice": tool_choice, "chat_template_kwargs": chat_template_kwargs}
-        return self._run([self._chat_job(each, params, options) for each, params in pairs])
+        return self._run([self._chat_job(*pair, options) for pair in zip(batch, params, strict=True)], params)
 
     def stream(
         self,
@@ -80,6 +82,8 @@ class LLM:
     ) -> Iteration[Delta, None, None]:
         """Yields a delta for each token of the reply to a prompt or a conversation. Closing the iterator cancels it."""
         params = sampling_params or SamplingParams()
+        if params.prompt_logprobs is not None:
+            raise RequestError("`prompt_logprobs` need `generate` or `chat`, not `stream`.", "prompt_logprobs")
         options = {"tools": tools, "tool_choice": tool_choice, "chat_template_kwargs": chat_template_kwargs}
         if len(prompt) and isinstance(prompt[0], Mapping):
             return self._deltas(self._chat_job(prompt, params, options))
@@ -110,8 +114,8 @@ class LLM:
         conversation = parse_request(Conversation, {"messages": messages, **options})
         return self._generator.prompts.chat(conversation, checked(params))
 
-    def _steps(self, jobs: Sequence[Job]) -> Iteration[Step, None, None]:
-        steps: SimpleQueue[Step | Error] = SimpleQueue()
+    def _steps(self, jobs: Sequence[Job]) -> Iteration[Step | PromptLogprobs, None, None]:
+        steps: SimpleQueue[Step | PromptLogprobs | Error] = SimpleQueue()
         unfinished = sum(job.sampling.n for job in jobs)
         cancel = self._generator.start(jobs, steps.put)
         try:
@@ -119,7 +123,7 @@ class LLM:
                 step = steps.get()
                 if isinstance(step, Error):
                     raise step
-                unfinished -= step.finish_reason is not None
+                unfinished -= isinstance(step, Step) and step.finish_reason is not None
                 yield step
         finally:
             cancel()
@@ -127,22 +131,42 @@ class LLM:
     def _deltas(self, job: Job) -> Iteration[Delta, None, None]:
         with closing(self._steps([job])) as steps:
             for step in steps:
-                yield from step.deltas
+                yield from step.deltas if isinstance(step, Step) else ()
 
-    def _run(self, jobs: Sequence[Job]) -> list[RequestOutput]:
-        replies: list[list[Step]] = [[] for job in jobs for _ in range(job.sampling.n)]
+    def _run(self, jobs: Sequence[Job], params: Sequence[SamplingParams]) -> list[RequestOutput]:
+        replies: list[list[Step | PromptLogprobs]] = [[] for job in jobs for _ in range(job.sampling.n)]
         for step in self._steps(jobs):
             replies[step.index].append(step)
         remaining = iter(replies)
-        return [_output(job, [next(remaining) for _ in range(job.sampling.n)]) for job in jobs]
+        return [
+            _output(job, each, list(islice(remaining, job.sampling.n))) for job, each in zip(jobs, params, strict=True)
+        ]
 
 
-def _output(job: Job, replies: Sequence[Sequence[Step]]) -> RequestOutput:
+def _output(job: Job, params: SamplingParams, results: Sequence[Sequence[Step | PromptLogprobs]]) -> RequestOutput:
+    replies = [[step for step in reply if isinstance(step, Step)] for reply in results]
     outputs = (join_deltas([delta for step in reply for delta in step.deltas]) for reply in replies)
     return RequestOutput(
         prompt_token_ids=list(job.prompt),
-        outputs=[dataclasses.replace(output, index=index) for index, output in enumerate(outputs)],
+        outputs=[
+            dataclasses.replace(_emptied(output) if params.max_tokens == 0 else output, index=index)
+            for index, output in enumerate(outputs)
+        ],
+        prompt_logprobs=[row for part in results[0] if isinstance(part, PromptLogprobs) for row in part.rows] or None,
         num_cached_tokens=replies[0][0].cached_tokens,
+    )
+
+
+def _emptied(output: CompletionOutput) -> CompletionOutput:
+    return dataclasses.replace(
+        output,
+        text="",
+        token_ids=[],
+        reasoning=None,
+        tool_calls=[],
+        logprobs=None,
+        finish_reason="length",
+        stop_reason=None,
     )
 
 

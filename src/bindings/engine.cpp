@@ -49,12 +49,14 @@ void bind_events(nb::module_& module) {
   nb::class_<Token>(module, "Token")
       .def_ro("id", &Token::id)
       .def_ro("logprob", &Token::logprob, "Before temperature and masks.")
-      .def_ro("top", &Token::top, "(id, logprob) pairs, best first.");
+      .def_ro("top", &Token::top, "(id, logprob) pairs, best first.")
+      .def_ro("rank", &Token::rank, "Of a prompt's token: how many tokens were at least as likely.");
   nb::class_<Draft>(module, "Draft")
       .def_ro("id", &Draft::id)
       .def_ro("top", &Draft::top, "(id, logit) pairs, best first; empty for n-gram drafts.");
   nb::class_<Event>(module, "Event", "What one step gave one request.")
       .def_ro("request_id", &Event::request_id)
+      .def_ro("prompt_logprobs", &Event::prompt_logprobs, "The prompt's next tokens, if they were asked for.")
       .def_ro("tokens", &Event::tokens, "Includes any stop token. The first `accepted` of them were drafts.")
       .def_ro("drafted", &Event::drafted)
       .def_ro("accepted", &Event::accepted)

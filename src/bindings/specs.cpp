@@ -83,6 +83,8 @@ void read_request_fields(Fields& fields, Request& request) {
   fields.read("min_p", request.min_p);
   fields.read("seed", request.seed);
   fields.read("top_logprobs", request.top_logprobs);
+  fields.read("prompt_logprobs", request.prompt_logprobs);
+  fields.read("first_scored", request.first_scored);
   fields.read("trace_drafts", request.trace_drafts);
   fields.read("queue_ahead", request.queue_ahead);
   fields.read("max_drafts", request.max_drafts);

@@ -7,11 +7,12 @@
 #include "kernels/draft_cells.h"
 #include "kernels/layer_cells.h"
 #include "kernels/shortlists.h"
+#include "kernels/token_ranks.h"
 
 namespace ampflash {
 
 using CellTask = std::variant<MergeShortlists, ScaleRows, ClampRows, MixLayerInputs, GateLayerInputs, ConvolveBlocks,
                               StoreStates, RecallStates, AddLogits, RankClusters, DemoteTokens, ExtendChains,
-                              MergeCandidates, ScoreSuccessors, SelectCandidates>;
+                              MergeCandidates, ScoreSuccessors, SelectCandidates, PickLogits>;
 
 }  // namespace ampflash

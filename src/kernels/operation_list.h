@@ -24,6 +24,7 @@
   X(pool_patches, PoolPatchesArgs) \
   X(refine_logits, RefineArgs)     \
   X(sample, SampleArgs)            \
+  X(rank_tokens, RankArgs)         \
   X(open_blocks, BlockArgs)        \
   X(grow_trees, TreeArgs)          \
   X(accept, AcceptArgs)            \

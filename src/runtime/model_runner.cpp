@@ -64,6 +64,7 @@ ModelRunner::ModelRunner(const CheckedSpec& checked, Rank& rank, Memory memory, 
       logit_activations_(take_logit_activations()),
       image_spans_(scratch_.take<KeySpan>(scratch_.max_rows())),
       buffers_(*rank.backend, memory_.activations, scratch_, checked, target().head),
+      scorer_(scratch_, target().head, buffers_, checked.ranks()),
       path_commits_(upload_path_commits()),
       traced_proposals_(*rank.backend, models_.drafter->proposals({.rank = rank}).best,
                         size_t{kMaxLogitRows} * checked.ranks()) {}
@@ -94,8 +95,7 @@ std::span<CachePlane> ModelRunner::upload_path_commits() {
   return on_device;
 }
 
-std::span<const Sampled> ModelRunner::prefill(const Step& step, std::span<const RoundInput> inputs,
-                                              const RuleLists& lists) {
+Prefilled ModelRunner::prefill(const Step& step, std::span<const RoundInput> inputs, const RuleLists& lists) {
   const auto count = static_cast<int>(inputs.size());
   RowSettings& settings = *buffers_.rows.host(0);
   for (int index = 0; index < count; ++index) {
@@ -114,9 +114,13 @@ std::span<const Sampled> ModelRunner::prefill(const Step& step, std::span<const 
   for (size_t index = 0; index < last_rows.size(); ++index) last_rows[index] = settings.prompt_starts[index + 1] - 1;
   const Pass last = logit_pass(count);
   const Drafter& drafter = *models_.drafter;
+  const bool scores_prompts = std::ranges::any_of(
+      step.entries, [](const Step::Entry& entry) { return !entry.sequence->tokens_to_score(entry.rows).empty(); });
   target().prefill(pass, buffers_.prompt_tokens.device(),
-                   {drafter.taps(), reads_hidden_states(drafter), last_rows, last});
+                   {drafter.taps(), scores_prompts || reads_hidden_states(drafter), last_rows, last});
+  std::vector<std::vector<PromptScore>> scores = scorer_.score(pass, step);
   if (!last_rows.empty()) {
+    if (scores_prompts) buffers_.rows.upload(0, 0, 1);  // restores the sampling settings
     buffers_.upload_lists(0, lists);
     target().head.sample(last, 0, buffers_.sample_args(count), needs_all_logits(inputs));
     buffers_.download_choices(0, count);
@@ -125,7 +129,7 @@ std::span<const Sampled> ModelRunner::prefill(const Step& step, std::span<const 
   rank_.backend->mark(Mark::kNow);
   drafter.observe(pass, buffers_.prompt_tokens.device());
   wait(Mark::kNow);
-  return std::span(buffers_.outputs.host(0)->choices).first(count);
+  return {std::span(buffers_.outputs.host(0)->choices).first(count), std::move(scores)};
 }
 
 void ModelRunner::queue_verification(const Round& round) {

@@ -6,7 +6,7 @@
 
 #include "cache/rank_cache.h"
 #include "runtime/loaded_models.h"
-#include "runtime/step_buffers.h"
+#include "runtime/prompt_scorer.h"
 
 namespace ampflash {
 
@@ -27,6 +27,12 @@ struct Outcome {
   std::span<const Sampled> choices;  // the token that the target samples after each row of the sequence's draft tree
 };
 
+// A prefill step's results, with an item for each chunk.
+struct Prefilled {
+  std::span<const Sampled> choices;  // only a prompt's last chunk gets a token
+  std::vector<std::vector<PromptScore>> scores;
+};
+
 // Runs steps on one rank. Every rank runs every step and gets the same results, so only rank 0's are read.
 class ModelRunner {
  public:
@@ -40,8 +46,8 @@ class ModelRunner {
   // any starts the step.
   void prepare(const Step& step) { memory_.cache.prepare(step.moves); }
 
-  // Runs a prefill step. `inputs` and the result have an item for each chunk. Only a prompt's last chunk gets a token.
-  std::span<const Sampled> prefill(const Step& step, std::span<const RoundInput> inputs, const RuleLists& lists);
+  // Runs a prefill step. `inputs` has an item for each chunk.
+  Prefilled prefill(const Step& step, std::span<const RoundInput> inputs, const RuleLists& lists);
 
   // A round is queued in two parts, so that the host can make a grammar's masks while the target verifies the drafts.
   void queue_verification(const Round& round);
@@ -94,6 +100,7 @@ class ModelRunner {
   Activations logit_activations_;
   KeySpan* image_spans_;
   StepBuffers buffers_;
+  PromptScorer scorer_;
   std::span<CachePlane> path_commits_;
   Mirrored<Sampled> traced_proposals_;
   Tuning tuning_;

@@ -19,15 +19,27 @@ Token token_of(const Sampled& choice, int top_count) {
   return token;
 }
 
+void fail_for_bad_logits(Event& event) {
+  event.finish = Finish::kError;
+  event.error = "the model's logits are not finite; if that recurs its weights are damaged, so download them again";
+  event.internal = true;
+}
+
+void add_prompt_logprobs(Event& event, std::span<const PromptScore> scores, int top_count) {
+  for (const auto& [sampled, rank] : scores) {
+    if (!std::isfinite(sampled.log_total)) return fail_for_bad_logits(event);
+    event.prompt_logprobs.push_back(token_of(sampled, top_count));
+    event.prompt_logprobs.back().rank = rank;
+  }
+}
+
 // Appends the chosen tokens to the sequence. Stops after a token that ends the reply, or before one that the request's
 // grammar refuses.
 Event commit(Sequence& sequence, const std::vector<const Sampled*>& choices) {
   Event event{.request_id = sequence.request().id, .cached_tokens = sequence.cached_tokens};
   for (const Sampled* choice : choices) {
     if (!std::isfinite(choice->log_total)) {
-      event.finish = Finish::kError;
-      event.error = "the model's logits are not finite; if that recurs its weights are damaged, so download them again";
-      event.internal = true;
+      fail_for_bad_logits(event);
       break;
     }
     if (!sequence.rules.admits(choice->token)) break;
@@ -118,18 +130,20 @@ std::vector<Event> Stepper::prefill(const Step& step) {
   for (size_t index = 0; index < inputs.size(); ++index) {
     if (step.entries[index].ends_prompt()) step.entries[index].sequence->rules.describe_first(inputs[index], lists);
   }
-  std::span<const Sampled> choices;
+  Prefilled result;
   on_each_runner([&](ModelRunner& runner) {
-    const std::span<const Sampled> found = runner.prefill(step, inputs, lists);
-    if (&runner == &first_runner()) choices = found;
+    Prefilled own = runner.prefill(step, inputs, lists);
+    if (&runner == &first_runner()) result = std::move(own);
   });
   std::vector<Event> events;
   for (size_t index = 0; index < inputs.size(); ++index) {
-    const Step::Entry& entry = step.entries[index];
-    const bool has_token = entry.ends_prompt();
-    scheduler_.advance(*entry.sequence, entry.rows);
-    if (has_token) events.push_back(commit(*entry.sequence, {&choices[index]}));
-    planner_.index(*entry.sequence);
+    Sequence& sequence = *step.entries[index].sequence;
+    const bool has_token = step.entries[index].ends_prompt();
+    scheduler_.advance(sequence, step.entries[index].rows);
+    Event event = has_token ? commit(sequence, {&result.choices[index]}) : Event{.request_id = sequence.request().id};
+    add_prompt_logprobs(event, result.scores[index], sequence.request().prompt_logprobs.value_or(0));
+    if (has_token || !result.scores[index].empty()) events.push_back(std::move(event));
+    planner_.index(sequence);
   }
   remove_ended(events);
   return events;

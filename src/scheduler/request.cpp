@@ -74,6 +74,8 @@ void check_request(const Request& request, int vocab_size, int max_model_len) {
   check_range("max_drafts", request.max_drafts, 0, kMaxDepth);
   check_range("tree_rows", request.tree_rows, 0, kMaxTreeRows);
   check_range("top_logprobs", request.top_logprobs, 0, std::min(kMaxTopLogits, vocab_size));
+  check_range("first_scored", request.first_scored, 1, kAnyCount);
+  check_range("prompt_logprobs", request.prompt_logprobs.value_or(0), 0, std::min(kMaxTopLogits, vocab_size));
 }
 
 }  // namespace ampflash

@@ -28,6 +28,8 @@ struct Request {
   float min_p = 0;
   uint64_t seed = 0;
   int top_logprobs = 0;
+  std::optional<int> prompt_logprobs;
+  int first_scored = 1;
   bool trace_drafts = false;
   int max_drafts = kMaxDepth;
   int tree_rows = 0;
@@ -53,12 +55,14 @@ struct Token {
   TokenId id = 0;
   float logprob = 0;
   ScoredTokens top;
+  int rank = 0;  // set only for a prompt's tokens
 };
 
 enum class Finish : uint8_t { kNotYet, kStop, kLength, kError };
 
 struct Event {
   RequestId request_id = 0;
+  std::vector<Token> prompt_logprobs;
   std::vector<Token> tokens;
   int drafted = 0;
   int accepted = 0;

@@ -30,7 +30,7 @@ void Scheduler::add(Sequence sequence) {
     // prompt can reuse that prefix.
     const auto compare = [&](Sequence& other) {
       if (other.decoding || !may_share(sequence, other)) return;
-      other.note_fork(common_length(other.tokens(), sequence.tokens()));
+      other.note_fork(common_length(other.tokens(), sequence.reusable_text().tokens));
     };
     std::ranges::for_each(running_, compare);
     std::ranges::for_each(waiting_ | std::views::reverse | std::views::take(kMostOvertaken), compare);
@@ -97,6 +97,7 @@ std::optional<Step> Scheduler::extend(const Step& round) {
 void Scheduler::advance(Sequence& sequence, int rows) {
   for (const auto& [point, is_fork] : sequence.resume_points_within(rows))
     keep_prefix(sequence, point == sequence.prompt_length() ? point - kPromptTail : point, point, point, is_fork);
+  sequence.scored += static_cast<int>(sequence.tokens_to_score(rows).size());
   sequence.computed += rows;
   sequence.decoding |= sequence.rows_to_prefill() == 0;
 }
@@ -137,7 +138,7 @@ Scheduler::Queue::iterator Scheduler::choose_newcomer() {
   if (running() == limits_.max_running) return waiting_.end();
   auto candidate = waiting_.begin();
   for (int passed = 0; passed <= kMostOvertaken && candidate != waiting_.end(); ++passed, ++candidate) {
-    const Match match = cache_.prefixes().find(candidate->text());
+    const Match match = cache_.prefixes().find(candidate->reusable_text());
     if (may_join_prompts(*candidate, candidate->length() - match.length) && !awaits_prefix(*candidate, match))
       return has_room_for(*candidate, match) ? candidate : waiting_.end();
   }
@@ -146,9 +147,10 @@ Scheduler::Queue::iterator Scheduler::choose_newcomer() {
 
 // Whether a running prompt is about to compute a prefix that the newcomer could then reuse.
 bool Scheduler::awaits_prefix(const Sequence& newcomer, const Match& match) const {
+  const std::span<const TokenId> reusable = newcomer.reusable_text().tokens;
   return std::ranges::any_of(running_, [&](const Sequence& other) {
     if (other.decoding || !may_share(newcomer, other)) return false;
-    const int shared = std::min(common_length(other.tokens(), newcomer.tokens()), newcomer.length() - 1);
+    const int shared = common_length(other.tokens(), reusable.first(reusable.size() - 1));
     return shared > other.computed && shared >= match.length + kShortestPrefix;
   });
 }
@@ -187,7 +189,7 @@ int Scheduler::coming_blocks(const Sequence& sequence, const SequencePages& page
 void Scheduler::admit(Queue::iterator newcomer) {
   Sequence& sequence = *newcomer;
   PrefixIndex& prefixes = cache_.prefixes();
-  Match match = prefixes.find(sequence.text());
+  Match match = prefixes.find(sequence.reusable_text());
   sequence.computed = match.length;
   sequence.decoding = sequence.rows_to_prefill() == 0;
   if (sequence.preempted) {
@@ -195,7 +197,7 @@ void Scheduler::admit(Queue::iterator newcomer) {
   } else {
     sequence.cached_tokens = match.length;
     if (match.known >= match.length + kShortestPrefix) sequence.note_fork(match.known);
-    prefixes.note_use(sequence.text(), match.length, sequence.resume_points());
+    prefixes.note_use(sequence.reusable_text(), match.length, sequence.resume_points());
   }
   sequence.pages = cache_.resume(std::move(match));
   running_.splice(running_.end(), waiting_, newcomer);

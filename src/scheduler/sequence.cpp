@@ -13,7 +13,9 @@ constexpr size_t kMostResumePoints = 16;
 
 Sequence::Sequence(Request request, int vocab_size, int max_model_len)
     : rules(request, vocab_size, max_model_len),
+      scored(request.first_scored),
       request_(std::move(request)),
+      prompt_to_score_(request_.prompt_logprobs ? request_.prompt : std::vector<TokenId>{}),
       tokens_(std::move(request_.prompt)),
       prompt_length_(length()),
       max_length_(length() + std::min(request_.max_tokens, max_model_len - length())) {
@@ -22,6 +24,11 @@ Sequence::Sequence(Request request, int vocab_size, int max_model_len)
       tokens_[image.first + index] = static_cast<TokenId>(image.digest[index % image.digest.size()] | 1U << 31);
     }
   }
+}
+
+std::span<const TokenId> Sequence::tokens_to_score(int rows) const {
+  const int end = std::min(computed + rows + 1, static_cast<int>(prompt_to_score_.size()));
+  return scored < end ? std::span(prompt_to_score_).subspan(scored, end - scored) : std::span<const TokenId>{};
 }
 
 std::span<const Image> Sequence::images_within(int rows) const {

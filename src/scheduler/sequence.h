@@ -27,7 +27,11 @@ class Sequence {
   [[nodiscard]] Text text(int length) const {
     return {std::span(tokens_).first(length), request_.cache_salt, request_.id};
   }
-  [[nodiscard]] Text text() const { return text(length()); }
+  // The text to look up in the prefix cache, which reuses all of a text but its last token. Cached positions get no
+  // logits, so the text ends where prompt logprobs are still due.
+  [[nodiscard]] Text reusable_text() const { return text(scored < std::ssize(prompt_to_score_) ? scored : length()); }
+  // The prompt tokens, from position `scored` on, that get their logprobs from the next `rows` positions.
+  [[nodiscard]] std::span<const TokenId> tokens_to_score(int rows) const;
 
   [[nodiscard]] const ResumePoints& resume_points() const { return resume_points_; }
   // Of the lengths at which this prompt's prefix is to be cached, those that the next `rows` tokens of prefill reach.
@@ -53,11 +57,13 @@ class Sequence {
   SequencePages pages;
   int cached_tokens = 0;   // prompt tokens that were found in the prefix cache
   int computed = 0;        // leading tokens whose keys and values are cached
+  int scored;              // the position of the next prompt token to get logprobs, if any are asked for
   bool decoding = false;   // the prefill is over: only the last token is not cached
   bool preempted = false;  // it was preempted at least once
 
  private:
   Request request_;
+  std::vector<TokenId> prompt_to_score_;  // the prompt with its images' own token ids, if it is to get logprobs
   std::vector<TokenId> tokens_;
   int prompt_length_;
   int max_length_;

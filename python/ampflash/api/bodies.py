@@ -2,7 +2,7 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -10,7 +10,8 @@ from ampflash.api.errors import Refusal
 from ampflash.api.exchange import Exchange
 from ampflash.api.openai import OpenAIExchange
 from ampflash.api.spool import Buffer, Spool
-from ampflash.generation.outputs import Delta
+from ampflash.generation.logprobs import PromptLogprobs
+from ampflash.generation.outputs import Delta, Logprob
 from ampflash.schema import Json
 
 _encode = json.JSONEncoder(ensure_ascii=False, allow_nan=False, separators=(",", ":"), check_circular=False).encode
@@ -28,6 +29,9 @@ class StreamBody:
         exchange = self._exchange
         events = self._opening() + "".join([exchange.delta_events(exchange.count(delta)) for delta in deltas])
         self._unread.write(events.encode())
+
+    def add_prompt(self, part: PromptLogprobs) -> None:
+        self._exchange.hold_for_first_event(part)
 
     def read(self) -> bytes:
         """Returns whole events, or no bytes if none are waiting."""
@@ -57,6 +61,9 @@ class WholeBody:
     def add(self, deltas: list[Delta]) -> None:
         self._replies[deltas[0].index] += map(self._exchange.count, deltas)
 
+    def add_prompt(self, part: PromptLogprobs) -> None:
+        """Only OpenAI's chat and completions report prompt logprobs."""
+
     def assemble(self) -> Buffer:
         body = Buffer(self._spool)
         body.write(_encode(self._exchange.whole(self._replies)).encode())
@@ -75,32 +82,58 @@ class ChoicesBody(WholeBody):
         super().__init__(exchange, spool)
         self._choices = [Buffer(spool) for _ in self._replies]
         self._logprobs: dict[int, dict[str, Buffer]] = defaultdict(dict)  # encoded list items, by reply and list name
+        self._prompt_logprobs: dict[int, Buffer] = defaultdict(partial(Buffer, spool))  # likewise, by reply
 
     def add(self, deltas: list[Delta]) -> None:
         index = deltas[0].index
-        columns = self._logprobs[index]
-        for name, items in self._exchange.logprob_lists(deltas).items():
-            separator = "," if name in columns else ""
-            columns.setdefault(name, Buffer(self._spool)).write((separator + _encode(items)[1:-1]).encode())
-        super().add([replace(delta, logprobs=None) for delta in deltas] if columns else deltas)
+        self._extend_lists(index, self._exchange.logprob_lists(deltas))
+        super().add([replace(delta, logprobs=None) for delta in deltas] if self._logprobs[index] else deltas)
         if deltas[-1].finish_reason:
             self._end_choice(index)
 
+    def add_prompt(self, part: PromptLogprobs) -> None:
+        self._extend_lists(part.index, self._exchange.echoed_logprob_lists(part))
+        rows = [row and {token: _fields(entry) for token, entry in row.items()} for row in part.rows]
+        _append_items(self._prompt_logprobs[part.index], rows, is_first=not part.first)
+
     def assemble(self) -> Buffer:
         body = Buffer(self._spool)
-        _write_object(body, self._exchange.whole([]), {"choices": lambda: _write_list(body, self._choices)})
+        writers = {"choices": partial(_write_list, body, self._choices), **self._prompt_writer(body, 0)}
+        _write_object(body, self._exchange.whole([]), writers)
         return body
+
+    def _extend_lists(self, index: int, lists: Json) -> None:
+        columns = self._logprobs[index]
+        for name, items in lists.items():
+            is_first = name not in columns
+            _append_items(columns.setdefault(name, Buffer(self._spool)), items, is_first)
+
+    def _prompt_writer(self, out: Buffer, index: int) -> dict[str, Callable[[], None]]:
+        """The writer of `prompt_logprobs`, which is a field of a completion's choice but of a chat's whole answer."""
+        items = self._prompt_logprobs.get(index)
+        return {} if items is None else {"prompt_logprobs": partial(_write_list, out, [items])}
 
     def _end_choice(self, index: int) -> None:
         out, columns = self._choices[index], self._logprobs.pop(index)
         lists = {name: partial(_write_list, out, [items]) for name, items in columns.items()}
         logprobs = {"logprobs": partial(_write_object, out, columns, lists)} if columns else {}
-        _write_object(out, self._exchange.choice_without_logprobs(self._replies[index]), logprobs)
+        choice = self._exchange.choice_without_logprobs(self._replies[index])
+        _write_object(out, choice, {**logprobs, **self._prompt_writer(out, index)})
         self._replies[index].clear()
 
 
 def whole_body(exchange: Exchange, spool: Spool) -> WholeBody:
     return ChoicesBody(exchange, spool) if isinstance(exchange, OpenAIExchange) else WholeBody(exchange, spool)
+
+
+def _fields(entry: Logprob) -> Json:
+    return {"logprob": entry.logprob, "rank": entry.rank, "decoded_token": entry.decoded_token}
+
+
+def _append_items(out: Buffer, items: Sequence[object], is_first: bool) -> None:
+    """Appends to the items of a JSON list, which `out` holds without the brackets."""
+    if items:
+        out.write((("" if is_first else ",") + _encode(items)[1:-1]).encode())
 
 
 def _write_object(out: Buffer, fields: Json, writers: Mapping[str, Callable[[], None]]) -> None:

@@ -19,7 +19,6 @@ class _ChatFields(SharedFields):
     logprobs: bool = False
     top_logprobs: int = Field(default=0, ge=0, le=MAX_LOGPROBS)
     add_special_tokens: bool = False
-    echo: bool = False
 
 
 class ChatExchange(OpenAIExchange):
@@ -29,28 +28,29 @@ class ChatExchange(OpenAIExchange):
         fields = parse_request(_ChatFields, body)
         if fields.top_logprobs and not fields.logprobs:
             raise RequestError("`top_logprobs` needs `logprobs` to be true.", "top_logprobs")
-        if fields.echo:
-            raise RequestError("`echo` is supported on /v1/completions only. Leave it out.", "echo")
         renamed = {
             "max_tokens": fields.max_completion_tokens or body.get("max_tokens"),
             "logprobs": fields.top_logprobs if fields.logprobs else None,
+            "prompt_logprobs": fields.prompt_alternatives(None if fields.stream else fields.top_logprobs),
         }
-        job = prompts.chat(
-            parse_request(Conversation, body),
-            parse_request(Sampling, body | renamed),
-            add_special_tokens=fields.add_special_tokens,
-        )
+        conversation = parse_request(Conversation, body)
+        sampling = parse_request(Sampling, body | renamed)
+        job = prompts.chat(conversation, sampling, add_special_tokens=fields.add_special_tokens)
         super().__init__([job], model, fields)
         self._tokenizer = prompts.tokenizer
         self._prompt_ids = {"prompt_token_ids": job.prompt} if fields.return_token_ids else {}
         self._announced_calls: set[str] = set()
+        # As in vLLM, `echo` repeats only a last message by the assistant, which the reply usually continues.
+        last = conversation.messages[-1]
+        echoes = fields.echo and last.role == "assistant"
+        self._echo = "\n".join(part.text for part in last.parts if part.type == "text") if echoes else ""
 
     def opening_events(self) -> str:
-        role = {"delta": {"role": "assistant", "content": ""}, "logprobs": None, "finish_reason": None}
+        role = {"delta": {"role": "assistant", "content": self._echo}, "logprobs": None, "finish_reason": None}
         return "".join(self._chunk([{"index": index, **role}], **self._prompt_ids) for index in range(self.replies))
 
     def whole(self, replies: Sequence[Sequence[Delta]]) -> Json:
-        return super().whole(replies) | self._prompt_ids
+        return super().whole(replies) | {"prompt_logprobs": None} | self._prompt_ids
 
     def _choice(self, deltas: Sequence[Delta]) -> Json:
         logprobs = None if self._alternatives is None else {"content": [self._logprobs(delta) for delta in deltas]}
@@ -62,7 +62,7 @@ class ChatExchange(OpenAIExchange):
         reply = join_deltas(deltas)
         return {
             "role": "assistant",
-            "content": reply.text or (None if reply.tool_calls or reply.reasoning else ""),
+            "content": self._echo + reply.text or (None if reply.tool_calls or reply.reasoning else ""),
             **_both_names(reply.reasoning),
             "tool_calls": [_whole_call(call) for call in reply.tool_calls],
         }
@@ -82,7 +82,7 @@ class ChatExchange(OpenAIExchange):
     def _logprobs(self, delta: Delta) -> Json:
         entries = {
             token: {
-                "token": self._token_name(token, entry),
+                "token": self._token_name(token, entry.decoded_token),
                 "logprob": entry.logprob,
                 "bytes": list(self._tokenizer.piece(token).data),
             }

@@ -1,13 +1,18 @@
 """OpenAI's /v1/completions."""
 
-from collections.abc import Sequence
+import codecs
+from array import array
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import accumulate
 from typing import Any
 
 from pydantic import Field, StrictInt, field_validator
 
 from ampflash.api.openai import OpenAIExchange, SharedFields
+from ampflash.chat.tokenizer import Tokenizer
 from ampflash.errors import RequestError
+from ampflash.generation.logprobs import PromptLogprobs
 from ampflash.generation.outputs import Delta, Logprob
 from ampflash.generation.params import Sampling
 from ampflash.generation.prompts import Prompts
@@ -19,7 +24,6 @@ MAX_REPLIES = 1024  # prompts times n
 class _CompletionFields(SharedFields):
     prompt: Many[str | Many[StrictInt]] = Field(max_length=MAX_REPLIES)
     add_special_tokens: bool = True
-    echo: bool = False
 
     @field_validator("prompt", mode="before")
     @classmethod
@@ -33,58 +37,106 @@ class CompletionExchange(OpenAIExchange):
 
     def __init__(self, body: Json, model: str, prompts: Prompts) -> None:
         fields = parse_request(_CompletionFields, body)
+        # As in vLLM, a request with no reply still samples one token, which is counted but not shown.
+        self._hides_reply = body.get("max_tokens") == 0 and (fields.echo or fields.prompt_logprobs is not None)
         # As in vLLM, an absent limit means 16 tokens and a null one means none.
-        sampling = parse_request(Sampling, {"max_tokens": 16} | body)
+        sampling = parse_request(Sampling, {"max_tokens": 16} | body | ({"max_tokens": 1} if self._hides_reply else {}))
+        sampling = sampling.model_copy(update={"prompt_logprobs": fields.prompt_alternatives(sampling.logprobs)})
         if len(fields.prompt) * sampling.n > MAX_REPLIES:
             raise RequestError(f"A request may ask for at most {MAX_REPLIES} replies (prompts times `n`).", "n")
-        if fields.echo and sampling.logprobs is not None:
-            raise RequestError("`echo` with `logprobs` is not supported: prompts get no logprobs.", "echo")
         jobs = [
             prompts.completion(prompt, sampling, add_special_tokens=fields.add_special_tokens)
             for prompt in fields.prompt
         ]
-        super().__init__(jobs, model, fields)
+        super().__init__([replace(job, scores_each_reply=True) for job in jobs], model, fields)
         self._tokenizer = prompts.tokenizer
+        self._choices_each = sampling.n
         self._echoes = [
             (prompt if isinstance(prompt, str) else prompts.tokenizer.decode(job.prompt)) if fields.echo else ""
             for prompt, job in zip(fields.prompt, jobs, strict=True)
         ]
-        self._written: dict[int, int] = {}  # characters sent so far, by reply index
+        # Where each prompt's tokens start in its echo, if the echo gets logprobs.
+        self._echo_offsets = [
+            array("l", _offsets(prompts.tokenizer, job.prompt, echo))
+            for job, echo in zip(jobs, self._echoes, strict=True)
+            if fields.echo and sampling.logprobs is not None
+        ]
+        # All by reply index:
+        self._opened: set[int] = set()
+        self._written: dict[int, int] = {}  # the text_offset of the next token
+        self._held: dict[int, Json] = {}  # the echo's logprobs, until the stream's first event for the reply
+
+    def echoed_logprob_lists(self, part: PromptLogprobs) -> Json:
+        if not self._echo_offsets:
+            return {}
+        prompt_index, span = part.index // self._choices_each, slice(part.first, part.first + len(part.rows))
+        rows = [row and self._likeliest(row) for row in part.rows]
+        return self._lists(self.jobs[prompt_index].prompt[span], rows, self._echo_offsets[prompt_index][span])
+
+    def hold_for_first_event(self, part: PromptLogprobs) -> None:
+        held = self._held.setdefault(part.index, {})
+        for name, items in self.echoed_logprob_lists(part).items():
+            held.setdefault(name, []).extend(items)
+
+    def _full_choice(self, deltas: Sequence[Delta]) -> Json:
+        choice = super()._full_choice(deltas)
+        return choice | {"finish_reason": "length", "stop_reason": None} if self._hides_reply else choice
 
     def _choice(self, deltas: Sequence[Delta]) -> Json:
         index = deltas[0].index
-        prompt_index = index // self.jobs[0].sampling.n
-        choice: Json = {}
-        if not self.streamed or index not in self._written:
-            deltas = [replace(deltas[0], text=self._echoes[prompt_index] + deltas[0].text), *deltas[1:]]
+        prompt_index = index // self._choices_each
+        shown = () if self._hides_reply else deltas
+        choice: Json = {"text": "".join(delta.text for delta in shown), "logprobs": None}
+        if self._alternatives is not None:
+            held = self._held.pop(index, {})
+            choice["logprobs"] = {
+                name: held.get(name, []) + each for name, each in self._logprobs(index, shown).items()
+            }
+        if not self.streamed or index not in self._opened:
+            self._opened.add(index)
+            choice["text"] = self._echoes[prompt_index] + choice["text"]
             if self._fields.return_token_ids:
                 choice["prompt_token_ids"] = self.jobs[prompt_index].prompt
-        offsets = [self._written.get(index, 0)]
-        for delta in deltas:
-            offsets.append(offsets[-1] + len(delta.text))
-        self._written[index] = offsets.pop()
-        logprobs = None if self._alternatives is None else self._logprobs(deltas) | {"text_offset": offsets}
-        return {"text": "".join(delta.text for delta in deltas), "logprobs": logprobs, **choice}
+        return choice if self.streamed else choice | {"prompt_logprobs": None}
 
-    def _logprobs(self, deltas: Sequence[Delta]) -> Json:
-        columns: Json = {"tokens": [], "token_logprobs": [], "top_logprobs": []}
-        for delta in deltas:
-            row = delta.logprobs or {}
-            names = self._distinct_names(delta.token_id, row)
-            columns["tokens"].append(names[delta.token_id])
-            columns["token_logprobs"].append(row[delta.token_id].logprob)
-            columns["top_logprobs"].append({names[token]: entry.logprob for token, entry in row.items()})
+    def _logprobs(self, index: int, deltas: Sequence[Delta]) -> Json:
+        start = self._written.get(index, len(self._echoes[index // self._choices_each]))
+        *offsets, self._written[index] = accumulate((len(delta.text) for delta in deltas), initial=start)
+        return self._lists([delta.token_id for delta in deltas], [delta.logprobs for delta in deltas], offsets)
+
+    def _likeliest(self, row: dict[int, Logprob]) -> dict[int, Logprob]:
+        """Cuts a prompt token's alternatives down to `logprobs`, in case `prompt_logprobs` asked for more."""
+        own, most = next(iter(row)), self._alternatives or 0
+        return {token: entry for token, entry in row.items() if token == own or (entry.rank or 0) <= most}
+
+    def _lists(self, tokens: Sequence[int], rows: Sequence[dict[int, Logprob] | None], offsets: Sequence[int]) -> Json:
+        columns: Json = {"tokens": [], "token_logprobs": [], "top_logprobs": [], "text_offset": list(offsets)}
+        for token, row in zip(tokens, rows, strict=True):
+            names = self._distinct_names([token, *(row or ())])
+            columns["tokens"].append(names[token])
+            columns["token_logprobs"].append(row and row[token].logprob)
+            columns["top_logprobs"].append(row and {names[other]: entry.logprob for other, entry in row.items()})
         return columns
 
-    def _distinct_names(self, sampled: int, row: dict[int, Logprob]) -> dict[int, str]:
+    def _distinct_names(self, ids: Sequence[int]) -> dict[int, str]:
         """Gives each token a unique name, because names are the keys of `top_logprobs`.
 
-        Among tokens with the same text, the sampled one, or else the likeliest, keeps that text as its name.
+        Among tokens with the same text, the first keeps that text as its name.
         """
         tokens: dict[str, int] = {}
-        for token, entry in ({sampled: row[sampled]} | row).items():
-            name = self._token_name(token, entry)
-            if "\ufffd" in name and (data := self._tokenizer.piece(token).data) != name.encode():
-                name = "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)  # OpenAI's name for part of a character
+        for token in dict.fromkeys(ids):
+            piece = self._tokenizer.piece(token)
+            name = self._token_name(token, piece.text)
+            if "\ufffd" in name and piece.data != name.encode():
+                # OpenAI's name for part of a character.
+                name = "bytes:" + "".join(f"\\x{byte:02x}" for byte in piece.data)
             tokens[f"token_id:{token}" if name in tokens else name] = token
         return {token: name for name, token in tokens.items()}
+
+
+def _offsets(tokenizer: Tokenizer, prompt: Sequence[int], echo: str) -> Iterator[int]:
+    """Where each token starts in `echo`. Counted from the end, since a <bos> may be added and a long text truncated."""
+    decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+    lengths = [len(decoder.decode(tokenizer.piece(token).data)) for token in prompt]
+    start = len(echo) - sum(lengths) - len(decoder.decode(b"", final=True))
+    return (max(offset, 0) for offset in accumulate(lengths[:-1], initial=start))

@@ -9,6 +9,7 @@ from itertools import accumulate
 from ampflash.api.errors import Refusal
 from ampflash.generation.generator import Step
 from ampflash.generation.job import Job
+from ampflash.generation.logprobs import PromptLogprobs
 from ampflash.generation.outputs import Delta
 from ampflash.schema import Json
 
@@ -52,6 +53,9 @@ class Exchange(ABC):
         self.usage.completion_tokens += 1
         self.usage.reasoning_tokens += delta.reasoning is not None
         return delta
+
+    def hold_for_first_event(self, part: PromptLogprobs) -> None:  # noqa: B027
+        """Takes a streamed request's prompt logprobs, if the API sends them."""
 
     @abstractmethod
     def opening_events(self) -> str: ...

@@ -5,10 +5,15 @@ import time
 from abc import abstractmethod
 from collections.abc import Sequence
 
+from pydantic import Field
+
 from ampflash.api.errors import Refusal
 from ampflash.api.exchange import Exchange, event
+from ampflash.errors import RequestError
 from ampflash.generation.job import Job
-from ampflash.generation.outputs import Delta, Logprob
+from ampflash.generation.logprobs import PromptLogprobs
+from ampflash.generation.outputs import Delta
+from ampflash.generation.params import MAX_LOGPROBS
 from ampflash.schema import Json, Schema
 
 
@@ -23,6 +28,20 @@ class SharedFields(Schema):
     return_token_ids: bool = False
     return_drafted: bool = False
     return_tokens_as_token_ids: bool = False
+    echo: bool = False
+    prompt_logprobs: int | None = Field(default=None, ge=0, le=MAX_LOGPROBS)
+
+    def prompt_alternatives(self, for_echo: int | None) -> int | None:
+        """How many alternatives each prompt token gets, or None if the prompt gets no logprobs. These are vLLM's rules.
+
+        `for_echo` is that number if only `echo` asks for them.
+        """
+        if self.stream and self.prompt_logprobs:
+            raise RequestError("`prompt_logprobs` are not available with `stream`.", "prompt_logprobs")
+        implied = for_echo if self.echo else None
+        if self.prompt_logprobs is None or (self.stream and implied is None):
+            return implied
+        return self.prompt_logprobs
 
 
 class OpenAIExchange(Exchange):
@@ -68,6 +87,10 @@ class OpenAIExchange(Exchange):
         """The lists under a choice's `logprobs`, for the next deltas of one reply. Empty unless they were asked for."""
         lists: Json = {} if self._alternatives is None else self._choice(deltas)["logprobs"]
         return lists
+
+    def echoed_logprob_lists(self, part: PromptLogprobs) -> Json:
+        """Like `logprob_lists`, for the next tokens of the prompt. Empty unless the choice repeats those tokens."""
+        return {}
 
     def choice_without_logprobs(self, deltas: Sequence[Delta]) -> Json:
         alternatives, self._alternatives = self._alternatives, None
@@ -126,5 +149,5 @@ class OpenAIExchange(Exchange):
             "draft_n_accepted": usage.accepted,
         }
 
-    def _token_name(self, token: int, entry: Logprob) -> str:
-        return f"token_id:{token}" if self._fields.return_tokens_as_token_ids else entry.decoded_token
+    def _token_name(self, token: int, text: str) -> str:
+        return f"token_id:{token}" if self._fields.return_tokens_as_token_ids else text

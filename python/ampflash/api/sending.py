@@ -19,6 +19,7 @@ from ampflash.api.spool import Buffer, Spool
 from ampflash.api.workers import Kind, Workers
 from ampflash.errors import Error
 from ampflash.generation.generator import Generator, Step
+from ampflash.generation.logprobs import PromptLogprobs
 
 logger = logging.getLogger(__name__)
 
@@ -100,7 +101,7 @@ class ExchangeResponse(Response):
         if self._error:
             self._cancel()
 
-    def _deliver(self, loop: asyncio.AbstractEventLoop, step: Step | Error) -> None:
+    def _deliver(self, loop: asyncio.AbstractEventLoop, step: Step | PromptLogprobs | Error) -> None:
         with self._lock:
             if not self._unfinished:
                 return
@@ -112,14 +113,17 @@ class ExchangeResponse(Response):
             if self._exchange.streamed or not self._unfinished:
                 loop.call_soon_threadsafe(self._changed.set)
 
-    def _add(self, step: Step) -> Refusal | None:
-        self._exchange.record(step)
+    def _add(self, step: Step | PromptLogprobs) -> Refusal | None:
         try:
-            self._body.add(step.deltas)
+            if isinstance(step, PromptLogprobs):
+                self._body.add_prompt(step)
+            else:
+                self._exchange.record(step)
+                self._body.add(step.deltas)
+                self._unfinished -= step.finish_reason is not None
         except Refusal as refusal:
             logger.warning("A request was ended: %s", refusal)  # logged, as the client may never read the error
             return refusal
-        self._unfinished -= step.finish_reason is not None
         return None
 
     async def _whole(self, body: WholeBody) -> Buffer:

@@ -9,7 +9,6 @@ from ampflash.schema import Json
 _EMPTY: tuple[object, ...] = (0, "", [], {})
 _NEUTRAL: Mapping[str, tuple[object, ...]] = {
     "length_penalty": (1,),
-    "prompt_logprobs": (),
     "modalities": (["text"], []),
     "function_call": ("none",),
     "truncation": ("disabled",),

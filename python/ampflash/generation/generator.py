@@ -9,11 +9,13 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
+from ampflash.chat.tokenizer import Tokenizer
 from ampflash.engine.runner import Runner
 from ampflash.errors import Error, RequestError
 from ampflash.generation.grammars import Grammars
 from ampflash.generation.job import Job
-from ampflash.generation.outputs import Delta, FinishReason
+from ampflash.generation.logprobs import PromptLogprobs, prompt_row
+from ampflash.generation.outputs import Delta, FinishReason, Logprob
 from ampflash.generation.prompts import Prompts
 from ampflash.generation.reply import Reply
 from ampflash.generation.requests import Requests
@@ -49,8 +51,8 @@ class Step:
         return self.deltas[-1].finish_reason
 
 
-# A callback for each step, or for the error that ends the generation. It must not block.
-Deliver = Callable[[Step | Error], None]
+# A callback for each result, or for the error that ends the generation. It must not block.
+Deliver = Callable[[Step | PromptLogprobs | Error], None]
 
 
 class Generator:
@@ -84,9 +86,12 @@ class Generator:
         try:
             for job, request in zip(jobs, requests, strict=True):
                 for choice in range(job.sampling.n):
-                    reply = Reply(job, len(ids), self.prompts.tokenizer)
-                    listener = _ReplyListener(reply, len(job.prompt), deliver, self.observers)
-                    ids.append(self.runner.submit(replace(request, seed=(request.seed + choice) % 2**64), listener))
+                    own = replace(request, seed=(request.seed + choice) % 2**64)
+                    if choice and not job.scores_each_reply:
+                        own = replace(own, prompt_logprobs=None)
+                    scores = own.prompt_logprobs is not None
+                    listener = _ReplyListener(job, len(ids), self.prompts.tokenizer, deliver, self.observers, scores)
+                    ids.append(self.runner.submit(own, listener))
         except BaseException:
             cancel()
             raise
@@ -95,10 +100,20 @@ class Generator:
 
 class _ReplyListener:
     def __init__(
-        self, reply: Reply, prompt_tokens: int, deliver: Deliver, observers: Sequence[Callable[[Step], None]]
+        self,
+        job: Job,
+        index: int,
+        tokenizer: Tokenizer,
+        deliver: Deliver,
+        observers: Sequence[Callable[[Step], None]],
+        scores_prompt: bool,
     ) -> None:
-        self._reply = reply
-        self._unreported_prompt_tokens = prompt_tokens
+        self._reply = Reply(job, index, tokenizer)
+        self._index = index
+        self._tokenizer = tokenizer
+        self._unreported_prompt_tokens = len(job.prompt)
+        self._scores_prompt = scores_prompt
+        self._scored = 0
         self._deliver = deliver
         self._observers = observers
         self._submitted = self._previous = time.monotonic()
@@ -112,8 +127,12 @@ class _ReplyListener:
             else:
                 self._deliver(RequestError(f"The reply's constraints cannot be met: {event.error}"))
             return False
+        if self._scores_prompt:
+            self._deliver_prompt_logprobs(event)
         deltas: list[Delta] = []
         tokens, accepted = event.tokens, event.accepted
+        if not tokens:  # the event of a prompt's chunk
+            return True
         for count, token in enumerate(tokens, 1):
             ending = finish if count == len(tokens) else None
             deltas.append(self._reply.add(token.id, token.logprob, token.top, ending, drafted=count <= accepted))
@@ -138,3 +157,10 @@ class _ReplyListener:
 
     def on_failure(self, error: Error) -> None:
         self._deliver(error)
+
+    def _deliver_prompt_logprobs(self, event: Event) -> None:
+        rows: list[dict[int, Logprob] | None] = [] if self._scored else [None]
+        rows += (prompt_row(self._tokenizer, token) for token in event.prompt_logprobs)
+        if rows:
+            self._deliver(PromptLogprobs(index=self._index, first=self._scored, rows=rows))
+            self._scored += len(rows)

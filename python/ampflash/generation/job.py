@@ -30,6 +30,7 @@ class Job:
     one_call_only: bool = False
     constraint: Constraint | None = None
     resume_points: tuple[int, ...] = ()
+    scores_each_reply: bool = False  # each of the `n` replies gets the prompt's logprobs, and not only the first
 
     def capped(self, max_tokens: int | None) -> "Job":
         """A copy with `max_tokens` set. Unlike a limit given when the job is built, it need not fit in the context."""

@@ -10,10 +10,11 @@ from ampflash.chat.reply_parser import ToolCall
 FinishReason = Literal["stop", "length", "tool_calls"]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Logprob:
     logprob: float  # from the model's own distribution, before temperature and masks
     decoded_token: str
+    rank: int | None = None  # 1 for the likeliest token; None for a reply's token that is not among those asked for
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,6 +49,8 @@ class CompletionOutput:
 class RequestOutput:
     prompt_token_ids: list[int]
     outputs: list[CompletionOutput]  # one for each of the `n` replies
+    # For each prompt token but the first, which has None: that token, then the likeliest others.
+    prompt_logprobs: list[dict[int, Logprob] | None] | None = None
     num_cached_tokens: int = field(default=0, compare=False)  # prompt tokens found in the prefix cache
 
 

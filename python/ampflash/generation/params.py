@@ -58,6 +58,7 @@ class SamplingParams(DirectSampling):
     ignore_eos: bool = False
     allowed_token_ids: Sequence[int] | None = None
     logprobs: int | None = None  # how many alternatives to report beside each token
+    prompt_logprobs: int | None = None  # the same for the prompt's tokens; `max_tokens` may then be 0
     skip_special_tokens: bool = True
     repetition_penalty: float | None = None
     logit_bias: Mapping[int, float] | None = None
@@ -89,6 +90,7 @@ class Sampling(Schema, DirectSampling):  # type: ignore[misc]  # mypy does not s
     ignore_eos: bool = False
     allowed_token_ids: Many[int] | None = Field(default=None, min_length=1)
     logprobs: int | None = Field(default=None, ge=0, le=MAX_LOGPROBS)
+    prompt_logprobs: int | None = Field(default=None, ge=0, le=MAX_LOGPROBS)
     skip_special_tokens: bool = True
     repetition_penalty: RepetitionPenalty | None = None
     logit_bias: dict[int, float] = {}
@@ -131,4 +133,6 @@ class Sampling(Schema, DirectSampling):  # type: ignore[misc]  # mypy does not s
 
 
 def checked(params: SamplingParams) -> Sampling:
-    return parse_request(Sampling, vars(params))
+    """A request that only scores its prompt runs with one reply token, which the caller drops."""
+    only_scores = params.max_tokens == 0 and params.prompt_logprobs is not None
+    return parse_request(Sampling, vars(params) | ({"max_tokens": 1} if only_scores else {}))

@@ -7,9 +7,8 @@ from ampflash.chat.reply_parser import ReplyParser
 from ampflash.chat.stop_strings import StopStrings
 from ampflash.chat.tokenizer import Tokenizer
 from ampflash.generation.job import Job
-from ampflash.generation.outputs import Delta, FinishReason, Logprob
-
-_LOWEST_LOGPROB = -9999.0  # JSON has no infinity, and OpenAI sends this value instead
+from ampflash.generation.logprobs import reply_row
+from ampflash.generation.outputs import Delta, FinishReason
 
 
 class Reply:
@@ -65,7 +64,7 @@ class Reply:
             text=text,
             reasoning=parsed.reasoning if self._job.include_reasoning else parsed.reasoning and "",
             tool_calls=parsed.calls,
-            logprobs=None if sampling.logprobs is None else self._logprobs([*top, (token, logprob)]),
+            logprobs=None if sampling.logprobs is None else reply_row(self._tokenizer, token, logprob, top),
             finish_reason=finish,
             stop_reason=stop_reason,
             withdrawn_call=parsed.withdrawn_call,
@@ -82,9 +81,3 @@ class Reply:
 
     def _flush_bytes(self) -> None:
         self._parser.feed(self._decoder.decode(b"", final=True))
-
-    def _logprobs(self, entries: Sequence[tuple[int, float]]) -> dict[int, Logprob]:
-        return {
-            token: Logprob(max(_LOWEST_LOGPROB, logprob), self._tokenizer.piece(token).text)
-            for token, logprob in entries
-        }

@@ -61,6 +61,7 @@ class Requests:
             seed=self._seeds.getrandbits(64) if sampling.seed is None or sampling.seed == -1 else sampling.seed,
             # Ask for at least one top logprob, or the engine may approximate unlikely tokens' logits and skew logprobs.
             top_logprobs=0 if sampling.logprobs is None else max(sampling.logprobs, 1),
+            prompt_logprobs=sampling.prompt_logprobs,
             logit_bias=tuple(
                 (token, min(max(bias, -STRONGEST_BIAS), STRONGEST_BIAS)) for token, bias in sampling.logit_bias.items()
             ),

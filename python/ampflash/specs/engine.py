@@ -76,6 +76,8 @@ class Request(DirectSampling):
     min_p: float = 0.0
     seed: int = 0  # 64 bits, unsigned
     top_logprobs: int = 0  # alternatives reported with each token, at most 20
+    prompt_logprobs: int | None = None  # the same for the prompt's tokens; None: they get no logprobs
+    first_scored: int = 1  # where prompt logprobs begin. Only the tokens before that can come from the prefix cache
     trace_drafts: bool = False  # report the drafter's best logits for each position of each round
     queue_ahead: bool = True  # tests turn this off, so that each round is read before the next is queued
     max_drafts: int = 31  # draft tokens in one round

@@ -60,7 +60,7 @@ std::vector<Sampled> prefill_together(const EngineSpec& spec, const std::vector<
     step.entries.push_back({&sequence, length});
   }
   inputs.resize(lengths.size());
-  const std::span<const Sampled> choices = stepper.first_runner().prefill(step, inputs, lists);
+  const std::span<const Sampled> choices = stepper.first_runner().prefill(step, inputs, lists).choices;
   return {choices.begin(), choices.end()};
 }
 

@@ -59,6 +59,8 @@ class RandomTraffic {
       prompt.push_back(between(0, 999));
     prompt.resize(std::min<size_t>(prompt.size(), kMaxLength - 1));
     for (int hints = between(0, 3); hints > 0; --hints) request.resume_points.push_back(between(-5, kMaxLength));
+    if (sent_ % 3 == 0) request.prompt_logprobs = 0;
+    if (sent_ % 2 == 0) request.first_scored = 150;
     return request;
   }
 
@@ -232,6 +234,21 @@ TEST(Scheduler, APreemptedRequestIsComputedAgainOnlyIfTheHostIsFull) {
     EXPECT_GT(engine.scheduler().preemptions(), 0);
     EXPECT_EQ(second.prefilled_rows == 100, host_blocks > 0);
     EXPECT_EQ(second.cached_tokens, 0);
+  }
+}
+
+TEST(Scheduler, APromptThatIsPreemptedHalfWayScoresEachTokenOnce) {
+  for (const int host_blocks : {0, 1000}) {
+    // With chunks of one token, the first request's reply fills the cache before the second's prompt is read.
+    SimulatedEngine engine(
+        {.layers = {hashing_layer(2, 0)}, .limits = {2, 1, 1, 16}, .max_length = 3000, .host_blocks = host_blocks});
+    engine.submit(ask(text(10, 0), 2990));
+    Request request = ask(text(1000, 1), 1);
+    request.prompt_logprobs = 0;
+    const SimulatedEngine::Record& record = engine.complete(request);
+    EXPECT_GT(engine.scheduler().preemptions(), 0);
+    EXPECT_EQ(record.prefilled_rows > 1000, host_blocks == 0);
+    EXPECT_EQ(record.scored, Tokens(request.prompt.begin() + 1, request.prompt.end()));
   }
 }
 

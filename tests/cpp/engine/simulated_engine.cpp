@@ -106,7 +106,10 @@ const SimulatedEngine::Record& SimulatedEngine::complete(Request request) {
 }
 
 void SimulatedEngine::drop_recorded_tokens() {
-  for (Record& record : records_) record.tokens = std::vector<TokenId>();
+  for (Record& record : records_) {
+    record.tokens = std::vector<TokenId>();
+    record.scored = std::vector<TokenId>();
+  }
 }
 
 void SimulatedEngine::count(const Step& step) {
@@ -149,7 +152,13 @@ void SimulatedEngine::run_prefill(const Step& step) {
       EXPECT_LT(sequence->computed + rows, sequence->length()) << "only a reply's first token comes from a prefill";
     }
     EXPECT_EQ(sequence->request().cache_salt, first.request().cache_salt);
-    records_[sequence->request().id].prefilled_rows += rows;
+    Record& record = records_[sequence->request().id];
+    record.prefilled_rows += rows;
+    for (const TokenId token : sequence->tokens_to_score(rows)) {
+      const int predicting_row = sequence->request().first_scored + static_cast<int>(record.scored.size()) - 1;
+      EXPECT_TRUE(predicting_row >= sequence->computed && predicting_row < sequence->computed + rows);
+      record.scored.push_back(token);
+    }
   }
   // The first chunk goes last, so that its scratch pages would overwrite any block that another chunk shared with them.
   for (const auto& [sequence, rows] : step.entries | std::views::reverse) forward(*sequence, rows, rows);
@@ -188,7 +197,11 @@ void SimulatedEngine::commit(Sequence& sequence, int rows) {
     if (std::ssize(hashes) == sequence.length()) hashes.push_back(mix(hashes.back(), record.tokens.back()));
     record.finished = sequence.append(record.tokens.back()) != Finish::kNotYet;
   }
-  if (record.finished) cancel(id);
+  if (!record.finished) return;
+  const int first = sequence.request().prompt_logprobs ? sequence.request().first_scored : sequence.prompt_length();
+  EXPECT_TRUE(std::ranges::equal(record.scored,
+                                 record.tokens | std::views::take(sequence.prompt_length()) | std::views::drop(first)));
+  cancel(id);
 }
 
 void SimulatedEngine::check_accounts(const Step& step) const {

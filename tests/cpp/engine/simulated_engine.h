@@ -33,6 +33,7 @@ class SimulatedEngine {
     std::vector<TokenId> tokens;
     int cached_tokens = 0;
     int prefilled_rows = 0;
+    std::vector<TokenId> scored;  // the prompt tokens that got logprobs
     bool finished = false;
   };
 

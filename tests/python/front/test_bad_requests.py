@@ -58,7 +58,8 @@ def error_of(response, status=400):
         ({"chat_template_kwargs": {"enable_thinking": "maybe"}}, "chat_template_kwargs"),
         ({"thinking_token_budget": -2}, "thinking_token_budget"),
         ({"tools": TOOLS * 513}, "tools"),
-        ({"prompt_logprobs": 0}, "prompt_logprobs"),
+        ({"prompt_logprobs": 1}, "prompt_logprobs"),  # in a stream
+        ({"prompt_logprobs": -1}, "prompt_logprobs"),
         ({"chat_template": "{{ 1 }}"}, "chat_template"),
         ({"tool_choice": "required"}, "tool_choice"),
         ({"tool_choice": {"type": "function"}}, "tool_choice.function.name"),
@@ -154,6 +155,8 @@ VALID_BODIES = {
         "prompt": [[5, 6]],
         "max_tokens": 2,
         "echo": True,
+        "logprobs": 1,
+        "prompt_logprobs": 0,
         "model": "mini",
         "truncate_prompt_tokens": 1,
         "structured_outputs": {"json": {"type": "array", "items": {"enum": ["a"]}}, "whitespace_pattern": " "},

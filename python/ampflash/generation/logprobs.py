@@ -1,0 +1,44 @@
+"""Turns the engine's logprobs into vLLM's form: a dictionary for each position, by token id."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from ampflash.chat.tokenizer import Tokenizer
+from ampflash.generation.outputs import Logprob
+
+if TYPE_CHECKING:
+    from ampflash._native import Token
+
+_LOWEST_LOGPROB = -9999.0  # JSON has no infinity, and OpenAI sends this value instead
+
+
+@dataclass(frozen=True, kw_only=True)
+class PromptLogprobs:
+    """The logprobs of a prompt's next few tokens. All of them arrive before the reply's first token."""
+
+    index: int  # of the reply
+    first: int  # the position of rows[0] in the prompt
+    rows: list[dict[int, Logprob] | None]  # None for the prompt's first token, which nothing predicts
+
+
+def reply_row(tokenizer: Tokenizer, token: int, logprob: float, top: Sequence[tuple[int, float]]) -> dict[int, Logprob]:
+    """The likeliest tokens, best first, then the sampled `token` if it is not among them."""
+    row = _ranked(tokenizer, top)
+    row.setdefault(token, _entry(tokenizer, token, logprob, None))
+    return row
+
+
+def prompt_row(tokenizer: Tokenizer, token: Token) -> dict[int, Logprob]:
+    """The prompt's own token, then the likeliest others."""
+    return {token.id: _entry(tokenizer, token.id, token.logprob, token.rank)} | _ranked(tokenizer, token.top)
+
+
+def _ranked(tokenizer: Tokenizer, top: Sequence[tuple[int, float]]) -> dict[int, Logprob]:
+    return {token: _entry(tokenizer, token, logprob, rank) for rank, (token, logprob) in enumerate(top, 1)}
+
+
+def _entry(tokenizer: Tokenizer, token: int, logprob: float, rank: int | None) -> Logprob:
+    return Logprob(max(_LOWEST_LOGPROB, logprob), tokenizer.piece(token).text, rank)

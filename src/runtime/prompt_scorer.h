@@ -1,0 +1,42 @@
+#pragma once
+
+#include <vector>
+
+#include "runtime/step_buffers.h"
+
+namespace ampflash {
+
+// The model's prediction of one prompt token. `sampled.token` and `sampled.logit` are the prompt token's.
+struct PromptScore {
+  Sampled sampled;
+  int rank = 0;  // how many tokens are at least as likely, itself included
+};
+
+// Computes prompt logprobs on one rank. A chunk's logits would take gigabytes, so its rows pass through a round's
+// logits buffer in slices.
+class PromptScorer {
+ public:
+  PromptScorer(Scratch& scratch, const TokenTable& head, const StepBuffers& buffers, int ranks);
+
+  // Returns a list for each of the step's chunks, which matches Sequence::tokens_to_score. Activations::normed must
+  // hold every row's final hidden state. Waits for the device, and overwrites the sampling settings there.
+  [[nodiscard]] std::vector<std::vector<PromptScore>> score(const Pass& pass, const Step& step) const;
+
+ private:
+  // A row of the pass, the token that follows it, and where its result goes.
+  struct Row {
+    int index;
+    TokenId next_token;
+    int top_count;
+    std::vector<PromptScore>* scores;
+  };
+
+  void score_slice(const Pass& pass, std::span<const Row> rows) const;
+
+  const TokenTable& head_;
+  const StepBuffers& buffers_;
+  TokenId* tokens_;
+  TokenRank* ranks_;
+};
+
+}  // namespace ampflash
