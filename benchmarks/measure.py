@@ -32,6 +32,7 @@ SECTIONS = {
     "http": "server.overhead",
     "matmul": "matmul.formats",
     "marlin": "matmul.beside_marlin",
+    "humming": "humming_matmul.beside_humming",
     "llama.cpp": "llama.beside_llama_cpp",
     "attention": "attention.beside_peers",
     "long-context": "rounds.long_context",

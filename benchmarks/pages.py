@@ -22,7 +22,7 @@ PROJECTIONS = {
 }
 FIRST_HEADINGS = dict.fromkeys(("rounds", "long-context"), "Context") | {"streams": "Streams", "memory": "Cache"}
 FIRST_HEADINGS |= {"drafting": "16 rows as a"}
-FIRST_HEADINGS |= dict.fromkeys(("matmul", "marlin"), "Microseconds, by rows") | {"attention": "Microseconds"}
+FIRST_HEADINGS |= dict.fromkeys(("matmul", "marlin", "humming"), "Microseconds, by rows") | {"attention": "Microseconds"}
 
 
 def cell(value: float | str | Json) -> str:
