@@ -1,4 +1,4 @@
-"""What measure.py gives each section: the model to start, and a record for the figures."""
+"""What every benchmark in sections/ gets from measure.py: the engine's options, and a place to record results."""
 
 import json
 import os
@@ -28,7 +28,7 @@ from dummy_checkpoints import DRAFTER, MINIATURE, TARGET
 Json = dict[str, Any]
 CHECKOUT = Path(__file__).resolve().parents[1]
 MINIATURE_DRAFTER = {"model": str(MINIATURE / "drafter-zlab"), "embedding_scale": 16}
-PACKAGES = {name: name for name in ("ampflash", "torch", "triton", "vllm", "marlin")}  # by the module's name
+PACKAGES = {name: name for name in ("ampflash", "torch", "triton", "vllm", "marlin")}  # import name to package name
 PACKAGES |= {"flashinfer": "flashinfer-python", "llama_cpp": "llama-cpp-python", "humming": "humming-kernels"}
 CONTEXT = 1024
 SAMPLERS = {"temperature": 0.6, "top_k": 64, "top_p": 0.95}
@@ -40,7 +40,7 @@ class Skip(Exception):
 
 
 def output_of(*command: object) -> str:
-    """Empty if the program is missing or fails."""
+    """Runs a command and returns its output, or "" if the program is missing or fails."""
     with suppress(OSError, subprocess.SubprocessError):
         return subprocess.check_output(list(map(str, command)), text=True, stderr=subprocess.DEVNULL).strip()
     return ""
@@ -51,7 +51,7 @@ def forced_acceptance(tokens: int) -> str:
 
 
 def public_name(model: str) -> str:
-    """A folder's own name, or a hub name whole."""
+    """The model's name without private paths: a local folder's last component, or a hub name."""
     folder = Path(model).expanduser()
     return folder.resolve().name if folder.exists() or folder.is_absolute() else model
 
@@ -81,12 +81,12 @@ class Run:
         return run
 
     def options(self, flags: str = "") -> EngineOptions:
-        """The user's, with more flags. Names the model in the record."""
+        """The engine options from the user's command line plus `flags`. Also records the model's name."""
         self._describe_model(take_engine_options(self._given()))
         return take_engine_options(self._given(flags))
 
     def miniature(self) -> EngineOptions:
-        """The trained miniature on the user's cards, in the arithmetic for which its tolerances were found."""
+        """The engine options for the tiny trained test model, in bf16, on the user's devices."""
         placement = {name: getattr(self.options(), name) for name in ("device", "devices", "tensor_parallel_size")}
         model = {"model": str(MINIATURE / "target-autoround"), "speculative_config": MINIATURE_DRAFTER}
         options = EngineOptions(**model, **placement, decode_arithmetic="bf16", prefill_arithmetic="bf16")
@@ -112,7 +112,7 @@ class Run:
         return max(length // 128, 2) if self.quick else length
 
     def record(self, row: str, figures: Json) -> None:
-        """Adds columns to a row. A column whose name starts with "Goal" is for an H100, and stays off the pages."""
+        """Records results in a table row. Columns named "Goal..." are targets for an H100, and are not published."""
         figures = {name: value for name, value in figures.items() if value is not None}
         figures = json.loads(json.dumps(figures), parse_float=lambda text: float(f"{float(text):.5g}"))
         self.section["rows"].setdefault(row, {}).update(figures)
@@ -121,7 +121,7 @@ class Run:
 
     @contextmanager
     def attempt(self, subject: str) -> Iterator[None]:
-        """Records why the body was skipped or failed, and lets the section go on."""
+        """Records a skip or failure inside the `with` block, instead of letting it end the benchmark."""
         try:
             yield
         except Exception as error:
@@ -151,9 +151,9 @@ class Run:
             self.section["card"] = "CPU"
             return
         names = [_native.cards()[card].name for card in dict.fromkeys(devices)]
-        # nvidia-smi may number the cards differently, so this lists the limits of all cards of the same name.
+        # nvidia-smi may number the cards differently from CUDA, so match them by name.
         listed = output_of("nvidia-smi", "--query-gpu=name,driver_version,power.limit", "--format=csv,noheader")
-        real_names = [name.partition(" limited to ")[0] for name in names]  # as without AMPFLASH_EMULATE_RTX_3090
+        real_names = [name.partition(" limited to ")[0] for name in names]  # drops the 3090 emulation's suffix
         found = [line.split(", ") for line in listed.splitlines() if line.partition(",")[0] in real_names]
         self.section["card"] = " and ".join(names)
         self.section["driver"] = found[0][1] if found else None
@@ -165,7 +165,7 @@ class Run:
         names = filter(None, (options.model, drafter.pop("model", drafter.get("method"))))
         weights = ", random weights" * (options.load_format == "dummy")
         self.section["model"] = " with ".join(map(public_name, names)) + weights
-        # Free text may hold a path, so only numbers and choices are kept.
+        # Record the non-default settings, except free text, which may hold a private path.
         self.section["settings"] = {}
         for name, value in (asdict(options) | drafter).items():
             is_public = isinstance(value, int | float) or name.endswith(("dtype", "precision", "arithmetic"))
@@ -173,7 +173,7 @@ class Run:
                 self.section["settings"][name] = value
 
     def _public(self, text: str) -> str:
-        """Without secrets, paths, or the names of the user and the host."""
+        """Removes secrets, paths, and the user's and host's names from `text`."""
         given = self._given()
         for model in filter(None, (given["model"], (given.get("speculative_config") or {}).get("model"))):
             text = text.replace(model.rstrip("/"), public_name(model))

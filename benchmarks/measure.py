@@ -54,7 +54,7 @@ def run_section(name: str, run: Run) -> None:
 
 
 def in_own_process(name: str, run: Run) -> Json:
-    """A crash or a CUDA fault then ends one section alone. The parent never starts CUDA, so it is safe to fork."""
+    """Runs one benchmark in a forked process, so that a crash or CUDA fault does not end the others."""
     began = time.monotonic()
     run.save()
     child = multiprocessing.get_context("fork").Process(target=run_section, args=(name, run))
@@ -67,7 +67,7 @@ def in_own_process(name: str, run: Run) -> Json:
 
 
 def measure(given: argparse.Namespace, base: Run) -> bool:
-    """Returns whether something was measured and nothing failed."""
+    """Runs the chosen benchmarks. Returns whether something was measured and nothing failed."""
     sections = json.loads(given.output.read_bytes()) if given.output.exists() else {}
     commit = given.commit or output_of("git", "-C", CHECKOUT, "describe", "--always", "--dirty") or "unknown"
     checks, done = "not run", []
@@ -81,7 +81,7 @@ def measure(given: argparse.Namespace, base: Run) -> bool:
         done.append(section | {"checks": checks})
         if section["rows"] or not sections.get(name, {}).get("rows"):
             sections[name] = done[-1]
-        else:  # earlier figures are worth more than none
+        else:  # this run measured nothing, so keep the earlier results
             sections[name]["later_attempt"] = done[-1]
         given.output.write_text(json.dumps(sections, indent=1) + "\n")
         print(f"   {section['seconds']} s, {len(section['failed'])} failed; saved in {given.output}", flush=True)

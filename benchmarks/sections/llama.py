@@ -1,6 +1,6 @@
-"""Times llama.cpp on the model's shape with random 4-bit weights, and then ampflash on the same passes.
+"""Times llama.cpp and ampflash on the same model shape, with random 4-bit weights.
 
-The GGUF file, 18 GB for the 31B, is temporary. Its weights are not ours, so its logits are only checked to be finite.
+The GGUF file (18 GB for Gemma-4-31B) is temporary. llama.cpp's logits are only checked to be finite.
 """
 
 import os

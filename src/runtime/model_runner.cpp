@@ -15,8 +15,7 @@ bool needs_all_logits(std::span<const RoundInput> inputs) {
   return std::ranges::any_of(inputs, [](const RoundInput& input) { return input.settings.needs_all_logits(); });
 }
 
-// Whether the drafter reads the target's final hidden states. One with layers of its own does, unless it reads the
-// outputs of selected target layers (`taps`) instead.
+// Whether the drafter's input is the target's final hidden states (MTP), as opposed to those of inner layers (DFlash).
 bool reads_hidden_states(const Drafter& drafter) { return drafter.decoder() != nullptr && drafter.taps().empty(); }
 
 }  // namespace
@@ -83,8 +82,8 @@ Activations ModelRunner::take_logit_activations() {
   return {.residual = scratch_.take<float>(size), .normed = scratch_.take<Bf16>(size), .branch = activations_.branch};
 }
 
-// Lists the KV cache buffers of every target and drafter layer. After verification, a single kernel launch can then
-// move the accepted tokens' entries to their final positions.
+// Uploads a list of the KV cache buffers of all target and drafter layers. After a draft tree is verified, one kernel
+// launch uses the list to move the accepted tokens' keys and values to their final positions.
 std::span<CachePlane> ModelRunner::upload_path_commits() {
   std::vector<CachePlane> planes;
   for (const Decoder* decoder : models_.decoders()) {
@@ -166,7 +165,7 @@ void ModelRunner::queue_acceptance(const Round& round) const {
     target().head.sample(pass, 0, sampling, needs_all_logits(round.inputs));
     pass.backend().accept({start, buffers_.tree_rows(), sampling.out});
     models_.drafter->observe(pass, buffers_.tree_rows().tokens);
-    // A chain's accepted tokens are already at their final positions in the KV cache.
+    // Only a branching draft tree needs its KV cache entries compacted. A chain's are already in order.
     if (!round.shape.branches) return;
     pass.backend().keep_paths(
         {path_commits_.data(), static_cast<int>(path_commits_.size()), start.acceptances, pass.sequences});

@@ -8,8 +8,8 @@
 namespace ampflash {
 namespace {
 
-// The time limit for computing one sequence's grammar masks in a round, since all other requests wait meanwhile. Drafts
-// left without a mask are dropped.
+// The time limit for computing the grammar masks of one sequence's draft tokens, since all other requests wait
+// meanwhile. Draft tokens that are left without a mask are dropped.
 constexpr std::chrono::milliseconds kMaskTime{10};
 
 Token token_of(const Sampled& choice, int top_count) {
@@ -197,9 +197,9 @@ std::vector<Event> Stepper::read_round(const Round& round) {
   return events;
 }
 
-// Ignores a request's results in the round that is already queued. Its rows still run, which is harmless: they write to
-// the KV cache only past the sequence's end. The round after that is not queued early, so it starts from the tokens
-// that the host has read.
+// Ignores this request's results from the next decoding round, which is already queued on the device. That round still
+// computes them, harmlessly: it writes to the KV cache only past the sequence's end. The round after it waits for the
+// host, and so continues from the right tokens.
 void Stepper::discard_queued_rows(RequestId id) {
   if (!queued_) return;
   for (Step::Entry& entry : queued_->step.entries) {
@@ -211,8 +211,8 @@ void Stepper::remove_ended(const std::vector<Event>& events) {
   for (const Event& event : events) {
     if (event.finish != Finish::kNotYet) cancel(event.request_id);
   }
-  // An `internal` error means non-finite logits. Any prefix that the request used or cached may then hold bad keys, so
-  // empty the prefix cache. Prompt lookup must not keep text that the prefix cache has dropped, so clear it too.
+  // An `internal` error means NaN or infinite logits, so the prefix cache may hold corrupt keys: clear it. Prompt
+  // lookup's index of earlier requests is always cleared together with the prefix cache.
   if (std::ranges::none_of(events, &Event::internal)) return;
   scheduler_.forget_prefixes();
   planner_.forget_ended_requests();

@@ -48,8 +48,8 @@ void Sequence::choose_resume_points() {
   // A hint is a prefix length that the request asks to have cached. Keep the first, which is probably the system
   // prompt's end, and the last ones, which mark the latest turns.
   while (resume_points_.size() > kMostHints) resume_points_.erase(std::next(resume_points_.begin()));
-  // A conversation's next prompt may diverge up to kPromptTail tokens before this prompt's end. Cache that shorter
-  // prefix separately, since its sliding-window pages may be released before a short last chunk runs.
+  // The conversation's next prompt may differ in this prompt's last kPromptTail tokens, so also cache the prefix
+  // without them. It needs its own entry: its sliding-window pages may be gone by the time the whole prompt is cached.
   resume_points_.try_emplace(prompt_length_ - kPromptTail, false);
   resume_points_.try_emplace(prompt_length_, false);
 }

@@ -1,4 +1,4 @@
-"""Encodes a response as its tokens arrive, since tokens with logprobs take far more memory as objects than as JSON."""
+"""Response bodies. Tokens are encoded as they arrive, since logprobs take far less memory as JSON than as objects."""
 
 import json
 from collections import defaultdict
@@ -42,9 +42,9 @@ class StreamBody:
         return (self._opening() + (exchange.failure_events(refusal) if refusal else exchange.closing_events())).encode()
 
     def _opening(self) -> str:
-        """The stream's opening events on the first call, and "" afterwards.
+        """Returns the stream's opening events on the first call, and "" afterwards.
 
-        They wait for the first token, because benchmarks take the first event as the end of prefill.
+        They are sent only with the first token, because benchmarks measure time to first token at the first event.
         """
         opened, self._opened = self._opened, True
         return "" if opened else self._exchange.opening_events()

@@ -39,7 +39,7 @@ class CompletionExchange(OpenAIExchange):
         fields = parse_request(_CompletionFields, body)
         # As in vLLM, a request with no reply still samples one token, which is counted but not shown.
         self._hides_reply = body.get("max_tokens") == 0 and (fields.echo or fields.prompt_logprobs is not None)
-        # As in vLLM, an absent limit means 16 tokens and a null one means none.
+        # As in vLLM, `max_tokens` defaults to 16, and null means no limit.
         sampling = parse_request(Sampling, {"max_tokens": 16} | body | ({"max_tokens": 1} if self._hides_reply else {}))
         sampling = sampling.model_copy(update={"prompt_logprobs": fields.prompt_alternatives(sampling.logprobs)})
         if len(fields.prompt) * sampling.n > MAX_REPLIES:

@@ -30,7 +30,7 @@ class Usage:
 
 
 class Exchange(ABC):
-    """One request and its response. Formats the replies' deltas for one API, as server-sent events or one JSON body."""
+    """One API request and its response. Each subclass formats generated tokens for one API, streamed or whole."""
 
     def __init__(self, jobs: Sequence[Job], *, model: str, streamed: bool) -> None:
         self.jobs = jobs

@@ -1,4 +1,4 @@
-"""What OpenAI's chat and completions APIs share, with vLLM's extra fields: envelope, usage and order of events."""
+"""The response format that OpenAI's chat and completions APIs share, with vLLM's extra fields."""
 
 import secrets
 import time
@@ -59,7 +59,7 @@ class OpenAIExchange(Exchange):
 
     @abstractmethod
     def _choice(self, deltas: Sequence[Delta]) -> Json:
-        """The fields of a choice that differ between the two APIs, for one streamed delta or for a whole reply."""
+        """Formats generated tokens as the API-specific fields of one entry in `choices`."""
 
     def opening_events(self) -> str:
         return ""
@@ -84,7 +84,7 @@ class OpenAIExchange(Exchange):
         return self._envelope(self.whole_object, choices) | {"usage": self._usage(), "timings": self._timings()}
 
     def logprob_lists(self, deltas: Sequence[Delta]) -> Json:
-        """The lists under a choice's `logprobs`, for the next deltas of one reply. Empty unless they were asked for."""
+        """Formats these tokens' logprobs as a choice's `logprobs` object. Empty if the request wants none."""
         lists: Json = {} if self._alternatives is None else self._choice(deltas)["logprobs"]
         return lists
 
@@ -136,7 +136,7 @@ class OpenAIExchange(Exchange):
         """The `timings` object of llama.cpp's server. The prompt's time includes any wait in the queue."""
         usage = self.usage
         read, decoding = usage.prompt_tokens - usage.cached_tokens, usage.last_token_seconds - usage.first_token_seconds
-        decoded = usage.completion_tokens - self.replies  # a reply's first token comes with the prefill
+        decoded = usage.completion_tokens - self.replies  # each reply's first token counts as prefill
         return {
             "cache_n": usage.cached_tokens,
             "prompt_n": read,

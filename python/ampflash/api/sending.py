@@ -1,4 +1,4 @@
-"""The HTTP response that runs a request's jobs, sends their output, and notices a disconnect."""
+"""Runs a request's generation while sending its HTTP response, and cancels it if the client disconnects."""
 
 import asyncio
 import logging
@@ -53,10 +53,10 @@ async def while_connected(receive: Receive, work: Awaitable[_Result]) -> _Result
 
 
 class ExchangeResponse(Response):
-    """Starts the exchange's jobs when the response is sent, and cancels them however the sending ends.
+    """An HTTP response that starts generation when it is sent, and cancels generation when sending ends or fails.
 
-    Steps are encoded on the runner's thread, which keeps the event loop free. If encoding falls behind, tokens wait in
-    the engine, where they are compact. The engine never waits for a slow client: unread bytes go to a Spool.
+    Tokens are encoded to JSON on the thread that reads the engine's events, which keeps the event loop free. The engine
+    never waits for a slow client: unsent bytes are buffered in memory or a temporary file (Spool).
     """
 
     def __init__(self, exchange: Exchange, generator: Generator, workers: Workers, limit: ReplyLimit) -> None:
@@ -67,7 +67,7 @@ class ExchangeResponse(Response):
         self._limit = limit
         self._spool = Spool()
         self._body = StreamBody(exchange, self._spool) if exchange.streamed else whole_body(exchange, self._spool)
-        self._lock = threading.Lock()  # guards the exchange, the body, and the fields below
+        self._lock = threading.Lock()  # guards `_exchange`, `_body` and the fields below
         self._unfinished = exchange.replies  # replies still running; 0 once the response has ended for any reason
         self._error: Error | None = None
         self._cancel: Callable[[], None] = lambda: None
@@ -108,7 +108,7 @@ class ExchangeResponse(Response):
             self._error = step if isinstance(step, Error) else self._add(step)
             if self._error:
                 self._unfinished = 0
-                # Cancel the other replies now: they would keep running for as long as the client does not read.
+                # Cancel the request's other replies now, since a client that is not reading would leave them running.
                 self._cancel()
             if self._exchange.streamed or not self._unfinished:
                 loop.call_soon_threadsafe(self._changed.set)

@@ -1,4 +1,4 @@
-"""Runs jobs on the engine and delivers their deltas. The HTTP server and `ampflash.LLM` both use it."""
+"""Runs requests (Jobs) on the engine and streams their output. The HTTP server and `ampflash.LLM` both use it."""
 
 from __future__ import annotations
 
@@ -63,7 +63,7 @@ class Generator:
         grammars = Grammars(tokenizer, markup, vocab_size, prepared.stop_tokens)
         with ThreadPoolExecutor(1) as meanwhile:
             if markup.calls:
-                meanwhile.submit(grammars.prepare)  # a failure here recurs with the first request that needs a grammar
+                meanwhile.submit(grammars.prepare)  # a warm-up only; any error is raised again on first use
             self.runner = Runner(prepared.spec)
         images = ImagePlacer(prepared.spec.vision, options.allowed_media_domains)
         self.prompts = Prompts(tokenizer, prepared.writer, markup, self.runner.plan.max_model_len, vocab_size, images)

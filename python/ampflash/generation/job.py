@@ -7,7 +7,7 @@ from ampflash.chat.markup import Markup
 from ampflash.generation.params import Sampling
 from ampflash.specs.vision import Image
 
-# The state of the reasoning at the prompt's end: not yet begun, begun, or over.
+# Where the prompt ends relative to the model's reasoning block: before it, inside it, or after it.
 ReasoningState = Literal["ahead", "open", "closed"]
 
 
@@ -23,7 +23,7 @@ class Job:
     prompt: tuple[int, ...]
     images: tuple[Image, ...] = ()
     sampling: Sampling
-    markup: Markup = field(default_factory=Markup)  # what is parsed out of the reply; the rest is text
+    markup: Markup = field(default_factory=Markup)  # how reasoning and tool calls are marked in the reply
     reasoning_state: ReasoningState = "ahead"
     include_reasoning: bool = True
     parameter_names: frozenset[str] = frozenset()  # the parameter names of all the tools
@@ -33,5 +33,5 @@ class Job:
     scores_each_reply: bool = False  # each of the `n` replies gets the prompt's logprobs, and not only the first
 
     def capped(self, max_tokens: int | None) -> "Job":
-        """A copy with `max_tokens` set. Unlike a limit given when the job is built, it need not fit in the context."""
+        """Returns a copy with `max_tokens` set, without checking that so many tokens fit in the context."""
         return replace(self, sampling=self.sampling.model_copy(update={"max_tokens": max_tokens}))

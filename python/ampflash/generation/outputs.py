@@ -30,7 +30,7 @@ class Delta:
     logprobs: dict[int, Logprob] | None  # the likeliest tokens, best first, then `token_id` if not among them
     finish_reason: FinishReason | None
     stop_reason: str | int | None  # the request's own stop string or stop token, if one ended the reply
-    withdrawn_call: str | None = None  # the id of a call that proved unreadable; `text` then has the call's raw text
+    withdrawn_call: str | None = None  # the id of a call that turned out to be malformed; `text` has its raw text
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,9 +55,9 @@ class RequestOutput:
 
 
 def without_withdrawn_calls(deltas: Sequence[Delta]) -> Sequence[Delta]:
-    """Drops the fragments of tool calls that proved unreadable.
+    """Drops the fragments of tool calls that turned out to be malformed.
 
-    Only a whole reply can drop them. A stream has already sent them, and leaves their JSON unclosed.
+    This is for unstreamed replies. A stream has already sent those fragments.
     """
     if not (ids := {delta.withdrawn_call for delta in deltas} - {None}):
         return deltas

@@ -42,7 +42,7 @@ MaxTokens = Annotated[PositiveInt | None, BeforeValidator(lambda limit: None if 
 
 @dataclass(frozen=True, kw_only=True)
 class SamplingParams(DirectSampling):
-    """A sampling setting left at None comes from the model's generation_config.json. Bad values raise RequestError."""
+    """How to sample a reply. None takes the value from generation_config.json. Bad values raise RequestError."""
 
     max_tokens: int | None = None  # None: up to the end of the context
     min_tokens: int = 0
@@ -99,7 +99,7 @@ class Sampling(Schema, DirectSampling):  # type: ignore[misc]  # mypy does not s
     thinking_token_budget: int | None = Field(default=None, ge=-1)
     truncate_prompt_tokens: int | None = Field(default=None, ge=-1)
     cache_salt: str = Field(default="", max_length=MAX_SALT_LENGTH)
-    max_drafts: NonNegativeInt | None = Field(  # llama.cpp's
+    max_drafts: NonNegativeInt | None = Field(  # a request field from llama.cpp
         default=None, validation_alias=AliasChoices("speculative.n_max", AliasPath("speculative", "n_max"))
     )
 

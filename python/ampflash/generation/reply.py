@@ -1,4 +1,4 @@
-"""Turns one reply's tokens into deltas: bytes to text, then markup, then the answer's stop strings."""
+"""Turns one reply's tokens into streamed output: detokenizes, parses reasoning and calls, and applies stop strings."""
 
 import codecs
 from collections.abc import Sequence
@@ -12,7 +12,7 @@ from ampflash.generation.outputs import Delta, FinishReason
 
 
 class Reply:
-    """Detokenizes and parses one reply, a token at a time so that speculation cannot change the result."""
+    """Detokenizes and parses one reply. It takes one token at a time, so the result is independent of drafting."""
 
     def __init__(self, job: Job, index: int, tokenizer: Tokenizer) -> None:
         self._job = job

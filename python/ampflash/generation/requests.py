@@ -1,4 +1,4 @@
-"""Turns a job into the engine's request: the model's defaults fill its gaps, and its grammar is compiled."""
+"""Converts a Job to the C++ engine's Request, applying the model's default settings and compiling any grammar."""
 
 import random
 from collections.abc import Sequence
@@ -59,7 +59,7 @@ class Requests:
             top_p=defaults.top_p if sampling.top_p is None else sampling.top_p,
             min_p=defaults.min_p if sampling.min_p is None else sampling.min_p,
             seed=self._seeds.getrandbits(64) if sampling.seed is None or sampling.seed == -1 else sampling.seed,
-            # Ask for at least one top logprob, or the engine may approximate unlikely tokens' logits and skew logprobs.
+            # With no top logprobs requested, an int4 LM head approximates unlikely logits, which skews logprobs.
             top_logprobs=0 if sampling.logprobs is None else max(sampling.logprobs, 1),
             prompt_logprobs=sampling.prompt_logprobs,
             logit_bias=tuple(

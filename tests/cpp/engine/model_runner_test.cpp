@@ -31,7 +31,7 @@ EngineSpec small_model() {
           .max_num_batched_tokens = 128};
 }
 
-// As in Gemma-4 E2B: every layer has an input of its own, and the last one reads an earlier one's keys.
+// Makes the model like Gemma-4 E2B: it has per-layer embeddings, and its last layer shares an earlier layer's KV cache.
 EngineSpec with_shared_keys(EngineSpec spec) {
   DecoderSpec& decoder = spec.target.decoder;
   decoder.layer_input_size = 32;
@@ -118,7 +118,7 @@ class CountingCollective final : public Collective {
   Traffic& traffic_;
 };
 
-// The traffic of a request's first three steps on two ranks: a chunk of 128 tokens, one of 72, and a round.
+// What two ranks exchange in a request's first three steps: prefill chunks of 128 and 72 tokens, then decoding.
 std::array<Traffic, 3> traffic_of(Request request) {
   EngineSpec spec = small_model();
   spec.placement = {.devices = {kCpuDevice, kCpuDevice}, .use_graphs = false, .threads = 2};
@@ -138,7 +138,8 @@ std::array<Traffic, 3> traffic_of(Request request) {
 
 constexpr size_t kRowBytes = 128 * sizeof(Bf16);
 
-// The embedding and each block end with a sum, so the sums also show which rows ran which layers.
+// The embedding and every sublayer end with an all-reduce, so the all-reduced bytes show how many tokens ran each
+// layer.
 TEST(ModelRunner, PrefillRunsTheLastLayerOnlyForTheRowThatGetsLogits) {
   const auto [first, last, round] = traffic_of(counting_from(0, 200));
   EXPECT_EQ(first.summed_bytes, kRowBytes * 3 * 128);

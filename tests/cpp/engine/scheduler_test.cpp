@@ -8,7 +8,7 @@ namespace {
 
 using Tokens = std::vector<TokenId>;
 
-// Turns of conversations, retries, strangers, bursts and disconnects, on the smallest caches.
+// Random traffic for a very small KV cache: conversation turns, retries, unrelated prompts, bursts and disconnects.
 class RandomTraffic {
  public:
   explicit RandomTraffic(uint32_t seed) : random_(seed), has_bursts_(seed % 3 != 1), engine(random_setup(seed)) {}
@@ -101,11 +101,12 @@ TEST(Scheduler, MemoryIsFlatOverTwoThousandRequests) {
     return heap.uordblks + heap.hblkhd;
   };
   const size_t early = heap_after(200);
-  // The kept prefixes vary by some kilobytes. Leaking 40 bytes a request would be more.
+  // The 64 KiB allow for variation in the prefix cache. A leak of 40 bytes a request would exceed them.
   EXPECT_LT(heap_after(2000), early + 1800 * sizeof(SimulatedEngine::Record) + 64 * 1024);
 }
 
-// The 31B with z-lab's drafter on one 3090, in blocks: pages of 32, 464 and 1,600 tokens, and 4 GiB on the host.
+// The KV cache of Gemma-4-31B and z-lab's drafter on one 3090. Its three groups of layers have pages of 32, 464 and
+// 1,600 tokens. 163 host blocks correspond to 4 GiB.
 SimulatedSetup rtx_3090(int max_length = 58'000, int host_blocks = 163) {
   std::vector layers(10, hashing_layer(15, 1024));
   layers.insert(layers.end(), {hashing_layer(10, 0), hashing_layer(3, 2048)});
@@ -163,7 +164,7 @@ TEST(Scheduler, AShortPromptPassesLongOnesButCannotStarveThem) {
   EXPECT_TRUE(engine.record(first).finished);
 }
 
-// The 31B's layers on a card with room for many streams.
+// Gemma-4-31B's KV cache on a card with room for many concurrent requests.
 SimulatedSetup large_card() {
   SimulatedSetup setup = rtx_3090();
   setup.spare_blocks = 1000;
@@ -258,7 +259,7 @@ TEST(Scheduler, OnlyAChunksLastWindowTakesPages) {
   engine.step();
   EXPECT_EQ(engine.step().rows(), 2048);
   const BlockPool& pool = engine.scheduler().pool();
-  // The windows before and after the chunk, and 4,096 tokens of the other two groups.
+  // The target's sliding layers hold two windows of 32 pages. The other two groups hold all 4,096 tokens so far.
   EXPECT_EQ(pool.total_blocks() - pool.available_blocks(), 2 * 32 + 9 + 3);
 }
 
@@ -331,7 +332,7 @@ TEST(PrefixReuse, AConversationOutlastsSideRequestsThatFillTheCardAndTheHost) {
   for (int turn = 0; turn < 12 && !HasFailure(); ++turn) {
     const auto known = static_cast<int>(history.size());
     history = history + text(4100, turn);
-    // As in Gemma's template, the next turn has neither the reply's opening nor its reasoning.
+    // As with Gemma's template, the next turn's prompt will omit these four opening tokens and the generated reply.
     const Request request = ask(history + text(4, 99), 100, {static_cast<int>(history.size())});
     EXPECT_EQ(engine.complete(request).cached_tokens, known) << "turn " << turn;
     for (int side = 0; side < 6; ++side) engine.complete(ask(text(1500, 100 + 10 * turn + side), 10));

@@ -123,7 +123,8 @@ void SimulatedEngine::count(const Step& step) {
   }
 }
 
-// A round with another queued behind it writes junk as far ahead as the two together could.
+// Simulates a decoding round. It also writes junk to every KV position that rejected drafts could touch, including
+// those of a next round that is queued early.
 void SimulatedEngine::run_round(const Step& step) {
   const int rows = setup_.limits.lookahead;
   const std::optional<Step> next = !step.entries.empty() && random_() % 2 == 0 ? scheduler_.extend(step) : std::nullopt;
@@ -160,7 +161,7 @@ void SimulatedEngine::run_prefill(const Step& step) {
       record.scored.push_back(token);
     }
   }
-  // The first chunk goes last, so that its scratch pages would overwrite any block that another chunk shared with them.
+  // Run the first chunk last. If its temporary pages wrongly overlap another chunk's pages, it then corrupts them.
   for (const auto& [sequence, rows] : step.entries | std::views::reverse) forward(*sequence, rows, rows);
   for (const auto& [sequence, rows] : step.entries) commit(*sequence, rows);
 }

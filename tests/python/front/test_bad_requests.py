@@ -1,4 +1,4 @@
-"""A bad request gets a quick, clear 4xx in its API's shape, and costs no other request anything."""
+"""A bad request gets a prompt, clear 4xx in its API's error format, and does not affect other requests."""
 
 import copy
 import json
