@@ -17,7 +17,7 @@ using cuda::check;
 
 size_t scratch_bytes(const Workload& workload, int multiprocessors) {
   return std::max({cuda::sample_workspace_bytes(workload.sampled_rows, workload.vocab_size),
-                   cuda::refine_workspace_bytes(workload.sampled_rows),
+                   cuda::refine_workspace_bytes(workload.sampled_rows, workload.vocab_size),
                    cuda::linear_scratch_bytes(workload.max_rows, workload.max_inputs),
                    cuda::attention_workspace_bytes(multiprocessors)});
 }

@@ -1,15 +1,21 @@
-// The error left by quantizing an embedding table or LM head to int4, itself quantized to int4. The table and its
-// remainders together are as accurate as 8-bit weights.
+// An embedding table or LM head in 8 bits, split into two int4 matrices: a coarse one, and the remainders.
+//
+// A weight is rounded to scale * level, with a level from -128 to 112. Its input's dither, a pseudo-random number from
+// 0 to 15, is added before the split: level + dither = 16 * high + low. The coarse matrix holds `high`, and the
+// remainders hold `low`. The dither cancels when they are added up. Without it, the weights could make the coarse
+// matrix's errors add up, and refinement.h could not bound them.
 //
 // Remainders are read for one token at a time, so each token's are contiguous: all its codes, then its bf16 scales.
 #pragma once
 
 #include "kernels/matrix.h"
+#include "kernels/sampling.h"
 
 namespace ampflash {
 
 struct Remainders {
   static constexpr int kGroupSize = rounded_format(Codec::kInt4).group_size;
+  static constexpr int kLowLevels = 16;  // also the ratio of the coarse matrix's scales to the remainders'
 
   const std::byte* rows = nullptr;
   int inputs = 0;  // 0 if the table has no remainders
@@ -22,11 +28,17 @@ struct Remainders {
   [[nodiscard]] AMPFLASH_HOST_DEVICE const uint32_t* words(TokenId token) const {
     return reinterpret_cast<const uint32_t*>(rows + token * row_bytes());
   }
-  [[nodiscard]] AMPFLASH_HOST_DEVICE Bf16 scale_of_word(TokenId token, int index) const {
-    return reinterpret_cast<const Bf16*>(rows + token * row_bytes() + scales_offset())[index / kTileWordRows];
+  [[nodiscard]] AMPFLASH_HOST_DEVICE Bf16 scale(TokenId token, int group) const {
+    return reinterpret_cast<const Bf16*>(rows + token * row_bytes() + scales_offset())[group];
   }
+  // What the coarse matrix lacks of a weight.
   [[nodiscard]] AMPFLASH_HOST_DEVICE float value(TokenId token, int input) const {
-    return int4_level(words(token)[input / 8] >> code_shift(4, input % 8)) * to_float(scale_of_word(token, input / 8));
+    const auto low = static_cast<int>(words(token)[input / 8] >> code_shift(4, input % 8) & 0xfU);
+    return static_cast<float>(low - dither(input)) * to_float(scale(token, input / kGroupSize));
+  }
+
+  AMPFLASH_HOST_DEVICE static constexpr int dither(int input) {
+    return static_cast<int>(mix_bits(mix_bits(input + 1)) >> 60);
   }
 
   // Returns (code & 15) - 8 as a float. Placing the four bits in the mantissa of 2^23 avoids an integer-to-float

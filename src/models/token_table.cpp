@@ -14,7 +14,8 @@ TokenTable::TokenTable(const ModelSource& source, const StoredLinear& stored, Co
   }
   in_halves &= !stored.is_quantized();
   matrix_ = source.loader.matrix(
-      {{{stored, tokens_}}, Join::kStacked, {0, stored.inputs()}, in_halves ? Codec::kInt4 : float_codec});
+      in_halves ? MatrixRecipe::coarse_half(stored, tokens_)
+                : MatrixRecipe({{stored, tokens_}}, Join::kStacked, {0, stored.inputs()}, float_codec));
   if (in_halves) remainders_ = source.loader.remainders(stored, tokens_);
 }
 
@@ -38,7 +39,7 @@ void TokenTable::sample(const Pass& pass, int first_row, SampleArgs request, boo
   request.vocab_size = size_;
   request.shard = pass.rank.shard.index;
   project(pass, pass.activations.normed + int64_t{first_row} * matrix_.inputs, request.rows,
-          request.logit(0, tokens_.first), request.settings);
+          request.logit(0, tokens_.first), request.settings, request.cap / request.scale);
   if (gathers_logits) pass.rank.collective->all_gather(request.logits, sizeof(float) * request.rows * tokens_.count);
   pass.backend().sample(request);
   if (request.shortlists == nullptr) return;
@@ -66,7 +67,8 @@ void TokenTable::sample_shards(const Pass& pass, SampleArgs request) const {
   pass.rank.collective->all_gather(all, sizeof(Sampled) * request.rows);
 }
 
-void TokenTable::project(const Pass& pass, const Bf16* x, int rows, float* logits, const SamplingRow* settings) const {
+void TokenTable::project(const Pass& pass, const Bf16* x, int rows, float* logits, const SamplingRow* settings,
+                         float cap) const {
   pass.backend().linear({.out = logits,
                          .out_stride = tokens_.count,
                          .x = x,
@@ -77,7 +79,7 @@ void TokenTable::project(const Pass& pass, const Bf16* x, int rows, float* logit
                          .row_invariant = true});
   if (!is_in_halves()) return;
   pass.backend().refine_logits(
-      {logits, tokens_.count, x, rows, remainders_, tokens_in(pass.rank.shard.index), settings});
+      {logits, x, rows, matrix_, remainders_, tokens_in(pass.rank.shard.index), settings, cap});
 }
 
 }  // namespace ampflash

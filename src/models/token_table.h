@@ -24,8 +24,10 @@ class TokenTable {
   void embed_own(const Pass& pass, const TokenId* tokens, Bf16* out) const;
 
   // Computes this rank's logits of `x`, with the shape [rows][shard_size()]. If is_in_halves(), the int4 quantization
-  // error is corrected only in the logits that `settings` need, or in the likeliest ones if `settings` is null.
-  void project(const Pass& pass, const Bf16* x, int rows, float* logits, const SamplingRow* settings = nullptr) const;
+  // error is corrected only in the logits that `settings` need under the soft cap `cap`, or in the likeliest ones if
+  // `settings` is null.
+  void project(const Pass& pass, const Bf16* x, int rows, float* logits, const SamplingRow* settings = nullptr,
+               float cap = 0) const;
 
   // Samples a token for each of `request.rows` rows of Activations::normed, from `first_row` on. `request.logits` needs
   // room for padded_size() values a row. This function sets the request's shard and vocabulary fields.

@@ -75,6 +75,12 @@ MatrixRecipe::MatrixRecipe(std::vector<MatrixPart> parts, Join join, Range input
   shape_.ordered_inputs = static_cast<int>(order().size());
 }
 
+MatrixRecipe MatrixRecipe::coarse_half(const StoredLinear& table, Range tokens) {
+  MatrixRecipe recipe({{table, tokens}}, Join::kStacked, {0, table.inputs()}, Codec::kInt4);
+  recipe.is_coarse_half_ = true;
+  return recipe;
+}
+
 void MatrixRecipe::prefetch() const {
   for (const MatrixPart& part : parts_) part.stored.prefetch();
 }
@@ -144,7 +150,8 @@ void MatrixRecipe::round_run(const Run& run, int step, std::byte* tile) const {
   for (int i = 0; i < run.outputs.count; ++i) {
     std::array<uint32_t, kLargestGroup / 2> weights{};
     run.stored->copy_bf16({run.outputs.first + i, 1, (inputs_.first + first_input) / 2, pairs}, weights.data(), 1, 0);
-    const RoundedGroup rounded = round_group(weights, format.codec);
+    const RoundedGroup rounded =
+        is_coarse_half_ ? round_coarse_group(weights, step) : round_group(weights, format.codec);
     const int column = run.first_column + i * run.column_step;
     for (int row = 0; row < kTileWordRows; ++row) {
       reinterpret_cast<uint32_t*>(tile)[row * kStripOutputs + column] = rounded.words[row];

@@ -21,6 +21,8 @@ class MatrixRecipe {
  public:
   // Interleaved parts must have equally many outputs. Weights with more bits than `float_codec` are rounded to it.
   MatrixRecipe(std::vector<MatrixPart> parts, Join join, Range inputs, Codec float_codec = Codec::kBf16);
+  // The coarse half of the rows `tokens` of a 16-bit table: see kernels/remainders.h.
+  static MatrixRecipe coarse_half(const StoredLinear& table, Range tokens);
 
   // The matrix's dimensions and format. Its device pointers are null; the Loader sets them in its copy.
   [[nodiscard]] const Matrix& shape() const { return shape_; }
@@ -53,6 +55,7 @@ class MatrixRecipe {
   Range inputs_;
   Arrangement arrangement_;
   Matrix shape_;
+  bool is_coarse_half_ = false;
 };
 
 }  // namespace ampflash

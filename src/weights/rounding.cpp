@@ -6,6 +6,7 @@
 #include <stdexcept>
 
 #include "kernels/int8_rows.h"
+#include "kernels/operations.h"
 
 namespace ampflash {
 namespace {
@@ -27,6 +28,19 @@ struct Levels {
 };
 
 template <Codec kCodec>
+Levels<kCodec> levels_at(const Weights<kCodec>& weights, float scale, int lowest, int highest) {
+  Levels<kCodec> levels;
+  levels.scale = to_bf16(scale);
+  const float inverse = std::isnormal(to_float(levels.scale)) ? 1 / to_float(levels.scale) : 0;
+  for (size_t i = 0; i < weights.size(); ++i) {
+    const int level =
+        std::bit_cast<int>(to_float(Bf16{weights[i]}) * inverse + kIntegerShift) - std::bit_cast<int>(kIntegerShift);
+    levels.of[i] = std::clamp(level, lowest, highest);
+  }
+  return levels;
+}
+
+template <Codec kCodec>
 Levels<kCodec> nearest_levels(const Weights<kCodec>& weights) {
   constexpr int kHalfRange = 1 << (rounded_format(kCodec).bits() - 1);
   // Finds the weight of largest magnitude. Rotating the sign into the lowest bit orders bf16 values by magnitude, and
@@ -36,14 +50,32 @@ Levels<kCodec> nearest_levels(const Weights<kCodec>& weights) {
   // The weight of largest magnitude maps to the most negative level (-8 for int4), so that the whole range is used. The
   // scale is therefore negative when the weight is positive.
   const float extreme = to_float(Bf16{std::rotr(static_cast<uint16_t>(largest ^ 0x8000), 1)});
-  Levels<kCodec> levels;
-  levels.scale = to_bf16(extreme / -kHalfRange);
-  const float inverse = std::isnormal(to_float(levels.scale)) ? 1 / to_float(levels.scale) : 0;
-  for (size_t i = 0; i < weights.size(); ++i) {
-    const int level =
-        std::bit_cast<int>(to_float(Bf16{weights[i]}) * inverse + kIntegerShift) - std::bit_cast<int>(kIntegerShift);
-    levels.of[i] = std::clamp(level, -kHalfRange, kHalfRange - 1);
+  return levels_at<kCodec>(weights, extreme / -kHalfRange, -kHalfRange, kHalfRange - 1);
+}
+
+// Returns 8-bit levels plus their dither. The highest level leaves room for that.
+Levels<Codec::kInt4> dithered_levels(std::span<const uint32_t> pairs, int group) {
+  constexpr int kLowest = INT8_MIN;
+  constexpr int kHighest = INT8_MAX - (Remainders::kLowLevels - 1);
+  static const auto dithers = [] {
+    std::array<uint8_t, kMaxHiddenSize> all{};
+    for (int input = 0; input < kMaxHiddenSize; ++input) all[input] = Remainders::dither(input);
+    return all;
+  }();
+  const Weights<Codec::kInt4> weights = weights_of<Codec::kInt4>(pairs);
+  // As a signed integer, a positive bf16 is ordered by its value, and a negative one is below zero.
+  int16_t positive = 0;
+  int16_t negative = 0;
+  for (const uint16_t bits : weights) {
+    positive = std::max(positive, static_cast<int16_t>(bits));
+    negative = std::max(negative, static_cast<int16_t>(bits ^ 0x8000));
   }
+  const float larger = to_float(Bf16{static_cast<uint16_t>(std::max(positive, negative))});
+  const float smaller = to_float(Bf16{static_cast<uint16_t>(std::min(positive, negative))});
+  const float step = std::max(larger / -kLowest, smaller / kHighest);
+  auto levels = levels_at<Codec::kInt4>(weights, positive > negative ? -step : step, kLowest, kHighest);
+  const uint8_t* of_group = &dithers.at(size_t{Remainders::kGroupSize} * group);
+  for (size_t i = 0; i < weights.size(); ++i) levels.of[i] += of_group[i];
   return levels;
 }
 
@@ -76,14 +108,18 @@ RoundedGroup round_group(std::span<const uint32_t> pairs, Codec codec) {
   throw std::logic_error("weights are rounded only to int4 or int8");
 }
 
+RoundedGroup round_coarse_group(std::span<const uint32_t> pairs, int group) {
+  Levels<Codec::kInt4> levels = dithered_levels(pairs, group);
+  for (int& level : levels.of) level >>= 4;
+  levels.scale = to_bf16(to_float(levels.scale) * Remainders::kLowLevels);
+  return packed(levels);
+}
+
 void round_remainders(std::span<const uint32_t> pairs, const Remainders& shape, std::byte* row) {
   for (size_t index = 0; index < static_cast<size_t>(shape.groups()); ++index) {
-    Weights<Codec::kInt4> weights = weights_of<Codec::kInt4>(pairs.subspan(index * Remainders::kGroupSize / 2));
-    const auto levels = nearest_levels<Codec::kInt4>(weights);
-    for (size_t i = 0; i < weights.size(); ++i) {
-      weights[i] = to_bf16(to_float(Bf16{weights[i]}) - static_cast<float>(levels.of[i]) * to_float(levels.scale)).bits;
-    }
-    const RoundedGroup group = packed(nearest_levels<Codec::kInt4>(weights));
+    auto levels = dithered_levels(pairs.subspan(index * Remainders::kGroupSize / 2), static_cast<int>(index));
+    for (int& level : levels.of) level = (level & 0xf) - kSymmetricInt4Zero;
+    const RoundedGroup group = packed(levels);
     std::memcpy(row + index * sizeof(group.words), group.words.data(), sizeof(group.words));
     std::memcpy(row + shape.scales_offset() + index * sizeof(Bf16), &group.scale, sizeof(Bf16));
   }

@@ -17,7 +17,7 @@ AMPFLASH_OPERATIONS(AMPFLASH_DECLARE)
 void for_cells(int rows, int columns, const CellTask& task, const Queue& queue);
 
 // How much of Queue::scratch `refine_logits` and `sample` use.
-size_t refine_workspace_bytes(int rows);
+size_t refine_workspace_bytes(int rows, int vocab_size);
 size_t sample_workspace_bytes(int rows, int vocab_size);
 
 }  // namespace ampflash::cuda

@@ -1,8 +1,8 @@
-// Corrects the logits of an int4 LM head for its quantization error (kernels/refinement.h), in three kernels. Tokens
-// are put in classes by id modulo kTokenClasses.
-// - peaks_kernel finds the highest logit of every class.
-// - likeliest_kernel derives a threshold from those maxima and corrects the logits above it, a warp for each class.
-// - all_tokens_kernel is a small GEMM for the rows that need every logit corrected.
+// Refines the rough logits of an int4 LM head, as kernels/refinement.h explains, in four kernels.
+// - peaks_kernel finds the highest logit of every class of tokens, and sums the LM head's input by group.
+// - seeds_kernel refines the seeds, a warp for each class, and derives each row's floor. A drafter's work ends here.
+// - contenders_kernel lists the tokens whose logits may reach the floor, in one list for every 16 rows.
+// - refine_kernel is a small GEMM over the listed tokens. Rows that list the same token share the read of its weights.
 #include "kernels/cuda/launch.cuh"
 #include "kernels/cuda/linear/tile_matmul.cuh"
 #include "kernels/cuda/operations.h"
@@ -12,14 +12,72 @@ namespace ampflash::cuda {
 namespace {
 
 constexpr int kPeakThreads = 128;
-constexpr int kThreads = 1024;
+constexpr int kSeedThreads = 1024;
 constexpr int kBlockClasses = 512;
+constexpr int kSeedBlocks = kTokenClasses / kBlockClasses;
+constexpr int kMaxSeeds = seeds_for(kMaxRefinedTopK);
+constexpr int kMaxGroups = kMaxHiddenSize / Remainders::kGroupSize;
+constexpr int kBatchRows = 2 * kTileRows;
+constexpr int kContenderThreads = 128;
+constexpr int kSplits = 4;  // split-K: this many warps share each token's inputs
+constexpr int kRefinedTokens = 2 * kWarpOutputs;
+constexpr int kRefineThreads = kRefinedTokens / kWarpOutputs * kSplits * kWarpSize;
 
-__global__ void __launch_bounds__(kPeakThreads) peaks_kernel(const __grid_constant__ RefineArgs args, float* peaks) {
+struct alignas(8) Contender {
+  TokenId token;
+  uint32_t rows;  // a bit for each row of the batch that needs the token refined
+};
+
+// The scratch memory of kBatchRows consecutive rows.
+struct alignas(256) Batch {
+  float peaks[kBatchRows][kTokenClasses];
+  GroupMoments moments[kMaxGroups][kBatchRows];
+  float offsets[kMaxGroups][kBatchRows];  // each group's sum of (dither - 8) * x
+  float seeds[kBatchRows][kMaxSeeds];     // the highest refined logit of each class that has seeds
+  int seed_counts[kBatchRows];
+  int finished_blocks[kBatchRows];
+  float floors[kBatchRows];
+  int contender_count;
+};
+
+struct Workspace {
+  Batch* batches;
+  Contender* contenders;  // [batches][coarse.outputs]
+};
+
+// Every warp of the row's blocks takes one group of inputs.
+__device__ void sum_group(const RefineArgs& args, int row, Batch& batch) {
+  constexpr int kLaneInputs = Remainders::kGroupSize / kWarpSize;
+  static_assert(kMaxGroups <= kTokenClasses / kWarpSize);
+  const auto thread = static_cast<int>(blockIdx.x * kPeakThreads + threadIdx.x);
+  const int group = thread / kWarpSize;
+  if (group >= args.remainders.groups()) return;
+  GroupMoments own;
+  float offset = 0;
+#pragma unroll
+  for (int i = 0; i < kLaneInputs; ++i) {
+    const int input = kLaneInputs * thread + i;
+    const int inputs = args.remainders.inputs;
+    const float x = input < inputs ? to_float(args.x[int64_t{row} * inputs + input]) : 0;
+    const auto dither = static_cast<float>(Remainders::dither(input));
+    own.dither += (dither - RoughError::kMeanLowBits) * x;
+    own.squares += x * x;
+    offset += (dither - kSymmetricInt4Zero) * x;
+  }
+  own = {warp_reduce(own.dither, Sum{}), warp_reduce(own.squares, Sum{})};
+  offset = warp_reduce(offset, Sum{});
+  if (thread % kWarpSize != 0) return;
+  batch.moments[group][row % kBatchRows] = own;
+  batch.offsets[group][row % kBatchRows] = offset;
+}
+
+__global__ void __launch_bounds__(kPeakThreads) peaks_kernel(const __grid_constant__ RefineArgs args, Batch* batches) {
   constexpr int kAtOnce = 32;
-  const int64_t row = blockIdx.y;
+  const auto row = static_cast<int>(blockIdx.y);
+  const int place = row % kBatchRows;
+  Batch& batch = batches[row / kBatchRows];
   const auto own_class = static_cast<int>(blockIdx.x * kPeakThreads + threadIdx.x);
-  const float* logits = args.logits + row * args.stride;
+  const float* logits = args.logits + int64_t{row} * args.coarse.outputs;
   float peak = -INFINITY;
   for (TokenId first = own_class; first < args.tokens; first += kAtOnce * kTokenClasses) {
     float values[kAtOnce];
@@ -31,11 +89,17 @@ __global__ void __launch_bounds__(kPeakThreads) peaks_kernel(const __grid_consta
 #pragma unroll
     for (const float value : values) peak = fmaxf(peak, value);
   }
-  peaks[row * kTokenClasses + own_class] = peak;
+  batch.peaks[place][own_class] = peak;
+  sum_group(args, row, batch);
+  if (own_class != 0) return;
+  batch.seed_counts[place] = batch.finished_blocks[place] = 0;
+  batch.floors[place] = -INFINITY;
+  if (place == 0) batch.contender_count = 0;
 }
 
-__device__ float threshold_of(const float* peaks, int classes) {
-  const auto own = load_as<Pack<float, kTokenClasses / kThreads>>(peaks + threadIdx.x * (kTokenClasses / kThreads));
+__device__ float seed_threshold(const float* peaks, int classes) {
+  constexpr int kOwn = kTokenClasses / kSeedThreads;
+  const auto own = load_as<Pack<float, kOwn>>(peaks + threadIdx.x * kOwn);
   const auto visit = [&](const auto& callback) {
 #pragma unroll
     for (const float peak : own.at) callback(peak, 0);
@@ -43,7 +107,8 @@ __device__ float threshold_of(const float* peaks, int classes) {
   return kth_highest(visit, classes + 1);
 }
 
-__device__ float remainder_dot(const Remainders& remainders, TokenId token, const uint4* x) {
+// What refinement adds to one logit, computed by a warp.
+__device__ float correction_of(const Remainders& remainders, TokenId token, const uint4* x, const float* offsets) {
   constexpr int kAtOnce = 11;  // words that a lane loads together; the 31B's 672 a token take a warp two batches
   const int words = remainders.inputs / 8;
   float total = 0;
@@ -54,12 +119,12 @@ __device__ float remainder_dot(const Remainders& remainders, TokenId token, cons
 #pragma unroll
     for (int i = 0; i < kAtOnce; ++i) {
       codes[i] = remainders.words(token)[word_at(i)];
-      scales[i] = remainders.scale_of_word(token, word_at(i));
+      scales[i] = remainders.scale(token, word_at(i) / kTileWordRows);
     }
 #pragma unroll
     for (int i = 0; i < kAtOnce; ++i) {
       const auto pairs = load_as<Pack<uint32_t, 4>>(x + word_at(i));
-      float sum = 0;
+      float sum = first % kTileWordRows == 0 ? -offsets[word_at(i) / kTileWordRows] : 0;
 #pragma unroll
       for (int input = 0; input < 8; ++input) {
         const float2 inputs = widen_pair(pairs.at[input / 2]);
@@ -71,47 +136,152 @@ __device__ float remainder_dot(const Remainders& remainders, TokenId token, cons
   return warp_reduce(total, Sum{});
 }
 
-__global__ void __launch_bounds__(kThreads)
-    likeliest_kernel(const __grid_constant__ RefineArgs args, const float* peaks) {
+// The last of a row's blocks to get here sets the floor. Each seed finds its rank by counting the better ones.
+__device__ void set_floor(const RefineArgs& args, int row, Batch& batch) {
+  __shared__ bool is_last;
+  __shared__ Ranked seeds[kMaxSeeds];
+  const int place = row % kBatchRows;
+  const auto thread = static_cast<int>(threadIdx.x);
+  __threadfence();
+  __syncthreads();
+  if (thread == 0) is_last = atomicAdd(&batch.finished_blocks[place], 1) == kSeedBlocks - 1;
+  __syncthreads();
+  if (!is_last) return;
+  __threadfence();
+  const int count = __ldcg(&batch.seed_counts[place]);
+  const float own = thread < count ? __ldcg(&batch.seeds[place][thread]) : 0;
+  if (thread < count) seeds[thread] = rank(own, thread);
+  __syncthreads();
+  if (thread >= count) return;
+  int better = 0;
+  for (int other = 0; other < count; ++other) better += seeds[other] > seeds[thread] ? 1 : 0;
+  if (better == args.top_k(row) - 1) batch.floors[place] = args.floor_under(own);
+}
+
+__global__ void __launch_bounds__(kSeedThreads) seeds_kernel(const __grid_constant__ RefineArgs args, Batch* batches) {
   __shared__ uint4 x[kMaxHiddenSize / 8];
-  __shared__ int classes[kBlockClasses];  // this block's token classes (id % kTokenClasses) with a logit to correct
+  __shared__ float offsets[kMaxGroups];
+  __shared__ int classes[kBlockClasses];  // this block's token classes that have a seed
   __shared__ int class_count;
-  const int64_t row = blockIdx.y;
-  if (args.refines_all(static_cast<int>(row))) return;
+  const auto row = static_cast<int>(blockIdx.y);
+  const bool drafts = args.settings == nullptr;
+  if (!drafts && args.top_k(row) == 0) return;
+  const int place = row % kBatchRows;
+  Batch& batch = batches[row / kBatchRows];
   const auto thread = static_cast<int>(threadIdx.x);
   if (thread < args.remainders.inputs / 8)
-    x[thread] = load_as<uint4>(args.x + row * args.remainders.inputs + int64_t{8} * thread);
+    x[thread] = load_as<uint4>(args.x + int64_t{row} * args.remainders.inputs + int64_t{8} * thread);
+  if (thread < args.remainders.groups()) offsets[thread] = batch.offsets[thread][place];
   if (thread == 0) class_count = 0;
-  peaks += row * kTokenClasses;
-  const float threshold = threshold_of(peaks, args.refined_classes());
-  const int own_class = static_cast<int>(blockIdx.x) * kBlockClasses + thread;
-  if (thread < kBlockClasses && peaks[own_class] > threshold) classes[atomicAdd(&class_count, 1)] = own_class;
+  const float threshold = seed_threshold(batch.peaks[place], args.seeds(row));
+  // Likely tokens tend to have low ids, so neighbouring classes go to different blocks.
+  const int own_class = thread * kSeedBlocks + static_cast<int>(blockIdx.x);
+  if (thread < kBlockClasses && batch.peaks[place][own_class] > threshold)
+    classes[atomicAdd(&class_count, 1)] = own_class;
   __syncthreads();
 
-  float* logits = args.logits + row * args.stride;
+  float* logits = args.logits + int64_t{row} * args.coarse.outputs;
   const int lane = thread % kWarpSize;
-  for (int index = thread / kWarpSize; index < class_count; index += kThreads / kWarpSize) {
+  for (int index = thread / kWarpSize; index < class_count; index += kSeedThreads / kWarpSize) {
+    float best = -INFINITY;
     for (TokenId first = classes[index]; first < args.tokens; first += kWarpSize * kTokenClasses) {
       const TokenId own = first + lane * kTokenClasses;
       const float logit = own < args.tokens ? logits[own] : -INFINITY;
       for (uint32_t live = __ballot_sync(kAllLanes, logit > threshold ? 1 : 0); live != 0; live &= live - 1) {
         const int holder = __ffs(static_cast<int>(live)) - 1;
-        const float correction = remainder_dot(args.remainders, first + holder * kTokenClasses, x);
-        if (lane == holder) logits[own] = logit + correction;
+        const float refined = logit + correction_of(args.remainders, first + holder * kTokenClasses, x, offsets);
+        if (lane == holder) best = fmaxf(best, refined);
+        if (lane == holder && drafts) logits[own] = refined;
       }
     }
+    best = warp_reduce(best, Max{});
+    if (lane == 0 && !drafts) batch.seeds[place][atomicAdd(&batch.seed_counts[place], 1)] = best;
+  }
+  if (!drafts) set_floor(args, row, batch);
+}
+
+// Appends the warp's tokens that some row needs, two for each lane.
+__device__ void append(const Contender (&own)[2], Batch& batch, Contender* list) {
+  const uint32_t lane = threadIdx.x % kWarpSize;
+  const uint32_t even = __ballot_sync(kAllLanes, own[0].rows != 0 ? 1 : 0);
+  const uint32_t odd = __ballot_sync(kAllLanes, own[1].rows != 0 ? 1 : 0);
+  if ((even | odd) == 0) return;
+  int index = lane == 0 ? atomicAdd(&batch.contender_count, __popc(even) + __popc(odd)) : 0;
+  const uint32_t earlier = (1U << lane) - 1;
+  index = __shfl_sync(kAllLanes, index, 0) + __popc(even & earlier) + __popc(odd & earlier);
+#pragma unroll
+  for (const Contender& contender : own) {
+    if (contender.rows != 0) list[index++] = contender;
   }
 }
 
-// One warp multiplies 16 rows of activations by the LM head's quantization error (stored in int4) for 32 tokens,
-// straight from global memory. Four lanes share a group of 128 inputs, so a lane loads 32 inputs, for every eighth
-// token and every eighth row.
-class AllTokens {
- public:
-  static constexpr int kRows = 16;
+// A thread takes two tokens. It reads their scales from the coarse matrix, where neighbouring tokens' are adjacent.
+__global__ void __launch_bounds__(kContenderThreads, 4)
+    contenders_kernel(const __grid_constant__ RefineArgs args, Workspace workspace) {
+  constexpr int kAtOnce = 14;  // scales that a thread loads together
+  constexpr int kTileBytes = rounded_format(Codec::kInt4).tile_bytes();
+  __shared__ Pack<GroupMoments, kBatchRows> moments[kMaxGroups];
+  __shared__ float floors[kBatchRows];
+  Batch& batch = workspace.batches[blockIdx.y];
+  const int first_row = static_cast<int>(blockIdx.y) * kBatchRows;
+  const int rows = min(kBatchRows, args.rows - first_row);
+  const int groups = args.remainders.groups();
+  const auto thread = static_cast<int>(threadIdx.x);
+  for (int index = thread; index < groups * kBatchRows; index += kContenderThreads) {
+    moments[index / kBatchRows].at[index % kBatchRows] =
+        batch.moments[index / kBatchRows][min(index % kBatchRows, rows - 1)];
+  }
+  if (thread < rows) floors[thread] = batch.floors[thread];
+  __syncthreads();
+  const TokenId token = 2 * (static_cast<int>(blockIdx.x) * kContenderThreads + thread);
+  if (token >= args.coarse.outputs) return;
 
-  __device__ AllTokens(const RefineArgs& args, TokenId first_token, int first_row)
-      : args_(args), token_(first_token + lane_.line), first_row_(first_row) {}
+  const std::byte* scales =
+      args.coarse.tile(token / kStripOutputs, 0) + kTileCodeBytes + token % kStripOutputs * sizeof(Bf16);
+  RoughError errors[kBatchRows][2];
+  for (int first = 0; first < groups; first += kAtOnce) {
+    uint32_t pairs[kAtOnce];
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i)
+      pairs[i] = load_as<uint32_t>(scales + int64_t{kTileBytes} * min(first + i, groups - 1));
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i) {
+      if (first + i >= groups) break;
+      const float2 coarse = widen_pair(pairs[i]);
+#pragma unroll
+      for (int row = 0; row < kBatchRows; ++row) {
+        errors[row][0].add_group(coarse.x / Remainders::kLowLevels, moments[first + i].at[row]);
+        errors[row][1].add_group(coarse.y / Remainders::kLowLevels, moments[first + i].at[row]);
+      }
+    }
+  }
+
+  Contender own[2] = {{token, 0}, {token + 1, 0}};
+#pragma unroll
+  for (int row = 0; row < kBatchRows; ++row) {
+    const int live = min(row, rows - 1);
+    const auto rough = load_as<Pack<float, 2>>(args.logits + int64_t{first_row + live} * args.coarse.outputs + token);
+#pragma unroll
+    for (int i = 0; i < 2; ++i) own[i].rows |= errors[row][i].may_reach(rough.at[i], floors[live]) ? 1U << row : 0;
+  }
+#pragma unroll
+  for (Contender& contender : own) contender.rows &= contender.token < args.tokens ? (1U << rows) - 1 : 0;
+  append(own, batch, workspace.contenders + int64_t{blockIdx.y} * args.coarse.outputs);
+}
+
+// One warp multiplies a batch's rows by the remainders of 32 listed tokens, straight from global memory. Four lanes
+// share a group of 128 inputs, so a lane loads 32 inputs, for every eighth token and every eighth row.
+//
+// A sum depends neither on its token's place in the list nor on the other rows.
+class RemainderMatmul {
+ public:
+  using Partials = float[kSplits][kBatchRows][kWarpSize];
+
+  __device__ RemainderMatmul(const RefineArgs& args, const Batch& batch, const Contender* list, int count)
+      : args_(args), batch_(batch), list_(list), count_(count), first_row_(static_cast<int>(blockIdx.y) * kBatchRows) {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) tokens_[i] = contender(i).token;
+  }
 
   __device__ __forceinline__ void add_group(int group) {
     const Remainders& remainders = args_.remainders;
@@ -120,10 +290,16 @@ class AllTokens {
     float scales[4];
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      codes[i] = load_as<Pack<uint32_t, 4>>(remainders.words(token_ + 8 * i) + first_word);
-      scales[i] = to_float(remainders.scale_of_word(token_ + 8 * i, first_word));
+      codes[i] = load_as<Pack<uint32_t, 4>>(remainders.words(tokens_[i]) + first_word);
+      scales[i] = to_float(remainders.scale(tokens_[i], group));
     }
-    TileSums unscaled[2] = {};
+    TileSums unscaled[2];
+#pragma unroll
+    for (int tile = 0; tile < 2; ++tile) {
+      const auto offsets = load_as<Pack<float, 2>>(&batch_.offsets[group][row_of(2 * tile)]);
+#pragma unroll
+      for (int i = 0; i < 8; ++i) unscaled[tile].of(i / 2, i % 2) = -offsets.at[i % 2];
+    }
 #pragma unroll
     for (int word = 0; word < 4; ++word) {
       SlabWeights weights;
@@ -141,54 +317,78 @@ class AllTokens {
       }
     }
 #pragma unroll
-    for (int i = 0; i < 16; ++i)
-      sums_[i / 8].of(i % 4, i / 4 % 2) += unscaled[i / 8].of(i % 4, i / 4 % 2) * scales[i % 4];
+    for (int i = 0; i < 16; ++i) sums_[i] += unscaled[i / 8].of(i % 4, i / 4 % 2) * scales[i % 4];
   }
 
-  __device__ __forceinline__ void store() {
+  // Adds up the splits' sums and adds them to the logits. Each split takes one of a lane's four rows.
+  __device__ __forceinline__ void store(Partials& partials, int split) const {
+    static_assert(kSplits == 4);
+    const unsigned lane = threadIdx.x % kWarpSize;
+    __syncthreads();  // the previous tokens' sums may still be read
 #pragma unroll
-    for (int index = 0; index < 4; ++index) {
-      const int row = first_row_ + index / 2 * kTileRows + 2 * lane_.quarter + index % 2;
-      if (row >= args_.rows || !args_.refines_all(row)) continue;
+    for (int i = 0; i < 16; ++i) partials[split][i][lane] = sums_[i];
+    __syncthreads();
+    float* logits = args_.logits + int64_t{first_row_ + row_of(split)} * args_.coarse.outputs;
 #pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        const TokenId token = token_ + 8 * i;
-        if (token < args_.tokens) args_.logits[row * args_.stride + token] += sums_[index / 2].of(i, index % 2);
-      }
+    for (int i = 0; i < 4; ++i) {
+      float total = 0;
+#pragma unroll
+      for (const auto& of_split : partials) total += of_split[4 * split + i][lane];
+      if ((contender(i).rows >> row_of(split) & 1U) != 0) logits[tokens_[i]] += total;
     }
   }
 
  private:
+  [[nodiscard]] __device__ Contender contender(int index) const {
+    return lane_.line + 8 * index < count_ ? list_[lane_.line + 8 * index] : Contender{};
+  }
+  // The batch's row that is this lane's `index`-th.
+  [[nodiscard]] __device__ int row_of(int index) const { return index / 2 * kTileRows + 2 * lane_.quarter + index % 2; }
+
   const RefineArgs& args_;
+  const Batch& batch_;
+  const Contender* list_;
+  int count_;
   Lane lane_;
-  TokenId token_;
   int first_row_;
-  TileSums sums_[2] = {};
+  TokenId tokens_[4];
+  float sums_[16] = {};  // [the lane's row][the lane's token]
 };
 
-__global__ void __launch_bounds__(kStripThreads) all_tokens_kernel(const __grid_constant__ RefineArgs args) {
-  const int first_row = static_cast<int>(blockIdx.y) * AllTokens::kRows;
-  const int own_row = min(first_row + static_cast<int>(threadIdx.x % AllTokens::kRows), args.rows - 1);
-  if (__any_sync(kAllLanes, args.refines_all(own_row) ? 1 : 0) == 0) return;
-  AllTokens matmul(args, static_cast<int>(blockIdx.x * kStripOutputs + threadIdx.x / kWarpSize * kWarpOutputs),
-                   first_row);
+__global__ void __launch_bounds__(kRefineThreads, 2)
+    refine_kernel(const __grid_constant__ RefineArgs args, Workspace workspace) {
+  __shared__ RemainderMatmul::Partials partials[kRefinedTokens / kWarpOutputs];
+  const Batch& batch = workspace.batches[blockIdx.y];
+  const Contender* list = workspace.contenders + int64_t{blockIdx.y} * args.coarse.outputs;
+  const int count = batch.contender_count;
+  const auto warp = static_cast<int>(threadIdx.x / kWarpSize);
+  for (auto first = static_cast<int>(blockIdx.x * kRefinedTokens); first < count;
+       first += static_cast<int>(gridDim.x * kRefinedTokens)) {
+    const int own = first + warp / kSplits * kWarpOutputs;
+    RemainderMatmul matmul(args, batch, list + own, count - own);
 #pragma unroll 2
-  for (int group = 0; group < args.remainders.groups(); ++group) matmul.add_group(group);
-  matmul.store();
+    for (int group = warp % kSplits; group < args.remainders.groups(); group += kSplits) matmul.add_group(group);
+    matmul.store(partials[warp / kSplits], warp % kSplits);
+  }
 }
 
 }  // namespace
 
-size_t refine_workspace_bytes(int rows) { return sizeof(float) * rows * kTokenClasses; }
+size_t refine_workspace_bytes(int rows, int vocab_size) {
+  return ceil_div(rows, kBatchRows) * (sizeof(Batch) + sizeof(Contender) * round_up(vocab_size, kStripOutputs));
+}
 
 void refine_logits(const RefineArgs& args, const Queue& queue) {
   if (args.tokens == 0) return;
-  auto* peaks = reinterpret_cast<float*>(queue.scratch.data());
-  launch(peaks_kernel, dim3(kTokenClasses / kPeakThreads, args.rows), kPeakThreads, queue, args, peaks);
-  launch(likeliest_kernel, dim3(kTokenClasses / kBlockClasses, args.rows), kThreads, queue, args, peaks);
+  const int batch_count = ceil_div(args.rows, kBatchRows);
+  auto* batches = reinterpret_cast<Batch*>(queue.scratch.data());
+  launch(peaks_kernel, dim3(kTokenClasses / kPeakThreads, args.rows), kPeakThreads, queue, args, batches);
+  launch(seeds_kernel, dim3(kSeedBlocks, args.rows), kSeedThreads, queue, args, batches);
   if (args.settings == nullptr) return;
-  launch(all_tokens_kernel, dim3(ceil_div(args.tokens, kStripOutputs), ceil_div(args.rows, AllTokens::kRows)),
-         kStripThreads, queue, args);
+  const Workspace workspace{batches, reinterpret_cast<Contender*>(batches + batch_count)};
+  launch(contenders_kernel, dim3(ceil_div(args.tokens, 2 * kContenderThreads), batch_count), kContenderThreads, queue,
+         args, workspace);
+  launch(refine_kernel, dim3(2 * queue.multiprocessors, batch_count), kRefineThreads, queue, args, workspace);
 }
 
 }  // namespace ampflash::cuda
