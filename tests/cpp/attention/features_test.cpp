@@ -1,3 +1,4 @@
+#include <bit>
 #include <random>
 
 #include "staging.h"
@@ -17,7 +18,7 @@ class ProblemGenerator {
                     .group = one_of({1, 2, 3, 8}),
                     .head_dim = one_of({40, 64, 72, 128, 200, 256, 256, 320, 512, 512}),
                     .type = one_of({kBf16, kFp16}),
-                    .codec = one_of({kHalf, kHalf, kInt8, kFp8}),
+                    .codec = one_of({kHalf, kHalf, kInt8, kFp8, kInt4}),
                     .window_left = one_of({-1, -1, between(0, 8), between(9, 200)}),
                     .window_right = one_of({0, 0, -1, between(1, 40)}),
                     .span_rule = one_of({SpanRule::kInsideWindow, SpanRule::kBeyondWindow}),
@@ -28,7 +29,9 @@ class ProblemGenerator {
                     .ring = coin(),
                     .row_invariant = coin(),
                     .key_splits = one_of({0, 0, 1, between(2, 40)})};
+    if (problem.codec == kInt4) problem.head_dim = static_cast<int>(std::bit_ceil<unsigned>(problem.head_dim));
     problem.compact_keys = problem.head_dim == 512 && coin();
+    problem.shortcuts.int8_scores = problem.int8_queries = problem.codec == kInt8 && coin();
     const bool trees = problem.window_right == 0 && coin();
     for (int left = between(1, 4); left > 0; --left) problem.sequences.push_back(sequence(trees));
     return problem;
@@ -67,7 +70,8 @@ TEST_P(OnEveryDevice, RandomMixturesOfFeaturesMatchTheReference) {
 
 // The problems are small enough for compute-sanitizer, yet have enough key tiles to reuse every pipeline stage.
 TEST_P(OnEveryDevice, EveryKernelMatchesTheReference) {
-  for (const auto& [type, codec] : {std::pair{kBf16, kHalf}, {kFp16, kHalf}, {kBf16, kInt8}, {kFp16, kFp8}}) {
+  for (const auto& [type, codec] :
+       {std::pair{kBf16, kHalf}, {kFp16, kHalf}, {kBf16, kInt8}, {kFp16, kFp8}, {kBf16, kInt4}}) {
     for (const auto& [head_dim, compact] :
          {std::pair{64, false}, {128, false}, {256, false}, {512, false}, {512, true}}) {
       for (const auto& [rows, splits] : {std::pair{3, 2}, {head_dim < 512 ? 45 : 21, 1}}) {
@@ -84,7 +88,8 @@ TEST_P(OnEveryDevice, EveryKernelMatchesTheReference) {
 }
 
 TEST_P(OnEveryDevice, EveryKernelWithShortcutsStaysNearTheReference) {
-  for (const auto& [type, codec] : {std::pair{kBf16, kHalf}, {kFp16, kHalf}, {kFp16, kInt8}, {kFp16, kFp8}}) {
+  for (const auto& [type, codec] :
+       {std::pair{kBf16, kHalf}, {kFp16, kHalf}, {kFp16, kInt8}, {kFp16, kFp8}, {kFp16, kInt4}}) {
     for (const bool compact : {false, true}) {
       Problem problem{.sequences = {{9, 135}},
                       .group = 8,
@@ -104,6 +109,28 @@ TEST_P(OnEveryDevice, EveryKernelWithShortcutsStaysNearTheReference) {
         problem.shortcuts = {fp16_sums, true};
         EXPECT_LE(worst_row_error(solve(GetParam(), problem), wanted), 4 * 0.007 * problem.score_spread) << problem;
       }
+    }
+  }
+}
+
+// That kernel has one loop for query tiles of up to 16, 32 and 64 queries each. 600 keys wrap its ring of page numbers.
+TEST_P(OnEveryDevice, EveryKernelWithSpecializedWarpsMatchesTheReference) {
+  for (const CacheCodec codec : {kInt8, kInt4}) {
+    for (const auto& [splits, spread] : {std::pair{1, 20.0F}, {3, 2.0F}}) {
+      Problem problem{.sequences = {{1, 600, 1}, {3, 40, 2}, {13, 200, 3}, {2, 0, 4}},
+                      .group = 8,
+                      .head_dim = 512,
+                      .type = kFp16,
+                      .codec = codec,
+                      .compact_keys = true,
+                      .score_spread = spread,
+                      .key_splits = splits,
+                      .shortcuts = {.int8_scores = true},
+                      .int8_queries = true};
+      EXPECT_TRUE(matches_reference(GetParam(), problem));
+      problem.shortcuts.fp16_value_sums = true;
+      EXPECT_LE(worst_row_error(solve(GetParam(), problem), reference_answer(problem)), tolerance(kFp16) + 0x1p-11)
+          << problem;
     }
   }
 }

@@ -12,6 +12,8 @@ std::vector<Problem> layers() {
           {.group = 3, .head_dim = 512, .codec = CacheCodec::kInt8, .shortcuts = {true, true}},
           {.group = 8, .head_dim = 256, .codec = CacheCodec::kFp8, .soft_cap = 30, .key_splits = 2},
           {.group = 3, .head_dim = 512, .type = HalfType::kFp16, .key_splits = 3},
+          {.group = 8, .head_dim = 512, .codec = CacheCodec::kInt4, .compact_keys = true},
+          {.group = 3, .head_dim = 512, .codec = CacheCodec::kInt8, .compact_keys = true, .shortcuts = {true, true}},
           {.kv_heads = 2, .group = 8, .head_dim = 128},
           {.group = 3, .head_dim = 64}};
 }
@@ -33,6 +35,28 @@ TEST_P(OnEveryDevice, ARowHasTheSameBitsInAnyBatch) {
       const Answer alone = solve(GetParam(), problem);
       EXPECT_TRUE(has_rows(together.out, kRows + 6, 5 + first, alone.out)) << problem;
       EXPECT_TRUE(has_rows(together.log_sum_exp, kRows + 6, 5 + first, alone.log_sum_exp)) << problem;
+    }
+  }
+}
+
+// One sequence merges its key splits inside the attention kernel. Forty need the merge kernel, and with a bound on
+// their lengths they get fewer splits, or none.
+TEST_P(OnEveryDevice, ARowHasTheSameBitsHoweverItsSplitsAreMerged) {
+  std::vector<Problem> problems = layers();
+  problems.push_back({.kv_heads = 4, .group = 2, .head_dim = 256, .window_left = 1023});
+  for (Problem problem : problems) {
+    for (const int length : {30, 300}) {
+      problem.row_invariant = true;
+      problem.max_length = 0;
+      problem.sequences = {{2, length}};
+      const Answer alone = solve(GetParam(), problem);
+      problem.sequences.resize(40, {1, 2});
+      for (const int bound : {0, length}) {
+        problem.max_length = bound;
+        const Answer together = solve(GetParam(), problem);
+        EXPECT_TRUE(has_rows(together.out, 41, 0, alone.out)) << problem << ", bound " << bound;
+        EXPECT_TRUE(has_rows(together.log_sum_exp, 41, 0, alone.log_sum_exp)) << problem << ", bound " << bound;
+      }
     }
   }
 }

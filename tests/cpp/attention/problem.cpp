@@ -40,6 +40,31 @@ uint16_t to_half(float value, HalfType type) {
   return type == HalfType::kBf16 ? to_bf16(value).bits : to_fp16(value).bits;
 }
 
+// Kernels quantize each 128 dimensions of a query with the scale peak / 127. Those are dimensions 64s to 64s + 63 of
+// both halves of a head of 512, and get a power of two here, which is not the same for all.
+void draw_int8_query(Random& random, HalfType type, std::vector<uint16_t>& query) {
+  for (size_t dim = 0; dim < query.size(); ++dim) {
+    const float code = dim % 64 == 0 ? 127 : std::clamp(std::round(32 * random.normal()), -127.0F, 127.0F);
+    query[dim] = to_half(code / (dim / 64 % 4 == 2 ? 64 : 32), type);
+  }
+}
+
+// Draws from every nibble and multiplier, and packs them as cache_codes.h describes.
+void draw_int4(Random& random, float size, Stored& stored) {
+  const uint16_t scale = to_bf16(size * std::exp2(random.normal() / 4) / 42).bits;
+  stored.scale = to_float(Bf16{scale});
+  stored.nibbles.resize(stored.codes.size() / 2);
+  stored.scale_words.assign(stored.codes.size() / 64, static_cast<uint32_t>(scale - 107 * 128) << 20);
+  int multiplier = 0;
+  for (size_t dim = 0; dim < stored.codes.size(); ++dim) {
+    if (dim % 16 == 0) multiplier = static_cast<int>(random.next() % 31) - 15;
+    const auto nibble = static_cast<int>(random.next() % 16);
+    stored.codes[dim] = (nibble - 8) * multiplier & 0xff;
+    stored.nibbles[dim / 8 * 4 + dim % 4] |= nibble << (dim % 8 < 4 ? 0 : 4);
+    stored.scale_words[dim / 64] |= (multiplier & 31) << (dim / 16 % 4 * 5);
+  }
+}
+
 std::vector<double> decoded(const Problem& problem, Role role, const Sequence& sequence, int position, int head) {
   const Stored stored = make_vector(problem, role, sequence, position, head);
   std::vector<double> values;
@@ -128,7 +153,8 @@ std::ostream& operator<<(std::ostream& stream, const Problem& problem) {
                 << static_cast<int>(problem.type) << ", codec " << static_cast<int>(problem.codec) << ", compact "
                 << problem.compact_keys << ", window (" << problem.window_left << ", " << problem.window_right
                 << "), cap " << problem.soft_cap << ", pages of " << problem.page_tokens << ", invariant "
-                << problem.row_invariant << ", splits " << problem.key_splits;
+                << problem.row_invariant << ", splits " << problem.key_splits << ", shortcuts "
+                << problem.shortcuts.fp16_value_sums << problem.shortcuts.int8_scores;
 }
 
 Stored make_vector(const Problem& problem, Role role, const Sequence& sequence, int position, int head) {
@@ -137,6 +163,10 @@ Stored make_vector(const Problem& problem, Role role, const Sequence& sequence, 
   const float size = role == Role::kValue ? problem.value_size : 1;
   if (problem.data == Data::kZeroQueriesAndUnitValues && role != Role::kKey) {
     std::ranges::fill(stored.codes, to_half(role == Role::kValue ? 1 : 0, problem.type));
+  } else if (role == Role::kQuery && (problem.int8_queries || problem.codec == CacheCodec::kInt4)) {
+    draw_int8_query(random, problem.type, stored.codes);
+  } else if (problem.codec == CacheCodec::kInt4) {
+    draw_int4(random, size, stored);
   } else if (role == Role::kQuery || problem.codec == CacheCodec::kHalf) {
     for (uint16_t& code : stored.codes) code = to_half(size * random.normal(), problem.type);
   } else {
@@ -153,7 +183,7 @@ Stored make_vector(const Problem& problem, Role role, const Sequence& sequence, 
 
 double decode(uint16_t code, CacheCodec codec, HalfType type) {
   if (codec == CacheCodec::kHalf) return type == HalfType::kBf16 ? to_float(Bf16{code}) : to_float(Fp16{code});
-  if (codec == CacheCodec::kInt8) return code < 128 ? code : code - 256;
+  if (codec != CacheCodec::kFp8) return code < 128 ? code : code - 256;
   const int exponent = code >> 3 & 15;
   const double fraction = (code & 7) / 8.0;
   return (code < 128 ? 1 : -1) * (exponent == 0 ? fraction / 64 : (1 + fraction) * (1 << exponent) / 128);

@@ -41,6 +41,8 @@ struct Problem {
   bool row_invariant = false;
   int key_splits = 0;
   AttentionShortcuts shortcuts;
+  bool int8_queries = false;  // queries that int8 holds exactly, so that int8 scores lose nothing; implied by int4
+  int max_length = 0;
 
   [[nodiscard]] int heads() const { return kv_heads * group; }
   [[nodiscard]] float scale() const;
@@ -53,6 +55,9 @@ std::ostream& operator<<(std::ostream& stream, const Problem& problem);
 struct Stored {
   std::vector<uint16_t> codes;
   float scale = 1;
+  // A 4-bit cache stores these instead, and `codes` and `scale` are what they stand for.
+  std::vector<uint8_t> nibbles;
+  std::vector<uint32_t> scale_words;
 };
 
 enum class Role : uint8_t { kQuery, kKey, kValue };

@@ -57,14 +57,17 @@ Pages assign_pages(const Problem& problem) {
 
 void stage_cache(Device& device, const Problem& problem, Role role, Pages& pages, PagedTensor& tensor,
                  PagedScales& scales) {
-  const int64_t width = round_up(role == Role::kKey && problem.compact_keys ? 128 : problem.head_dim, kGap) + kGap;
+  const int dims = role == Role::kKey && problem.compact_keys ? 128 : problem.head_dim;
+  const bool is_int4 = problem.codec == CacheCodec::kInt4;
+  const int64_t width = round_up(is_int4 ? dims / 2 : dims, kGap) + kGap;
+  const int64_t words = is_int4 ? dims / 64 + 1 : 1;
   const bool token_major = problem.layout == Layout::kTokenMajor;
   scales = {nullptr, int64_t{problem.page_tokens} * problem.kv_heads + 1, token_major ? problem.kv_heads : 1,
             token_major ? 1 : problem.page_tokens};
   tensor = {nullptr, scales.page_stride * width, scales.token_stride * width, scales.head_stride * width};
   const size_t bytes = problem.codec == CacheCodec::kHalf ? 2 : 1;
   std::vector<uint8_t> memory(pages.count * tensor.page_stride * bytes, kNanByte);
-  std::vector<float> factors(pages.count * scales.page_stride, std::numeric_limits<float>::quiet_NaN());
+  std::vector<float> factors(pages.count * scales.page_stride * words, std::numeric_limits<float>::quiet_NaN());
   for (size_t s = 0; s < problem.sequences.size(); ++s) {
     const Sequence& sequence = problem.sequences[s];
     for (int position = first_seen_key(problem, sequence); position < sequence.length; ++position) {
@@ -72,6 +75,11 @@ void stage_cache(Device& device, const Problem& problem, Role role, Pages& pages
         const Stored stored = make_vector(problem, role, sequence, position, head);
         const int64_t index = pages.entry(s, position / problem.page_tokens) * scales.page_stride +
                               position % problem.page_tokens * scales.token_stride + head * scales.head_stride;
+        if (is_int4) {
+          std::ranges::copy(stored.nibbles, &memory[index * width]);
+          std::memcpy(&factors[index * words], stored.scale_words.data(), stored.scale_words.size() * sizeof(float));
+          continue;
+        }
         factors[index] = stored.scale;
         for (size_t dim = 0; dim < stored.codes.size(); ++dim) {
           std::memcpy(&memory[(index * width + dim) * bytes], &stored.codes[dim], bytes);
@@ -80,7 +88,9 @@ void stage_cache(Device& device, const Problem& problem, Role role, Pages& pages
     }
   }
   tensor.data = device.upload(memory);
-  if (problem.codec != CacheCodec::kHalf) scales.data = device.upload(factors);
+  if (problem.codec == CacheCodec::kHalf) return;
+  scales = {device.upload(factors), scales.page_stride * words, scales.token_stride * words,
+            scales.head_stride * words};
 }
 
 void stage_queries(Device& device, const Problem& problem, AttentionArgs& args) {
@@ -134,8 +144,9 @@ Sequences stage_sequences(Device& device, const Problem& problem) {
     lengths.push_back(sequence.length);
     max_rows = std::max(max_rows, sequence.rows);
   }
-  return {device.upload(row_starts), device.upload(lengths), static_cast<int>(lengths.size()), row_starts.back(),
-          max_rows};
+  return {
+      device.upload(row_starts), device.upload(lengths), static_cast<int>(lengths.size()), row_starts.back(), max_rows,
+      problem.max_length};
 }
 
 }  // namespace

@@ -20,27 +20,34 @@ constexpr int kMaxGridHeight = 65535;
 // Decoding, drafting and verifying have at most kShortRows rows a sequence, and typically kTypicalRows.
 constexpr int kShortRows = kMaxTreeRows;
 constexpr int kTypicalRows = 16;
-// Keys are dealt to the splits in runs of consecutive keys. This is the run length when only the last wave of blocks
-// splits its keys. It is long so that most splits get no keys at short contexts, where merging would cost more than
-// splitting saves.
+// Keys are assigned to the flash-decoding splits round-robin, in runs. This run length is used when only the last wave
+// of blocks is split. It is long so that a short context falls in few splits, since merging more would cost more than
+// it saves.
 constexpr int kLastWaveRunKeys = 8 * kKeyTile;
+// Dividing a longer sliding window into one run for each split would leave most splits idle at ordinary contexts.
+constexpr int kLongestDividedWindow = 1024;
 // Room for the partial results of four blocks of the largest kernel (64 query vectors x 512 dimensions) on each SM.
 constexpr size_t kWorkspacePerMultiprocessor = size_t{4} * 65 * 1024;
 
 int group_size(const AttentionArgs& args) { return args.heads / args.kv_heads; }
 
-// Keys are dealt to the splits in runs of consecutive keys; returns the run length. Runs are longer when more query
-// heads share a KV head, so that a split does not write more than it reads. They are longer still with `row_invariant`,
-// where the number of splits cannot shrink as the batch grows: long runs leave more splits idle at short contexts.
+// Keys are assigned to the flash-decoding splits round-robin, in runs of this many. A larger GQA group has larger
+// partial results, so it needs longer runs to make a split worthwhile. With `row_invariant` the number of splits is
+// fixed, and even longer runs keep most of them empty at short contexts.
 int run_keys(const AttentionArgs& args) {
   if (group_size(args) < 4) return kKeyTile;
   return args.row_invariant && args.head_dim > 256 ? 4 * kKeyTile : 2 * kKeyTile;
 }
 
+// The most runs of keys that a sliding window can touch.
+int64_t window_runs(const AttentionArgs& args, int run_keys) {
+  return ceil_div<int64_t>(int64_t{args.window_left} + kTypicalRows, run_keys) + 1;
+}
+
 // With a sliding window, reduces `splits` as far as possible without giving the busiest split more keys.
 int fit_to_window(const Launch& launch, int splits) {
   if (launch.args.window_left < 0) return splits;
-  const int64_t runs = ceil_div<int64_t>(int64_t{launch.args.window_left} + kTypicalRows, launch.run_keys) + 1;
+  const int64_t runs = window_runs(launch.args, launch.run_keys);
   return static_cast<int>(ceil_div(runs, ceil_div<int64_t>(runs, splits)));
 }
 
@@ -86,23 +93,25 @@ Launch describe(const AttentionArgs& args, const Kernel& kernel, RowRange rows) 
   // The kernel dequantizes an fp8 key to its value / 256, which the softmax scale makes up for.
   const float scale = args.scale * (cache.codec == CacheCodec::kFp8 ? 256.0F : 1.0F);
   const bool capped = args.soft_cap > 0;
-  return {.args = args,
-          .rows = rows,
-          .group = Divisor(group_size(args)),
-          .page_tokens = Divisor(cache.table.page_tokens),
-          .tile_pairs = kernel.tile_pairs,
-          .slots_per_sequence = Divisor(ceil_div(rows.most * group_size(args), kernel.tile_pairs)),
-          .run_keys = run_keys(args),
-          .keys = {in_bytes(cache.k, bytes), in_bytes(cache.k_scales, sizeof(float)), key_dims * bytes},
-          .values = {in_bytes(cache.v, bytes), in_bytes(cache.v_scales, sizeof(float)), args.head_dim * bytes},
-          .cap_factor = capped ? scale / args.soft_cap : 0,
-          .score_factor = (capped ? args.soft_cap : scale) * std::numbers::log2e_v<float>};
+  return {
+      .args = args,
+      .rows = rows,
+      .group = Divisor(group_size(args)),
+      .page_tokens = Divisor(cache.table.page_tokens),
+      .tile_pairs = kernel.tile_pairs,
+      .slots_per_sequence = Divisor(ceil_div(rows.most * group_size(args), kernel.tile_pairs)),
+      .run_keys = run_keys(args),
+      .keys = {in_bytes(cache.k, bytes), in_bytes(cache.k_scales, sizeof(float)), head_bytes(cache.codec, key_dims)},
+      .values = {in_bytes(cache.v, bytes), in_bytes(cache.v_scales, sizeof(float)),
+                 head_bytes(cache.codec, args.head_dim)},
+      .cap_factor = capped ? scale / args.soft_cap : 0,
+      .score_factor = (capped ? args.soft_cap : scale) * std::numbers::log2e_v<float>};
 }
 
 int choose_splits(const Launch& launch, const Kernel& kernel, int slots, int multiprocessors) {
   const AttentionArgs& args = launch.args;
   if (args.key_splits > 0) return args.key_splits;
-  // In a batch with a prefill, this launch serves only the short sequences; assume one query tile for each sequence.
+  // If the batch also has a prefill, this launch serves only the decoding sequences. Assume one query tile for each.
   const int busy_slots = launch.rows.most < args.sequences.max_rows ? args.sequences.count : slots;
   const int wanted = args.row_invariant ? invariant_splits(args, kernel, multiprocessors)
                                         : balanced_splits(int64_t{busy_slots} * args.kv_heads, kernel, multiprocessors);
@@ -111,9 +120,8 @@ int choose_splits(const Launch& launch, const Kernel& kernel, int slots, int mul
   return fit_to_window(launch, wanted > kMergedAtOnce ? wanted / 8 * 8 : wanted);
 }
 
-// Returns how many query tiles fall in the last, partly filled wave of blocks, or 0 if splitting their keys would not
-// help. Splitting puts that wave's idle SMs to work. It helps when each block has an SM to itself and may read a long
-// context.
+// Returns how many query tiles fall in the last, partly filled wave of blocks. Their keys are then split among the idle
+// SMs. Returns 0 where that does not help: with short contexts, or if several blocks share an SM.
 int last_wave_slots(const Launch& launch, const Kernel& kernel, int slots, int multiprocessors) {
   const AttentionArgs& args = launch.args;
   if (args.row_invariant || args.key_splits > 0 || args.window_left >= 0 || kernel.resident_blocks > 1) return 0;
@@ -165,20 +173,25 @@ Kernel select_kernel(const AttentionArgs& args, int rows) {
     case CacheCodec::kFp8:
       return fp8_kernel(args, pairs);
     case CacheCodec::kInt4:
-      throw InvalidRequest("the GPU's attention kernels cannot read a 4-bit cache");
+      return int4_kernel(args, pairs);
     case CacheCodec::kHalf:
       break;
   }
   return args.type == HalfType::kBf16 ? bf16_kernel(args, pairs) : fp16_kernel(args, pairs);
 }
 
-// Whether the attention kernel merges its own key splits, which needs all its blocks resident at once. That depends on
-// the batch, and the separate merge kernel adds in a different order. So calls whose results must not depend on the
-// batch (`row_invariant`) always use the merge kernel.
+// Whether the attention kernel merges its own key splits, which needs all its blocks resident at once.
 bool merges_in_place(const Launch& launch, const Kernel& kernel, int slots, int multiprocessors) {
   const int64_t blocks = int64_t{slots} * launch.args.kv_heads * launch.splits;
-  return kernel.can_merge && !launch.args.row_invariant && launch.splits > 1 && launch.splits <= kMergedInPlace &&
-         blocks <= int64_t{multiprocessors} * kernel.resident_blocks;
+  return launch.merges_in_order && launch.splits > 1 && blocks <= int64_t{multiprocessors} * kernel.resident_blocks;
+}
+
+// Batch-invariant attention in a sliding window: gives each split one run of keys, as short as lets one sequence's
+// blocks merge in place. A short context then occupies few splits, which matters in large batches. Returns the splits.
+int divide_window(Launch& launch, const Kernel& kernel, int multiprocessors) {
+  const int most = std::clamp(multiprocessors * kernel.resident_blocks / launch.args.kv_heads, 2, kMergedInPlace);
+  while (window_runs(launch.args, launch.run_keys) > most) launch.run_keys *= 2;
+  return static_cast<int>(window_runs(launch.args, launch.run_keys));
 }
 
 // Runs attention for slots (query tiles) `begin` to `end` - 1. Takes several launches if their partial results do not
@@ -214,7 +227,13 @@ void attend(const AttentionArgs& args, const Kernel& kernel, RowRange rows, std:
   const int64_t packed_slots = int64_t{sequences.total_rows} * group_size(args) / kernel.tile_pairs + sequences.count;
   launch.packed = packed_slots < even_slots;
   const auto slots = static_cast<int>(std::min(even_slots, packed_slots));
-  const int splits = choose_splits(launch, kernel, slots, queue.multiprocessors);
+  const bool divides_window = args.row_invariant && kernel.can_merge && args.key_splits == 0 && args.window_left >= 0 &&
+                              args.window_left < kLongestDividedWindow;
+  int splits = divides_window ? divide_window(launch, kernel, queue.multiprocessors)
+                              : choose_splits(launch, kernel, slots, queue.multiprocessors);
+  launch.merges_in_order = kernel.can_merge && splits <= kMergedInPlace;
+  // Splits that no sequence reaches would only add zeros in the merge, so leaving them out changes no bit.
+  if (sequences.max_length > 0) splits = std::min(splits, ceil_div(sequences.max_length, launch.run_keys));
   const int last_slots = splits == 1 ? last_wave_slots(launch, kernel, slots, queue.multiprocessors) : 0;
   const int last_splits =
       last_slots > 0 ? balanced_splits(int64_t{last_slots} * args.kv_heads, kernel, queue.multiprocessors) : 1;

@@ -1,4 +1,5 @@
-// The tilings that are compiled, and the choice among them. A head size between two entries uses the larger entry.
+// The attention kernel's compiled tile configurations, and the choice among them. A head size that has no configuration
+// uses the next larger one.
 #pragma once
 
 #include "kernels/cuda/attention/kernel.cuh"
@@ -38,9 +39,17 @@ Kernel largest_head_kernel(const AttentionArgs& args) {
 }
 
 template <Element kCached>
+Kernel int8_scores_kernel(const AttentionArgs& args) {
+  if (args.cache.compact_keys) return specialized_kernel(args);
+  return args.shortcuts.fp16_value_sums
+             ? kernel_for<Tilings<kCached>::k512, kCached, AttentionShortcuts{true, true}>()
+             : kernel_for<Tilings<kCached>::k512, kCached, AttentionShortcuts{.int8_scores = true}>();
+}
+
+template <Element kCached>
 Kernel choose_kernel(const AttentionArgs& args, int pairs) {
   using T = Tilings<kCached>;
-  // A key must fill a 128-byte line of shared memory, which 64 dimensions of 8 bits do not.
+  // Each key must fill at least one 128-byte row of shared memory, so an 8-bit cache cannot use head size 64.
   if constexpr (!is_scaled(kCached)) {
     if (args.head_dim <= 64) return kernel_for<T::k64, kCached>();
     if (args.head_dim <= 128 && pairs > 128) return kernel_for<T::k128Wide, kCached>();
@@ -48,13 +57,16 @@ Kernel choose_kernel(const AttentionArgs& args, int pairs) {
   if (args.head_dim <= 128) return kernel_for<T::k128, kCached>();
   if (args.head_dim <= 256)
     return pairs > 32 ? kernel_for<T::k256Wide, kCached>() : kernel_for<T::k256Narrow, kCached>();
-  const auto [fp16_sums, int8_scores] = args.shortcuts;
-  if constexpr (kCached == Element::kInt8) {
-    if (int8_scores && fp16_sums) return largest_head_kernel<kCached, AttentionShortcuts{true, true}>(args);
-    if (int8_scores) return largest_head_kernel<kCached, AttentionShortcuts{.int8_scores = true}>(args);
+  if constexpr (kCached == Element::kInt4) {
+    return int8_scores_kernel<kCached>(args);  // int8 queries add next to nothing to this cache's own rounding
+  } else {
+    if constexpr (kCached == Element::kInt8) {
+      if (args.shortcuts.int8_scores) return int8_scores_kernel<kCached>(args);
+    }
+    return args.shortcuts.fp16_value_sums
+               ? largest_head_kernel<kCached, AttentionShortcuts{.fp16_value_sums = true}>(args)
+               : largest_head_kernel<kCached, AttentionShortcuts{}>(args);
   }
-  if (fp16_sums) return largest_head_kernel<kCached, AttentionShortcuts{.fp16_value_sums = true}>(args);
-  return largest_head_kernel<kCached, AttentionShortcuts{}>(args);
 }
 
 }  // namespace ampflash::cuda::flash

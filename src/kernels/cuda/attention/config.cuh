@@ -29,6 +29,7 @@ struct Tiling {
   bool parks_scores = false;  // spill the scores of a tile's first 16 keys to shared memory, to save registers
   bool holds_masks = false;   // keep the row masks in registers, to save shared memory
   bool can_merge = false;     // the kernel can merge its key splits itself (merge_in_place.cuh)
+  int score_warps = 0;        // further warps that compute Q.K and the softmax a tile ahead (specialized_kernel.cuh)
 };
 
 template <Tiling kTiling, Element kCached, AttentionShortcuts kShortcuts = AttentionShortcuts{}>
@@ -41,6 +42,8 @@ struct Config {
   static constexpr int kPairs = kGroupPairs * kTiling.row_groups;
   static constexpr int kWarps = kSlices * kTiling.row_groups;
   static constexpr int kThreads = kWarps * kWarpSize;
+  static constexpr int kBlockThreads = kThreads + kTiling.score_warps * kWarpSize;
+  static constexpr int kScoreLead = kTiling.score_warps > 0 ? 1 : 0;  // how many key tiles Q.K runs ahead of P.V
   static constexpr int kResidentBlocks = kTiling.resident_blocks;
 
   // An octet is 8 query vectors, or half the rows of an mma tile. Each thread holds part of one query of each octet.
@@ -49,7 +52,7 @@ struct Config {
   static constexpr int kOctets = 2 * kRowTiles;
   static constexpr int kOwnedOctets = kOctets / kSlices;
   static_assert(kOwnedOctets * kSlices == kOctets);
-  // How many 8-key tiles of scores are spilled to shared memory.
+  // How many groups of 8 keys have their scores spilled to shared memory to save registers.
   static constexpr int kParkedTiles = kTiling.parks_scores ? 2 : 0;
 
   static constexpr bool kHoldsMasks = kTiling.holds_masks;
@@ -68,7 +71,8 @@ struct Config {
   // 8-bit caches are dequantized to fp16 in registers, whatever the queries' type.
   static constexpr Element kElement = kCached;
   static constexpr bool kScaled = is_scaled(kCached);
-  static constexpr int kElementBytes = kScaled ? 1 : 2;
+  static constexpr bool kPacked = kCached == Element::kInt4;  // expanded to int8 in shared memory (loader.cuh)
+  static constexpr int kElementBytes = kScaled ? 1 : 2;       // in shared memory
   static constexpr bool kFp16Sums = kShortcuts.fp16_value_sums;
   static constexpr bool kInt8Scores = kShortcuts.int8_scores;
   static constexpr bool kBf16Scores = kCached == Element::kBf16;
@@ -80,8 +84,8 @@ struct Config {
     return kScaled ? query_type : kCached == Element::kBf16 ? HalfType::kBf16 : HalfType::kFp16;
   }
 
-  // With 32 queries a warp and a 16-bit cache, the mma instructions would wait for shared memory. So the few free
-  // registers are used to prefetch either one more chunk of keys or the first values, whichever measured faster.
+  // With 32 queries per warp and a 16-bit cache, the mma instructions would stall on shared-memory reads. So spare
+  // registers prefetch either the next chunk of keys or the first values, whichever measured faster.
   static constexpr bool kShortOfReads = !kScaled && kRowTiles > 1 && kSlices > 1;
   static constexpr int kKeysReadAhead = kShortOfReads && !kCompactKeys ? 2 : 1;
   static constexpr int kValuesReadAhead = kShortOfReads && kCompactKeys && !kFp16Sums ? 2 : 0;
@@ -96,8 +100,8 @@ __device__ __forceinline__ int quad_lane() { return static_cast<int>(threadIdx.x
 // derived from it, in uniform registers. That matters because the ordinary registers are all in use.
 __device__ __forceinline__ int uniform(int value) { return __reduce_max_sync(kAllLanes, value); }
 
-// A thread's place in the block's grid of warps and in the mma fragments. Rarely run code constructs a new Seat, so
-// that the compiler does not hold values derived from the old one in registers through the main loop.
+// A thread's indices: its warp within the block, and its lane within the mma fragments. Rarely executed code constructs
+// a new Seat, so that the indices are recomputed there and do not occupy registers through the main loop.
 template <typename C>
 struct Seat {
   int warp = uniform(static_cast<int>(threadIdx.x / kWarpSize));
@@ -105,8 +109,8 @@ struct Seat {
   [[nodiscard]] __device__ int slice() const { return warp & (C::kSlices - 1); }
   [[nodiscard]] __device__ int row_group() const { return static_cast<int>(static_cast<uint32_t>(warp) / C::kSlices); }
 
-  // The index, in the query tile, of this thread's query in `octet` (a group of 8 queries). Each warp numbers first the
-  // octets whose softmax it computes, which makes all indices into register arrays compile-time constants.
+  // The index within the query tile of this thread's query in group `octet` (8 queries a group). The XOR makes each
+  // warp number its own groups, those whose softmax it computes, from 0. Register arrays then have constant indices.
   [[nodiscard]] __device__ int pair(int octet) const {
     return row_group() * C::kGroupPairs + (octet ^ slice() * C::kOwnedOctets) * 8 + quad();
   }

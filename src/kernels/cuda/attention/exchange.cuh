@@ -23,14 +23,14 @@ struct OctetWeights {
   uint32_t halves[kThreadKeys / 2];  // 16-bit softmax weights, two in a word, ordered like OctetScores::of
 };
 
-// One warp's side of the exchange of scores and softmax weights. Each shared-memory access is as wide as a group of
-// adjacent registers in an mma fragment. Any other width would cost register moves around every mma.
+// One warp's shared-memory reads and writes for exchanging Q.K scores and softmax weights with other warps. Access
+// widths match the mma fragments' register layout, so that no register moves are needed.
 template <typename C>
 class Exchange {
   static constexpr int kColumnTiles = kKeyTile / 8;
   static constexpr int kReceivedTiles = (C::kOctets - C::kOwnedOctets) * kColumnTiles;
   static constexpr int kParkedTiles = C::kOwnedOctets * C::kParkedTiles;
-  // How many octets (groups of 8 queries) are sent together: two if one warp owns both halves of an mma fragment.
+  // How many groups of 8 queries share one shared-memory access: two if one warp computes the softmax of both.
   static constexpr int kJoint = std::min(C::kOwnedOctets, 2);
 
  public:
@@ -46,7 +46,7 @@ class Exchange {
     Answer answers[C::kSlices > 1 ? C::kOwnedOctets / kJoint : 1];
   };
 
-  // One Box for each warp, or nothing if the kernel neither exchanges scores nor spills them to shared memory.
+  // Shared memory for exchanging or spilling scores: one buffer for each warp, or nothing if the kernel does neither.
   using Boxes = std::conditional_t<kReceivedTiles + kParkedTiles == 0, std::monostate, Box[C::kWarps]>;
 
   __device__ Exchange(Seat<C> seat, Boxes& boxes) : seat_(seat), boxes_(boxes) {}
@@ -63,9 +63,8 @@ class Exchange {
     }
   }
 
-  // Adds the partial scores from the (up to four) warps that split the head's dimensions, as (0 + 1) + (2 + 3).
-  // Addition commutes, so every warp would get the same bits. A row's result thus does not depend on its place in the
-  // query tile.
+  // Adds up the partial Q.K scores of the (up to four) warps that split the head's dimensions. The order is always (0 +
+  // 1) + (2 + 3), up to commutation, so the result has the same bits whichever warp computes it.
   __device__ void add_received_scores(int octet, OctetScores& scores) const {
     static_assert(C::kSlices == 1 || C::kSlices == 2 || C::kSlices == 4);
 #pragma unroll
@@ -110,8 +109,8 @@ class Exchange {
   // The shared-memory buffer of the warp whose index is this warp's XOR `distance`.
   __device__ Box& box(int distance) const { return reinterpret_cast<Box*>(&boxes_)[seat_.warp ^ distance]; }
 
-  // Where another warp puts two partial scores in `box`. Each sending warp has its own range of `octet` indices, one
-  // index for each group of 8 queries.
+  // The place in `box` for two partial scores sent by another warp. `octet` identifies the sender and its group of 8
+  // queries.
   static __device__ float2& sent(Box& box, int octet, int tile) {
     return box.scores[octet / kJoint * kColumnTiles + tile][lane()][octet % kJoint];
   }

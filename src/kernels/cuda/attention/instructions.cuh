@@ -14,7 +14,7 @@
 namespace ampflash::cuda::flash {
 
 // The element type of the KV cache. Like CacheCodec, except that kHalf becomes bf16 or fp16, whichever the queries are.
-enum class Element : uint8_t { kBf16, kFp16, kInt8, kFp8 };
+enum class Element : uint8_t { kBf16, kFp16, kInt8, kFp8, kInt4 };
 
 constexpr bool is_scaled(Element element) { return element != Element::kBf16 && element != Element::kFp16; }
 
@@ -152,8 +152,10 @@ struct DecodedBytes {
 
 template <Element kElement>
 __device__ __forceinline__ DecodedBytes decode_bytes(uint32_t bytes) {
-  static_assert(kElement == Element::kInt8 || kElement == Element::kFp8, "this cache type has no decoder");
-  if constexpr (kElement == Element::kInt8) return {decode_even_int8(bytes), decode_even_int8(bytes >> 8)};
+  // A 4-bit cache has been expanded to int8 by now.
+  constexpr bool kIsInteger = kElement == Element::kInt8 || kElement == Element::kInt4;
+  static_assert(kIsInteger || kElement == Element::kFp8, "this cache type has no decoder");
+  if constexpr (kIsInteger) return {decode_even_int8(bytes), decode_even_int8(bytes >> 8)};
   return {decode_odd_fp8(bytes << 8), decode_odd_fp8(bytes)};
 }
 

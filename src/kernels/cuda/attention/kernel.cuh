@@ -51,7 +51,7 @@ class WarpAttention {
     OctetWeights weights[C::kOctets];
     float decays[C::kOwnedOctets];
     const bool decayed = weigh(scores, weights, decays);
-    // Start as many of P.V's loads as the registers allow before the barrier and the rescaling branch.
+    // Issue the first loads for the P.V matmul now, so that they overlap the barrier and the rescaling.
     const uint32_t values = pinned(outputs_.address_in(shared_.values.tile_at(pipeline_.step())));
     const bool any_decayed = pipeline_.before_values(decayed);
     if constexpr (!C::kFp16Sums) exchange_.receive_weights(0, weights);
@@ -78,25 +78,30 @@ class WarpAttention {
       inverses[octet] = inverse;
       exchange_.send_factor(octet, inverse);
       const int pair = seat.pair(octet);
-      if (pair < tile.pairs && quad_lane() == 0) store_log_weight(tile, pair, log_weight);
+      if (pair < tile.pairs && quad_lane() == 0) store_log_weight(launch_, tile, pair, log_weight);
     }
     pipeline_.sync_row_group();
-    const bool whole = launch_.splits == 1;
-    const int dims = whole ? launch_.args.head_dim : launch_.partials.dims;
 #pragma unroll
     for (int octet = 0; octet < C::kOctets; ++octet) {
       if (octet >= C::kOwnedOctets) inverses[octet] = exchange_.receive_factor(octet);
-      const int pair = seat.pair(octet);
-      outputs_.store(octet, inverses[octet], launch_.args.type, destination(tile, pair), pair < tile.pairs ? dims : 0,
-                     whole);
+      outputs_.store(launch_, tile, seat.pair(octet), octet, inverses[octet]);
     }
   }
 
  private:
+  // A quantized cache's scales are applied before the warps' partial scores are added, because they can differ by warp:
+  // with compact keys, one warp reads the stored key, and the others read their dimensions from the value.
   template <typename Ring>
   __device__ void score(const Ring& ring, OctetScores (&scores)[C::kOwnedOctets]) const {
     const Step step = pipeline_.step();
-    queries_.score(ring.tile_at(step), ring.scales_at(step), exchange_, scores);
+    queries_.score(ring.tile_at(step), [&](int octet, int n, float2 two) {
+      if constexpr (C::kInt8Scores) two = {two.x * queries_.scale(octet), two.y * queries_.scale(octet)};
+      if constexpr (C::kScaled) {
+        const float2 scale = reinterpret_cast<const float2*>(ring.scales_at(step) + 8 * n)[quad_lane()];
+        two = {two.x * scale.x, two.y * scale.y};
+      }
+      exchange_.send_scores(octet, n, two, scores);
+    });
   }
 
   __device__ void cap_and_mask(OctetScores (&scores)[C::kOwnedOctets], bool masked) const {
@@ -148,19 +153,6 @@ class WarpAttention {
     return decayed;
   }
 
-  __device__ uint16_t* destination(const QueryTile& tile, int pair) const {
-    if (launch_.splits == 1) return output_row(launch_.args, tile.locate(launch_, pair));
-    return launch_.partials.outputs + (partial_index(launch_, pair) + key_split()) * launch_.partials.dims;
-  }
-
-  __device__ void store_log_weight(const QueryTile& tile, int pair, float log_weight) const {
-    if (launch_.splits == 1) {
-      store_log_sum_exp(launch_.args, tile.locate(launch_, pair), log_weight);
-    } else {
-      launch_.partials.log_weights[partial_index(launch_, pair) + key_split()] = log_weight;
-    }
-  }
-
   const Launch& launch_;
   Seat<C> seat_;
   const Queries<C>& queries_;
@@ -177,16 +169,12 @@ __device__ __forceinline__ void attend_split(const Launch& launch, const QueryTi
   // NOLINTNEXTLINE(bugprone-dynamic-static-initializers): shared memory has no initialiser
   extern __shared__ __align__(kLineBytes) std::byte attention_memory[];
   auto& shared = *reinterpret_cast<SharedStorage<C>*>(attention_memory);
-  const auto pair = static_cast<int>(threadIdx.x);
   const TileKeys keys = survey_masks(launch, tile);
   const Step first_step = Step::from(launch, keys.any.begin);
-  if (launch.splits > 1 && first_step.first_key >= keys.any.end) {
-    if (pair < tile.pairs) launch.partials.log_weights[partial_index(launch, pair) + key_split()] = kMinusInfinity;
-    return;
-  }
+  if (skip_if_idle(launch, tile, first_step, keys)) return;
 
-  // An SM returns loads in order, so the small ones (pages, masks, queries) are issued before the first key tiles.
-  // Nothing uses their results until the copies of those tiles have started.
+  // An SM completes loads in order. So the small loads (page numbers, masks, queries) are issued before the large key
+  // tiles, and their results are used only after the key copies have started.
   const Seat<C> seat;
   Pipeline<C> pipeline(launch, seat, {launch, seat, keys.any}, shared.keys, shared.values, shared.pages[seat.warp],
                        tile.sequence, first_step);
@@ -195,7 +183,7 @@ __device__ __forceinline__ void attend_split(const Launch& launch, const QueryTi
   __syncwarp();  // stops the compiler from moving the query loads after the copies
   pipeline.fill();
   masks.work_out(launch, tile);
-  if (pair == 0) shared.tile = tile, shared.unmasked = keys.all;
+  if (threadIdx.x == 0) shared.tile = tile, shared.unmasked = keys.all;
   pipeline.before_first_step();
   if (seat.row_group() * C::kGroupPairs >= uniform(tile.pairs)) {
     pipeline.walk(shared.tile, [&] { pipeline.only_load(); });

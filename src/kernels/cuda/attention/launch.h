@@ -29,8 +29,8 @@ struct Partials {
   // many dimensions, and each lane stores its 8 dimensions side by side.
   static constexpr int kGroupDims = 32;
 
-  // A lane stores four 32-bit words, of two dimensions each. Returns the first dimension of word `word`, counted within
-  // its group of kGroupDims. A lane's dimensions are consecutive in fours with an 8-bit cache, and otherwise in twos.
+  // Which head dimension a lane's `word`-th output word (two 16-bit values) starts at, within a group of kGroupDims
+  // dimensions. The order is that of the mma accumulators, which differs between 8-bit and 16-bit caches.
   static AMPFLASH_HOST_DEVICE int dim_in_group(CacheCodec codec, int quad_lane, int word) {
     return element_bytes(codec) == 2 ? 8 * word + 2 * quad_lane : word / 2 * 16 + 4 * quad_lane + word % 2 * 2;
   }
@@ -61,22 +61,25 @@ struct Launch {
   Divisor group;  // query heads for each KV head
   Divisor page_tokens;
   int tile_pairs = 0;
-  // A slot is a place in the grid for one query tile. Every sequence has slots_per_sequence of them, unless an uneven
-  // batch would leave too many idle. Then `packed` is set, and each sequence gets about as many as its rows need.
+  // Each sequence normally gets this many query tiles in the grid (slots), enough for the longest. If that would leave
+  // too many blocks idle, `packed` is set and each sequence gets only about as many as it needs.
   Divisor slots_per_sequence;
   bool packed = false;
   // Blocks take the query tiles in reverse order, as last_slot - blockIdx.y. The last rows see the most keys under a
   // causal mask, so they should start first.
   int last_slot = 0;
-  // The keys are cut into runs from position 0, and the runs are dealt to the splits round-robin. That balances the
-  // splits at every length, and does not depend on the query rows.
+  // The number of blocks that share a query tile's keys (flash-decoding). Keys are assigned round-robin in runs of
+  // `run_keys`: with 2 splits and runs of 64, split 0 gets keys 0-63, 128-191 and so on. That balances any length.
   int splits = 1;
   int run_keys = 0;    // a power of two, and at least kKeyTile
   int run_shift = 0;   // log2(run_keys)
-  Divisor round_keys;  // splits * run_keys
+  Divisor round_keys;  // the keys in one round-robin cycle: splits * run_keys
   CacheSource keys;
   CacheSource values;
   Partials partials;
+  // Whether the splits' results are added one after another, as the attention kernel does when it merges them itself.
+  // The merge kernel then does the same, so a row gets the same bits from either.
+  bool merges_in_order = false;
   // The flags with which a query tile's key splits wait for each other before they merge their results. Indexed by
   // tile, then waiting split, then finished split. Null if the separate merge kernel is used.
   uint64_t* arrivals = nullptr;
@@ -91,12 +94,15 @@ struct Kernel {
   bool can_merge;
 };
 
-// Each picks the kernel for one cache type. `pairs` is a sequence's expected rows times the query heads for each KV
-// head.
+// Each picks the kernel for one KV cache type. `pairs` is the number of query vectors that share a KV head: a
+// sequence's expected query tokens times the GQA group size.
 Kernel bf16_kernel(const AttentionArgs& args, int pairs);
 Kernel fp16_kernel(const AttentionArgs& args, int pairs);
 Kernel int8_kernel(const AttentionArgs& args, int pairs);
 Kernel fp8_kernel(const AttentionArgs& args, int pairs);
+Kernel int4_kernel(const AttentionArgs& args, int pairs);
+// For compact keys in an integer cache, with Q.K in int8.
+Kernel specialized_kernel(const AttentionArgs& args);
 
 inline constexpr int kMergedAtOnce = 32;   // splits that the merge kernel reads in one round trip
 inline constexpr int kMergedInPlace = 12;  // the most splits that the attention kernel merges itself

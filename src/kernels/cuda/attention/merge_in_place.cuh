@@ -4,6 +4,7 @@
 
 #include "kernels/cuda/attention/config.cuh"
 #include "kernels/cuda/attention/split_merger.cuh"
+#include "kernels/cuda/grid_barrier.cuh"
 
 namespace ampflash::cuda::flash {
 
@@ -20,9 +21,11 @@ __device__ inline void meet_other_splits(const Launch& launch) {
   __syncthreads();
   if (const auto other = static_cast<int>(threadIdx.x); other < launch.splits) {
     asm volatile("st.release.gpu.global.u64 [%0], %1;" ::"l"(word(other, key_split())), "l"(kArrived) : "memory");
-    for (uint64_t seen = 0; seen != kArrived;) {
+    spin_until([&] {
+      uint64_t seen = 0;
       asm volatile("ld.acquire.gpu.global.u64 %0, [%1];" : "=l"(seen) : "l"(word(key_split(), other)) : "memory");
-    }
+      return seen == kArrived;
+    });
     *word(key_split(), other) = 0;
   }
   __syncthreads();

@@ -37,16 +37,69 @@ class Outputs {
     }
   }
 
+  // Like add(), for the first kTiles mma tiles of 16 queries, whose weights are read from shared memory as they are
+  // needed. `weights` is the address of this lane's first fragment, in an array uint4[tile][16 keys][lane].
+  template <int kTiles>
+  __device__ void add_from_shared(uint32_t weights, const Tile& tile) {
+    const uint32_t address = address_in(tile);
+#pragma unroll
+    for (int step = 0; step < kSteps; ++step) {
+      const Values values[kLoads] = {load(address, step, 0), load(address, step, kLoadTiles)};
+#pragma unroll
+      for (int m = 0; m < kTiles; ++m) {
+        uint32_t fragment[4];
+        read_weights(fragment, weights, m, step);
+#pragma unroll
+        for (int n = 0; n < kColumnTiles; ++n) {
+          const uint32_t* two = &values[n / kLoadTiles].words[n % kLoadTiles * 2];
+          mma_half<false>(sums_[m][n], fragment, two[0], two[1]);
+        }
+      }
+    }
+  }
+
+  // The same with fp16 sums, 16 dimensions at a time to save registers. Adding those sums to the outputs can rescale
+  // the outputs at no cost, so this also takes each query's factor.
+  template <int kTiles>
+  __device__ void add_from_shared(uint32_t weights, const Tile& tile, const float* factors) {
+    const uint32_t address = tile.address(lane(), seat_.slice() * kSliceChunks);
+#pragma unroll
+    for (int chunk = 0; chunk < kSliceChunks; ++chunk) {
+      uint32_t bytes[4];
+      load_transposed(bytes, Tile::advance(address, chunk));
+      Values values[kSteps];
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const auto [even, odd] = decode_bytes<C::kElement>(bytes[i]);
+        values[i / 2].words[i % 2] = even, values[i / 2].words[2 + i % 2] = odd;
+      }
+#pragma unroll
+      for (int m = 0; m < kTiles; ++m) {
+        uint32_t fragments[kSteps][4];
+#pragma unroll
+        for (int step = 0; step < kSteps; ++step) read_weights(fragments[step], weights, m, step);
+        const volatile float* own = factors + 16 * m + quad();  // volatile, or all eight would be kept in registers
+        const float2 decays{own[0], own[8]};
+#pragma unroll
+        for (int i = 0; i < 2; ++i) add_in_fp16(sums_[m][2 * chunk + i], decays, fragments, values, i);
+      }
+      keep_order();
+    }
+  }
+
   __device__ void decay(int octet, float factor) {
 #pragma unroll
     for (auto& sums : sums_[octet / 2]) sums[octet % 2 * 2] *= factor, sums[octet % 2 * 2 + 1] *= factor;
   }
 
-  // Writes the outputs of an octet (8 queries), times `factor`, to the first `dims` elements of each lane's `row`. The
-  // dimensions are in natural order if `in_order`, and otherwise in mma accumulator order. The whole warp must call it.
-  __device__ void store(int octet, float factor, HalfType type, uint16_t* row, int dims, bool in_order) const {
+  // Writes the outputs of an octet (8 queries) times `factor`; this lane's query is the tile's `pair`-th. A key split's
+  // output stays in the order of the mma accumulators. The whole warp must call it.
+  __device__ void store(const Launch& launch, const QueryTile& tile, int pair, int octet, float factor) const {
     if constexpr (C::kElement == Element::kFp8) factor *= 256;
-    type = C::output_type(type);
+    const HalfType type = C::output_type(launch.args.type);
+    const bool in_order = launch.splits == 1;
+    const int dims = pair >= tile.pairs ? 0 : in_order ? launch.args.head_dim : launch.partials.dims;
+    uint16_t* row = destination(launch, tile, pair);
     uint32_t words[kGroups][4];
 #pragma unroll
     for (int group = 0; group < kGroups; ++group) {
@@ -109,6 +162,13 @@ class Outputs {
     return values;
   }
 
+  // The load is volatile so that the compiler does not keep weights that are read twice in registers.
+  static __device__ void read_weights(uint32_t (&fragment)[4], uint32_t first, int m, int step) {
+    asm volatile("ld.volatile.shared.v4.b32 {%0,%1,%2,%3}, [%4];"
+                 : "=r"(fragment[0]), "=r"(fragment[1]), "=r"(fragment[2]), "=r"(fragment[3])
+                 : "r"(first + (m * kSteps + step) * kWarpSize * kChunkBytes));
+  }
+
   __device__ void multiply(const Weights& weights, uint32_t address) {
 #pragma unroll
     for (int part = 0; part < kSteps * kLoads; ++part) {
@@ -125,8 +185,6 @@ class Outputs {
     }
   }
 
-  // P.V with fp16 accumulation. Only one tile's 32 keys are accumulated in fp16 before moving to fp32, so neither the
-  // rounding error nor the risk of overflow grows with the context.
   __device__ void multiply_in_fp16(const Weights& weights, uint32_t address) {
 #pragma unroll
     for (int n = 0; n < kColumnTiles; n += kLoadTiles) {
@@ -134,19 +192,24 @@ class Outputs {
 #pragma unroll
       for (int i = 0; i < kLoadTiles; ++i) {
 #pragma unroll
-        for (int m = 0; m < C::kRowTiles; ++m) {
-          uint32_t halves[2] = {};
-#pragma unroll
-          for (int step = 0; step < kSteps; ++step) {
-            mma_fp16_sums(halves, weights[m][step], values[step].words[2 * i], values[step].words[2 * i + 1]);
-          }
-          const float2 upper = unpack_halves<false>(halves[0]);
-          const float2 lower = unpack_halves<false>(halves[1]);
-          float (&sums)[4] = sums_[m][n + i];
-          sums[0] += upper.x, sums[1] += upper.y, sums[2] += lower.x, sums[3] += lower.y;
-        }
+        for (int m = 0; m < C::kRowTiles; ++m) add_in_fp16(sums_[m][n + i], {1, 1}, weights[m], values, i);
       }
     }
+  }
+
+  // P.V for the i-th 8 dimensions of `values`. Only one tile's 32 keys are accumulated in fp16 before moving to fp32,
+  // so neither the rounding error nor the risk of overflow grows with the context.
+  static __device__ void add_in_fp16(float (&sums)[4], float2 decays, const uint32_t (&weights)[kSteps][4],
+                                     const Values (&values)[kSteps], int i) {
+    uint32_t halves[2] = {};
+#pragma unroll
+    for (int step = 0; step < kSteps; ++step) {
+      mma_fp16_sums(halves, weights[step], values[step].words[2 * i], values[step].words[2 * i + 1]);
+    }
+    const float2 upper = unpack_halves<false>(halves[0]);
+    const float2 lower = unpack_halves<false>(halves[1]);
+    sums[0] = fmaf(sums[0], decays.x, upper.x), sums[1] = fmaf(sums[1], decays.x, upper.y);
+    sums[2] = fmaf(sums[2], decays.y, lower.x), sums[3] = fmaf(sums[3], decays.y, lower.y);
   }
 
   // Of two lanes `distance` apart, swaps the lower lane's `second` with the upper lane's `first`.

@@ -49,10 +49,14 @@ class Pipeline {
     if (lane() < kPageSteps) pages_[lane()] = first_page_;
   }
 
-  // Returns once the first step's keys have landed.
+  // Returns once the first step's keys have landed, and those that Q.K reads during that step.
   __device__ void before_first_step() const {
-    wait_copies<kKeyLead>();
+    receive<0>();
     sync_block();
+    if constexpr (C::kScoreLead > 0) {
+      receive<1>();
+      sync_block();
+    }
   }
 
   // The barrier between Q.K and the softmax. Like the one in before_values(), it also synchronises the warps that
@@ -71,8 +75,8 @@ class Pipeline {
     if constexpr (C::kLateKeyFetch) refill_single_key_stage();
   }
 
-  // Waits until P.V may start, and returns whether any warp that shares this warp's queries passed a true `flag`. With
-  // a single value stage the barrier is block-wide, and so is the answer.
+  // Waits until the P.V matmul may start. Returns the OR of `flag` over the warps that share this warp's queries, or
+  // over the whole block if values have only one pipeline stage.
   __device__ bool before_values(bool flag) const {
     if constexpr (C::kValueStages == 1) {
       wait_copies<1>();
@@ -84,13 +88,14 @@ class Pipeline {
 
   // Returns once the next step's keys have arrived and every warp has finished this step. This wait comes at the end of
   // the loop body, not the start, so that P.V's last mma instructions overlap the barrier.
-  __device__ void advance() {
-    step_ = step_.next(launch_);
-    Step fetched = step_;
+  __device__ void advance(bool received = false) {
+    const Step next = step_.next(launch_);
+    Step fetched = next;
 #pragma unroll
     for (int i = 1; i < C::kValueStages; ++i) fetched = fetched.next(launch_);
     const int page = page_of(fetched);
-    wait_copies<kKeyLead - 1>();
+    if (!received) receive<1 + C::kScoreLead>();
+    step_ = next;
     sync_block();
     fetch_ahead(fetched, page);
   }
@@ -120,17 +125,30 @@ class Pipeline {
     if constexpr (C::kSlices > 1) sync_named<kGroupThreads>(1 + seat_.row_group());
   }
 
+  // Waits for this warp's copies of the tile kAhead steps after the current one, and expands them if they have 4 bits.
+  template <int kAhead>
+  __device__ void receive() const {
+    wait_copies<kKeyLead - kAhead>();
+    if constexpr (C::kPacked) {
+      const Step step{step_.first_key, step_.index + kAhead};
+      __syncwarp();
+      keep_order();
+      loader_.expand(keys_, step);
+      loader_.expand(values_, step);
+      keep_order();
+    }
+  }
+
+  // A block-wide named barrier. __syncthreads() will not do, since warps wait at different places in the code.
+  static __device__ void sync_block() { sync_named<C::kBlockThreads>(0); }
+
  private:
   static constexpr int kGroupThreads = C::kSlices * kWarpSize;
   static constexpr int kKeyLead = std::max(1, C::kKeyStages - 1);
   static constexpr int kHalfRing = kPageSteps / 2;
-  static_assert(2 * C::kValueStages < kHalfRing, "a page number must land before it is needed");
+  static_assert(2 * C::kValueStages - C::kScoreLead < kHalfRing, "a page number must land before it is needed");
 
-  // A block-wide named barrier. __syncthreads() will not do, as warps with no queries wait at another place in the
-  // code.
-  static __device__ void sync_block() { sync_named<C::kThreads>(0); }
-
-  // Prefetches page numbers into the half of the ring that was just used up. They arrive with the next tile.
+  // Refills the used half of the ring buffer of page numbers, with cp.async. The numbers arrive with the next key tile.
   __device__ void fetch_pages(int sequence) {
     const Step step = step_.ahead(launch_, kHalfRing + lane());
     const auto [address, exists] = loader_.find_page(sequence, step);

@@ -9,18 +9,21 @@
 
 #include <type_traits>
 
-#include "kernels/cuda/attention/exchange.cuh"
 #include "kernels/cuda/attention/tiles.cuh"
+
+#ifndef COLS
+#define COLS 4
+#endif
 
 namespace ampflash::cuda::flash {
 
-template <typename C>
+// `Place` says which queries and which slice of their dimensions the warp has.
+template <typename C, typename Place = Seat<C>>
 class Queries {
  public:
-  // Starts loading the queries; nothing waits for the loads before arrange(). Predicated loads would take several round
-  // trips, so out-of-range indices load valid data instead: padding rows load the last query, and dimensions past the
-  // head size load the first dimensions.
-  __device__ Queries(const Launch& launch, Seat<C> seat, const QueryTile& tile) : seat_(seat) {
+  // Starts loading the queries; arrange() waits for them. Out-of-range rows and dimensions load some valid data instead
+  // of being skipped, because predicated loads would be serialized.
+  __device__ Queries(const Launch& launch, Place seat, const QueryTile& tile) : seat_(seat) {
 #pragma unroll
     for (int octet = 0; octet < C::kOctets; ++octet) {
       const uint16_t* query =
@@ -39,7 +42,7 @@ class Queries {
     for (int octet = 0; octet < C::kOctets; ++octet) {
       // Query dimensions past the head size hold repeated data. That is harmless with 16-bit keys, which are zero
       // there. But a 16-byte chunk of an 8-bit key may reach past the head's end, so there the query is zeroed.
-      if constexpr (C::kScaled) {
+      if constexpr (C::kScaled && !C::kCompactKeys) {
 #pragma unroll
         for (int i = 0; i < kLoadedWords; ++i) loaded_[octet][i] = dim_of(i / 4 * 4) < head_dim ? loaded_[octet][i] : 0;
       }
@@ -54,11 +57,11 @@ class Queries {
     }
   }
 
-  // Computes a key tile's partial scores, and hands each to the warp that computes its query's softmax. Each chunk of
+  // Computes a key tile's partial scores, and calls take(octet, n, scores) with the thread's two scores for each group
+  // of 8 queries (`octet`) and of 8 keys (`n`). They still lack the scales of the query and of the keys. Each chunk of
   // the keys is read from shared memory while earlier chunks are multiplied.
-  template <typename Tile>
-  __device__ void score(const Tile& tile, const float* key_scales, const Exchange<C>& exchange,
-                        OctetScores (&own)[C::kOwnedOctets]) const {
+  template <typename Tile, typename Take>
+  __device__ void score(const Tile& tile, const Take& take) const {
     const uint32_t address = tile.address(quad(), first_chunk());
     Keys keys[kPasses * kChunks];
 #pragma unroll
@@ -73,9 +76,17 @@ class Queries {
           keys[part + C::kKeysReadAhead] = read_keys<Tile>(address, part + C::kKeysReadAhead);
         multiply(chunk, keys[part], sums);
       }
-      distribute(pass, sums, key_scales, exchange, own);
+#pragma unroll
+      for (int n = 0; n < kColumnTiles; ++n) {
+#pragma unroll
+        for (int octet = 0; octet < C::kOctets; ++octet)
+          take(octet, pass * kColumnTiles + n, as_floats(sums, octet, n));
+      }
     }
   }
+
+  // The scale of a query that was quantized to int8.
+  [[nodiscard]] __device__ float scale(int octet) const { return scales_[octet]; }
 
  private:
   static constexpr int kChunkDims = kChunkBytes / C::kElementBytes;
@@ -83,9 +94,9 @@ class Queries {
   static constexpr int kChunks = 2 * kHalfSliceChunks / 4;  // 16-byte chunks that a thread reads of each key
   static constexpr int kLoadedWords = kChunks * kChunkDims / 2;
   static constexpr int kStepsPerChunk = C::kScaled && !C::kInt8Scores ? 4 : 2;
-  // Q.K over a key tile is done in passes, each covering this many groups of 8 keys. Four independent accumulators hide
-  // the mma latency, and only int8 queries leave registers for more.
-  static constexpr int kColumnTiles = C::kInt8Scores ? 4 : 4 / C::kRowTiles;
+  // How many groups of 8 keys Q.K processes at once. Four independent accumulators are enough to hide the mma latency,
+  // and only int8 queries leave registers for more.
+  static constexpr int kColumnTiles = C::kScoreLead > 0 ? COLS : C::kInt8Scores ? 4 : 4 / C::kRowTiles;
   static constexpr int kPasses = kKeyTile / (8 * kColumnTiles);
   static_assert(kHalfSliceChunks % 4 == 0);
 
@@ -97,7 +108,8 @@ class Queries {
 
   [[nodiscard]] __device__ int first_chunk() const { return seat_.slice() * kHalfSliceChunks + quad_lane(); }
 
-  // The distance in chunks from the thread's first chunk to its i-th, in a key that has `key_chunks` chunks.
+  // The offset of the i-th 16-byte chunk that a thread reads from a key, relative to its first chunk. The key has
+  // `key_chunks` chunks in all.
   static constexpr __device__ int chunk_step(int i, int key_chunks) {
     return i / (kChunks / 2) * (key_chunks / 2) + i % (kChunks / 2) * 4;
   }
@@ -177,35 +189,13 @@ class Queries {
     }
   }
 
-  // The thread's two scores in the n-th group of 8 keys. An 8-bit cache's scales are applied here, before the warps'
-  // partial scores are added, because they can differ by warp: with compact keys, one warp reads the RoPE dimensions
-  // from the stored key, and the others read their dimensions from the value.
-  __device__ float2 finish(const Sums& sums, int octet, int n, const float* key_scales) const {
+  static __device__ float2 as_floats(const Sums& sums, int octet, int n) {
     const auto* two = &sums[octet / 2][n][octet % 2 * 2];
     using Sum = std::conditional_t<C::kInt8Scores, int, float>;
-    float2 result{static_cast<float>(static_cast<Sum>(two[0])), static_cast<float>(static_cast<Sum>(two[1]))};
-    if constexpr (C::kInt8Scores) result = {result.x * scales_[octet], result.y * scales_[octet]};
-    if constexpr (C::kScaled) {
-      const float2 scale = reinterpret_cast<const float2*>(key_scales)[quad_lane()];
-      result = {result.x * scale.x, result.y * scale.y};
-    }
-    return result;
+    return {static_cast<float>(static_cast<Sum>(two[0])), static_cast<float>(static_cast<Sum>(two[1]))};
   }
 
-  __device__ void distribute(int pass, const Sums& sums, const float* key_scales, const Exchange<C>& exchange,
-                             OctetScores (&own)[C::kOwnedOctets]) const {
-#pragma unroll
-    for (int n = 0; n < kColumnTiles; ++n) {
-      const int column_tile = pass * kColumnTiles + n;
-#pragma unroll
-      for (int octet = 0; octet < C::kOctets; ++octet) {
-        const float2 two = finish(sums, octet, n, key_scales + 8 * column_tile);
-        exchange.send_scores(octet, column_tile, two, own);
-      }
-    }
-  }
-
-  Seat<C> seat_;
+  Place seat_;
   uint32_t loaded_[C::kOctets][kLoadedWords];
   uint32_t fragments_[C::kRowTiles][kChunks * kStepsPerChunk][4];
   float scales_[C::kOctets];  // the queries' scales, if they are quantized to int8

@@ -95,8 +95,8 @@ class OnlineSoftmax {
   static constexpr float kNoReference = std::numeric_limits<float>::lowest();
   static constexpr float kLeastScale = 0x1p-60F;
 
-  // The thread's highest scaled score. With an 8-bit cache each fp16 weight is multiplied by its value's scale, so the
-  // scale's logarithm is added here to keep that weight within fp16's range.
+  // The highest of this thread's scaled scores. With an 8-bit cache, each softmax weight is later multiplied by its
+  // value's scale and stored in fp16. log2(scale) is added here so that this product cannot overflow.
   static __device__ float thread_peak(const OctetScores& scores, float factor, const ValueScales<C>& scales) {
     const auto at = [&](int i) {
       if constexpr (C::kScaled) return fmaf(scores.of[i], factor, fast_log2(fmaxf(fabsf(scales.of[i]), kLeastScale)));

@@ -9,12 +9,11 @@ namespace ampflash::cuda::flash {
 
 inline constexpr int kMergeLaneDims = 8;  // one 16-byte load
 
-// A warp merges the key splits of one (query row, head) pair. Its lanes form kTeams teams, which take the splits in
-// turn, and each lane of a team takes kMergeLaneDims dimensions. Merging is bound by latency, so a team has the loads
-// of kBatch splits in flight at once.
+// One warp merges the flash-decoding splits of one query vector. Its lanes form kTeams groups, and each group sums
+// every kTeams-th split. Each lane takes kMergeLaneDims dimensions, and loads kBatch splits at once to hide latency.
 //
-// A split that saw no key never wrote its output. With few splits, it is faster to load that garbage and drop it than
-// to wait for the weights first.
+// A split with no keys leaves its output uninitialised. With few splits, that output is loaded anyway and then ignored,
+// which is faster than checking first.
 template <int kTeams, int kBatch>
 class SplitMerger {
  public:

@@ -52,8 +52,19 @@ struct ScaleRing<kStages, false> {
   [[nodiscard]] __device__ const float* scales_at(Step /*step*/) const { return nullptr; }
 };
 
+// A 4-bit cache's words of scales (cache_codes.h). A token's even words come first, then its odd ones.
+template <int kStages, int kWords>
+struct ScaleWordRing {
+  alignas(kChunkBytes) uint32_t scale_words[kStages][kKeyTile][2][kWords / 2];
+};
+
+template <int kStages>
+struct ScaleWordRing<kStages, 0> {};
+
 template <typename C, int kDims, int kStages>
-struct TileRing : ScaleRing<kStages, C::kScaled> {
+struct TileRing : ScaleRing<kStages, C::kScaled>, ScaleWordRing<kStages, C::kPacked ? kDims / kInt4WordDims : 0> {
+  static constexpr int kSize = kStages;
+  static constexpr int kLines = kDims * C::kElementBytes / kLineBytes;  // for each token
   using Tile = CacheTile<kDims * C::kElementBytes>;
 
   Tile tiles[kStages];

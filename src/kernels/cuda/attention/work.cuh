@@ -5,8 +5,8 @@
 #include <numbers>
 
 #include "kernels/attention_mask.h"
+#include "kernels/cuda/attention/instructions.cuh"
 #include "kernels/cuda/attention/launch.h"
-#include "kernels/cuda/ptx.cuh"
 
 namespace ampflash::cuda::flash {
 
@@ -68,9 +68,9 @@ class QueryTile {
   int pairs;  // (row, head) pairs in this tile; zero or negative if the block has no work
 
  private:
-  // The grid index of a sequence's first query tile, when each sequence gets only about as many tiles as it needs. It
-  // is the number of whole tiles that the earlier sequences' queries fill, plus one for each earlier sequence. That
-  // leaves room for all earlier tiles, and needs no prefix sum.
+  // The grid index of a sequence's first query tile, when sequences get different numbers of tiles. The formula,
+  // (earlier queries / tile size) + sequence, needs no prefix sum. It leaves enough room because each earlier sequence
+  // adds at most one partly filled tile.
   static __device__ int packed_slot(const Launch& launch, int sequence) {
     const int pairs_before = launch.args.sequences.row_starts[sequence] * launch.group.value();
     return (pairs_before >> (__ffs(launch.tile_pairs) - 1)) + sequence;
@@ -90,6 +90,22 @@ class QueryTile {
 __device__ __forceinline__ int partial_index(const Launch& launch, int pair) {
   const int tile = slot_in_launch() * launch.args.kv_heads + kv_head();
   return (tile * launch.partials.pairs + pair) * launch.splits;
+}
+
+// Where the block writes a (row, head) pair's output: its final place, or the workspace if the keys are split.
+__device__ __forceinline__ uint16_t* destination(const Launch& launch, const QueryTile& tile, int pair) {
+  if (launch.splits == 1) return output_row(launch.args, tile.locate(launch, pair));
+  return launch.partials.outputs + (partial_index(launch, pair) + key_split()) * launch.partials.dims;
+}
+
+// `log_weight` is log2 of the pair's softmax denominator.
+__device__ __forceinline__ void store_log_weight(const Launch& launch, const QueryTile& tile, int pair,
+                                                 float log_weight) {
+  if (launch.splits == 1) {
+    store_log_sum_exp(launch.args, tile.locate(launch, pair), log_weight);
+  } else {
+    launch.partials.log_weights[partial_index(launch, pair) + key_split()] = log_weight;
+  }
 }
 
 struct alignas(8) KeyRange {
@@ -149,5 +165,13 @@ struct Step {
     return {first_key + steps * kKeyTile + runs * (launch.round_keys.value() - launch.run_keys), index + steps};
   }
 };
+
+// If the block's key split has no keys, gives it the weight zero in the merge and returns true.
+__device__ __forceinline__ bool skip_if_idle(const Launch& launch, const QueryTile& tile, Step first, TileKeys keys) {
+  if (launch.splits == 1 || first.first_key < keys.any.end) return false;
+  const auto pair = static_cast<int>(threadIdx.x);
+  if (pair < tile.pairs) store_log_weight(launch, tile, pair, kMinusInfinity);
+  return true;
+}
 
 }  // namespace ampflash::cuda::flash

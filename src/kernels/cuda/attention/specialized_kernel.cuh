@@ -1,0 +1,297 @@
+// Warp-specialized attention for Gemma's global layers (head size 512, compact keys) on a quantized cache, with Q.K in
+// int8. A block has 64 queries and two kinds of warps, which meet at one barrier for each tile of 32 keys:
+//
+//     4 score warps    16 queries each, all 512 dimensions    Q.K and the softmax of tile i + 1
+//     8 value warps    all 64 queries, 64 dimensions each     P.V of tile i, and the copies of later tiles
+//
+// So the tensor cores work during the softmax, no warps exchange partial scores, and each value is dequantized once.
+// Only int8 queries are small enough for one warp to hold all their dimensions.
+#pragma once
+
+#include "kernels/cuda/attention/outputs.cuh"
+#include "kernels/cuda/attention/pipeline.cuh"
+#include "kernels/cuda/attention/scores.cuh"
+#include "kernels/cuda/attention/softmax.cuh"
+#include "kernels/cuda/launch.cuh"
+
+#ifndef EARLY
+#define EARLY 1
+#endif
+
+namespace ampflash::cuda::flash::specialized {
+
+inline constexpr int kScoreWarps = 4;
+inline constexpr int kWarpPairs = 16;  // the queries of one score warp
+inline constexpr Tiling kTiling{.head_dim = 512,
+                                .slices = 8,
+                                .row_tiles = kScoreWarps,
+                                .stages = 4,
+                                .compact_keys = true,
+                                .score_warps = kScoreWarps};
+
+// A score warp holds its queries as four parts of 128 dimensions, each with its own int8 scale. This configures a part.
+template <typename C>
+struct QueryPart : C {
+  static constexpr int kCount = 4;
+  static constexpr int kSliceDims = C::kHeadDim / kCount;
+  static constexpr int kRowTiles = 1;
+  static constexpr int kOctets = 2;
+
+  int warp;
+  int index;
+
+  [[nodiscard]] __device__ int slice() const { return index; }
+  [[nodiscard]] __device__ int pair(int octet) const { return warp * kWarpPairs + octet * 8 + quad(); }
+};
+
+// What the score warps hand to the value warps for one key tile.
+struct Handoff {
+  uint4 weights[kScoreWarps][kKeyTile / 16][kWarpSize];  // the softmax weights, as mma fragments
+  // For each query, the factor by which its output is multiplied first. After the last tile, 1 / the softmax's sum.
+  float factors[kScoreWarps * kWarpPairs];
+  alignas(uint32_t) bool rescales[kScoreWarps];  // whether any of a score warp's factors differs from 1
+};
+
+template <typename C>
+struct SharedStorage {
+  KeyRing<C> keys;
+  ValueRing<C> values;
+  Handoff handoffs[2];  // the score warps write one while the value warps read the other
+  PageRing pages[C::kWarps];
+  // Kept in shared memory because the main loops have no registers to spare.
+  float2 query_scales[kScoreWarps][8][QueryPart<C>::kCount];  // of queries q and q + 8 of a score warp
+  RowMask masks[C::kPairs];
+  QueryTile tile;
+  KeyRange unmasked;
+};
+
+// This warp's index among the score warps, which follow the value warps.
+template <typename C>
+__device__ __forceinline__ int score_warp() {
+  return Seat<C>{}.warp - C::kWarps;
+}
+
+template <typename C>
+class ScoreWarp {
+ public:
+  __device__ ScoreWarp(const Launch& launch, const QueryTile& tile, int warp, SharedStorage<C>& shared)
+      : launch_(launch), warp_(warp), halves_{{launch, tile, warp, 0}, {launch, tile, warp, 2}} {
+#pragma unroll
+    for (int part = 0; part < Part::kCount; ++part) {
+      if (quad_lane() == 0) shared.query_scales[warp][quad()][part] = {queries(part).scale(0), queries(part).scale(1)};
+    }
+  }
+
+  __device__ void take_step(Step step, SharedStorage<C>& shared) {
+    OctetScores scores[2] = {};
+    const float2* query_scales = shared.query_scales[warp_][quad()];
+    score_values(shared.values.tile_at(step), query_scales, scores);
+    keep_order();
+    const ValueScales<C> scales(shared.values.scales_at(step));
+    add_key_scores(step, shared.keys, query_scales[0], scales, scores);
+
+    const KeyRange unmasked = shared.unmasked;
+    const bool masked = step.first_key < unmasked.begin || step.first_key + kKeyTile > unmasked.end;
+    const float factor = launch_.score_factor;
+    bool unusual = masked || launch_.cap_factor != 0;
+#pragma unroll
+    for (int octet = 0; octet < 2; ++octet) unusual |= softmax_[octet].outgrown(scores[octet], factor, scales);
+    float decays[2] = {1, 1};
+    bool rescales = false;
+    if (__any_sync(kAllLanes, static_cast<int>(unusual)) != 0) {
+#pragma unroll
+      for (int octet = 0; octet < 2; ++octet) {
+        if (launch_.cap_factor != 0) apply_cap(scores[octet], launch_.cap_factor);
+        if (masked)
+          apply_mask(scores[octet], shared.masks[pair(octet)].visible(step.first_key, shared.tile.extent.prefix()));
+        decays[octet] = softmax_[octet].follow(scores[octet], factor, scales);
+      }
+      rescales = __any_sync(kAllLanes, static_cast<int>(decays[0] != 1 || decays[1] != 1)) != 0;
+    }
+    Handoff& handoff = shared.handoffs[step.index % 2];
+    if (quad_lane() == 0) handoff.factors[pair(0)] = decays[0], handoff.factors[pair(1)] = decays[1];
+    if (lane() == 0) handoff.rescales[warp_] = rescales;
+    const OctetWeights upper = softmax_[0].weigh(scores[0], factor, scales);
+    const OctetWeights lower = softmax_[1].weigh(scores[1], factor, scales);
+#pragma unroll
+    for (int n = 0; n < kThreadKeys / 2; n += 2) {
+      handoff.weights[warp_][n / 2][lane()] = {upper.halves[n], lower.halves[n], upper.halves[n + 1],
+                                               lower.halves[n + 1]};
+    }
+  }
+
+  __device__ void finish(const QueryTile& tile, Handoff& handoff) const {
+#pragma unroll
+    for (int octet = 0; octet < 2; ++octet) {
+      const auto [inverse, log_weight] = softmax_[octet].total();
+      const int pair = Part{{}, score_warp<C>(), 0}.pair(octet);
+      if (quad_lane() != 0) continue;
+      handoff.factors[pair] = inverse;
+      if (pair < tile.pairs) store_log_weight(launch_, tile, pair, log_weight);
+    }
+  }
+
+ private:
+  using Part = QueryPart<C>;
+
+  // Two parts of the queries. They are loaded together; all four would not fit the registers until they are quantized.
+  struct TwoParts {
+    __device__ TwoParts(const Launch& launch, const QueryTile& tile, int warp, int first)
+        : parts{{launch, {{}, warp, first}, tile}, {launch, {{}, warp, first + 1}, tile}} {
+      const auto arrange = [&](HalfType type) {
+        parts[0].arrange(type, C::kHeadDim), parts[1].arrange(type, C::kHeadDim);
+      };
+      // One branch here spares a choice of type for every number.
+      launch.args.type == HalfType::kBf16 ? arrange(HalfType::kBf16) : arrange(HalfType::kFp16);
+      keep_order();
+    }
+
+    Queries<Part, Part> parts[2];
+  };
+
+  [[nodiscard]] __device__ const Queries<Part, Part>& queries(int part) const {
+    return halves_[part / 2].parts[part % 2];
+  }
+  [[nodiscard]] __device__ int pair(int octet) const { return Part{{}, warp_, 0}.pair(octet); }
+
+  // In the dimensions that RoPE leaves alone, parts 1 to 3, a key equals its value.
+  __device__ void score_values(const ValueRing<C>::Tile& values, const float2* query_scales,
+                               OctetScores (&scores)[2]) const {
+#pragma unroll
+    for (int part = 1; part < Part::kCount; ++part) {
+      queries(part).score(values, [&](int octet, int n, float2 two) {
+        float* sum = &scores[octet].of[2 * n];
+        const float scale = octet == 0 ? query_scales[part].x : query_scales[part].y;
+        sum[0] = fmaf(two.x, scale, sum[0]), sum[1] = fmaf(two.y, scale, sum[1]);
+      });
+    }
+  }
+
+  // Applies the values' scales to `scores`, and adds the scores of part 0, which the cache stores as keys.
+  __device__ void add_key_scores(Step step, const KeyRing<C>& keys, float2 query_scales,
+                                 const ValueScales<C>& value_scales, OctetScores (&scores)[2]) const {
+    queries(0).score(keys.tile_at(step), [&](int octet, int n, float2 two) {
+      const float2 key_scales = reinterpret_cast<const float2*>(keys.scales_at(step) + 8 * n)[quad_lane()];
+      const auto add = [&](int key, float sum, float scale) {
+        float& score = scores[octet].of[key];
+        score = fmaf(__fmul_rn(sum, octet == 0 ? query_scales.x : query_scales.y), scale,
+                     __fmul_rn(score, value_scales.of[key]));
+      };
+      add(2 * n, two.x, key_scales.x);
+      add(2 * n + 1, two.y, key_scales.y);
+    });
+  }
+
+  const Launch& launch_;
+  int warp_;
+  TwoParts halves_[2];
+  OnlineSoftmax<C> softmax_[2];
+};
+
+// How many score warps work: 1, 2 or 4. The value warps' loop is compiled for each count.
+__device__ __forceinline__ int busy_score_warps(const QueryTile& tile) {
+  return tile.pairs > 2 * kWarpPairs ? 4 : tile.pairs > kWarpPairs ? 2 : 1;
+}
+
+template <typename C>
+__device__ __forceinline__ void run_score_warp(const Launch& launch, const QueryTile& tile, TileKeys keys, Step step,
+                                               SharedStorage<C>& shared) {
+  const int index = score_warp<C>();
+  // The barriers match those of the value warps: one before the first tile, one after each, and one at the end.
+  const auto walk = [&](const auto& take_step) {
+    for (Pipeline<C>::sync_block(); step.first_key < keys.any.end; step = step.next(launch)) {
+      take_step();
+      Pipeline<C>::sync_block();
+    }
+  };
+  if (index < uniform(busy_score_warps(tile))) {
+    ScoreWarp<C> warp(launch, tile, index, shared);
+    walk([&] { warp.take_step(step, shared); });
+    warp.finish(shared.tile, shared.handoffs[step.index % 2]);
+  } else {
+    if (lane() == 0) shared.handoffs[0].rescales[index] = shared.handoffs[1].rescales[index] = false;
+    walk([] {});
+  }
+  Pipeline<C>::sync_block();
+}
+
+// kTiles is the number of score warps that have queries.
+template <typename C, int kTiles>
+__device__ __forceinline__ void accumulate_values(const Launch& launch, Seat<C> seat, Pipeline<C>& pipeline,
+                                                  SharedStorage<C>& shared) {
+  Outputs<C> outputs(seat);
+  pipeline.walk(shared.tile, [&] {
+    const bool early = C::kPacked && (EARLY == 1 || (EARLY == 2 && seat.warp < 4));
+    if (early) pipeline.template receive<2>();
+    const Step step = pipeline.step();
+    const Handoff& handoff = shared.handoffs[step.index % 2];
+    const uint32_t weights = shared_address(&handoff.weights[0][0][lane()]);
+    const auto& values = shared.values.tile_at(step);
+    if constexpr (C::kFp16Sums) {
+      outputs.template add_from_shared<kTiles>(weights, values, handoff.factors);
+    } else {
+      if (*reinterpret_cast<const uint32_t*>(handoff.rescales) != 0) {
+#pragma unroll
+        for (int octet = 0; octet < 2 * kTiles; ++octet) outputs.decay(octet, handoff.factors[8 * octet + quad()]);
+      }
+      outputs.template add_from_shared<kTiles>(weights, values);
+    }
+    pipeline.advance(early);
+  });
+  const QueryTile tile = shared.tile;
+  const Handoff& last = shared.handoffs[pipeline.step().index % 2];
+#pragma unroll
+  for (int octet = 0; octet < 2 * kTiles; ++octet) {
+    const int pair = 8 * octet + quad();
+    outputs.store(launch, tile, pair, octet, last.factors[pair]);
+  }
+}
+
+template <typename C>
+__device__ __forceinline__ void run_value_warp(const Launch& launch, const QueryTile& tile, TileKeys keys, Step first,
+                                               SharedStorage<C>& shared) {
+  const Seat<C> seat;
+  Pipeline<C> pipeline(launch, seat, {launch, seat, keys.any}, shared.keys, shared.values, shared.pages[seat.warp],
+                       tile.sequence, first);
+  pipeline.fill();
+  const auto pair = static_cast<int>(threadIdx.x);
+  if (pair < C::kPairs) shared.masks[pair] = row_mask(launch.args, tile.extent, tile.mask_row(launch, pair));
+  if (pair == 0) shared.tile = tile, shared.unmasked = keys.all;
+  pipeline.before_first_step();
+  switch (uniform(busy_score_warps(tile))) {
+    case 1:
+      return accumulate_values<C, 1>(launch, seat, pipeline, shared);
+    case 2:
+      return accumulate_values<C, 2>(launch, seat, pipeline, shared);
+    default:
+      return accumulate_values<C, kScoreWarps>(launch, seat, pipeline, shared);
+  }
+}
+
+template <typename C>
+__global__ void __launch_bounds__(C::kBlockThreads, 1) attention_kernel(const __grid_constant__ Launch launch) {
+  // NOLINTNEXTLINE(bugprone-dynamic-static-initializers): shared memory has no initialiser
+  extern __shared__ __align__(kLineBytes) std::byte attention_memory[];
+  auto& shared = *reinterpret_cast<SharedStorage<C>*>(attention_memory);
+  const QueryTile tile(launch);
+  if (tile.pairs <= 0) return;
+  const TileKeys keys = survey_masks(launch, tile);
+  const Step first = Step::from(launch, keys.any.begin);
+  if (skip_if_idle(launch, tile, first, keys)) return;
+  if (Seat<C>{}.warp < C::kWarps) {
+    run_value_warp(launch, tile, keys, first, shared);
+  } else {
+    run_score_warp(launch, tile, keys, first, shared);
+  }
+}
+
+template <Element kCached, bool kFp16Sums>
+Kernel kernel_for() {
+  using C = Config<kTiling, kCached, AttentionShortcuts{.fp16_value_sums = kFp16Sums, .int8_scores = true}>;
+  const auto start = [](const Launch& launch, dim3 blocks, const Queue& queue) {
+    cuda::launch<sizeof(SharedStorage<C>)>(attention_kernel<C>, blocks, C::kBlockThreads, queue, launch);
+  };
+  return {start, C::kPairs, C::kResidentBlocks, false};
+}
+
+}  // namespace ampflash::cuda::flash::specialized
