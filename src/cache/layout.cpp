@@ -4,6 +4,7 @@
 #include <bit>
 #include <limits>
 #include <numeric>
+#include <utility>
 
 #include "core/numbers.h"
 
@@ -12,6 +13,14 @@ namespace {
 
 constexpr int kSmallestPage = 32;
 constexpr int kPageMultiple = 16;
+
+// A page holds a multiple of kPageMultiple tokens, which may leave the end of its block unused. Global layers take most
+// of a long sequence's blocks, about four times what the windows do. So blocks grow a little if that wastes less.
+int64_t fitted_block_bytes(int64_t bytes, const CacheGroup& global) {
+  const int64_t step = kPageMultiple * global.token_bytes;
+  const int64_t growth = round_up(bytes, step) - bytes;
+  return growth < 4 * (bytes % step) && growth <= bytes / 50 ? bytes + growth : bytes;
+}
 
 }  // namespace
 
@@ -50,6 +59,8 @@ CacheLayout::CacheLayout(std::vector<CachedLayer> layers, int max_length, int ma
     group->token_bytes += layer.token_bytes();
     block_bytes_ = std::max(block_bytes_, kSmallestPage * group->token_bytes);
   }
+  if (const auto global = std::ranges::find(groups_, CacheKind::kFull, &CacheGroup::kind); global != groups_.end())
+    block_bytes_ = fitted_block_bytes(block_bytes_, *global);
   int table_offset = 0;
   for (CacheGroup& group : groups_) {
     group.page_tokens = static_cast<int>(block_bytes_ / group.token_bytes / kPageMultiple * kPageMultiple);
@@ -83,20 +94,29 @@ PagedCache CacheLayout::view(int layer, std::byte* blocks, const int32_t* tables
   const CachedLayer& shape = layers_[layer];
   const CacheGroup& group = groups_[parts_[layer].group];
   const int64_t tokens = group.page_tokens;
-  const int64_t element = element_bytes(shape.codec);
-  // A layer's part of a page holds its keys, then its values, then their scales if the cache is 8-bit. Each of these is
-  // ordered by KV head, then by token.
-  std::byte* keys = blocks + parts_[layer].token_bytes_before * tokens;
-  std::byte* values = keys + tokens * shape.kv_heads * shape.key_dims() * element;
-  PagedCache cache{.k = {keys, group.table_unit / element, shape.key_dims(), tokens * shape.key_dims()},
-                   .v = {values, group.table_unit / element, shape.head_dim, tokens * shape.head_dim},
+  // A layer's part of a page holds its keys, then its values, then their scales if the cache is quantized. Each of
+  // these is ordered by KV head, then by token.
+  std::byte* next = blocks + parts_[layer].token_bytes_before * tokens;
+  const auto take = [&](int64_t head_bytes) {
+    return std::exchange(next, next + shape.kv_heads * tokens * head_bytes);
+  };
+  const auto take_codes = [&](int dims) {
+    const int element = element_bytes(shape.codec);
+    const int bytes = head_bytes(shape.codec, dims);
+    return PagedTensor{take(bytes), group.table_unit / element, bytes / element, tokens * bytes / element};
+  };
+  const auto take_scales = [&](int dims) {
+    const int64_t words = scale_words(shape.codec, dims);
+    return PagedScales{reinterpret_cast<float*>(take(4 * words)), group.table_unit / 4, words, tokens * words};
+  };
+  PagedCache cache{.k = take_codes(shape.key_dims()),
+                   .v = take_codes(shape.head_dim),
                    .table = {tables + group.table_offset, table_size(), group.page_tokens, group.table_size - 1},
                    .compact_keys = shape.compact_keys,
                    .codec = shape.codec};
   if (is_scaled(shape.codec)) {
-    auto* scales = reinterpret_cast<float*>(values + tokens * shape.kv_heads * shape.head_dim);
-    cache.k_scales = {scales, group.table_unit / 4, 1, tokens};
-    cache.v_scales = {scales + tokens * shape.kv_heads, group.table_unit / 4, 1, tokens};
+    cache.k_scales = take_scales(shape.key_dims());
+    cache.v_scales = take_scales(shape.head_dim);
   }
   return cache;
 }

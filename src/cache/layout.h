@@ -1,13 +1,12 @@
-// How keys and values lie in memory.
+// The layout of the paged KV cache.
 //
-// The cache is one pool of equal blocks. Layers with the same attention window form a group. A page is a block in use:
-// it holds a run of one sequence's tokens, as many as fit, for all layers of one group. Gemma's sliding layers get 32
-// tokens to a block and its global layers several hundred, so both share the pool with no split fixed in advance.
+// The cache is one pool of equal-sized blocks. Layers with the same attention window form a group. A page is a block in
+// use: it holds consecutive tokens of one sequence, for all layers of one group. For Gemma, a block holds 32 tokens of
+// the sliding-window layers, or several hundred tokens of the global layers.
 //
-// In a long prefill chunk, the early tokens have left the sliding window by the chunk's end. Their keys and values go
-// to temporary "scratch pages", kept in a few blocks. A scratch page holds one layer at a time: each layer is done with
-// it before the next overwrites it. It is thus smaller than a block, so page tables give offsets in a unit that divides
-// both sizes.
+// In a long prefill chunk, the early tokens leave the sliding window before the chunk ends. Their keys and values go to
+// temporary "scratch pages", which hold only one layer and are overwritten by the next layer. A scratch page is smaller
+// than a block, so page tables hold offsets in a unit that divides both sizes.
 #pragma once
 
 #include <cstddef>
@@ -25,7 +24,6 @@ enum class CacheKind : uint8_t {
   kWindow,  // the latest positions only, so older pages are given back as the sequence grows
 };
 
-// `window` is a layer's sliding window in tokens, or 0 for global attention.
 constexpr CacheKind cache_kind_of(int window) { return window > 0 ? CacheKind::kWindow : CacheKind::kFull; }
 
 // The shape of one layer's keys and values on one rank.
@@ -38,8 +36,8 @@ struct CachedLayer {
 
   [[nodiscard]] int key_dims() const { return compact_keys ? kCompactKeyDims : head_dim; }
   [[nodiscard]] int64_t token_bytes() const {
-    const int64_t scale_bytes = is_scaled(codec) ? 2 * sizeof(float) : 0;
-    return kv_heads * (int64_t{key_dims() + head_dim} * element_bytes(codec) + scale_bytes);
+    const int words = scale_words(codec, key_dims()) + scale_words(codec, head_dim);
+    return int64_t{kv_heads} * (head_bytes(codec, key_dims() + head_dim) + 4 * words);
   }
 };
 
@@ -50,10 +48,10 @@ struct CacheGroup {
   int64_t token_bytes = 0;
   int table_offset = 0;        // where the group's entries begin in a sequence's page table
   int table_size = 0;          // how many entries, a power of two; page n uses entry n % table_size
-  int64_t table_unit = 0;      // a page table entry times this is the page's byte offset in the cache
-  int64_t scratch_stride = 0;  // bytes between prefill's temporary pages; 0 if the group uses none
+  int64_t table_unit = 0;      // the size in bytes of the unit in which page table entries give offsets
+  int64_t scratch_stride = 0;  // bytes between the temporary pages of a prefill chunk; 0 if there are none
 
-  // How many of a sequence's first `length` positions its last row attends to.
+  // How many positions the last token of a sequence of `length` tokens attends to.
   [[nodiscard]] int visible_tokens(int length) const;
   // The most pages that a sequence of any length holds at once, if it grows by at most `step_rows` rows a step.
   [[nodiscard]] int page_limit(int step_rows) const;

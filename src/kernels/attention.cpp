@@ -4,8 +4,19 @@
 #include <string>
 
 #include "core/errors.h"
+#include "kernels/cache_codes.h"
 
 namespace ampflash {
+
+void check_int4_cache(const PagedCache& cache, int head_dim) {
+  if (cache.codec != CacheCodec::kInt4) return;
+  if (head_dim < kInt4WordDims || head_dim > kMaxHeadDim || !std::has_single_bit(static_cast<unsigned>(head_dim))) {
+    throw InvalidRequest(concat("a 4-bit cache needs a head size of 64, 128, 256 or 512, not ", head_dim));
+  }
+  if (!cache.k_scales.per_token() || !cache.v_scales.per_token()) {
+    throw InvalidRequest("a 4-bit cache needs scales for each token");
+  }
+}
 
 void check_supported(const AttentionArgs& args) {
   std::string reasons;
@@ -23,17 +34,13 @@ void check_supported(const AttentionArgs& args) {
           ", not ", args.head_dim);
   require(!is_scaled(cache.codec) || (cache.k_scales.data != nullptr && cache.v_scales.data != nullptr),
           "a quantized cache needs scales for its keys and its values");
-  require(cache.codec != CacheCodec::kInt4 ||
-              (args.head_dim >= kInt4WordDims && std::has_single_bit(static_cast<unsigned>(args.head_dim))),
-          "a 4-bit cache needs a head size of 64, 128, 256 or 512, not ", args.head_dim);
-  require(cache.codec != CacheCodec::kInt4 || (cache.k_scales.per_token() && cache.v_scales.per_token()),
-          "a 4-bit cache needs scales for each token");
   require(args.scale > 0, "the softmax scale is ", args.scale, "; it must be positive");
   require(args.soft_cap >= 0, "the soft cap is ", args.soft_cap, "; it must be positive, or 0 for none");
   require(args.window_left >= -1 && args.window_right >= -1, "the window is (", args.window_left, ", ",
           args.window_right, "); each side must be at least 0, or -1 for no bound");
   require(!args.shortcuts.int8_scores || has_integer_codes(cache.codec), "int8 scores need an int8 or int4 cache");
   if (!reasons.empty()) throw InvalidRequest("attention cannot serve this call:" + reasons);
+  check_int4_cache(cache, args.head_dim);
 }
 
 }  // namespace ampflash

@@ -50,8 +50,8 @@ struct PagedCache {
   PagedTensor k;
   PagedTensor v;
   PageTable table;
-  // Saves memory in Gemma's global layers (head size 512), where a key differs from its value only in the dimensions
-  // that RoPE rotates. `k` then holds just those, 0-63 and 256-319, and the key's other dimensions are read from `v`.
+  // Saves memory in Gemma's global layers (head size 512), where a key equals its value except in the dimensions that
+  // RoPE rotates. `k` then holds only those dimensions (0-63 and 256-319), and the rest of the key is read from `v`.
   bool compact_keys = false;
   CacheCodec codec = CacheCodec::kHalf;
   PagedScales k_scales;
@@ -113,9 +113,9 @@ struct AttentionArgs {
   float soft_cap = 0;              // a scaled score x becomes soft_cap * tanh(x / soft_cap); 0 for none
   const KeySpan* spans = nullptr;  // for each row, the keys of the image that it belongs to
   SpanRule span_rule = SpanRule::kInsideWindow;
-  // [row]: the mask of a tree of drafts. Bit j is set if the row sees row j of its sequence, that is, itself or one of
-  // its ancestors, which must come before it. The row's position is then the number of cached tokens plus its depth in
-  // the tree. Sequences of more than kMaxTreeRows rows ignore this mask.
+  // The mask for verifying a tree of draft tokens, one word for each row. Bit j is set if the row attends to its
+  // sequence's j-th row, which is itself or an ancestor. Ancestors must come first. A row's position is the number of
+  // cached tokens plus its depth in the tree. Sequences of more than kMaxTreeRows rows ignore this mask.
   const uint32_t* ancestors = nullptr;
   // Output, [row][head]: the natural logarithm of the softmax's denominator. A row that sees no key gets -infinity
   // here and zeros in `out`.

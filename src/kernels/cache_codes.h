@@ -43,6 +43,9 @@ AMPFLASH_HOST_DEVICE inline uint8_t cache_code(CacheCodec codec, float level) {
 #endif
 }
 
+// Throws InvalidRequest if the cache has 4 bits, but a head size or scales that the format cannot have.
+void check_int4_cache(const PagedCache& cache, int head_dim);
+
 inline constexpr int kInt4GroupDims = 16;
 inline constexpr int kInt4WordGroups = kInt4WordDims / kInt4GroupDims;
 inline constexpr int kInt4MultiplierBits = 5;
@@ -63,7 +66,11 @@ AMPFLASH_HOST_DEVICE inline int int4_multiplier(uint32_t scale_word, int group) 
 // fits an unsigned byte, so one multiply-add makes all four with no carry between them.
 AMPFLASH_HOST_DEVICE inline uint32_t int4_codes(uint32_t nibbles, int multiplier) {
   const auto factor = static_cast<uint32_t>(multiplier);
-  return ((nibbles & 0x0f0f0f0fU) * factor + (0x80808080U - 0x08080808U * factor)) ^ 0x80808080U;
+  uint32_t offset = 0x80808080U - 0x08080808U * factor;
+#ifdef __CUDA_ARCH__
+  asm("" : "+r"(offset));  // stops the compiler from factoring, which would cost an instruction for each call
+#endif
+  return ((nibbles & 0x0f0f0f0fU) * factor + offset) ^ 0x80808080U;
 }
 
 // Encoding a head takes three steps.

@@ -5,6 +5,7 @@
 #include <variant>
 
 #include "kernels/draft_cells.h"
+#include "kernels/hadamard.h"
 #include "kernels/layer_cells.h"
 #include "kernels/shortlists.h"
 #include "kernels/token_ranks.h"
@@ -12,7 +13,7 @@
 namespace ampflash {
 
 using CellTask = std::variant<MergeShortlists, ScaleRows, ClampRows, MixLayerInputs, GateLayerInputs, ConvolveBlocks,
-                              StoreStates, RecallStates, AddLogits, RankClusters, DemoteTokens, ExtendChains,
-                              MergeCandidates, ScoreSuccessors, SelectCandidates, PickLogits>;
+                              HadamardRows, StoreStates, RecallStates, AddLogits, RankClusters, DemoteTokens,
+                              ExtendChains, MergeCandidates, ScoreSuccessors, SelectCandidates, PickLogits>;
 
 }  // namespace ampflash

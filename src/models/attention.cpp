@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "kernels/hadamard.h"
+
 namespace ampflash {
 
 Attention::Attention(const LayerSource& source, int cached_layer, const Attention* key_owner)
@@ -38,6 +40,10 @@ void Attention::forward(ResidualStream& stream) const {
   const PartialSums sums = stream.project_input(kvq_, kvq_projection_);
   pass.backend().rope(rope_args(pass, sums));
   attend(pass);
+  if (hadamard_values(pass.cache.layer(cached_layer_))) {
+    const int width = output_projection_.inputs;
+    pass.backend().for_cells(pass.rows(), width / kHadamardDims, HadamardRows{head_outputs_, width});
+  }
   stream.write_branch(head_outputs_, output_projection_);
 }
 
@@ -69,6 +75,7 @@ void Attention::attend(const Pass& pass) const {
                      .spans = spec_.cache_kind() == CacheKind::kWindow ? pass.spans : nullptr,
                      .ancestors = pass.ancestors,
                      .shortcuts = pass.shortcuts.attention};
+  args.shortcuts.int8_scores &= has_integer_codes(args.cache.codec);  // some layers may be left in 16 bits
   if (pass.cached_lengths != nullptr) {
     // The query's own key counts towards the sliding window but is not cached, so read one cached key fewer.
     args.sequences.lengths = pass.cached_lengths;
@@ -80,16 +87,17 @@ void Attention::attend(const Pass& pass) const {
 void Attention::list_path_commits(const KvCache& cache, std::vector<CachePlane>& planes) const {
   if (spec_.borrows_keys()) return;
   const PagedCache paged = cache.layer(cached_layer_);
-  const auto add = [&](const auto& tensor, int values, int word_values) {
-    planes.push_back({reinterpret_cast<uint32_t*>(tensor.data), tensor.page_stride / word_values,
-                      tensor.token_stride / word_values, tensor.head_stride / word_values, share_.kv_heads.count,
-                      values / word_values, paged.table});
+  const auto add = [&](const auto& tensor, int words, int word_elements) {
+    planes.push_back({reinterpret_cast<uint32_t*>(tensor.data), tensor.page_stride / word_elements,
+                      tensor.token_stride / word_elements, tensor.head_stride / word_elements, share_.kv_heads.count,
+                      words, paged.table});
   };
-  add(paged.k, paged.compact_keys ? kCompactKeyDims : spec_.head_dim, 4 / element_bytes(paged.codec));
-  add(paged.v, spec_.head_dim, 4 / element_bytes(paged.codec));
-  if (!is_scaled(paged.codec)) return;
-  add(paged.k_scales, 1, 1);
-  add(paged.v_scales, 1, 1);
+  const auto add_with_scales = [&](const PagedTensor& tensor, const PagedScales& scales, int dims) {
+    add(tensor, head_bytes(paged.codec, dims) / 4, 4 / element_bytes(paged.codec));
+    if (is_scaled(paged.codec)) add(scales, scale_words(paged.codec, dims), 1);
+  };
+  add_with_scales(paged.k, paged.k_scales, paged.compact_keys ? kCompactKeyDims : spec_.head_dim);
+  add_with_scales(paged.v, paged.v_scales, spec_.head_dim);
 }
 
 RopeArgs Attention::rope_args(const Pass& pass, PartialSums sums) const {

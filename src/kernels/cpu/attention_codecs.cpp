@@ -137,6 +137,7 @@ void write_cached(const PagedTensor& tensor, const PagedScales& scales, CacheCod
 
 void write_attention_cache(const CacheWriteArgs& args) {
   const PagedCache& cache = args.cache;
+  check_int4_cache(cache, args.head_dim);
   const auto value_dims = static_cast<size_t>(args.head_dim);
   const size_t key_dims = cache.compact_keys ? kCompactKeyDims : value_dims;
   for (int row = 0; row < args.rows; ++row) {

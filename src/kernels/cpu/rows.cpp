@@ -6,6 +6,7 @@
 
 #include "kernels/cpu/attention_codecs.h"
 #include "kernels/cpu/operations.h"
+#include "kernels/hadamard.h"
 
 namespace ampflash::cpu {
 namespace {
@@ -30,6 +31,12 @@ void rms_norm(std::span<float> values, const float* weights, float epsilon) {
   for (size_t i = 0; i < values.size(); ++i) values[i] *= factor * (weights != nullptr ? weights[i] : 1);
 }
 
+void apply_hadamard(std::span<float> values) {
+  for (size_t first = 0; first < values.size(); first += kHadamardDims)
+    hadamard_butterflies<kHadamardDims>(&values[first]);
+  for (float& value : values) value *= kHadamardGain;
+}
+
 class RowRope {
  public:
   RowRope(const RopeArgs& args, int sequence, int row)
@@ -51,6 +58,7 @@ class RowRope {
       for (int dim = 0; dim < args_.head_dim; ++dim)
         values[dim] *= dim % half_ < kCompactKeyPairs ? 1 : args_.k_norm[dim];
     }
+    if (hadamard_keys(args_.cache)) apply_hadamard(values);
     narrow(values, args_.q + offset(head));
   }
 
@@ -58,12 +66,14 @@ class RowRope {
     const std::span<float> values = load_with_rope(args_.k, head, args_.k_norm);
     const int pairs = args_.cache.compact_keys ? kCompactKeyPairs : half_;
     if (pairs < half_) std::ranges::copy(values.subspan(half_, pairs), values.begin() + pairs);
+    if (hadamard_keys(args_.cache)) apply_hadamard(values.first(2 * pairs));
     store(args_.cache.k, args_.cache.k_scales, head, values.first(2 * pairs));
   }
 
   void store_value(int head) {
     const std::span<float> values = load(args_.v, head);
     if (args_.normalise_values) rms_norm(values, nullptr, args_.epsilon);
+    if (hadamard_values(args_.cache)) apply_hadamard(values);
     store(args_.cache.v, args_.cache.v_scales, head, values);
   }
 

@@ -1,12 +1,14 @@
-// RMSNorm, RoPE and the KV-cache write in one kernel. A warp takes one head of one row: a query, a key or a value. A
-// lane holds kDims consecutive dimensions of the head's first half, and their RoPE partners in the second half. With
-// few rows, memory latency dominates, so the kernel makes just two round trips: one for the sequence's extent, and one
-// for everything else.
+// RMSNorm, RoPE, any Hadamard rotation and the KV-cache write in one kernel. A warp takes one head of one row: a query,
+// a key or a value. A lane holds kDims consecutive dimensions of the head's first half, and their RoPE partners in the
+// second half. With few rows, memory latency dominates, so the kernel makes just two round trips: one for the
+// sequence's extent, and one for everything else.
 #include "kernels/cache_codes.h"
+#include "kernels/cuda/int4_store.cuh"
 #include "kernels/cuda/launch.cuh"
 #include "kernels/cuda/operations.h"
 #include "kernels/cuda/partial_sums.cuh"
 #include "kernels/cuda/reduce.cuh"
+#include "kernels/hadamard.h"
 
 namespace ampflash::cuda {
 namespace {
@@ -51,6 +53,25 @@ struct Halves {
 #pragma unroll
     for (int i = 0; i < kDims; ++i) squares += low.at[i] * low.at[i] + high.at[i] * high.at[i];
     return warp_reduce(squares, Sum{}) / (2 * kHalf);
+  }
+
+  // A block of the rotation spans several lanes, and at head size 64 both halves too.
+  __device__ void apply_hadamard() {
+    hadamard_butterflies<kDims>(low.at);
+    hadamard_butterflies<kDims>(high.at);
+#pragma unroll
+    for (int i = 0; i < kDims; ++i) {
+      float pair[2]{low.at[i] * kHadamardGain, high.at[i] * kHadamardGain};
+      if constexpr (kHalf < kHadamardDims) hadamard_butterflies<2>(pair);
+#pragma unroll
+      for (int distance = 1; distance < std::min(kWarpSize, kHadamardDims / kDims); distance *= 2) {
+        const float sign = (threadIdx.x & distance) != 0 ? -1.0F : 1.0F;
+#pragma unroll
+        for (float& value : pair) value = fmaf(value, sign, __shfl_xor_sync(kAllLanes, value, distance));
+      }
+      low.at[i] = pair[0];
+      high.at[i] = pair[1];
+    }
   }
 
   // store() and store_bytes() write the first `pairs` dimensions of the head's lower half, then those of its upper
@@ -120,9 +141,10 @@ __global__ void __launch_bounds__(kWarps* kWarpSize) rope_kernel(const __grid_co
     const float angle = __fmul_rn(position, frequencies.at[i]);
     if (role != Role::kValue) apply_rope(values.low.at[i], values.high.at[i], angle, args.magnitude);
   }
+  if (role == Role::kValue ? hadamard_values(args.cache) : hadamard_keys(args.cache)) values.apply_hadamard();
 
-  // Drops the split-K partial sums from L2, now that they are read, except where another warp may still need the cache
-  // line: at head size 64, where half a head is less than a line, and where k and v are the same tensor.
+  // Discards the split-K partial sums from L2, so that they are never written back to memory. Skipped if another warp
+  // may still read the same cache line: at head size 64, or if k and v are the same tensor.
   if (kPartialSums > 1 && kDims > 1 && (role == Role::kQuery || args.k != args.v)) {
     __syncwarp();
     discard_partial_sums(source + Head::first_dim(), args.partial_sums);
@@ -137,8 +159,13 @@ __global__ void __launch_bounds__(kWarps* kWarpSize) rope_kernel(const __grid_co
     values.store(pairs, static_cast<Bf16*>(tensor.data) + place.offset(tensor, head));
   } else {
     const PagedScales& scales = is_key ? args.cache.k_scales : args.cache.v_scales;
-    values.store_bytes(pairs, args.cache.codec, static_cast<uint8_t*>(tensor.data) + place.offset(tensor, head),
-                       scales.data + place.offset(scales, head));
+    uint8_t* bytes = static_cast<uint8_t*>(tensor.data) + place.offset(tensor, head);
+    float* head_scales = scales.data + place.offset(scales, head);
+    if (args.cache.codec == CacheCodec::kInt4) {
+      store_int4(values.low, values.high, pairs, bytes, head_scales);
+    } else {
+      values.store_bytes(pairs, args.cache.codec, bytes, head_scales);
+    }
   }
 }
 

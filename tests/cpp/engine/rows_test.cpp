@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <bit>
 #include <cmath>
 
 #include "cache/layout.h"
@@ -35,6 +36,15 @@ Row rotated(const Row& row, const std::vector<float>& frequencies, int position,
     const double angle = static_cast<float>(position) * frequencies[j];  // in fp32, as transformers has it
     out[j] = (row[j] * std::cos(angle) - row[half + j] * std::sin(angle)) * magnitude;
     out[half + j] = (row[half + j] * std::cos(angle) + row[j] * std::sin(angle)) * magnitude;
+  }
+  return out;
+}
+
+// Multiplies each block of 64 by Sylvester's Hadamard matrix, made orthonormal.
+Row times_hadamard(const Row& row) {
+  Row out(row.size());
+  for (size_t i = 0; i < row.size(); ++i) {
+    for (size_t j = 0; j < 64; ++j) out[i] += row[i / 64 * 64 + j] * (std::popcount(i & j) % 2 == 0 ? 1 : -1) / 8;
   }
   return out;
 }
@@ -115,6 +125,17 @@ void expect_cached(const Row& wanted, const PagedCache& cache, bool is_key, cons
   std::vector<float> found(wanted.size());
   cpu::read_cached(is_key ? cache.k : cache.v, is_key ? cache.k_scales : cache.v_scales, cache.codec, HalfType::kBf16,
                    {place.page, place.token, head}, found);
+  if (cache.codec == CacheCodec::kInt4) {
+    // Steps differ by group, so the whole head is judged. Normal numbers keep an error of 0.073 of their size.
+    double errors = 0;
+    double squares = 0;
+    for (size_t i = 0; i < wanted.size(); ++i) {
+      errors += (found[i] - wanted[i]) * (found[i] - wanted[i]);
+      squares += wanted[i] * wanted[i];
+    }
+    ASSERT_LT(std::sqrt(errors / squares), 0.1);
+    return;
+  }
   const double peak = std::max(std::ranges::max(wanted), -std::ranges::min(wanted));
   const double absolute = cache.codec == CacheCodec::kInt8 ? peak / 253 : 2e-5;
   const double relative = kBf16Rounding + (cache.codec == CacheCodec::kFp8 ? 1.0 / 16 : 0);
@@ -138,10 +159,25 @@ constexpr auto kRopeCases = std::to_array<RopeCase>({{64, false, false, 1.25F},
                                                      {64, true, false, 1, CacheCodec::kFp8},
                                                      {256, true, false, 1, CacheCodec::kInt8},
                                                      {512, true, true, 1, CacheCodec::kInt8},
+                                                     {64, false, false, 1, CacheCodec::kInt8},
+                                                     {64, false, false, 1, CacheCodec::kInt4},
+                                                     {128, true, false, 1, CacheCodec::kInt4, 2},
+                                                     {256, true, false, 1, CacheCodec::kInt4},
+                                                     {512, true, false, 1, CacheCodec::kInt4},
+                                                     {512, true, true, 1, CacheCodec::kInt4, 5},
                                                      {64, true, false, 1, CacheCodec::kHalf, 2},
                                                      {128, true, false, 1, CacheCodec::kHalf, 8},
                                                      {256, true, false, 1, CacheCodec::kHalf, 3},
                                                      {512, true, true, 1, CacheCodec::kHalf, 5}});
+
+TEST_P(EveryBackend, HadamardRowsMatchesTheMatrix) {
+  constexpr int kRows = 3;
+  constexpr int kWidth = 130 * 64;
+  const std::vector<Bf16> rows = random_bf16(size_t{kRows} * kWidth);
+  const auto device_rows = put(rows);
+  backend().for_cells(kRows, kWidth / 64, HadamardRows{device_rows.get(), kWidth});
+  EXPECT_TRUE(rounds_to(times_hadamard(added_up(rows, {}, 0, kRows * kWidth)), device_rows.read().data()));
+}
 
 TEST_P(EveryBackend, RopeMatchesReferenceAcrossPageEdgesAndAtFullDepth) {
   constexpr int kHeads = 3;
@@ -189,6 +225,8 @@ TEST_P(EveryBackend, RopeMatchesReferenceAcrossPageEdgesAndAtFullDepth) {
     const std::vector<Bf16> queries = device_projected.read();
     std::vector<Bf16> blocks = device_cache.read();
     const PagedCache cache = layout.view(0, reinterpret_cast<std::byte*>(blocks.data()), tables.data());
+    const bool spreads_keys = codec == CacheCodec::kInt8 || codec == CacheCodec::kInt4;
+    const bool spreads_values = codec == CacheCodec::kInt4 || (spreads_keys && compact);
     for (int row = 0; row < std::ssize(positions); ++row) {
       const auto input = [&](int64_t slot, const float* norm) {
         const Row values = added_up(projected, partial_sums, row * stride + slot * dim, dim);
@@ -197,7 +235,7 @@ TEST_P(EveryBackend, RopeMatchesReferenceAcrossPageEdgesAndAtFullDepth) {
       for (int64_t head = 0; head < kHeads; ++head) {
         Row query = rotated(input(head, gains.data()), frequencies, positions[row], magnitude);
         for (int i = 0; compact && i < dim; ++i) query[i] *= i % 256 < 64 ? 1 : gains[dim + i];
-        EXPECT_TRUE(rounds_to(query, &queries[row * stride + head * dim]));
+        EXPECT_TRUE(rounds_to(spreads_keys ? times_hadamard(query) : query, &queries[row * stride + head * dim]));
       }
       for (int head = 0; head < kKvHeads; ++head) {
         Row key = rotated(input(kHeads + head, &gains[dim]), frequencies, positions[row], magnitude);
@@ -206,8 +244,9 @@ TEST_P(EveryBackend, RopeMatchesReferenceAcrossPageEdgesAndAtFullDepth) {
           key.resize(128);
         }
         const CachedToken place(cache.table, row / 5, positions[row]);
-        expect_cached(key, cache, true, place, head);
-        expect_cached(input(kHeads + kKvHeads + head, nullptr), cache, false, place, head);
+        const Row value = input(kHeads + kKvHeads + head, nullptr);
+        expect_cached(spreads_keys ? times_hadamard(key) : key, cache, true, place, head);
+        expect_cached(spreads_values ? times_hadamard(value) : value, cache, false, place, head);
       }
     }
   }

@@ -1,6 +1,7 @@
 #include "kernels/cache_codes.h"
 #include "kernels/cuda/attention/attention.h"
 #include "kernels/cuda/attention/instructions.cuh"
+#include "kernels/cuda/int4_store.cuh"
 #include "kernels/cuda/launch.cuh"
 
 namespace ampflash::cuda {
@@ -9,7 +10,27 @@ namespace {
 
 constexpr int kLaneElements = kMaxHeadDim / kWarpSize;
 
-// One warp writes one head of one row: the key if blockIdx.z is 0, and the value if it is 1.
+// Finds the kDims for which a warp holds a head of `dims`, and stores the head in 4 bits.
+template <int kDims = 1>
+__device__ void write_int4(const uint16_t* source, HalfType type, int dims, uint8_t* head, float* scales) {
+  constexpr int kHalf = kDims * kWarpSize;
+  if (dims == 2 * kHalf) {
+    Pack<float, kDims> low;
+    Pack<float, kDims> high;
+#pragma unroll
+    for (int i = 0; i < kDims; ++i) {
+      low.at[i] = unpack_halves(type, source[threadIdx.x * kDims + i]).x;
+      high.at[i] = unpack_halves(type, source[kHalf + threadIdx.x * kDims + i]).x;
+    }
+    store_int4(low, high, kHalf, head, scales);
+  } else if constexpr (2 * kHalf < kMaxHeadDim) {
+    write_int4<2 * kDims>(source, type, dims, head, scales);
+  }
+}
+
+// One warp writes one head of one row: the key if blockIdx.z is 0, and the value if it is 1. The 4-bit encoder
+// needs many registers, so it is compiled apart.
+template <bool kInt4>
 __global__ void __launch_bounds__(kWarpSize) write_cache_kernel(const __grid_constant__ CacheWriteArgs args) {
   const int64_t row = blockIdx.x;
   const int64_t head = blockIdx.y;
@@ -41,6 +62,11 @@ __global__ void __launch_bounds__(kWarpSize) write_cache_kernel(const __grid_con
   }
 
   const PagedScales& scales = is_key ? cache.k_scales : cache.v_scales;
+  uint8_t* destination = static_cast<uint8_t*>(tensor.data) + offset(tensor);
+  if (kInt4) {
+    write_int4(source, args.type, dims, destination, scales.data + offset(scales));
+    return;
+  }
   float peak = 0;
 #pragma unroll
   for (const uint16_t half : halves) peak = fmaxf(peak, fabsf(unpack_halves(args.type, half).x));
@@ -48,7 +74,6 @@ __global__ void __launch_bounds__(kWarpSize) write_cache_kernel(const __grid_con
   peak = __uint_as_float(__reduce_max_sync(kAllLanes, __float_as_uint(peak)));
   const float scale = scales.per_token() ? cache_scale(cache.codec, peak) : scales.data[offset(scales)];
   if (scales.per_token() && threadIdx.x == 0) scales.data[offset(scales)] = scale;
-  uint8_t* destination = static_cast<uint8_t*>(tensor.data) + offset(tensor);
 #pragma unroll
   for (int i = 0; i < kLaneElements; ++i) {
     if (dim_of(i) < dims) {
@@ -61,8 +86,11 @@ __global__ void __launch_bounds__(kWarpSize) write_cache_kernel(const __grid_con
 }  // namespace flash
 
 void write_attention_cache(const CacheWriteArgs& args, const Queue& queue) {
+  check_int4_cache(args.cache, args.head_dim);
   if (args.rows <= 0) return;
-  launch(flash::write_cache_kernel, dim3(args.rows, args.kv_heads, 2), kWarpSize, queue, args);
+  const bool is_int4 = args.cache.codec == CacheCodec::kInt4;
+  launch(is_int4 ? flash::write_cache_kernel<true> : flash::write_cache_kernel<false>,
+         dim3(args.rows, args.kv_heads, 2), kWarpSize, queue, args);
 }
 
 }  // namespace ampflash::cuda

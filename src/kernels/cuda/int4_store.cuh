@@ -1,0 +1,109 @@
+// Quantizes one head into a 4-bit KV cache, with a whole warp. cache_codes.h gives the format and the steps.
+#pragma once
+
+#include <functional>
+
+#include "kernels/cache_codes.h"
+#include "kernels/cuda/reduce.cuh"
+#include "kernels/cuda/vectors.cuh"
+
+namespace ampflash::cuda {
+
+// Combines `value` over each run of kLanes lanes.
+template <int kLanes, typename T, typename Combine>
+__device__ __forceinline__ T across_lanes(T value, Combine combine) {
+  if constexpr (kLanes == 1) {
+    return value;
+  } else {
+    return across_lanes<kLanes / 2>(combine(value, __shfl_xor_sync(kAllLanes, value, kLanes / 2)), combine);
+  }
+}
+
+// A lane's kDims consecutive dimensions, from `first_dim`, and the search for their group's multiplier.
+template <int kDims>
+struct Int4Run {
+  uint32_t nibbles = 0;     // the whole word of nibbles that holds these dimensions
+  uint32_t multiplier = 0;  // the group's bits in its word of scales
+  float products = 0;       // this lane's sum of value * code
+
+  __device__ Int4Run(const Pack<float, kDims>& values, float inverse_scale, int first_dim) {
+    constexpr int kGroupLanes = kInt4GroupDims / kDims;
+    Pack<float, kDims> levels;
+    float most = -INFINITY;
+    float least = INFINITY;
+#pragma unroll
+    for (int i = 0; i < kDims; ++i) {
+      levels.at[i] = values.at[i] * inverse_scale;
+      most = fmaxf(most, levels.at[i]);
+      least = fminf(least, levels.at[i]);
+    }
+    most = across_lanes<kGroupLanes>(most, Max{});
+    least = -across_lanes<kGroupLanes>(-least, Max{});
+
+    float best = 1;
+    float best_error = INFINITY;
+#pragma unroll
+    for (int candidate = 0; candidate < kInt4Candidates; ++candidate) {
+      const float tried = int4_candidate(least, most, candidate);
+      const float inverse = __fdividef(1, tried);
+      float error = 0;
+#pragma unroll
+      for (const float level : levels.at) {
+        const float miss = int4_step(level * inverse) * tried - level;
+        error += miss * miss;
+      }
+      error = across_lanes<kGroupLanes>(error, Sum{});
+      best = error < best_error ? tried : best;
+      best_error = fminf(error, best_error);
+    }
+
+    const float inverse = __fdividef(1, best);
+#pragma unroll
+    for (int i = 0; i < kDims; ++i) {
+      const float step = int4_step(levels.at[i] * inverse);
+      nibbles |= int4_nibble_bits(step, first_dim % 8 + i);
+      products += values.at[i] * step * best;
+    }
+    nibbles = across_lanes<8 / kDims>(nibbles, std::bit_or{});
+    multiplier = int4_multiplier_bits(best, first_dim / kInt4GroupDims);
+  }
+};
+
+// Stores a head of 2 * `half` dimensions. Lane l holds dimensions l * kDims onwards in `low`, and those `half` further
+// on in `high`. Lanes past `half` hold nothing, but must call this too.
+template <int kDims>
+__device__ void store_int4(Pack<float, kDims> low, Pack<float, kDims> high, int half, uint8_t* head, float* scales) {
+  const int dim = static_cast<int>(threadIdx.x % kWarpSize) * kDims;
+  float peak = 0;
+  float squares = 0;
+#pragma unroll
+  for (int i = 0; i < kDims; ++i) {
+    if (dim >= half) low.at[i] = high.at[i] = 0;
+    peak = fmaxf(peak, fmaxf(fabsf(low.at[i]), fabsf(high.at[i])));
+    squares += low.at[i] * low.at[i] + high.at[i] * high.at[i];
+  }
+  const float inverse = __fdividef(1, int4_first_scale(warp_reduce(peak, Max{})));
+  const Int4Run<kDims> first(low, inverse, dim);
+  const Int4Run<kDims> second(high, inverse, half + dim);
+  const uint32_t scale =
+      int4_scale_bits(warp_reduce(squares, Sum{}), warp_reduce(first.products + second.products, Sum{}));
+
+  auto* words = reinterpret_cast<uint32_t*>(head);
+  if (dim < half && dim % 8 == 0) {
+    words[dim / 8] = first.nibbles;
+    words[(half + dim) / 8] = second.nibbles;
+  }
+  const auto store_scales = [&](int first_dim, uint32_t multipliers) {
+    multipliers = across_lanes<std::min(kWarpSize, kInt4WordDims / kDims)>(multipliers, std::bit_or{});
+    if (dim < half && dim % kInt4WordDims == 0)
+      scales[first_dim / kInt4WordDims] = __uint_as_float(scale | multipliers);
+  };
+  if constexpr (kDims == 1) {  // a head of 64 has one word for both halves
+    store_scales(0, first.multiplier | second.multiplier);
+  } else {
+    store_scales(dim, first.multiplier);
+    store_scales(half + dim, second.multiplier);
+  }
+}
+
+}  // namespace ampflash::cuda
