@@ -1,10 +1,13 @@
 """Measures one request at a time: the speed of decoding and prefill, and memory use."""
 
+import random
 from contextlib import closing
 from typing import Any
 
 from ampflash.checkpoints.generation import GenerationDefaults
+from ampflash.engine.replies import events_of, tokens_in
 from ampflash.engine.runner import Runner
+from ampflash.specs import Request
 from ampflash.startup.prepare import prepare
 from ampflash.timing import Timing, time_answers, time_requests, used_bytes
 from dummy_checkpoints import FP8_TARGET, TARGET
@@ -12,6 +15,8 @@ from harness import CONTEXT, MEMORY_OF_A_3090, SAMPLERS, Run, Skip
 
 ROUNDS = 64
 INT8_PREFILL, INT8_CACHE = "--prefill-arithmetic int8", "--kv-cache-dtype int8_per_token_head"
+INT4_CACHE = "--kv-cache-dtype int4_per_token_head"
+DEFAULT_SHARE_OF_A_3090 = "--gpu-memory-limit 22195MiB"  # 0.92 of 24,126 MiB
 
 
 def timings(run: Run, runner: Runner, contexts: list[int], **samplers: Any) -> list[Timing]:
@@ -25,7 +30,7 @@ def timings(run: Run, runner: Runner, contexts: list[int], **samplers: Any) -> l
 def record_contexts(run: Run, runner: Runner, contexts: list[int], setting: str = "") -> None:
     labels, limit = {}, runner.plan.max_model_len
     for context in map(run.scaled, contexts):
-        with run.attempt(label := (f"{context // 1024}K" if context >= 1024 else str(context)) + setting):
+        with run.attempt(label := (f"{context / 1024:.0f}K" if context >= 1024 else str(context)) + setting):
             if context + 16 * (run.scaled(ROUNDS) + 2) > limit:
                 raise Skip(f"The context holds {limit:,} tokens.")
             labels[context] = label
@@ -54,6 +59,9 @@ def rounds(run: Run) -> None:
 def long_context(run: Run) -> None:
     record_setting(run, "16-bit cache", 65536, MEMORY_OF_A_3090)
     record_setting(run, "int8 cache and prefill", 131072, f"{MEMORY_OF_A_3090} {INT8_CACHE} {INT8_PREFILL}")
+    with run.attempt("int4 cache"), run.engine(f"{MEMORY_OF_A_3090} {INT4_CACHE} {INT8_PREFILL}") as runner:
+        # The longer one leaves just enough of the model's 262,144 positions for the timed rounds.
+        record_contexts(run, runner, [131072, 261000], ", int4 cache, int8 prefill")
 
 
 def answers(run: Run) -> None:
@@ -67,10 +75,17 @@ def answers(run: Run) -> None:
             run.record(name, figures | {"Round, ms": it.round_ms, "Tokens/s": it.decode_tokens_per_second})
 
 
+def filled_length(run: Run, runner: Runner) -> int:
+    """Sends a prompt of nearly the whole context, and decodes until the context ends the reply."""
+    length = min(runner.plan.max_model_len, run.scaled(262144))
+    prompt = random.Random(0).choices(range(runner.spec.target.vocab_size), k=length - ROUNDS)
+    return len(prompt) + len(tokens_in(events_of(runner, Request(id=0, prompt=tuple(prompt), max_tokens=ROUNDS))))
+
+
 def memory(run: Run) -> None:
     two_ranks = f"-tp 2 --devices {run.card()},{run.card()}"
-    for label, flags in {"16 bits": "", "int8": INT8_CACHE, "16 bits, two ranks on one card": two_ranks}.items():
-        with run.attempt(label), run.engine(f"{MEMORY_OF_A_3090} --max-num-batched-tokens 4096 {flags}") as runner:
-            timings(run, runner, [run.scaled(8192)])
-            used = used_bytes(runner.spec.devices) / 2**30
-            run.record(label, {"Longest context": runner.plan.max_model_len, "In use, GiB": used})
+    settings = {"16 bits": "", "int8": INT8_CACHE, "int4": INT4_CACHE, "16 bits, two ranks on one card": two_ranks}
+    for label, flags in settings.items():
+        with run.attempt(label), run.engine(f"{DEFAULT_SHARE_OF_A_3090} {flags}") as runner:
+            figures = {"Longest context": runner.plan.max_model_len, "Filled to": filled_length(run, runner)}
+            run.record(label, figures | {"In use, GiB": used_bytes(runner.spec.devices) / 2**30})

@@ -83,9 +83,10 @@ class HardwareOptions:
 
 @dataclass(frozen=True, kw_only=True)
 class PrecisionOptions:
-    kv_cache_dtype: Literal["auto", "bfloat16", "int8_per_token_head", "fp8", "fp8_e4m3"] = flag(
-        "auto", "int8_per_token_head or fp8 doubles the context (default bfloat16)", "TYPE"
+    kv_cache_dtype: Literal["auto", "bfloat16", "int8_per_token_head", "int4_per_token_head", "fp8", "fp8_e4m3"] = flag(
+        "auto", "int8_per_token_head gives twice the context, int4_per_token_head four times (default bfloat16)", "TYPE"
     )
+    kv_cache_dtype_skip_layers: Sequence[str] = flag((), "left in 16 bits: sliding_window, or layer numbers", "LAYER")
     embedding_precision: Literal["auto", "stored", "int8", "int4x2"] = flag(
         "auto", "also of the head; auto rounds it for a large int4 model"
     )

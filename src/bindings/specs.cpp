@@ -59,7 +59,11 @@ void read_engine(Fields& fields, EngineSpec& spec) {
   fields.read("prefix_caching", spec.memory.prefix_caching);
   fields.read("host_cache_bytes", spec.memory.host_cache_bytes);
   fields.read("cache_precision", spec.cache_codec,
-              {{"bf16", CacheCodec::kHalf}, {"int8", CacheCodec::kInt8}, {"fp8", CacheCodec::kFp8}});
+              {{"bf16", CacheCodec::kHalf},
+               {"int8", CacheCodec::kInt8},
+               {"int4", CacheCodec::kInt4},
+               {"fp8", CacheCodec::kFp8}});
+  fields.read("unquantized_cache_layers", spec.unquantized_cache_layers);
   fields.read("vision", spec.vision, read_vision);
   fields.read("autotune", spec.autotune, read_autotune);
   fields.read("forced_acceptance", spec.forced_acceptance);

@@ -88,7 +88,14 @@ void check_dflash(const DFlashSpec& spec, const TargetSpec& target, int ranks) {
 
 DrafterDescription DFlashSpec::describe(const TargetSpec& target, int ranks, CacheCodec codec) const {
   check_dflash(*this, target, ranks);
-  return {DrafterLimits::of_model(drafting, depth, block_size), &checkpoint, cached_layers(decoder, ranks, codec)};
+  std::vector<CachedLayer> layers = cached_layers(decoder, ranks, codec);
+  // A drafter's cache changes no answer, and loses far less to rounding than int4 weights do. So with such weights, the
+  // layers whose cache grows with the context take half the bits of the target's.
+  for (CachedLayer& layer : layers) {
+    if (decoder.float_codec == Codec::kInt4 && cache_kind_of(layer.window) == CacheKind::kFull)
+      layer.codec = is_scaled(codec) ? CacheCodec::kInt4 : CacheCodec::kInt8;
+  }
+  return {DrafterLimits::of_model(drafting, depth, block_size), &checkpoint, layers};
 }
 
 std::unique_ptr<Drafter> DFlashSpec::load(const ModelSource& source, const Target& target) const {

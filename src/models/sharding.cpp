@@ -79,13 +79,18 @@ HeadShare::HeadShare(const LayerSpec& layer, Shard shard)
     : heads(share_of(layer.heads, shard)),
       kv_heads{layer.kv_heads * shard.index / shard.count, std::max(1, layer.kv_heads / shard.count)} {}
 
-std::vector<CachedLayer> cached_layers(const DecoderSpec& spec, int ranks, CacheCodec codec) {
+std::vector<CachedLayer> cached_layers(const DecoderSpec& spec, int ranks, CacheCodec codec,
+                                       std::span<const int> unquantized) {
   std::vector<CachedLayer> layers;
   layers.reserve(spec.layers.size());
-  for (const LayerSpec& layer : spec.layers) {
+  // A window's size does not grow with the context, so fewer than 8 bits there would add little context.
+  const CacheCodec window_codec = codec == CacheCodec::kInt4 ? CacheCodec::kInt8 : codec;
+  for (int index = 0; index < std::ssize(spec.layers); ++index) {
+    const LayerSpec& layer = spec.layers[index];
     if (layer.borrows_keys()) continue;
     layers.push_back({HeadShare(layer, {0, ranks}).kv_heads.count, layer.head_dim, layer.window,
-                      has_compact_keys(spec, layer), codec});
+                      has_compact_keys(spec, layer), layer.cache_kind() == CacheKind::kWindow ? window_codec : codec});
+    if (std::ranges::find(unquantized, index) != unquantized.end()) layers.back().codec = CacheCodec::kHalf;
   }
   return layers;
 }

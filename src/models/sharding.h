@@ -1,6 +1,7 @@
 // Tensor parallelism: each rank takes some of a layer's heads, and a slice of its feed-forward width.
 #pragma once
 
+#include <span>
 #include <vector>
 
 #include "backend/ranks.h"
@@ -23,7 +24,8 @@ struct HeadShare {
   Range kv_heads;  // with fewer KV heads than ranks, neighbouring ranks hold the same head
 };
 
-// The shape of one rank's cache for each layer that has keys of its own.
-std::vector<CachedLayer> cached_layers(const DecoderSpec& spec, int ranks, CacheCodec codec);
+// The shape of one rank's cache for each layer that has keys of its own. The `unquantized` layers keep 16 bits.
+std::vector<CachedLayer> cached_layers(const DecoderSpec& spec, int ranks, CacheCodec codec,
+                                       std::span<const int> unquantized = {});
 
 }  // namespace ampflash

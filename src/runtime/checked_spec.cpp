@@ -34,7 +34,8 @@ SchedulerLimits limits_of(const EngineSpec& spec, const DrafterLimits& drafter) 
 }
 
 CacheLayout layout_of(const EngineSpec& spec, const DrafterDescription& drafter, int ranks, int max_rows) {
-  std::vector<CachedLayer> layers = cached_layers(spec.target.decoder, ranks, spec.cache_codec);
+  std::vector<CachedLayer> layers =
+      cached_layers(spec.target.decoder, ranks, spec.cache_codec, spec.unquantized_cache_layers);
   std::ranges::copy(drafter.cached_layers, std::back_inserter(layers));
   const int longest = spec.wanted_context();
   if (longest < 2 || longest > 1 << 24) {

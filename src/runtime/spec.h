@@ -15,6 +15,7 @@ struct EngineSpec {
   Placement placement;
   MemoryOptions memory;
   CacheCodec cache_codec = CacheCodec::kHalf;
+  std::vector<int> unquantized_cache_layers;
   int max_num_seqs = 0;
   int max_num_batched_tokens = 0;
   double forced_acceptance = 0;

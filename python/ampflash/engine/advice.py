@@ -43,6 +43,8 @@ def _ways_to_more_context(spec: EngineSpec) -> list[str]:
         "raise --gpu-memory-limit": shares_memory and spec.memory_limit_bytes > 0,
         "raise --gpu-memory-utilization": shares_memory and on_cards and spec.memory_utilization < 1,
         "pass --kv-cache-dtype int8_per_token_head": spec.cache_precision == "bf16",
+        "pass --kv-cache-dtype int4_per_token_head": spec.cache_precision in ("int8", "fp8"),
+        "leave out --kv-cache-dtype-skip-layers": bool(spec.unquantized_cache_layers),
         "lower --max-num-batched-tokens": shares_memory,
         "add cards with --tensor-parallel-size": on_cards,
     }

@@ -39,7 +39,8 @@ class EngineSpec(DirectOptions):
     kv_cache_bytes: int = 0  # for each rank; 0: what the plan leaves
     prefix_caching: bool = True
     host_cache_bytes: int = 0  # host memory for cache blocks that leave the card, for all ranks together
-    cache_precision: Literal["bf16", "int8", "fp8"] = "bf16"  # 8 bits come with a scale for each token and head
+    cache_precision: Literal["bf16", "int8", "int4", "fp8"] = "bf16"  # with int4, sliding-window layers get int8
+    unquantized_cache_layers: tuple[int, ...] = ()  # the target's layers whose cache stays in bf16
     forced_acceptance: float = 0.0  # for benchmarks: fake this acceptance length with chain drafts; 0: off
     autotune: AutotuneSpec = AutotuneSpec()
     # Each token's bytes; empty for special tokens. Prompt lookup uses them to skip line numbers and diff marks.

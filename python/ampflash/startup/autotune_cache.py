@@ -23,7 +23,8 @@ def measurements_path(spec: EngineSpec) -> Path:
         [(path, status.st_size, status.st_mtime_ns) for path, status in files.items()],
         [_native.cards()[card].name if card != CPU else os.cpu_count() for card in spec.devices],
         replace(spec.target, checkpoint=replace(spec.target.checkpoint, tensors=None), max_positions=0),
-        (spec.cache_precision, spec.max_num_batched_tokens, spec.threads, spec.autotune.text),
+        (spec.cache_precision, spec.unquantized_cache_layers),
+        (spec.max_num_batched_tokens, spec.threads, spec.autotune.text),
     )
     root = user_path(os.environ.get("AMPFLASH_CACHE_ROOT") or "~/.cache/ampflash")
     return root / "autotune" / f"{hashlib.sha256(repr(setting).encode()).hexdigest()[:32]}.json"

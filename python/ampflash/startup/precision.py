@@ -1,14 +1,23 @@
 """Chooses what is kept in fewer bits than the checkpoint has. Each choice is logged with the flag that undoes it."""
 
 import logging
+from collections.abc import Sequence
 from dataclasses import replace
+from typing import Literal
 
+from ampflash.errors import StartupError
 from ampflash.options import EngineOptions
-from ampflash.specs import AutotuneSpec, EngineSpec
+from ampflash.specs import AutotuneSpec, EngineSpec, LayerSpec
 
 logger = logging.getLogger(__name__)
 
 _LARGE_TABLE_WEIGHTS = 2**29  # 1 GiB in 16 bits
+_CACHE_PRECISIONS: dict[str, Literal["int8", "int4", "fp8"]] = {
+    "int8_per_token_head": "int8",
+    "int4_per_token_head": "int4",
+    "fp8": "fp8",
+    "fp8_e4m3": "fp8",
+}
 
 
 def with_precisions(spec: EngineSpec, options: EngineOptions) -> EngineSpec:
@@ -44,8 +53,36 @@ def with_precisions(spec: EngineSpec, options: EngineOptions) -> EngineSpec:
         rounds="bf16" if options.decode_arithmetic == "auto" and not autotunes else options.decode_arithmetic,
         prefill="bf16" if options.prefill_arithmetic == "auto" and not autotunes else options.prefill_arithmetic,
     )
-    spec = replace(spec, target=target, drafter=drafter, autotune=autotune)
-    if options.kv_cache_dtype in ("auto", "bfloat16"):
+    return _with_cache_precision(replace(spec, target=target, drafter=drafter, autotune=autotune), options)
+
+
+def _with_cache_precision(spec: EngineSpec, options: EngineOptions) -> EngineSpec:
+    layers = spec.target.decoder.layers
+    skipped = sorted({index for name in options.kv_cache_dtype_skip_layers for index in _layers_named(name, layers)})
+    if (precision := _CACHE_PRECISIONS.get(options.kv_cache_dtype)) is None:
         return spec
-    logger.info("The KV cache is rounded to 8 bits, with a scale for each token and head, as --kv-cache-dtype asks.")
-    return replace(spec, cache_precision="int8" if options.kv_cache_dtype == "int8_per_token_head" else "fp8")
+    details = ""
+    if precision == "int4" and any(layer.window and index not in skipped for index, layer in _cached(layers)):
+        details += " Sliding-window layers get 8."
+    if skipped:
+        details += f" --kv-cache-dtype-skip-layers leaves {len(skipped)} of {len(_cached(layers))} layers in 16."
+    logger.info(
+        "The KV cache is rounded to %d bits, as --kv-cache-dtype asks.%s", 4 if precision == "int4" else 8, details
+    )
+    return replace(spec, cache_precision=precision, unquantized_cache_layers=tuple(skipped))
+
+
+def _cached(layers: Sequence[LayerSpec]) -> list[tuple[int, LayerSpec]]:
+    """The layers that have keys and values of their own, with their numbers."""
+    return [(index, layer) for index, layer in enumerate(layers) if layer.keys_from < 0]
+
+
+def _layers_named(name: str, layers: Sequence[LayerSpec]) -> list[int]:
+    if name == "sliding_window":
+        return [index for index, layer in _cached(layers) if layer.window]
+    if named := [index for index, _ in _cached(layers) if str(index) == str(name)]:
+        return named
+    raise StartupError(
+        "--kv-cache-dtype-skip-layers takes sliding_window, or the numbers of layers that have a KV cache, "
+        f"from 0 to {_cached(layers)[-1][0]}, with spaces between them. It cannot take {name!r}."
+    )
