@@ -9,8 +9,8 @@ double RoundCosts::seconds(int sequences, int rows, DraftWork draft, int64_t con
   const auto per_byte = [&](int count) {
     return seconds_per_byte.at(std::ranges::lower_bound(kTimedRows, count) - kTimedRows.begin());
   };
-  // A one-row matmul is limited by memory bandwidth, so the first timing gives the cost of reading a byte. The largest
-  // matmul is limited by the tensor cores, so the last timing gives the cost of a multiplication.
+  // A one-token matmul is memory-bound, so the first timing gives the cost of reading a byte. The largest matmul is
+  // compute-bound, so the last timing gives the cost of a multiplication.
   const double per_multiplication = seconds_per_byte.back() / (weights_per_byte * kTimedRows.back());
   const double per_token =
       std::max(cache_bytes * seconds_per_byte.front(), row_multiplications * rows / sequences * per_multiplication);

@@ -10,15 +10,17 @@ inline constexpr std::array kTimedRows{1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128};
 
 // The drafter's part in a round.
 struct DraftWork {
-  int rows = 0;  // the rows of its matmuls; 0 if it does not run
-  // The fraction of RoundCosts::drafter_bytes that it reads; below 1 if it drafts less deep than it can.
+  int rows = 0;  // tokens in each of the drafter's forward passes; 0 if it does not run
+  // The fraction of RoundCosts::drafter_bytes that is read. It is below 1 if the drafter runs fewer steps than its
+  // maximum.
   double share = 1;
 };
 
-// Estimates a round's time on this machine, well enough to choose how many rows to verify. Byte counts are for one
-// rank. Until autotuning fills in the fields, all rounds cost the same.
+// A cost model for one round of speculative decoding, used to choose how many draft tokens to verify. Byte counts are
+// for one rank. Until autotuning fills in the fields, all rounds cost the same.
 struct RoundCosts {
-  std::array<double, kTimedRows.size()> seconds_per_byte{};  // per byte of weights, at each of kTimedRows
+  // Matmul time per byte of weights, for each batch size in kTimedRows.
+  std::array<double, kTimedRows.size()> seconds_per_byte{};
   double weights_per_byte = 0;
   double target_bytes = 0;
   double drafter_bytes = 0;

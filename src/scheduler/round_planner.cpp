@@ -5,7 +5,8 @@
 namespace ampflash {
 namespace {
 
-// For benchmarks: how many drafts to accept in round number `round`. Over many rounds, the mean is `length` - 1.
+// For benchmarks: how many draft tokens to accept in round number `round`, so that the rounds yield `length` tokens on
+// average.
 int forced_drafts(double length, int64_t round) {
   const auto total = [&](int64_t rounds) { return static_cast<int64_t>((length - 1) * static_cast<double>(rounds)); };
   return static_cast<int>(total(round + 1) - total(round));
@@ -130,8 +131,8 @@ TreeShape RoundPlanner::choose_shape(Round& round) {
     all_fixed &= request.tree_rows > 0;
   }
   if (std::ranges::any_of(demands, &RowDemand::max_drafts) && 2 * count <= kMaxLogitRows) {
-    // Verify chains at their full configured length, without consulting the cost model, if autotuning is measuring
-    // acceptance or if the round has at most kMaxTreeRows rows.
+    // Two cases skip the cost model and draft full-length chains: autotuning's measurement of the acceptance rate, and
+    // a small batch whose drafter cannot make trees.
     const int chain_rows = std::min(1 + drafter_.depth, kMaxLogitRows / count);
     if (round.step.entries[0].sequence->request().judges_drafter ||
         (!drafter_.trees && count * chain_rows <= kMaxTreeRows)) {
@@ -147,7 +148,8 @@ TreeShape RoundPlanner::choose_shape(Round& round) {
 
 TreeShape RoundPlanner::shape_for(int sequences, int rows) const {
   const int average = ceil_div(rows, sequences);
-  // Attention's launch is sized for the largest possible tree, so no sequence gets more than twice the average.
+  // Attention's grid is sized for the largest allowed tree, so limit each sequence to twice the average number of
+  // tokens.
   const int most = std::min({kMaxTreeRows, rows - sequences + 1, 2 * average});
   if (drafter_.trees) return {rows, most, most > 2};
   const int longest = std::min(1 + drafter_.depth, drafter_.lookup_only ? most : average);

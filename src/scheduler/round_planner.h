@@ -10,16 +10,18 @@
 
 namespace ampflash {
 
-// All that the ranks need to queue a round.
+// The plan for one round of speculative decoding, from which each rank queues its kernels.
 struct Round {
-  Step step;  // an entry's sequence becomes null if it ends, or has a token refused, while the round is queued
+  // An entry's `sequence` is set to null if its results must be ignored, because the request has ended or its grammar
+  // has rejected an earlier token.
+  Step step;
   TreeShape shape;
   std::vector<RoundInput> inputs;
   RuleLists lists;
-  bool has_grammar = false;  // some sequence needs a mask for every row, so the host must see the drafts
+  bool has_grammar = false;  // a grammar must mask every draft token, so the host must read the drafts
   bool is_traced = false;    // some request wants the drafter's logits
   int max_length = 0;        // see Sequences::max_length
-  int slot = 0;              // which of the two sets of staging buffers it uses
+  int slot = 0;              // which of two alternating sets of pinned host buffers the round uses
 
   [[nodiscard]] int sequences() const { return static_cast<int>(inputs.size()); }
   [[nodiscard]] bool drafts() const { return shape.max_rows > 1; }
@@ -31,14 +33,15 @@ constexpr size_t max_seen_tokens(int vocab_size) { return std::max(vocab_size, 1
 // Decides which sequences run in each round, and what they draft.
 class RoundPlanner {
  public:
-  // EngineSpec has fields for the last three arguments. Prompt lookup may draft from other requests' text only if
-  // `prefix_caching` is set.
+  // EngineSpec explains the last three arguments. Without `prefix_caching`, prompt lookup searches only a request's own
+  // text.
   RoundPlanner(const DrafterLimits& drafter, int vocab_size, double forced_acceptance, bool prefix_caching = false,
                const std::vector<std::string>& token_texts = {});
 
   void set_costs(const RoundCosts& costs) { costs_ = costs; }
 
-  // `behind` means that the previous round is still in flight, so the sequences do not hold its tokens yet.
+  // Plans a round for the sequences in `step`. `behind` means that the previous round is still running, so the
+  // sequences do not include its tokens yet.
   Round plan(Step step, bool behind);
   // Whether the next round may be queued before the host has read this round's tokens.
   [[nodiscard]] static bool can_follow(const Round& round);
@@ -52,7 +55,8 @@ class RoundPlanner {
  private:
   [[nodiscard]] size_t fitting_sequences(const Step& step) const;
   [[nodiscard]] bool looks_up(const Sequence& sequence) const;
-  // Chooses how many rows the round verifies. Also drops its last sequences, if that gives more tokens a second.
+  // Chooses how many tokens the round verifies. May also remove the round's last sequences, if a smaller batch gives
+  // more tokens a second.
   TreeShape choose_shape(Round& round);
   [[nodiscard]] TreeShape shape_for(int sequences, int rows) const;
 

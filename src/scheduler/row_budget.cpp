@@ -12,18 +12,18 @@ constexpr float kLowestFreshChance = 0.7F;
 constexpr float kBandDecay = 0.55F;
 constexpr float kLearningRate = 0.125F;
 constexpr float kRateAfterRest = 0.5F;
-// While drafting is off because it was too slow, this share of the time goes to rounds that try it again.
+// While drafting is switched off as too slow, this fraction of the time is spent checking whether it has become faster.
 constexpr double kRetryShare = 0.01;
-// The learning rate at which an acceptance estimate rises again after all its drafts were rejected. It is low, because
-// trying those drafts again too soon wastes time.
+// After a band of draft tokens has been rejected entirely, its estimated acceptance rate recovers at this low learning
+// rate, so that those tokens are not retried too soon.
 constexpr float kRateAfterFailure = 0.02F;
-// A round may leave some requests out only if that multiplies the tokens a second by at least this factor, since their
-// replies then arrive unevenly.
+// Some requests may skip a round only if that raises throughput by at least this factor, since skipping makes their
+// streaming uneven.
 constexpr double kSitOutGain = 1.02;
 constexpr int kFewestWithSitOuts = 8;
 
-// Guesses the acceptance rate of draft rows that were not verified, from the rate `chance` of the rows before them. The
-// guess is somewhat lower, but rises with `chance`, so a tree that does well gets more rows.
+// Extrapolates the acceptance rate of draft tokens that were not verified, from the rate `chance` of the likelier ones
+// before them. A high `chance` thus lets the tree grow.
 float untried_after(float chance) { return chance * std::max(kBandDecay, chance * chance); }
 
 // Element n of the result is the expected number of accepted drafts if the round verifies the n likeliest drafts, taken

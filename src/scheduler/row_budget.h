@@ -1,4 +1,4 @@
-// The row budget: a round verifies the number of draft rows that is expected to give the most tokens a second.
+// Chooses how many draft tokens (rows) a round of speculative decoding verifies, to maximise tokens a second.
 #pragma once
 
 #include <array>
@@ -9,15 +9,14 @@
 
 namespace ampflash {
 
-// How often each row of a draft tree was accepted lately, for one request or for all together. Rows are numbered
-// likeliest first. Neighbouring rows form a band, which shares one rate.
+// Recent acceptance rates of draft tokens, by their rank in the draft tree (likeliest first), for one request or for
+// all together. Neighbouring ranks are grouped into bands, each with one rate.
 class DraftRecord {
  public:
-  // Starts with high acceptance rates, and as if drafting had been paused for very long. choose_rows retries drafting
-  // after such a pause, so the first round drafts and starts measuring the real rates.
+  // Starts optimistic, so that the first round uses drafts and measures the real acceptance rates.
   DraftRecord() : DraftRecord(0.9F) {}
-  // Copies this record, which covers all requests, for a new request. Low rates are raised to a minimum, so that the
-  // new request tries drafting even if drafting has lately slowed the others down.
+  // The starting record for a new request: a copy of this engine-wide one, with low rates raised to a minimum. A new
+  // request thus tries drafting even if recent requests accepted few drafts.
   [[nodiscard]] DraftRecord fresh() const;
 
   [[nodiscard]] float chance(int row) const;
@@ -34,13 +33,13 @@ class DraftRecord {
   explicit DraftRecord(float first_chance);
 
   std::array<float, kBandStarts.size() - 1> chances_{};
-  // Per band: whether all its rows were rejected the last time that any of them were verified.
+  // For each band of ranks: whether all its draft tokens were rejected the last time that any were verified.
   std::array<bool, kBandStarts.size() - 1> has_failed_{};
   int rest_ = kLongestRest;
   bool is_stale_ = false;
 };
 
-// What one request could gain from more rows.
+// The inputs for estimating how many of one request's draft tokens would be accepted.
 struct RowDemand {
   const DraftRecord* record;
   int ngram_matched;  // how many of its last tokens prompt lookup matched; 0 if lookup has no draft
@@ -49,12 +48,12 @@ struct RowDemand {
 };
 
 struct RowChoice {
-  int sequences;  // the first this many requests run, and the others sit the round out
-  int rows;       // the total over those requests; one each if drafting would slow them down
+  int sequences;  // how many requests run, counted from the first; the others skip this round
+  int rows;       // tokens to verify in all; equals `sequences` if drafting would be slower
 };
 
-// Chooses how many requests and rows a round runs. A matmul's time rises in steps of 8 to 32 rows, so a few more
-// requests can make a round much slower. Up to three quarters of the requests may then skip the round.
+// Chooses how many requests run in the next round, and how many tokens it verifies. A matmul's time jumps every 8 to 32
+// tokens, so leaving a few requests out can raise throughput. At least a quarter of them always run.
 RowChoice choose_rows(std::span<const RowDemand> demands, const DrafterLimits& drafter, const RoundCosts& costs);
 
 }  // namespace ampflash
