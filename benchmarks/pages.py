@@ -21,8 +21,8 @@ PROJECTIONS = {
     "projection-prefill": ("Tokens a second, projected", projection.prefill),
 }
 FIRST_HEADINGS = dict.fromkeys(("rounds", "long-context"), "Context") | {"streams": "Streams", "memory": "Cache"}
-FIRST_HEADINGS |= {"drafting": "16 rows as a"}
-FIRST_HEADINGS |= dict.fromkeys(("matmul", "marlin", "humming"), "Microseconds, by rows") | {"attention": "Microseconds"}
+FIRST_HEADINGS |= {"drafting": "16 rows as a", "attention": "Microseconds"}
+FIRST_HEADINGS |= dict.fromkeys(("matmul", "marlin", "humming"), "Microseconds, by rows")
 
 
 def cell(value: float | str | Json) -> str:

@@ -13,7 +13,7 @@ from typing import Any
 import gguf
 import llama_cpp as llama
 import numpy as np
-from ampflash.checkpoints.folder import open_model
+from ampflash.checkpoints.locate import open_model
 from ampflash.startup.devices import CPU
 from harness import CONTEXT, Json, Run, Skip
 from sections.rounds import INT8_PREFILL, timings

@@ -1,5 +1,6 @@
 """Tests benchmarks/measure.py on the tiny test model, and the manual's tables that are generated from its output."""
 
+import ast
 import json
 import re
 import shutil
@@ -52,6 +53,16 @@ def test_a_wrong_output_fails_the_checks_and_loses_no_other_section(tmp_path, mi
     sections = json.loads((tmp_path / "out.json").read_bytes())
     assert "differs from expected.json" in sections["checks"]["failed"]["Miniature, plain"]
     assert (sections["streams"]["checks"], list(sections["streams"]["rows"])[:2]) == ("failed", ["1", "8"])
+
+
+def test_the_sections_that_need_a_peer_import_names_that_exist():
+    """No test runs them, so a rename in the package would break them unnoticed."""
+    for path in (CHECKOUT / "benchmarks" / "sections").glob("*.py"):
+        for node in ast.walk(ast.parse(path.read_bytes())):
+            if isinstance(node, ast.ImportFrom) and node.module.startswith("ampflash"):
+                names = [alias.name for alias in node.names]
+                module = __import__(node.module, fromlist=names)
+                assert all(hasattr(module, name) for name in names), f"{path.name}: {ast.unparse(node)}"
 
 
 def test_the_pages_show_the_measurements(tmp_path):
