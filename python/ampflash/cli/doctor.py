@@ -23,22 +23,30 @@ def main(arguments: Sequence[str]) -> None:
     )
     doctor = parser.add_argument_group("doctor").add_argument
     doctor("--max-tokens", type=values.count, metavar="N", help=f"in each of a model's replies (default {_MAX_TOKENS})")
+    doctor("--long", action="store_true", help="also measure perplexity, KL and recall at the full context; slow")
+    doctor("--text", metavar="FILE", help="the same, on a plain text of your own")
     add_engine_flags(parser)
     tolerate_server_flags(parser)
     given = parser.read(arguments)
     max_tokens, has_model = given.get("max_tokens", _MAX_TOKENS), "model" in given
     if not 2 <= max_tokens <= 2**16:
         parser.error("--max-tokens must be from 2 to 65,536")
-    if "speculative_config" in given and not has_model:
-        parser.error("--speculative-config needs a model")
+    for name in ("speculative_config", "long", "text"):
+        if name in given and not has_model:
+            parser.error(f"--{name.replace('_', '-')} needs a model")
+    at_length, text_path = "long" in given or "text" in given, given.get("text")
     if not logging.getLogger("ampflash").isEnabledFor(logging.DEBUG):
         logging.disable(logging.WARNING)  # the report is meant to be shared, and the log may name private paths
     options = take_engine_options({"model": "none", "tensor_parallel_size": len(given.get("devices", "0"))} | given)
 
-    from ampflash.doctor.examination import examine_machine, examine_model  # slow to import
+    from ampflash.checkpoints.files import user_path  # all slow to import
+    from ampflash.doctor.examination import examine_machine, examine_model
+    from ampflash.doctor.long_context.text_file import read_text_file
     from ampflash.doctor.report import print_report
     from ampflash.startup.devices import check_placement
 
     check_placement(options)
-    if not print_report(chain(examine_machine(options), examine_model(options, max_tokens) if has_model else ())):
+    own_text = None if text_path is None else read_text_file(user_path(text_path))
+    of_model = examine_model(options, max_tokens, at_length, own_text) if has_model else ()
+    if not print_report(chain(examine_machine(options), of_model)):
         sys.exit(1)

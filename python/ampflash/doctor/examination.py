@@ -6,6 +6,8 @@ from itertools import islice, permutations
 from ampflash.doctor import links, machine, self_test, speed
 from ampflash.doctor.findings import Check, Finding, Status
 from ampflash.doctor.isolation import isolated
+from ampflash.doctor.long_context.check import check_long_context
+from ampflash.doctor.long_context.text_file import TextFile
 from ampflash.doctor.precision import check_precisions
 from ampflash.doctor.speculation import check_model
 from ampflash.options import EngineOptions
@@ -29,7 +31,7 @@ def examine_machine(options: EngineOptions) -> Check[None]:
         yield from _examine_speed(devices)
 
 
-def examine_model(options: EngineOptions, max_tokens: int) -> Check[None]:
+def examine_model(options: EngineOptions, max_tokens: int, at_length: bool, own_text: TextFile | None) -> Check[None]:
     """Checks the user's model, then measures what each lossy option costs on it.
 
     There is no time limit, as a download may take hours. The engine detects a hung card by itself.
@@ -37,6 +39,10 @@ def examine_model(options: EngineOptions, max_tokens: int) -> Check[None]:
     if served := (yield from isolated("model", check_model(options, max_tokens))):
         os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"  # all is downloaded by now, and bars would clutter the report
         yield from check_precisions(options, served, max_tokens)
+        if at_length:
+            yield from check_long_context(options, served, max_tokens, own_text)
+        else:
+            yield Finding(Status.INFO, "long context", "Not measured. Add --long, or --text with a file of your own.")
     else:
         yield Finding(Status.INFO, "KL", "Not measured, as the model's check did not finish.")
 

@@ -11,6 +11,7 @@ class Status(Enum):
     INFO = "--"  # a fact, or a check that does not apply
     WARNING = "warn"
     FAILED = "FAIL"
+    PROGRESS = ""  # no part of the report: it is shown on stderr until the next finding
 
 
 @dataclass(frozen=True)

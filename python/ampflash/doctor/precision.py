@@ -1,50 +1,47 @@
 """Measures what each lossy option costs on the owner's weights. One engine is loaded at a time."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import replace
-from itertools import product
 from statistics import fmean
-from typing import Any, get_args, get_type_hints
 
 from ampflash.doctor.comparison import Choice, choices_in, divergence, led_along
 from ampflash.doctor.findings import Check, Finding, Status
 from ampflash.doctor.isolation import isolated
+from ampflash.doctor.lossy_options import (
+    NOTABLE_DIVERGENCE,
+    STORED_DRAFTER,
+    STORED_TARGET,
+    drafter_options,
+    flags_of,
+    target_options,
+)
 from ampflash.doctor.questions import greedy_requests
-from ampflash.engine.replies import events_of, tokens_per_round
+from ampflash.engine.replies import events_of, tokens_in, tokens_per_round
 from ampflash.engine.runner import Runner
 from ampflash.options import EngineOptions
 from ampflash.specs import EngineSpec, Request
-from ampflash.startup.devices import CPU
 from ampflash.startup.prepare import prepare
 
-Changes = Mapping[str, Any]
 Replies = Sequence[Sequence[Choice]]
 
-STORED_TARGET: Changes = {
-    "embedding_precision": "stored",
-    "kv_cache_dtype": "bfloat16",
-    "prefill_arithmetic": "bf16",
-    "decode_arithmetic": "bf16",
-}
-STORED_DRAFTER: Changes = {"drafter_precision": "stored", "drafter_head_precision": "stored"}
-_NOT_LOSSY = ("auto", "stored", "bfloat16", "bf16", "fp8_e4m3")  # fp8_e4m3 is skipped as an alias of fp8
-_NOTABLE_DIVERGENCE = 0.01
 _USUAL_AGREEMENT = 0.9  # share of equal tokens; checked too, as a top-20 KL misses much of a flat distribution
 
 
 def check_precisions(options: EngineOptions, served: EngineSpec, max_tokens: int) -> Check[None]:
     stored = replace(options, **STORED_TARGET)
     if replies := (yield from isolated("KL", _stored_replies(stored, max_tokens))):
-        lossy = {_flags(changes): replace(stored, **changes) for changes in _target_options(served)}
+        lossy = {flags_of(changes): replace(stored, **changes) for changes in target_options(served)}
         for name, each in (lossy | {"As served, with your flags": options}).items():
             yield from isolated("KL", _check_divergence(name, each, replies, max_tokens))
+    if served.target.head_in_halves:
+        yield from isolated("head", check_head(options, max_tokens))
     if served.drafter and served.drafter.has_weights:
-        for changes in _drafter_options():
+        for changes in drafter_options():
             each = replace(options, **{**STORED_DRAFTER, **changes})
             yield from isolated(
-                "acceptance", _check_acceptance(_flags(changes) or "Drafter as stored", each, max_tokens)
+                "acceptance", _check_acceptance(flags_of(changes) or "Drafter as stored", each, max_tokens)
             )
 
 
@@ -53,27 +50,6 @@ def sized_for(spec: EngineSpec, requests: Sequence[Request]) -> EngineSpec:
     context = min(spec.target.max_positions, max(len(each.prompt) + each.max_tokens for each in requests))
     small_cache = replace(spec, kv_cache_bytes=0, host_cache_bytes=0, prefix_caching=False)
     return replace(small_cache, vision=None, max_model_len=context, max_num_seqs=1)
-
-
-def _lossy(*names: str) -> list[Changes]:
-    kinds = get_type_hints(EngineOptions)
-    return [{name: value} for name in names for value in get_args(kinds[name]) if value not in _NOT_LOSSY]
-
-
-def _target_options(spec: EngineSpec) -> list[Changes]:
-    """The lossy options to measure. Only quantized layers have a choice of arithmetic, and the CPU has no fp16."""
-    arithmetics = _lossy("prefill_arithmetic", "decode_arithmetic") if spec.target.checkpoint.quantization else []
-    effective = [each for each in arithmetics if CPU not in spec.devices or "fp16" not in each.values()]
-    return _lossy("embedding_precision", "kv_cache_dtype") + effective
-
-
-def _drafter_options() -> list[Changes]:
-    pairs = product([{}, *_lossy("drafter_head_precision")], [{}, *_lossy("drafter_precision")])
-    return [{**layers, **head} for head, layers in pairs]
-
-
-def _flags(changes: Changes) -> str:
-    return " ".join(f"--{name.replace('_', '-')} {value}" for name, value in changes.items())
 
 
 def _start(options: EngineOptions, max_tokens: int, *, drafting: bool = False) -> tuple[Runner, list[Request]]:
@@ -101,9 +77,29 @@ def _check_divergence(name: str, options: EngineOptions, replies: Replies, max_t
         ]
     values = [divergence(*pair) for pair in pairs]
     mean, same = fmean(values), fmean(stored.token == other.token for stored, other in pairs)
-    close = mean <= _NOTABLE_DIVERGENCE and same >= _USUAL_AGREEMENT
+    close = mean <= NOTABLE_DIVERGENCE and same >= _USUAL_AGREEMENT
     status = Status.OK if close else Status.WARNING if math.isfinite(mean) else Status.FAILED
     yield Finding(status, "KL", f"mean {mean:.5f}, most {max(values):.3f}, same token {same:6.1%}: {name}")
+
+
+def check_head(options: EngineOptions, max_tokens: int) -> Check[None]:
+    """An int4x2 head corrects only the likeliest tokens' logits, but all of them for a request with logprobs.
+
+    So the KL figures miss that shortcut, and this samples with it and without, from the same random numbers.
+    """
+    runner, greedy = _start(options, max_tokens)
+    requests = [*greedy[::2], *(replace(each, temperature=1.0, top_k=64) for each in greedy[1::2])]
+    with closing(runner):
+        pairs = [
+            [[token.id for token in tokens_in(events_of(runner, replace(each, top_logprobs=top)))] for top in (1, 0)]
+            for each in requests
+        ]
+    if differing := sum(full != short for full, short in pairs):
+        text = f"The head's shortcut changes {differing} of {len(pairs)} replies. --embedding-precision int8 has none."
+        yield Finding(Status.WARNING, "head", text)
+    else:
+        tokens = sum(len(full) for full, _ in pairs)
+        yield Finding(Status.OK, "head", f"The head's shortcut changes none of {tokens:,} greedy and sampled tokens")
 
 
 def _check_acceptance(name: str, options: EngineOptions, max_tokens: int) -> Check[None]:

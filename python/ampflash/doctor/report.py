@@ -2,27 +2,62 @@
 
 import os
 import re
+import shutil
+import sys
 import textwrap
+import time
 from collections import Counter
 from collections.abc import Iterable
+from contextlib import closing
 from pathlib import Path
 
 from ampflash.doctor.findings import Finding, Status
 from ampflash.terminal.plain_text import plain
 
 _WIDTH = 118
+_ERASE_LINE = "\r\x1b[K"
+_LOG_SECONDS = 60
 _SECRET_VARIABLE = re.compile("TOKEN|KEY|SECRET|PASSWORD", re.IGNORECASE)
 _SHORTEST_SECRET = 8  # a shorter value is likely a switch or a count, and masking it would garble the report
+
+
+class _ProgressLine:
+    """A line on stderr that is redrawn in place. A log file gets a new line once a minute instead."""
+
+    def __init__(self) -> None:
+        self._is_drawn = False
+        self._logged_at = time.monotonic()
+
+    def show(self, text: str) -> None:
+        if sys.stderr.isatty():
+            self._is_drawn = True
+            # A line that wraps could not be redrawn.
+            print(_ERASE_LINE + text[: shutil.get_terminal_size().columns - 1], end="", file=sys.stderr, flush=True)
+        elif time.monotonic() - self._logged_at >= _LOG_SECONDS:
+            self._logged_at = time.monotonic()
+            print(text, file=sys.stderr, flush=True)
+
+    def close(self) -> None:
+        """Erases the line. A later `show` draws it again."""
+        if self._is_drawn:
+            self._is_drawn = False
+            print(_ERASE_LINE, end="", file=sys.stderr, flush=True)
 
 
 def print_report(findings: Iterable[Finding]) -> bool:
     """Prints each finding as it arrives. Returns True if no check failed."""
     counts: Counter[Status] = Counter()
-    for finding in findings:
-        counts[finding.status] += 1
-        label = f"{finding.status.value:<6}{finding.subject:<13}"
-        wrapper = textwrap.TextWrapper(_WIDTH, label, " " * len(label), break_long_words=False, break_on_hyphens=False)
-        print(wrapper.fill(plain(without_private_parts(finding.text))), flush=True)
+    with closing(_ProgressLine()) as progress:
+        for finding in findings:
+            label = f"{finding.status.value:<6}{finding.subject:<13}"
+            if finding.status == Status.PROGRESS:
+                progress.show(label + finding.text)
+                continue
+            progress.close()
+            counts[finding.status] += 1
+            indent = " " * len(label)
+            wrapper = textwrap.TextWrapper(_WIDTH, label, indent, break_long_words=False, break_on_hyphens=False)
+            print(wrapper.fill(plain(without_private_parts(finding.text))), flush=True)
     print(f"\n{counts[Status.OK]} ok, {counts[Status.WARNING]} to note, {counts[Status.FAILED]} failed.")
     return not counts[Status.FAILED]
 

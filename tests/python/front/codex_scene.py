@@ -32,7 +32,7 @@ def serve_mcp():
 
 
 def raise_loopback():
-    assert [name for _, name in socket.if_nameindex()] == ["lo"], "Codex must have no way out"
+    assert [name for _, name in socket.if_nameindex()] == ["lo"], "a third party's client must have no way out"
     set_flags, up = 0x8914, 0x1
     with socket.socket() as handle:
         fcntl.ioctl(handle, set_flags, struct.pack("16sH22x", b"lo", up))

@@ -9,7 +9,7 @@ from dataclasses import replace
 
 import pytest
 from ampflash import _native
-from ampflash.doctor import precision, self_test
+from ampflash.doctor import lossy_options, precision, self_test
 from ampflash.doctor.comparison import Choice, divergence
 from ampflash.doctor.findings import Status
 from ampflash.doctor.machine import check_cards
@@ -203,7 +203,7 @@ def test_the_31b_as_stored_fits_one_3090_whatever_context_is_served(full_size):
         load_format="dummy",
         max_model_len=262_144,
         kv_cache_memory_bytes=8 * 2**30,
-        **{**precision.STORED_TARGET, **precision.STORED_DRAFTER, "drafter_head_precision": "int4"},
+        **{**lossy_options.STORED_TARGET, **lossy_options.STORED_DRAFTER, "drafter_head_precision": "int4"},
     )
     model = prepare(options)
     requests = greedy_requests(model, 128)

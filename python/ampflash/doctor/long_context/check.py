@@ -1,0 +1,133 @@
+"""Measures perplexity, KL and recall at the full context for each lossy option. One engine is loaded at a time.
+
+A smaller KV cache type holds a longer context than the model as stored can. So the text is cut into stages, which end
+where some engine's context does, and each stage's reference is the most exact engine that reaches it.
+"""
+
+import math
+import time
+from collections.abc import Mapping
+from contextlib import closing
+from dataclasses import replace
+from typing import NamedTuple
+
+from ampflash import _native
+from ampflash.doctor.findings import Check, Finding, Status
+from ampflash.doctor.isolation import isolated
+from ampflash.doctor.long_context.document import QUESTION_TOKENS, Document, Stage, build_document, text_tokens
+from ampflash.doctor.long_context.progress import Workload
+from ampflash.doctor.long_context.reading import Reader, Reading
+from ampflash.doctor.long_context.runs import CONTROL, SERVED, SHORTEST_STAGE, Run, list_runs, safe_context, stage_ends
+from ampflash.doctor.long_context.text_file import TextFile
+from ampflash.doctor.lossy_options import NOTABLE_DIVERGENCE
+from ampflash.engine.runner import Runner
+from ampflash.errors import StartupError
+from ampflash.options import EngineOptions
+from ampflash.specs import EngineSpec
+from ampflash.startup.prepare import prepare
+
+_SUBJECT = "long context"
+_HEADER = "     tokens      perplexity  text KL   same  reply KL  recall"
+_NOTABLE_PERPLEXITY = 1.02  # relative to the reference's
+_TIMING_SECONDS = 10  # how long the first engine reads before the total time is announced
+
+
+class _Plan(NamedTuple):
+    runs: list[Run]
+    document: Document
+    workload: Workload
+    reply_tokens: int
+
+
+def check_long_context(
+    options: EngineOptions, served: EngineSpec, reply_tokens: int, own_text: TextFile | None
+) -> Check[None]:
+    plan = yield from isolated(_SUBJECT, _plan(options, served, reply_tokens, own_text))
+    if plan is None:
+        return
+    references: dict[Stage, Reading] = {}
+    control = Reading()
+    for index, run in enumerate(plan.runs):
+        readings = yield from isolated(_SUBJECT, _read(plan, index, references, control))
+        if not (readings or references):
+            return  # without the model as stored, nothing can be compared
+        if readings and run.name == CONTROL:
+            control = readings[max(readings)]
+        references = (readings or {}) | references
+
+
+def _plan(options: EngineOptions, served: EngineSpec, reply_tokens: int, own_text: TextFile | None) -> Check[_Plan]:
+    runs, room = list_runs(options, served), QUESTION_TOKENS + max(reply_tokens, QUESTION_TOKENS)
+    model = prepare(runs[0].options, need_tokenizer=True)
+    assert model.tokenizer is not None
+    limit = options.max_model_len or model.spec.target.max_positions
+    common = min(limit, safe_context(model.spec))
+    if common < SHORTEST_STAGE + room:
+        raise StartupError(f"This check needs a context of {SHORTEST_STAGE + room:,} tokens, and has {common:,}.")
+
+    def context(run: Run) -> int:
+        if run.name == SERVED:
+            return _native.plan(served).max_model_len
+        return min(limit, safe_context(prepare(run.options).spec)) if run.reads_on else common
+
+    runs = [run._replace(context=context(run)) for run in runs]
+    runs = [run for run in runs if run.context >= SHORTEST_STAGE + room]
+    lengths = [run.context - room for run in runs]
+    opening = text_tokens(model.tokenizer, own_text.text, max(lengths)) if own_text else []
+    if own_text and len(opening) < SHORTEST_STAGE:
+        raise StartupError(f"--text has only {len(opening)} tokens. Give at least {SHORTEST_STAGE}.")
+    ends = stage_ends([*lengths, len(opening)])
+    lengths = [max(end for end in ends if end <= length) for length in lengths]
+    runs = [run._replace(context=length + room) for run, length in zip(runs, lengths, strict=True)]
+
+    source = "a generated text"
+    if own_text:
+        rest = ", then a generated text" if len(opening) < ends[-1] else ""
+        source = f"{len(opening):,} tokens of your text (read as {own_text.encoding}){rest}"
+    yield Finding(
+        Status.INFO,
+        _SUBJECT,
+        f"{len(runs)} engines in turn read {source}, each up to its context: {sum(lengths):,} tokens in all. "
+        "--max-model-len shortens that, and Ctrl-C stops it. KL is in nats a token.",
+    )
+    document = build_document(model.tokenizer, model.writer, opening, ends)
+    return _Plan(runs, document, Workload(model.spec.target, lengths), reply_tokens)
+
+
+def _read(
+    plan: _Plan, index: int, references: Mapping[Stage, Reading], control: Reading
+) -> Check[dict[Stage, Reading]]:
+    run, started = plan.runs[index], time.monotonic()
+    label = f"engine {index + 1} of {len(plan.runs)}"
+    yield Finding(Status.PROGRESS, _SUBJECT, f"Loading {label}")
+    model = prepare(replace(run.options, max_model_len=run.context), need_tokenizer=True)
+    readings: dict[Stage, Reading] = {}
+    with closing(Runner(model.spec)) as runner:
+        reader = Reader(runner, model, plan.document, plan.reply_tokens)
+        loaded, announces = time.monotonic(), index == 0
+        for stage in (stage for stage in plan.document.stages if stage.end < run.context):
+            reading = readings[stage] = Reading()
+            for position in reader.read(stage, references.get(stage), reading):
+                seconds = time.monotonic() - loaded
+                progress = plan.workload.progress(index, position, loaded - started, seconds)
+                if announces and (seconds > _TIMING_SECONDS or position == stage.end):
+                    announces = False
+                    yield Finding(Status.INFO, _SUBJECT, f"At this speed, the check takes {progress.time_left}.")
+                    yield Finding(Status.INFO, _SUBJECT, _HEADER)
+                yield Finding(Status.PROGRESS, _SUBJECT, f"{progress}: {label}, token {position:,}")
+            yield judge(run.name, stage, reading, references.get(stage), reading if run.name == CONTROL else control)
+    return readings
+
+
+def judge(name: str, stage: Stage, reading: Reading, reference: Reading | None, control: Reading) -> Finding:
+    """A row of the table. KL counts only beyond the control's, which is what bf16's rounding alone causes."""
+    figures = f"to {stage.end:>8,}  {reading.perplexity:>7.5g}"
+    recall = f"{reading.recalled}/{len(stage.questions)}"
+    if reference is None:
+        return Finding(Status.INFO, _SUBJECT, f"{figures}  (the reference){recall:>24}  {name}")
+    ratio = reading.perplexity / reference.perplexity
+    excess = max(reading.text_divergence - control.text_divergence, reading.reply_divergence - control.reply_divergence)
+    holds = excess <= NOTABLE_DIVERGENCE and ratio <= _NOTABLE_PERPLEXITY and reading.recalled >= reference.recalled
+    status = Status.OK if holds else Status.WARNING if math.isfinite(excess) else Status.FAILED
+    divergences = f"{reading.text_divergence:7.4f} {reading.same_tokens:6.1%}  {reading.reply_divergence:8.4f}"
+    return Finding(status, _SUBJECT, f"{figures} {ratio - 1:+6.1%}  {divergences}{recall:>8}  {name}")

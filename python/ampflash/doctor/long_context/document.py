@@ -1,0 +1,98 @@
+"""Builds the tokens that every engine reads: a long text with secret numbers hidden in it, and questions about them."""
+
+import random
+from collections.abc import Iterator, Sequence
+from itertools import chain, islice, product
+from typing import NamedTuple
+
+from ampflash.chat.conversation import Conversation
+from ampflash.chat.markup import PromptWriter
+from ampflash.chat.messages import Message
+from ampflash.chat.tokenizer import Tokenizer
+from ampflash.doctor.long_context.chronicle import chapters
+from ampflash.startup.prompting import as_prompt
+
+QUESTION_TOKENS = 128  # the room that a question needs after the text
+
+# The text stands as the model's reply to this. A chat model is trained to predict replies, and not a user's words.
+_REQUEST = "Write a very long text."
+_SUMMARY = "Describe in detail what that text is about, from its beginning to its end."
+_TEXT_MARK = "TEXT-GOES-HERE"
+_COLOURS = ("red", "blue", "green", "black", "white", "yellow", "silver", "purple", "brown", "orange")
+_THINGS = ("door", "tiger", "violin", "rocket", "garden", "mirror", "castle", "bicycle", "umbrella", "dragon")
+_MOST_SECRETS = 10
+_TOKENS_PER_SECRET = 400  # a short text gets fewer secrets
+_LONGEST_LINE = 100  # a secret is put off by at most this many tokens, so that it follows a line's end
+
+
+class Question(NamedTuple):
+    tokens: tuple[int, ...]  # they follow the text, and end with the answer's first words
+    answer: str
+
+
+class Stage(NamedTuple):
+    """The tokens from `start` to `end`, and questions about everything before `end`."""
+
+    start: int
+    end: int
+    questions: tuple[Question, ...]
+
+
+class Document(NamedTuple):
+    tokens: tuple[int, ...]
+    unscored: frozenset[int]  # the positions of the opening request and the secrets, which count in no figure
+    stages: tuple[Stage, ...]
+    summary_request: tuple[int, ...]  # may follow any stage, to get a reply in the model's own words
+
+
+def text_tokens(tokenizer: Tokenizer, text: str, most: int) -> list[int]:
+    return list(islice(chain.from_iterable(tokenizer.chunks([text])), most))
+
+
+def build_document(
+    tokenizer: Tokenizer, writer: PromptWriter | None, opening: Sequence[int], ends: Sequence[int]
+) -> Document:
+    """The text is `opening`, then the built-in one. Each of `ends`, which must ascend, ends a stage."""
+    rng = random.Random(0)
+    names = rng.sample([" ".join(pair) for pair in product(_COLOURS, _THINGS)], len(_COLOURS) * len(_THINGS))
+    text = chain(opening, chain.from_iterable(map(tokenizer.encode, chapters())))
+    tokens = tokenizer.encode(as_prompt(_REQUEST, writer, enable_thinking=False), add_special_tokens=writer is None)
+    unscored = set(range(len(tokens)))
+    questions: dict[int, list[Question]] = {end: [] for end in ends}
+    for (position, end), name in zip(_secret_places(ends), names, strict=False):
+        tokens += islice(text, max(0, position - len(tokens)))
+        tokens += _rest_of_line(tokenizer, text)
+        statement, number = f"The secret number of the {name} is", str(rng.randrange(10**5, 10**6))
+        secret = tokenizer.encode(f"\n{statement} {number}.\n\n")
+        unscored.update(range(len(tokens), len(tokens) + len(secret)))
+        tokens += secret
+        if len(tokens) <= end:
+            asking = _next_turn(writer, f"What is the secret number of the {name}?") + statement
+            questions[end].append(Question(tuple(tokenizer.encode(asking)), number))
+    tokens += islice(text, max(0, ends[-1] - len(tokens)))
+    stages = (Stage(start, end, tuple(questions[end])) for start, end in zip((1, *ends), ends, strict=False))
+    summary_request = tuple(tokenizer.encode(_next_turn(writer, _SUMMARY)))
+    return Document(tuple(tokens[: ends[-1]]), frozenset(unscored), tuple(stages), summary_request)
+
+
+def _secret_places(ends: Sequence[int]) -> list[tuple[int, int]]:
+    """Pairs of a position and the end of the stage that asks for it, spread evenly over all that the stage can see."""
+    counts = {end: min(_MOST_SECRETS, end // _TOKENS_PER_SECRET) for end in ends}
+    return sorted((int((n + 0.5) / count * end), end) for end, count in counts.items() for n in range(count))
+
+
+def _rest_of_line(tokenizer: Tokenizer, text: Iterator[int]) -> Iterator[int]:
+    for token in islice(text, _LONGEST_LINE):
+        yield token
+        if b"\n" in tokenizer.piece(token).data:
+            return
+
+
+def _next_turn(writer: PromptWriter | None, question: str) -> str:
+    """What the chat template puts between the text and the model's answer to `question`."""
+    if writer is None:
+        return f"\n\n{question}\n\n"
+    turns = [Message(role="user", content=_REQUEST), Message(role="assistant", content=_TEXT_MARK)]
+    messages = [*turns, Message(role="user", content=question)]
+    conversation = Conversation(messages=messages, chat_template_kwargs={"enable_thinking": False})
+    return "".join(writer.write(conversation)).rpartition(_TEXT_MARK)[2]

@@ -1,0 +1,45 @@
+"""Estimates how far several engines have got in reading long texts, and how long the rest will take."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from ampflash.specs import TargetSpec
+
+_BAR_WIDTH = 20
+
+
+class Progress(NamedTuple):
+    share: float
+    seconds_left: float
+
+    def __str__(self) -> str:
+        bar = "#" * round(_BAR_WIDTH * self.share)
+        return f"[{bar:.<{_BAR_WIDTH}}] {self.share:4.0%}, {self.time_left} left"
+
+    @property
+    def time_left(self) -> str:
+        minutes = round(self.seconds_left / 60)
+        return f"about {minutes:,} minutes" if minutes > 1 else "a minute or so"
+
+
+class Workload:
+    """Counts work in multiplications, since attention makes a late token cost several times an early one."""
+
+    def __init__(self, target: TargetSpec, lengths: Sequence[int]) -> None:
+        decoder = target.decoder
+        widths = (
+            3 * decoder.intermediate_size + 2 * (each.heads + each.kv_heads) * each.head_dim for each in decoder.layers
+        )
+        self._per_token = decoder.hidden_size * (sum(widths) + target.vocab_size)
+        self._per_key = sum(2 * layer.heads * layer.head_dim for layer in decoder.layers if not layer.window)
+        self._runs = [self._work(length) for length in lengths]
+
+    def progress(self, run: int, position: int, loading_seconds: float, reading_seconds: float) -> Progress:
+        """Assumes that later runs load and read as fast as this one, which has taken the given times so far."""
+        work, total = self._work(position), sum(self._runs)
+        done = sum(self._runs[:run]) + work
+        later_runs = len(self._runs) - run - 1
+        return Progress(done / total, (total - done) * reading_seconds / work + later_runs * loading_seconds)
+
+    def _work(self, tokens: int) -> float:
+        return tokens * (self._per_token + self._per_key * tokens / 2)

@@ -1,0 +1,61 @@
+"""Plans the long-context check: which engines run, and how much of the text each reads."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from ampflash import _native
+from ampflash.doctor.lossy_options import STORED_TARGET, flags_of, target_options
+from ampflash.options import EngineOptions
+from ampflash.specs import EngineSpec
+
+CONTROL = "Control: as stored, in short chunks"
+SERVED = "As served, with your flags"
+SHORTEST_STAGE = 512
+
+_CONTROL_CHUNK = 200  # unlike any usual chunk size, so that sums run in another order
+_SWAP_GIB = 4  # host memory that holds the sliding windows at a stage's end while the card is full
+
+
+class Run(NamedTuple):
+    name: str
+    options: EngineOptions
+    context: int = 0  # its --max-model-len; 0 while that is unknown
+    reads_on: bool = False  # its smaller KV cache type lets it read further than the model as stored can
+
+
+def list_runs(options: EngineOptions, served: EngineSpec) -> list[Run]:
+    """The most exact come first, since the first engine to read a stage is the reference for it."""
+    stored = replace(_alone(options), **STORED_TARGET, kv_cache_memory_bytes=None)
+    lossy = [
+        Run(flags_of(each), replace(stored, **each), reads_on="kv_cache_dtype" in each)
+        for each in target_options(served)
+    ]
+    return [
+        Run("As stored", stored),
+        Run(CONTROL, replace(stored, max_num_batched_tokens=_CONTROL_CHUNK)),
+        *(run for run in lossy if run.reads_on),
+        Run(SERVED, _alone(options)),
+        *(run for run in lossy if not run.reads_on),
+    ]
+
+
+def _alone(options: EngineOptions) -> EngineOptions:
+    """One request at a time, with all other memory given to its KV cache. A drafter would change no answer."""
+    lean = replace(options, speculative_config=None, language_model_only=True, max_num_seqs=1, max_model_len=None)
+    return replace(lean, enable_prefix_caching=True, swap_space=max(options.swap_space, _SWAP_GIB))
+
+
+def safe_context(spec: EngineSpec, card_bytes: int = 0) -> int:
+    """The longest context that fits, less a little in case the free memory changes before the engine starts."""
+    context = _native.plan(spec, card_bytes).max_model_len
+    return context if context == spec.target.max_positions else context - context // 64
+
+
+def stage_ends(lengths: Sequence[int]) -> list[int]:
+    """A stage ends at each length. Of two that are too close for a stage between them, the shorter serves both."""
+    ends: list[int] = []
+    for length in sorted(lengths):
+        if length >= max(ends, default=0) + SHORTEST_STAGE:
+            ends.append(length)
+    return ends

@@ -1,0 +1,42 @@
+"""The options that can change an answer or a draft, which the doctor measures one at a time."""
+
+from collections.abc import Mapping
+from itertools import product
+from typing import Any, get_args, get_type_hints
+
+from ampflash.options import EngineOptions
+from ampflash.specs import EngineSpec
+from ampflash.startup.devices import CPU
+
+Changes = Mapping[str, Any]
+
+NOTABLE_DIVERGENCE = 0.01
+STORED_TARGET: Changes = {
+    "embedding_precision": "stored",
+    "kv_cache_dtype": "bfloat16",
+    "prefill_arithmetic": "bf16",
+    "decode_arithmetic": "bf16",
+}
+STORED_DRAFTER: Changes = {"drafter_precision": "stored", "drafter_head_precision": "stored"}
+_NOT_LOSSY = ("auto", "stored", "bfloat16", "bf16", "fp8_e4m3")  # fp8_e4m3 is skipped as an alias of fp8
+
+
+def _lossy(*names: str) -> list[Changes]:
+    kinds = get_type_hints(EngineOptions)
+    return [{name: value} for name in names for value in get_args(kinds[name]) if value not in _NOT_LOSSY]
+
+
+def target_options(spec: EngineSpec) -> list[Changes]:
+    """The lossy options to measure. Only quantized layers have a choice of arithmetic, and the CPU has no fp16."""
+    arithmetics = _lossy("prefill_arithmetic", "decode_arithmetic") if spec.target.checkpoint.quantization else []
+    effective = [each for each in arithmetics if CPU not in spec.devices or "fp16" not in each.values()]
+    return _lossy("embedding_precision", "kv_cache_dtype") + effective
+
+
+def drafter_options() -> list[Changes]:
+    pairs = product([{}, *_lossy("drafter_head_precision")], [{}, *_lossy("drafter_precision")])
+    return [{**layers, **head} for head, layers in pairs]
+
+
+def flags_of(changes: Changes) -> str:
+    return " ".join(f"--{name.replace('_', '-')} {value}" for name, value in changes.items())
