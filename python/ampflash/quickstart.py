@@ -13,6 +13,7 @@ from typing import Any
 from ampflash.api.options import ServerOptions
 from ampflash.cli import serve
 from ampflash.cli.process import run_command
+from ampflash.doctor.projection import round_seconds_by_bandwidth
 from ampflash.errors import StartupError
 from ampflash.options import EngineOptions
 from ampflash.startup.free_memory import UsableCard, usable_cards
@@ -28,10 +29,6 @@ MINIATURE = Path(__file__).parents[2] / "tests" / "miniature"
 # The memory that each card needs to serve Gemma with a 16K context, by tensor-parallel size. A test checks these.
 GEMMA_NEEDS = {4: 7e9, 2: 12e9, 1: 22e9}
 _SMALL_MODEL_NEEDS = 6e9
-
-_ROUND_BYTES = 18.3e9  # bytes that Gemma-4-31B reads in one decoding round
-_SHARE_OF_PEAK = 0.8  # the share of an RTX 3090's peak bandwidth that a step reaches, as measured by others
-_SUM_SECONDS = 0.006  # all-reduce time per round on two 3090s without peer-to-peer, as measured by others
 
 
 def choose_model(given: Mapping[str, Any], cards: Mapping[int, UsableCard]) -> dict[str, Any]:
@@ -65,9 +62,8 @@ def _layouts(given: Mapping[str, Any], roomiest_first: Sequence[int]) -> list[Se
 
 
 def _round_seconds(cards: Sequence[UsableCard]) -> float:
-    """Estimates one decoding step's time: each card reads an equal share of the weights, and the slowest decides."""
-    rate = _SHARE_OF_PEAK * min(card.peak_bytes_per_second for card in cards)
-    return _ROUND_BYTES / len(cards) / max(rate, 1) + (_SUM_SECONDS if len(cards) > 1 else 0)
+    """Every card reads an equal share of the weights, so all wait for the slowest."""
+    return round_seconds_by_bandwidth(min(card.peak_bytes_per_second for card in cards), paired=len(cards) > 1)
 
 
 def _usable_cards(given: Mapping[str, Any]) -> dict[int, UsableCard]:

@@ -41,6 +41,7 @@ TOKENS_PER_ROUND = {"prose": (3.0, 3.0), "code": (5.2, 4.1)}
 
 # From the data sheet. The cycles are a tensor core's, for 16 outputs, 16 inputs and 8 rows.
 MULTIPROCESSORS, TENSOR_CYCLES = 82, {"bf16": 32, "fp16": 16, "int8": 8}
+PEAK_READ_RATE = 936e9
 
 # Guesses.
 TENSOR_SHARE, ISSUE_CYCLES, L2_BYTES_PER_CYCLE = 0.85, 2, 1180
@@ -120,6 +121,13 @@ def round_seconds(machine: Machine, arithmetics: tuple[str, ...] = ("bf16", "fp1
     """In the fastest of the arithmetics. The default leaves out int8, which autotuning may find too inexact."""
     fast, slow = (min(round_parts(machine, each, end)["In all"] for each in arithmetics) for end in (FAST, SLOW))
     return fast, slow
+
+
+def round_seconds_by_bandwidth(peak_bytes_per_second: float, *, paired: bool) -> float:
+    """A rough figure for any card, or two alike: a 3090's round, with its matmuls scaled by the memory bandwidth."""
+    parts = round_parts(Machine((STOCK_MHZ, STOCK_MHZ), WIDE_LINK if paired else None), "fp16", SLOW)
+    fixed = parts["Launches"] + parts["Other kernels"] + parts["PCIe"]
+    return fixed + (parts["In all"] - fixed) * PEAK_READ_RATE / max(peak_bytes_per_second, 1)
 
 
 def tokens_per_second(seconds: Ends, text: str = "prose") -> str:
