@@ -93,12 +93,13 @@ class ChoicesBody(WholeBody):
 
     def add_prompt(self, part: PromptLogprobs) -> None:
         self._extend_lists(part.index, self._exchange.echoed_logprob_lists(part))
-        rows = [row and {token: _fields(entry) for token, entry in row.items()} for row in part.rows]
+        rows = [{token: _fields(entry) for token, entry in row.items()} if row else None for row in part.rows]
         _append_items(self._prompt_logprobs[part.index], rows, is_first=not part.first)
 
     def assemble(self) -> Buffer:
         body = Buffer(self._spool)
-        writers = {"choices": partial(_write_list, body, self._choices), **self._prompt_writer(body, 0)}
+        writers = self._prompt_writer(body, 0)
+        writers["choices"] = partial(_write_list, body, self._choices)
         _write_object(body, self._exchange.whole([]), writers)
         return body
 

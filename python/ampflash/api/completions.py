@@ -115,7 +115,8 @@ class CompletionExchange(OpenAIExchange):
             names = self._distinct_names([token, *(row or ())])
             columns["tokens"].append(names[token])
             columns["token_logprobs"].append(row and row[token].logprob)
-            columns["top_logprobs"].append(row and {names[other]: entry.logprob for other, entry in row.items()})
+            top = {names[other]: entry.logprob for other, entry in row.items()} if row else None
+            columns["top_logprobs"].append(top)
         return columns
 
     def _distinct_names(self, ids: Sequence[int]) -> dict[int, str]:
