@@ -12,8 +12,10 @@ Changes = Mapping[str, Any]
 
 NOTABLE_DIVERGENCE = 0.01
 STORED_TARGET: Changes = {
+    "language_model_only": True,  # leaves room for the larger weights
     "embedding_precision": "stored",
     "kv_cache_dtype": "bfloat16",
+    "kv_cache_dtype_skip_layers": (),
     "prefill_arithmetic": "bf16",
     "decode_arithmetic": "bf16",
 }

@@ -46,10 +46,10 @@ def check_precisions(options: EngineOptions, served: EngineSpec, max_tokens: int
 
 
 def sized_for(spec: EngineSpec, requests: Sequence[Request]) -> EngineSpec:
-    """Drops the vision tower and most of the KV cache, to leave room for the weights at their stored precision."""
+    """Drops most of the KV cache, to leave room for the weights at their stored precision."""
     context = min(spec.target.max_positions, max(len(each.prompt) + each.max_tokens for each in requests))
     small_cache = replace(spec, kv_cache_bytes=0, host_cache_bytes=0, prefix_caching=False)
-    return replace(small_cache, vision=None, max_model_len=context, max_num_seqs=1)
+    return replace(small_cache, max_model_len=context, max_num_seqs=1)
 
 
 def _start(options: EngineOptions, max_tokens: int, *, drafting: bool = False) -> tuple[Runner, list[Request]]:

@@ -38,7 +38,7 @@ def check_model(options: EngineOptions, max_tokens: int) -> Check[EngineSpec]:
             yield Finding(Status.INFO, "speculation", "Not tried: there is no --speculative-config.")
         else:
             yield from _check_drafting(runner, greedy_requests(model, max_tokens))
-    return spec
+    return runner.spec
 
 
 def _check_drafting(runner: Runner, requests: Sequence[Request]) -> Check[None]:

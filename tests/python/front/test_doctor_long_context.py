@@ -131,6 +131,18 @@ def test_a_smaller_cache_reads_further_and_becomes_the_reference_there(monkeypat
     assert "] 100%" in [each.text for each in findings if each.status == Status.PROGRESS][-1]
 
 
+def test_one_3090_reads_the_31b_s_whole_context_in_4_bits(full_size):
+    drafter = {"model": str(full_size.zlab)}
+    options = EngineOptions(model=str(full_size.target), speculative_config=drafter, device="cpu", load_format="dummy")
+    contexts = {
+        run.name: runs.safe_context(replace(prepare(run.options).spec, devices=(0,)), 24126 * 2**20)
+        for run in runs.list_runs(options, prepare(options).spec)
+        if run.reads_on or run.name == "As stored"
+    }
+    assert contexts["As stored"] > 50_000
+    assert contexts["--kv-cache-dtype int4_per_token_head"] == 262_144
+
+
 def test_the_time_left_allows_for_attention_and_loading(full_size):
     target = prepare(EngineOptions(model=str(full_size.target), device="cpu", load_format="dummy")).spec.target
     # The 31B multiplies by 30.7e9 weights for each token, and its global layers by 327,680 values for each key.

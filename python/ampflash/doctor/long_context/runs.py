@@ -14,6 +14,7 @@ SERVED = "As served, with your flags"
 SHORTEST_STAGE = 512
 
 _CONTROL_CHUNK = 200  # unlike any usual chunk size, so that sums run in another order
+_CACHE_BITS = {"auto": 16, "bfloat16": 16, "int4_per_token_head": 4}
 _SWAP_GIB = 4  # host memory that holds the sliding windows at a stage's end while the card is full
 
 
@@ -31,18 +32,18 @@ def list_runs(options: EngineOptions, served: EngineSpec) -> list[Run]:
         Run(flags_of(each), replace(stored, **each), reads_on="kv_cache_dtype" in each)
         for each in target_options(served)
     ]
+    far = [*(run for run in lossy if run.reads_on), Run(SERVED, _alone(options))]
     return [
         Run("As stored", stored),
         Run(CONTROL, replace(stored, max_num_batched_tokens=_CONTROL_CHUNK)),
-        *(run for run in lossy if run.reads_on),
-        Run(SERVED, _alone(options)),
+        *sorted(far, key=lambda run: -_CACHE_BITS.get(run.options.kv_cache_dtype, 8)),
         *(run for run in lossy if not run.reads_on),
     ]
 
 
 def _alone(options: EngineOptions) -> EngineOptions:
-    """One request at a time, with all other memory given to its KV cache. A drafter would change no answer."""
-    lean = replace(options, speculative_config=None, language_model_only=True, max_num_seqs=1, max_model_len=None)
+    """One request at a time, with more memory for its KV cache. A drafter would change no answer."""
+    lean = replace(options, speculative_config=None, max_num_seqs=1, max_model_len=None)
     return replace(lean, enable_prefix_caching=True, swap_space=max(options.swap_space, _SWAP_GIB))
 
 
