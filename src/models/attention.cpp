@@ -30,9 +30,10 @@ Attention::Attention(const LayerSource& source, int cached_layer, const Attentio
   // applied to the queries. So a layer that reads another layer's keys needs that layer's key norm.
   k_norm_ = key_owner != nullptr ? key_owner->k_norm_ : source.norm(names.k_norm, dim);
 
-  Scratch::Lease lease = source.scratch.lease();
-  kvq_ = lease.take<Bf16>(source.scratch.split_k_rows() * kvq_projection_.outputs);
-  head_outputs_ = lease.take<Bf16>(source.scratch.max_rows() * output_projection_.inputs);
+  // Both go in one buffer, so that they share their memory with the largest buffer of any other block: the logits.
+  const size_t kvq_size = source.scratch.split_k_rows() * kvq_projection_.outputs;
+  kvq_ = source.scratch.lease().take<Bf16>(kvq_size + source.scratch.max_rows() * output_projection_.inputs);
+  head_outputs_ = kvq_ != nullptr ? kvq_ + kvq_size : nullptr;
 }
 
 void Attention::forward(ResidualStream& stream) const {

@@ -3,7 +3,12 @@
 import pytest
 from ampflash import _native
 from ampflash.errors import StartupError
-from driver import MINIATURE_STOPS, generate, spec_of, started
+from driver import MINIATURE_STOPS, generate, running, spec_of, started
+from random_models import plain, random_prompt, save
+from seeing_model import seeing_gemma
+from test_chained_drafters import MANY, assistant, set_up
+from test_images import picture, prompt_with
+from test_precision import TEXT_CASES, answers, drafter_of
 
 INT4 = "int4_per_token_head"
 
@@ -17,6 +22,65 @@ def test_the_recall_cases_hold_in_4_bits(miniature, expected, device, target):
         for case in cases:
             reply = generate(engine, case["prompt_token_ids"], case["max_tokens"], stop_tokens=MINIATURE_STOPS)
             assert reply.ids == case["targets"][target]["token_ids"], case["name"]
+
+
+def distance(reference, found):
+    """The mean difference between two lists of top tokens, over the tokens that both hold."""
+    found = dict(found)
+    differences = [abs(value - found[token]) for token, value in reference if token in found]
+    assert len(differences) >= len(reference) / 2
+    return sum(differences) / len(differences)
+
+
+def with_each_cache(measure, model, device, **options):
+    for cache in ("auto", "int8_per_token_head", INT4):
+        with running(spec := spec_of(model, device, kv_cache_dtype=cache, **options)) as engine:
+            yield measure(spec, engine)
+
+
+def assert_close_to_16_bits(results, bound):
+    """Rounding to 4 bits changes keys and values by 7%. A missing rotation would change them by 140%."""
+    in_16, in_8, in_4 = results
+    assert 0 < distance(in_16, in_8) < min(bound, 0.05)
+    assert 0 < distance(in_16, in_4) < bound
+    assert in_4 != in_8
+
+
+def test_the_assistant_reads_the_target_s_rotated_cache(tmp_path, device):
+    def first_draft(_, engine):
+        reply = generate(engine, random_prompt(70, MANY), 2, allowed_tokens=(9,), trace_drafts=True)
+        return reply.rounds[0].drafts[0].top
+
+    assert_close_to_16_bits(with_each_cache(first_draft, device=device, **set_up(tmp_path, assistant, MANY)[2]), 0.05)
+
+
+@pytest.mark.parametrize("name", ["drafter-zlab", "drafter-speculators"])
+def test_a_drafter_with_a_4_bit_cache_keeps_its_acceptance(miniature, expected, device, name):
+    """A drafter that is rounded to 4 bits gets such a cache where the target's has 8."""
+    options = {"drafter": drafter_of(miniature, name), "kv_cache_dtype": "int8_per_token_head"}
+    rounds, token_bytes = [], []
+    for precision in ("stored", "int4"):
+        with started(miniature / "target-autoround", device, drafter_precision=precision, **options) as engine:
+            rounds.append(sum(len(reply.rounds) for reply in answers(engine, expected, TEXT_CASES)))
+            token_bytes.append(engine.plan.round_bytes(4001) - engine.plan.round_bytes(4000))
+    assert token_bytes[1] < token_bytes[0]
+    assert rounds[1] <= 1.1 * rounds[0]
+
+
+def test_an_image_in_a_rotated_cache(tmp_path, device):
+    def first_token(spec, engine):
+        prompt, images = prompt_with(spec, 50, picture(200, 200), 4)
+        return generate(engine, prompt, 1, images=images, top_logprobs=20).tokens[0].top
+
+    assert_close_to_16_bits(with_each_cache(first_token, save(seeing_gemma(), tmp_path), device), 0.03)
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3"])
+def test_a_model_of_global_layers_on_two_ranks(tmp_path, device, family):
+    def first_token(_, engine):
+        return generate(engine, random_prompt(70), 1, top_logprobs=20).tokens[0].top
+
+    assert_close_to_16_bits(with_each_cache(first_token, save(plain(family), tmp_path), device, ranks=2), 0.3)
 
 
 @pytest.mark.parametrize(

@@ -13,6 +13,7 @@ SETUPS = {
     "zlab": {"drafter": ZLAB},
     "zlab-fp8-2-ranks": {"drafter": ZLAB, "kv_cache_dtype": "fp8", "ranks": 2},
     "speculators-int8": {"drafter": SPECULATORS, "kv_cache_dtype": "int8_per_token_head"},
+    "zlab-int4-2-ranks": {"drafter": ZLAB, "kv_cache_dtype": "int4_per_token_head", "ranks": 2},
 }
 
 

@@ -46,7 +46,7 @@ def test_trees_give_the_reference_answers(miniature, expected, device, drafter, 
     assert sum(sum(reply.accepted) for reply in adapting) > 0
 
 
-@pytest.mark.parametrize("cache", ["auto", "int8_per_token_head"])
+@pytest.mark.parametrize("cache", ["auto", "int8_per_token_head", "int4_per_token_head"])
 def test_a_tree_s_accepted_rows_leave_the_cache_as_plain_decoding_would(miniature, expected, device, cache):
     """Sampling often accepts side branches, whose KV entries must be moved. A wrong move changes later logprobs."""
     prompt = expected["code"]["prompt_token_ids"]

@@ -30,6 +30,17 @@ def test_without_cards_it_plans_for_3090s(full_size):
 
 
 @pytest.mark.parametrize(
+    ("cache", "tokens"), [("auto", 66_000), ("int8_per_token_head", 155_000), ("int4_per_token_head", 262_144)]
+)
+def test_what_one_3090_holds_beside_the_drafter(full_size, cache, tokens):
+    flags = ["-sc.model", full_size.zlab, "--kv-cache-dtype", cache, "--json"]
+    memory = json.loads(run("plan", full_size.target, *flags, env=NO_CARDS).stdout)["memory"]
+    assert memory["max_model_len"] >= tokens
+    # The default utilization, less the CUDA context and what the driver may allocate later.
+    assert memory["budget_bytes"] == pytest.approx((0.92 * 24126 - 512 - 256) * 2**20, abs=1)
+
+
+@pytest.mark.parametrize(
     ("flags", "named"),
     [
         (["--card-memory", "12GiB"], "On 1 idle card of 12 GiB: too little memory"),
