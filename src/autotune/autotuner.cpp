@@ -4,92 +4,121 @@
 #include <chrono>
 #include <cmath>
 
-#include "autotune/workloads.h"
+#include "autotune/calibration.h"
+#include "autotune/measurement_log.h"
 #include "core/errors.h"
 
 namespace ampflash {
 namespace {
 
-// The mean KL divergence from bf16, in nats a token, up to which a faster arithmetic is accepted.
-constexpr double kMaxDivergence = 0.01;
 // Less exact arithmetic is used only if it cuts the time to this fraction, since timings vary by a few percent.
 constexpr double kWorthwhile = 0.95;
-constexpr int kScoredTokens = 256;
 constexpr int kPrefillRows = 1024;
 constexpr int kRoundRows = 16;
 constexpr int kLongContext = 16384;
-constexpr float kNegligibleLogprob = -24;
 
 const char* pass_name(bool for_rounds) { return for_rounds ? "rounds" : "prefill"; }
 
-double divergence(std::span<const float> reference, std::span<const float> logprobs) {
-  double sum = 0;
-  for (size_t token = 0; token < logprobs.size(); ++token) {
-    if (reference[token] < kNegligibleLogprob) continue;
-    sum += std::exp(reference[token]) * (reference[token] - logprobs[token]);
+std::string kl_name(Context context, bool for_rounds) {
+  return concat(pass_name(for_rounds), context == Context::kLong ? ": KL at length" : ": KL");
+}
+
+// `options` are ordered from the most accurate down, and the first needs no check. A later one must be clearly faster
+// than the best before it. Checks are slow, so only the winner is checked, and dropped if it fails.
+template <typename Option, typename Seconds, typename Check>
+Option fastest_accurate(std::vector<Option> options, const Seconds& seconds_of, const Check& is_accurate) {
+  while (true) {
+    auto best = options.begin();
+    for (auto other = best + 1; other != options.end(); ++other) {
+      if (seconds_of(*other) < kWorthwhile * seconds_of(*best)) best = other;
+    }
+    if (best == options.begin() || is_accurate(*best)) return *best;
+    options.erase(best);
   }
-  return sum;
 }
 
 class Autotuner {
  public:
   explicit Autotuner(Stepper& stepper)
-      : stepper_(stepper), planned_(stepper.planned()), measurements_(planned_.spec.autotune.known) {}
+      : stepper_(stepper),
+        planned_(stepper.planned()),
+        spec_(planned_.spec.autotune),
+        log_(spec_.known, [this] { return yardstick_seconds(); }),
+        calibration_(stepper) {}
 
-  // Picks the fastest matmul and attention arithmetic whose logprobs stay close to those of bf16.
-  Shortcuts choose_shortcuts(bool for_rounds);
+  bool tables_stay_close();
+  Arithmetic choose_matmuls(bool for_rounds);
+  AttentionShortcuts choose_attention(Arithmetic matmuls, bool for_rounds);
   bool fusing_pays(Arithmetic arithmetic);
   RoundCosts measure_costs(Arithmetic arithmetic);
-  [[nodiscard]] const Measurements& measurements() const { return measurements_; }
+  [[nodiscard]] Measurements measurements() const { return log_.reusable(); }
 
  private:
   [[nodiscard]] std::span<const Layer> timed_layers(const ModelRunner& runner) const;
   double matmul_seconds(int rows, Arithmetic arithmetic, bool for_rounds);
   double attention_seconds(const AttentionShortcuts& shortcuts, bool for_rounds);
-  bool stays_close(const Shortcuts& shortcuts, bool for_rounds);
-  void score_text(const PassMode& mode, const OnLogprobs& take) const;
-  double known_or(const std::string& name, const std::function<double()>& measure);
-  [[nodiscard]] double best_seconds(const std::function<void(ModelRunner&)>& work) const;
+  [[nodiscard]] double yardstick_seconds() const;
+  bool stays_close(Context context, const PassMode& mode);
+  std::optional<double> control(Context context, bool for_rounds);
+  [[nodiscard]] double best_seconds(const std::function<void(ModelRunner&)>& work, int most_tries = 16) const;
 
   Stepper& stepper_;
   const PlannedSpec& planned_;
-  Measurements measurements_;
-  std::vector<float> reference_;  // bf16's logprobs on the calibration text, as [position][token id]
+  const AutotuneSpec& spec_;
+  MeasurementLog log_;
+  Calibration calibration_;
 };
 
-Shortcuts Autotuner::choose_shortcuts(bool for_rounds) {
-  // For rounds, this adds up the times of three sizes. All sizes must use the same arithmetic, or a token's result
-  // would depend on how many others are in its round.
+// Whether the rounded embedding and LM head are accurate enough. Python reads the result by its name.
+bool Autotuner::tables_stay_close() {
+  const auto excess = log_.result("tables: excess KL", [&]() -> std::optional<double> {
+    const std::optional<double> embedding = calibration_.embedding_divergence();
+    const std::optional<double> head = calibration_.head_divergence();
+    const std::optional<double> noise = control(Context::kShort, false);
+    if (!embedding || !head || !noise) return std::nullopt;
+    return std::max(*embedding - *noise, 0.0) + *head;
+  });
+  return excess && *excess <= spec_.max_divergence;
+}
+
+Arithmetic Autotuner::choose_matmuls(bool for_rounds) {
+  // For rounds, this adds up the times of three batch sizes. All sizes must use the same arithmetic, or a token's
+  // result would depend on the batch size.
   const auto seconds_of = [&](Arithmetic arithmetic) {
     if (!for_rounds) return matmul_seconds(std::min(kPrefillRows, planned_.max_rows()), arithmetic, false);
     return matmul_seconds(1, arithmetic, true) + matmul_seconds(kRoundRows, arithmetic, true) +
            matmul_seconds(2 * kRoundRows, arithmetic, true);
   };
-  Shortcuts best;
-  // The most accurate comes first, so a coarser one is taken only if it is clearly faster.
-  for (const Arithmetic arithmetic : {Arithmetic::kFp16, Arithmetic::kInt8, Arithmetic::kInt8PerToken}) {
-    if (for_rounds && arithmetic == Arithmetic::kInt8PerToken) continue;
-    if (seconds_of(arithmetic) < kWorthwhile * seconds_of(best.matmuls) && stays_close({arithmetic}, for_rounds)) {
-      best.matmuls = arithmetic;
-    }
-  }
-  for (const AttentionShortcuts attention : {AttentionShortcuts{true, false}, {false, true}, {true, true}}) {
-    if (attention.int8_scores && planned_.spec.cache_codec != CacheCodec::kInt8) continue;
-    if (attention_seconds(attention, for_rounds) < kWorthwhile * attention_seconds(best.attention, for_rounds) &&
-        stays_close({best.matmuls, attention}, for_rounds)) {
-      best.attention = attention;
-    }
-  }
-  return best;
+  std::vector options{Arithmetic::kBf16, Arithmetic::kFp16};
+  // Whether int8 passes depends most on the weights, so an unchecked run, which is a benchmark, must ask for it.
+  if (!spec_.skips_checks) options.push_back(Arithmetic::kInt8);
+  if (!spec_.skips_checks && !for_rounds) options.push_back(Arithmetic::kInt8PerToken);
+  return fastest_accurate(options, seconds_of, [&](Arithmetic arithmetic) {
+    return stays_close(Context::kShort, {{arithmetic}, for_rounds});
+  });
+}
+
+AttentionShortcuts Autotuner::choose_attention(Arithmetic matmuls, bool for_rounds) {
+  std::vector<AttentionShortcuts> options{{}, {.fp16_value_sums = true}};
+  // Only the int8 cache has a choice of scores: the int4 cache's are always int8.
+  if (planned_.spec.cache_codec == CacheCodec::kInt8)
+    options.insert(options.end(), {{.int8_scores = true}, {.fp16_value_sums = true, .int8_scores = true}});
+  return fastest_accurate(
+      options, [&](AttentionShortcuts attention) { return attention_seconds(attention, for_rounds); },
+      [&](AttentionShortcuts attention) { return stays_close(Context::kLong, {{matmuls, attention}, for_rounds}); });
 }
 
 // Fusing matmuls into one kernel should be faster where they are memory-bound, and is slightly slower elsewhere.
 bool Autotuner::fusing_pays(Arithmetic arithmetic) {
+  const Placement& placement = planned_.spec.placement;
+  const bool shares_stream = planned_.ranks() > 1 && !placement.uses_nccl();
+  if (shares_stream || !stepper_.first_runner().target().decoder.weights_read().has_fusable_matrix) return false;
   const auto seconds = [&](bool fused) {
-    return known_or(concat("rounds: seconds for ", name_of(arithmetic), " matmuls ", fused ? "fused" : "apart"), [&] {
-      stepper_.on_each_runner([&](ModelRunner& runner) { embed_any_tokens(runner, kRoundRows); });
-      return best_seconds([&](ModelRunner& runner) { replay_feed_forward(runner, kRoundRows, arithmetic, fused); });
-    });
+    return log_.timing(
+        concat("rounds: seconds for ", name_of(arithmetic), " matmuls ", fused ? "fused" : "apart"), [&] {
+          stepper_.on_each_runner([&](ModelRunner& runner) { embed_any_tokens(runner, kRoundRows); });
+          return best_seconds([&](ModelRunner& runner) { replay_feed_forward(runner, kRoundRows, arithmetic, fused); });
+        });
   };
   return seconds(true) < 0.99 * seconds(false);
 }
@@ -128,7 +157,7 @@ std::span<const Layer> Autotuner::timed_layers(const ModelRunner& runner) const 
 double Autotuner::matmul_seconds(int rows, Arithmetic arithmetic, bool for_rounds) {
   const std::string name =
       concat(pass_name(for_rounds), ": seconds for ", rows, " rows of ", name_of(arithmetic), " matmuls");
-  return known_or(name, [&] {
+  return log_.timing(name, [&] {
     stepper_.on_each_runner([&](ModelRunner& runner) { embed_any_tokens(runner, rows); });
     return best_seconds(
         [&](ModelRunner& runner) { run_feed_forward(runner, timed_layers(runner), rows, {{arithmetic}, for_rounds}); });
@@ -137,7 +166,7 @@ double Autotuner::matmul_seconds(int rows, Arithmetic arithmetic, bool for_round
 
 double Autotuner::attention_seconds(const AttentionShortcuts& shortcuts, bool for_rounds) {
   const int rows = for_rounds ? kRoundRows : std::min(kPrefillRows, planned_.limits.max_chunk);
-  return known_or(concat(pass_name(for_rounds), ": seconds for attention with ", name_of(shortcuts)), [&] {
+  return log_.timing(concat(pass_name(for_rounds), ": seconds for attention with ", name_of(shortcuts)), [&] {
     stepper_.on_each_runner([](ModelRunner& runner) { runner.buffers().tables.clear(); });
     return best_seconds([&](ModelRunner& runner) {
       run_full_attention(runner, rows, kLongContext, {{.attention = shortcuts}, for_rounds});
@@ -145,54 +174,37 @@ double Autotuner::attention_seconds(const AttentionShortcuts& shortcuts, bool fo
   });
 }
 
-bool Autotuner::stays_close(const Shortcuts& shortcuts, bool for_rounds) {
-  const auto mean_divergence = [&] {
-    if (reference_.empty())
-      score_text({}, [&](std::span<const float> row) { reference_.insert(reference_.end(), row.begin(), row.end()); });
-    double sum = 0;
-    size_t rows = 0;
-    score_text({shortcuts, for_rounds}, [&](std::span<const float> row) {
-      sum += divergence(std::span(reference_).subspan(rows++ * row.size(), row.size()), row);
-    });
-    return sum / static_cast<double>(rows);
-  };
-  return known_or(concat(pass_name(for_rounds), ": KL with ", name_of(shortcuts)), mean_divergence) <= kMaxDivergence;
+// Matmuls of one row are bound by memory, so their time hardly depends on the card's temperature or power limit.
+double Autotuner::yardstick_seconds() const {
+  constexpr int kTries = 5;
+  stepper_.on_each_runner([](ModelRunner& runner) { embed_any_tokens(runner, 1); });
+  return best_seconds(
+      [&](ModelRunner& runner) { run_feed_forward(runner, timed_layers(runner), 1, {.for_rounds = true}); }, kTries);
 }
 
-// Runs the calibration text through the model, and passes its last tokens' logprobs to `take`. To imitate rounds, it
-// uses chunks no larger than a draft tree.
-void Autotuner::score_text(const PassMode& mode, const OnLogprobs& take) const {
-  const int max_model_len = planned_.memory.max_model_len;
-  const int vocab_size = planned_.spec.target.vocab_size;
-  Request request{.prompt = planned_.spec.autotune.text, .max_tokens = 1};
-  const int length = std::min(static_cast<int>(request.prompt.size()), max_model_len - 1);
-  request.prompt.resize(length);
-  check_request(request, vocab_size, max_model_len);
-  SchedulerLimits limits = planned_.limits;
-  if (mode.for_rounds) limits.max_chunk = std::min(limits.max_chunk, kMaxTreeRows);
-  Scheduler scheduler(planned_.layout, planned_.memory, limits);
-  scheduler.add({std::move(request), vocab_size, max_model_len});
-  for (int done = 0; done < length;) {
-    const Step step = scheduler.next().value_or(Step{});
-    const auto [sequence, rows] = step.entries.at(0);
-    const int first_row = std::max(0, length - kScoredTokens - done);
-    stepper_.on_each_runner([&](ModelRunner& runner) { score_rows(runner, step, mode, first_row, take); });
-    scheduler.advance(*sequence, rows);
-    done += rows;
-  }
+// A shortcut that cannot be checked is not taken. Where the KL is small enough as it is, the control is not run.
+bool Autotuner::stays_close(Context context, const PassMode& mode) {
+  if (spec_.skips_checks) return true;
+  const std::optional<double> divergence =
+      log_.result(concat(kl_name(context, mode.for_rounds), " with ", name_of(mode.shortcuts)),
+                  [&] { return calibration_.divergence(context, mode); });
+  if (!divergence) return false;
+  if (*divergence <= spec_.max_divergence) return true;
+  const std::optional<double> noise = control(context, mode.for_rounds);
+  return noise && *divergence - *noise <= spec_.max_divergence;
 }
 
-double Autotuner::known_or(const std::string& name, const std::function<double()>& measure) {
-  if (!measurements_.contains(name)) measurements_[name] = measure();
-  return measurements_[name];
+std::optional<double> Autotuner::control(Context context, bool for_rounds) {
+  return log_.result(concat(kl_name(context, for_rounds), " of bf16 against bf16"),
+                     [&] { return calibration_.control(context, for_rounds); });
 }
 
 // The best of several runs, because the first loads the kernels, and an idle card takes a while to raise its clocks.
-double Autotuner::best_seconds(const std::function<void(ModelRunner&)>& work) const {
+double Autotuner::best_seconds(const std::function<void(ModelRunner&)>& work, int most_tries) const {
   constexpr double kEnoughSeconds = 0.02;
   double best = INFINITY;
   double total = 0;
-  for (int tries = 0; tries < 2 || (total < kEnoughSeconds && tries < 16); ++tries) {
+  for (int tries = 0; tries < 2 || (total < kEnoughSeconds && tries < most_tries); ++tries) {
     const auto start = std::chrono::steady_clock::now();
     stepper_.on_each_runner(work);
     const double seconds = std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
@@ -208,12 +220,16 @@ AutotuneResult autotune(Stepper& stepper) {
   Autotuner autotuner(stepper);
   const AutotuneSpec& spec = stepper.spec().autotune;
   const bool on_card = stepper.spec().placement.devices[0] != kCpuDevice;
-  Tuning tuning{spec.rounds ? Shortcuts{*spec.rounds} : autotuner.choose_shortcuts(true),
-                spec.prefill ? Shortcuts{*spec.prefill} : autotuner.choose_shortcuts(false)};
+  if (spec.checks_tables && !spec.skips_checks && !autotuner.tables_stay_close())
+    return {.measurements = autotuner.measurements()};
+  Tuning tuning{{spec.rounds ? *spec.rounds : autotuner.choose_matmuls(true), spec.attention},
+                {spec.prefill ? *spec.prefill : autotuner.choose_matmuls(false), spec.attention}};
+  // In this order, the checks of rounds find the long prompt still in the KV cache, and need not prefill it again.
+  if (!spec.rounds) tuning.rounds.attention = autotuner.choose_attention(tuning.rounds.matmuls, true);
+  if (!spec.prefill) tuning.prefill.attention = autotuner.choose_attention(tuning.prefill.matmuls, false);
   tuning.fuses_matmuls = on_card && autotuner.fusing_pays(tuning.rounds.matmuls);
   stepper.on_each_runner([&](ModelRunner& runner) { runner.set_tuning(tuning); });
-  // On a CPU, a round's time is simply linear in its rows. So costs are measured there only if the drafts form trees,
-  // whose size is chosen from them.
+  // The cost model chooses the size of draft trees. On a CPU, drafts that form a chain do not need it.
   if (stepper.planned().drafter.limits.trees || on_card)
     stepper.set_round_costs(autotuner.measure_costs(tuning.rounds.matmuls));
   return {tuning, autotuner.measurements(), stepper.sums_through_host()};

@@ -15,6 +15,30 @@ ResidualStream stream_of(const Pass& pass, const Target& target) {
   return {pass, target.spec.decoder.hidden_size, target.spec.decoder.norm_epsilon};
 }
 
+// Asking for a logprob makes an int4 head refine every logit. The rest is Gemma-4's default sampling.
+constexpr SamplingRow kSampling{.temperature = 1, .top_k = 64, .top_p = 0.95F, .top_count = 1};
+
+SampleArgs full_sampling(const StepBuffers& buffers, int rows) {
+  SampleArgs sampling = buffers.sample_args(rows);
+  sampling.shortlists = nullptr;
+  return sampling;
+}
+
+// Passes on the rows that the LM head has just sampled, which begin at `first_row` of the pass.
+void report_rows(ModelRunner& runner, const Pass& pass, int first_row, const SampleArgs& sampling, const OnRow& take) {
+  if (pass.rank.shard.index != 0) return;
+  const size_t width = runner.target().spec.decoder.hidden_size;
+  std::vector<Bf16> states(sampling.rows * width);
+  pass.backend().copy(states.data(), pass.activations.normed + first_row * width, states.size() * sizeof(Bf16));
+  runner.buffers().download_choices(0, sampling.rows);
+  for (int row = 0; row < sampling.rows; ++row) {
+    const std::vector<float> logits =
+        runner.target().head.read_logits(pass.backend(), sampling.logits, row, sampling.rows);
+    const Sampled& choice = runner.buffers().outputs.host(0)->choices[row];
+    take({logits, choice.log_total, choice.token, std::span(states).subspan(row * width, width)});
+  }
+}
+
 }  // namespace
 
 void embed_any_tokens(ModelRunner& runner, int rows) {
@@ -68,23 +92,36 @@ void run_full_attention(ModelRunner& runner, int rows, int context, const PassMo
   pass.backend().synchronize();
 }
 
-void score_rows(ModelRunner& runner, const Step& step, const PassMode& mode, int first_row, const OnLogprobs& take) {
+void score_rows(ModelRunner& runner, const Step& step, const PassMode& mode, int first_row, const OnRow& take) {
   StepBuffers& buffers = runner.buffers();
   const Target& target = runner.target();
-  buffers.rows.host(0)->sampling.fill({.top_count = 1});  // asking for logprobs makes the head compute every logit
-  const Pass pass = in_mode(runner.start_prefill(step), mode);
+  auto& settings = buffers.rows.host(0)->sampling;
+  settings.fill(kSampling);
+  for (size_t index = 0; index < step.entries.size(); ++index) {
+    settings[index].seed = step.entries[index].sequence->request().seed;
+    settings[index].position = step.entries[index].sequence->computed;
+  }
+  Pass pass = in_mode(runner.start_prefill(step), mode);
+  if (mode.reads_stored_embeddings) pass.stored_tokens = buffers.prompt_tokens.host(0);
   target.forward(pass, buffers.prompt_tokens.device(), {});
   for (; first_row < pass.rows(); first_row += kMaxLogitRows) {
-    SampleArgs sampling = buffers.sample_args(std::min(kMaxLogitRows, pass.rows() - first_row));
-    sampling.shortlists = nullptr;
+    const SampleArgs sampling = full_sampling(buffers, std::min(kMaxLogitRows, pass.rows() - first_row));
     target.head.sample(pass, first_row, sampling, true);
-    buffers.download_choices(0, sampling.rows);
-    for (int row = 0; row < sampling.rows && pass.rank.shard.index == 0; ++row) {
-      std::vector<float> logprobs = target.head.read_logits(pass.backend(), sampling.logits, row, sampling.rows);
-      for (float& logprob : logprobs) logprob -= buffers.outputs.host(0)->choices[row].log_total;
-      take(logprobs);
-    }
+    report_rows(runner, pass, first_row, sampling, take);
   }
+  pass.backend().synchronize();
+}
+
+void score_head(ModelRunner& runner, std::span<const Bf16> hidden_states, bool as_stored, const OnRow& take) {
+  const Target& target = runner.target();
+  const auto rows = static_cast<int>(hidden_states.size() / target.spec.decoder.hidden_size);
+  runner.buffers().rows.host(0)->sampling.fill(kSampling);
+  runner.buffers().rows.upload(0, 0, 1);
+  const Pass pass = runner.prefill_pass(1, rows, rows);
+  pass.backend().copy(pass.activations.normed, hidden_states.data(), hidden_states.size_bytes());
+  const SampleArgs sampling = full_sampling(runner.buffers(), rows);
+  as_stored ? target.head.sample_as_stored(pass, sampling) : target.head.sample(pass, 0, sampling, true);
+  report_rows(runner, pass, 0, sampling, take);
   pass.backend().synchronize();
 }
 

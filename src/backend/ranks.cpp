@@ -40,7 +40,7 @@ Ranks::Ranks(const Placement& placement, int64_t invariant_size)
 }
 
 void Ranks::place_on_cards(const Placement& placement, int64_t invariant_size) {
-  const bool use_nccl = placement.force_nccl || placement.devices.front() != placement.devices.back();
+  const bool use_nccl = placement.uses_nccl();
   const int multiprocessors = common_multiprocessors(placement.devices, cards());
   Stream stream;
   for (int index = 0; index < size(); ++index) {

@@ -18,6 +18,8 @@ struct Placement {
   bool try_host_all_reduce = true;
   bool use_graphs = true;
   int threads = 0;  // CPU threads for all ranks together; 0 means one for each core
+
+  [[nodiscard]] bool uses_nccl() const { return force_nccl || devices.front() != devices.back(); }
 };
 
 // A rank's share of a tensor-parallel model: part `index` of `count` equal parts.

@@ -13,7 +13,14 @@ void read_autotune(Fields& fields, AutotuneSpec& spec) {
                                                    {"int8_per_token", Arithmetic::kInt8PerToken}};
   fields.read("rounds", spec.rounds, choices);
   fields.read("prefill", spec.prefill, choices);
-  fields.read("text", spec.text);
+  fields.read("fp16_value_sums", spec.attention.fp16_value_sums);
+  fields.read("int8_scores", spec.attention.int8_scores);
+  fields.read("checks_tables", spec.checks_tables);
+  fields.read("skips_checks", spec.skips_checks);
+  fields.read("max_divergence", spec.max_divergence);
+  fields.read("prompts", spec.prompts);
+  fields.read("long_prompts", spec.long_prompts);
+  fields.read("stop_tokens", spec.stop_tokens);
   fields.read("known", spec.known);
 }
 

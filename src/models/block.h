@@ -17,6 +17,7 @@ struct WeightsRead {
       bytes += matrix.bytes();
       count += int64_t{matrix.inputs} * matrix.outputs;
       max_inputs = std::max(max_inputs, matrix.inputs);
+      has_fusable_matrix |= matrix.format.codec == Codec::kInt4 && matrix.ordered_inputs == 0;
     }
   }
 
@@ -24,6 +25,7 @@ struct WeightsRead {
     bytes += other.bytes;
     count += other.count;
     max_inputs = std::max(max_inputs, other.max_inputs);
+    has_fusable_matrix |= other.has_fusable_matrix;
     return *this;
   }
 
@@ -31,6 +33,7 @@ struct WeightsRead {
   int64_t count = 0;
   // The largest input width of any of the matrices. It sizes the back end's workspace.
   int max_inputs = 0;
+  bool has_fusable_matrix = false;  // only int4 matmuls without act-order can share a kernel
 };
 
 // A sublayer, such as attention or an MLP. Its constructor loads the weights and reserves all buffers. `forward` must

@@ -55,6 +55,10 @@ struct Pass {
   bool keys_are_cached = false;  // the rows' own keys and values have been written already
   bool fuses_matmuls = false;    // consecutive matmuls and norms may run as one kernel
 
+  // The rows' tokens in host memory. If set, embeddings are read from the checkpoint, so that autotuning can check the
+  // rounded tables against them.
+  const TokenId* stored_tokens = nullptr;
+
   [[nodiscard]] Backend& backend() const { return *rank.backend; }
   [[nodiscard]] int rows() const { return sequences.total_rows; }
 

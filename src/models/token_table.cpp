@@ -5,7 +5,8 @@
 namespace ampflash {
 
 TokenTable::TokenTable(const ModelSource& source, const StoredLinear& stored, Codec float_codec, bool in_halves)
-    : size_(stored.outputs()),
+    : stored_(stored),
+      size_(stored.outputs()),
       ranks_(source.shard.count),
       tokens_(share_of(round_up(size_, ranks_ * kStripOutputs), source.shard)) {
   if (size_ > kMaxVocabSize) {
@@ -31,15 +32,70 @@ void TokenTable::embed(const Pass& pass, const TokenId* tokens) const {
 }
 
 void TokenTable::embed_own(const Pass& pass, const TokenId* tokens, Bf16* out) const {
+  if (pass.stored_tokens != nullptr) return embed_stored(pass, out);
   pass.backend().embed({out, tokens, pass.rows(), matrix_, tokens_.first, remainders_});
 }
 
+void TokenTable::embed_stored(const Pass& pass, Bf16* out) const {
+  const int pairs = matrix_.inputs / 2;
+  std::vector<uint32_t> rows(size_t{1} * pass.rows() * pairs);
+  read_checkpoints({&stored_.checkpoint()}, [&] {
+    for (int64_t row = 0; row < pass.rows(); ++row) {
+      const TokenId token = pass.stored_tokens[row];
+      if (token >= tokens_.first && token < tokens_.first + tokens_in(pass.rank.shard.index))
+        stored_.copy_bf16({token, 1, 0, pairs}, &rows[row * pairs], 1, 0);
+    }
+  });
+  pass.backend().copy(out, rows.data(), rows.size() * sizeof(uint32_t));
+}
+
 void TokenTable::sample(const Pass& pass, int first_row, SampleArgs request, bool gathers_logits) const {
+  request = for_shard(pass, request);
+  project(pass, pass.activations.normed + int64_t{first_row} * matrix_.inputs, request.rows,
+          request.logit(0, tokens_.first), request.settings, request.cap / request.scale);
+  sample_projected(pass, request, gathers_logits);
+}
+
+void TokenTable::sample_as_stored(const Pass& pass, SampleArgs request) const {
+  if (stored_.is_quantized()) return sample(pass, 0, request, true);  // such a head is not rounded at load
+  request = for_shard(pass, request);
+  const MatrixRecipe recipe({{stored_, tokens_}}, Join::kStacked, {0, matrix_.inputs});
+  Matrix part = recipe.shape();
+  auto* on_device = reinterpret_cast<std::byte*>(pass.activations.residual);
+  const size_t room = sizeof(float) * kStripOutputs * matrix_.inputs;
+  if (part.strip_bytes() > room) throw Error("the hidden size is too small to check the rounded LM head");
+  part.tiles = on_device;
+  const auto part_strips = static_cast<int>(room / part.strip_bytes());
+  // The host repacks many parts at once, to keep its threads busy.
+  const int batch_strips = 16 * part_strips;
+  std::vector<std::byte> tiles(batch_strips * part.strip_bytes());
+  ThreadPool threads(std::max(1, available_cores() / ranks_));
+  for (int first = 0; first < recipe.shape().strips(); first += batch_strips) {
+    const int count = std::min(batch_strips, recipe.shape().strips() - first);
+    read_checkpoints({&stored_.checkpoint()}, [&] {
+      threads.for_each(int64_t{count} * part.steps(), [&](int64_t index) {
+        recipe.pack_tile(first + static_cast<int>(index / part.steps()), static_cast<int>(index % part.steps()),
+                         &tiles[index * part.format.tile_bytes()]);
+      });
+    });
+    for (int strip = 0; strip < count; strip += part_strips) {
+      part.outputs = std::min(part_strips, count - strip) * kStripOutputs;
+      pass.backend().copy(on_device, &tiles[strip * part.strip_bytes()], part.bytes());
+      multiply(pass, pass.activations.normed, request.rows, part,
+               request.logit(0, tokens_.first + (first + strip) * kStripOutputs));
+    }
+  }
+  sample_projected(pass, request, true);
+}
+
+SampleArgs TokenTable::for_shard(const Pass& pass, SampleArgs request) const {
   request.shard_size = tokens_.count;
   request.vocab_size = size_;
   request.shard = pass.rank.shard.index;
-  project(pass, pass.activations.normed + int64_t{first_row} * matrix_.inputs, request.rows,
-          request.logit(0, tokens_.first), request.settings, request.cap / request.scale);
+  return request;
+}
+
+void TokenTable::sample_projected(const Pass& pass, const SampleArgs& request, bool gathers_logits) const {
   if (gathers_logits) pass.rank.collective->all_gather(request.logits, sizeof(float) * request.rows * tokens_.count);
   pass.backend().sample(request);
   if (request.shortlists == nullptr) return;
@@ -69,17 +125,21 @@ void TokenTable::sample_shards(const Pass& pass, SampleArgs request) const {
 
 void TokenTable::project(const Pass& pass, const Bf16* x, int rows, float* logits, const SamplingRow* settings,
                          float cap) const {
-  pass.backend().linear({.out = logits,
-                         .out_stride = tokens_.count,
-                         .x = x,
-                         .x_stride = matrix_.inputs,
-                         .rows = rows,
-                         .weights = matrix_,
-                         .epilogue = Epilogue::kFloat,
-                         .row_invariant = true});
+  multiply(pass, x, rows, matrix_, logits);
   if (!is_in_halves()) return;
   pass.backend().refine_logits(
       {logits, x, rows, matrix_, remainders_, tokens_in(pass.rank.shard.index), settings, cap});
+}
+
+void TokenTable::multiply(const Pass& pass, const Bf16* x, int rows, const Matrix& weights, float* logits) const {
+  pass.backend().linear({.out = logits,
+                         .out_stride = tokens_.count,
+                         .x = x,
+                         .x_stride = weights.inputs,
+                         .rows = rows,
+                         .weights = weights,
+                         .epilogue = Epilogue::kFloat,
+                         .row_invariant = true});
 }
 
 }  // namespace ampflash

@@ -36,6 +36,10 @@ class TokenTable {
   // row needs_all_logits(). The ranks then exchange just a few candidate tokens each.
   void sample(const Pass& pass, int first_row, SampleArgs request, bool gathers_logits) const;
 
+  // Like `sample` from row 0 with `gathers_logits`, but with the checkpoint's own weights in place of the rounded ones.
+  // It is slow, and overwrites Activations::residual, which must have room for kStripOutputs rows.
+  void sample_as_stored(const Pass& pass, SampleArgs request) const;
+
   // Waits for the device, and returns one row of the scaled and soft-capped logits. `sample` must have run on `rows`
   // rows, with a null `request.shortlists`.
   [[nodiscard]] std::vector<float> read_logits(Backend& backend, float* logits, int row, int rows) const;
@@ -55,6 +59,12 @@ class TokenTable {
   [[nodiscard]] int tokens_in(int shard) const { return std::clamp(size_ - shard * shard_size(), 0, shard_size()); }
 
  private:
+  void embed_stored(const Pass& pass, Bf16* out) const;
+  void multiply(const Pass& pass, const Bf16* x, int rows, const Matrix& weights, float* logits) const;
+  [[nodiscard]] SampleArgs for_shard(const Pass& pass, SampleArgs request) const;
+  void sample_projected(const Pass& pass, const SampleArgs& request, bool gathers_logits) const;
+
+  StoredLinear stored_;
   int size_;
   int ranks_;
   Range tokens_;

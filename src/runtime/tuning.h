@@ -27,7 +27,13 @@ using Measurements = std::map<std::string, double>;
 struct AutotuneSpec {
   std::optional<Arithmetic> rounds = Arithmetic::kBf16;  // empty: autotuning chooses
   std::optional<Arithmetic> prefill = Arithmetic::kBf16;
-  std::vector<TokenId> text;
+  AttentionShortcuts attention;
+  bool checks_tables = false;
+  bool skips_checks = false;
+  double max_divergence = 0;
+  std::vector<std::vector<TokenId>> prompts;
+  std::vector<std::vector<TokenId>> long_prompts;
+  std::vector<TokenId> stop_tokens;
   Measurements known;
 };
 

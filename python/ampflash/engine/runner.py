@@ -41,15 +41,15 @@ class Runner:
     """Runs the C++ engine, and passes each of its events to the listener of that event's request. Thread-safe."""
 
     def __init__(self, spec: EngineSpec) -> None:
-        self.spec = spec
         logger.info("Loading %s on %s", spec.target.checkpoint.source, describe_devices(spec))
         started = time.monotonic()
         try:
-            self._engine = start_engine(spec)
+            spec, self._engine = start_engine(spec)
         except _native.Error as error:
             raise StartupError(str(error)) from None
         except MemoryError:
             raise StartupError("The host ran out of memory. Lower --max-model-len, or use a smaller model.") from None
+        self.spec = spec
         self.plan, self.sums_through_host = self._engine.plan, self._engine.sums_through_host
         log_start(spec, self._engine, time.monotonic() - started)
         note_limits(spec, self.plan)

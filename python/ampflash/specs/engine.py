@@ -19,7 +19,16 @@ class AutotuneSpec:
 
     rounds: Literal["auto", "bf16", "fp16", "int8"] = "bf16"
     prefill: Literal["auto", "bf16", "fp16", "int8", "int8_per_token"] = "bf16"
-    text: tuple[int, ...] = ()  # tokens on which a faster arithmetic must stay close to bf16
+    # Shortcuts in attention, for the passes whose arithmetic is named. Int8 scores need the int8 cache.
+    fp16_value_sums: bool = False
+    int8_scores: bool = False
+    checks_tables: bool = False  # whether the rounded embedding and LM head must pass a check
+    skips_checks: bool = False  # for random weights, whose accuracy means nothing; "auto" then takes no int8 matmuls
+    max_divergence: float = 0.01  # the mean KL that a shortcut may add to bf16's own noise, in nats a token
+    # The checks run on the model's replies to these prompts: attention's on the long ones, all others on the short.
+    prompts: tuple[tuple[int, ...], ...] = field(default=(), repr=False)
+    long_prompts: tuple[tuple[int, ...], ...] = field(default=(), repr=False)
+    stop_tokens: tuple[int, ...] = ()
     known: dict[str, float] = field(default_factory=dict)  # cached measurements, which are not repeated
 
 

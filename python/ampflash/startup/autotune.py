@@ -1,42 +1,86 @@
-"""The Python side of start-up autotuning: supplies the calibration text, caches the results and logs them."""
+"""The Python side of start-up autotuning: supplies the calibration prompts, caches the results and logs them."""
 
 import logging
+import math
 import random
 from dataclasses import replace
 
 from ampflash import _native
 from ampflash.chat.markup import PromptWriter
 from ampflash.chat.tokenizer import Tokenizer
+from ampflash.errors import StartupError
 from ampflash.specs import EngineSpec
 from ampflash.startup.autotune_cache import keep_measurements, measurements_path, read_measurements
-from ampflash.startup.autotune_text import ANSWER, QUESTION
+from ampflash.startup.autotune_text import QUESTIONS, long_question
 from ampflash.startup.prompting import as_prompt
 
 logger = logging.getLogger(__name__)
 
-_TEXT_TOKENS = 512
+_LONG_CONTEXT = 8192
+_LONG_PROMPT_TOKENS = _LONG_CONTEXT - 128  # the rest is for the reply
+_QUESTION_TOKENS = 64  # enough to hold the question at the long prompt's end
+_TABLES_KL = "tables: excess KL"
 
 
-def with_autotune_text(spec: EngineSpec, tokenizer: Tokenizer | None, writer: PromptWriter | None) -> EngineSpec:
-    """Adds the calibration text on which autotuning checks accuracy, formatted as a chat reply."""
-    if "auto" not in (spec.autotune.rounds, spec.autotune.prefill):
+def with_autotune_prompts(
+    spec: EngineSpec, tokenizer: Tokenizer | None, writer: PromptWriter | None, stop_tokens: tuple[int, ...]
+) -> EngineSpec:
+    """Adds the prompts on whose replies autotuning checks accuracy."""
+    autotune = spec.autotune
+    if autotune.skips_checks or not (autotune.checks_tables or "auto" in (autotune.rounds, autotune.prefill)):
         return spec
     if tokenizer is None:
-        text = random.Random(0).choices(range(spec.target.vocab_size), k=_TEXT_TOKENS)
+        lengths, draw = (*(32 for _ in QUESTIONS), _LONG_PROMPT_TOKENS), random.Random(0)
+        *short, long = (tuple(draw.choices(range(spec.target.vocab_size), k=length)) for length in lengths)
     else:
-        text = tokenizer.encode(as_prompt(QUESTION, writer) + ANSWER)
-    return replace(spec, autotune=replace(spec.autotune, text=tuple(text)))
+        *short, long = (tuple(tokenizer.encode(as_prompt(each, writer))) for each in (*QUESTIONS, long_question()))
+        long = long[:-_QUESTION_TOKENS][: _LONG_PROMPT_TOKENS - _QUESTION_TOKENS] + long[-_QUESTION_TOKENS:]
+    autotune = replace(autotune, prompts=tuple(short), long_prompts=(long,), stop_tokens=stop_tokens)
+    return replace(spec, autotune=autotune)
 
 
-def start_engine(spec: EngineSpec) -> _native.Engine:
-    """Starts the engine, reusing the autotuning results cached for these cards and weights."""
+def start_engine(spec: EngineSpec) -> tuple[EngineSpec, _native.Engine]:
+    """Starts the engine, reusing the autotuning results cached for these cards and weights.
+
+    Also returns the spec that it runs, which differs from `spec` if the rounded embedding and head fail their check.
+    """
     path = measurements_path(spec)
     known = read_measurements(path)
+    checks_tables = spec.autotune.checks_tables and not spec.autotune.skips_checks
+    if checks_tables and _TABLES_KL in known and not _tables_pass(spec, known):
+        return _start_with_stored_tables(spec, known)
     engine = _native.Engine(replace(spec, autotune=replace(spec.autotune, known=known)))
-    if engine.measurements.keys() != known.keys():
-        keep_measurements(path, engine.measurements)
+    found = engine.measurements
+    if found != known:
+        keep_measurements(path, found)
+    if checks_tables:
+        if not _tables_pass(spec, found):
+            engine.close()
+            return _start_with_stored_tables(spec, found)
+        logger.info("Autotuning found that rounding the embedding and the head adds a KL of %.4f.", found[_TABLES_KL])
     _log_choices(spec, engine)
-    return engine
+    return spec, engine
+
+
+def _tables_pass(spec: EngineSpec, measurements: dict[str, float]) -> bool:
+    return measurements.get(_TABLES_KL, math.inf) <= spec.autotune.max_divergence
+
+
+def _start_with_stored_tables(spec: EngineSpec, measurements: dict[str, float]) -> tuple[EngineSpec, _native.Engine]:
+    """Plans the memory anew, so the larger tables come out of the KV cache's share."""
+    finding = (
+        f"adds a KL of {measurements[_TABLES_KL]:.4f}, and {spec.autotune.max_divergence:g} is the limit"
+        if _TABLES_KL in measurements
+        else "cannot be checked in so short a context"
+    )
+    verdict = f"Rounding the embedding and the head {finding}, so they stay as stored"
+    override = f"--embedding-precision {'int4x2' if spec.target.head_in_halves else 'int8'} rounds them anyway."
+    logger.warning("%s, which takes more memory. %s", verdict, override)
+    target = replace(spec.target, table_precision="stored", head_in_halves=False)
+    try:
+        return start_engine(replace(spec, target=target, autotune=replace(spec.autotune, checks_tables=False)))
+    except _native.OutOfMemory as error:
+        raise StartupError(f"{verdict}. Then {error}. Or {override}") from None
 
 
 def _log_choices(spec: EngineSpec, engine: _native.Engine) -> None:
@@ -45,11 +89,16 @@ def _log_choices(spec: EngineSpec, engine: _native.Engine) -> None:
         ("prefill", spec.autotune.prefill, "--prefill-arithmetic"),
     )
     for (name, asked, flag), shortcuts in zip(passes, engine.shortcuts, strict=True):
-        if asked == "auto":
+        if asked == "auto" and spec.autotune.skips_checks:
+            logger.info("Random weights get no accuracy checks for %s; %s int8 times int8 matmuls.", name, flag)
+        elif asked == "auto":
             divergences = {key: value for key, value in engine.measurements.items() if key.startswith(f"{name}: KL")}
             tried = "; ".join(f"{key.partition(': ')[2]}: {value:.4f}" for key, value in divergences.items())
-            logger.info("Autotuning for %s found %s.", name, tried or "nothing faster than bf16")
+            logger.info("Autotuning for %s found %s.", name, tried or "nothing faster than bf16 that it could check")
         if shortcuts:
             logger.info("Using %s for %s; %s bf16 turns that off.", shortcuts, name, flag)
+    chooses = "auto" in (spec.autotune.rounds, spec.autotune.prefill) and not spec.autotune.skips_checks
+    if chooses and engine.plan.max_model_len < _LONG_CONTEXT:
+        logger.info("A shortcut in attention is used only once a start with a context of 8K or more has checked it.")
     if engine.sums_through_host:
         logger.info("Small all-reduces go through host memory; --disable-custom-all-reduce leaves them to NCCL.")

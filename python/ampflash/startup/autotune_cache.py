@@ -4,7 +4,8 @@ import hashlib
 import json
 import logging
 import os
-from collections.abc import Mapping
+import secrets
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -24,7 +25,8 @@ def measurements_path(spec: EngineSpec) -> Path:
         [_native.cards()[card].name if card != CPU else os.cpu_count() for card in spec.devices],
         replace(spec.target, checkpoint=replace(spec.target.checkpoint, tensors=None), max_positions=0),
         (spec.cache_precision, spec.unquantized_cache_layers),
-        (spec.max_num_batched_tokens, spec.threads, spec.autotune.text),
+        (spec.max_num_batched_tokens, spec.threads, spec.vision and spec.vision.max_tokens),
+        (spec.autotune.prompts, spec.autotune.long_prompts, spec.autotune.stop_tokens),
     )
     root = user_path(os.environ.get("AMPFLASH_CACHE_ROOT") or "~/.cache/ampflash")
     return root / "autotune" / f"{hashlib.sha256(repr(setting).encode()).hexdigest()[:32]}.json"
@@ -33,14 +35,26 @@ def measurements_path(spec: EngineSpec) -> Path:
 def read_measurements(path: Path) -> dict[str, float]:
     """Returns no measurements if the file is missing or damaged."""
     try:
-        return {str(name): float(value) for name, value in json.loads(path.read_bytes()).items()}
-    except (OSError, ValueError, TypeError, AttributeError):
+        kept = json.loads(path.read_bytes())
+        measurements: dict[str, float] = kept["measurements"]
+        return measurements if kept["checksum"] == _checksum(path, measurements) else {}
+    except (OSError, ValueError, TypeError, KeyError, RecursionError):
         return {}
 
 
-def keep_measurements(path: Path, measurements: Mapping[str, float]) -> None:
+def keep_measurements(path: Path, measurements: dict[str, float]) -> None:
+    """Replaces the file in one step, since another server may be reading or writing it."""
+    content = json.dumps({"measurements": measurements, "checksum": _checksum(path, measurements)}, indent=1)
+    draft = path.with_suffix(f".{secrets.token_hex(8)}")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(json.dumps(measurements, indent=1))
+        draft.write_text(content)
+        draft.replace(path)
     except OSError as error:
         logger.info("Autotuning will run again next time, as its measurements cannot be kept: %s", error)
+        with suppress(OSError):
+            draft.unlink()
+
+
+def _checksum(path: Path, measurements: dict[str, float]) -> str:
+    return hashlib.sha256(json.dumps([path.name, measurements], sort_keys=True).encode()).hexdigest()

@@ -36,12 +36,10 @@ def with_precisions(spec: EngineSpec, options: EngineOptions) -> EngineSpec:
     # E2B's and E4B's per-layer embedding table is half of the model. In 16 bits it would not fit their small cards.
     layer_table = target.vocab_size * target.decoder.layer_input_size * len(target.decoder.layers)
     crowds = options.embedding_precision == "auto" and spec.devices[0] >= 0 and layer_table >= _LARGE_TABLE_WEIGHTS
-    if crowds or quantizes(options.embedding_precision):
+    checks_tables = options.embedding_precision == "auto" and (crowds or autotunes)
+    if checks_tables or options.embedding_precision not in ("auto", "stored"):
         in_halves = options.embedding_precision == "int4x2" or (options.embedding_precision == "auto" and pays)
-        logger.info(
-            "The embedding and the head are rounded to 8 bits%s; --embedding-precision stored keeps them.",
-            ", and tokens far outside the top-k get 4" if in_halves else "",
-        )
+        logger.info("The embedding and the head are rounded to 8 bits; --embedding-precision stored keeps them.")
         target = replace(target, table_precision="int8", head_in_halves=in_halves)
     if drafter and drafter.has_weights and quantizes(options.drafter_precision):
         logger.info("The drafter is rounded to 4 bits, which changes no answer; --drafter-precision stored keeps it.")
@@ -52,6 +50,8 @@ def with_precisions(spec: EngineSpec, options: EngineOptions) -> EngineSpec:
     autotune = AutotuneSpec(
         rounds="bf16" if options.decode_arithmetic == "auto" and not autotunes else options.decode_arithmetic,
         prefill="bf16" if options.prefill_arithmetic == "auto" and not autotunes else options.prefill_arithmetic,
+        checks_tables=checks_tables,
+        skips_checks=options.load_format == "dummy",
     )
     return _with_cache_precision(replace(spec, target=target, drafter=drafter, autotune=autotune), options)
 

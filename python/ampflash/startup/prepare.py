@@ -15,7 +15,7 @@ from ampflash.checkpoints.source import ModelSource
 from ampflash.errors import StartupError
 from ampflash.options import EngineOptions
 from ampflash.specs import EngineSpec, TargetSpec
-from ampflash.startup.autotune import with_autotune_text
+from ampflash.startup.autotune import with_autotune_prompts
 from ampflash.startup.configure import ConfiguredModel, configure_here
 from ampflash.startup.probe import with_probe
 from ampflash.startup.prompting import as_prompt
@@ -63,9 +63,8 @@ def prepare_without_weights(
     defaults = read_defaults(source, options.generation_config, options.override_generation_config)
     tokenizer, writer, markup = _load_chat(source, target, options, need_tokenizer)
     stop_tokens = _stop_tokens(configured, options, tokenizer)
-    return PreparedModel(
-        with_autotune_text(configured.spec, tokenizer, writer), tokenizer, writer, markup, defaults, stop_tokens
-    )
+    spec = with_autotune_prompts(configured.spec, tokenizer, writer, stop_tokens)
+    return PreparedModel(spec, tokenizer, writer, markup, defaults, stop_tokens)
 
 
 def _load_chat(

@@ -6,6 +6,7 @@ from dataclasses import replace
 import pytest
 from ampflash import _native
 from ampflash.options import EngineOptions
+from ampflash.startup.configure import configure
 from ampflash.startup.precision import with_precisions
 from driver import MINIATURE_STOPS, generate_together, request, spec_of, started
 
@@ -36,7 +37,7 @@ def config_copy(source, folder, **changes):
     return folder
 
 
-def test_auto_rounds_a_large_table_of_layer_inputs_on_a_card(miniature):
+def test_auto_rounds_a_large_table_of_layer_inputs_configured(miniature):
     spec = spec_of(miniature / "target-autoround", "cpu")
     spec = replace(spec, target=replace(spec.target, decoder=replace(spec.target.decoder, layer_input_size=2**15)))
     cases = (((0,), "auto"), ((0,), "stored"), ((-1,), "auto"))
@@ -51,16 +52,24 @@ def test_auto_rounds_only_a_large_int4_model(miniature, tmp_path):
     int4 = miniature / "target-autoround"
     unquantized = config_copy(int4, tmp_path / "unquantized", quantization_config=None)
     drafter = config_copy(miniature / "drafter-zlab", tmp_path / "drafter", **LARGE_TABLE["text_config"])
-    large = {"load_format": "dummy", "hf_overrides": LARGE_TABLE, "drafter": drafter}
-    rounded = spec_of(int4, "cpu", **large)
+    large = {"load_format": "dummy", "hf_overrides": LARGE_TABLE, "speculative_config": {"model": str(drafter)}}
+
+    def configured(model, card=0, **options):
+        return configure(EngineOptions(model=str(model), **large | options), (card,)).spec
+
+    rounded = configured(int4)
     assert (precisions(rounded), rounded.cache_precision) == (("int8", "int4", "int4"), "bf16")
     assert rounded.target.head_in_halves
-    assert not spec_of(int4, "cpu", **large, embedding_precision="int8").target.head_in_halves
-    assert precisions(spec_of(unquantized, "cpu", **large)) == ("stored",) * 3
+    assert rounded.autotune.checks_tables
+    named = configured(int4, embedding_precision="int8")
+    assert not named.target.head_in_halves
+    assert not named.autotune.checks_tables
+    assert precisions(configured(unquantized)) == ("stored",) * 3
+    assert precisions(configured(int4, card=-1)) == ("stored", "int4", "int4")  # a CPU checks nothing
     assert precisions(spec_of(int4, "cpu", drafter=drafter_of(miniature))) == ("stored",) * 3
     for place, flag in enumerate(("embedding_precision", "drafter_precision", "drafter_head_precision")):
         wanted = ["stored" if index == place else each for index, each in enumerate(precisions(rounded))]
-        assert list(precisions(spec_of(int4, "cpu", **large, **{flag: "stored"}))) == wanted
+        assert list(precisions(configured(int4, **{flag: "stored"}))) == wanted
 
 
 @pytest.mark.parametrize("ranks", [1, 2])

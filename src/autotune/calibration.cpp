@@ -1,0 +1,164 @@
+#include "autotune/calibration.h"
+
+#include <algorithm>
+
+namespace ampflash {
+namespace {
+
+constexpr int kShortReply = 96;
+// A reply keeps all its pages, so that it can be run again. Page tables have room for this many beyond a sliding
+// window.
+constexpr int kLongReply = kMaxLogitRows;
+// A stop token ends no reply before this, since per-token int8 applies only to matmuls of more rows.
+constexpr int kShortestReply = kMaxShortRows + 1;
+constexpr int kChunk = 512;
+constexpr PassMode kReference{.for_rounds = true};
+
+}  // namespace
+
+Calibration::Calibration(Stepper& stepper)
+    : stepper_(stepper),
+      planned_(stepper.planned()),
+      cache_(planned_.layout, planned_.memory),
+      chunk_(std::min(kChunk, planned_.limits.max_chunk)) {}
+
+std::optional<double> Calibration::divergence(Context context, const PassMode& mode) {
+  return replay(context, mode, mode.for_rounds);
+}
+
+std::optional<double> Calibration::control(Context context, bool for_rounds) { return replay(context, {}, for_rounds); }
+
+std::optional<double> Calibration::embedding_divergence() {
+  return replay(Context::kShort, {.reads_stored_embeddings = true}, false);
+}
+
+// One pass over the checkpoint's head serves kMaxLogitRows rows, so this takes that many, evenly spaced.
+std::optional<double> Calibration::head_divergence() {
+  std::vector<Bf16> all;
+  for (const Text& text : texts(Context::kShort)) std::ranges::copy(text.hidden_states, std::back_inserter(all));
+  if (all.empty()) return std::nullopt;
+  const size_t width = planned_.spec.target.decoder.hidden_size;
+  const size_t rows = std::min<size_t>(kMaxLogitRows, all.size() / width);
+  std::vector<Bf16> chosen;
+  for (size_t row = 0; row < rows; ++row)
+    std::copy_n(&all[row * (all.size() / width) / rows * width], width, std::back_inserter(chosen));
+
+  std::vector<Distribution> stored;
+  const OnRow keep = [&](const ScoredRow& row) { stored.emplace_back(row.logits, row.log_total); };
+  stepper_.on_each_runner([&](ModelRunner& runner) { score_head(runner, chosen, true, keep); });
+  double sum = 0;
+  size_t index = 0;
+  const OnRow compare = [&](const ScoredRow& row) { sum += stored[index++].divergence_of(row.logits, row.log_total); };
+  stepper_.on_each_runner([&](ModelRunner& runner) { score_head(runner, chosen, false, compare); });
+  return sum / static_cast<double>(rows);
+}
+
+// Writes the replies at the first call. Returns no texts if they do not fit.
+std::deque<Calibration::Text>& Calibration::texts(Context context) {
+  const AutotuneSpec& spec = planned_.spec.autotune;
+  const bool is_long = context == Context::kLong;
+  std::deque<Text>& all = is_long ? long_texts_ : short_texts_;
+  const std::span<const std::vector<TokenId>> prompts = is_long ? spec.long_prompts : spec.prompts;
+  if (!all.empty() || prompts.empty()) return all;
+  const int reply_tokens = is_long ? kLongReply : kShortReply;
+  const int length = static_cast<int>(std::ranges::max(prompts, {}, std::ranges::size).size()) + reply_tokens;
+  if (length > planned_.memory.max_model_len) return all;
+  const auto at_once = static_cast<int>(
+      std::min<int64_t>(planned_.limits.max_running,
+                        planned_.memory.blocks / planned_.layout.peak_blocks(length, std::max(chunk_, reply_tokens))));
+  if (at_once == 0) return all;
+
+  // A round's rows do not depend on each other, so the size of a batch changes no reply.
+  std::vector<Text*> batch;
+  for (const std::vector<TokenId>& prompt : prompts) {
+    Request request{.prompt = prompt, .max_tokens = reply_tokens, .seed = all.size()};
+    check_request(request, planned_.spec.target.vocab_size, planned_.memory.max_model_len);
+    all.push_back({{std::move(request), planned_.spec.target.vocab_size, planned_.memory.max_model_len}});
+    batch.push_back(&all.back());
+    if (std::ssize(batch) == at_once || all.size() == prompts.size())
+      write_replies(std::exchange(batch, {}), reply_tokens);
+  }
+  return all;
+}
+
+void Calibration::write_replies(std::vector<Text*> batch, int reply_tokens) {
+  clear_cache();
+  for (Text* text : batch) cache_prompt(*text);
+  for (int count = 1; count <= reply_tokens && !batch.empty(); ++count) {
+    std::vector<Step::Entry> entries(batch.size());
+    std::ranges::transform(batch, entries.begin(), [](Text* text) { return Step::Entry{&text->sequence, 1}; });
+    std::vector<TokenId> sampled;
+    run(std::move(entries), kReference, 0, [&](const ScoredRow& row) {
+      Text& text = *batch[sampled.size()];
+      text.reference.emplace_back(row.logits, row.log_total);
+      std::ranges::copy(row.hidden_state, std::back_inserter(text.hidden_states));
+      sampled.push_back(row.sampled);
+    });
+    for (size_t index = 0; index < batch.size(); ++index) batch[index]->sequence.append(sampled[index]);
+    std::erase_if(batch, [&](const Text* text) {
+      return count >= kShortestReply &&
+             std::ranges::count(planned_.spec.autotune.stop_tokens, text->sequence.tokens().back()) > 0;
+    });
+  }
+}
+
+// The chunks are shorter than those of `replay`, so that the control's sums run in another order.
+void Calibration::cache_prompt(Text& text) {
+  Sequence& sequence = text.sequence;
+  if (!text.prompt_is_cached) {
+    sequence.pages = cache_.resume({});
+    sequence.computed = 0;
+    feed(text, text.first_scored(), ceil_div(3 * chunk_, 4), {}, {});
+    cache_.slide(sequence.pages, sequence.computed);
+    text.prompt_is_cached = true;
+  }
+  sequence.computed = text.first_scored();
+}
+
+void Calibration::clear_cache(const Text* but) {
+  for (std::deque<Text>* all : {&short_texts_, &long_texts_}) {
+    for (Text& text : *all) {
+      if (&text == but) continue;
+      cache_.release(text.sequence.pages);
+      text.prompt_is_cached = false;
+    }
+  }
+}
+
+std::optional<double> Calibration::replay(Context context, const PassMode& mode, bool keeps_prompt) {
+  double sum = 0;
+  size_t rows = 0;
+  for (Text& text : texts(context)) {
+    clear_cache(keeps_prompt && text.prompt_is_cached ? &text : nullptr);
+    if (keeps_prompt) {
+      cache_prompt(text);
+    } else {
+      text.sequence.pages = cache_.resume({});
+      text.sequence.computed = 0;
+    }
+    size_t index = 0;
+    feed(text, text.sequence.length() - 1, mode.for_rounds ? kMaxTreeRows : chunk_, mode,
+         [&](const ScoredRow& row) { sum += text.reference[index++].divergence_of(row.logits, row.log_total); });
+    rows += index;
+  }
+  return rows == 0 ? std::nullopt : std::optional(sum / static_cast<double>(rows));
+}
+
+// Runs the text up to position `end`, and scores the rows that predict its reply.
+void Calibration::feed(Text& text, int end, int chunk, const PassMode& mode, const OnRow& take) {
+  Sequence& sequence = text.sequence;
+  while (sequence.computed < end) {
+    if (!text.prompt_is_cached) cache_.slide(sequence.pages, sequence.computed);
+    run({{&sequence, std::min(chunk, end - sequence.computed)}}, mode,
+        std::max(0, text.first_scored() - sequence.computed), take);
+  }
+}
+
+void Calibration::run(std::vector<Step::Entry> entries, const PassMode& mode, int first_row, const OnRow& take) {
+  for (const auto& [sequence, rows] : entries) cache_.grow(sequence->pages, sequence->computed + rows);
+  const Step step{Step::Kind::kPrefill, std::move(entries), cache_.take_moves()};
+  stepper_.on_each_runner([&](ModelRunner& runner) { score_rows(runner, step, mode, first_row, take); });
+  for (const auto& [sequence, rows] : step.entries) sequence->computed += rows;
+}
+
+}  // namespace ampflash

@@ -1,0 +1,62 @@
+#include "autotune/measurement_log.h"
+
+#include <algorithm>
+#include <ranges>
+#include <utility>
+
+namespace ampflash {
+namespace {
+
+// An idle card's timings vary by a few percent.
+constexpr double kClearlySlower = 1.1;
+
+}  // namespace
+
+MeasurementLog::MeasurementLog(Measurements known, std::function<double()> time_yardstick)
+    : values_(std::move(known)), time_yardstick_(std::move(time_yardstick)) {
+  if (!values_.contains(kYardstick)) return;
+  for (const auto& [name, value] : values_) {
+    if (name != kYardstick && name.find(": seconds") != std::string::npos) timings_.insert(name);
+  }
+}
+
+double MeasurementLog::timing(const std::string& name, const std::function<double()>& measure) {
+  if (!has_timed_yardstick_ && !timings_.empty()) check_yardstick();
+  if (values_.contains(name)) return values_[name];
+  const double before = latest_yardstick_ ? *latest_yardstick_ : check_yardstick();
+  const double seconds = measure();
+  const double after = check_yardstick();
+  if (std::max(before, after) > kClearlySlower * values_[kYardstick]) disturbed_.insert(name);
+  timings_.insert(name);
+  return values_[name] = seconds;
+}
+
+std::optional<double> MeasurementLog::result(const std::string& name,
+                                             const std::function<std::optional<double>()>& measure) {
+  if (values_.contains(name)) return values_[name];
+  const std::optional<double> value = measure();
+  latest_yardstick_.reset();
+  if (value) values_[name] = *value;
+  return value;
+}
+
+Measurements MeasurementLog::reusable() const {
+  Measurements kept = values_;
+  for (const std::string& name : disturbed_) kept.erase(name);
+  return kept;
+}
+
+double MeasurementLog::check_yardstick() {
+  const double seconds = time_yardstick_();
+  has_timed_yardstick_ = true;
+  latest_yardstick_ = seconds;
+  double& usual = values_.try_emplace(kYardstick, seconds).first->second;
+  if (usual > kClearlySlower * seconds) {
+    usual = seconds;
+    for (const std::string& name : std::exchange(timings_, {})) values_.erase(name);
+    disturbed_.clear();
+  }
+  return seconds;
+}
+
+}  // namespace ampflash

@@ -1,0 +1,42 @@
+#pragma once
+
+#include <functional>
+#include <optional>
+#include <set>
+#include <string>
+
+#include "runtime/tuning.h"
+
+namespace ampflash {
+
+// Takes each of autotuning's measurements once, and decides which of them later starts may reuse.
+//
+// Other programs can slow a timing down. So a fixed short workload, the yardstick, is timed before and after each one.
+// A timing is reusable only if the yardstick then ran at its usual speed. If it ever runs clearly faster than usual,
+// in this start or a later one, the machine was busy until then, and all earlier timings are dropped.
+class MeasurementLog {
+ public:
+  static constexpr const char* kYardstick = "yardstick: seconds";
+
+  // `known` is what an earlier start left. Its timings, whose names contain ": seconds", are compared with the present
+  // only if it includes the yardstick's.
+  MeasurementLog(Measurements known, std::function<double()> time_yardstick);
+
+  double timing(const std::string& name, const std::function<double()>& measure);
+  // For a result that does not depend on the machine's load. `measure` returns nothing if it cannot run.
+  std::optional<double> result(const std::string& name, const std::function<std::optional<double>()>& measure);
+
+  [[nodiscard]] Measurements reusable() const;
+
+ private:
+  double check_yardstick();
+
+  Measurements values_;
+  std::function<double()> time_yardstick_;
+  std::set<std::string> timings_;
+  std::set<std::string> disturbed_;
+  std::optional<double> latest_yardstick_;  // empty once other work has run since
+  bool has_timed_yardstick_ = false;
+};
+
+}  // namespace ampflash
