@@ -59,6 +59,7 @@ def test_the_reported_case_is_valid_on_an_rtx_3090(backend, layer, cache_type):
         {"head_size": 576},
         {"has_sink": True},
         {"kv_cache_dtype": "fp8_e5m2"},
+        {"kv_cache_dtype": "int4_per_token_head"},
         {"kv_cache_dtype": "float16"},
         {"kv_cache_dtype": "fp8", "head_size": 72},
     ],

@@ -22,8 +22,8 @@ class Variant(NamedTuple):
     limit: float  # the largest allowed RMS difference from the CPU's bf16 logprobs
 
 
-# Rounding alone gives differences of about 0.005, or 0.02 and 0.04 with the int8 and fp8 caches. A bug as small as a
-# sliding window that is one key short gives 0.08.
+# Rounding alone gives differences of about 0.005, or 0.02 with the int8 cache and 0.04 with fp8 and int4. A bug as small
+# as a sliding window that is one key short gives 0.08.
 PLAIN = Variant("bf16", {}, 0.02)
 VARIANTS = (
     PLAIN,
@@ -35,6 +35,7 @@ VARIANTS = (
     ),
     Variant("per-token int8 prefill", {"autotune": AutotuneSpec(prefill="int8_per_token")}, 0.05),
     Variant("fp8 cache", {"cache_precision": "fp8"}, 0.07),
+    Variant("int4 cache", {"cache_precision": "int4"}, 0.07),
 )
 
 _PROMPT = tuple(random.Random(0).choices(range(VOCABULARY), k=2 * WINDOW + 13))
