@@ -22,8 +22,8 @@ class Variant(NamedTuple):
     limit: float  # the largest allowed RMS difference from the CPU's bf16 logprobs
 
 
-# Rounding alone gives differences of about 0.005, or 0.02 with the int8 cache and 0.04 with fp8 and int4. A bug as small
-# as a sliding window that is one key short gives 0.08.
+# Rounding alone gives differences of about 0.005, or 0.02 with the int8 cache and 0.04 with fp8 and int4. A bug as
+# small as a sliding window that is one key short gives 0.08.
 PLAIN = Variant("bf16", {}, 0.02)
 VARIANTS = (
     PLAIN,
