@@ -18,7 +18,7 @@ class Flag:
 
     help: str | None  # None hides the flag; "%(default)s" stands for the field's default
     metavar: str | None = None
-    parse: str | None = None  # the function in cli/values.py that reads the value; by default the field's type does
+    parse: str | None = None  # the name of a parser in cli/values.py; None uses the field's type
     short: str | None = None
     largest: int | None = None  # the value must be a whole number from 1 to this
 
@@ -33,7 +33,7 @@ def json_flag(help: str, parse: str = "json_object") -> Mapping[str, Any]:
 
 @dataclass(frozen=True, kw_only=True)
 class ModelOptions:
-    model: str = flag("", "the same, as a flag")  # --help lists it below the positional MODEL
+    model: str = flag("", "the same, as a flag")  # in --help this follows the positional MODEL
     speculative_config: Mapping[str, Any] | None = flag(
         None, '{"model": DRAFTER} or {"method": "ngram"}', "JSON", parse="json_object", short="-sc"
     )

@@ -45,8 +45,8 @@ CudaBackend::CudaBackend(CudaRank place)
     : place_(std::move(place)),
       queue_{place_.stream.get(),
              place_.multiprocessors > 0 ? place_.multiprocessors : cards().at(place_.card).multiprocessors},
-      // To fuse matmuls, `matmuls_` holds their launches back. That is turned off where ranks share a stream, since
-      // another rank's work could overtake a matmul that is held back.
+      // Fusing matmuls delays their launches. It is turned off when ranks share a stream, because another rank's
+      // kernels could then be launched ahead of a delayed matmul.
       matmuls_(queue_, !place_.shares_stream || place_.team->size() == 1),
       graphs_(*this, *place_.team, place_.rank, place_.shares_stream) {
   bind_thread();

@@ -26,8 +26,8 @@ Attention::Attention(const LayerSource& source, int cached_layer, const Attentio
       source.row_parallel(source.linear(names.attention_output, hidden, spec_.heads * dim), decoder_.float_codec);
   rope_frequencies_ = source.loader.array(spec_.rope_frequencies);
   q_norm_ = source.norm(names.q_norm, dim);
-  // Some layers cache only the key dimensions that RoPE rotates. The key norm's gains for the other dimensions are then
-  // applied to the queries. So a layer that reads another layer's keys needs that layer's key norm.
+  // A layer that reads another layer's keys also needs that layer's K-norm weights. When the cache holds only the key
+  // dimensions that RoPE rotates, the weights of the other dimensions are applied to the queries.
   k_norm_ = key_owner != nullptr ? key_owner->k_norm_ : source.norm(names.k_norm, dim);
 
   // Both go in one buffer, so that they share their memory with the largest buffer of any other block: the logits.
@@ -78,7 +78,8 @@ void Attention::attend(const Pass& pass) const {
                      .shortcuts = pass.shortcuts.attention};
   args.shortcuts.int8_scores &= has_integer_codes(args.cache.codec);  // some layers may be left in 16 bits
   if (pass.cached_lengths != nullptr) {
-    // The query's own key counts towards the sliding window but is not cached, so read one cached key fewer.
+    // This layer attends only to keys that are already cached. The sliding window's size includes the query's own
+    // position, which has no key here, so the window is one shorter.
     args.sequences.lengths = pass.cached_lengths;
     args.window_left = std::max(-1, args.window_left - 1);
   }

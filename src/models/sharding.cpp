@@ -21,8 +21,8 @@ bool has_compact_keys(const DecoderSpec& spec, const LayerSpec& layer) {
   return spec.traits().normalises_values && layer.values_from_keys && rope_covers_only_compact_pairs(layer);
 }
 
-// Whether `layer` can read the KV cache of lender.layers[layer.keys_from]. Only the first `owners` layers of `lender`
-// qualify, because only they run before `layer`.
+// Whether `layer` can share the KV cache of lender.layers[layer.keys_from]. That must be one of the first `owners`
+// layers of `lender`, which are those that run before `layer`.
 bool can_borrow(const LayerSpec& layer, const DecoderSpec& lender, int64_t owners) {
   if (layer.keys_from >= owners || !lender.traits().shares_keys) return false;
   const LayerSpec& owner = lender.layers[layer.keys_from];

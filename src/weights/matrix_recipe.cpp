@@ -21,8 +21,7 @@ constexpr uint32_t spread_nibbles(uint32_t word) {
 }
 static_assert(spread_nibbles(0x76543210U) == 0x75316420U);
 
-// Int8 weights and zero points are read as unsigned bytes. Flipping these bits makes them signed, as the kernels
-// expect.
+// XOR with this converts four unsigned int8 weights or zero points to the signed form that the kernels expect.
 constexpr uint32_t kByteSigns = 0x80808080U;
 
 void to_tile_order(std::span<uint32_t> words, Codec codec) {
@@ -88,7 +87,7 @@ void MatrixRecipe::prefetch() const {
 std::vector<MatrixRecipe::Run> MatrixRecipe::runs_of(int strip) const {
   const int step = join_ == Join::kInterleaved ? static_cast<int>(parts_.size()) : 1;
   std::vector<Run> runs;
-  // The column of the current part's first output, counted from the start of this strip of kStripOutputs columns.
+  // Where the current module's first output channel lies, relative to this strip's first channel. It may be negative.
   int origin = -strip * kStripOutputs;
   for (const auto& [stored, outputs] : parts_) {
     const int begin = std::max(0, ceil_div(-origin, step));

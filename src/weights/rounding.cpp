@@ -43,8 +43,8 @@ Levels<kCodec> levels_at(const Weights<kCodec>& weights, float scale, int lowest
 template <Codec kCodec>
 Levels<kCodec> nearest_levels(const Weights<kCodec>& weights) {
   constexpr int kHalfRange = 1 << (rounded_format(kCodec).bits() - 1);
-  // Finds the weight of largest magnitude. Rotating the sign into the lowest bit orders bf16 values by magnitude, and
-  // flipping the top bit then allows a signed 16-bit max, which SSE2 can vectorise.
+  // Finds the weight of largest magnitude with a signed 16-bit max, which SSE2 can vectorise. The rotation moves the
+  // sign to the lowest bit, so that bf16 values compare by magnitude. The XOR converts unsigned order to signed.
   int16_t largest = INT16_MIN;
   for (const uint16_t bits : weights) largest = std::max(largest, static_cast<int16_t>(std::rotl(bits, 1) ^ 0x8000));
   // The weight of largest magnitude maps to the most negative level (-8 for int4), so that the whole range is used. The

@@ -12,7 +12,8 @@ logger = logging.getLogger(__name__)
 
 _SHORT_CONTEXT = 8192
 _WATCHED_ROUNDS = 512
-# Acceptance is judged only after this many rounds with drafts. The engine mostly skips a drafter that gains nothing.
+# Judge the acceptance rate only after this many rounds with drafts. Rounds without drafts are common, because the
+# engine stops drafting when that is slower.
 _FEWEST_DRAFTED_ROUNDS = 32
 COLLAPSED_TOKENS_PER_ROUND = 1.2
 COLLAPSE_CAUSES = (

@@ -12,9 +12,9 @@ from ampflash.specs.vision import Image, VisionSpec
 
 @dataclass(frozen=True, kw_only=True)
 class AutotuneSpec:
-    """The matmuls' compute type in decoding rounds and in prefill.
+    """The precision of the matmuls in decoding (`rounds`) and in prefill.
 
-    With "auto", measurements at start-up choose that type, and attention's too.
+    With "auto", measurements at start-up choose it, and attention's precision too.
     """
 
     rounds: Literal["auto", "bf16", "fp16", "int8"] = "bf16"
@@ -41,16 +41,16 @@ class EngineSpec(DirectOptions):
     # Ranks on different cards all-reduce by NCCL. Ranks that share a card or the CPU use the in-process collective.
     nccl_library: str = "libnccl.so.2"
     force_nccl: bool = False  # use NCCL even for ranks that share a card, which needs NCCL 2.30
-    try_host_all_reduce: bool = True  # lets a round's all-reduces go through pinned host memory instead of NCCL
+    try_host_all_reduce: bool = True  # use pinned host memory for decoding's all-reduces, if faster than NCCL
     max_model_len: int = 0  # 0: the longest that fits, up to target.max_positions
     memory_utilization: float = 0.92  # share of each card's total memory; the plan never exceeds what is free
     memory_limit_bytes: int = 0  # for each rank, everything included; 0: none
-    kv_cache_bytes: int = 0  # for each rank; 0: what the plan leaves
+    kv_cache_bytes: int = 0  # for each rank; 0: all the memory that is left
     prefix_caching: bool = True
-    host_cache_bytes: int = 0  # host memory for cache blocks that leave the card, for all ranks together
+    host_cache_bytes: int = 0  # host memory for swapped-out KV cache, for all ranks together
     cache_precision: Literal["bf16", "int8", "int4", "fp8"] = "bf16"  # with int4, sliding-window layers get int8
     unquantized_cache_layers: tuple[int, ...] = ()  # the target's layers whose cache stays in bf16
-    forced_acceptance: float = 0.0  # for benchmarks: fake this acceptance length with chain drafts; 0: off
+    forced_acceptance: float = 0.0  # for benchmarks: force this mean number of tokens a round; 0: off
     autotune: AutotuneSpec = AutotuneSpec()
     # Each token's bytes; empty for special tokens. Prompt lookup uses them to skip line numbers and diff marks.
     token_texts: tuple[bytes, ...] = field(default=(), repr=False)
@@ -59,7 +59,7 @@ class EngineSpec(DirectOptions):
 
     @property
     def has_trained_drafter(self) -> bool:
-        """Low acceptance is a fault only for a trained drafter: lookup misses are free, and random weights miss."""
+        """Whether the drafter is a model with real weights, the only case in which low acceptance signals a fault."""
         return self.drafter is not None and self.drafter.has_weights and self.drafter.checkpoint.tensors is not None
 
 
@@ -89,11 +89,11 @@ class Request(DirectSampling):
     prompt_logprobs: int | None = None  # the same for the prompt's tokens; None: they get no logprobs
     first_scored: int = 1  # where prompt logprobs begin. Only the tokens before that can come from the prefix cache
     trace_drafts: bool = False  # report the drafter's best logits for each position of each round
-    queue_ahead: bool = True  # tests turn this off, so that each round is read before the next is queued
+    queue_ahead: bool = True  # queue each decoding round before reading the last one's results; off in tests
     max_drafts: int = 31  # draft tokens in one round
-    tree_rows: int = 0  # for benchmarks: a fixed number of tree rows for each round; 0: the engine chooses
+    tree_rows: int = 0  # for benchmarks: tokens to verify in each round; 0: the engine chooses
     logit_bias: tuple[tuple[int, float], ...] = ()
     repetition_penalty: float = 1.0  # counts the prompt's tokens too
     grammar: object | None = None  # a GrammarSpec of specs/grammar.py
     cache_salt: str = ""  # the prefix cache and prompt lookup are shared only among requests with the same salt
-    resume_points: tuple[int, ...] = ()  # prompt positions at which later prompts will likely diverge and resume
+    resume_points: tuple[int, ...] = ()  # prefix lengths to cache, where later prompts will probably diverge

@@ -1,4 +1,4 @@
-"""Chooses what is kept in fewer bits than the checkpoint has. Each choice is logged with the flag that undoes it."""
+"""Chooses which weights to quantize at load. Each choice is logged with the flag that turns it off."""
 
 import logging
 from collections.abc import Sequence
@@ -22,8 +22,8 @@ _CACHE_PRECISIONS: dict[str, Literal["int8", "int4", "fp8"]] = {
 
 def with_precisions(spec: EngineSpec, options: EngineOptions) -> EngineSpec:
     target, drafter = spec.target, spec.drafter
-    # "auto" rounds the 16-bit embedding, head and drafter only for a large quantized target. Only there do they make up
-    # a large share of the bytes that a round reads.
+    # "auto" quantizes the embedding, LM head and drafter only if the target is large and quantized. Only then are these
+    # 16-bit weights a large share of the memory traffic in decoding.
     pays = (
         target.checkpoint.quantization is not None
         and target.vocab_size * target.decoder.hidden_size >= _LARGE_TABLE_WEIGHTS
@@ -33,7 +33,7 @@ def with_precisions(spec: EngineSpec, options: EngineOptions) -> EngineSpec:
     def quantizes(choice: str) -> bool:
         return pays if choice == "auto" else choice != "stored"
 
-    # E2B's and E4B's per-layer embedding table is half of the model. In 16 bits it would not fit their small cards.
+    # In Gemma-4 E2B and E4B, the per-layer embeddings are half of the model. Quantize them so that it fits small cards.
     layer_table = target.vocab_size * target.decoder.layer_input_size * len(target.decoder.layers)
     crowds = options.embedding_precision == "auto" and spec.devices[0] >= 0 and layer_table >= _LARGE_TABLE_WEIGHTS
     checks_tables = options.embedding_precision == "auto" and (crowds or autotunes)

@@ -14,7 +14,7 @@ using ::testing::ThrowsMessage;
 constexpr int64_t kGiB = 1L << 30;
 constexpr int kPositions = 262144;
 
-// One of two ranks of the 31B with RedHatAI's first drafter.
+// The KV cache layout of Gemma-4-31B with RedHatAI's first DFlash drafter, on one of two tensor-parallel ranks.
 CacheLayout gemma_layout() {
   std::vector<CachedLayer> layers(50, {8, 256, 1024});
   layers.insert(layers.end(), 10, {2, 512, 0, true});
@@ -29,7 +29,7 @@ MemoryPlan plan(const MemoryOptions& options, int64_t second_card_free = 23 * kG
 
 TEST(CacheLayout, KindsOfLayerShareOneBlockSize) {
   const CacheLayout layout = gemma_layout();
-  EXPECT_EQ(layout.block_bytes(), 32 * 400 * 1024);  // half of 800 KiB a token
+  EXPECT_EQ(layout.block_bytes(), 32 * 400 * 1024);  // 32 tokens of the sliding layers, at 400 KiB each
   EXPECT_EQ(layout.groups()[1].token_bytes, (25 + 40) * 1024);
   EXPECT_EQ(layout.groups()[1].page_tokens, 192);
   EXPECT_EQ(layout.groups()[0].peak_pages(kPositions, 1), 33);
@@ -39,7 +39,7 @@ TEST(MemoryPlan, TakesTheLongestContextThatFits) {
   const MemoryPlan found = plan({.utilization = 0.92});
   EXPECT_LE(found.weight_bytes + found.activation_bytes + found.cache_bytes, found.budget_bytes);
   EXPECT_LT(found.budget_bytes, 0.92 * 24 * kGiB);
-  // What is left after the window, at 65 KiB a token.
+  // The sliding layers take about 1,280 tokens at 400 KiB. The rest of the cache holds context at 65 KiB a token.
   const double tokens = static_cast<double>(found.cache_bytes - 1280 * 400 * 1024L) / (65 * 1024);
   EXPECT_NEAR(found.max_model_len, tokens, 0.03 * tokens);
   EXPECT_NO_THROW(plan({found.max_model_len, 0.92}));
@@ -57,7 +57,7 @@ TEST(MemoryPlan, LeavesADesktopRoomToGrow) {
   EXPECT_EQ(budget(20 * kGiB, kGiB, 0.92), 19 * kGiB - kGiB / 4);
   EXPECT_EQ(budget(20 * kGiB, kGiB, 63.0 / 64), 20 * kGiB - 3 * kGiB / 8 - kGiB / 4);
   EXPECT_EQ(budget(20 * kGiB, kGiB, 1), 20 * kGiB - kGiB / 4);
-  // The default share leaves a small desktop enough already.
+  // The default utilization of 0.92 already leaves enough free for a small desktop, so nothing more is subtracted.
   EXPECT_EQ(budget(23 * kGiB, kGiB, 0.92), budget(23 * kGiB, 0, 0.92));
   EXPECT_THAT([&] { budget(12 * kGiB, kGiB, 0.92); },
               ThrowsMessage<Error>(HasSubstr("12.00 GiB free, of which 1.00 GiB is left for the desktop")));

@@ -13,7 +13,7 @@ namespace {
 
 constexpr MatrixFormat kFormat = rounded_format(Codec::kInt4);
 
-// A table of random weights, stored as int4 plus int4 remainders. Its rows repeat after kPeriod tokens.
+// A random LM head, stored as int4 weights plus their int4 quantization error. Its rows repeat after kPeriod tokens.
 struct Table {
   static constexpr int kPeriod = 5 * kStripOutputs;
 

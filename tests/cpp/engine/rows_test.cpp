@@ -120,7 +120,7 @@ std::vector<float> frequencies_of(int head_dim, int rotary_pairs) {
   return frequencies;
 }
 
-// The error allowed in a cached element: half a quantization step of the codec, plus bf16's rounding.
+// Checks a cached key or value. The tolerance is half a quantization step, plus bf16's rounding.
 void expect_cached(const Row& wanted, const PagedCache& cache, bool is_key, const CachedToken& place, int head) {
   std::vector<float> found(wanted.size());
   cpu::read_cached(is_key ? cache.k : cache.v, is_key ? cache.k_scales : cache.v_scales, cache.codec, HalfType::kBf16,

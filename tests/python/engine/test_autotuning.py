@@ -26,7 +26,7 @@ DECODER = "model.language_model."
 
 
 def timings(fp16_sums=1.0, **seconds):
-    """The measurements of a card on which each arithmetic takes this long."""
+    """Fake autotuning measurements, in which each precision's matmuls take the given time."""
     matmuls = {
         f"{name}: seconds for {rows} rows of {arithmetic} matmuls": time
         for name, counts in (("rounds", (1, 16, 32)), ("prefill", (1024,)))
@@ -136,7 +136,7 @@ def test_weights_with_outliers_that_ruin_int8_are_turned_down(checked, planted):
 
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_the_divergence_is_that_of_the_logprobs_of_the_models_own_reply(checked, ranks):
-    """Twenty logprobs and the remainder give a lower bound on the KL, and most of it."""
+    """Compares autotuning's KL divergence with a lower bound that is computed from the top 20 logprobs."""
     spec = tuned(checked(ranks=ranks), stop_tokens=())
     with running(tuned(spec, known=timings(int8=0.1))) as engine:
         found = engine.measurements[divergence("prefill", "int8")]
