@@ -87,7 +87,7 @@ def report(label: str, reference: list[Choice], found: list[Choice]) -> None:
 
 
 def measure_llama_cpp(program: str, context: int, folder: Path) -> tuple[list[int], list[Choice]]:
-    """Returns the tokens that it read, and its predictions with the 16-bit cache."""
+    """Runs llama.cpp with each cache type. Returns the text's tokens, and its predictions with the 16-bit cache."""
     write_gguf(folder / "model.gguf")
     (folder / "text").write_text(TEXT)
 

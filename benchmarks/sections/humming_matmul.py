@@ -1,4 +1,4 @@
-"""The four matmuls of one of the 31B's sliding layers beside Humming, vLLM's matmul, in the same arithmetic.
+"""Times the four matmuls of a Gemma-4-31B layer with our kernels and with vLLM's Humming, at equal precision.
 
 Humming compiles a kernel for each shape at its first use, and keeps them in ~/.humming.
 """
@@ -25,9 +25,9 @@ GOAL = 1.15
 
 @dataclass(frozen=True)
 class Mode:
-    arithmetic: str  # ours, as linear.cpp names it
+    arithmetic: str  # the name of our matching mode in linear.cpp
     activations: Json
-    tolerance: float  # of a row's relative error
+    tolerance: float  # the largest allowed relative error of an output row
     rows: tuple[int, ...] = (*ROUND_ROWS, *PREFILL_ROWS)
     weights: Json = field(default_factory=dict)
 
@@ -56,7 +56,7 @@ def use_ampere_kernels() -> None:
 
 
 class Matmul:
-    """Random int4 weights in Humming's layout, with some outputs' weights in float32 to check it against."""
+    """One Humming matmul with random int4 weights. A few output channels are kept in float32 as a reference."""
 
     def __init__(self, mode: Mode, inputs: int, outputs: int) -> None:
         self.mode = mode
@@ -76,7 +76,7 @@ class Matmul:
         self.layer.transform()
 
     def call(self, rows: int) -> tuple[torch.Tensor, Json]:
-        """Activations, and Humming's own choice of kernel. Left to choose, it would compile those of every size."""
+        """Returns random activations, and Humming's kernel config for `rows`, so that only that kernel is compiled."""
         choices = get_heuristics_config(self.layer.humming_config)
         x = torch.randn(rows, self.weights.shape[1], dtype=torch.bfloat16, device="cuda")
         return x, next(choice for above, up_to, choice in choices if above < rows <= up_to)

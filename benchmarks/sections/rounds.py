@@ -16,7 +16,7 @@ from harness import CONTEXT, MEMORY_OF_A_3090, SAMPLERS, Run, Skip
 ROUNDS = 64
 INT8_PREFILL, INT8_CACHE = "--prefill-arithmetic int8", "--kv-cache-dtype int8_per_token_head"
 INT4_CACHE = "--kv-cache-dtype int4_per_token_head"
-DEFAULT_SHARE_OF_A_3090 = "--gpu-memory-limit 22195MiB"  # 0.92 of 24,126 MiB
+DEFAULT_SHARE_OF_A_3090 = "--gpu-memory-limit 22195MiB"  # the default 0.92 of 24,126 MiB
 
 
 def timings(run: Run, runner: Runner, contexts: list[int], **samplers: Any) -> list[Timing]:

@@ -62,7 +62,7 @@ def _layouts(given: Mapping[str, Any], roomiest_first: Sequence[int]) -> list[Se
 
 
 def _round_seconds(cards: Sequence[UsableCard]) -> float:
-    """Every card reads an equal share of the weights, so all wait for the slowest."""
+    """Estimates one decoding round's time on these cards, which the slowest card determines."""
     return round_seconds_by_bandwidth(min(card.peak_bytes_per_second for card in cards), paired=len(cards) > 1)
 
 

@@ -30,7 +30,8 @@ Attention::Attention(const LayerSource& source, int cached_layer, const Attentio
   // dimensions that RoPE rotates, the weights of the other dimensions are applied to the queries.
   k_norm_ = key_owner != nullptr ? key_owner->k_norm_ : source.norm(names.k_norm, dim);
 
-  // Both go in one buffer, so that they share their memory with the largest buffer of any other block: the logits.
+  // `kvq_` and `head_outputs_` are one allocation, so that both reuse the memory of the largest scratch buffer, the
+  // logits.
   const size_t kvq_size = source.scratch.split_k_rows() * kvq_projection_.outputs;
   kvq_ = source.scratch.lease().take<Bf16>(kvq_size + source.scratch.max_rows() * output_projection_.inputs);
   head_outputs_ = kvq_ != nullptr ? kvq_ + kvq_size : nullptr;

@@ -29,7 +29,7 @@ std::vector<std::vector<PromptScore>> PromptScorer::score(const Pass& pass, cons
   return scores;
 }
 
-// Runs the head on all rows from the first of `rows` to the last, and ignores the results of those not listed.
+// Computes the prompt logprobs of `rows`. The LM head runs on the whole range that they span, gaps included.
 void PromptScorer::score_slice(const Pass& pass, std::span<const Row> rows) const {
   Backend& backend = pass.backend();
   const int first = rows.front().index;

@@ -53,7 +53,7 @@ Levels<kCodec> nearest_levels(const Weights<kCodec>& weights) {
   return levels_at<kCodec>(weights, extreme / -kHalfRange, -kHalfRange, kHalfRange - 1);
 }
 
-// Returns 8-bit levels plus their dither. The highest level leaves room for that.
+// Quantizes one group of weights to 8-bit integers, and adds each input channel's pseudo-random offset (0 to 15).
 Levels<Codec::kInt4> dithered_levels(std::span<const uint32_t> pairs, int group) {
   constexpr int kLowest = INT8_MIN;
   constexpr int kHighest = INT8_MAX - (Remainders::kLowLevels - 1);
@@ -63,7 +63,7 @@ Levels<Codec::kInt4> dithered_levels(std::span<const uint32_t> pairs, int group)
     return all;
   }();
   const Weights<Codec::kInt4> weights = weights_of<Codec::kInt4>(pairs);
-  // As a signed integer, a positive bf16 is ordered by its value, and a negative one is below zero.
+  // Finds the largest weight of each sign by comparing bf16 bits as int16, which works for positive values.
   int16_t positive = 0;
   int16_t negative = 0;
   for (const uint16_t bits : weights) {

@@ -56,7 +56,7 @@ def test_a_wrong_output_fails_the_checks_and_loses_no_other_section(tmp_path, mi
 
 
 def test_the_sections_that_need_a_peer_import_names_that_exist():
-    """No test runs them, so a rename in the package would break them unnoticed."""
+    """Tests cannot run the benchmarks that need other engines, so at least check their imports from ampflash."""
     for path in (CHECKOUT / "benchmarks" / "sections").glob("*.py"):
         for node in ast.walk(ast.parse(path.read_bytes())):
             if isinstance(node, ast.ImportFrom) and node.module.startswith("ampflash"):

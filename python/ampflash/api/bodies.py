@@ -62,7 +62,7 @@ class WholeBody:
         self._replies[deltas[0].index] += map(self._exchange.count, deltas)
 
     def add_prompt(self, part: PromptLogprobs) -> None:
-        """Only OpenAI's chat and completions report prompt logprobs."""
+        """Does nothing here, since only OpenAI's chat and completions APIs report prompt logprobs."""
 
     def assemble(self) -> Buffer:
         body = Buffer(self._spool)
@@ -82,7 +82,7 @@ class ChoicesBody(WholeBody):
         super().__init__(exchange, spool)
         self._choices = [Buffer(spool) for _ in self._replies]
         self._logprobs: dict[int, dict[str, Buffer]] = defaultdict(dict)  # encoded list items, by reply and list name
-        self._prompt_logprobs: dict[int, Buffer] = defaultdict(partial(Buffer, spool))  # likewise, by reply
+        self._prompt_logprobs: dict[int, Buffer] = defaultdict(partial(Buffer, spool))  # encoded items, by reply
 
     def add(self, deltas: list[Delta]) -> None:
         index = deltas[0].index
@@ -110,7 +110,7 @@ class ChoicesBody(WholeBody):
             _append_items(columns.setdefault(name, Buffer(self._spool)), items, is_first)
 
     def _prompt_writer(self, out: Buffer, index: int) -> dict[str, Callable[[], None]]:
-        """The writer of `prompt_logprobs`, which is a field of a completion's choice but of a chat's whole answer."""
+        """Returns a writer for the field `prompt_logprobs`, or no writer if this reply has none."""
         items = self._prompt_logprobs.get(index)
         return {} if items is None else {"prompt_logprobs": partial(_write_list, out, [items])}
 

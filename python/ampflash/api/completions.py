@@ -37,7 +37,7 @@ class CompletionExchange(OpenAIExchange):
 
     def __init__(self, body: Json, model: str, prompts: Prompts) -> None:
         fields = parse_request(_CompletionFields, body)
-        # As in vLLM, a request with no reply still samples one token, which is counted but not shown.
+        # As in vLLM, `max_tokens: 0` still samples one token, which is counted in the usage but not returned.
         self._hides_reply = body.get("max_tokens") == 0 and (fields.echo or fields.prompt_logprobs is not None)
         # As in vLLM, `max_tokens` defaults to 16, and null means no limit.
         sampling = parse_request(Sampling, {"max_tokens": 16} | body | ({"max_tokens": 1} if self._hides_reply else {}))
@@ -55,16 +55,16 @@ class CompletionExchange(OpenAIExchange):
             (prompt if isinstance(prompt, str) else prompts.tokenizer.decode(job.prompt)) if fields.echo else ""
             for prompt, job in zip(fields.prompt, jobs, strict=True)
         ]
-        # Where each prompt's tokens start in its echo, if the echo gets logprobs.
+        # For `echo` with logprobs: the character offset of each prompt token in the echoed text.
         self._echo_offsets = [
             array("l", _offsets(prompts.tokenizer, job.prompt, echo))
             for job, echo in zip(jobs, self._echoes, strict=True)
             if fields.echo and sampling.logprobs is not None
         ]
-        # All by reply index:
+        # These three are keyed by the reply's index.
         self._opened: set[int] = set()
         self._written: dict[int, int] = {}  # the text_offset of the next token
-        self._held: dict[int, Json] = {}  # the echo's logprobs, until the stream's first event for the reply
+        self._held: dict[int, Json] = {}  # the prompt's logprobs, kept for the reply's first streamed event
 
     def echoed_logprob_lists(self, part: PromptLogprobs) -> Json:
         if not self._echo_offsets:
@@ -136,7 +136,7 @@ class CompletionExchange(OpenAIExchange):
 
 
 def _offsets(tokenizer: Tokenizer, prompt: Sequence[int], echo: str) -> Iterator[int]:
-    """Where each token starts in `echo`. Counted from the end, since a <bos> may be added and a long text truncated."""
+    """Each prompt token's offset in `echo`. Aligned at the end, since the start may gain a <bos> or be truncated."""
     decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
     lengths = [len(decoder.decode(tokenizer.piece(token).data)) for token in prompt]
     start = len(echo) - sum(lengths) - len(decoder.decode(b"", final=True))

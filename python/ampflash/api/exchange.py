@@ -55,7 +55,7 @@ class Exchange(ABC):
         return delta
 
     def hold_for_first_event(self, part: PromptLogprobs) -> None:  # noqa: B027
-        """Takes a streamed request's prompt logprobs, if the API sends them."""
+        """Keeps a streamed request's prompt logprobs for its first event. By default they are dropped."""
 
     @abstractmethod
     def opening_events(self) -> str: ...

@@ -32,9 +32,9 @@ class SharedFields(Schema):
     prompt_logprobs: int | None = Field(default=None, ge=0, le=MAX_LOGPROBS)
 
     def prompt_alternatives(self, for_echo: int | None) -> int | None:
-        """How many alternatives each prompt token gets, or None if the prompt gets no logprobs. These are vLLM's rules.
+        """How many top logprobs to report for each prompt token, by vLLM's rules. None means no prompt logprobs.
 
-        `for_echo` is that number if only `echo` asks for them.
+        `for_echo` is the number to use if `echo` is set and `prompt_logprobs` is not.
         """
         if self.stream and self.prompt_logprobs:
             raise RequestError("`prompt_logprobs` are not available with `stream`.", "prompt_logprobs")
@@ -89,7 +89,7 @@ class OpenAIExchange(Exchange):
         return lists
 
     def echoed_logprob_lists(self, part: PromptLogprobs) -> Json:
-        """Like `logprob_lists`, for the next tokens of the prompt. Empty unless the choice repeats those tokens."""
+        """Formats prompt tokens' logprobs as a choice's `logprobs` object. Empty unless the prompt is echoed."""
         return {}
 
     def choice_without_logprobs(self, deltas: Sequence[Delta]) -> Json:

@@ -39,7 +39,7 @@ def main(arguments: Sequence[str]) -> None:
         logging.disable(logging.WARNING)  # the report is meant to be shared, and the log may name private paths
     options = take_engine_options({"model": "none", "tensor_parallel_size": len(given.get("devices", "0"))} | given)
 
-    from ampflash.checkpoints.files import user_path  # all slow to import
+    from ampflash.checkpoints.files import user_path  # these imports are slow
     from ampflash.doctor.examination import examine_machine, examine_model
     from ampflash.doctor.long_context.text_file import read_text_file
     from ampflash.doctor.report import print_report

@@ -131,7 +131,7 @@ class _ReplyListener:
             self._deliver_prompt_logprobs(event)
         deltas: list[Delta] = []
         tokens, accepted = event.tokens, event.accepted
-        if not tokens:  # the event of a prompt's chunk
+        if not tokens:  # a prefill chunk, which may carry only prompt logprobs
             return True
         for count, token in enumerate(tokens, 1):
             ending = finish if count == len(tokens) else None

@@ -30,7 +30,7 @@ class Job:
     one_call_only: bool = False
     constraint: Constraint | None = None
     resume_points: tuple[int, ...] = ()
-    scores_each_reply: bool = False  # each of the `n` replies gets the prompt's logprobs, and not only the first
+    scores_each_reply: bool = False  # report the prompt's logprobs with all `n` replies, not just the first
 
     def capped(self, max_tokens: int | None) -> "Job":
         """Returns a copy with `max_tokens` set, without checking that so many tokens fit in the context."""

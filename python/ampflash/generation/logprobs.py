@@ -19,20 +19,20 @@ _LOWEST_LOGPROB = -9999.0  # JSON has no infinity, and OpenAI sends this value i
 class PromptLogprobs:
     """The logprobs of a prompt's next few tokens. All of them arrive before the reply's first token."""
 
-    index: int  # of the reply
+    index: int  # which reply this belongs to
     first: int  # the position of rows[0] in the prompt
     rows: list[dict[int, Logprob] | None]  # None for the prompt's first token, which nothing predicts
 
 
 def reply_row(tokenizer: Tokenizer, token: int, logprob: float, top: Sequence[tuple[int, float]]) -> dict[int, Logprob]:
-    """The likeliest tokens, best first, then the sampled `token` if it is not among them."""
+    """One generated token's logprobs: the likeliest tokens, best first, then `token` if it is not among them."""
     row = _ranked(tokenizer, top)
     row.setdefault(token, _entry(tokenizer, token, logprob, None))
     return row
 
 
 def prompt_row(tokenizer: Tokenizer, token: Token) -> dict[int, Logprob]:
-    """The prompt's own token, then the likeliest others."""
+    """One prompt token's logprobs: that token, then the likeliest others."""
     return {token.id: _entry(tokenizer, token.id, token.logprob, token.rank)} | _ranked(tokenizer, token.top)
 
 

@@ -14,7 +14,7 @@ FinishReason = Literal["stop", "length", "tool_calls"]
 class Logprob:
     logprob: float  # from the model's own distribution, before temperature and masks
     decoded_token: str
-    rank: int | None = None  # 1 for the likeliest token; None for a reply's token that is not among those asked for
+    rank: int | None = None  # 1 for the likeliest token; None for a generated token outside the top logprobs
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,7 +49,7 @@ class CompletionOutput:
 class RequestOutput:
     prompt_token_ids: list[int]
     outputs: list[CompletionOutput]  # one for each of the `n` replies
-    # For each prompt token but the first, which has None: that token, then the likeliest others.
+    # For each prompt token: its logprob, then the likeliest other tokens'. None for the first token.
     prompt_logprobs: list[dict[int, Logprob] | None] | None = None
     num_cached_tokens: int = field(default=0, compare=False)  # prompt tokens found in the prefix cache
 

@@ -58,7 +58,7 @@ class SamplingParams(DirectSampling):
     ignore_eos: bool = False
     allowed_token_ids: Sequence[int] | None = None
     logprobs: int | None = None  # how many alternatives to report beside each token
-    prompt_logprobs: int | None = None  # the same for the prompt's tokens; `max_tokens` may then be 0
+    prompt_logprobs: int | None = None  # like `logprobs`, for the prompt; `max_tokens` may then be 0
     skip_special_tokens: bool = True
     repetition_penalty: float | None = None
     logit_bias: Mapping[int, float] | None = None
@@ -133,6 +133,6 @@ class Sampling(Schema, DirectSampling):  # type: ignore[misc]  # mypy does not s
 
 
 def checked(params: SamplingParams) -> Sampling:
-    """A request that only scores its prompt runs with one reply token, which the caller drops."""
+    """Validates the parameters. `max_tokens=0` with prompt logprobs becomes 1, and the caller drops that token."""
     only_scores = params.max_tokens == 0 and params.prompt_logprobs is not None
     return parse_request(Sampling, vars(params) | ({"max_tokens": 1} if only_scores else {}))

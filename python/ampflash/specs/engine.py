@@ -19,13 +19,13 @@ class AutotuneSpec:
 
     rounds: Literal["auto", "bf16", "fp16", "int8"] = "bf16"
     prefill: Literal["auto", "bf16", "fp16", "int8", "int8_per_token"] = "bf16"
-    # Shortcuts in attention, for the passes whose arithmetic is named. Int8 scores need the int8 cache.
+    # Lower-precision attention, applied where `rounds` or `prefill` is not "auto". `int8_scores` needs an int8 cache.
     fp16_value_sums: bool = False
     int8_scores: bool = False
-    checks_tables: bool = False  # whether the rounded embedding and LM head must pass a check
-    skips_checks: bool = False  # for random weights, whose accuracy means nothing; "auto" then takes no int8 matmuls
-    max_divergence: float = 0.01  # the mean KL that a shortcut may add to bf16's own noise, in nats a token
-    # The checks run on the model's replies to these prompts: attention's on the long ones, all others on the short.
+    checks_tables: bool = False  # check the accuracy of the embedding and LM head after quantizing them
+    skips_checks: bool = False  # skip accuracy checks, as for random weights; "auto" then avoids int8
+    max_divergence: float = 0.01  # the mean KL that lower precision may add beyond bf16's noise, in nats
+    # Accuracy is checked on the model's replies to these: `long_prompts` for attention, `prompts` for everything else.
     prompts: tuple[tuple[int, ...], ...] = field(default=(), repr=False)
     long_prompts: tuple[tuple[int, ...], ...] = field(default=(), repr=False)
     stop_tokens: tuple[int, ...] = ()
@@ -86,8 +86,8 @@ class Request(DirectSampling):
     min_p: float = 0.0
     seed: int = 0  # 64 bits, unsigned
     top_logprobs: int = 0  # alternatives reported with each token, at most 20
-    prompt_logprobs: int | None = None  # the same for the prompt's tokens; None: they get no logprobs
-    first_scored: int = 1  # where prompt logprobs begin. Only the tokens before that can come from the prefix cache
+    prompt_logprobs: int | None = None  # like `top_logprobs`, for the prompt; None: no prompt logprobs
+    first_scored: int = 1  # the first position to get prompt logprobs; earlier ones may be cache hits
     trace_drafts: bool = False  # report the drafter's best logits for each position of each round
     queue_ahead: bool = True  # queue each decoding round before reading the last one's results; off in tests
     max_drafts: int = 31  # draft tokens in one round

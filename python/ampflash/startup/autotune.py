@@ -42,7 +42,7 @@ def with_autotune_prompts(
 def start_engine(spec: EngineSpec) -> tuple[EngineSpec, _native.Engine]:
     """Starts the engine, reusing the autotuning results cached for these cards and weights.
 
-    Also returns the spec that it runs, which differs from `spec` if the rounded embedding and head fail their check.
+    Also returns the spec in use. That differs from `spec` if quantizing the embedding and LM head proved too lossy.
     """
     path = measurements_path(spec)
     known = read_measurements(path)
@@ -67,7 +67,7 @@ def _tables_pass(spec: EngineSpec, measurements: dict[str, float]) -> bool:
 
 
 def _start_with_stored_tables(spec: EngineSpec, measurements: dict[str, float]) -> tuple[EngineSpec, _native.Engine]:
-    """Plans the memory anew, so the larger tables come out of the KV cache's share."""
+    """Starts the engine with an unquantized embedding and LM head, which leaves less memory for the KV cache."""
     finding = (
         f"adds a KL of {measurements[_TABLES_KL]:.4f}, and {spec.autotune.max_divergence:g} is the limit"
         if _TABLES_KL in measurements

@@ -43,7 +43,7 @@ def read_measurements(path: Path) -> dict[str, float]:
 
 
 def keep_measurements(path: Path, measurements: dict[str, float]) -> None:
-    """Replaces the file in one step, since another server may be reading or writing it."""
+    """Saves the measurements atomically, since another server may be using the same file."""
     content = json.dumps({"measurements": measurements, "checksum": _checksum(path, measurements)}, indent=1)
     draft = path.with_suffix(f".{secrets.token_hex(8)}")
     try:

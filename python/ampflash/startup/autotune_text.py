@@ -1,4 +1,4 @@
-"""The questions whose answers autotuning has the model write, to check faster arithmetic on them."""
+"""The calibration prompts. Autotuning checks lower-precision kernels on the model's answers to them."""
 
 from pathlib import Path
 
@@ -15,7 +15,7 @@ _LONG_TEXT_CHARACTERS = 48_000
 
 
 def long_question() -> str:
-    """Asks about the start of a long text. This package's own source is real code and prose that is always at hand."""
+    """A long prompt, made of this package's own source code and a question about its start."""
     files = sorted((Path(__file__).parents[1] / "checkpoints").glob("[!_]*.py"))
     text = "\n".join(f"# {file.name}\n{file.read_text(encoding='utf-8')}" for file in files)
     return (

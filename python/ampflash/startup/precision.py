@@ -73,7 +73,7 @@ def _with_cache_precision(spec: EngineSpec, options: EngineOptions) -> EngineSpe
 
 
 def _cached(layers: Sequence[LayerSpec]) -> list[tuple[int, LayerSpec]]:
-    """The layers that have keys and values of their own, with their numbers."""
+    """The layers that have a KV cache of their own, each with its index."""
     return [(index, layer) for index, layer in enumerate(layers) if layer.keys_from < 0]
 
 

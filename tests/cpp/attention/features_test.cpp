@@ -113,7 +113,8 @@ TEST_P(OnEveryDevice, EveryKernelWithShortcutsStaysNearTheReference) {
   }
 }
 
-// That kernel has one loop for query tiles of up to 16, 32 and 64 queries each. 600 keys wrap its ring of page numbers.
+// The warp-specialized kernel has separate loops for 16, 32 and 64 queries, and the sequences cover each. 600 keys are
+// enough to wrap its ring buffer of page numbers.
 TEST_P(OnEveryDevice, EveryKernelWithSpecializedWarpsMatchesTheReference) {
   for (const CacheCodec codec : {kInt8, kInt4}) {
     for (const auto& [splits, spread] : {std::pair{1, 20.0F}, {3, 2.0F}}) {

@@ -39,8 +39,8 @@ TEST_P(OnEveryDevice, ARowHasTheSameBitsInAnyBatch) {
   }
 }
 
-// One sequence merges its key splits inside the attention kernel. Forty need the merge kernel, and with a bound on
-// their lengths they get fewer splits, or none.
+// With one sequence, the attention kernel merges its own key splits. Forty sequences need the separate merge kernel,
+// and get fewer splits if `max_length` is set.
 TEST_P(OnEveryDevice, ARowHasTheSameBitsHoweverItsSplitsAreMerged) {
   std::vector<Problem> problems = layers();
   problems.push_back({.kv_heads = 4, .group = 2, .head_dim = 256, .window_left = 1023});

@@ -98,7 +98,7 @@ TEST_P(EveryBackend, Int4CacheBeatsLlamaCppWithAsManyBits) {
             squares += std::pow(to_float(wanted[dim]), 2);
           }
           rival_error += q4_0_error(wanted);
-          EXPECT_NEAR(along / squares, 1, kBf16Rounding);  // a key's score with itself is not shrunk
+          EXPECT_NEAR(along / squares, 1, kBf16Rounding);  // quantization must not shrink a key
           std::vector<float> read(count);
           cpu::read_cached(tensor, scales, cache.codec, HalfType::kBf16, {0, row, 0}, read);
           ASSERT_EQ(read, found);

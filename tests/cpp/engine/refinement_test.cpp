@@ -90,7 +90,7 @@ struct Head {
     return found;
   }
 
-  // Empty `settings` stand for a drafter.
+  // Returns the logits after refinement. Empty `settings` select a drafter's refinement.
   [[nodiscard]] std::vector<float> refined(const std::vector<float>& rough, const std::vector<Bf16>& x,
                                            const std::vector<SamplingRow>& settings, float cap = 0) const {
     const auto device_x = upload(*coarse.backend, x);
@@ -178,7 +178,7 @@ TEST_P(EveryBackend, RefinementGivesExactLogitsToTheTokensThatSamplingCanSee) {
           ASSERT_EQ(full[i], rough[i]);
           continue;
         }
-        // The coarse half alone errs by 0.15 * sqrt(width) on average.
+        // Without refinement, the error would be about 0.15 * sqrt(width).
         ASSERT_NEAR(full[i], exact[token % Table::kPeriod] + offsets[i], 0.04 * std::sqrt(width)) << "token " << token;
         ASSERT_TRUE(chosen[i] == rough[i] || chosen[i] == full[i]) << "token " << token;
       }
@@ -200,8 +200,8 @@ TEST_P(EveryBackend, RefinementGivesExactLogitsToTheTokensThatSamplingCanSee) {
   }
 }
 
-// Every group of the likeliest token has one large weight, at an input that is zero. Its other weights are below half
-// an int4 step, so that plain rounding would lose them all, and with them the whole logit.
+// An adversarial LM head. In each group, the likeliest token has one huge weight, whose input is zero. Its other
+// weights are so small beside it that int4 rounds them to zero, so its rough logit is far too low.
 TEST_P(EveryBackend, RefinementFindsALikelyTokenThatTheCoarseHalfMisranks) {
   constexpr int kWidth = 1024;
   constexpr int kRows = 16;
@@ -210,7 +210,7 @@ TEST_P(EveryBackend, RefinementFindsALikelyTokenThatTheCoarseHalfMisranks) {
   for (int i = 0; i < kRows * kWidth; ++i) {
     const bool is_large = i % Remainders::kGroupSize == 0;
     if (is_large) x[i] = {};
-    // Token r is row r's likeliest. One in 40 of its weights is an 8-bit step, of the input's sign.
+    // Token r is the likeliest in row r: every 40th weight is small and has the sign of its input.
     weights[i] = to_bf16(is_large ? 1280 : i % 40 == 1 ? std::copysign(10.0F, to_float(x[i])) : 0);
   }
   const Head head(backend(), weights, Table::kPeriod, kWidth);

@@ -1,4 +1,4 @@
-"""Autotuning takes a lossy path only where it stays close to bf16 on the model's own replies, and runs once."""
+"""Autotuning picks a lower precision only if it stays close to bf16 on the model's replies, and caches its results."""
 
 import json
 import logging
@@ -51,7 +51,7 @@ def tuned(spec, **fields):
 
 @pytest.fixture
 def checked(miniature, expected, device):
-    """Returns the spec of a model, by default the miniature, with everything left to autotuning."""
+    """Returns a function that builds a model's spec, with all precisions left to autotuning."""
     short, long = (tuple(expected[name]["prompt_token_ids"]) for name in ("code", "recall-500"))
     texts = {"prompts": (short,), "long_prompts": (long,), "stop_tokens": MINIATURE_STOPS}
     autotune = AutotuneSpec(rounds="auto", prefill="auto", **texts)
@@ -62,7 +62,7 @@ def checked(miniature, expected, device):
 
 @pytest.fixture
 def planted(miniature, tmp_path):
-    """Returns a copy of the miniature, with a head of its own, whose tensors `change` has edited."""
+    """Returns a function that copies the test model, with an untied LM head, and lets `change` edit its tensors."""
 
     def copy(change):
         folder = shutil.copytree(miniature / "target-autoround", tmp_path / change.__name__)
@@ -78,7 +78,7 @@ def planted(miniature, tmp_path):
 
 
 def outliers_in_activations(tensors):
-    """One huge input in each group of every MLP. Its weights are zero, so it only coarsens the other inputs."""
+    """Adds one huge activation to each group of every MLP's input. Its weights are zero, so only int8 suffers."""
     for name, tensor in tensors.items():
         if name.endswith("pre_feedforward_layernorm.weight"):
             tensor[::128] *= 2048
@@ -87,14 +87,14 @@ def outliers_in_activations(tensors):
 
 
 def outliers_in_head(tensors, steps=1024):
-    """One huge weight in each group of the head. Its input is zero, so it only coarsens the other weights."""
+    """Adds one huge weight to each group of the LM head. Its input is zero, so it matters only when quantized."""
     head = tensors["lm_head.weight"]
     head[:, ::128] = steps * head.std()
     tensors[f"{DECODER}norm.weight"][::128] = 0
 
 
 def outliers_in_embedding(tensors):
-    """The same in the embedding. The norms that read the residual stream drop the outliers and restore the rest."""
+    """Adds one huge value to each group of the embedding, and changes the norms' weights to cancel its effect."""
     embedding = tensors[f"{DECODER}embed_tokens.weight"]
     embedding[:, ::128] = 256 * embedding.std()
     for name, tensor in tensors.items():

@@ -18,7 +18,7 @@ def exact(reply):
 
 
 def assert_matches(model, prompt, reply, top_count, **inputs):
-    """The bound is twice the error of transformers' own bf16."""
+    """Checks the prompt logprobs. The tolerance is twice the error of transformers running in bf16."""
     found = scores(reply)
     assert [token.id for token in found] == prompt[1:]
     with torch.no_grad():

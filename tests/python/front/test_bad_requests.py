@@ -58,7 +58,7 @@ def error_of(response, status=400):
         ({"chat_template_kwargs": {"enable_thinking": "maybe"}}, "chat_template_kwargs"),
         ({"thinking_token_budget": -2}, "thinking_token_budget"),
         ({"tools": TOOLS * 513}, "tools"),
-        ({"prompt_logprobs": 1}, "prompt_logprobs"),  # in a stream
+        ({"prompt_logprobs": 1}, "prompt_logprobs"),  # refused because the request streams
         ({"prompt_logprobs": -1}, "prompt_logprobs"),
         ({"chat_template": "{{ 1 }}"}, "chat_template"),
         ({"tool_choice": "required"}, "tool_choice"),

@@ -94,7 +94,7 @@ def read(model, document, references):
 def test_stages_read_the_text_once_and_a_model_that_forgets_is_noticed(model):
     document = build_document(model.tokenizer, model.writer, [], [520, 1040])
     (first, second), prefilled = read(model, document, [None, None])
-    assert prefilled < 1040 + 300  # the rest are the questions
+    assert prefilled < 1040 + 300  # the 300 allow for the questions
     with LLM(TARGET, device="cpu", max_model_len=1400) as llm:
         (result,) = llm.generate(document.tokens, SamplingParams(max_tokens=0, prompt_logprobs=0))
     scored = [at for at in range(520, 1040) if at not in document.unscored]
@@ -145,7 +145,7 @@ def test_one_3090_reads_the_31b_s_whole_context_in_4_bits(full_size):
 
 def test_the_time_left_allows_for_attention_and_loading(full_size):
     target = prepare(EngineOptions(model=str(full_size.target), device="cpu", load_format="dummy")).spec.target
-    # The 31B multiplies by 30.7e9 weights for each token, and its global layers by 327,680 values for each key.
+    # Per token, Gemma-4-31B does 30.7e9 multiplications by weights, and 327,680 for each key in its global layers.
     slowdown = 1 + 327_680 * 131_072 / 30.7e9
     progress = Workload(target, [1024, 262_144]).progress(0, 1024, loading_seconds=30, reading_seconds=1)
     assert progress.seconds_left == pytest.approx(30 + 256 * slowdown, rel=0.03)

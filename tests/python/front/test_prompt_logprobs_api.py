@@ -1,4 +1,4 @@
-"""`prompt_logprobs`, `echo` and `max_tokens: 0` in vLLM's shapes, on the miniature."""
+"""Tests that `prompt_logprobs`, `echo` and `max_tokens: 0` give responses shaped like vLLM's."""
 
 import pytest
 from ampflash import LLM, RequestError, SamplingParams

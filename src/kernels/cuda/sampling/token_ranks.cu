@@ -1,4 +1,4 @@
-// Counts the logits that reach a given token's (kernels/token_ranks.h), with one block for each row.
+// Computes a given token's rank in each row, by counting the logits that are at least as high. One block takes a row.
 #include "kernels/cuda/launch.cuh"
 #include "kernels/cuda/operations.h"
 #include "kernels/cuda/reduce.cuh"
