@@ -35,6 +35,7 @@ SECTIONS = {
     "humming": "humming_matmul.beside_humming",
     "llama.cpp": "llama.beside_llama_cpp",
     "attention": "attention.beside_peers",
+    "attention-variants": "attention.variants",
     "long-context": "rounds.long_context",
     "memory": "rounds.memory",
     "drafting": "drafting.drafting",

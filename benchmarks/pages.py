@@ -11,7 +11,7 @@ from pathlib import Path
 
 import charts
 import projection
-from charts import PEERS, Json, number
+from charts import Json, number
 
 DOCS = Path(__file__).resolve().parents[1] / "docs"
 PROJECTIONS = {
@@ -21,7 +21,7 @@ PROJECTIONS = {
     "projection-prefill": ("Tokens a second, projected", projection.prefill),
 }
 FIRST_HEADINGS = dict.fromkeys(("rounds", "long-context"), "Context") | {"streams": "Streams", "memory": "Cache"}
-FIRST_HEADINGS |= {"drafting": "16 rows as a", "attention": "Microseconds"}
+FIRST_HEADINGS |= {"drafting": "16 rows as a", "attention": "Microseconds", "attention-variants": "Microseconds"}
 FIRST_HEADINGS |= dict.fromkeys(("matmul", "marlin", "humming"), "Microseconds, by rows")
 
 
@@ -54,7 +54,7 @@ def render(name: str, sections: Json) -> str:
     if name in PROJECTIONS:
         first_heading, rows = PROJECTIONS[name]
         return table(first_heading, rows())
-    section = sections.get(name.removesuffix("-variants"), {})
+    section = sections.get(name, {})
     if not (rows := section.get("rows")):
         return "Not yet measured on a card."
     if section.get("checks") == "failed" or section.get("quick"):
@@ -62,10 +62,7 @@ def render(name: str, sections: Json) -> str:
     if name == "attention":
         times = {case: charts.times_in(sections, name, case) for case in rows}
         rows = {case: {who: float(time) for who, time in row.items()} for case, row in times.items() if row}
-    elif name == "attention-variants":
-        ours = {case: {who: row[who] for who in row if who not in (*PEERS, "Goal")} for case, row in rows.items()}
-        rows = {case: row for case, row in ours.items() if len(row) > 1}
-    return f"{table(FIRST_HEADINGS.get(name.removesuffix('-variants'), ''), rows)}\n\n{caption(section)}"
+    return f"{table(FIRST_HEADINGS.get(name, ''), rows)}\n\n{caption(section)}"
 
 
 def main() -> None:

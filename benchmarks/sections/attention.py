@@ -4,8 +4,8 @@ from contextlib import suppress
 
 import torch
 from harness import Run
-from sections.attention_cases import CASES, Inputs
-from sections.attention_contenders import CONTENDERS, Entry, NotApplicable
+from sections.attention_cases import CASES, VARIANT_CASES, Case, Inputs
+from sections.attention_contenders import PEERS, VARIANTS, Contenders, Entry, NotApplicable
 from sections.graph_timing import median_microseconds, worst_row_error
 
 ROTATED_BYTES = 400 << 20  # the timed calls cycle through this much KV cache, so that it is never in L2
@@ -21,16 +21,24 @@ def measure(entry: Entry, answer: torch.Tensor) -> dict[str, float]:
     return {"us": median_microseconds(entry.call, caches), "error": error}
 
 
-def beside_peers(run: Run) -> None:
+def compare(run: Run, cases: list[Case], contenders: Contenders) -> None:
     torch.cuda.set_device(run.card())
-    for case in CASES[:1] if run.quick else CASES:
+    for case in cases[:1] if run.quick else cases:
         with run.attempt(case.name):
             inputs, row = Inputs(case), {}
             answer = inputs.answer()
-            for name, contender in CONTENDERS.items():
+            for name, contender in contenders.items():
                 with run.attempt(f"{name} on {case.name}"), suppress(NotApplicable):
                     try:
                         row[name] = measure(contender(inputs), answer)
                     except ModuleNotFoundError as error:
                         run.section["skipped"][name] = str(error)
             run.record(case.name, row | {"Goal": case.goal_us})
+
+
+def beside_peers(run: Run) -> None:
+    compare(run, CASES, PEERS)
+
+
+def variants(run: Run) -> None:
+    compare(run, VARIANT_CASES, VARIANTS)

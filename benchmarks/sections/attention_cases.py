@@ -63,6 +63,20 @@ CASES = [
     replace(_GLOBAL, name="Verify global 32K, int8", cache_type=torch.int8),
     replace(_GLOBAL, name="Verify global 32K, fp8", cache_type=torch.float8_e4m3fn),
 ]
+VARIANT_CASES = [
+    _WINDOW,
+    replace(_WINDOW, name="Verify window, batch 8", batch=8),
+    replace(_GLOBAL, name="Verify global 4K, batch 8", keys=4096, batch=8),
+    *(
+        replace(case, name=case.name + suffix, cache_type=cache_type)
+        for suffix, cache_type in (("", torch.bfloat16), (", int8", torch.int8))
+        for case in (
+            replace(_GLOBAL, name="Verify global 128K", keys=131072),
+            replace(_GLOBAL, name="Decode global 32K", rows=1),
+            replace(_GLOBAL, name="Prefill global", rows=2048, keys=16384),
+        )
+    ),
+]
 
 
 class Inputs:
@@ -84,6 +98,10 @@ class Inputs:
             self.k_scale, self.v_scale = self._scale(), self._scale()
             slots = (self.table.view(-1, 1) * PAGE_TOKENS + torch.arange(PAGE_TOKENS)).flatten()
         write_kv_cache(k, v, self.k, self.v, slots, k_scale=self.k_scale, v_scale=self.v_scale)
+        if case.head_dim == 512 and case.cache_type == torch.int8:
+            # One scale for both keeps keys equal to values outside the RoPE dimensions after rounding.
+            self.k[..., 64:256], self.k[..., 320:] = self.v[..., 64:256], self.v[..., 320:]
+            self.k_scale.copy_(self.v_scale)
 
     def _scale(self) -> Tensor | None:
         if self.case.cache_type == torch.bfloat16:

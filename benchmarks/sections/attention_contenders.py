@@ -52,7 +52,7 @@ def ampflash(inputs: Inputs, **options: Any) -> Entry:
     if options.get("int8_scores"):
         _require(case.cache_type == torch.int8)
     if options.get("compact_keys"):
-        _require(case.cache_type == torch.bfloat16)
+        _require(case.cache_type != torch.float8_e4m3fn)
         k = torch.cat([k[..., :64], k[..., 256:320]], -1)
 
     def call(k: Tensor, v: Tensor) -> Tensor:
@@ -188,16 +188,20 @@ def flashinfer_fa2(inputs: Inputs) -> Entry:
     return Entry(lambda k, v: wrapper.run(inputs.q, (k, v), enable_pdl=False), inputs.k, inputs.v)
 
 
-CONTENDERS: dict[str, Callable[[Inputs], Entry]] = {
+Contenders = dict[str, Callable[[Inputs], Entry]]
+PEERS: Contenders = {
     "ampflash": ampflash,
     "FlashAttention-2": flash_attention_2,
     "FlexAttention": flex_attention,
     "vLLM Triton": vllm_triton,
     "FlashInfer": flashinfer_fa2,
+}
+VARIANTS: Contenders = {
+    "default": ampflash,
     "invariant": partial(ampflash, batch_invariant=True),
     "tree": ampflash_tree,
     "compact": partial(ampflash, compact_keys=True),
-    "fp16 sums": partial(ampflash, fp16_value_sums=True),
-    "int8 scores": partial(ampflash, int8_scores=True),
-    "both": partial(ampflash, fp16_value_sums=True, int8_scores=True),
+    "fp16 sums": partial(ampflash, compact_keys=True, fp16_value_sums=True),
+    "int8 scores": partial(ampflash, compact_keys=True, int8_scores=True),
+    "both": partial(ampflash, compact_keys=True, fp16_value_sums=True, int8_scores=True),
 }

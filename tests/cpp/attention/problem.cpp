@@ -40,12 +40,12 @@ uint16_t to_half(float value, HalfType type) {
   return type == HalfType::kBf16 ? to_bf16(value).bits : to_fp16(value).bits;
 }
 
-// Kernels quantize each 128 dimensions of a query with the scale peak / 127. Those are dimensions 64s to 64s + 63 of
-// both halves of a head of 512, and get a power of two here, which is not the same for all.
-void draw_int8_query(Random& random, HalfType type, std::vector<uint16_t>& query) {
+// Kernels quantize parts of a query with the scale peak / 127, which is a power of two here. In a head of 512, part s
+// is dimensions 64s to 64s + 63 of both halves. Part `finer`, if there is one, gets a smaller scale than the others.
+void draw_int8_query(Random& random, HalfType type, size_t finer, std::vector<uint16_t>& query) {
   for (size_t dim = 0; dim < query.size(); ++dim) {
     const float code = dim % 64 == 0 ? 127 : std::clamp(std::round(32 * random.normal()), -127.0F, 127.0F);
-    query[dim] = to_half(code / (dim / 64 % 4 == 2 ? 64 : 32), type);
+    query[dim] = to_half(code / (dim / 64 % 4 == finer ? 64 : 32), type);
   }
 }
 
@@ -164,7 +164,9 @@ Stored make_vector(const Problem& problem, Role role, const Sequence& sequence, 
   if (problem.data == Data::kZeroQueriesAndUnitValues && role != Role::kKey) {
     std::ranges::fill(stored.codes, to_half(role == Role::kValue ? 1 : 0, problem.type));
   } else if (role == Role::kQuery && (problem.int8_queries || problem.codec == CacheCodec::kInt4)) {
-    draw_int8_query(random, problem.type, stored.codes);
+    // With a 4-bit cache, the dimensions that a compact key shares with its value have one scale.
+    const size_t finer = problem.head_dim < 512 ? 4 : problem.codec == CacheCodec::kInt4 ? 0 : 2;
+    draw_int8_query(random, problem.type, finer, stored.codes);
   } else if (problem.codec == CacheCodec::kInt4) {
     draw_int4(random, size, stored);
   } else if (role == Role::kQuery || problem.codec == CacheCodec::kHalf) {

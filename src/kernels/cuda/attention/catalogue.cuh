@@ -54,11 +54,13 @@ Kernel choose_kernel(const AttentionArgs& args, int pairs) {
     if (args.head_dim <= 64) return kernel_for<T::k64, kCached>();
     if (args.head_dim <= 128 && pairs > 128) return kernel_for<T::k128Wide, kCached>();
   }
-  if (args.head_dim <= 128) return kernel_for<T::k128, kCached>();
+  // With a 4-bit cache, Q.K is always in int8: rounding the queries adds next to nothing to the cache's own error.
+  constexpr AttentionShortcuts kAlways{.int8_scores = kCached == Element::kInt4};
+  if (args.head_dim <= 128) return kernel_for<T::k128, kCached, kAlways>();
   if (args.head_dim <= 256)
-    return pairs > 32 ? kernel_for<T::k256Wide, kCached>() : kernel_for<T::k256Narrow, kCached>();
+    return pairs > 32 ? kernel_for<T::k256Wide, kCached, kAlways>() : kernel_for<T::k256Narrow, kCached, kAlways>();
   if constexpr (kCached == Element::kInt4) {
-    return int8_scores_kernel<kCached>(args);  // int8 queries add next to nothing to this cache's own rounding
+    return int8_scores_kernel<kCached>(args);
   } else {
     if constexpr (kCached == Element::kInt8) {
       if (args.shortcuts.int8_scores) return int8_scores_kernel<kCached>(args);

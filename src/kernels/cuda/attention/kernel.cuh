@@ -95,7 +95,7 @@ class WarpAttention {
   __device__ void score(const Ring& ring, OctetScores (&scores)[C::kOwnedOctets]) const {
     const Step step = pipeline_.step();
     queries_.score(ring.tile_at(step), [&](int octet, int n, float2 two) {
-      if constexpr (C::kInt8Scores) two = {two.x * queries_.scale(octet), two.y * queries_.scale(octet)};
+      if constexpr (C::kInt8Scores) two = {two.x * queries_.int8_scale(octet), two.y * queries_.int8_scale(octet)};
       if constexpr (C::kScaled) {
         const float2 scale = reinterpret_cast<const float2*>(ring.scales_at(step) + 8 * n)[quad_lane()];
         two = {two.x * scale.x, two.y * scale.y};

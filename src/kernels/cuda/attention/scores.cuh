@@ -11,16 +11,17 @@
 
 #include "kernels/cuda/attention/tiles.cuh"
 
-#ifndef COLS
-#define COLS 4
-#endif
-
 namespace ampflash::cuda::flash {
 
 // `Place` says which queries and which slice of their dimensions the warp has.
 template <typename C, typename Place = Seat<C>>
 class Queries {
  public:
+  // How many groups of 8 keys Q.K processes at once. Four independent accumulators are enough to hide the mma latency,
+  // and only int8 queries leave registers for more.
+  static constexpr int kColumnTiles = C::kInt8Scores ? 4 : 4 / C::kRowTiles;
+  using Sums = std::conditional_t<C::kInt8Scores, uint32_t, float>[C::kRowTiles][kColumnTiles][4];
+
   // Starts loading the queries; arrange() waits for them. Out-of-range rows and dimensions load some valid data instead
   // of being skipped, because predicated loads would be serialized.
   __device__ Queries(const Launch& launch, Place seat, const QueryTile& tile) : seat_(seat) {
@@ -47,7 +48,7 @@ class Queries {
         for (int i = 0; i < kLoadedWords; ++i) loaded_[octet][i] = dim_of(i / 4 * 4) < head_dim ? loaded_[octet][i] : 0;
       }
       if constexpr (C::kInt8Scores) {
-        keep_as_int8(octet, type, loaded_[octet]);
+        keep_as_int8(octet, type, peak(octet, type));
       } else if constexpr (C::kScaled) {
         keep_as_fp16(octet, type, loaded_[octet]);
       } else {
@@ -56,6 +57,33 @@ class Queries {
       }
     }
   }
+
+  // The largest magnitude in this warp's slice of a query. Valid until the query is arranged.
+  [[nodiscard]] __device__ float peak(int octet, HalfType type) const {
+    float largest = 0;
+#pragma unroll
+    for (const uint32_t halves : loaded_[octet]) {
+      const float2 two = unpack_halves(type, halves);
+      largest = fmaxf(largest, fmaxf(fabsf(two.x), fabsf(two.y)));
+    }
+    return quad_max(largest);
+  }
+
+  // Quantizes this warp's slice of a query to int8, with the scale that maps `peak` to 127.
+  __device__ void keep_as_int8(int octet, HalfType type, float peak) {
+    scales_[octet] = peak * (1 / largest_code(CacheCodec::kInt8));
+    const float inverse = scales_[octet] > 0 ? fast_inverse(scales_[octet]) : 0;
+    const auto two_bytes = [&](uint32_t halves) {
+      const float2 two = unpack_halves(type, halves);
+      return __byte_perm(__float2int_rn(two.x * inverse), __float2int_rn(two.y * inverse), 0x40);
+    };
+#pragma unroll
+    for (int i = 0; i < kLoadedWords; i += 2) {
+      word(octet, i / 2) = __byte_perm(two_bytes(loaded_[octet][i]), two_bytes(loaded_[octet][i + 1]), 0x5410);
+    }
+  }
+
+  [[nodiscard]] __device__ float int8_scale(int octet) const { return scales_[octet]; }
 
   // Computes a key tile's partial scores, and calls take(octet, n, scores) with the thread's two scores for each group
   // of 8 queries (`octet`) and of 8 keys (`n`). They still lack the scales of the query and of the keys. Each chunk of
@@ -85,8 +113,21 @@ class Queries {
     }
   }
 
-  // The scale of a query that was quantized to int8.
-  [[nodiscard]] __device__ float scale(int octet) const { return scales_[octet]; }
+  // Adds a key tile's unscaled partial scores to `sums`, which must cover the whole tile.
+  template <typename Tile>
+  __device__ void add_scores(const Tile& tile, Sums& sums) const {
+    static_assert(kPasses == 1);
+    const uint32_t address = tile.address(quad(), first_chunk());
+#pragma unroll
+    for (int chunk = 0; chunk < kChunks; ++chunk) multiply(chunk, read_keys<Tile>(address, chunk), sums);
+  }
+
+  // The thread's two sums for its query in `octet` and the n-th group of 8 keys.
+  static __device__ float2 as_floats(const Sums& sums, int octet, int n) {
+    const auto* two = &sums[octet / 2][n][octet % 2 * 2];
+    using Sum = std::conditional_t<C::kInt8Scores, int, float>;
+    return {static_cast<float>(static_cast<Sum>(two[0])), static_cast<float>(static_cast<Sum>(two[1]))};
+  }
 
  private:
   static constexpr int kChunkDims = kChunkBytes / C::kElementBytes;
@@ -94,13 +135,8 @@ class Queries {
   static constexpr int kChunks = 2 * kHalfSliceChunks / 4;  // 16-byte chunks that a thread reads of each key
   static constexpr int kLoadedWords = kChunks * kChunkDims / 2;
   static constexpr int kStepsPerChunk = C::kScaled && !C::kInt8Scores ? 4 : 2;
-  // How many groups of 8 keys Q.K processes at once. Four independent accumulators are enough to hide the mma latency,
-  // and only int8 queries leave registers for more.
-  static constexpr int kColumnTiles = C::kScoreLead > 0 ? COLS : C::kInt8Scores ? 4 : 4 / C::kRowTiles;
   static constexpr int kPasses = kKeyTile / (8 * kColumnTiles);
   static_assert(kHalfSliceChunks % 4 == 0);
-
-  using Sums = std::conditional_t<C::kInt8Scores, uint32_t, float>[C::kRowTiles][kColumnTiles][4];
 
   struct Keys {
     uint32_t words[kColumnTiles][4];
@@ -131,27 +167,6 @@ class Queries {
       const float2 high = unpack_halves(type, words[i + 1]);
       word(octet, i) = pack_halves<false>(low.x, high.x);
       word(octet, i + 1) = pack_halves<false>(low.y, high.y);
-    }
-  }
-
-  // Quantizes this warp's 128 dimensions of a query to int8. They get their own scale, so an outlier coarsens only
-  // them.
-  __device__ void keep_as_int8(int octet, HalfType type, const uint32_t (&words)[kLoadedWords]) {
-    float peak = 0;
-#pragma unroll
-    for (const uint32_t halves : words) {
-      const float2 two = unpack_halves(type, halves);
-      peak = fmaxf(peak, fmaxf(fabsf(two.x), fabsf(two.y)));
-    }
-    scales_[octet] = quad_max(peak) * (1 / largest_code(CacheCodec::kInt8));
-    const float inverse = scales_[octet] > 0 ? fast_inverse(scales_[octet]) : 0;
-    const auto two_bytes = [&](uint32_t halves) {
-      const float2 two = unpack_halves(type, halves);
-      return __byte_perm(__float2int_rn(two.x * inverse), __float2int_rn(two.y * inverse), 0x40);
-    };
-#pragma unroll
-    for (int i = 0; i < kLoadedWords; i += 2) {
-      word(octet, i / 2) = __byte_perm(two_bytes(words[i]), two_bytes(words[i + 1]), 0x5410);
     }
   }
 
@@ -187,12 +202,6 @@ class Queries {
         mma_half<C::kBf16Scores>(sums[m][n], query, key[2 * step], key[2 * step + 1]);
       }
     }
-  }
-
-  static __device__ float2 as_floats(const Sums& sums, int octet, int n) {
-    const auto* two = &sums[octet / 2][n][octet % 2 * 2];
-    using Sum = std::conditional_t<C::kInt8Scores, int, float>;
-    return {static_cast<float>(static_cast<Sum>(two[0])), static_cast<float>(static_cast<Sum>(two[1]))};
   }
 
   Place seat_;

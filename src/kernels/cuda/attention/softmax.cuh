@@ -44,8 +44,15 @@ struct ValueScales {
 template <typename C>
 class OnlineSoftmax {
  public:
-  // Whether one of this thread's scores exceeds the running maximum by more than kSlack, so that it must be raised.
+  // Whether one of this thread's scores may exceed the running maximum by more than kSlack, so that it must be raised.
   [[nodiscard]] __device__ bool outgrown(const OctetScores& scores, float factor, const ValueScales<C>& scales) const {
+    if constexpr (C::kScaled) {
+      // A bound that takes one logarithm in place of eight. The margin covers the logarithm's error, and after a
+      // false alarm follow() changes nothing.
+      const float scale = highest([&](int i) { return fabsf(scales.of[i]); });
+      return fmaf(highest([&](int i) { return scores.of[i]; }), factor, log_scale(scale) + 0x1p-10F) >
+             reference_ + kSlack;
+    }
     return thread_peak(scores, factor, scales) > reference_ + kSlack;
   }
 
@@ -93,17 +100,23 @@ class OnlineSoftmax {
   static constexpr float kSlack = C::kFp16Sums ? 0 : C::kBf16Weights ? 24 : 15;
   // The running maximum before any key is seen. It is finite because -inf minus -inf, for a masked score, would be NaN.
   static constexpr float kNoReference = std::numeric_limits<float>::lowest();
-  static constexpr float kLeastScale = 0x1p-60F;
+
+  static __device__ float log_scale(float scale) { return fast_log2(fmaxf(scale, 0x1p-60F)); }
+
+  // The greatest of at(key) over the thread's eight keys.
+  template <typename At>
+  static __device__ float highest(const At& at) {
+    return fmaxf(fmaxf(fmaxf(at(0), at(1)), fmaxf(at(2), at(3))), fmaxf(fmaxf(at(4), at(5)), fmaxf(at(6), at(7))));
+  }
 
   // The highest of this thread's scaled scores. With an 8-bit cache, each softmax weight is later multiplied by its
   // value's scale and stored in fp16. log2(scale) is added here so that this product cannot overflow.
   static __device__ float thread_peak(const OctetScores& scores, float factor, const ValueScales<C>& scales) {
     const auto at = [&](int i) {
-      if constexpr (C::kScaled) return fmaf(scores.of[i], factor, fast_log2(fmaxf(fabsf(scales.of[i]), kLeastScale)));
+      if constexpr (C::kScaled) return fmaf(scores.of[i], factor, log_scale(fabsf(scales.of[i])));
       return scores.of[i];
     };
-    const float peak =
-        fmaxf(fmaxf(fmaxf(at(0), at(1)), fmaxf(at(2), at(3))), fmaxf(fmaxf(at(4), at(5)), fmaxf(at(6), at(7))));
+    const float peak = highest(at);
     return C::kScaled ? peak : __fmul_rn(peak, factor);
   }
 

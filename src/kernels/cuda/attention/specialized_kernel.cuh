@@ -14,6 +14,12 @@
 #include "kernels/cuda/attention/softmax.cuh"
 #include "kernels/cuda/launch.cuh"
 
+#ifndef GATE
+#define GATE 1
+#endif
+#ifndef ONESCALE
+#define ONESCALE 1
+#endif
 #ifndef EARLY
 #define EARLY 1
 #endif
@@ -65,6 +71,19 @@ struct SharedStorage {
   KeyRange unmasked;
 };
 
+// Every fourth warp runs on the same tensor core: one score warp and two value warps. The value warps would starve the
+// score warp, whose softmax would then run last with the tensor core idle. So they wait until it has issued its Q.K.
+inline constexpr int kTensorCoreThreads = (GATE == 2 ? 2 : 3) * kWarpSize;
+
+__device__ __forceinline__ void release_tensor_core(Step step, int score_warp) {
+  if (GATE && step.index > 0)
+    arrive_named<kTensorCoreThreads>(1 + score_warp);  // no P.V runs beside the first tile's Q.K
+}
+
+__device__ __forceinline__ void wait_for_tensor_core(int value_warp) {
+  if (GATE == 1 || (GATE == 2 && value_warp < 4)) sync_named<kTensorCoreThreads>(1 + value_warp % kScoreWarps);
+}
+
 // This warp's index among the score warps, which follow the value warps.
 template <typename C>
 __device__ __forceinline__ int score_warp() {
@@ -75,10 +94,12 @@ template <typename C>
 class ScoreWarp {
  public:
   __device__ ScoreWarp(const Launch& launch, const QueryTile& tile, int warp, SharedStorage<C>& shared)
-      : launch_(launch), warp_(warp), halves_{{launch, tile, warp, 0}, {launch, tile, warp, 2}} {
+      : launch_(launch), warp_(warp), unrotated_(launch, tile, warp), rotated_(launch, {{}, warp, 0}, tile) {
+    with_type(launch.args.type, [&](HalfType type) { rotated_.arrange(type, C::kHeadDim); });
 #pragma unroll
     for (int part = 0; part < Part::kCount; ++part) {
-      if (quad_lane() == 0) shared.query_scales[warp][quad()][part] = {queries(part).scale(0), queries(part).scale(1)};
+      const PartQueries& queries = part == 0 ? rotated_ : unrotated_.parts[part - 1];
+      if (quad_lane() == 0) shared.query_scales[warp][quad()][part] = {queries.int8_scale(0), queries.int8_scale(1)};
     }
   }
 
@@ -86,9 +107,16 @@ class ScoreWarp {
     OctetScores scores[2] = {};
     const float2* query_scales = shared.query_scales[warp_][quad()];
     score_values(shared.values.tile_at(step), query_scales, scores);
+    Sums key_sums = {};
+    rotated_.add_scores(shared.keys.tile_at(step), key_sums);
     keep_order();
+    release_tensor_core(step, warp_);
     const ValueScales<C> scales(shared.values.scales_at(step));
-    add_key_scores(step, shared.keys, query_scales[0], scales, scores);
+    const ValueScales<C> key_scales(shared.keys.scales_at(step));
+    for_each_sum(key_sums, query_scales[0], [&](int octet, int key, float sum, float query_scale) {
+      float& score = scores[octet].of[key];
+      score = fmaf(__fmul_rn(sum, query_scale), key_scales.of[key], __fmul_rn(score, scales.of[key]));
+    });
 
     const KeyRange unmasked = shared.unmasked;
     const bool masked = step.first_key < unmasked.begin || step.first_key + kKeyTile > unmasked.end;
@@ -134,57 +162,75 @@ class ScoreWarp {
  private:
   using Part = QueryPart<C>;
 
-  // Two parts of the queries. They are loaded together; all four would not fit the registers until they are quantized.
-  struct TwoParts {
-    __device__ TwoParts(const Launch& launch, const QueryTile& tile, int warp, int first)
-        : parts{{launch, {{}, warp, first}, tile}, {launch, {{}, warp, first + 1}, tile}} {
-      const auto arrange = [&](HalfType type) {
-        parts[0].arrange(type, C::kHeadDim), parts[1].arrange(type, C::kHeadDim);
-      };
-      // One branch here spares a choice of type for every number.
-      launch.args.type == HalfType::kBf16 ? arrange(HalfType::kBf16) : arrange(HalfType::kFp16);
+  using PartQueries = Queries<Part, Part>;
+  using Sums = PartQueries::Sums;
+
+  // Beside a 4-bit cache's own rounding, a coarser query does not matter. Parts 1 to 3 then share a scale, so that
+  // their sums can be added as integers.
+  static constexpr bool kSharesScale = C::kPacked && ONESCALE;
+
+  // Calls `function` with `type` as a constant. One branch here spares a choice of type for every number.
+  template <typename Function>
+  static __device__ void with_type(HalfType type, const Function& function) {
+    type == HalfType::kBf16 ? function(HalfType::kBf16) : function(HalfType::kFp16);
+  }
+
+  // Parts 1 to 3 of the queries: the dimensions that RoPE leaves alone. They are quantized before part 0 is loaded,
+  // since all four would not fit the registers in 16 bits.
+  struct UnrotatedParts {
+    __device__ UnrotatedParts(const Launch& launch, const QueryTile& tile, int warp)
+        : parts{{launch, {{}, warp, 1}, tile}, {launch, {{}, warp, 2}, tile}, {launch, {{}, warp, 3}, tile}} {
+      with_type(launch.args.type, [&](HalfType type) {
+#pragma unroll
+        for (int octet = 0; octet < 2; ++octet) {
+          const float peaks[] = {parts[0].peak(octet, type), parts[1].peak(octet, type), parts[2].peak(octet, type)};
+          const float largest = fmaxf(fmaxf(peaks[0], peaks[1]), peaks[2]);
+#pragma unroll
+          for (int i = 0; i < 3; ++i) parts[i].keep_as_int8(octet, type, kSharesScale ? largest : peaks[i]);
+        }
+      });
       keep_order();
     }
 
-    Queries<Part, Part> parts[2];
+    PartQueries parts[3];
   };
 
-  [[nodiscard]] __device__ const Queries<Part, Part>& queries(int part) const {
-    return halves_[part / 2].parts[part % 2];
-  }
   [[nodiscard]] __device__ int pair(int octet) const { return Part{{}, warp_, 0}.pair(octet); }
 
-  // In the dimensions that RoPE leaves alone, parts 1 to 3, a key equals its value.
+  // Calls take(octet, key, sum, query scale) for each of the thread's sums. `key` indexes OctetScores.
+  template <typename Take>
+  static __device__ void for_each_sum(const Sums& sums, float2 query_scales, const Take& take) {
+#pragma unroll
+    for (int n = 0; n < kThreadKeys / 2; ++n) {
+#pragma unroll
+      for (int octet = 0; octet < 2; ++octet) {
+        const float2 two = PartQueries::as_floats(sums, octet, n);
+        const float scale = octet == 0 ? query_scales.x : query_scales.y;
+        take(octet, 2 * n, two.x, scale), take(octet, 2 * n + 1, two.y, scale);
+      }
+    }
+  }
+
+  // Q.K over the dimensions that RoPE leaves alone, in which a key equals its value.
   __device__ void score_values(const ValueRing<C>::Tile& values, const float2* query_scales,
                                OctetScores (&scores)[2]) const {
+    constexpr int kPartsAtOnce = kSharesScale ? 3 : 1;
 #pragma unroll
-    for (int part = 1; part < Part::kCount; ++part) {
-      queries(part).score(values, [&](int octet, int n, float2 two) {
-        float* sum = &scores[octet].of[2 * n];
-        const float scale = octet == 0 ? query_scales[part].x : query_scales[part].y;
-        sum[0] = fmaf(two.x, scale, sum[0]), sum[1] = fmaf(two.y, scale, sum[1]);
+    for (int first = 0; first < 3; first += kPartsAtOnce) {
+      Sums sums = {};
+#pragma unroll
+      for (int i = first; i < first + kPartsAtOnce; ++i) unrotated_.parts[i].add_scores(values, sums);
+      if (first == 1) keep_order();
+      for_each_sum(sums, query_scales[1 + first], [&](int octet, int key, float sum, float scale) {
+        scores[octet].of[key] = fmaf(sum, scale, scores[octet].of[key]);
       });
     }
   }
 
-  // Applies the values' scales to `scores`, and adds the scores of part 0, which the cache stores as keys.
-  __device__ void add_key_scores(Step step, const KeyRing<C>& keys, float2 query_scales,
-                                 const ValueScales<C>& value_scales, OctetScores (&scores)[2]) const {
-    queries(0).score(keys.tile_at(step), [&](int octet, int n, float2 two) {
-      const float2 key_scales = reinterpret_cast<const float2*>(keys.scales_at(step) + 8 * n)[quad_lane()];
-      const auto add = [&](int key, float sum, float scale) {
-        float& score = scores[octet].of[key];
-        score = fmaf(__fmul_rn(sum, octet == 0 ? query_scales.x : query_scales.y), scale,
-                     __fmul_rn(score, value_scales.of[key]));
-      };
-      add(2 * n, two.x, key_scales.x);
-      add(2 * n + 1, two.y, key_scales.y);
-    });
-  }
-
   const Launch& launch_;
   int warp_;
-  TwoParts halves_[2];
+  UnrotatedParts unrotated_;
+  PartQueries rotated_;
   OnlineSoftmax<C> softmax_[2];
 };
 
@@ -203,6 +249,7 @@ __device__ __forceinline__ void run_score_warp(const Launch& launch, const Query
       take_step();
       Pipeline<C>::sync_block();
     }
+    release_tensor_core(step, index);
   };
   if (index < uniform(busy_score_warps(tile))) {
     ScoreWarp<C> warp(launch, tile, index, shared);
@@ -210,7 +257,7 @@ __device__ __forceinline__ void run_score_warp(const Launch& launch, const Query
     warp.finish(shared.tile, shared.handoffs[step.index % 2]);
   } else {
     if (lane() == 0) shared.handoffs[0].rescales[index] = shared.handoffs[1].rescales[index] = false;
-    walk([] {});
+    walk([&] { release_tensor_core(step, index); });
   }
   Pipeline<C>::sync_block();
 }
@@ -227,6 +274,7 @@ __device__ __forceinline__ void accumulate_values(const Launch& launch, Seat<C> 
     const Handoff& handoff = shared.handoffs[step.index % 2];
     const uint32_t weights = shared_address(&handoff.weights[0][0][lane()]);
     const auto& values = shared.values.tile_at(step);
+    wait_for_tensor_core(seat.warp);
     if constexpr (C::kFp16Sums) {
       outputs.template add_from_shared<kTiles>(weights, values, handoff.factors);
     } else {
