@@ -1,7 +1,7 @@
 #include "autotune/measurement_log.h"
 
 #include <algorithm>
-#include <ranges>
+#include <cmath>
 #include <utility>
 
 namespace ampflash {
@@ -9,6 +9,7 @@ namespace {
 
 // An idle card's timings vary by a few percent.
 constexpr double kClearlySlower = 1.1;
+constexpr int kAttempts = 3;
 
 }  // namespace
 
@@ -23,10 +24,15 @@ MeasurementLog::MeasurementLog(Measurements known, std::function<double()> time_
 double MeasurementLog::timing(const std::string& name, const std::function<double()>& measure) {
   if (!has_timed_yardstick_ && !timings_.empty()) check_yardstick();
   if (values_.contains(name)) return values_[name];
-  const double before = latest_yardstick_ ? *latest_yardstick_ : check_yardstick();
-  const double seconds = measure();
-  const double after = check_yardstick();
-  if (std::max(before, after) > kClearlySlower * values_[kYardstick]) disturbed_.insert(name);
+  double seconds = INFINITY;
+  bool is_disturbed = true;
+  for (int attempt = 0; attempt < kAttempts && is_disturbed; ++attempt) {
+    const double before = latest_yardstick_ ? *latest_yardstick_ : check_yardstick();
+    seconds = std::min(seconds, measure());
+    const double after = check_yardstick();
+    is_disturbed = std::max(before, after) > kClearlySlower * values_[kYardstick];
+  }
+  if (is_disturbed) disturbed_.insert(name);
   timings_.insert(name);
   return values_[name] = seconds;
 }

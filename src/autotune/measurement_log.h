@@ -12,8 +12,9 @@ namespace ampflash {
 // Takes each of autotuning's measurements once, and decides which of them later starts may reuse.
 //
 // Other programs can slow a timing down. So a fixed short workload, the yardstick, is timed before and after each one.
-// A timing is reusable only if the yardstick then ran at its usual speed. If it ever runs clearly faster than usual,
-// in this start or a later one, the machine was busy until then, and all earlier timings are dropped.
+// A timing is reusable only if the yardstick then ran at its usual speed, and is otherwise tried again a few times. If
+// it ever runs clearly faster than usual, in this start or a later one, the machine was busy until then, and all
+// earlier timings are dropped.
 class MeasurementLog {
  public:
   static constexpr const char* kYardstick = "yardstick: seconds";

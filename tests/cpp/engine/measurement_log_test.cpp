@@ -37,20 +37,18 @@ TEST(MeasurementLog, ABusyStartUsesAnIdleStartsTimingsAndAddsNone) {
   Machine machine{.slowdown = 2};
   MeasurementLog log = machine.start(known);
   EXPECT_EQ(machine.time(log, "a: seconds", 3), 3);
+  EXPECT_EQ(machine.timed, 0);
   EXPECT_EQ(machine.time(log, "b: seconds", 4), 8);
-  EXPECT_EQ(machine.time(log, "b: seconds", 4), 8);
-  EXPECT_EQ(machine.timed, 1);
   EXPECT_EQ(log.reusable(), known);
 }
 
-TEST(MeasurementLog, TimingsNextToABurstOfLoadAreNotReused) {
+TEST(MeasurementLog, ATimingDuringABurstOfLoadIsRepeated) {
   Machine machine;
   MeasurementLog log = machine.start({});
   machine.time(log, "a: seconds", 3);
-  log.timing("b: seconds", [&] { return machine.slowdown = 2; });
-  log.timing("c: seconds", [&] { return machine.slowdown = 1.05; });
-  machine.time(log, "d: seconds", 2);
-  EXPECT_EQ(log.reusable(), (Measurements{{kYardstick, 1}, {"a: seconds", 3}, {"d: seconds", 2.1}}));
+  int attempts = 0;
+  EXPECT_EQ(log.timing("b: seconds", [&] { return machine.slowdown = ++attempts == 1 ? 2 : 1.05; }), 1.05);
+  EXPECT_EQ(log.reusable(), (Measurements{{kYardstick, 1}, {"a: seconds", 3}, {"b: seconds", 1.05}}));
 }
 
 TEST(MeasurementLog, ACheckThatCannotRunLeavesNoResult) {

@@ -18,7 +18,6 @@ constexpr int kSeedBlocks = kTokenClasses / kBlockClasses;
 constexpr int kMaxSeeds = seeds_for(kMaxRefinedTopK);
 constexpr int kMaxGroups = kMaxHiddenSize / Remainders::kGroupSize;
 constexpr int kBatchRows = 2 * kTileRows;
-constexpr int kContenderThreads = 128;
 constexpr int kSplits = 4;  // split-K: this many warps share each token's inputs
 constexpr int kRefinedTokens = 2 * kWarpOutputs;
 constexpr int kRefineThreads = kRefinedTokens / kWarpOutputs * kSplits * kWarpSize;
@@ -28,10 +27,14 @@ struct alignas(8) Contender {
   uint32_t rows;  // a bit for each row of the batch that needs the token refined
 };
 
+// GroupMoments as tensor-core operands, for the coarse matrix's scales. The dither's sum is split in two, to stay
+// exact.
+enum Moment : uint8_t { kDither, kDitherRest, kSquares, kMoments };
+
 // The scratch memory of kBatchRows consecutive rows.
 struct alignas(256) Batch {
   float peaks[kBatchRows][kTokenClasses];
-  GroupMoments moments[kMaxGroups][kBatchRows];
+  Bf16 moments[kMoments][kBatchRows][kMaxGroups];
   float offsets[kMaxGroups][kBatchRows];  // each group's sum of (dither - 8) * x
   float seeds[kBatchRows][kMaxSeeds];     // the highest refined logit of each class that has seeds
   int seed_counts[kBatchRows];
@@ -51,7 +54,7 @@ __device__ void sum_group(const RefineArgs& args, int row, Batch& batch) {
   static_assert(kMaxGroups <= kTokenClasses / kWarpSize);
   const auto thread = static_cast<int>(blockIdx.x * kPeakThreads + threadIdx.x);
   const int group = thread / kWarpSize;
-  if (group >= args.remainders.groups()) return;
+  if (group >= kMaxGroups) return;
   GroupMoments own;
   float offset = 0;
 #pragma unroll
@@ -67,7 +70,14 @@ __device__ void sum_group(const RefineArgs& args, int row, Batch& batch) {
   own = {warp_reduce(own.dither, Sum{}), warp_reduce(own.squares, Sum{})};
   offset = warp_reduce(offset, Sum{});
   if (thread % kWarpSize != 0) return;
-  batch.moments[group][row % kBatchRows] = own;
+  const auto store = [&](Moment moment, float value) {
+    const Bf16 rounded{static_cast<uint16_t>(narrow_pair(value, 0))};
+    return to_float(batch.moments[moment][row % kBatchRows][group] = rounded);
+  };
+  const float dither = own.dither / Remainders::kLowLevels;
+  store(kDitherRest, dither - store(kDither, dither));
+  // The margin makes up for rounding this sum, and the scales' squares, to bf16.
+  store(kSquares, own.squares * ((1 + 0x1p-6F) / (Remainders::kLowLevels * Remainders::kLowLevels)));
   batch.offsets[group][row % kBatchRows] = offset;
 }
 
@@ -200,72 +210,110 @@ __global__ void __launch_bounds__(kSeedThreads) seeds_kernel(const __grid_consta
   if (!drafts) set_floor(args, row, batch);
 }
 
-// Appends the warp's tokens that some row needs, two for each lane.
-__device__ void append(const Contender (&own)[2], Batch& batch, Contender* list) {
-  const uint32_t lane = threadIdx.x % kWarpSize;
-  const uint32_t even = __ballot_sync(kAllLanes, own[0].rows != 0 ? 1 : 0);
-  const uint32_t odd = __ballot_sync(kAllLanes, own[1].rows != 0 ? 1 : 0);
-  if ((even | odd) == 0) return;
-  int index = lane == 0 ? atomicAdd(&batch.contender_count, __popc(even) + __popc(odd)) : 0;
-  const uint32_t earlier = (1U << lane) - 1;
-  index = __shfl_sync(kAllLanes, index, 0) + __popc(even & earlier) + __popc(odd & earlier);
+// One warp's share of RoughError's sums over the groups, as a matmul of a batch's moments with 32 tokens' scales. It
+// reads those from the coarse matrix, where neighbouring tokens' are adjacent.
+class ErrorMatmul {
+ public:
+  __device__ ErrorMatmul(const RefineArgs& args, const Batch& batch) {
+    constexpr int kSteps = kMaxGroups / 16;
+    constexpr int kTileBytes = rounded_format(Codec::kInt4).tile_bytes();
+    const int groups = args.remainders.groups();
+    const Lane lane;
+    const std::byte* first = args.coarse.tile(static_cast<int>(blockIdx.x), 0) + kTileCodeBytes +
+                             sizeof(Bf16) * (threadIdx.x / kWarpSize * kWarpOutputs + 4 * lane.line);
+    // In each step a lane takes four groups, and of each the scales of four tokens.
+    Pack<uint32_t, 2> scales[kSteps][4];
 #pragma unroll
-  for (const Contender& contender : own) {
-    if (contender.rows != 0) list[index++] = contender;
-  }
-}
-
-// A thread takes two tokens. It reads their scales from the coarse matrix, where neighbouring tokens' are adjacent.
-__global__ void __launch_bounds__(kContenderThreads, 4)
-    contenders_kernel(const __grid_constant__ RefineArgs args, Workspace workspace) {
-  constexpr int kAtOnce = 14;  // scales that a thread loads together
-  constexpr int kTileBytes = rounded_format(Codec::kInt4).tile_bytes();
-  __shared__ Pack<GroupMoments, kBatchRows> moments[kMaxGroups];
-  __shared__ float floors[kBatchRows];
-  Batch& batch = workspace.batches[blockIdx.y];
-  const int first_row = static_cast<int>(blockIdx.y) * kBatchRows;
-  const int rows = min(kBatchRows, args.rows - first_row);
-  const int groups = args.remainders.groups();
-  const auto thread = static_cast<int>(threadIdx.x);
-  for (int index = thread; index < groups * kBatchRows; index += kContenderThreads) {
-    moments[index / kBatchRows].at[index % kBatchRows] =
-        batch.moments[index / kBatchRows][min(index % kBatchRows, rows - 1)];
-  }
-  if (thread < rows) floors[thread] = batch.floors[thread];
-  __syncthreads();
-  const TokenId token = 2 * (static_cast<int>(blockIdx.x) * kContenderThreads + thread);
-  if (token >= args.coarse.outputs) return;
-
-  const std::byte* scales =
-      args.coarse.tile(token / kStripOutputs, 0) + kTileCodeBytes + token % kStripOutputs * sizeof(Bf16);
-  RoughError errors[kBatchRows][2];
-  for (int first = 0; first < groups; first += kAtOnce) {
-    uint32_t pairs[kAtOnce];
+    for (int i = 0; i < 4 * kSteps; ++i) {
+      const int group = i / 4 * 16 + 4 * lane.quarter + i % 4;
+      scales[i / 4][i % 4] = {};
+      if (group < groups) scales[i / 4][i % 4] = load_as<Pack<uint32_t, 2>>(first + group * kTileBytes);
+    }
 #pragma unroll
-    for (int i = 0; i < kAtOnce; ++i)
-      pairs[i] = load_as<uint32_t>(scales + int64_t{kTileBytes} * min(first + i, groups - 1));
-#pragma unroll
-    for (int i = 0; i < kAtOnce; ++i) {
-      if (first + i >= groups) break;
-      const float2 coarse = widen_pair(pairs[i]);
-#pragma unroll
-      for (int row = 0; row < kBatchRows; ++row) {
-        errors[row][0].add_group(coarse.x / Remainders::kLowLevels, moments[first + i].at[row]);
-        errors[row][1].add_group(coarse.y / Remainders::kLowLevels, moments[first + i].at[row]);
-      }
+    for (int step = 0; step < kSteps; ++step) {
+      if (16 * step < groups) add_step(batch, 16 * step + 4 * lane.quarter, scales[step]);
     }
   }
 
-  Contender own[2] = {{token, 0}, {token + 1, 0}};
-#pragma unroll
-  for (int row = 0; row < kBatchRows; ++row) {
-    const int live = min(row, rows - 1);
-    const auto rough = load_as<Pack<float, 2>>(args.logits + int64_t{first_row + live} * args.coarse.outputs + token);
-#pragma unroll
-    for (int i = 0; i < 2; ++i) own[i].rows |= errors[row][i].may_reach(rough.at[i], floors[live]) ? 1U << row : 0;
+  // For row Lane::line + 8 * `half` of the batch, and token 8 * Lane::quarter + `token` of the warp.
+  [[nodiscard]] __device__ RoughError error(int half, int token) const {
+    RoughError error;
+    error.add_group(1, {dither_[token % 4][2 * half + token / 4], squares_[token % 4][2 * half + token / 4]});
+    return error;
   }
+
+ private:
+  __device__ __forceinline__ void add_step(const Batch& batch, int first_group, const Pack<uint32_t, 2> (&scales)[4]) {
+    uint32_t moments[kMoments][4];
 #pragma unroll
-  for (Contender& contender : own) contender.rows &= contender.token < args.tokens ? (1U << rows) - 1 : 0;
+    for (int i = 0; i < 2 * kMoments; ++i) {
+      const auto four = load_as<uint2>(&batch.moments[i / 2][Lane().line + i % 2 * kTileRows][first_group]);
+      moments[i / 2][i % 2] = four.x;
+      moments[i / 2][i % 2 + 2] = four.y;
+    }
+#pragma unroll
+    for (int token = 0; token < 4; ++token) {
+      const uint32_t halves = token % 2 == 0 ? 0x5410 : 0x7632;
+      const uint32_t low = __byte_perm(scales[0].at[token / 2], scales[1].at[token / 2], halves);
+      const uint32_t high = __byte_perm(scales[2].at[token / 2], scales[3].at[token / 2], halves);
+      mma_half<true>(dither_[token], moments[kDither], low, high);
+      mma_half<true>(dither_[token], moments[kDitherRest], low, high);
+      mma_half<true>(squares_[token], moments[kSquares], multiply_add_pairs(low, low, 0),
+                     multiply_add_pairs(high, high, 0));
+    }
+  }
+
+  float dither_[4][4] = {};
+  float squares_[4][4] = {};
+};
+
+// Appends those of the block's tokens that some row needs.
+__device__ void append(Contender own, Batch& batch, Contender* list) {
+  __shared__ int counts[kStripThreads / kWarpSize];
+  __shared__ int first;
+  const uint32_t needed = __ballot_sync(kAllLanes, own.rows != 0 ? 1 : 0);
+  const unsigned warp = threadIdx.x / kWarpSize;
+  const unsigned lane = threadIdx.x % kWarpSize;
+  if (lane == 0) counts[warp] = __popc(needed);
+  const int total = __syncthreads_count(own.rows != 0 ? 1 : 0);
+  if (total == 0) return;
+  if (threadIdx.x == 0) first = atomicAdd(&batch.contender_count, total);
+  __syncthreads();
+  int index = first + __popc(needed & ((1U << lane) - 1));
+  for (unsigned earlier = 0; earlier < warp; ++earlier) index += counts[earlier];
+  if (own.rows != 0) list[index] = own;
+}
+
+// A block takes one strip of tokens.
+__global__ void __launch_bounds__(kStripThreads, 4)
+    contenders_kernel(const __grid_constant__ RefineArgs args, Workspace workspace) {
+  Batch& batch = workspace.batches[blockIdx.y];
+  const int first_row = static_cast<int>(blockIdx.y) * kBatchRows;
+  const int rows = min(kBatchRows, args.rows - first_row);
+  const auto token = static_cast<TokenId>(blockIdx.x * kStripOutputs + threadIdx.x);
+  const int place = token % kWarpSize;
+  const Lane lane;
+  Pack<float, 8> rough[2];
+  float floors[2];
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    const int row = min(lane.line + half * kTileRows, rows - 1);
+    const float* logits = args.logits + int64_t{first_row + row} * args.coarse.outputs;
+    rough[half] = load_as<Pack<float, 8>>(logits + token - place + 8 * lane.quarter);
+    floors[half] = batch.floors[row];
+  }
+  const ErrorMatmul errors(args, batch);
+  uint32_t reached = 0;
+#pragma unroll
+  for (int i = 0; i < 16; ++i)
+    reached |= errors.error(i / 8, i % 8).may_reach(rough[i / 8].at[i % 8], floors[i / 8]) ? 1U << i : 0;
+
+  // Each lane collects the rows of one token.
+  Contender own{token, 0};
+#pragma unroll
+  for (int line = 0; line < kTileRows; ++line)
+    own.rows |= (__shfl_sync(kAllLanes, reached, 4 * line + place / 8) >> place % 8 & 0x101U) << line;
+  own.rows &= token < args.tokens ? (1U << rows) - 1 : 0;
   append(own, batch, workspace.contenders + int64_t{blockIdx.y} * args.coarse.outputs);
 }
 
@@ -281,6 +329,13 @@ class RemainderMatmul {
       : args_(args), batch_(batch), list_(list), count_(count), first_row_(static_cast<int>(blockIdx.y) * kBatchRows) {
 #pragma unroll
     for (int i = 0; i < 4; ++i) tokens_[i] = contender(i).token;
+  }
+
+  __device__ __forceinline__ void prefetch(int group) const {
+    const Remainders& remainders = args_.remainders;
+#pragma unroll
+    for (const TokenId token : tokens_)
+      prefetch_l2(remainders.words(token) + group * kTileWordRows + 4 * lane_.quarter);
   }
 
   __device__ __forceinline__ void add_group(int group) {
@@ -312,8 +367,10 @@ class RemainderMatmul {
 #pragma unroll
       for (int tile = 0; tile < 2; ++tile) {
         const int64_t row = min(first_row_ + tile * kTileRows + lane_.line, args_.rows - 1);
-        multiply_slab(unscaled[tile], weights,
-                      input < remainders.inputs ? load_as<uint4>(args_.x + row * remainders.inputs + input) : uint4{});
+        // The load is unconditional, so that the compiler can issue it early.
+        const auto x = load_as<uint4>(args_.x + row * remainders.inputs + min(input, remainders.inputs - 8));
+        const uint32_t mask = input < remainders.inputs ? ~0U : 0;
+        multiply_slab(unscaled[tile], weights, {x.x & mask, x.y & mask, x.z & mask, x.w & mask});
       }
     }
 #pragma unroll
@@ -366,7 +423,11 @@ __global__ void __launch_bounds__(kRefineThreads, 2)
        first += static_cast<int>(gridDim.x * kRefinedTokens)) {
     const int own = first + warp / kSplits * kWarpOutputs;
     RemainderMatmul matmul(args, batch, list + own, count - own);
-#pragma unroll 2
+    // A short list leaves most of the card idle, and its time is the latency of its loads.
+    if (count <= kRefinedTokens * static_cast<int>(gridDim.x) / 2) {
+      for (int group = warp % kSplits; group < args.remainders.groups(); group += kSplits) matmul.prefetch(group);
+    }
+#pragma unroll 1
     for (int group = warp % kSplits; group < args.remainders.groups(); group += kSplits) matmul.add_group(group);
     matmul.store(partials[warp / kSplits], warp % kSplits);
   }
@@ -386,8 +447,8 @@ void refine_logits(const RefineArgs& args, const Queue& queue) {
   launch(seeds_kernel, dim3(kSeedBlocks, args.rows), kSeedThreads, queue, args, batches);
   if (args.settings == nullptr) return;
   const Workspace workspace{batches, reinterpret_cast<Contender*>(batches + batch_count)};
-  launch(contenders_kernel, dim3(ceil_div(args.tokens, 2 * kContenderThreads), batch_count), kContenderThreads, queue,
-         args, workspace);
+  launch(contenders_kernel, dim3(ceil_div(args.tokens, kStripOutputs), batch_count), kStripThreads, queue, args,
+         workspace);
   launch(refine_kernel, dim3(2 * queue.multiprocessors, batch_count), kRefineThreads, queue, args, workspace);
 }
 
