@@ -120,8 +120,15 @@ std::vector<float> frequencies_of(int head_dim, int rotary_pairs) {
   return frequencies;
 }
 
+// Integer caches rotate keys, and so queries. Values are rotated in 4 bits, and where they also serve as keys.
+Row as_cached(const Row& row, const PagedCache& cache, bool is_key) {
+  const bool in_int8 = cache.codec == CacheCodec::kInt8 && (is_key || cache.compact_keys);
+  return in_int8 || cache.codec == CacheCodec::kInt4 ? times_hadamard(row) : row;
+}
+
 // Checks a cached key or value. The tolerance is half a quantization step, plus bf16's rounding.
-void expect_cached(const Row& wanted, const PagedCache& cache, bool is_key, const CachedToken& place, int head) {
+void expect_cached(const Row& row, const PagedCache& cache, bool is_key, const CachedToken& place, int head) {
+  const Row wanted = as_cached(row, cache, is_key);
   std::vector<float> found(wanted.size());
   cpu::read_cached(is_key ? cache.k : cache.v, is_key ? cache.k_scales : cache.v_scales, cache.codec, HalfType::kBf16,
                    {place.page, place.token, head}, found);
@@ -225,8 +232,6 @@ TEST_P(EveryBackend, RopeMatchesReferenceAcrossPageEdgesAndAtFullDepth) {
     const std::vector<Bf16> queries = device_projected.read();
     std::vector<Bf16> blocks = device_cache.read();
     const PagedCache cache = layout.view(0, reinterpret_cast<std::byte*>(blocks.data()), tables.data());
-    const bool spreads_keys = codec == CacheCodec::kInt8 || codec == CacheCodec::kInt4;
-    const bool spreads_values = codec == CacheCodec::kInt4 || (spreads_keys && compact);
     for (int row = 0; row < std::ssize(positions); ++row) {
       const auto input = [&](int64_t slot, const float* norm) {
         const Row values = added_up(projected, partial_sums, row * stride + slot * dim, dim);
@@ -235,7 +240,7 @@ TEST_P(EveryBackend, RopeMatchesReferenceAcrossPageEdgesAndAtFullDepth) {
       for (int64_t head = 0; head < kHeads; ++head) {
         Row query = rotated(input(head, gains.data()), frequencies, positions[row], magnitude);
         for (int i = 0; compact && i < dim; ++i) query[i] *= i % 256 < 64 ? 1 : gains[dim + i];
-        EXPECT_TRUE(rounds_to(spreads_keys ? times_hadamard(query) : query, &queries[row * stride + head * dim]));
+        EXPECT_TRUE(rounds_to(as_cached(query, cache, true), &queries[row * stride + head * dim]));
       }
       for (int head = 0; head < kKvHeads; ++head) {
         Row key = rotated(input(kHeads + head, &gains[dim]), frequencies, positions[row], magnitude);
@@ -244,9 +249,8 @@ TEST_P(EveryBackend, RopeMatchesReferenceAcrossPageEdgesAndAtFullDepth) {
           key.resize(128);
         }
         const CachedToken place(cache.table, row / 5, positions[row]);
-        const Row value = input(kHeads + kKvHeads + head, nullptr);
-        expect_cached(spreads_keys ? times_hadamard(key) : key, cache, true, place, head);
-        expect_cached(spreads_values ? times_hadamard(value) : value, cache, false, place, head);
+        expect_cached(key, cache, true, place, head);
+        expect_cached(input(kHeads + kKvHeads + head, nullptr), cache, false, place, head);
       }
     }
   }

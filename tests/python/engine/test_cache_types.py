@@ -8,7 +8,7 @@ from random_models import plain, random_prompt, save
 from seeing_model import seeing_gemma
 from test_chained_drafters import MANY, assistant, set_up
 from test_images import picture, prompt_with
-from test_precision import TEXT_CASES, answers, drafter_of
+from test_precision import ALWAYS_DRAFTS, TEXT_CASES, answers, drafter_of
 
 INT4 = "int4_per_token_head"
 
@@ -57,7 +57,7 @@ def test_the_assistant_reads_the_target_s_rotated_cache(tmp_path, device):
 @pytest.mark.parametrize("name", ["drafter-zlab", "drafter-speculators"])
 def test_a_drafter_with_a_4_bit_cache_keeps_its_acceptance(miniature, expected, device, name):
     """A drafter that is rounded to 4 bits gets such a cache where the target's has 8."""
-    options = {"drafter": drafter_of(miniature, name), "kv_cache_dtype": "int8_per_token_head"}
+    options = {"drafter": drafter_of(miniature, name), "kv_cache_dtype": "int8_per_token_head"} | ALWAYS_DRAFTS
     rounds, token_bytes = [], []
     for precision in ("stored", "int4"):
         with started(miniature / "target-autoround", device, drafter_precision=precision, **options) as engine:

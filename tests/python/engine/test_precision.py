@@ -13,6 +13,8 @@ from driver import MINIATURE_STOPS, generate_together, request, spec_of, started
 ROUNDED_DRAFTER = {"drafter_precision": "int4", "drafter_head_precision": "int4"}
 CACHES = ["int8_per_token_head", "fp8", "int4_per_token_head"]
 TEXT_CASES = ["count-short", "repeat-multibyte", "recall-500", "add-thinking", "tool-call"]
+# Two requests always get whole chains. More get the drafts that start-up's timings favour, so few on a busy card.
+ALWAYS_DRAFTS = {"max_num_seqs": 2}
 LARGE_TABLE = {"text_config": {"vocab_size": 262144, "hidden_size": 5376}}  # Gemma-4-31B's sizes
 
 
@@ -84,7 +86,7 @@ def test_auto_rounds_only_a_large_int4_model(miniature, tmp_path):
 )
 def test_each_option_keeps_the_text(miniature, expected, device, option, ranks):
     target = miniature / "target-autoround"
-    with started(target, device, ranks=ranks, drafter=drafter_of(miniature), **option) as engine:
+    with started(target, device, ranks=ranks, drafter=drafter_of(miniature), **option, **ALWAYS_DRAFTS) as engine:
         replies = answers(engine, expected, TEXT_CASES)
     for name, reply in zip(TEXT_CASES, replies, strict=True):
         assert reply.ids == expected[name]["targets"]["target-autoround"]["token_ids"][:40], name
@@ -94,7 +96,7 @@ def test_each_option_keeps_the_text(miniature, expected, device, option, ranks):
 @pytest.mark.parametrize("name", ["drafter-zlab", "drafter-speculators"])
 def test_a_rounded_drafter_changes_no_answer_and_little_acceptance(miniature, expected, device, name):
     runs = []
-    for option in ({}, ROUNDED_DRAFTER):
+    for option in (ALWAYS_DRAFTS, ALWAYS_DRAFTS | ROUNDED_DRAFTER):
         with started(miniature / "target-autoround", device, drafter=drafter_of(miniature, name), **option) as engine:
             runs.append(answers(engine, expected, TEXT_CASES, trace_drafts=True))
     stored, rounded = runs
