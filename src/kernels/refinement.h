@@ -47,7 +47,7 @@ class RoughError {
   // A rough logit that reaches the floor as it is must be refined too, or sampling would use it. NaNs return true.
   [[nodiscard]] AMPFLASH_HOST_DEVICE bool may_reach(float rough_logit, float floor) const {
     constexpr float kVarianceOfLowBits = 21.25F;
-    const float gap = floor - rough_logit - mean_;
+    const float gap = floor - rough_logit - mean_;  // NOLINTNEXTLINE(readability-simplify-boolean-expr): NaNs
     return !(rough_logit < floor && gap > 0 && gap * gap > kDeviations * kDeviations * kVarianceOfLowBits * squares_);
   }
 

@@ -32,7 +32,10 @@ void TokenTable::embed(const Pass& pass, const TokenId* tokens) const {
 }
 
 void TokenTable::embed_own(const Pass& pass, const TokenId* tokens, Bf16* out) const {
-  if (pass.stored_tokens != nullptr) return embed_stored(pass, out);
+  if (pass.stored_tokens != nullptr) {
+    embed_stored(pass, out);
+    return;
+  }
   pass.backend().embed({out, tokens, pass.rows(), matrix_, tokens_.first, remainders_});
 }
 
@@ -57,7 +60,10 @@ void TokenTable::sample(const Pass& pass, int first_row, SampleArgs request, boo
 }
 
 void TokenTable::sample_as_stored(const Pass& pass, SampleArgs request) const {
-  if (stored_.is_quantized()) return sample(pass, 0, request, true);  // such a head is not rounded at load
+  if (stored_.is_quantized()) {  // such a head is not rounded at load
+    sample(pass, 0, request, true);
+    return;
+  }
   request = for_shard(pass, request);
   const MatrixRecipe recipe({{stored_, tokens_}}, Join::kStacked, {0, matrix_.inputs});
   Matrix part = recipe.shape();
