@@ -4,6 +4,7 @@
 #include <chrono>
 #include <cmath>
 
+#include "autotune/attention_work.h"
 #include "autotune/calibration.h"
 #include "autotune/measurement_log.h"
 #include "core/errors.h"
@@ -128,22 +129,20 @@ RoundCosts Autotuner::measure_costs(Arithmetic arithmetic) {
   for (const Layer& layer : timed_layers(stepper_.first_runner())) timed += layer.feed_forward().weights_read();
   const auto timed_bytes = static_cast<double>(timed.bytes);
   const Footprint& footprint = planned_.footprints.front();
+  const ModelRunner& runner = stepper_.first_runner();
+  const DrafterLimits& drafter = planned_.drafter.limits;
+  const int passes = drafter.is_autoregressive() ? drafter.depth : 1;
   RoundCosts costs{.weights_per_byte = static_cast<double>(timed.count) / timed_bytes,
                    .target_bytes = static_cast<double>(footprint.target_round_bytes),
-                   .drafter_bytes = static_cast<double>(footprint.drafter_round_bytes)};
+                   .drafter_bytes = static_cast<double>(footprint.drafter_round_bytes) / passes,
+                   .target_attention = attention_work(runner.target().decoder, planned_.layout, planned_.ranks())};
+  if (const Decoder* decoder = runner.drafter().decoder())
+    costs.drafter_attention = attention_work(*decoder, planned_.layout, planned_.ranks());
   // Fewer rows are never slower. A timing that says otherwise is noise, so the timing for more rows replaces it.
   double seconds = INFINITY;
   for (size_t index = kTimedRows.size(); index-- > 0;) {
     seconds = std::min(seconds, matmul_seconds(kTimedRows[index], arithmetic, true));
     costs.seconds_per_byte[index] = seconds / timed_bytes;
-  }
-  for (const CacheGroup& group : planned_.layout.groups()) {
-    (group.kind == CacheKind::kFull ? costs.cache_bytes : costs.window_bytes) += static_cast<double>(group.token_bytes);
-    costs.window = std::max(costs.window, group.window);
-  }
-  for (const LayerSpec& layer : planned_.spec.target.decoder.layers) {
-    if (layer.cache_kind() == CacheKind::kFull)
-      costs.row_multiplications += 2.0 * layer.heads * layer.head_dim / planned_.ranks();
   }
   return costs;
 }

@@ -66,6 +66,7 @@ class CacheLayout {
   CacheLayout(std::vector<CachedLayer> layers, int max_length, int max_step_rows);
 
   [[nodiscard]] std::span<const CacheGroup> groups() const { return groups_; }
+  [[nodiscard]] const CachedLayer& layer(int index) const { return layers_[index]; }
   [[nodiscard]] int64_t block_bytes() const { return block_bytes_; }
   [[nodiscard]] int scratch_blocks() const { return scratch_blocks_; }
   [[nodiscard]] int table_size() const { return groups_.back().table_offset + groups_.back().table_size; }

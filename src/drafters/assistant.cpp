@@ -73,7 +73,6 @@ Assistant::Assistant(const ModelSource& source, const AssistantSpec& spec, const
 }
 
 void Assistant::propose(const Pass& round, const RoundStart& start) const {
-  acceptances_ = start.acceptances;
   const Proposals layout = proposals(round);
   Pass step = beam_.open(round, start, layout);
   step.cached_lengths = lengths_;
@@ -123,8 +122,8 @@ void Assistant::run_layers(const Pass& step) const {
   decoder_.forward(step, 1, {});
 }
 
-void Assistant::observe(const Pass& pass, const TokenId* /*tokens*/) const {
-  const Acceptance* paths = pass.ancestors != nullptr ? acceptances_ : nullptr;
+void Assistant::observe(const Pass& pass, const TokenId* /*tokens*/, const Acceptance* accepted) const {
+  const Acceptance* paths = pass.ancestors != nullptr ? accepted : nullptr;
   pass.backend().for_cells(pass.sequences.count * pass.sequences.max_rows, target_width_,
                            StoreStates{states(pass), pass.activations.normed, target_width_, pass.sequences, paths});
 }

@@ -33,7 +33,8 @@ class Assistant final : public Drafter {
   void propose(const Pass& round, const RoundStart& start) const override;
   [[nodiscard]] Proposals proposals(const Pass& round) const override;
   [[nodiscard]] std::span<const TokenId> target_ids() const override { return head_.target_ids(); }
-  void observe(const Pass& pass, const TokenId* tokens) const override;
+  [[nodiscard]] bool reads_final_states() const override { return true; }
+  void observe(const Pass& pass, const TokenId* tokens, const Acceptance* accepted) const override;
   [[nodiscard]] size_t round_bytes() const override;
   [[nodiscard]] const Decoder* decoder() const override { return &decoder_; }
 
@@ -57,8 +58,6 @@ class Assistant final : public Drafter {
   uint32_t* ancestors_;
   Bf16* inputs_;   // for each row, its token's embedding followed by the hidden state that predicted the token
   Bf16* outputs_;  // for each row, the hidden state that it passes to the next step
-  // Which drafts the target accepted, in device memory. `propose` saves this pointer because `observe` needs it too.
-  mutable const Acceptance* acceptances_ = nullptr;
 };
 
 }  // namespace ampflash

@@ -118,9 +118,7 @@ DFlash::DFlash(const ModelSource& source, const DFlashSpec& spec, const Target& 
   if (spec.selector_rank > 0) selector_.emplace(source, spec, target.spec.vocab_size);
 }
 
-// The drafter's input is a block: the sequence's last token followed by mask tokens. Even when fewer drafts are wanted,
-// the block is as long as fits in the pass. Its tokens may attend to later ones, so shortening it would change every
-// draft.
+// The drafter's input is a block: the sequence's last token followed by mask tokens.
 void DFlash::propose(const Pass& round, const RoundStart& start) const {
   const Proposals layout = of_blocks(round);
   const Pass block = open_blocks(round, {blocks_, start, layout.block_rows, spec_.mask_token});
@@ -142,12 +140,12 @@ Proposals DFlash::proposals(const Pass& round) const {
 }
 
 Proposals DFlash::of_blocks(const Pass& round) const {
-  const int rows = fitting_block_rows(spec_.block_size, std::max(round.sequences.count, 1));
+  const int rows = drafted_block_rows(spec_.block_size, std::max(round.sequences.count, 1), round.rows());
   return head_.proposals(std::min(spec_.depth, rows - spec_.first_draft_row), rows, spec_.first_draft_row);
 }
 
 // Caches the drafter's context: each layer makes its keys and values from norm(fc(the target's hidden states)).
-void DFlash::observe(const Pass& pass, const TokenId* /*tokens*/) const {
+void DFlash::observe(const Pass& pass, const TokenId* /*tokens*/, const Acceptance* /*accepted*/) const {
   Pass in_bf16 = pass;
   // No lower-precision arithmetic: autotuning checks its accuracy only on normalized inputs, and the target's hidden
   // states (`taps`) are not normalized.

@@ -48,7 +48,7 @@ class DFlash final : public Drafter {
   [[nodiscard]] Proposals proposals(const Pass& round) const override;
   [[nodiscard]] std::span<const TokenId> target_ids() const override { return head_.target_ids(); }
   [[nodiscard]] std::span<const int> taps() const override { return spec_.taps; }
-  void observe(const Pass& pass, const TokenId* tokens) const override;
+  void observe(const Pass& pass, const TokenId* tokens, const Acceptance* accepted) const override;
   void set_embedding_scale(float scale) override { embedding_scale_ = scale; }
   [[nodiscard]] size_t round_bytes() const override;
   [[nodiscard]] const Decoder* decoder() const override { return &decoder_; }

@@ -7,6 +7,14 @@
 
 namespace ampflash {
 
+int drafted_block_rows(int block_rows, int sequences, int rows) {
+  // Every position of a block attends to all the others, so a shorter block changes the drafts. In DFlash's paper, a
+  // drafter trained on blocks of 16 and run at 8 is about 2% worse than one trained on 8. Shorter ones are untested.
+  constexpr int kShortest = 8;
+  const int verifiable = sequences == 1 ? block_rows : kMostTimesAverageRows * ceil_div(rows, sequences);
+  return std::min(fitting_block_rows(block_rows, sequences), std::max(kShortest, verifiable));
+}
+
 int beam_width(int sequences, int rows, int steps) {
   // Up to this many rows, a matmul on an RTX 3090 takes only as long as reading its weights.
   constexpr int kFreeRows = 16;
@@ -18,8 +26,7 @@ int beam_width(int sequences, int rows, int steps) {
 }
 
 DrafterLimits DrafterLimits::of_model(Drafting drafting, int depth, int block_rows) {
-  DrafterLimits limits{
-      .depth = depth, .block_rows = block_rows, .trees = drafting != Drafting::kChains, .stepwise = block_rows == 0};
+  DrafterLimits limits{.depth = depth, .block_rows = block_rows, .trees = drafting != Drafting::kChains};
   if (drafting == Drafting::kTreesWithLookup) {
     // A low minimum is safe: drafts from short matches get a low probability, so they rarely displace the model's
     // drafts.

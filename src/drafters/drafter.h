@@ -7,9 +7,17 @@
 
 namespace ampflash {
 
+// Attention's grid is sized for the largest allowed draft tree, so no sequence's tree may exceed the batch's average
+// by more than this factor.
+inline constexpr int kMostTimesAverageRows = 2;
+
 // DFlash drafts a block of `block_rows` tokens for each sequence. Returns the block size to use, which is smaller if
 // the whole batch would exceed kMaxLogitRows tokens.
 inline int fitting_block_rows(int block_rows, int sequences) { return std::min(block_rows, kMaxLogitRows / sequences); }
+
+// The block size that DFlash runs when the target will verify `rows` tokens in all. In a batch it may be less than
+// fits, since positions that cannot be verified would only cost time.
+int drafted_block_rows(int block_rows, int sequences, int rows);
 
 // The beam width for a search of `steps` steps, when the target will verify `rows` tokens over all `sequences`.
 int beam_width(int sequences, int rows, int steps);
@@ -25,11 +33,12 @@ struct DrafterLimits {
   int min_match = 0;
   int max_match = 0;
   bool lookup_only = false;  // prompt lookup is the only source of drafts; there is no draft model
-  bool stepwise = false;     // autoregressive: one forward pass for each draft token
 
   // The limits of a draft model, as opposed to prompt lookup alone.
   static DrafterLimits of_model(Drafting drafting, int depth, int block_rows);
 
+  // Whether the drafter runs one forward pass for each draft token.
+  [[nodiscard]] bool is_autoregressive() const { return depth > 0 && block_rows == 0 && !lookup_only; }
   // How many forward passes an autoregressive drafter runs, when the target will verify `rows` tokens in all.
   [[nodiscard]] int steps(int sequences, int rows) const;
   // The most KV cache positions that one sequence writes in one round of drafting and verifying.
@@ -60,9 +69,12 @@ class Drafter : NoCopy {
 
   // The indices of the target's layers whose hidden states the drafter takes as input.
   [[nodiscard]] virtual std::span<const int> taps() const { return {}; }
+  // Whether the drafter takes the target's final hidden states as input, for every token of a prompt.
+  [[nodiscard]] virtual bool reads_final_states() const { return false; }
   // Called after each forward pass of the target, so that the drafter can cache what it needs from that pass. `tokens`
-  // is the pass's input. Cache entries for rejected draft tokens are discarded later.
-  virtual void observe(const Pass& /*pass*/, const TokenId* /*tokens*/) const {}
+  // is the pass's input. `accepted` says which drafts each sequence accepted; it is in device memory, and null in
+  // prefill. Cache entries for rejected draft tokens are discarded later.
+  virtual void observe(const Pass& /*pass*/, const TokenId* /*tokens*/, const Acceptance* /*accepted*/) const {}
 
   virtual void set_embedding_scale(float /*scale*/) {}
 

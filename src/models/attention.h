@@ -22,6 +22,8 @@ class Attention final : public Block {
   void attend(const Pass& pass) const;
 
   [[nodiscard]] const LayerSpec& spec() const { return spec_; }
+  // The layer of the KV cache that it attends to.
+  [[nodiscard]] int cached_layer() const { return cached_layer_; }
 
  private:
   [[nodiscard]] int kv_width() const { return kvq_projection_.outputs - output_projection_.inputs; }

@@ -15,9 +15,6 @@ bool needs_all_logits(std::span<const RoundInput> inputs) {
   return std::ranges::any_of(inputs, [](const RoundInput& input) { return input.settings.needs_all_logits(); });
 }
 
-// Whether the drafter's input is the target's final hidden states (MTP), as opposed to those of inner layers (DFlash).
-bool reads_hidden_states(const Drafter& drafter) { return drafter.decoder() != nullptr && drafter.taps().empty(); }
-
 }  // namespace
 
 Footprint ModelRunner::measure(const CheckedSpec& checked, Shard shard) {
@@ -112,11 +109,10 @@ Prefilled ModelRunner::prefill(const Step& step, std::span<const RoundInput> inp
   std::vector<int> last_rows(std::ranges::any_of(step.entries, &Step::Entry::ends_prompt) ? count : 0);
   for (size_t index = 0; index < last_rows.size(); ++index) last_rows[index] = settings.prompt_starts[index + 1] - 1;
   const Pass last = logit_pass(count);
-  const Drafter& drafter = *models_.drafter;
   const bool scores_prompts = std::ranges::any_of(
       step.entries, [](const Step::Entry& entry) { return !entry.sequence->tokens_to_score(entry.rows).empty(); });
   target().prefill(pass, buffers_.prompt_tokens.device(),
-                   {drafter.taps(), scores_prompts || reads_hidden_states(drafter), last_rows, last});
+                   {drafter().taps(), scores_prompts || drafter().reads_final_states(), last_rows, last});
   std::vector<std::vector<PromptScore>> scores = scorer_.score(pass, step);
   if (!last_rows.empty()) {
     if (scores_prompts) buffers_.rows.upload(0, 0, 1);  // restores the sampling settings
@@ -126,7 +122,7 @@ Prefilled ModelRunner::prefill(const Step& step, std::span<const RoundInput> inp
   }
   // Record the event before the drafter's work, so that the host waits only for the target.
   rank_.backend->mark(Mark::kNow);
-  drafter.observe(pass, buffers_.prompt_tokens.device());
+  drafter().observe(pass, buffers_.prompt_tokens.device(), nullptr);
   wait(Mark::kNow);
   return {std::span(buffers_.outputs.host(0)->choices).first(count), std::move(scores)};
 }
@@ -136,11 +132,10 @@ void ModelRunner::queue_verification(const Round& round) {
   buffers_.upload_round(round);
 
   const Pass pass = round_pass(round);
-  const Drafter& drafter = *models_.drafter;
-  const Proposals proposals = round.drafts() ? drafter.proposals(pass) : Proposals{};
+  const Proposals proposals = round.drafts() ? drafter().proposals(pass) : Proposals{};
   queue(round, kDraft, [&] {
     const RoundStart start = buffers_.round_start(round);
-    if (round.drafts()) drafter.propose(pass, start);
+    if (round.drafts()) drafter().propose(pass, start);
     RowSettings& rows = *buffers_.rows.device();
     pass.backend().grow_trees(
         {buffers_.tree_rows(), rows.sampling.data(), rows.recent.data(), start, round.shape, proposals});
@@ -153,7 +148,7 @@ void ModelRunner::queue_verification(const Round& round) {
     buffers_.download_trees(round.slot);
     pass.backend().mark(Mark::kDrafts);
   }
-  queue(round, kVerify, [&] { target().forward(pass, buffers_.tree_rows().tokens, drafter.taps()); });
+  queue(round, kVerify, [&] { target().forward(pass, buffers_.tree_rows().tokens, drafter().taps()); });
 }
 
 void ModelRunner::queue_acceptance(const Round& round) const {
@@ -164,7 +159,7 @@ void ModelRunner::queue_acceptance(const Round& round) const {
     const RoundStart start = buffers_.round_start(round);
     target().head.sample(pass, 0, sampling, needs_all_logits(round.inputs));
     pass.backend().accept({start, buffers_.tree_rows(), sampling.out});
-    models_.drafter->observe(pass, buffers_.tree_rows().tokens);
+    drafter().observe(pass, buffers_.tree_rows().tokens, start.acceptances);
     // Only a branching draft tree needs its KV cache entries compacted. A chain's are already in order.
     if (!round.shape.branches) return;
     pass.backend().keep_paths(
@@ -183,9 +178,9 @@ Outcome ModelRunner::outcome(const Round& round, int sequence) const {
 }
 
 std::vector<Draft> ModelRunner::traced_drafts(const Round& round, int sequence) const {
-  Proposals on_host = models_.drafter->proposals(round_pass(round));
+  Proposals on_host = drafter().proposals(round_pass(round));
   on_host.best = traced_proposals_.host(round.slot);
-  on_host.target_ids = models_.drafter->target_ids().data();
+  on_host.target_ids = drafter().target_ids().data();
   return read_drafts(on_host, sequence, round.sequences());
 }
 

@@ -64,6 +64,7 @@ class ModelRunner {
 
   // Autotuning builds passes of its own from the members below.
   [[nodiscard]] const Target& target() const { return *models_.target; }
+  [[nodiscard]] const Drafter& drafter() const { return *models_.drafter; }
   [[nodiscard]] StepBuffers& buffers() { return buffers_; }
   [[nodiscard]] Pass prefill_pass(int sequences, int rows, int max_rows) const;
   // Queues the step's KV cache page copies and the upload of its inputs. Returns the forward pass over its rows.

@@ -11,9 +11,17 @@ inline constexpr std::array kTimedRows{1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128};
 // The drafter's part in a round.
 struct DraftWork {
   int rows = 0;  // tokens in each of the drafter's forward passes; 0 if it does not run
-  // The fraction of RoundCosts::drafter_bytes that is read. It is below 1 if the drafter runs fewer steps than its
-  // maximum.
-  double share = 1;
+  int passes = 1;
+};
+
+// What a model's attention layers do in one forward pass, for each token of a sequence's context.
+struct AttentionWork {
+  // In the global layers: bytes read, and multiplications for each query token.
+  double global_bytes = 0;
+  double global_multiplications = 0;
+  // In the sliding-window layers: bytes read, and their longest window.
+  double window_bytes = 0;
+  int window = 0;
 };
 
 // A cost model for one round of speculative decoding, used to choose how many draft tokens to verify. Byte counts are
@@ -22,14 +30,11 @@ struct RoundCosts {
   // Matmul time per byte of weights, for each batch size in kTimedRows.
   std::array<double, kTimedRows.size()> seconds_per_byte{};
   double weights_per_byte = 0;
+  // The bytes of weights that one forward pass reads.
   double target_bytes = 0;
   double drafter_bytes = 0;
-  // Attention's work per token of context in the global layers: bytes read, and multiplications per query row.
-  double cache_bytes = 0;
-  double row_multiplications = 0;
-  // The bytes that attention reads for each token in the sliding layers, and their longest window.
-  double window_bytes = 0;
-  int window = 0;
+  AttentionWork target_attention{};
+  AttentionWork drafter_attention{};
 
   // `context` is summed over the sequences.
   [[nodiscard]] double seconds(int sequences, int rows, DraftWork draft, int64_t context) const;

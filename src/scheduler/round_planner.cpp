@@ -1,6 +1,7 @@
 #include "scheduler/round_planner.h"
 
 #include <algorithm>
+#include <utility>
 
 namespace ampflash {
 namespace {
@@ -12,8 +13,8 @@ int forced_drafts(double length, int64_t round) {
   return static_cast<int>(total(round + 1) - total(round));
 }
 
-// An upper bound on the sequences' lengths during a round, or 0 for none. Each bound needs CUDA graphs of its own, so
-// there are only two, and only large batches get one: they have the most idle attention blocks to save.
+// An upper bound on the sequences' lengths in this round (256 or 1,024), or 0 for none. With a bound, attention
+// launches fewer idle blocks. Each bound needs its own CUDA graphs, so only large batches, which gain most, get one.
 int length_bound(const Step& step) {
   if (step.entries.size() <= 4) return 0;
   int longest = 0;
@@ -51,7 +52,9 @@ Round RoundPlanner::plan(Step step, bool behind) {
   Round round{.step = std::move(step), .slot = static_cast<int>(planned_ % 2)};
   for (const auto& [sequence, rows] : round.step.entries) {
     const int max_drafts = drafter_.depth > 0 ? sequence->request().max_drafts : 0;
-    const Record& record = records_.at(sequence->request().id);
+    Record& record = records_.at(sequence->request().id);
+    if (looks_up(*sequence) && std::exchange(record.looked_up_length, sequence->length()) != sequence->length())
+      record.ngram = lookup_.draft(text_of(*sequence));
     const bool is_behind = behind && record.last_round == planned_ - 1;
     round.inputs.push_back({.cached = sequence->computed,
                             .anchor = sequence->tokens().back(),
@@ -59,7 +62,7 @@ Round RoundPlanner::plan(Step step, bool behind) {
                             .shift = is_behind ? record.index - round.sequences() : 0,
                             .max_drafts = max_drafts,
                             .forced = forced_acceptance_ > 0 ? forced_drafts(forced_acceptance_, record.rounds) : -1,
-                            .ngram = looks_up(*sequence) ? lookup_.draft(text_of(*sequence)) : NgramDraft{}});
+                            .ngram = record.ngram});
   }
   round.max_length = length_bound(round.step);
   round.shape = choose_shape(round);
@@ -148,9 +151,7 @@ TreeShape RoundPlanner::choose_shape(Round& round) {
 
 TreeShape RoundPlanner::shape_for(int sequences, int rows) const {
   const int average = ceil_div(rows, sequences);
-  // Attention's grid is sized for the largest allowed tree, so limit each sequence to twice the average number of
-  // tokens.
-  const int most = std::min({kMaxTreeRows, rows - sequences + 1, 2 * average});
+  const int most = std::min({kMaxTreeRows, rows - sequences + 1, kMostTimesAverageRows * average});
   if (drafter_.trees) return {rows, most, most > 2};
   const int longest = std::min(1 + drafter_.depth, drafter_.lookup_only ? most : average);
   return {std::min(rows, sequences * longest), longest};

@@ -27,9 +27,6 @@ struct Round {
   [[nodiscard]] bool drafts() const { return shape.max_rows > 1; }
 };
 
-// The most tokens with a penalty or bias in one round, over all sequences. One sequence's tokens always fit.
-constexpr size_t max_seen_tokens(int vocab_size) { return std::max(vocab_size, 1 << 18); }
-
 // Decides which sequences run in each round, and what they draft.
 class RoundPlanner {
  public:
@@ -65,6 +62,10 @@ class RoundPlanner {
     int64_t rounds = 0;
     int64_t last_round = -1;
     int index = 0;  // the sequence's position among those that ran in round number `last_round`
+    // The draft from prompt lookup, and the sequence's length at the time. It is reused while the sequence skips
+    // rounds.
+    NgramDraft ngram{};
+    int looked_up_length = 0;
   };
 
   DrafterLimits drafter_;

@@ -1,6 +1,7 @@
 #include "scheduler/row_budget.h"
 
 #include <algorithm>
+#include <cmath>
 #include <numeric>
 #include <utility>
 #include <vector>
@@ -14,39 +15,66 @@ constexpr float kLearningRate = 0.125F;
 constexpr float kRateAfterRest = 0.5F;
 // While drafting is switched off as too slow, this fraction of the time is spent checking whether it has become faster.
 constexpr double kRetryShare = 0.01;
-// After a band of draft tokens has been rejected entirely, its estimated acceptance rate recovers at this low learning
-// rate, so that those tokens are not retried too soon.
-constexpr float kRateAfterFailure = 0.02F;
+// After a band of draft tokens has been rejected entirely, its estimated acceptance rate recovers at these low learning
+// rates, so that the band is not retried too soon. Each further failure in a row moves on to the next one.
+constexpr std::array kRatesAfterFailures{0.02F, 0.02F, 0.01F, 0.005F, 0.0025F};
+// If the band before it improves by this much, the text has become easier to predict, and the failures are forgotten.
+constexpr float kImprovement = 0.25F;
 // Some requests may skip a round only if that raises throughput by at least this factor, since skipping makes their
 // streaming uneven.
 constexpr double kSitOutGain = 1.02;
 constexpr int kFewestWithSitOuts = 8;
+// A draft token that is at least this likely to be accepted counts as certain.
+constexpr float kCertain = 0.95F;
+// The most that a request's own acceptance rate counts, against the average of its batch.
+constexpr float kOwnWeight = 0.5F;
 
 // Extrapolates the acceptance rate of draft tokens that were not verified, from the rate `chance` of the likelier ones
 // before them. A high `chance` thus lets the tree grow.
 float untried_after(float chance) { return chance * std::max(kBandDecay, chance * chance); }
 
-// Element n of the result is the expected number of accepted drafts if the round verifies the n likeliest drafts, taken
-// from all the requests.
-std::vector<float> expected_acceptances(std::span<const RowDemand> demands) {
-  const int most = 4 * kMaxLogitRows / static_cast<int>(demands.size());  // no request gets more rows than this
-  std::vector<float> chances{0};
+// The batch's acceptance rate for drafts of one rank. Requests count by how often they have verified such drafts.
+float pooled_chance(std::span<const RowDemand> demands, int row) {
+  constexpr float kWeightOfGuess = 1e-3F;
+  float sum = 0;
+  float total_weight = 0;
   for (const RowDemand& demand : demands) {
-    float ngram_probability = demand.ngram_matched > 0 ? 1 : 0;
-    for (int row = 1; row <= std::min(demand.max_drafts, most); ++row) {
-      ngram_probability *= ngram_chance(demand.ngram_matched + row - 1);
-      chances.push_back(std::max(ngram_probability, demand.record->chance(row)));
+    const float weight = demand.record->evidence(row) + kWeightOfGuess;
+    sum += weight * demand.record->chance(row);
+    total_weight += weight;
+  }
+  return sum / total_weight;
+}
+
+struct Forecast {
+  // Element n is the expected number of accepted drafts if the round verifies the n likeliest of all the requests.
+  std::vector<float> accepted{0};
+  int certain_drafts = kMaxDepth;  // every request has at least this many draft tokens that are certain
+};
+
+// Each request's rates are shrunk towards the batch's. Otherwise the highest rates, which are the ones that get rows,
+// would belong to requests that were lucky, or that have had no rows with which to correct their optimistic start.
+Forecast forecast_drafts(std::span<const RowDemand> demands) {
+  // No request gets more rows than this.
+  const int most = std::min(kMaxDepth, 4 * kMaxLogitRows / static_cast<int>(demands.size()));
+  std::array<float, kMaxTreeRows> pooled{};
+  for (int row = 1; row <= most; ++row) pooled[row] = pooled_chance(demands, row);
+  Forecast forecast;
+  std::vector<float>& chances = forecast.accepted;
+  for (const auto& [record, ngram_matched, context, max_drafts] : demands) {
+    float ngram_probability = ngram_matched > 0 ? 1 : 0;
+    int certain = 0;
+    for (int row = 1; row <= std::min(max_drafts, most); ++row) {
+      ngram_probability *= ngram_chance(ngram_matched + row - 1);
+      const float from_record = std::lerp(pooled[row], record->chance(row), kOwnWeight * record->evidence(row));
+      chances.push_back(std::max(ngram_probability, from_record));
+      certain += certain == row - 1 && chances.back() >= kCertain ? 1 : 0;
     }
+    forecast.certain_drafts = std::min(forecast.certain_drafts, certain);
   }
   std::sort(chances.begin() + 1, chances.end(), std::greater{});
   std::partial_sum(chances.begin(), chances.end(), chances.begin());
-  return chances;
-}
-
-DraftWork draft_work(const DrafterLimits& drafter, int sequences, int rows) {
-  if (!drafter.stepwise) return {sequences * std::max(fitting_block_rows(drafter.block_rows, sequences), 1)};
-  const int steps = drafter.steps(sequences, rows);
-  return {sequences * (drafter.trees ? beam_width(sequences, rows, steps) : 1), 1.0 * steps / drafter.depth};
+  return forecast;
 }
 
 struct Option {
@@ -75,11 +103,11 @@ void DraftRecord::note_queued(bool with_drafts) {
   rest_ = with_drafts ? 0 : std::min(rest_ + 1, kLongestRest);
 }
 
-float DraftRecord::chance(int row) const {
-  return chances_[std::ranges::upper_bound(kBandStarts, row) - kBandStarts.begin() - 1];
-}
+size_t DraftRecord::band_of(int row) { return std::ranges::upper_bound(kBandStarts, row) - kBandStarts.begin() - 1; }
 
 void DraftRecord::note_acceptance(int rows, const Acceptance& acceptance) {
+  for (size_t band = 0; band < evidence_.size(); ++band)
+    evidence_[band] = std::lerp(evidence_[band], rows > kBandStarts[band] ? 1.0F : 0.0F, kLearningRate);
   if (rows == 1) return;
   const float rate = std::exchange(is_stale_, false) ? kRateAfterRest : kLearningRate;
   for (size_t band = 0; band < chances_.size(); ++band) {
@@ -89,10 +117,23 @@ void DraftRecord::note_acceptance(int rows, const Acceptance& acceptance) {
                                         [&](int row) { return row >= first && row < end; });
     const float seen = first < end ? static_cast<float>(accepted) / static_cast<float>(end - first)
                                    : untried_after(chances_[band - 1]);
-    if (first < end) has_failed_[band] = accepted == 0;
-    const bool is_wary = has_failed_[band] && seen > chances_[band];
-    chances_[band] += (is_wary ? kRateAfterFailure : rate) * (seen - chances_[band]);
+    const float before = band > 0 ? chances_[band - 1] : 1;
+    Failures& failures = failures_[band];
+    if (first < end && accepted == 0) {
+      failures = {std::min<int>(failures.count + 1, kRatesAfterFailures.size()), before};
+    } else if (first < end || before > failures.chance_before + kImprovement) {
+      failures = {};
+    }
+    const bool is_wary = failures.count > 0 && seen > chances_[band];
+    chances_[band] += (is_wary ? kRatesAfterFailures[failures.count - 1] : rate) * (seen - chances_[band]);
   }
+}
+
+DraftWork draft_work(const DrafterLimits& drafter, int sequences, int rows) {
+  if (rows == sequences) return {};
+  if (!drafter.is_autoregressive()) return {sequences * drafted_block_rows(drafter.block_rows, sequences, rows)};
+  const int steps = drafter.steps(sequences, rows);
+  return {sequences * (drafter.trees ? beam_width(sequences, rows, steps) : 1), steps};
 }
 
 RowChoice choose_rows(std::span<const RowDemand> demands, const DrafterLimits& drafter, const RoundCosts& costs) {
@@ -103,25 +144,31 @@ RowChoice choose_rows(std::span<const RowDemand> demands, const DrafterLimits& d
     context += demand.context;
     rest = std::max(rest, demand.record->rest());
   }
-  const std::vector<float> expected = expected_acceptances(demands);
-  const auto wanted = static_cast<int>(expected.size()) - 1;
+  const Forecast forecast = forecast_drafts(demands);
+  const auto wanted = static_cast<int>(forecast.accepted.size()) - 1;
   Option plain;
   Option drafting;
-  for (int count = all; count == all || count >= std::max(kFewestWithSitOuts, ceil_div(all, 4)); --count) {
+  const auto consider = [&](Option& best, int count, int rows, int drafts) {
+    // Taking turns with equal numbers of certain drafts needs no gain. Short of rows, the alternative would cut the
+    // same requests' drafts in every round, and those would end up running alone after the others have finished.
+    const bool is_even = drafts > 0 && rows % count == 0 && rows / count <= 1 + forecast.certain_drafts;
+    const bool needs_gain = count < all && !is_even;
+    if (needs_gain && count < kFewestWithSitOuts) return;
     // Requests take turns, so the `count` that run are assumed to have the average context and acceptance.
-    const auto consider = [&](Option& best, int rows, int drafts, DraftWork draft) {
-      const double seconds = costs.seconds(count, rows, draft, context * count / all);
-      const double tokens = count + 1.0 * expected[std::min(drafts * all / count, wanted)] * count / all;
-      const double rate = tokens / seconds / (count < all ? kSitOutGain : 1);
-      if (rate > best.rate) best = {{count, rows}, seconds, rate};
-    };
-    consider(plain, count, 0, {});
+    const double seconds = costs.seconds(count, rows, draft_work(drafter, count, rows), context * count / all);
+    const double tokens = count + 1.0 * forecast.accepted[std::min(drafts * all / count, wanted)] * count / all;
+    const double rate = tokens / seconds / (needs_gain ? kSitOutGain : 1);
+    if (rate > best.rate) best = {{count, rows}, seconds, rate};
+  };
+  for (int count = all; count >= ceil_div(all, 4); --count) {
+    // Without drafts, a batch that leaves some requests out is best if it exactly fills one of the matmuls' sizes.
+    if (count == all || std::ranges::binary_search(kTimedRows, count)) consider(plain, count, count, 0);
     const int block = fitting_block_rows(drafter.block_rows, count);
     if (wanted == 0 || block == 1) continue;
     const int most_rows = count * (block < drafter.block_rows ? block : kMaxTreeRows);
     for (const int rows : kTimedRows) {
-      if (rows <= count || rows > count * kMaxTreeRows) continue;
-      consider(drafting, rows, std::min(rows, most_rows) - count, draft_work(drafter, count, rows));
+      if (rows > count && rows <= count * kMaxTreeRows)
+        consider(drafting, count, rows, std::min(rows, most_rows) - count);
     }
   }
   if (drafting.rate == 0) return plain.choice;

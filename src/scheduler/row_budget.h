@@ -19,7 +19,9 @@ class DraftRecord {
   // request thus tries drafting even if recent requests accepted few drafts.
   [[nodiscard]] DraftRecord fresh() const;
 
-  [[nodiscard]] float chance(int row) const;
+  [[nodiscard]] float chance(int row) const { return chances_[band_of(row)]; }
+  // The share of recent rounds that verified drafts of about this rank. Near 0, `chance` is only a guess.
+  [[nodiscard]] float evidence(int row) const { return evidence_[band_of(row)]; }
   // The number of rounds since the last one with drafts.
   [[nodiscard]] int rest() const { return rest_; }
 
@@ -30,11 +32,18 @@ class DraftRecord {
   static constexpr int kLongestRest = 1 << 20;
   static constexpr std::array kBandStarts{1, 2, 4, 8, 16, 24, kMaxTreeRows};
 
+  // The latest run of rounds in which all of a band's draft tokens were rejected.
+  struct Failures {
+    int count = 0;
+    float chance_before = 0;  // the acceptance rate of the band before it, in the last of those rounds
+  };
+
   explicit DraftRecord(float first_chance);
+  static size_t band_of(int row);
 
   std::array<float, kBandStarts.size() - 1> chances_{};
-  // For each band of ranks: whether all its draft tokens were rejected the last time that any were verified.
-  std::array<bool, kBandStarts.size() - 1> has_failed_{};
+  std::array<float, kBandStarts.size() - 1> evidence_{};
+  std::array<Failures, kBandStarts.size() - 1> failures_{};
   int rest_ = kLongestRest;
   bool is_stale_ = false;
 };
@@ -51,6 +60,9 @@ struct RowChoice {
   int sequences;  // how many requests run, counted from the first; the others skip this round
   int rows;       // tokens to verify in all; equals `sequences` if drafting would be slower
 };
+
+// What the drafter runs when the target will verify `rows` tokens of `sequences` requests.
+DraftWork draft_work(const DrafterLimits& drafter, int sequences, int rows);
 
 // Chooses how many requests run in the next round, and how many tokens it verifies. A matmul's time jumps every 8 to 32
 // tokens, so leaving a few requests out can raise throughput. At least a quarter of them always run.

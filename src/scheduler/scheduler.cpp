@@ -4,8 +4,6 @@
 #include <ranges>
 #include <stdexcept>
 
-#include "scheduler/round_planner.h"
-
 namespace ampflash {
 namespace {
 

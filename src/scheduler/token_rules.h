@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <chrono>
 #include <optional>
 #include <span>
@@ -9,6 +10,9 @@
 #include "scheduler/request.h"
 
 namespace ampflash {
+
+// The most tokens with a penalty or bias in one round, over all sequences. One sequence's tokens always fit.
+constexpr size_t max_seen_tokens(int vocab_size) { return std::max(vocab_size, 1 << 18); }
 
 // The token masks and the penalised tokens of all sequences in a batch. Each row's sampling settings index into them.
 struct RuleLists {

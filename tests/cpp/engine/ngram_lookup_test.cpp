@@ -7,20 +7,15 @@
 #include <random>
 #include <ranges>
 
+#include "tokens.h"
+
 namespace ampflash {
 namespace {
-
-using Tokens = std::vector<TokenId>;
 
 Tokens counting(TokenId first, size_t count) {
   Tokens tokens(count);
   std::iota(tokens.begin(), tokens.end(), first);
   return tokens;
-}
-
-Tokens operator+(Tokens left, const Tokens& right) {
-  left.insert(left.end(), right.begin(), right.end());
-  return left;
 }
 
 Tokens tokens_of(const NgramDraft& ngram, int most = kMaxDepth) {

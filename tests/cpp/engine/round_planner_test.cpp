@@ -32,6 +32,18 @@ TEST(RoundPlanner, LooksUpOnlyForRequestsThatTakeDrafts) {
   EXPECT_EQ(round.shape.max_rows, 1 + kLookup.depth);
 }
 
+TEST(RoundPlanner, TheLookupsDraftFollowsTheSequence) {
+  Sequence sequence({.prompt = {1, 2, 3, 4, 1, 2, 3}, .max_tokens = 9}, kVocabSize, 64);
+  RoundPlanner planner(kLookup, kVocabSize, 0);
+  const auto draft = [&] { return planner.plan({.entries = {{&sequence, 4}}}, false).inputs[0].ngram; };
+  EXPECT_EQ(draft().tokens[0], 4);
+  EXPECT_EQ(draft().tokens[0], 4);
+  sequence.append(4);
+  EXPECT_EQ(draft().tokens[0], 1);
+  sequence.append(9);
+  EXPECT_EQ(draft().count, 0);
+}
+
 TEST(RoundPlanner, GoesOnDraftingWhenWholeBlocksNoLongerFit) {
   const DrafterLimits dflash{.depth = 15, .block_rows = 16, .trees = true, .min_match = 3, .max_match = 32};
   for (const DrafterLimits& drafter : {kLookup, dflash}) {

@@ -13,11 +13,8 @@ constexpr int kBlockRows = 16;
 constexpr DrafterLimits kDrafter{.depth = kBlockRows - 1, .block_rows = kBlockRows, .trees = true};
 
 RoundCosts rtx_3090() {
-  RoundCosts costs{.weights_per_byte = 1.94,
-                   .target_bytes = 16.5e9,
-                   .drafter_bytes = 1.5e9,
-                   .cache_bytes = 51200,
-                   .row_multiplications = 327680};
+  RoundCosts costs{
+      .weights_per_byte = 1.94, .target_bytes = 16.5e9, .drafter_bytes = 1.5e9, .target_attention = {51200, 327680}};
   for (size_t index = 0; index < kTimedRows.size(); ++index) {
     costs.seconds_per_byte[index] = std::max(1 + 0.004 * kTimedRows[index], kTimedRows[index] / 18.0) / 850e9;
   }
@@ -45,7 +42,7 @@ struct Simulated {
       record.note_queued(taken > 1);
       record.note_acceptance(taken, acceptance);
       tokens += acceptance.count;
-      seconds += rtx_3090().seconds(1, taken, {taken > 1 ? kBlockRows : 0}, context);
+      seconds += rtx_3090().seconds(1, taken, draft_work(kDrafter, 1, taken), context);
     }
     return tokens / seconds;
   }
@@ -78,6 +75,14 @@ TEST(RowBudget, DraftingComesBackWhenItPaysAgain) {
   EXPECT_GT(request.tokens_per_second(1000), 0.9 * Simulated{0.8}.tokens_per_second(1000, 16));
 }
 
+TEST(RowBudget, ATreeGrowsAgainWhenTheTextGetsEasier) {
+  Simulated request{0.6};
+  request.tokens_per_second(1000);
+  request.accuracy = 0.98;
+  request.tokens_per_second(30);
+  EXPECT_GT(request.tokens_per_second(100), 0.9 * Simulated{0.98}.tokens_per_second(1000, 16));
+}
+
 TEST(RowBudget, ALongMatchGetsRowsAtOnce) {
   Simulated request{0};
   request.tokens_per_second(100);
@@ -101,10 +106,47 @@ TEST(RowBudget, ABeamFitsItsArraysAtAnyLoad) {
   }
 }
 
-TEST(RowBudget, AStepwiseDrafterIsChargedOnlyForItsSteps) {
+TEST(RowBudget, EachStepOfADrafterPaysForItsAttention) {
+  RoundCosts costs = rtx_3090();
+  const auto seconds = [&](DraftWork draft) { return costs.seconds(1, 16, draft, 100'000); };
+  const double plain = seconds({});
+  const double drafting = seconds({1, 7});
+  costs.drafter_attention = {.global_bytes = 5120, .window_bytes = 49152, .window = 1024};
+  EXPECT_EQ(seconds({}), plain);
+  EXPECT_NEAR(seconds({1, 7}) - drafting, 7 * (100'000.0 * 5120 + 1024 * 49152) * 1.004 / 850e9, 1e-9);
+}
+
+TEST(RowBudget, ABlockHoldsEveryDraftThatItsRoundCanVerify) {
+  for (int sequences = 1; sequences <= kMaxLogitRows / 2; ++sequences) {
+    for (int rows = sequences + 1; rows <= kMaxLogitRows; ++rows) {
+      const int block = drafted_block_rows(kBlockRows, sequences, rows);
+      ASSERT_LE(sequences * block, kMaxLogitRows);
+      ASSERT_GE(block, std::min({kBlockRows, kMaxLogitRows / sequences, 2 * ceil_div(rows, sequences)}));
+    }
+  }
+  EXPECT_EQ(drafted_block_rows(kBlockRows, 1, 2), kBlockRows);
+  EXPECT_EQ(drafted_block_rows(kBlockRows, 8, 16), 8);
+}
+
+TEST(RowBudget, FewRequestsTakeTurnsOnlyIfAllTheirDraftsAreCertain) {
+  DraftRecord certain;
+  DraftRecord poor;
+  for (int round = 0; round < 100; ++round) {
+    certain.note_acceptance(8, {4, {0, 1, 2, 3}});
+    poor.note_acceptance(8, {1 + round % 2, {0, 1}});
+  }
+  std::vector demands(7, RowDemand{&certain, 0, 1000});
+  const RowChoice choice = choose_rows(demands, kDrafter, rtx_3090());
+  EXPECT_EQ(choice.sequences, 6);
+  EXPECT_EQ(choice.rows, 24);
+  demands.back().record = &poor;
+  EXPECT_EQ(choose_rows(demands, kDrafter, rtx_3090()).sequences, 7);
+}
+
+TEST(RowBudget, AnAutoregressiveDrafterIsChargedOnlyForItsSteps) {
   // Eight drafter steps cost twice the target's pass, which is never worthwhile. One step is, at 75% acceptance.
   RoundCosts costs = rtx_3090();
-  costs.drafter_bytes = 2 * costs.target_bytes;
+  costs.drafter_bytes = costs.target_bytes / 4;
   const DrafterLimits assistant = DrafterLimits::of_model(Drafting::kTrees, 8, 0);
   DraftRecord record;
   for (int round = 0; round < 100; ++round) {
@@ -137,7 +179,7 @@ double tokens_per_second(int streams, int right_drafts) {
     record.note_acceptance(std::min(ceil_div(rows, count), block), acceptance);
     if (round < 100) continue;
     tokens += std::min(rows, count * std::min(block, 1 + right_drafts));
-    seconds += stepped_costs().seconds(count, rows, {rows > count ? count * block : 0}, 0);
+    seconds += stepped_costs().seconds(count, rows, draft_work(kDrafter, count, rows), 0);
   }
   return tokens / seconds;
 }

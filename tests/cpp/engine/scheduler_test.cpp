@@ -2,11 +2,10 @@
 #include <malloc.h>
 
 #include "simulated_engine.h"
+#include "tokens.h"
 
 namespace ampflash {
 namespace {
-
-using Tokens = std::vector<TokenId>;
 
 // Random traffic for a very small KV cache: conversation turns, retries, unrelated prompts, bursts and disconnects.
 class RandomTraffic {
@@ -118,11 +117,6 @@ Tokens text(int length, uint32_t seed) {
   Tokens tokens(length);
   for (TokenId& token : tokens) token = static_cast<TokenId>(random() % 1000);
   return tokens;
-}
-
-Tokens operator+(Tokens start, const Tokens& rest) {
-  start.insert(start.end(), rest.begin(), rest.end());
-  return start;
 }
 
 Request ask(Tokens prompt, int max_tokens, std::vector<int> resume_points = {}) {

@@ -122,6 +122,17 @@ def test_the_assistant_s_trees_beat_its_longest_chain_in_fewer_steps(miniature, 
     assert found["trees"] > 1.15 * found["chains"]
 
 
+def test_a_batch_drafts_shorter_blocks_and_accepts_as_much(miniature, expected, device):
+    def ask():
+        return request(expected["code"]["prompt_token_ids"], 40, tree_rows=4, trace_drafts=True)
+
+    with started(miniature / "target-autoround", device, drafter=trees(miniature)) as engine:
+        [alone], paired = generate_together(engine, [ask()]), generate_together(engine, [ask(), ask()])
+    assert {len(event.drafts) for event in alone.rounds} == {15}
+    assert min(len(event.drafts) for event in paired[0].rounds) == 7
+    assert tokens_per_round(paired) > 0.9 * tokens_per_round([alone])
+
+
 def test_a_request_may_limit_its_drafts(miniature, expected, device):
     prompt = expected["count-past-window"]["prompt_token_ids"]
     with started(miniature / "target-autoround", device, drafter=trees(miniature)) as engine:
