@@ -13,7 +13,7 @@ from ampflash.engine.runner import Runner
 from ampflash.specs import Request
 
 TOP_LOGPROBS = 20  # the most that the engine reports
-TREE_ROWS = 16  # a fixed tree size, because the engine's own choice might be to draft nothing
+TREE_ROWS = 16  # draft tree size; fixed, because the engine might otherwise choose not to draft
 
 
 class Choice(NamedTuple):
@@ -28,7 +28,7 @@ def choices_in(events: Sequence[_native.Event]) -> list[Choice]:
 
 
 def led_along(runner: Runner, request: Request, reply: Sequence[Choice]) -> list[Choice]:
-    """Teacher forcing: the engine's choice at each position of `reply`.
+    """Teacher forcing: returns the engine's own choice at each position of `reply`.
 
     After a mismatch, generation restarts with the tokens of `reply` so far as part of the prompt.
     """
@@ -44,10 +44,10 @@ def led_along(runner: Runner, request: Request, reply: Sequence[Choice]) -> list
 
 
 def divergence(reference: Choice, other: Choice) -> float:
-    """A lower bound on KL(reference || other), from the reference's top tokens plus one bucket for all the rest.
+    """Estimates KL(reference || other) from top logprobs alone, with all other tokens lumped together.
 
-    A token missing from `other.top` gets that list's lowest logprob, which is the most it can have had. If the
-    reference's logprob for that token is no higher than this, the token goes into the bucket instead.
+    A token missing from `other.top` is assumed to have that list's lowest logprob. If the reference gives it no more
+    than that, it is lumped with the rest. The result is a lower bound.
     """
     floor = min(other.top.values())
     pairs = [(p, other.top.get(token, floor)) for token, p in reference.top.items() if token in other.top or p > floor]

@@ -11,7 +11,7 @@ class Status(Enum):
     INFO = "--"  # a fact, or a check that does not apply
     WARNING = "warn"
     FAILED = "FAIL"
-    PROGRESS = ""  # no part of the report: it is shown on stderr until the next finding
+    PROGRESS = ""  # a progress message for stderr, left out of the report
 
 
 @dataclass(frozen=True)

@@ -20,7 +20,7 @@ _REQUEST = Request(id=0, prompt=(1, 2, 3), max_tokens=400, temperature=1.0, top_
 
 
 def wide_gemma(card: int) -> EngineSpec:
-    """A six-layer model with random weights and the 31B's width, to load a card as the 31B would in under 3 GiB."""
+    """A six-layer random model as wide as Gemma-4-31B. It draws power as the real one does, in under 3 GiB."""
     spec = tiny_gemma((card,))
     target, drafter = spec.target, spec.drafter
     assert isinstance(drafter, DFlashSpec)

@@ -12,7 +12,7 @@ Changes = Mapping[str, Any]
 
 NOTABLE_DIVERGENCE = 0.01
 STORED_TARGET: Changes = {
-    "language_model_only": True,  # leaves room for the larger weights
+    "language_model_only": True,  # drops the vision encoder, to make room for unquantized weights
     "embedding_precision": "stored",
     "kv_cache_dtype": "bfloat16",
     "kv_cache_dtype_skip_layers": (),

@@ -1,4 +1,4 @@
-"""Measures what each lossy option costs on the owner's weights. One engine is loaded at a time."""
+"""Measures the accuracy lost to each lower-precision option, on the user's own model."""
 
 import math
 from collections.abc import Sequence
@@ -26,7 +26,7 @@ from ampflash.startup.prepare import prepare
 
 Replies = Sequence[Sequence[Choice]]
 
-_USUAL_AGREEMENT = 0.9  # share of equal tokens; checked too, as a top-20 KL misses much of a flat distribution
+_USUAL_AGREEMENT = 0.9  # share of matching tokens; catches errors that a top-20 KL misses
 
 
 def check_precisions(options: EngineOptions, served: EngineSpec, max_tokens: int) -> Check[None]:
@@ -83,9 +83,9 @@ def _check_divergence(name: str, options: EngineOptions, replies: Replies, max_t
 
 
 def check_head(options: EngineOptions, max_tokens: int) -> Check[None]:
-    """An int4x2 head corrects only the likeliest tokens' logits, but all of them for a request with logprobs.
+    """Checks that the int4x2 LM head's fast path samples the same tokens as its exact path.
 
-    So the KL figures miss that shortcut, and this samples with it and without, from the same random numbers.
+    The KL checks cannot tell, because a request for logprobs always takes the exact path.
     """
     runner, greedy = _start(options, max_tokens)
     requests = [*greedy[::2], *(replace(each, temperature=1.0, top_k=64) for each in greedy[1::2])]

@@ -11,12 +11,12 @@ Ends = tuple[float, float]
 FAST, SLOW = 0, 1
 
 # Measured with ampflash on an H100, for a round of 16 rows at 1K of context. Update these together.
-H100_ROUND_SECONDS = 8.84e-3  # what the launches and the bytes leave of this is the other kernels' time
-H100_LAUNCH_SECONDS = 5.1e-6  # what a launch of matmuls takes beyond streaming its weights
+H100_ROUND_SECONDS = 8.84e-3  # the whole round, including kernels other than matmuls
+H100_LAUNCH_SECONDS = 5.1e-6  # a matmul launch's overhead beyond reading its weights
 MATMUL_LAUNCHES = 268
 H100_READ_RATE, H100_MHZ = 3207e9, 1980
-READ_SHARES = (0.97, 0.93)  # of that rate, reached by a matmul of 1 row and of 16
-# Counted in the sm_86 code, by arithmetic and rows.
+READ_SHARES = (0.97, 0.93)  # the fraction of H100_READ_RATE that a matmul reaches, at 1 and 16 tokens
+# Instructions per weight in the sm_86 matmul kernels, by precision and then by batch size in tokens.
 INSTRUCTIONS_PER_WEIGHT = {"bf16": {16: 2.32, 32: 2.80}, "fp16": {16: 3.35, 32: 4.88}, "int8": {16: 1.38, 32: 1.94}}
 ALL_REDUCES, CANDIDATE_EXCHANGES = 131, 2  # in a round on two cards
 
@@ -55,11 +55,12 @@ def _layer_weights(projected: int, attended: int, width: int) -> int:
 
 
 TARGET_WEIGHTS = 50 * _layer_weights(16384, 8192, 21504) + 10 * _layer_weights(18432, 16384, 21504)
-# A drafter's layer also projects the target's hidden states to keys and values, after one matrix has mixed six taps.
+# The drafter's weight count: five layers, their K and V projections of the context, and the matrix that combines six of
+# the target's hidden states.
 DRAFTER_WEIGHTS = 5 * (_layer_weights(10240, 8192, 10752) + 2048 * HIDDEN) + 6 * HIDDEN * HIDDEN
 TILES = (TARGET_WEIGHTS + DRAFTER_WEIGHTS + 2 * VOCABULARY * HIDDEN) / TILE**2  # each model reads the head
-# What a round moves beside weights: the KV cache, four passes over the target's and the drafter's logits, and the
-# low halves of the head's rows for their best tokens.
+# The bytes that a decoding round moves apart from weights: the KV cache, four passes over both models' logits, and the
+# int4 LM head's corrections for the likeliest tokens.
 OTHER_BYTES = 0.93e9 + 2 * 4 * 16 * VOCABULARY * 4 + 16 * (256 + 64) * HIDDEN / 2
 H100_OTHER_KERNELS_SECONDS = (
     H100_ROUND_SECONDS
@@ -79,7 +80,7 @@ class Link(NamedTuple):
     def slowdown(self) -> float:
         """An all-reduce's time, relative to PCIe 3.0 x16. A faster link gets no credit, as none was measured."""
         lanes = min(16, self.width * 2.0 ** (self.generation - 3))  # each generation doubles a lane's rate
-        return 2 / 3 + 16 / 3 / lanes  # a fixed part and a transfer, which give 1 at 16 lanes and 2 at 4
+        return 2 / 3 + 16 / 3 / lanes  # fixed cost + transfer; 1 at 16 lanes and 2 at 4 lanes
 
 
 WIDE_LINK, NARROW_LINK = Link(3, 16), Link(3, 4)
@@ -91,7 +92,10 @@ class Machine(NamedTuple):
 
 
 def round_parts(machine: Machine, arithmetic: str, end: int, rows: int = 16) -> dict[str, float]:
-    """A round's seconds. The matmuls take the longest of the first four parts, and the other parts add to that."""
+    """Breaks a decoding round's time into parts, in seconds.
+
+    The first four are alternative limits on the matmuls, so only the largest counts. The other parts add to it.
+    """
     mhz, cards = machine.mhz[end], 2 if machine.link else 1
     tiles, hertz, read_rate = TILES / cards, mhz * 1e6, _interpolate(READ_RATE_BY_MHZ, mhz)
     # Each of an SM's four schedulers runs one warp of every tile: 32 outputs, and so 128 weights a thread.
@@ -118,13 +122,13 @@ def round_parts(machine: Machine, arithmetic: str, end: int, rows: int = 16) -> 
 
 
 def round_seconds(machine: Machine, arithmetics: tuple[str, ...] = ("bf16", "fp16")) -> Ends:
-    """In the fastest of the arithmetics. The default leaves out int8, which autotuning may find too inexact."""
+    """A decoding round's (fast, slow) time in the best of `arithmetics`. int8 is not a default, as it may be lossy."""
     fast, slow = (min(round_parts(machine, each, end)["In all"] for each in arithmetics) for end in (FAST, SLOW))
     return fast, slow
 
 
 def round_seconds_by_bandwidth(peak_bytes_per_second: float, *, paired: bool) -> float:
-    """A rough figure for any card, or two alike: a 3090's round, with its matmuls scaled by the memory bandwidth."""
+    """Roughly estimates a decoding round on any card or pair, by scaling a 3090's matmul time by bandwidth."""
     parts = round_parts(Machine((STOCK_MHZ, STOCK_MHZ), WIDE_LINK if paired else None), "fp16", SLOW)
     fixed = parts["Launches"] + parts["Other kernels"] + parts["PCIe"]
     return fixed + (parts["In all"] - fixed) * PEAK_READ_RATE / max(peak_bytes_per_second, 1)
@@ -137,7 +141,7 @@ def tokens_per_second(seconds: Ends, text: str = "prose") -> str:
 
 
 def prefill_rate(link: Link | None, arithmetic: str, end: int) -> float:
-    """Tokens a second of the matmuls and all-reduces, at stock power. At the fast end the two overlap fully."""
+    """Projected prefill tokens a second. The fast estimate assumes that all-reduces fully overlap the matmuls."""
     float_rate = BF16_PEAKS[end] * TENSOR_SHARE * TENSOR_CYCLES["bf16"] / TENSOR_CYCLES[arithmetic]
     matmuls = 2 * TARGET_WEIGHTS / (INT8_MATMUL_RATES[end] if arithmetic == "int8" else float_rate)
     if link is None:

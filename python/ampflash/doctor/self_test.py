@@ -42,8 +42,8 @@ _PROMPT = tuple(random.Random(0).choices(range(VOCABULARY), k=2 * WINDOW + 13))
 _REPEATED = 7
 # Sampling noise depends only on the seed and the position, so this reply is varied and yet the same on all devices.
 _DECODED = Request(id=0, prompt=_PROMPT, max_tokens=12, temperature=1.0, max_drafts=0, top_logprobs=TOP_LOGPROBS)
-# A random drafter is never accepted. Repeating one token makes the n-gram drafts right, so that the logprobs come from
-# inner rows of draft trees.
+# A random drafter's tokens are never accepted. So this prompt repeats one token, which prompt lookup drafts correctly,
+# to test the logprobs at accepted draft tokens.
 _VERIFIED = Request(
     id=0,
     prompt=(*_PROMPT[: WINDOW + 5], *[_REPEATED] * 24),
@@ -53,7 +53,7 @@ _VERIFIED = Request(
     trace_drafts=True,
     top_logprobs=TOP_LOGPROBS,
 )
-# After so short a prompt, attention within the draft block outweighs the context, so a wrong block mask shows.
+# With so short a prompt, the drafter attends mostly to its own draft positions, so a wrong mask among them shows.
 _DRAFTED = replace(_VERIFIED, prompt=_PROMPT[:4], max_tokens=2)
 
 

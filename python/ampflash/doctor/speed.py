@@ -20,7 +20,7 @@ _WITHOUT_NVML = (
 
 
 class Loaded(NamedTuple):
-    """An RTX 3090 while it decodes."""
+    """An RTX 3090's clock and PCIe link, read while it is decoding."""
 
     mhz: int
     link: Link

@@ -1,7 +1,7 @@
-"""Measures perplexity, KL and recall at the full context for each lossy option. One engine is loaded at a time.
+"""Measures perplexity, KL and recall at the full context length, for each lower-precision option.
 
-A smaller KV cache type holds a longer context than the model as stored can. So the text is cut into stages, which end
-where some engine's context does, and each stage's reference is the most exact engine that reaches it.
+A quantized KV cache holds a longer context than a 16-bit one. So the text is cut into stages, one ending at each
+configuration's context limit. A stage's reference is the most precise configuration that reaches it.
 """
 
 import math
@@ -28,8 +28,8 @@ from ampflash.startup.prepare import prepare
 
 _SUBJECT = "long context"
 _HEADER = "     tokens      perplexity  text KL   same  reply KL  recall"
-_NOTABLE_PERPLEXITY = 1.02  # relative to the reference's
-_TIMING_SECONDS = 10  # how long the first engine reads before the total time is announced
+_NOTABLE_PERPLEXITY = 1.02  # warn above this multiple of the reference's perplexity
+_TIMING_SECONDS = 10  # how long to measure the speed before estimating the total time
 
 
 class _Plan(NamedTuple):
@@ -50,7 +50,7 @@ def check_long_context(
     for index, run in enumerate(plan.runs):
         readings = yield from isolated(_SUBJECT, _read(plan, index, references, control))
         if not (readings or references):
-            return  # without the model as stored, nothing can be compared
+            return  # the full-precision run failed, so there is no reference
         if readings and run.name == CONTROL:
             control = readings[max(readings)]
         references = (readings or {}) | references
@@ -120,7 +120,7 @@ def _read(
 
 
 def judge(name: str, stage: Stage, reading: Reading, reference: Reading | None, control: Reading) -> Finding:
-    """A row of the table. KL counts only beyond the control's, which is what bf16's rounding alone causes."""
+    """Compares one run with the reference. The KL of `control`, which is bf16's rounding noise, is subtracted."""
     figures = f"to {stage.end:>8,}  {reading.perplexity:>7.5g}"
     recall = f"{reading.recalled}/{len(stage.questions)}"
     if reference is None:

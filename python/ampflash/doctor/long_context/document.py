@@ -1,4 +1,4 @@
-"""Builds the tokens that every engine reads: a long text with secret numbers hidden in it, and questions about them."""
+"""Builds the long-context test: a long text with secret numbers hidden in it, and questions that ask for them."""
 
 import random
 from collections.abc import Iterator, Sequence
@@ -12,9 +12,9 @@ from ampflash.chat.tokenizer import Tokenizer
 from ampflash.doctor.long_context.chronicle import chapters
 from ampflash.startup.prompting import as_prompt
 
-QUESTION_TOKENS = 128  # the room that a question needs after the text
+QUESTION_TOKENS = 128  # tokens reserved for a question after the text
 
-# The text stands as the model's reply to this. A chat model is trained to predict replies, and not a user's words.
+# The text is presented as the model's reply to this request, since chat models are trained to predict only replies.
 _REQUEST = "Write a very long text."
 _SUMMARY = "Describe in detail what that text is about, from its beginning to its end."
 _TEXT_MARK = "TEXT-GOES-HERE"
@@ -22,11 +22,11 @@ _COLOURS = ("red", "blue", "green", "black", "white", "yellow", "silver", "purpl
 _THINGS = ("door", "tiger", "violin", "rocket", "garden", "mirror", "castle", "bicycle", "umbrella", "dragon")
 _MOST_SECRETS = 10
 _TOKENS_PER_SECRET = 400  # a short text gets fewer secrets
-_LONGEST_LINE = 100  # a secret is put off by at most this many tokens, so that it follows a line's end
+_LONGEST_LINE = 100  # a secret waits up to this many tokens for a line break
 
 
 class Question(NamedTuple):
-    tokens: tuple[int, ...]  # they follow the text, and end with the answer's first words
+    tokens: tuple[int, ...]  # appended to the text; they end with the answer's first words
     answer: str
 
 
@@ -40,9 +40,9 @@ class Stage(NamedTuple):
 
 class Document(NamedTuple):
     tokens: tuple[int, ...]
-    unscored: frozenset[int]  # the positions of the opening request and the secrets, which count in no figure
+    unscored: frozenset[int]  # positions left out of perplexity and KL: the request and the secrets
     stages: tuple[Stage, ...]
-    summary_request: tuple[int, ...]  # may follow any stage, to get a reply in the model's own words
+    summary_request: tuple[int, ...]  # a request for a summary, which can be appended after any stage
 
 
 def text_tokens(tokenizer: Tokenizer, text: str, most: int) -> list[int]:
@@ -52,7 +52,7 @@ def text_tokens(tokenizer: Tokenizer, text: str, most: int) -> list[int]:
 def build_document(
     tokenizer: Tokenizer, writer: PromptWriter | None, opening: Sequence[int], ends: Sequence[int]
 ) -> Document:
-    """The text is `opening`, then the built-in one. Each of `ends`, which must ascend, ends a stage."""
+    """Builds the text from `opening` followed by generated chapters, with a stage ending at each of `ends`."""
     rng = random.Random(0)
     names = rng.sample([" ".join(pair) for pair in product(_COLOURS, _THINGS)], len(_COLOURS) * len(_THINGS))
     text = chain(opening, chain.from_iterable(map(tokenizer.encode, chapters())))
@@ -76,7 +76,7 @@ def build_document(
 
 
 def _secret_places(ends: Sequence[int]) -> list[tuple[int, int]]:
-    """Pairs of a position and the end of the stage that asks for it, spread evenly over all that the stage can see."""
+    """Where to hide the secrets, as (position, end of the stage that asks for it). Each stage's are evenly spaced."""
     counts = {end: min(_MOST_SECRETS, end // _TOKENS_PER_SECRET) for end in ends}
     return sorted((int((n + 0.5) / count * end), end) for end, count in counts.items() for n in range(count))
 

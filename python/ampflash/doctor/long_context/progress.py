@@ -1,4 +1,4 @@
-"""Estimates how far several engines have got in reading long texts, and how long the rest will take."""
+"""Estimates the long-context check's progress and remaining time."""
 
 from collections.abc import Sequence
 from typing import NamedTuple

@@ -19,7 +19,7 @@ _ANSWER_TOKENS = 12
 
 
 class TopLogprobs:
-    """The likeliest tokens at each position. As Python objects, those of a whole context would take 500 MB."""
+    """The top logprobs at each position, in flat arrays. As Python objects they would take 500 MB."""
 
     def __init__(self) -> None:
         self._tokens, self._logprobs = array("i"), array("f")
@@ -43,7 +43,7 @@ class Reading:
     text_divergence: float = 0.0
     same_tokens: float = 1.0  # the share of the text's positions whose likeliest token is the reference's
     reply_divergence: float = 0.0
-    # What later readings are compared with; filled only if there is no reference.
+    # Filled only in the reference run, for later runs to compare with.
     top: TopLogprobs = field(default_factory=TopLogprobs)
     reply: list[Choice] = field(default_factory=list)
 
@@ -62,7 +62,7 @@ class Reader:
         """
         yield from self._score_text(stage, reference, reading)
         reading.recalled = sum(self._recalls(stage, question) for question in stage.questions)
-        # The text has tested only prefill. A reply tests decoding, and is sampled because a greedy one may loop.
+        # The text tested only prefill, so also generate a reply to test decoding. Sample, as a greedy one may loop.
         asked = self._request(stage, self.document.summary_request, self.reply_tokens)
         asked = replace(asked, temperature=1.0, top_k=64, top_logprobs=TOP_LOGPROBS)
         if reference is None:

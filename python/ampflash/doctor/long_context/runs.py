@@ -13,20 +13,20 @@ CONTROL = "Control: as stored, in short chunks"
 SERVED = "As served, with your flags"
 SHORTEST_STAGE = 512
 
-_CONTROL_CHUNK = 200  # unlike any usual chunk size, so that sums run in another order
+_CONTROL_CHUNK = 200  # an unusual prefill chunk size, which changes only the rounding
 _CACHE_BITS = {"auto": 16, "bfloat16": 16, "int4_per_token_head": 4}
-_SWAP_GIB = 4  # host memory that holds the sliding windows at a stage's end while the card is full
+_SWAP_GIB = 4  # host memory for cached sliding windows, for when the card is full
 
 
 class Run(NamedTuple):
     name: str
     options: EngineOptions
     context: int = 0  # its --max-model-len; 0 while that is unknown
-    reads_on: bool = False  # its smaller KV cache type lets it read further than the model as stored can
+    reads_on: bool = False  # its quantized KV cache holds a longer context than a 16-bit one
 
 
 def list_runs(options: EngineOptions, served: EngineSpec) -> list[Run]:
-    """The most exact come first, since the first engine to read a stage is the reference for it."""
+    """Lists the configurations to run, most precise first. The first to read a stage is its reference."""
     stored = replace(_alone(options), **STORED_TARGET, kv_cache_memory_bytes=None)
     lossy = [
         Run(flags_of(each), replace(stored, **each), reads_on="kv_cache_dtype" in each)
@@ -42,7 +42,7 @@ def list_runs(options: EngineOptions, served: EngineSpec) -> list[Run]:
 
 
 def _alone(options: EngineOptions) -> EngineOptions:
-    """One request at a time, with more memory for its KV cache. A drafter would change no answer."""
+    """The options without a drafter or batching, which leaves more memory for the KV cache."""
     lean = replace(options, speculative_config=None, max_num_seqs=1, max_model_len=None)
     return replace(lean, enable_prefix_caching=True, swap_space=max(options.swap_space, _SWAP_GIB))
 
@@ -54,7 +54,7 @@ def safe_context(spec: EngineSpec, card_bytes: int = 0) -> int:
 
 
 def stage_ends(lengths: Sequence[int]) -> list[int]:
-    """A stage ends at each length. Of two that are too close for a stage between them, the shorter serves both."""
+    """Sorts the lengths at which stages end, dropping any that is within SHORTEST_STAGE of the one before."""
     ends: list[int] = []
     for length in sorted(lengths):
         if length >= max(ends, default=0) + SHORTEST_STAGE:

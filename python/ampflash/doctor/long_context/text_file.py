@@ -32,7 +32,7 @@ def read_text_file(path: Path) -> TextFile:
     kind = next((name for start, name in _DOCUMENTS.items() if data.startswith(start)), None)
     encoding = _encoding(data)
     text = data.decode(encoding, errors="replace").removeprefix("\ufeff")
-    # Western text is mostly ASCII. Anything else is in another code page, and would be read as nonsense.
+    # Real Windows-1252 text is mostly ASCII. If this text is not, it is in some other encoding.
     is_foreign = encoding == "Windows-1252" and 3 * _beyond_ascii(text) > len(text)
     if kind or is_foreign or len(_CONTROL.findall(text)) > len(text) / 100:
         problem = f"is {kind}" if kind else "is not text in UTF-8, UTF-16 or Windows-1252"
@@ -45,7 +45,7 @@ def read_text_file(path: Path) -> TextFile:
 def _encoding(data: bytes) -> str:
     if marked := next((name for marks, name in _MARKS.items() if data.startswith(marks)), None):
         return marked
-    # A few damaged characters do not rule out UTF-8, as long as more are intact.
+    # Tolerate some invalid bytes in UTF-8, as long as most non-ASCII characters are valid.
     as_utf8 = data.decode(errors="replace")
     return "UTF-8" if 2 * as_utf8.count("\ufffd") <= _beyond_ascii(as_utf8) else "Windows-1252"
 
