@@ -7,7 +7,7 @@ from contextlib import closing
 from dataclasses import replace
 
 import pytest
-from ampflash import LLM, SamplingParams, StartupError
+from ampflash import LLM, SamplingParams, StartupError, _native
 from ampflash.doctor.findings import Finding, Status
 from ampflash.doctor.long_context import check, runs
 from ampflash.doctor.long_context.document import build_document, text_tokens
@@ -68,7 +68,10 @@ def test_a_bad_file_is_refused_before_any_check(tmp_path):
 
 @pytest.fixture(scope="module")
 def model():
-    return prepare(EngineOptions(model=str(TARGET), device="cpu", max_model_len=1400, max_num_seqs=1))
+    """Its KV cache holds one sequence and no more, as a card's does at the full context."""
+    prepared = prepare(EngineOptions(model=str(TARGET), device="cpu", max_model_len=1040 + 256, max_num_seqs=1))
+    plan = _native.plan(prepared.spec)
+    return replace(prepared, spec=replace(prepared.spec, kv_cache_bytes=round(plan.cache_bytes / plan.concurrency)))
 
 
 def test_each_stage_asks_for_secrets_from_all_depths(model):
@@ -103,7 +106,9 @@ def test_stages_read_the_text_once_and_a_model_that_forgets_is_noticed(model):
 
     target = model.spec.target
     layers = tuple(replace(layer, window=32) for layer in target.decoder.layers)
-    forgetful = replace(model.spec, target=replace(target, decoder=replace(target.decoder, layers=layers)))
+    forgetful = replace(
+        model.spec, kv_cache_bytes=0, target=replace(target, decoder=replace(target.decoder, layers=layers))
+    )
     (found, _), _ = read(replace(model, spec=forgetful), document, [first])
     assert (first.recalled, found.recalled) == (1, 0)
     assert found.text_divergence > 1
@@ -117,7 +122,7 @@ def test_a_smaller_cache_reads_further_and_becomes_the_reference_there(monkeypat
     monkeypatch.setattr(runs, "target_options", lambda _: [{"kv_cache_dtype": "int8_per_token_head"}])
     options = EngineOptions(model=str(TARGET), device=device, kv_cache_dtype="fp8", max_model_len=1320)
     findings = list(check.check_long_context(options, prepare(options).spec, 8, TextFile(counting(1, 200), "UTF-8")))
-    assert re.search(r"4 engines .* \d+ tokens of your text .*, then a generated text", findings[0].text)
+    assert re.search(r"engines .* \d+ tokens of your text .*, then a generated text", findings[0].text)
     rows = [re.match(r"to +(\S+).*?  (\D.*)", each.text) for each in findings if each.text.startswith("to ")]
     assert [(row[1], row[2].split("  ")[-1], "reference" in row[2]) for row in rows] == [
         ("544", "As stored", True),
@@ -126,6 +131,8 @@ def test_a_smaller_cache_reads_further_and_becomes_the_reference_there(monkeypat
         ("1,064", "--kv-cache-dtype int8_per_token_head", True),
         ("544", runs.SERVED, False),
         ("1,064", runs.SERVED, False),
+        *[("544", "Attention with fp16 value sums", False), ("544", "An int8 cache with int8 scores", False)]
+        * (device == "cuda"),
     ]
     assert not any(each.status == Status.FAILED for each in findings)
     assert "] 100%" in [each.text for each in findings if each.status == Status.PROGRESS][-1]

@@ -102,7 +102,8 @@ def _read(
     yield Finding(Status.PROGRESS, _SUBJECT, f"Loading {label}")
     model = prepare(replace(run.options, max_model_len=run.context), need_tokenizer=True)
     readings: dict[Stage, Reading] = {}
-    with closing(Runner(model.spec)) as runner:
+    spec = replace(model.spec, autotune=replace(model.spec.autotune, **run.shortcut))
+    with closing(Runner(spec)) as runner:
         reader = Reader(runner, model, plan.document, plan.reply_tokens)
         loaded, announces = time.monotonic(), index == 0
         for stage in (stage for stage in plan.document.stages if stage.end < run.context):

@@ -1,13 +1,14 @@
 """Plans the long-context check: which engines run, and how much of the text each reads."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ampflash import _native
 from ampflash.doctor.lossy_options import STORED_TARGET, flags_of, target_options
 from ampflash.options import EngineOptions
 from ampflash.specs import EngineSpec
+from ampflash.startup.devices import CPU
 
 CONTROL = "Control: as stored, in short chunks"
 SERVED = "As served, with your flags"
@@ -23,6 +24,7 @@ class Run(NamedTuple):
     options: EngineOptions
     context: int = 0  # its --max-model-len; 0 while that is unknown
     reads_on: bool = False  # its quantized KV cache holds a longer context than a 16-bit one
+    shortcut: Mapping[str, Any] = {}  # fields of AutotuneSpec, since no flag forces a shortcut in attention
 
 
 def list_runs(options: EngineOptions, served: EngineSpec) -> list[Run]:
@@ -38,6 +40,16 @@ def list_runs(options: EngineOptions, served: EngineSpec) -> list[Run]:
         Run(CONTROL, replace(stored, max_num_batched_tokens=_CONTROL_CHUNK)),
         *sorted(far, key=lambda run: -_CACHE_BITS.get(run.options.kv_cache_dtype, 8)),
         *(run for run in lossy if not run.reads_on),
+        *(_attention_runs(stored) if CPU not in served.devices else ()),
+    ]
+
+
+def _attention_runs(stored: EngineOptions) -> list[Run]:
+    """The shortcuts in attention that autotuning may choose. The CPU has none."""
+    int8_cache = replace(stored, kv_cache_dtype="int8_per_token_head")
+    return [
+        Run("Attention with fp16 value sums", stored, shortcut={"fp16_value_sums": True}),
+        Run("An int8 cache with int8 scores", int8_cache, shortcut={"int8_scores": True}),
     ]
 
 
