@@ -22,6 +22,7 @@ from ampflash.engine.replies import events_of, tokens_in, tokens_per_round
 from ampflash.engine.runner import Runner
 from ampflash.options import EngineOptions
 from ampflash.specs import EngineSpec, Request
+from ampflash.startup.autotune import AUTOTUNE_REPLY_TOKENS
 from ampflash.startup.prepare import prepare
 
 Replies = Sequence[Sequence[Choice]]
@@ -47,7 +48,10 @@ def check_precisions(options: EngineOptions, served: EngineSpec, max_tokens: int
 
 def sized_for(spec: EngineSpec, requests: Sequence[Request]) -> EngineSpec:
     """Drops most of the KV cache, to leave room for the weights at their stored precision."""
-    context = min(spec.target.max_positions, max(len(each.prompt) + each.max_tokens for each in requests))
+    # Autotuning turns off whatever it has no room to check, so its prompts must fit too.
+    tuning = (len(prompt) + AUTOTUNE_REPLY_TOKENS for prompt in (*spec.autotune.prompts, *spec.autotune.long_prompts))
+    tuned = min(max(tuning, default=0), spec.max_model_len or spec.target.max_positions)
+    context = min(spec.target.max_positions, max(tuned, *(len(each.prompt) + each.max_tokens for each in requests)))
     small_cache = replace(spec, kv_cache_bytes=0, host_cache_bytes=0, prefix_caching=False)
     return replace(small_cache, max_model_len=context, max_num_seqs=1)
 

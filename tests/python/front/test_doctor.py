@@ -17,6 +17,7 @@ from ampflash.doctor.questions import greedy_requests
 from ampflash.doctor.report import without_private_parts
 from ampflash.doctor.speculation import check_model, judge_texts
 from ampflash.doctor.tiny_gemma import tiny_gemma
+from ampflash.engine.replies import events_of
 from ampflash.options import EngineOptions
 from ampflash.startup.devices import CPU
 from ampflash.startup.prepare import prepare
@@ -210,6 +211,23 @@ def test_the_31b_as_stored_fits_one_3090_whatever_context_is_served(full_size):
     plan = _native.plan(precision.sized_for(replace(model.spec, devices=(0,)), requests), 24126 * 2**20)
     assert plan.max_model_len > 128
     assert plan.weight_bytes > 21e9
+
+
+def test_a_small_engine_leaves_room_for_autotuning_s_prompts():
+    model = prepare(EngineOptions(model=str(TARGET), device="cpu"))
+    spec = replace(model.spec, autotune=replace(model.spec.autotune, long_prompts=((5,) * 3000,)))
+    assert precision.sized_for(spec, greedy_requests(model, 4)).max_model_len == 3128
+
+
+def test_a_head_whose_fast_path_changes_tokens_is_noticed(monkeypatch):
+    options = EngineOptions(model=str(TARGET), device="cpu", embedding_precision="int4x2")
+    assert [each.status for each in precision.check_head(options, 3)] == [Status.OK]
+
+    def faulty(runner, request):
+        return events_of(runner, request if request.top_logprobs else replace(request, allowed_tokens=(9,)))
+
+    monkeypatch.setattr(precision, "events_of", faulty)
+    assert [each.status for each in precision.check_head(options, 3)] == [Status.WARNING]
 
 
 @pytest.mark.parametrize(
