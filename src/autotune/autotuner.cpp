@@ -24,8 +24,8 @@ std::string kl_name(Context context, bool for_rounds) {
   return concat(pass_name(for_rounds), context == Context::kLong ? ": KL at length" : ": KL");
 }
 
-// `options` are ordered from the most accurate down, and the first needs no check. A later one must be clearly faster
-// than the best before it. Checks are slow, so only the winner is checked, and dropped if it fails.
+// Returns the fastest of `options` that passes `is_accurate`. They are ordered most accurate first, and the first needs
+// no check. A less accurate option wins only if it is clearly faster. Checks are slow, so only winners are checked.
 template <typename Option, typename Seconds, typename Check>
 Option fastest_accurate(std::vector<Option> options, const Seconds& seconds_of, const Check& is_accurate) {
   while (true) {
@@ -70,7 +70,7 @@ class Autotuner {
   Calibration calibration_;
 };
 
-// Whether the rounded embedding and LM head are accurate enough. Python reads the result by its name.
+// Whether the quantized embedding and LM head are accurate enough. Python looks the result up by its name.
 bool Autotuner::tables_stay_close() {
   const auto excess = log_.result("tables: excess KL", [&]() -> std::optional<double> {
     const std::optional<double> embedding = calibration_.embedding_divergence();
@@ -83,7 +83,7 @@ bool Autotuner::tables_stay_close() {
 }
 
 Arithmetic Autotuner::choose_matmuls(bool for_rounds) {
-  // For rounds, this adds up the times of three batch sizes. All sizes must use the same arithmetic, or a token's
+  // For decoding, this adds up the times of three batch sizes. All sizes must use the same precision, or a token's
   // result would depend on the batch size.
   const auto seconds_of = [&](Arithmetic arithmetic) {
     if (!for_rounds) return matmul_seconds(std::min(kPrefillRows, planned_.max_rows()), arithmetic, false);
@@ -91,7 +91,7 @@ Arithmetic Autotuner::choose_matmuls(bool for_rounds) {
            matmul_seconds(2 * kRoundRows, arithmetic, true);
   };
   std::vector options{Arithmetic::kBf16, Arithmetic::kFp16};
-  // Whether int8 passes depends most on the weights, so an unchecked run, which is a benchmark, must ask for it.
+  // Without accuracy checks (random weights), never choose int8: real weights might not pass with it.
   if (!spec_.skips_checks) options.push_back(Arithmetic::kInt8);
   if (!spec_.skips_checks && !for_rounds) options.push_back(Arithmetic::kInt8PerToken);
   return fastest_accurate(options, seconds_of, [&](Arithmetic arithmetic) {
@@ -101,7 +101,7 @@ Arithmetic Autotuner::choose_matmuls(bool for_rounds) {
 
 AttentionShortcuts Autotuner::choose_attention(Arithmetic matmuls, bool for_rounds) {
   std::vector<AttentionShortcuts> options{{}, {.fp16_value_sums = true}};
-  // Only the int8 cache has a choice of scores: the int4 cache's are always int8.
+  // Computing Q.K in int8 is a choice only with the int8 cache. With the int4 cache it is always on.
   if (planned_.spec.cache_codec == CacheCodec::kInt8)
     options.insert(options.end(), {{.int8_scores = true}, {.fp16_value_sums = true, .int8_scores = true}});
   return fastest_accurate(
@@ -173,7 +173,8 @@ double Autotuner::attention_seconds(const AttentionShortcuts& shortcuts, bool fo
   });
 }
 
-// Matmuls of one row are bound by memory, so their time hardly depends on the card's temperature or power limit.
+// Times a fixed workload, to detect whether another program is slowing the card down. It uses one-token matmuls, which
+// are memory-bound and so hardly affected by the card's temperature or power limit.
 double Autotuner::yardstick_seconds() const {
   constexpr int kTries = 5;
   stepper_.on_each_runner([](ModelRunner& runner) { embed_any_tokens(runner, 1); });
@@ -181,7 +182,8 @@ double Autotuner::yardstick_seconds() const {
       [&](ModelRunner& runner) { run_feed_forward(runner, timed_layers(runner), 1, {.for_rounds = true}); }, kTries);
 }
 
-// A shortcut that cannot be checked is not taken. Where the KL is small enough as it is, the control is not run.
+// Whether `mode` is accurate enough; false if that cannot be checked. bf16's own noise is subtracted from the KL, but
+// is measured only if the KL fails without that.
 bool Autotuner::stays_close(Context context, const PassMode& mode) {
   if (spec_.skips_checks) return true;
   const std::optional<double> divergence =
@@ -223,7 +225,7 @@ AutotuneResult autotune(Stepper& stepper) {
     return {.measurements = autotuner.measurements()};
   Tuning tuning{{spec.rounds ? *spec.rounds : autotuner.choose_matmuls(true), spec.attention},
                 {spec.prefill ? *spec.prefill : autotuner.choose_matmuls(false), spec.attention}};
-  // In this order, the checks of rounds find the long prompt still in the KV cache, and need not prefill it again.
+  // Check decoding first, while the long calibration prompt is still in the KV cache.
   if (!spec.rounds) tuning.rounds.attention = autotuner.choose_attention(tuning.rounds.matmuls, true);
   if (!spec.prefill) tuning.prefill.attention = autotuner.choose_attention(tuning.prefill.matmuls, false);
   tuning.fuses_matmuls = on_card && autotuner.fusing_pays(tuning.rounds.matmuls);

@@ -8,12 +8,12 @@ namespace ampflash {
 
 struct AutotuneResult {
   Tuning tuning;
-  Measurements measurements;  // those that the next start may reuse, whether new or cached
+  Measurements measurements;  // new and cached results, for the next start to reuse
   bool sums_through_host = false;
 };
 
-// Runs the measurements and configures `stepper` from them. Overwrites the KV cache, so call it before any request.
-// If the rounded tables fail their check, it chooses nothing: the caller is to load the model again without rounding.
+// Runs the measurements and configures `stepper` from them. Overwrites the KV cache, so call it before any request. If
+// the quantized embedding and LM head prove too lossy, it stops early, and the caller must reload them unquantized.
 AutotuneResult autotune(Stepper& stepper);
 
 }  // namespace ampflash

@@ -6,10 +6,10 @@ namespace ampflash {
 namespace {
 
 constexpr int kShortReply = 96;
-// A reply keeps all its pages, so that it can be run again. Page tables have room for this many beyond a sliding
-// window.
+// The reply length for long prompts. A reply's KV pages are all kept so that it can be replayed, and a page table has
+// room for only this many tokens beyond a sliding window.
 constexpr int kLongReply = kMaxLogitRows;
-// A stop token ends no reply before this, since per-token int8 applies only to matmuls of more rows.
+// Stop tokens are ignored before this length, because a shorter reply would not exercise the per-token int8 matmul.
 constexpr int kShortestReply = kMaxShortRows + 1;
 constexpr int kChunk = 512;
 constexpr PassMode kReference{.for_rounds = true};
@@ -32,7 +32,7 @@ std::optional<double> Calibration::embedding_divergence() {
   return replay(Context::kShort, {.reads_stored_embeddings = true}, false);
 }
 
-// One pass over the checkpoint's head serves kMaxLogitRows rows, so this takes that many, evenly spaced.
+// Reading the unquantized LM head is slow, so it is read once, for up to kMaxLogitRows evenly spaced hidden states.
 std::optional<double> Calibration::head_divergence() {
   std::vector<Bf16> all;
   for (const Text& text : texts(Context::kShort)) std::ranges::copy(text.hidden_states, std::back_inserter(all));
@@ -53,7 +53,7 @@ std::optional<double> Calibration::head_divergence() {
   return sum / static_cast<double>(rows);
 }
 
-// Writes the replies at the first call. Returns no texts if they do not fit.
+// Returns the calibration prompts with their replies, generating those on the first call. Empty if they do not fit.
 std::deque<Calibration::Text>& Calibration::texts(Context context) {
   const AutotuneSpec& spec = planned_.spec.autotune;
   const bool is_long = context == Context::kLong;
@@ -68,7 +68,7 @@ std::deque<Calibration::Text>& Calibration::texts(Context context) {
                         planned_.memory.blocks / planned_.layout.peak_blocks(length, std::max(chunk_, reply_tokens))));
   if (at_once == 0) return all;
 
-  // A round's rows do not depend on each other, so the size of a batch changes no reply.
+  // Decoding is batch-invariant, so generating several replies at once does not change them.
   std::vector<Text*> batch;
   for (const std::vector<TokenId>& prompt : prompts) {
     Request request{.prompt = prompt, .max_tokens = reply_tokens, .seed = all.size()};
@@ -102,7 +102,8 @@ void Calibration::write_replies(std::vector<Text*> batch, int reply_tokens) {
   }
 }
 
-// The chunks are shorter than those of `replay`, so that the control's sums run in another order.
+// Prefills the prompt in bf16, unless it is still cached. The chunk size differs from `replay`'s on purpose, so that
+// `control` measures real rounding differences.
 void Calibration::cache_prompt(Text& text) {
   Sequence& sequence = text.sequence;
   if (!text.prompt_is_cached) {
@@ -144,7 +145,7 @@ std::optional<double> Calibration::replay(Context context, const PassMode& mode,
   return rows == 0 ? std::nullopt : std::optional(sum / static_cast<double>(rows));
 }
 
-// Runs the text up to position `end`, and scores the rows that predict its reply.
+// Runs the text through the model up to position `end`, and calls `take` with the logits for each token of the reply.
 void Calibration::feed(Text& text, int end, int chunk, const PassMode& mode, const OnRow& take) {
   Sequence& sequence = text.sequence;
   while (sequence.computed < end) {

@@ -1,4 +1,4 @@
-// Measures how far a less exact way of computing moves the model's predictions, on replies that the model wrote itself.
+// Measures how much lower precision changes the model's predictions, on replies that the model generated itself.
 #pragma once
 
 #include <deque>
@@ -13,20 +13,20 @@ namespace ampflash {
 
 enum class Context : uint8_t { kShort, kLong };
 
-// The replies are sampled in bf16, as rounds would, and their predictions are the reference. Every result is a mean KL
-// divergence in nats a token. It is empty if the texts do not fit the context or the cache: they are never shortened.
-// The calls overwrite the KV cache.
+// Generates reference replies in bf16, and replays them in other modes. Each method returns a mean KL divergence in
+// nats a token, or nothing if the calibration texts do not fit in the KV cache. All of them overwrite the KV cache.
 class Calibration {
  public:
   explicit Calibration(Stepper& stepper);
 
-  // For rounds, only the replies use the shortcuts. For prefill, the prompts do too.
+  // The KL of `mode` from the reference. A decoding mode applies only to the replies; a prefill mode, to the prompts
+  // too.
   std::optional<double> divergence(Context context, const PassMode& mode);
-  // What `divergence` would find for a shortcut that is exact, but adds in another order: bf16's own noise.
+  // The KL of a second bf16 run that only adds in a different order. This is the noise floor for `divergence`.
   std::optional<double> control(Context context, bool for_rounds);
-  // The same as `divergence` for bf16 prefill, but with the checkpoint's own embeddings.
+  // The KL between using the checkpoint's embeddings and the quantized ones, bf16's noise included.
   std::optional<double> embedding_divergence();
-  // Of the rounded LM head from the checkpoint's own, given the same hidden states. That involves no noise of bf16's.
+  // The KL between the checkpoint's LM head and the quantized one, on identical hidden states.
   std::optional<double> head_divergence();
 
  private:
@@ -34,7 +34,7 @@ class Calibration {
     Sequence sequence;
     std::vector<Distribution> reference;
     std::vector<Bf16> hidden_states;  // the LM head's input for each of `reference`
-    bool prompt_is_cached = false;    // as the reference computed it
+    bool prompt_is_cached = false;    // the KV cache holds the prompt, computed in bf16
 
     // The position whose row predicts the reply's first token.
     [[nodiscard]] int first_scored() const { return sequence.prompt_length() - 1; }

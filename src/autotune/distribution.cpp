@@ -6,7 +6,7 @@
 namespace ampflash {
 namespace {
 
-// Smaller probabilities are lost in the rounding of an fp32 log-sum-exp.
+// Tokens below this probability are lumped together.
 constexpr double kUnlikely = 1e-5;
 
 }  // namespace

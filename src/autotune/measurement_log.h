@@ -19,12 +19,12 @@ class MeasurementLog {
  public:
   static constexpr const char* kYardstick = "yardstick: seconds";
 
-  // `known` is what an earlier start left. Its timings, whose names contain ": seconds", are compared with the present
-  // only if it includes the yardstick's.
+  // `known` holds the results of an earlier start. Those with ": seconds" in their names are timings, which can be
+  // invalidated only if `known` includes the yardstick's time.
   MeasurementLog(Measurements known, std::function<double()> time_yardstick);
 
   double timing(const std::string& name, const std::function<double()>& measure);
-  // For a result that does not depend on the machine's load. `measure` returns nothing if it cannot run.
+  // Like `timing`, for a result that other programs cannot distort. `measure` returns nothing if it cannot run.
   std::optional<double> result(const std::string& name, const std::function<std::optional<double>()>& measure);
 
   [[nodiscard]] Measurements reusable() const;
@@ -36,7 +36,7 @@ class MeasurementLog {
   std::function<double()> time_yardstick_;
   std::set<std::string> timings_;
   std::set<std::string> disturbed_;
-  std::optional<double> latest_yardstick_;  // empty once other work has run since
+  std::optional<double> latest_yardstick_;  // the yardstick's last time; empty if other work ran since
   bool has_timed_yardstick_ = false;
 };
 

@@ -15,7 +15,7 @@ ResidualStream stream_of(const Pass& pass, const Target& target) {
   return {pass, target.spec.decoder.hidden_size, target.spec.decoder.norm_epsilon};
 }
 
-// Asking for a logprob makes an int4 head refine every logit. The rest is Gemma-4's default sampling.
+// Gemma-4's default sampling settings. `top_count` makes an int4 LM head compute every logit precisely.
 constexpr SamplingRow kSampling{.temperature = 1, .top_k = 64, .top_p = 0.95F, .top_count = 1};
 
 SampleArgs full_sampling(const StepBuffers& buffers, int rows) {
@@ -24,7 +24,7 @@ SampleArgs full_sampling(const StepBuffers& buffers, int rows) {
   return sampling;
 }
 
-// Passes on the rows that the LM head has just sampled, which begin at `first_row` of the pass.
+// Calls `take` with the logits and hidden state of each row that was just sampled, from `first_row` on.
 void report_rows(ModelRunner& runner, const Pass& pass, int first_row, const SampleArgs& sampling, const OnRow& take) {
   if (pass.rank.shard.index != 0) return;
   const size_t width = runner.target().spec.decoder.hidden_size;

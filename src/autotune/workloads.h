@@ -12,7 +12,7 @@ namespace ampflash {
 struct PassMode {
   Shortcuts shortcuts;
   bool for_rounds = false;
-  bool reads_stored_embeddings = false;  // from the checkpoint, in place of the rounded tables
+  bool reads_stored_embeddings = false;  // read embeddings from the checkpoint, not the quantized table
 };
 
 // Fills the matmuls' input buffer with realistic values, by embedding and normalizing arbitrary tokens. Timing on zeros
@@ -32,11 +32,11 @@ struct ScoredRow {
 };
 using OnRow = std::function<void(const ScoredRow&)>;
 
-// Runs a prefill step. For each row from `first_row` on, rank 0 calls `take`. If every sequence has one row, the tokens
-// are sampled with the seeds of their requests.
+// Runs a prefill step. On rank 0, calls `take` with the logits of each token from `first_row` on. If every sequence has
+// one token, sampling uses each request's seed.
 void score_rows(ModelRunner& runner, const Step& step, const PassMode& mode, int first_row, const OnRow& take);
-// Runs the LM head alone, on at most kMaxLogitRows hidden states. With `as_stored`, it streams the checkpoint's own
-// weights through an activation buffer, since the memory plan has no room for them.
+// Runs only the LM head, on at most kMaxLogitRows hidden states. `as_stored` uses the checkpoint's unquantized weights,
+// uploaded piece by piece because they do not fit on the card.
 void score_head(ModelRunner& runner, std::span<const Bf16> hidden_states, bool as_stored, const OnRow& take);
 
 }  // namespace ampflash

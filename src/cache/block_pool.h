@@ -29,7 +29,7 @@ class BlockPool : NoCopy {
   BlockPool(int blocks, int scratch_blocks, int host_blocks);
 
   [[nodiscard]] int total_blocks() const { return total_; }
-  // The card's free blocks, apart from those set aside as scratch for prefill.
+  // How many of the card's KV cache blocks are free, not counting those reserved for prefill's temporary pages.
   [[nodiscard]] int free_blocks() const { return static_cast<int>(free_.size()); }
   // The card's blocks that hold a cached prefix which no running sequence uses.
   [[nodiscard]] int idle_blocks() const { return static_cast<int>(idle_.size()); }

@@ -14,8 +14,9 @@ namespace {
 constexpr int kSmallestPage = 32;
 constexpr int kPageMultiple = 16;
 
-// A page holds a multiple of kPageMultiple tokens, which may leave the end of its block unused. Global layers take most
-// of a long sequence's blocks, about four times what the windows do. So blocks grow a little if that wastes less.
+// Enlarges the KV cache's block size by up to 2%, if that lets global layers fill their blocks exactly. Otherwise the
+// end of each such block is wasted. The 4 weighs that waste: global layers take about four times as many blocks as
+// sliding layers, which would waste the added bytes instead.
 int64_t fitted_block_bytes(int64_t bytes, const CacheGroup& global) {
   const int64_t step = kPageMultiple * global.token_bytes;
   const int64_t growth = round_up(bytes, step) - bytes;

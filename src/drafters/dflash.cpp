@@ -13,7 +13,7 @@ TokenTable load_embedding(const ModelSource& source, const DFlashSpec& spec, con
   if (!spec.own_embedding) return target.embedding;
   const StoredLinear stored(source.checkpoint, spec.decoder.traits().names.embedding, target.spec.vocab_size,
                             spec.decoder.hidden_size);
-  // A drafter's embedding is usually a copy of the target's. Sharing it saves 2.8 GB for the 31B.
+  // A drafter's embedding is usually a copy of the target's. Sharing it saves 2.8 GB with Gemma-4-31B.
   if (stored.same_floats_as(target.stored_embedding)) return target.embedding;
   return {source, TokenTable::require_floats(stored), target.spec.table_codec};
 }
@@ -23,7 +23,8 @@ TokenTable load_head(const ModelSource& source, const DFlashSpec& spec, const Ta
                                   ? target.stored_head
                                   : StoredLinear(source.checkpoint, spec.decoder.traits().names.head,
                                                  spec.own_head_size, spec.decoder.hidden_size);
-  // An int4 copy of the target's 8-bit head costs memory, but halves the bytes that drafting reads.
+  // The drafter may get its own int4 copy of the target's LM head. That costs memory, but makes drafting read fewer
+  // bytes.
   const bool wants_copy = spec.head_codec != Codec::kBf16 && !stored.is_int4() && !target.head.is_in_halves();
   if (!wants_copy && (spec.own_head_size == 0 || stored.same_floats_as(target.stored_head))) return target.head;
   return {source, stored, spec.head_codec};
@@ -89,8 +90,8 @@ void check_dflash(const DFlashSpec& spec, const TargetSpec& target, int ranks) {
 DrafterDescription DFlashSpec::describe(const TargetSpec& target, int ranks, CacheCodec codec) const {
   check_dflash(*this, target, ranks);
   std::vector<CachedLayer> layers = cached_layers(decoder, ranks, codec);
-  // A drafter's cache changes no answer, and loses far less to rounding than int4 weights do. So with such weights, the
-  // layers whose cache grows with the context take half the bits of the target's.
+  // An int4 drafter also gets a smaller KV cache in its global layers: half the bits of the target's. That costs less
+  // acceptance than the int4 weights do, and cannot change the output.
   for (CachedLayer& layer : layers) {
     if (decoder.float_codec == Codec::kInt4 && cache_kind_of(layer.window) == CacheKind::kFull)
       layer.codec = is_scaled(codec) ? CacheCodec::kInt4 : CacheCodec::kInt8;
@@ -123,7 +124,7 @@ void DFlash::propose(const Pass& round, const RoundStart& start) const {
   const Proposals layout = of_blocks(round);
   const Pass block = open_blocks(round, {blocks_, start, layout.block_rows, spec_.mask_token});
   embedding_.embed(block, blocks_.tokens);
-  // The block's keys and values go to the next positions of the cache, where `observe` later overwrites them.
+  // This writes temporary keys and values past the sequence's end in the KV cache. `observe` later overwrites them.
   decoder_.forward(block, embedding_scale_, {});
   float* logits = head_.project(block);
   markov_ ? markov_->propose(block, start, head_, logits, layout, proposals(round))
@@ -134,7 +135,7 @@ void DFlash::propose(const Pass& round, const RoundStart& start) const {
 Proposals DFlash::proposals(const Pass& round) const {
   const Proposals layout = of_blocks(round);
   if (!markov_ && !selector_) return layout;
-  // The beam search goes no deeper than the round can verify.
+  // Do not search deeper than the number of draft tokens that the target will verify for one sequence.
   const Proposals beam = head_.beam_proposals(round, std::min(layout.depth, round.sequences.max_rows - 1));
   return selector_ ? CandidateSelector::merged(beam) : beam;
 }
@@ -144,11 +145,12 @@ Proposals DFlash::of_blocks(const Pass& round) const {
   return head_.proposals(std::min(spec_.depth, rows - spec_.first_draft_row), rows, spec_.first_draft_row);
 }
 
-// Caches the drafter's context: each layer makes its keys and values from norm(fc(the target's hidden states)).
+// Updates the drafter's KV cache. Each drafter layer computes its keys and values from the same input, norm(fc(the
+// target's hidden states)).
 void DFlash::observe(const Pass& pass, const TokenId* /*tokens*/, const Acceptance* /*accepted*/) const {
   Pass in_bf16 = pass;
-  // No lower-precision arithmetic: autotuning checks its accuracy only on normalized inputs, and the target's hidden
-  // states (`taps`) are not normalized.
+  // Always use bf16 here. Autotuning checks lower precision only on normalized inputs, and the target's hidden states
+  // are not normalized.
   in_bf16.shortcuts = {};
   MicroBatch batch(in_bf16, spec_.decoder.hidden_size);
   batch.write_branch(pass.activations.taps + fused_taps_.first, fuse_taps_, taps_width(spec_));

@@ -78,7 +78,7 @@ class Drafter : NoCopy {
 
   virtual void set_embedding_scale(float /*scale*/) {}
 
-  // The bytes of weights that the drafter reads in one round, if it drafts to its full depth.
+  // The bytes of weights that the drafter reads to make one full-length draft.
   [[nodiscard]] virtual size_t round_bytes() const { return 0; }
   // Null for a drafter without layers.
   [[nodiscard]] virtual const Decoder* decoder() const { return nullptr; }

@@ -1,7 +1,9 @@
-// The Hadamard rotation of a quantized KV cache. It spreads a head's few large dimensions over all of them, which
-// shrinks the quantization step. Each block of 64 dimensions is rotated on its own, so compact keys keep their blocks.
-// The rotation is orthogonal and its own inverse: rotating queries and keys alike leaves the scores unchanged, and
-// rotating attention's output undoes that of the values.
+// The Hadamard rotation that is applied before quantizing the KV cache. It spreads outlier dimensions over their
+// neighbours, which reduces the quantization error. Each 64 dimensions are rotated separately, so RoPE's dimensions do
+// not mix with the others.
+//
+// The rotation is orthogonal and its own inverse. So rotating both queries and keys leaves the scores unchanged, and
+// rotating attention's output undoes the rotation of the values.
 #pragma once
 
 #include "kernels/attention.h"
@@ -12,15 +14,16 @@ namespace ampflash {
 inline constexpr int kHadamardDims = 64;
 inline constexpr float kHadamardGain = 0.125F;  // 1 / sqrt(kHadamardDims)
 
-// fp8's steps follow each number's size, so it would gain nothing.
+// Whether keys get the Hadamard rotation. It helps only integer formats, since fp8 already copes with outliers.
 constexpr bool hadamard_keys(const PagedCache& cache) { return has_integer_codes(cache.codec); }
 
-// Rotated values cost a kernel launch for the output, and gain little in 8 bits, unless they also serve as keys.
+// Whether values get the Hadamard rotation. Undoing it costs a kernel launch, so an 8-bit cache does it only where the
+// values also serve as keys.
 constexpr bool hadamard_values(const PagedCache& cache) {
   return cache.codec == CacheCodec::kInt4 || (cache.compact_keys && hadamard_keys(cache));
 }
 
-// The Walsh-Hadamard transform of kCount numbers, in place and without its gain.
+// The unnormalised Walsh-Hadamard transform of kCount numbers, in place.
 template <int kCount>
 AMPFLASH_HOST_DEVICE inline void hadamard_butterflies(float* values) {
   if constexpr (kCount > 1) {
@@ -35,7 +38,7 @@ AMPFLASH_HOST_DEVICE inline void hadamard_butterflies(float* values) {
   }
 }
 
-// Rotates each block of each row in place; a cell (see cells.h).
+// Applies the Hadamard rotation to each 64 values of each row, in place. Launch it with Backend::for_cells.
 struct HadamardRows {
   Bf16* x = nullptr;  // aligned to 16 bytes
   int64_t width = 0;

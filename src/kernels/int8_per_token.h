@@ -29,7 +29,7 @@ AMPFLASH_HOST_DEVICE inline int group_multiplier(float scale, float factor) {
   return static_cast<int>(rintf(scale * factor));
 }
 
-// Requantizes an int4 weight to int8. `level` is the int4 code minus its zero point.
+// Requantizes an int4 weight to int8. `level` is the stored int4 value minus its zero point.
 AMPFLASH_HOST_DEVICE inline int folded_code(int level, int multiplier) {
   return (level * multiplier + kMultiplierUnits / 2) >> 4;
 }

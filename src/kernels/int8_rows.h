@@ -19,7 +19,7 @@ AMPFLASH_HOST_DEVICE inline float int8_scale(uint16_t peak) {
 // bits of the sum. This converts in either direction without a conversion instruction.
 inline constexpr float kIntegerShift = 0x1.8p23F;
 
-// Returns the int8 code in the lowest byte; the other bytes are not zero. Ties go to even.
+// Quantizes `value` to int8, rounding ties to even. The result is in the lowest byte; the other bytes are not zero.
 AMPFLASH_HOST_DEVICE inline uint32_t int8_code(float value, float scale) {
   return std::bit_cast<uint32_t>(value / scale + kIntegerShift);
 }

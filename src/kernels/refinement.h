@@ -1,14 +1,14 @@
-// An LM head can be stored as two int4 matrices (remainders.h). The matmul reads only the coarse one, and gives rough
-// logits. Refinement then adds the remainders' contribution to every logit that may be among a row's top k:
+// An 8-bit LM head can be stored as two int4 matrices: a coarse one, and its quantization error (the remainders). The
+// matmul reads only the coarse one, and gives rough logits. Refinement then adds the remainders' contribution to every
+// logit that may be among a row's top k:
 //
-// 1. The tokens with the highest rough logits are the seeds. The k-th highest of their refined logits is a floor: the
-//    row's true top k all reach it.
-// 2. A token is refined if its rough logit, plus a bound on its error (RoughError), reaches the floor.
+// 1. Refine the highest rough logits (the seeds). The k-th highest result is a lower bound (the floor) on the top k.
+// 2. Refine every token whose rough logit, plus a bound on its error (RoughError), reaches the floor.
 //
-// Seeds are found without a sort. A token's class is its id modulo kTokenClasses, so likely tokens with neighbouring
-// ids fall in different classes. The seeds are the tokens above the (n + 1)-th highest of the classes' maxima.
+// Seeds are found without a sort. Tokens are put in classes by id modulo kTokenClasses, and each class's highest logit
+// is taken. The seeds are the tokens above the (n + 1)-th highest of these maxima, for n = RefineArgs::seeds().
 //
-// A drafter's logits change no answer, so it refines just the seeds.
+// A drafter needs no exact top k, so it does only step 1.
 #pragma once
 
 #include "kernels/remainders.h"
@@ -20,20 +20,21 @@ inline constexpr int kTokenClasses = 4096;
 inline constexpr int kMaxRefinedTopK = 64;
 inline constexpr int kDrafterSeeds = 64;
 
-// Rough logits misrank some tokens, so spare seeds raise the floor.
+// How many of the highest rough logits to refine first. More than `top_k`, because their order may be wrong.
 AMPFLASH_HOST_DEVICE constexpr int seeds_for(int top_k) { return 2 * top_k + 16; }
 
-// Sums over one quantization group of the LM head's input x, where d is the dither.
+// Sums over one quantization group of the LM head's input x. d is the pseudo-random offset (dither) that was added to
+// each weight of an input channel before it was split into two int4 values.
 struct alignas(8) GroupMoments {
   float dither = 0;   // the sum of (d - kMeanLowBits) * x
   float squares = 0;  // the sum of x * x
 };
 
-// Bounds what refinement adds to one logit: the sum of scale * (low - d) * x over all inputs.
+// A probabilistic upper bound on a rough logit's error. That error is the sum of scale * (low - d) * x over the inputs,
+// where `low` is a weight's low four bits and d its known pseudo-random offset (dither).
 //
-// The part in d is known from the groups' moments. Whatever the weights are, the dither makes the four bits of every
-// `low` independent coin tosses. By Hoeffding's inequality, the part in `low` then exceeds its mean by kDeviations
-// standard deviations with a probability below exp(-kDeviations^2 / 2), which is 1.5e-8.
+// The sum over d is computed exactly. The dither makes the bits of `low` independent and uniformly random. So, by
+// Hoeffding's inequality, the sum over `low` exceeds its mean by 6 standard deviations with a probability below 1.5e-8.
 class RoughError {
  public:
   static constexpr float kMeanLowBits = 7.5F;
@@ -44,7 +45,7 @@ class RoughError {
     squares_ += scale * scale * moments.squares;
   }
 
-  // A rough logit that reaches the floor as it is must be refined too, or sampling would use it. NaNs return true.
+  // Whether the logit must be refined: true if its rough or its true value may be at least `floor`, or if it is NaN.
   [[nodiscard]] AMPFLASH_HOST_DEVICE bool may_reach(float rough_logit, float floor) const {
     constexpr float kVarianceOfLowBits = 21.25F;
     const float gap = floor - rough_logit - mean_;  // NOLINTNEXTLINE(readability-simplify-boolean-expr): NaNs
@@ -80,8 +81,8 @@ struct RefineArgs {
     return settings == nullptr ? kDrafterSeeds : seeds_for(top_k(row));
   }
 
-  // The soft cap rounds neighbouring logits to one value, and sampling keeps all tokens that tie at its cutoff. This
-  // returns a logit below all that may tie with `cutoff`.
+  // Returns a logit slightly below `cutoff`, low enough to include every logit that could equal `cutoff` after the soft
+  // cap's rounding. Top-k keeps all such ties.
   [[nodiscard]] AMPFLASH_HOST_DEVICE float floor_under(float cutoff) const {
     if (cap == 0) return cutoff;
     const float capped = tanhf(cutoff / cap) - 0x1p-19F;

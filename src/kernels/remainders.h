@@ -1,11 +1,11 @@
-// An embedding table or LM head in 8 bits, split into two int4 matrices: a coarse one, and the remainders.
+// An 8-bit embedding table or LM head, split into two int4 matrices: a coarse one, and the remainders.
 //
-// A weight is rounded to scale * level, with a level from -128 to 112. Its input's dither, a pseudo-random number from
-// 0 to 15, is added before the split: level + dither = 16 * high + low. The coarse matrix holds `high`, and the
-// remainders hold `low`. The dither cancels when they are added up. Without it, the weights could make the coarse
-// matrix's errors add up, and refinement.h could not bound them.
+// Each weight is quantized to an integer from -128 to 112. A pseudo-random offset from 0 to 15 (the dither) is added,
+// and the sum is split as 16 * high + low. The coarse matrix holds `high`, and the remainders hold `low`. The dither
+// depends only on the input channel, and is subtracted again on use. It makes the coarse matrix's errors random, so
+// that refinement.h can bound their sum.
 //
-// Remainders are read for one token at a time, so each token's are contiguous: all its codes, then its bf16 scales.
+// Remainders are read one token at a time, so each token's data is contiguous: its int4 values, then its bf16 scales.
 #pragma once
 
 #include "kernels/matrix.h"
@@ -31,7 +31,7 @@ struct Remainders {
   [[nodiscard]] AMPFLASH_HOST_DEVICE Bf16 scale(TokenId token, int group) const {
     return reinterpret_cast<const Bf16*>(rows + token * row_bytes() + scales_offset())[group];
   }
-  // What the coarse matrix lacks of a weight.
+  // The correction for one weight: its 8-bit value minus its value in the coarse int4 matrix.
   [[nodiscard]] AMPFLASH_HOST_DEVICE float value(TokenId token, int input) const {
     const auto low = static_cast<int>(words(token)[input / 8] >> code_shift(4, input % 8) & 0xfU);
     return static_cast<float>(low - dither(input)) * to_float(scale(token, input / kGroupSize));

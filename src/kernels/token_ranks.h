@@ -1,6 +1,6 @@
-// Finds a given token's logit and rank in each row of logits, as prompt logprobs need. With tensor parallelism the
-// logits stay on their cards: PickLogits reads the token's logit from the vocabulary shard that holds it, and after an
-// all-gather `rank_tokens` counts in every shard.
+// Finds a given token's logit and rank in each row, for prompt logprobs. With tensor parallelism the logits are not
+// gathered. PickLogits reads the token's logit from the shard that has it, the ranks exchange that one value, and
+// `rank_tokens` then counts the logits that are at least as high in each shard.
 #pragma once
 
 #include "kernels/sampling.h"
@@ -9,13 +9,13 @@ namespace ampflash {
 
 struct TokenRank {
   float logit;    // set only in the shard that holds the token
-  int32_t count;  // this shard's logits that are at least as high. Their sum over all shards is the token's rank
+  int32_t count;  // this shard's logits that are at least `logit`; the sum over shards is the rank
 };
 
 struct RankArgs {
   TokenRank* out = nullptr;         // [shards][rows]; only the part of `sampled.shard` is written
   const TokenId* tokens = nullptr;  // [rows]
-  SampleArgs sampled;               // a finished `sample` with no penalties, which left soft-capped logits behind
+  SampleArgs sampled;               // the arguments of an earlier `sample`, without penalties, whose logits are read
 
   [[nodiscard]] AMPFLASH_HOST_DEVICE TokenRange own_tokens() const { return sampled.shard_tokens(sampled.shard); }
   [[nodiscard]] AMPFLASH_HOST_DEVICE TokenRank& own(int row) const { return out[sampled.shard * sampled.rows + row]; }
@@ -24,7 +24,7 @@ struct RankArgs {
   }
 };
 
-// Launch it with Backend::for_cells over a grid of rows x 1.
+// Copies each row's logit of its given token to `args.out`. Launch it with Backend::for_cells over rows x 1.
 struct PickLogits {
   RankArgs args;
 

@@ -14,8 +14,8 @@ class Decoder {
   // cache layers of their own, numbered after the target's.
   Decoder(const ModelSource& source, const DecoderSpec& spec, const Decoder* target = nullptr);
 
-  // Reads the embeddings from Activations::branch, and leaves the final norm's output in Activations::normed. `taps`
-  // lists the layers whose outputs a drafter reads. Those outputs go to Activations::taps, in the listed order.
+  // Runs all layers. The input embeddings are in Activations::branch, and the output goes to Activations::normed.
+  // `taps` lists the layers whose hidden states a drafter needs; those are copied to Activations::taps, in that order.
   void forward(const Pass& pass, float embedding_scale, std::span<const int> taps) const;
 
   // `forward` split in two, to save work in prefill. The "top layers" run from the last layer that writes to the KV

@@ -60,7 +60,7 @@ void TokenTable::sample(const Pass& pass, int first_row, SampleArgs request, boo
 }
 
 void TokenTable::sample_as_stored(const Pass& pass, SampleArgs request) const {
-  if (stored_.is_quantized()) {  // such a head is not rounded at load
+  if (stored_.is_quantized()) {  // already quantized, so loaded unchanged
     sample(pass, 0, request, true);
     return;
   }

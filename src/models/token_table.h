@@ -23,9 +23,9 @@ class TokenTable {
   // Like `embed` without the all-reduce: the rows of tokens that other ranks hold are zero.
   void embed_own(const Pass& pass, const TokenId* tokens, Bf16* out) const;
 
-  // Computes this rank's logits of `x`, with the shape [rows][shard_size()]. If is_in_halves(), the int4 quantization
-  // error is corrected only in the logits that `settings` need under the soft cap `cap`, or in the likeliest ones if
-  // `settings` is null.
+  // Computes this rank's logits of `x`, with the shape [rows][shard_size()]. If is_in_halves(), most logits are only
+  // approximate. Those that sampling with `settings` and the soft cap `cap` depends on are made precise, or the highest
+  // few if `settings` is null.
   void project(const Pass& pass, const Bf16* x, int rows, float* logits, const SamplingRow* settings = nullptr,
                float cap = 0) const;
 
@@ -36,8 +36,8 @@ class TokenTable {
   // row needs_all_logits(). The ranks then exchange just a few candidate tokens each.
   void sample(const Pass& pass, int first_row, SampleArgs request, bool gathers_logits) const;
 
-  // Like `sample` from row 0 with `gathers_logits`, but with the checkpoint's own weights in place of the rounded ones.
-  // It is slow, and overwrites Activations::residual, which must have room for kStripOutputs rows.
+  // Like `sample`, but with the checkpoint's original weights instead of the quantized ones, for accuracy checks. It is
+  // slow, and overwrites Activations::residual, which must have room for kStripOutputs rows.
   void sample_as_stored(const Pass& pass, SampleArgs request) const;
 
   // Waits for the device, and returns one row of the scaled and soft-capped logits. `sample` must have run on `rows`

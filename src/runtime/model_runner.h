@@ -10,18 +10,19 @@
 
 namespace ampflash {
 
-// The bytes that one rank needs apart from its cache, and the bytes of weights that it reads in a round.
+// One rank's memory needs apart from the KV cache, and the bytes of weights that it reads in one decoding round.
 struct Footprint {
   size_t weights = 0;
   size_t tower = 0;        // the vision tower's matrices, which may stay in host memory
-  size_t activations = 0;  // scratch memory and the step's buffers included
+  size_t activations = 0;  // includes scratch memory and the buffers for a step's inputs and outputs
   std::vector<size_t> scratch_regions;
   Workload workload;  // the largest operand shapes, from which the back end sizes its workspace
   size_t target_round_bytes = 0;
   size_t drafter_round_bytes = 0;
 };
 
-// A round's result for one sequence. It stays valid until two more rounds are queued, as the second reuses its buffer.
+// One sequence's result from a round of speculative decoding. It refers to one of two alternating host buffers, so it
+// is valid only until the round after the next is queued.
 struct Outcome {
   const Acceptance& acceptance;
   std::span<const Sampled> choices;  // the token that the target samples after each row of the sequence's draft tree
@@ -49,20 +50,23 @@ class ModelRunner {
   // Runs a prefill step. `inputs` has an item for each chunk.
   Prefilled prefill(const Step& step, std::span<const RoundInput> inputs, const RuleLists& lists);
 
-  // A round is queued in two parts, so that the host can make a grammar's masks while the target verifies the drafts.
+  // A decoding round is queued in two calls: drafting and the target's forward pass, then sampling and acceptance.
+  // Between them, the host computes grammar masks while the device works.
   void queue_verification(const Round& round);
   void queue_acceptance(const Round& round) const;
-  // Waits until the host can read the draft trees. Only for rounds with a grammar, between the two calls above.
+  // Waits until the host can read the draft tokens, which it needs to compute grammar masks. Call it after
+  // `queue_verification`, and only if the batch has a grammar.
   void wait_for_drafts() const { wait(Mark::kDrafts); }
   void wait_for_acceptance(const Round& round) const;
   [[nodiscard]] Outcome outcome(const Round& round, int sequence) const;
   [[nodiscard]] std::vector<Draft> traced_drafts(const Round& round, int sequence) const;
 
   void set_draft_embedding_scale(float scale) const;
-  // Call this before the first round, since a CUDA graph keeps the arithmetic that it was captured with.
+  // Sets the kernels' precision and fusion. Call it before decoding starts, since captured CUDA graphs keep the old
+  // ones.
   void set_tuning(const Tuning& tuning) { tuning_ = tuning; }
 
-  // Autotuning builds passes of its own from the members below.
+  // The members below are public for the autotuner, which times parts of a forward pass.
   [[nodiscard]] const Target& target() const { return *models_.target; }
   [[nodiscard]] const Drafter& drafter() const { return *models_.drafter; }
   [[nodiscard]] StepBuffers& buffers() { return buffers_; }

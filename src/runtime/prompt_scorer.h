@@ -12,14 +12,14 @@ struct PromptScore {
   int rank = 0;  // how many tokens are at least as likely, itself included
 };
 
-// Computes prompt logprobs on one rank. A chunk's logits would take gigabytes, so its rows pass through a round's
-// logits buffer in slices.
+// Computes prompt logprobs on one rank. The logits of a whole prefill chunk would take gigabytes, so they are computed
+// a few tokens at a time, in the buffer that decoding uses.
 class PromptScorer {
  public:
   PromptScorer(Scratch& scratch, const TokenTable& head, const StepBuffers& buffers, int ranks);
 
-  // Returns a list for each of the step's chunks, which matches Sequence::tokens_to_score. Activations::normed must
-  // hold every row's final hidden state. Waits for the device, and overwrites the sampling settings there.
+  // Returns the prompt logprobs of each chunk in `step`. Activations::normed must hold every token's final hidden
+  // state. Waits for the device, and overwrites the sampling settings stored there.
   [[nodiscard]] std::vector<std::vector<PromptScore>> score(const Pass& pass, const Step& step) const;
 
  private:

@@ -33,8 +33,8 @@ struct Request {
   bool trace_drafts = false;
   int max_drafts = kMaxDepth;
   int tree_rows = 0;
-  // Set while autotuning measures the drafter's acceptance. Rounds then verify the drafter's longest chain, and prompt
-  // lookup is off.
+  // Set on the autotuner's requests that measure the drafter's acceptance rate. They always draft the longest possible
+  // chain, and never use prompt lookup.
   bool judges_drafter = false;
   std::vector<std::pair<TokenId, float>> logit_bias;
   float presence_penalty = 0;

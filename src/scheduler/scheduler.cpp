@@ -14,7 +14,7 @@ constexpr int kSharedChunk = 512;
 constexpr int kGrowthTokens = 512;
 // The most waiting requests that a short prompt may overtake.
 constexpr int kMostOvertaken = 8;
-// How many tokens with a penalty or bias always fit in one step, however small the vocabulary.
+// How many tokens with a penalty or bias one step has room for, whatever the vocabulary's size.
 constexpr size_t kSeenTokensOfAnyStep = max_seen_tokens(0);
 
 bool is_prefilling(const Sequence& sequence) { return !sequence.decoding; }
@@ -24,8 +24,8 @@ bool is_prefilling(const Sequence& sequence) { return !sequence.decoding; }
 void Scheduler::add(Sequence sequence) {
   if (keeps_prefixes_) {
     sequence.choose_resume_points();
-    // Makes each unfinished prompt cache its prefix at the point where the new prompt diverges from it, so that the new
-    // prompt can reuse that prefix.
+    // Ask each prompt that is not yet prefilled to cache the prefix that it shares with the new prompt, for the new one
+    // to reuse.
     const auto compare = [&](Sequence& other) {
       if (other.decoding || !may_share(sequence, other)) return;
       other.note_fork(common_length(other.tokens(), sequence.reusable_text().tokens));
@@ -39,8 +39,7 @@ void Scheduler::add(Sequence sequence) {
 void Scheduler::remove(RequestId id) {
   const auto has_id = [&](const Sequence& sequence) { return sequence.request().id == id; };
   if (const auto found = std::ranges::find_if(running_, has_id); found != running_.end()) {
-    // Leave out the last token: a request that reuses this prefix must compute at least one, to get logits. `computed`
-    // includes the last token only if sampling the reply's first token failed.
+    // Never cache the last token: a request that reuses this prefix must compute at least one token to get logits.
     const int length = std::min(found->computed, found->length() - 1);
     const int reply_length = length - found->prompt_length();
     if (keeps_prefixes_)
@@ -66,7 +65,8 @@ std::optional<Step> Scheduler::next() {
       return step;
     }
     if (running() < before) continue;
-    // Only prompts are running, and none has room for its next chunk until another is preempted.
+    // Nothing could be planned: all running sequences are prompts, and the KV cache has no room for any of their next
+    // chunks.
     if (running() == 1) throw std::logic_error("the cache is too small for the advertised length");
     preempt_youngest();
   }
@@ -90,8 +90,8 @@ std::optional<Step> Scheduler::extend(const Step& round) {
   return step;
 }
 
-// Sliding windows release their old pages only when the next step is planned, so that a request that ends now can still
-// put those pages in the prefix cache.
+// This does not release pages that have left the sliding window; planning the next step does. A request that ends now
+// can thus still put those pages in the prefix cache.
 void Scheduler::advance(Sequence& sequence, int rows) {
   for (const auto& [point, is_fork] : sequence.resume_points_within(rows))
     keep_prefix(sequence, point == sequence.prompt_length() ? point - kPromptTail : point, point, point, is_fork);
@@ -100,9 +100,8 @@ void Scheduler::advance(Sequence& sequence, int rows) {
   sequence.decoding |= sequence.rows_to_prefill() == 0;
 }
 
-// Whether two prompts may share a cached prefix or a prefill step. Either kind of sharing changes how their attention
-// keys are rounded. So neither is allowed without prefix caching, or between different salts, and a request's answer is
-// then independent of other requests.
+// Whether two requests may share a cached prefix or a prefill step. Sharing slightly changes rounding. So it needs
+// prefix caching to be on and equal cache salts; otherwise a request's output is independent of all other requests.
 bool Scheduler::may_share(const Sequence& one, const Sequence& other) const {
   return keeps_prefixes_ && one.request().cache_salt == other.request().cache_salt;
 }
@@ -112,9 +111,9 @@ int Scheduler::chunk_limit() const {
                                                       : std::clamp(kSharedChunk, limits_.min_chunk, limits_.max_chunk);
 }
 
-// Whether `newcomer`, with `rows` tokens to prefill, may start beside the prompts already being prefilled. It must fit
-// in one step together with all the short ones. Beside a long one, which needs several steps, it may start only if it
-// has at most half as many tokens left.
+// Whether a request with `rows` tokens to prefill may start while other prompts are being prefilled. It must fit in one
+// step together with all the prompts that need only one more step. It must also be at most half as long as the
+// remainder of each longer prompt.
 bool Scheduler::may_join_prompts(const Sequence& newcomer, int rows) const {
   const int limit = chunk_limit();
   int step_rows = rows;
@@ -143,7 +142,7 @@ Scheduler::Queue::iterator Scheduler::choose_newcomer() {
   return waiting_.end();
 }
 
-// Whether a running prompt is about to compute a prefix that the newcomer could then reuse.
+// Whether `newcomer` should wait, because a running prompt is about to compute a prefix that `newcomer` could reuse.
 bool Scheduler::awaits_prefix(const Sequence& newcomer, const Match& match) const {
   const std::span<const TokenId> reusable = newcomer.reusable_text().tokens;
   return std::ranges::any_of(running_, [&](const Sequence& other) {
@@ -238,8 +237,8 @@ void Scheduler::pack_prompts(Step& step) {
     if (step.entries.size() == kMaxPackedPrompts) break;
     const int rows = sequence.rows_to_prefill();
     if (!is_prefilling(sequence) || &sequence == &first || rows > free_rows || !may_share(sequence, first)) continue;
-    // Two things are allowed only for the step's first chunk. One is to use the KV blocks set aside for prefill's
-    // temporary pages. The other is to start inside an image, as the vision tower has room for only one such image.
+    // Skip a prompt that would need the KV cache blocks reserved for temporary pages, or that resumes in the middle of
+    // an image. There is room for only one of each in a step, and the step's first chunk gets it.
     const int blocks = cache_.missing_blocks(sequence.pages, sequence.computed + rows);
     if (blocks > pool().free_blocks() + pool().idle_blocks() || sequence.resumes_inside_image()) continue;
     if (seen + sequence.rules.seen_count() > kSeenTokensOfAnyStep) continue;
@@ -257,8 +256,8 @@ std::optional<Step> Scheduler::plan_chunk(Sequence& sequence) {
   lasting.push_back(sequence.computed + most);
   if (cache_.grow_with_scratch(sequence.pages, lasting)) return Step{Step::Kind::kPrefill, {{&sequence, most}}};
 
-  // The KV cache is too full for `most` rows, so find the longest chunk that fits. Only a chunk of at most min_chunk
-  // rows may also take the blocks set aside for prefill's temporary pages.
+  // The KV cache is too full for `most` tokens, so find the longest chunk that fits. As a last resort, a chunk of up to
+  // `min_chunk` tokens may use the blocks that are reserved for temporary pages.
   const auto sizes = std::views::iota(1, most + 1);
   const auto fits = [&](int rows) {
     const int blocks =
@@ -288,8 +287,8 @@ std::optional<Step> Scheduler::plan_round() {
   return step.entries.empty() ? std::nullopt : std::optional(step);
 }
 
-// Caches the sequence's first `length` tokens. Also keeps the sliding-window pages, if not yet released, that a later
-// prompt needs to resume from as far back as position `first`.
+// Puts the sequence's first `length` tokens in the prefix cache. Enough sliding-window pages are kept, if they still
+// exist, for a later prompt to resume from any position between `first` and `length`.
 void Scheduler::keep_prefix(const Sequence& sequence, int first, int length, int gain, bool is_fork) {
   cache_.prefixes().keep(sequence.text(length), sequence.pages.part(cache_.layout(), first, length), gain, is_fork);
 }

@@ -43,7 +43,7 @@ struct SchedulerLimits {
   // A prefill chunk of this many tokens always fits in the KV cache if no other sequence is running. It is at least the
   // token count of the largest image.
   int min_chunk = 0;
-  int lookahead = 0;  // how many KV cache positions a round may write, from the sequence's last token on
+  int lookahead = 0;  // how many KV cache positions one round of speculative decoding may write
 };
 
 class Scheduler {

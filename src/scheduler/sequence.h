@@ -9,7 +9,7 @@
 
 namespace ampflash {
 
-// A request on its way through the engine.
+// A waiting or running request, with its tokens so far and its KV cache pages.
 class Sequence {
  public:
   Sequence(Request request, int vocab_size, int max_model_len);
@@ -19,26 +19,28 @@ class Sequence {
   [[nodiscard]] const std::vector<TokenId>& tokens() const { return tokens_; }
   [[nodiscard]] int length() const { return static_cast<int>(tokens_.size()); }
   [[nodiscard]] int prompt_length() const { return prompt_length_; }
-  // How many tokens are still to be prefilled. After a preemption, the reply's last token is left for a round to
-  // compute, because only a round can resample a token that a grammar refuses.
+  // How many tokens are still to be prefilled. After a preemption this includes the reply so far, except its last
+  // token. That one is left to decoding, since only decoding can resample when a grammar rejects the token that
+  // follows.
   [[nodiscard]] int rows_to_prefill() const { return std::max(prompt_length_, length() - 1) - computed; }
   [[nodiscard]] int max_length() const { return max_length_; }
 
   [[nodiscard]] Text text(int length) const {
     return {std::span(tokens_).first(length), request_.cache_salt, request_.id};
   }
-  // The text to look up in the prefix cache, which reuses all of a text but its last token. Cached positions get no
-  // logits, so the text ends where prompt logprobs are still due.
+  // The tokens to look up in the prefix cache. A cache hit produces no logits, so this stops before the first token
+  // that still needs a prompt logprob.
   [[nodiscard]] Text reusable_text() const { return text(scored < std::ssize(prompt_to_score_) ? scored : length()); }
-  // The prompt tokens, from position `scored` on, that get their logprobs from the next `rows` positions.
+  // The prompt tokens whose logprobs the next `rows` tokens of prefill produce.
   [[nodiscard]] std::span<const TokenId> tokens_to_score(int rows) const;
 
   [[nodiscard]] const ResumePoints& resume_points() const { return resume_points_; }
-  // Of the lengths at which this prompt's prefix is to be cached, those that the next `rows` tokens of prefill reach.
+  // The prefix lengths to add to the prefix cache once the next `rows` tokens are prefilled.
   [[nodiscard]] std::ranges::subrange<ResumePoints::const_iterator> resume_points_within(int rows) const {
     return {resume_points_.upper_bound(computed), resume_points_.upper_bound(computed + rows)};
   }
-  // Picks the lengths at which the prefix is cached: those that the request suggests, and the prompt's end.
+  // Chooses which prefixes of the prompt go into the prefix cache: those that the request asks for, and the whole
+  // prompt.
   void choose_resume_points();
   // Asks for the prefix of `length` tokens to be cached, because another prompt diverges from this one there.
   void note_fork(int length);
@@ -47,7 +49,8 @@ class Sequence {
   [[nodiscard]] std::span<const Image> images_within(int rows) const;
   // Whether the cached positions end inside an image, as a reused prefix may.
   [[nodiscard]] bool resumes_inside_image() const { return !images_within(0).empty(); }
-  // Shortens a chunk of `rows` so that it does not end inside an image, whose rows must all see each other.
+  // Returns `rows`, reduced if necessary so that the next prefill chunk does not end inside an image. An image's tokens
+  // attend to each other in both directions, so they must be in one chunk.
   [[nodiscard]] int rows_before_cut_image(int rows) const;
 
   // Appends a token to the reply. Returns whether, and why, it is the last.
@@ -63,7 +66,7 @@ class Sequence {
 
  private:
   Request request_;
-  std::vector<TokenId> prompt_to_score_;  // the prompt with its images' own token ids, if it is to get logprobs
+  std::vector<TokenId> prompt_to_score_;  // the original prompt ids; empty without prompt logprobs
   std::vector<TokenId> tokens_;
   int prompt_length_;
   int max_length_;

@@ -19,9 +19,10 @@ enum class Join : uint8_t { kStacked, kInterleaved };
 
 class MatrixRecipe {
  public:
-  // Interleaved parts must have equally many outputs. Weights with more bits than `float_codec` are rounded to it.
+  // `join` says whether the parts are stacked or interleaved; interleaved parts must have equally many outputs. Weights
+  // with more bits than `float_codec` are quantized to that format.
   MatrixRecipe(std::vector<MatrixPart> parts, Join join, Range inputs, Codec float_codec = Codec::kBf16);
-  // The coarse half of the rows `tokens` of a 16-bit table: see kernels/remainders.h.
+  // The recipe for the high four bits of an 8-bit embedding or LM head, for the token ids in `tokens`.
   static MatrixRecipe coarse_half(const StoredLinear& table, Range tokens);
 
   // The matrix's dimensions and format. Its device pointers are null; the Loader sets them in its copy.
@@ -32,8 +33,8 @@ class MatrixRecipe {
   void pack_tile(int strip, int step, std::byte* tile) const;
 
  private:
-  // The output channels that one module contributes to a strip (128 outputs of the fused matrix), and their columns in
-  // that strip.
+  // The matrix is stored in strips of 128 output channels. A Run says which channels of one module lie in a strip, and
+  // where.
   struct Run {
     const StoredLinear* stored;
     Range outputs;

@@ -17,10 +17,11 @@ struct RoundedGroup {
 // Quantizes one group from the start of `pairs`: 128 weights for int4, 64 for int8. Each word holds two bf16 weights.
 RoundedGroup round_group(std::span<const uint32_t> pairs, Codec codec);
 
-// Like round_group, for the coarse half of an 8-bit table (kernels/remainders.h). `group` is its index in its row.
+// Like round_group, but returns the high four bits of an 8-bit quantization. `group` is the group's index in its row.
 RoundedGroup round_coarse_group(std::span<const uint32_t> pairs, int group);
 
-// Writes the other half of one token's weights to `row`. `pairs` is padded with zeros to whole groups.
+// Writes the low four bits of one token's 8-bit weights to `row`. `pairs` holds the bf16 weights, two to a word, padded
+// with zeros to whole groups.
 void round_remainders(std::span<const uint32_t> pairs, const Remainders& shape, std::byte* row);
 
 }  // namespace ampflash

@@ -15,7 +15,7 @@ float highest_at(std::vector<float> values, int place) {
   return values[place];
 }
 
-// One row of logits, which kernels/refinement.h explains how to refine.
+// Refines one row of an int4 LM head's logits, as kernels/refinement.h describes.
 class Row {
  public:
   Row(const RefineArgs& args, int row)

@@ -19,7 +19,8 @@ __device__ __forceinline__ T across_lanes(T value, Combine combine) {
   }
 }
 
-// A lane's kDims consecutive dimensions, from `first_dim`, and the search for their group's multiplier.
+// Quantizes a lane's kDims consecutive dimensions to 4 bits. Lanes that share a group of 16 choose its multiplier
+// together.
 template <int kDims>
 struct Int4Run {
   uint32_t nibbles = 0;     // the whole word of nibbles that holds these dimensions

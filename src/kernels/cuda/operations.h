@@ -9,7 +9,8 @@
 
 namespace ampflash::cuda {
 
-// Hidden visibility makes a missing kernel a link error even in the Python module, where symbols may stay undefined.
+// With hidden visibility, a kernel that is declared but not defined is a link error. Otherwise the Python module would
+// link, and fail only at run time.
 #define AMPFLASH_DECLARE(name, Args) [[gnu::visibility("hidden")]] void name(const Args& args, const Queue& queue);
 AMPFLASH_OPERATIONS(AMPFLASH_DECLARE)
 #undef AMPFLASH_DECLARE

@@ -49,7 +49,7 @@ void draw_int8_query(Random& random, HalfType type, size_t finer, std::vector<ui
   }
 }
 
-// Draws from every nibble and multiplier, and packs them as cache_codes.h describes.
+// Draws a random key or value in the 4-bit cache format of cache_codes.h.
 void draw_int4(Random& random, float size, Stored& stored) {
   const uint16_t scale = to_bf16(size * std::exp2(random.normal() / 4) / 42).bits;
   stored.scale = to_float(Bf16{scale});

@@ -1,4 +1,4 @@
-// An attention problem in plain terms, and its answer in float64. Nothing here shares code with the kernels' masks.
+// An attention test case, and its float64 reference result. Nothing here shares code with the kernels' masks.
 #pragma once
 
 #include <cstdint>
@@ -55,7 +55,7 @@ std::ostream& operator<<(std::ostream& stream, const Problem& problem);
 struct Stored {
   std::vector<uint16_t> codes;
   float scale = 1;
-  // A 4-bit cache stores these instead, and `codes` and `scale` are what they stand for.
+  // The packed form in a 4-bit cache. `codes` and `scale` then hold the same values expanded to int8.
   std::vector<uint8_t> nibbles;
   std::vector<uint32_t> scale_words;
 };

@@ -15,7 +15,7 @@ INT4 = "int4_per_token_head"
 
 @pytest.mark.parametrize("target", ["target-autoround", "target-compressed"])
 def test_the_recall_cases_hold_in_4_bits(miniature, expected, device, target):
-    """Only the global layers, which have the 4 bits, can see these answers."""
+    """The facts to recall lie outside the sliding window, so only the 4-bit global layers can see them."""
     cases = [case for name, case in expected.items() if name.startswith("recall")]
     assert len(cases) >= 2
     with started(miniature / target, device, kv_cache_dtype=INT4) as engine:
@@ -56,7 +56,7 @@ def test_the_assistant_reads_the_target_s_rotated_cache(tmp_path, device):
 
 @pytest.mark.parametrize("name", ["drafter-zlab", "drafter-speculators"])
 def test_a_drafter_with_a_4_bit_cache_keeps_its_acceptance(miniature, expected, device, name):
-    """A drafter that is rounded to 4 bits gets such a cache where the target's has 8."""
+    """An int4 drafter gets a 4-bit KV cache when the target's cache is 8-bit."""
     options = {"drafter": drafter_of(miniature, name), "kv_cache_dtype": "int8_per_token_head"} | ALWAYS_DRAFTS
     rounds, token_bytes = [], []
     for precision in ("stored", "int4"):

@@ -1,8 +1,9 @@
-// Refines the rough logits of an int4 LM head, as kernels/refinement.h explains, in four kernels.
-// - peaks_kernel finds the highest logit of every class of tokens, and sums the LM head's input by group.
-// - seeds_kernel refines the seeds, a warp for each class, and derives each row's floor. A drafter's work ends here.
-// - contenders_kernel lists the tokens whose logits may reach the floor, in one list for every 16 rows.
-// - refine_kernel is a small GEMM over the listed tokens. Rows that list the same token share the read of its weights.
+// Makes an int4 LM head's approximate logits precise where sampling needs it. kernels/refinement.h gives the method.
+// - peaks_kernel finds the highest logit of each class (token id modulo kTokenClasses).
+// - seeds_kernel corrects the highest logits (the seeds), and derives from them a lower bound (the floor) on each row's
+//   k-th highest logit. A drafter stops here.
+// - contenders_kernel lists the tokens whose corrected logits could reach the floor, in one list for every 16 rows.
+// - refine_kernel corrects the listed tokens' logits, as a small GEMM.
 #include "kernels/cuda/launch.cuh"
 #include "kernels/cuda/linear/tile_matmul.cuh"
 #include "kernels/cuda/operations.h"
@@ -48,7 +49,7 @@ struct Workspace {
   Contender* contenders;  // [batches][coarse.outputs]
 };
 
-// Every warp of the row's blocks takes one group of inputs.
+// Computes the sums over the LM head's input that the error bound needs. Each warp takes one quantization group.
 __device__ void sum_group(const RefineArgs& args, int row, Batch& batch) {
   constexpr int kLaneInputs = Remainders::kGroupSize / kWarpSize;
   static_assert(kMaxGroups <= kTokenClasses / kWarpSize);
@@ -117,9 +118,9 @@ __device__ float seed_threshold(const float* peaks, int classes) {
   return kth_highest(visit, classes + 1);
 }
 
-// What refinement adds to one logit, computed by a warp.
+// Returns the correction to one token's logit: its remainders (quantization error) times `x`. A whole warp computes it.
 __device__ float correction_of(const Remainders& remainders, TokenId token, const uint4* x, const float* offsets) {
-  constexpr int kAtOnce = 11;  // words that a lane loads together; the 31B's 672 a token take a warp two batches
+  constexpr int kAtOnce = 11;  // words per lane per batch of loads; two batches cover a token of Gemma-4-31B
   const int words = remainders.inputs / 8;
   float total = 0;
   for (auto first = static_cast<int>(threadIdx.x % kWarpSize); first < words; first += kAtOnce * kWarpSize) {
@@ -146,7 +147,8 @@ __device__ float correction_of(const Remainders& remainders, TokenId token, cons
   return warp_reduce(total, Sum{});
 }
 
-// The last of a row's blocks to get here sets the floor. Each seed finds its rank by counting the better ones.
+// Sets the row's floor, a lower bound on its k-th highest logit, from the logits corrected so far. Only the last of the
+// row's blocks to arrive does the work.
 __device__ void set_floor(const RefineArgs& args, int row, Batch& batch) {
   __shared__ bool is_last;
   __shared__ Ranked seeds[kMaxSeeds];
@@ -171,7 +173,7 @@ __device__ void set_floor(const RefineArgs& args, int row, Batch& batch) {
 __global__ void __launch_bounds__(kSeedThreads) seeds_kernel(const __grid_constant__ RefineArgs args, Batch* batches) {
   __shared__ uint4 x[kMaxHiddenSize / 8];
   __shared__ float offsets[kMaxGroups];
-  __shared__ int classes[kBlockClasses];  // this block's token classes that have a seed
+  __shared__ int classes[kBlockClasses];  // this block's token classes with a logit to correct
   __shared__ int class_count;
   const auto row = static_cast<int>(blockIdx.y);
   const bool drafts = args.settings == nullptr;
@@ -317,10 +319,8 @@ __global__ void __launch_bounds__(kStripThreads, 4)
   append(own, batch, workspace.contenders + int64_t{blockIdx.y} * args.coarse.outputs);
 }
 
-// One warp multiplies a batch's rows by the remainders of 32 listed tokens, straight from global memory. Four lanes
-// share a group of 128 inputs, so a lane loads 32 inputs, for every eighth token and every eighth row.
-//
-// A sum depends neither on its token's place in the list nor on the other rows.
+// A small GEMM that corrects logits: one warp multiplies 16 rows of activations by the remainders (quantization error)
+// of 32 listed tokens, straight from global memory. A result does not depend on the other tokens or rows.
 class RemainderMatmul {
  public:
   using Partials = float[kSplits][kBatchRows][kWarpSize];
@@ -377,11 +377,11 @@ class RemainderMatmul {
     for (int i = 0; i < 16; ++i) sums_[i] += unscaled[i / 8].of(i % 4, i / 4 % 2) * scales[i % 4];
   }
 
-  // Adds up the splits' sums and adds them to the logits. Each split takes one of a lane's four rows.
+  // Adds up the four warps' split-K partial sums, and adds the totals to the logits.
   __device__ __forceinline__ void store(Partials& partials, int split) const {
     static_assert(kSplits == 4);
     const unsigned lane = threadIdx.x % kWarpSize;
-    __syncthreads();  // the previous tokens' sums may still be read
+    __syncthreads();  // other warps may still be reading `partials`
 #pragma unroll
     for (int i = 0; i < 16; ++i) partials[split][i][lane] = sums_[i];
     __syncthreads();
@@ -399,7 +399,7 @@ class RemainderMatmul {
   [[nodiscard]] __device__ Contender contender(int index) const {
     return lane_.line + 8 * index < count_ ? list_[lane_.line + 8 * index] : Contender{};
   }
-  // The batch's row that is this lane's `index`-th.
+  // Which of the 16 rows this lane's `index`-th accumulator row is.
   [[nodiscard]] __device__ int row_of(int index) const { return index / 2 * kTileRows + 2 * lane_.quarter + index % 2; }
 
   const RefineArgs& args_;
