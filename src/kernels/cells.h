@@ -12,8 +12,9 @@
 
 namespace ampflash {
 
-using CellTask = std::variant<MergeShortlists, ScaleRows, ClampRows, MixLayerInputs, GateLayerInputs, ConvolveBlocks,
-                              HadamardRows, StoreStates, RecallStates, AddLogits, RankClusters, DemoteTokens,
-                              ExtendChains, MergeCandidates, ScoreSuccessors, SelectCandidates, PickLogits>;
+using CellTask =
+    std::variant<MergeShortlists, ScaleRows, GatherRows, ClampRows, MixLayerInputs, GateLayerInputs, ConvolveBlocks,
+                 HadamardRows, StoreStates, RecallStates, AddLogits, RankClusters, DemoteTokens, ExtendChains,
+                 MergeCandidates, ScoreSuccessors, SelectCandidates, PickLogits>;
 
 }  // namespace ampflash

@@ -2,6 +2,9 @@
 // in a 2-D range.
 #pragma once
 
+#include <array>
+#include <cstring>
+
 #include "kernels/activations.h"
 
 namespace ampflash {
@@ -26,6 +29,21 @@ struct ScaleRows {
 
   AMPFLASH_HOST_DEVICE void operator()(int row, int dim) const {
     out[row * out_stride + dim] = narrowed(to_float(x[row * x_stride + dim]) * scale);
+  }
+};
+
+// out[i] = x[rows[i]], for rows of `width` 16-bit units of any type.
+struct GatherRows {
+  static constexpr int kMost = 32;
+
+  void* out = nullptr;
+  const void* x = nullptr;
+  int64_t width = 0;
+  std::array<int32_t, kMost> rows{};
+
+  AMPFLASH_HOST_DEVICE void operator()(int index, int unit) const {
+    memcpy(static_cast<uint16_t*>(out) + index * width + unit,
+           static_cast<const uint16_t*>(x) + rows[index] * width + unit, sizeof(uint16_t));
   }
 };
 

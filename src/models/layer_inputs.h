@@ -17,7 +17,7 @@ class LayerInputs {
   void make(const Pass& pass, const TokenId* tokens) const;
   // Moves the per-layer embeddings of `rows` to the front of the buffer, for a pass over just those rows.
   void keep_rows(const Pass& pass, std::span<const int> rows) const {
-    pass.gather_rows(inputs_, inputs_, rows, spec_.decoder.layer_inputs_width());
+    gather_rows(pass.backend(), inputs_, inputs_, rows, spec_.decoder.layer_inputs_width());
   }
 
  private:

@@ -1,6 +1,7 @@
 // Everything that one forward pass of a model needs besides its weights.
 #pragma once
 
+#include <algorithm>
 #include <span>
 
 #include "backend/ranks.h"
@@ -62,19 +63,25 @@ struct Pass {
   [[nodiscard]] Backend& backend() const { return *rank.backend; }
   [[nodiscard]] int rows() const { return sequences.total_rows; }
 
-  // Queues a copy of the listed rows of `from` to the first rows of `to`. `rows` must ascend, so `to` may equal `from`.
-  template <typename T>
-  void gather_rows(T* to, const T* from, std::span<const int> rows, int64_t width) const {
-    for (const int row : rows) {
-      if (to != from + row * width) backend().copy(to, from + row * width, width * sizeof(T));
-      to += width;
-    }
-  }
-
   // All-reduces `activations.branch`, a sublayer's output, which has `width` values in each row.
   void all_reduce_branch(int64_t width) const {
     rank.collective->all_reduce(activations.branch, rows() * width, row_invariant);
   }
 };
+
+// Queues a copy of the listed rows of `from` to the first rows of `to`. `rows` must ascend, so `to` may equal `from`.
+template <typename T>
+void gather_rows(Backend& backend, T* to, const T* from, std::span<const int> rows, int64_t width) {
+  const auto units = static_cast<int>(width * sizeof(T) / sizeof(uint16_t));
+  const auto end = static_cast<int>(rows.size());
+  for (int first = 0; first < end;) {
+    // A launch copies its rows in parallel, so in place it must not write to any row that it reads.
+    const int count = std::min({end - first, GatherRows::kMost, to == from ? rows[first] - first : end});
+    GatherRows task{to + first * width, from, units};
+    std::copy_n(&rows[first], count, task.rows.begin());
+    if (count > 0) backend.for_cells(count, units, task);
+    first += std::max(count, 1);
+  }
+}
 
 }  // namespace ampflash

@@ -32,8 +32,9 @@ void Target::prefill(const Pass& pass, const TokenId* tokens, const PrefillOutpu
   embed(pass, tokens);
   decoder.fill_cache(pass, spec.embedding_scale, outputs.taps);
   const Activations& gathered = outputs.logit_pass.activations;
-  pass.gather_rows(gathered.residual, pass.activations.residual, outputs.logit_rows, spec.decoder.hidden_size);
-  pass.gather_rows(gathered.normed, pass.activations.normed, outputs.logit_rows, spec.decoder.hidden_size);
+  gather_rows(pass.backend(), gathered.residual, pass.activations.residual, outputs.logit_rows,
+              spec.decoder.hidden_size);
+  gather_rows(pass.backend(), gathered.normed, pass.activations.normed, outputs.logit_rows, spec.decoder.hidden_size);
 
   const auto is_top_layer = [&](int layer) { return layer >= decoder.first_top_layer(); };
   if (outputs.hidden_states || std::ranges::any_of(outputs.taps, is_top_layer))

@@ -5,6 +5,7 @@
 #include "cache/layout.h"
 #include "every_backend.h"
 #include "kernels/cpu/attention_codecs.h"
+#include "models/pass.h"
 
 namespace ampflash::testing {
 namespace {
@@ -254,6 +255,21 @@ TEST_P(EveryBackend, RopeMatchesReferenceAcrossPageEdgesAndAtFullDepth) {
       }
     }
   }
+}
+
+TEST_P(EveryBackend, GatherRowsCopiesTheListedRowsEvenInPlace) {
+  constexpr int kWidth = 200;
+  std::vector<int> rows{0, 1, 3, 4, 5};
+  while (rows.size() < 80) rows.push_back(rows.back() + 1 + static_cast<int>(random_() % 5));
+  const std::vector<float> x = random_floats(size_t{kWidth} * (rows.back() + 1));
+  std::vector<float> wanted = x;
+  for (size_t i = 0; i < rows.size() * kWidth; ++i) wanted[i] = x[size_t{kWidth} * rows[i / kWidth] + i % kWidth];
+  const auto from = put(x);
+  const auto to = put(x);
+  gather_rows(backend(), to.get(), from.get(), rows, kWidth);
+  gather_rows(backend(), from.get(), from.get(), rows, kWidth);
+  EXPECT_TRUE(to.read() == wanted);
+  EXPECT_TRUE(from.read() == wanted);
 }
 
 TEST_P(EveryBackend, SumPartsGivesEveryPartTheSum) {
