@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cmath>
+#include <numbers>
 
 #include "kernels/operations.h"
 
@@ -23,11 +24,16 @@ constexpr bool is_gelu(Epilogue epilogue) {
 // activation(gate) * up, for GeGLU and SwiGLU. Both activations have the form x * sigmoid(a): the tanh approximation of
 // GELU has a = 2 sqrt(2 / pi) (x + 0.044715 x^3), and SiLU has a = x.
 AMPFLASH_HOST_DEVICE inline float gated(Epilogue epilogue, float gate, float up) {
-  const float argument = is_gelu(epilogue) ? gate * (1.5957691216F + 0.0713548163F * gate * gate) : gate;
+  const float linear = is_gelu(epilogue) ? 1.5957691216F : 1;
+  const float cubic = is_gelu(epilogue) ? 0.0713548163F : 0;
 #ifdef __CUDA_ARCH__
-  return __fdividef(gate, 1 + __expf(-argument)) * up;
+  // __expf and __fdividef would double the instructions, to keep subnormals that vanish beside 1 anyway.
+  constexpr float kToBase2 = -std::numbers::log2e_v<float>;
+  float sigmoid = gate * fmaf(gate * (kToBase2 * cubic), gate, kToBase2 * linear);
+  asm("ex2.approx.ftz.f32 %0, %0; add.f32 %0, %0, 1.0; rcp.approx.ftz.f32 %0, %0;" : "+f"(sigmoid));
+  return gate * sigmoid * up;
 #else
-  return gate / (1 + std::exp(-argument)) * up;
+  return gate / (1 + std::exp(-gate * (linear + cubic * gate * gate))) * up;
 #endif
 }
 

@@ -23,15 +23,4 @@ void launch(void (*kernel)(Parameters...), dim3 blocks, int threads, const Queue
   check(cudaLaunchKernelEx(&config, kernel, arguments...), "launching a kernel");
 }
 
-// How many blocks of `kernel` the current card can run at once, or 0 if it cannot launch them cooperatively.
-template <int kSharedBytes, typename... Parameters>
-int resident_blocks(void (*kernel)(Parameters...), int threads) {
-  int blocks = 0;
-  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kSharedBytes),
-        "reserving shared memory");
-  check(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&blocks, kernel, threads, kSharedBytes), "asking about a kernel");
-  return card_attribute(cudaDevAttrCooperativeLaunch) != 0 ? blocks * card_attribute(cudaDevAttrMultiProcessorCount)
-                                                           : 0;
-}
-
 }  // namespace ampflash::cuda

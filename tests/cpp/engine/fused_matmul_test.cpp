@@ -1,4 +1,5 @@
-// The CUDA back end may fuse consecutive matmuls and norms into one kernel. The results must be bit-identical.
+// The CUDA back end may fuse consecutive matmuls, norms and RoPE into one kernel. The results must be bit-identical.
+#include "cache/layout.h"
 #include "random_matrix.h"
 
 namespace ampflash::testing {
@@ -71,6 +72,66 @@ TEST_P(EveryBackend, FusedMatmulsAndNormsEqualSeparateOnes) {
               << "group " << format.group_size << ", width " << sizes.hidden << ", " << rows << " rows, arithmetic "
               << static_cast<int>(arithmetic);
         }
+      }
+    }
+  }
+}
+
+// Two sequences of unequal length, whose heads outnumber the warps of the fused kernel on most cards.
+TEST_P(EveryBackend, FusedRopeEqualsItsOwnKernel) {
+  if (GetParam() == Target::kCpu) GTEST_SKIP() << "the CPU fuses nothing";
+  constexpr int kHeads = 24;
+  constexpr int kKvHeads = 4;
+  constexpr int kInputs = 768;
+  backend().allocate_workspace({.max_rows = kMaxShortRows, .max_inputs = kInputs});
+  const auto lengths = put(std::vector<int32_t>{40, 200'000});
+  const auto tables = put(std::vector<int32_t>{2, 0, 3, 1});
+  for (const int dim : {128, 256, 512}) {
+    const bool compact = dim == 512;
+    const int outputs = (kHeads + 2 * kKvHeads) * dim;
+    const RandomMatrix matrix(outputs, kInputs, kFormats[1], random_);
+    const auto tiles = put(matrix.tiles);
+    const auto x = put(random_bf16(size_t{32} * kInputs));
+    const auto gains = put(random_floats(2L * dim, 1, 0.3F));
+    const auto frequencies = put(random_floats(dim / 2, 0, 0.1F));
+    const auto results = [&](CacheCodec codec, int rows, Arithmetic arithmetic, bool fused) {
+      const CacheLayout layout({{kKvHeads, dim, 16, compact, codec}}, 262144, 16);
+      const int first_rows = rows * 5 / 8;
+      const auto starts = put(std::vector<int32_t>{0, first_rows, rows});
+      const auto cache = put(std::vector<uint16_t>(2 * layout.block_bytes()));
+      const auto projected = put(std::vector<uint16_t>(size_t{PartialSums::kMost} * rows * outputs));
+      auto* q = reinterpret_cast<Bf16*>(projected.get());
+      const PartialSums sums = backend().linear({q, outputs, x.get(), kInputs, rows, matrix.on(tiles), Epilogue::kBf16,
+                                                 true, arithmetic, int64_t{rows} * outputs, fused});
+      backend().rope({q,
+                      q + int64_t{kHeads} * dim,
+                      q + int64_t{kHeads + (compact ? 0 : kKvHeads)} * dim,
+                      outputs,
+                      kHeads,
+                      kKvHeads,
+                      dim,
+                      gains.get(),
+                      gains.get() + dim,
+                      true,
+                      1e-6F,
+                      frequencies.get(),
+                      1,
+                      layout.view(0, cache.buffer.get(), tables.get()),
+                      {starts.get(), lengths.get(), 2, rows, first_rows},
+                      nullptr,
+                      sums});
+      std::vector<uint16_t> queries = projected.read();
+      queries.resize(size_t{1} * rows * outputs);  // the other partial sums are dead
+      return std::pair(queries, cache.read());
+    };
+    for (const CacheCodec codec : {CacheCodec::kHalf, CacheCodec::kFp8, CacheCodec::kInt8, CacheCodec::kInt4}) {
+      if (codec == CacheCodec::kInt4 && !compact) continue;
+      for (const auto& [rows, arithmetic] :
+           {std::pair{13, Arithmetic::kBf16}, {32, Arithmetic::kFp16}, {16, Arithmetic::kInt8}}) {
+        const auto separate = results(codec, rows, arithmetic, false);
+        ASSERT_TRUE(std::ranges::any_of(separate.second, [](uint16_t bits) { return bits != 0; }));
+        EXPECT_TRUE(results(codec, rows, arithmetic, true) == separate)
+            << "head size " << dim << ", cache codec " << static_cast<int>(codec) << ", " << rows << " rows";
       }
     }
   }

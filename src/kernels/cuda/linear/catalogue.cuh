@@ -14,43 +14,47 @@ int quantized_row_blocks(const LinearArgs& args, const Queue& queue) {
 }
 
 // Launches one matmul. Int8 activations go through the scratch buffer, as many rows at a time as fit.
-template <typename StageT, bool kRowInvariant = true>
+template <typename StageT>
 void launch_single(const LinearArgs& args, const Launch& where) {
   constexpr bool kPerToken = StageT::kArithmetic == Arithmetic::kInt8PerToken;
   Queue queue = where.queue;
-  const PerTokenScales scales = kPerToken ? start_per_token(args, queue) : PerTokenScales{};
+  const PerTokenScales scales = kPerToken ? take_per_token_scales(args, queue) : PerTokenScales{};
   const int row_blocks = ceil_div(args.rows, StageT::kRows);
   const int most_blocks = StageT::kInt8Rows ? quantized_row_blocks<StageT>(args, queue) : row_blocks;
   const int rows_at_once = ceil_div(row_blocks, ceil_div(row_blocks, most_blocks)) * StageT::kRows;
   for (int row = 0; row < args.rows; row += rows_at_once) {
     const LinearArgs part = rows_of(args, row, rows_at_once);
     if constexpr (kPerToken) {
-      launch(per_token_rows_kernel<StageT>, dim3(part.rows), kPerTokenThreads, queue, part, queue.scratch.data(),
-             scales.of_rows);
+      const int strips = row == 0 ? args.weights.strips() : 0;
+      launch(per_token_rows_kernel<StageT>, dim3(strips + part.rows), kPerTokenThreads, queue, part,
+             queue.scratch.data(), scales, strips);
     } else if constexpr (StageT::kInt8Rows) {
       launch(int8_rows_kernel<StageT>,
              dim3(ceil_div(args.weights.inputs, 2 * kWarpInputs), ceil_div(part.rows, kTileRows)),
              kTileRows * kWarpSize, queue, part, queue.scratch.data());
     }
     const WorkSplit split = split_of(part, StageT::kRows, queue.multiprocessors);
-    // With one row block, each weight is read only once. Marking the weights as streamed keeps the activations in L2.
+    // If all rows fit in one tile, each weight is read only once. Marking the weights as read-once stops them from
+    // evicting the activations from L2.
     if (row_blocks == 1) queue.streamed = {args.weights.tiles, args.weights.bytes()};
-    launch<StageT::kCount * StageT::kBytes>(linear_kernel<StageT, kRowInvariant>,
-                                            dim3(split.blocks * StageT::kResident), StageT::kThreads, queue, part,
-                                            split, where.slots, queue.scratch.data(), scales);
+    launch<StageT::kCount * StageT::kBytes>(linear_kernel<StageT>, dim3(split.blocks * StageT::kResident),
+                                            StageT::kThreads, queue, part, split, where.slots, queue.scratch.data(),
+                                            scales);
   }
 }
 
-// The fused kernel's blocks wait for each other, so all must be resident. The grid must also have enough threads to
-// cover one row of activations.
+// The fused kernel has grid barriers, so all its blocks must be resident. Its launch bounds see to the registers. CUDA
+// reserves 1 KiB of shared memory for each block, of which kMaxSharedBytes allows for one.
 template <typename StageT>
-bool fused_kernel_fits(std::span<const MatmulCall> calls, int multiprocessors) {
-  const int blocks = multiprocessors * StageT::kResident;
-  const auto fits = [&](const MatmulCall& call) {
-    return call.matmul.weights.inputs <= blocks * StageT::kThreads * kSliceColumns;
-  };
-  return std::ranges::all_of(calls, fits) &&
-         blocks <= resident_blocks<StageT::kCount * StageT::kBytes>(fused_kernel<StageT>, StageT::kThreads);
+inline constexpr bool kHasFusedKernel =
+    StageT::kCodec == Codec::kInt4 && (StageT::kRows == 16 || StageT::kRows == kMaxFusedRows) &&
+    StageT::kResident * (StageT::kCount * StageT::kBytes + 1024) <= kMaxSharedBytes + 1024;
+
+// The fused kernel needs enough threads to cover one row of each matmul's input.
+inline bool fused_grid_covers(std::span<const MatmulCall> calls, int multiprocessors) {
+  return std::ranges::all_of(calls, [&](const MatmulCall& call) {
+    return call.matmul.weights.inputs <= multiprocessors * kPanelThreads * kSliceColumns;
+  });
 }
 
 template <typename StageT>
@@ -60,7 +64,8 @@ void launch_fused(std::span<const MatmulCall> calls, const Launch& where) {
   FusedArgs fused{.count = static_cast<int>(calls.size()),
                   .quantized = queue.scratch.data(),
                   .signals = where.signals,
-                  .slots = where.slots};
+                  .slots = where.slots,
+                  .rope = where.rope != nullptr ? *where.rope : RopeArgs{}};
   for (int index = 0; index < fused.count; ++index) {
     const LinearArgs& args = calls[index].matmul;
     if (StageT::kInt8Rows) quantized_row_blocks<StageT>(args, queue);  // throws if there is no room
@@ -78,14 +83,16 @@ void launch_fused(std::span<const MatmulCall> calls, const Launch& where) {
 // int4 weights and the usual row counts of a decoding round.
 template <typename StageT>
 void launch_calls(std::span<const MatmulCall> calls, const Launch& where) {
-  if constexpr (StageT::kCodec == Codec::kInt4 && (StageT::kRows == 16 || StageT::kRows == kMaxFusedRows)) {
-    if ((calls.size() > 1 || calls[0].norm.rows > 0) && fused_kernel_fits<StageT>(calls, where.queue.multiprocessors))
+  if constexpr (kHasFusedKernel<StageT>) {
+    if ((calls.size() > 1 || calls[0].norm.rows > 0 || where.rope != nullptr) &&
+        fused_grid_covers(calls, where.queue.multiprocessors))
       return launch_fused<StageT>(calls, where);
   }
   for (const MatmulCall& call : calls) {
     launch_norm(call, where.queue);
     launch_single<StageT>(call.matmul, where);
   }
+  launch_rope(where);
 }
 
 template <Codec kCodec, int kGroupSize, bool kMayHaveZeros, Arithmetic kArithmetic = Arithmetic::kBf16>
@@ -101,12 +108,12 @@ struct Kernels {
   // Only int4 has a 48-row kernel. Wider weights take so long to read that padding to 64 rows costs little.
   static constexpr int kMiddle = kCodec == Codec::kInt4 ? 48 : kMaxShortRows;
   static constexpr int kRowStep = kArithmetic == Arithmetic::kInt8 ? 2 * kTileRows : kTileRows;
-  // In bf16, prefill's kernel for more than 64 rows is not batch-invariant, so decoding rounds of that size need their
-  // own kernels. Each takes seconds to compile, so only the commonest weight format gets them.
-  static constexpr bool kPrefillDiffers = kArithmetic == Arithmetic::kBf16;
-  static constexpr bool kIsCommonest = kGroupSize == 128 && !kMayHaveZeros;
-  static constexpr int kMostInRound = kPrefillDiffers && !kIsCommonest ? kMaxShortRows : kTall;
-  static constexpr int kFewerInRound = kIsCommonest ? 96 : kMostInRound;
+  // A row's result in a round must not depend on the row count. So a round can use the tall kernel only if that rounds
+  // like the short ones.
+  static constexpr int kMostInRound =
+      StageOf<kTall>::kRescalesTotal == StageOf<kMaxShortRows>::kRescalesTotal ? kTall : kMaxShortRows;
+  // Each kernel takes seconds to compile, so only the commonest weight format has one for 96 rows.
+  static constexpr int kNextTallest = kGroupSize == 128 && !kMayHaveZeros ? 96 : kTall;
 
   static auto few_rows_launcher(int rows) {
     return rows <= 8    ? launch_calls<StageOf<kRowStep>>
@@ -118,9 +125,8 @@ struct Kernels {
   static auto single_launcher(const LinearArgs& args) {
     return args.rows <= kMiddle         ? launch_single<StageOf<kMiddle>>
            : args.rows <= kMaxShortRows ? launch_single<StageOf<kMaxShortRows>>
-           : args.rows <= kFewerInRound ? launch_single<StageOf<kFewerInRound>>
-           : args.row_invariant         ? launch_single<StageOf<kMostInRound>>
-                                        : launch_single<StageOf<kTall>, !kPrefillDiffers>;
+           : args.rows <= kNextTallest  ? launch_single<StageOf<kNextTallest>>
+                                        : launch_single<StageOf<kTall>>;
   }
 
   static void launch(std::span<const MatmulCall> calls, const Launch& where) {
@@ -146,7 +152,7 @@ void launch_int4(std::span<const MatmulCall> calls, const Launch& where) {
     case Arithmetic::kInt8:
       return Kernels<Codec::kInt4, kGroupSize, kMayHaveZeros, Arithmetic::kInt8>::launch(calls, where);
     case Arithmetic::kInt8PerToken:
-      return launch_single<Stage<Codec::kInt4, kGroupSize, kMayHaveZeros, Arithmetic::kInt8PerToken, kTallRows>, false>(
+      return launch_single<Stage<Codec::kInt4, kGroupSize, kMayHaveZeros, Arithmetic::kInt8PerToken, kTallRows>>(
           calls[0].matmul, where);
   }
 }

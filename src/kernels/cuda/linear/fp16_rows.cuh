@@ -15,19 +15,23 @@ template <typename StageT>
 __device__ __forceinline__ void narrow_rows(std::byte* stage) {
   static_assert(StageT::kCodec == Codec::kInt4, "wider codes would need more room");
   constexpr int kRowsAtOnce = StageT::kThreads / StageT::kRowChunks;
-  constexpr int kChunks = StageT::kRows / kRowsAtOnce;
-  static_assert(StageT::kRows % kRowsAtOnce == 0);
+  constexpr int kChunks = ceil_div(StageT::kRows, kRowsAtOnce);
   constexpr uint32_t kExponentOne = 0x80;
   const auto own_row = static_cast<int>(threadIdx.x / StageT::kRowChunks);
   const auto own_chunk = static_cast<int>(threadIdx.x % StageT::kRowChunks);
   std::byte* first = stage + StageT::row_offset(own_row, own_chunk);
+  // True or false for a whole warp, as the shuffles need.
+  const auto exists = [&](int i) {
+    return (i + 1) * kRowsAtOnce <= StageT::kRows || i * kRowsAtOnce + own_row < StageT::kRows;
+  };
   uint4 chunks[kChunks];
 #pragma unroll
   for (int i = 0; i < kChunks; ++i) {
-    chunks[i] = load_as<uint4>(first + i * kRowsAtOnce * StageT::kRowBytes);
+    if (exists(i)) chunks[i] = load_as<uint4>(first + i * kRowsAtOnce * StageT::kRowBytes);
   }
 #pragma unroll
   for (int i = 0; i < kChunks; ++i) {
+    if (!exists(i)) break;
     const uint32_t exponent = greatest_of_lanes<StageT::kRowChunks>(greatest_magnitude(chunks[i])) & 0x7f80U;
     const uint32_t scale = max(exponent, 5 * kExponentOne) - 4 * kExponentOne;
     const uint32_t reciprocals = (254 * kExponentOne - scale) * 0x10001U;

@@ -1,11 +1,13 @@
-// A persistent kernel that fuses up to four matmuls, each with the norm and the quantization of its input. Grid
-// barriers separate these phases. The weights depend on no earlier phase, so the next matmul's are prefetched into L2
-// during the wait.
+// A persistent kernel that fuses up to four matmuls, each with the norm and the quantization of its input, and then
+// RoPE with the KV-cache write. Grid barriers separate these phases. The weights depend on no earlier phase, so the
+// next matmul's are prefetched into L2 during the wait.
 #pragma once
 
+#include "kernels/cuda/linear/first_tiles.cuh"
 #include "kernels/cuda/linear/kernel.cuh"
 #include "kernels/cuda/linear/matmul_queue.h"
 #include "kernels/cuda/norm_slice.cuh"
+#include "kernels/cuda/rope_head.cuh"
 
 namespace ampflash::cuda {
 
@@ -23,7 +25,13 @@ struct FusedArgs {
   std::byte* quantized;  // the int8 activations
   Signals* signals;
   float4* slots;
+  RopeArgs rope;  // head_dim is 0 if there is no RoPE to apply
 };
+
+__device__ inline int grid_warps() { return static_cast<int>(blockDim.x / kWarpSize * gridDim.x); }
+
+// The warp's index in the grid. Consecutive indices are in different blocks, so that a small batch still uses every SM.
+__device__ inline int grid_warp() { return static_cast<int>(threadIdx.x / kWarpSize * gridDim.x + blockIdx.x); }
 
 // Normalizes and quantizes a matmul's input. Each warp takes a fixed range of kWarpInputs columns, in every
 // row_step_-th row.
@@ -36,9 +44,9 @@ class InputMaker {
         call_(fused.calls[index]),
         steps_(fused.splits[index].steps),
         row_warps_(ceil_div(call_.matmul.weights.inputs, kWarpInputs)),
-        part_(warp() % row_warps_),
-        row_step_(kWarps * static_cast<int>(gridDim.x) / row_warps_),
-        first_row_(warp() / row_warps_ < row_step_ ? warp() / row_warps_ : kMaxFusedRows),
+        part_(grid_warp() % row_warps_),
+        row_step_(grid_warps() / row_warps_),
+        first_row_(grid_warp() / row_warps_ < row_step_ ? grid_warp() / row_warps_ : kMaxFusedRows),
         slice_(call_.norm, input()) {
     if (first_row_ >= call_.norm.rows) return;
     branch_gains_ = slice_.load_gains(call_.norm.branch_norm);
@@ -62,11 +70,8 @@ class InputMaker {
   }
 
  private:
-  static constexpr int kWarps = StageT::kThreads / kWarpSize;
   static_assert(kWarpInputs == kWarpSize * kSliceColumns);
 
-  // The warp's index in the grid. Consecutive indices lie in different blocks, so that even a few rows use every SM.
-  __device__ static int warp() { return static_cast<int>(threadIdx.x / kWarpSize * gridDim.x + blockIdx.x); }
   __device__ static int lane() { return static_cast<int>(threadIdx.x % kWarpSize); }
   [[nodiscard]] __device__ int input() const { return part_ * kWarpInputs + lane() * kSliceColumns; }
 
@@ -94,6 +99,24 @@ class InputMaker {
   NormSlice::Values next_gains_;
 };
 
+// Each warp takes a head at a time. It loads the first one's constants while the last matmul's other blocks finish.
+template <int kDims>
+__device__ __forceinline__ void apply_fused_rope(const RopeArgs& args, GridBarrier& barrier) {
+  using Head = RopeHead<kDims, kMaxFusedRopeSums>;
+  const int slots = args.heads + 2 * args.kv_heads;
+  const int heads = args.sequences.count * args.sequences.max_rows * slots;
+  barrier.arrive();
+#pragma unroll 1
+  for (int first = 0; first < heads; first += grid_warps()) {
+    const int own = first + grid_warp();
+    const int row = min(own, heads - 1) / slots;
+    const Head head(args, row / args.sequences.max_rows, row % args.sequences.max_rows, own - row * slots);
+    const auto constants = head.exists() ? head.load_constants() : typename Head::Constants{};
+    if (first == 0) barrier.wait();
+    if (head.exists()) head.template finish<false>(head.load_input(), constants);
+  }
+}
+
 template <typename StageT>
 __global__ void __launch_bounds__(StageT::kThreads, StageT::kResident)
     fused_kernel(const __grid_constant__ FusedArgs fused) {
@@ -103,8 +126,8 @@ __global__ void __launch_bounds__(StageT::kThreads, StageT::kResident)
     const LinearArgs& args = fused.calls[index].matmul;
     const WorkSplit& split = fused.splits[index];
     if (index > 0) barrier.arrive();
+    prefetch_first_tiles(args.weights, split, own_share<StageT>(split), StageT::panel_thread());
     Prefetcher<StageT> stages(args, split, fused.quantized);
-    stages.prefetch_to_l2();
     if (StageT::kInt8Rows || fused.calls[index].norm.rows > 0) {
       InputMaker<StageT> maker(fused, index);
       if (index > 0) barrier.wait();
@@ -116,8 +139,10 @@ __global__ void __launch_bounds__(StageT::kThreads, StageT::kResident)
       barrier.wait();
     }
     stages.start();
-    multiply_share<true>(stages, args, split, fused.slots);
+    multiply_share(stages, args, split, fused.slots);
   }
+  if (fused.rope.head_dim == 256) apply_fused_rope<4>(fused.rope, barrier);
+  if (fused.rope.head_dim == 512) apply_fused_rope<8>(fused.rope, barrier);
 }
 
 }  // namespace ampflash::cuda

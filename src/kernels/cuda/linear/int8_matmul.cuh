@@ -9,55 +9,64 @@ namespace ampflash::cuda {
 
 template <typename StageT>
 class Int8Matmul {
- public:
-  TileSums sums[StageT::kRowTiles] = {};
+  static constexpr int kTiles = StageT::kRowTiles;
+  static constexpr int kLoadSlabs = StageT::kInt8Slabs;
+  static constexpr int kRunReads = 2 * StageT::kGroupSlabs / kLoadSlabs;
+  static constexpr int kGroupReads = kTiles / 2 * kRunReads;
 
-  // Alternates a run of mma instructions with the scaling of its results. Two warps share each warp scheduler, so one
-  // can scale while the other uses the tensor cores.
-  template <typename Refill>
-  __device__ __forceinline__ void multiply(const Operands<StageT>& stage, const Refill& refill) {
-    constexpr bool kRefillsFirst = StageT::kGroups > 1 || !StageT::kTall;
-    if constexpr (kRefillsFirst) refill();
-#pragma unroll 1
-    for (int index = 0; index < StageT::kGroups; ++index) {
-      const Weights weights = read_weights(stage, index);
+ public:
+  // A read is 8 rows by 32 or 64 inputs. Two tiles of rows (a run) are taken together through a whole quantization
+  // group, so that four independent chains of mma instructions hide each other's latency.
+  static constexpr int kReads = StageT::kGroups * kGroupReads;
+
+  TileSums sums[kTiles] = {};
+
+  __device__ __forceinline__ void read(const Operands<StageT>& stage, int index) {
+    const auto [group, tile, first] = place_of(index);
+    if (index % kGroupReads == 0) groups_[group] = stage.group(group);
 #pragma unroll
-      for (int tile = 0; tile < StageT::kRowTiles; tile += kRunTiles) {
-        const RunSums run = multiply_run(weights, read_inputs(stage, tile, index));
-#pragma unroll
-        for (int i = 0; i < kRunTiles; i += 2) fold_two_tiles(stage, tile, i, index, run, weights);
-        if (!kRefillsFirst && tile == 0) refill();
-        if (tile + kRunTiles < StageT::kRowTiles) keep_order();
-      }
+    for (int slab = first; slab < first + kLoadSlabs; ++slab) {
+      if (tile == 0) slabs_[slab] = stage.slab(slab);
     }
+    inputs_[index] = stage.int8_inputs(tile, first);
+    if (index % kRunReads == kRunReads - 2)
+      row_scales_[index / kRunReads] = stage.template row_scales<Pack<float, 4>>(tile, group);
+  }
+
+  __device__ __forceinline__ void multiply(const Operands<StageT>& stage, int index) {
+    const auto [group, tile, first] = place_of(index);
+    if (index % kGroupReads == 0) enter_group(stage.unpack(groups_[group]));
+    if (first % StageT::kGroupSlabs == 0) {
+#pragma unroll
+      for (int i = 0; i < 8; ++i) shifted_[tile % 2][i / 4][i % 4] = std::bit_cast<uint32_t>(kIntegerShift);
+    }
+#pragma unroll
+    for (int i = 0; i < 2 * kLoadSlabs; ++i) {
+      const int slab = first + i / 2;
+      if (tile == 0) widen(slab, i % 2);
+      const uint2 inputs = inputs_[index].at[i / 2];
+      mma_int8(shifted_[tile % 2][i % 2], bytes_[slab][i % 2], inputs.x, inputs.y);
+    }
+    if ((first + kLoadSlabs) % StageT::kGroupSlabs == 0) add_group(tile, row_scales_[index / kRunReads]);
   }
 
   __device__ void finish() {}
 
  private:
-  // How many 8-row tiles are multiplied back to back, so that independent mma instructions hide each other's latency.
-  static constexpr int kRunTiles = StageT::kGroups == 1 || StageT::kRowTiles % 4 != 0 ? 2 : 4;
-
-  // The weights of one quantization group for a thread's four output channels, widened to int8.
-  struct Weights {
-    // mma fragments of four registers: one for each 32 inputs (a slab) and each two output channels.
-    uint32_t bytes[StageT::kGroupSlabs][2][4];
-    float scales[4];
-    float shifts[4];  // scale * kIntegerShift, which is exact because a scale has few bits
+  struct Place {
+    int group;
+    int tile;
+    int first_slab;
   };
 
-  // The int32 accumulators start at the bit pattern of kIntegerShift (1.5 * 2^23). Read as a float, each then equals
-  // kIntegerShift plus its sum, so no conversion instruction is needed.
-  struct RunSums {
-    uint32_t shifted[kRunTiles][2][4];  // for each tile of 8 rows, accumulators laid out like TileSums::at
-  };
-
-  struct RunInputs {
-    uint2 bytes[kRunTiles][StageT::kGroupSlabs];
-  };
+  __device__ static constexpr Place place_of(int index) {
+    const int group = index / kGroupReads;
+    return {group, index % kGroupReads / kRunReads * 2 + index % 2,
+            group * StageT::kGroupSlabs + index % kRunReads / 2 * kLoadSlabs};
+  }
 
   // Converts a word's four low or four high nibbles to int8 values of (code - zero). Without zero points the values
-  // come out 16 times too large, which saves an instruction; read_weights() divides the scale by 16.
+  // come out 16 times too large, which saves an instruction; enter_group() divides the scale by 16.
   __device__ __forceinline__ static uint32_t centred_bytes(uint32_t word, bool high, uint32_t zero) {
     constexpr uint32_t kSigns = 0x80808080U;
     if constexpr (!StageT::kMayHaveZeros) {
@@ -69,66 +78,46 @@ class Int8Matmul {
     return (((high ? word >> 4 : word) & 0x0f0f0f0fU) + (kSigns - zero * 0x01010101U)) ^ kSigns;
   }
 
-  __device__ __forceinline__ static Weights read_weights(const Operands<StageT>& stage, int index) {
-    const Group group = stage.group(index);
-    Weights weights;
+  __device__ __forceinline__ void enter_group(const Group& group) {
+    group_ = group;
 #pragma unroll
     for (int output = 0; output < 4; ++output) {
-      weights.scales[output] = group.scales[output] * (StageT::kMayHaveZeros ? 1 : 0x1p-4F);
-      weights.shifts[output] = weights.scales[output] * kIntegerShift;
+      scales_[output] = group_.scales[output] * (StageT::kMayHaveZeros ? 1 : 0x1p-4F);
+      shifts_[output] = scales_[output] * kIntegerShift;
     }
-#pragma unroll
-    for (int slab = 0; slab < StageT::kGroupSlabs; ++slab) {
-      uint32_t words[4];
-      stage.read_words(words, index * StageT::kGroupSlabs + slab, 0);
-#pragma unroll
-      for (int i = 0; i < 8; ++i) {
-        const int output = i / 2;
-        weights.bytes[slab][output / 2][i % 2 * 2 + output % 2] =
-            centred_bytes(words[output], i % 2 == 1, group.zeros[output]);
-      }
-    }
-    return weights;
   }
 
-  __device__ __forceinline__ static RunInputs read_inputs(const Operands<StageT>& stage, int first_tile, int index) {
-    RunInputs inputs;
+  __device__ __forceinline__ void widen(int slab, int half) {
 #pragma unroll
-    for (int i = 0; i < kRunTiles * StageT::kGroupSlabs; ++i) {
-      inputs.bytes[i % kRunTiles][i / kRunTiles] = stage.int8_inputs(first_tile + i % kRunTiles, index, i / kRunTiles);
+    for (int i = 0; i < 4; ++i) {
+      const int output = 2 * half + i % 2;
+      bytes_[slab][half][i] = centred_bytes(slabs_[slab].words[0].at[output], i >= 2, group_.zeros[output]);
     }
-    return inputs;
   }
 
-  __device__ __forceinline__ static RunSums multiply_run(const Weights& weights, const RunInputs& inputs) {
-    RunSums run;
+  // Scales a tile's sums for the current group, and adds them to the totals. `row_scales` serves two tiles.
+  __device__ __forceinline__ void add_group(int tile, const Pack<float, 4>& row_scales) {
 #pragma unroll
-    for (int i = 0; i < 8 * kRunTiles; ++i)
-      run.shifted[i / 8][i / 4 % 2][i % 4] = std::bit_cast<uint32_t>(kIntegerShift);
-#pragma unroll
-    for (int i = 0; i < 2 * kRunTiles * StageT::kGroupSlabs; ++i) {
-      const int slab = i / kRunTiles / 2;
-      const int half = i / kRunTiles % 2;
-      const uint2 bytes = inputs.bytes[i % kRunTiles][slab];
-      mma_int8(run.shifted[i % kRunTiles][half], weights.bytes[slab][half], bytes.x, bytes.y);
-    }
-    return run;
-  }
-
-  __device__ __forceinline__ void fold_two_tiles(const Operands<StageT>& stage, int run_start, int first, int index,
-                                                 const RunSums& run, const Weights& weights) {
-    const auto scales = stage.template row_scales<float4>(run_start + first, index);
-    const float row_scales[4] = {scales.x, scales.y, scales.z, scales.w};
-#pragma unroll
-    for (int i = 0; i < 16; ++i) {
-      const int output = i / 4;
-      const int tile = first + i / 2 % 2;
+    for (int i = 0; i < 8; ++i) {
+      const int output = i / 2;
       const int row = i % 2;
-      const float shifted = __uint_as_float(run.shifted[tile][output / 2][output % 2 * 2 + row]);
-      float& total = sums[run_start + tile].of(output, row);
-      total = fmaf(fmaf(shifted, weights.scales[output], -weights.shifts[output]), row_scales[i % 4], total);
+      const float shifted = __uint_as_float(shifted_[tile % 2][output / 2][output % 2 * 2 + row]);
+      float& total = sums[tile].of(output, row);
+      total = fmaf(fmaf(shifted, scales_[output], -shifts_[output]), row_scales.at[tile % 2 * 2 + row], total);
     }
   }
+
+  PackedGroup groups_[StageT::kGroups];
+  PackedSlab<StageT> slabs_[StageT::kSlabs];
+  Pack<uint2, kLoadSlabs> inputs_[kReads];
+  Pack<float, 4> row_scales_[kReads / kRunReads];
+  Group group_;
+  uint32_t bytes_[StageT::kSlabs][2][4];  // mma fragments, indexed by [32 inputs][pair of output channels]
+  float scales_[4];
+  float shifts_[4];  // scale * kIntegerShift, which is exact because a scale has few bits
+  // The int32 accumulators start at the bit pattern of kIntegerShift (1.5 * 2^23). Read as a float, each then equals
+  // kIntegerShift plus its sum, so no conversion instruction is needed.
+  uint32_t shifted_[2][2][4];
 };
 
 }  // namespace ampflash::cuda

@@ -1,8 +1,7 @@
-// Quantizes the activations to int8 before the matmul, as kernels/int8_rows.h defines.
+// Quantizes the activations to int8 before a W4A8 matmul, as kernels/int8_rows.h defines.
 //
-// The output has one entry for each block of rows and each step along K. An entry has the layout that the matmul uses
-// in shared memory: the int8 values, in the order in which lanes read them, then the scales. Inputs past a row's end
-// are zero. Padding rows are not written, as their results are never stored.
+// The output is stored tile by tile, exactly as the matmul wants it in shared memory: each tile's int8 values in the
+// order in which lanes read them, then its scales. Inputs past a row's end are zero. Padding rows are left unwritten.
 #pragma once
 
 #include "kernels/cuda/linear/magnitudes.cuh"
@@ -19,11 +18,17 @@ inline constexpr int kWarpInputs = 8 * kWarpSize;  // a warp quantizes this many
 // Quantizes eight bf16 inputs to int8. The result's first word holds the four that multiply the low nibbles of a word
 // of int4 weights, and its second word the four that multiply the high nibbles.
 __device__ __forceinline__ uint2 int8_codes(uint4 pairs, float scale) {
-  const auto of = [scale](uint32_t first, uint32_t second) {
+  // Gives the codes of int8_code() at a third of a division's cost. One correction makes the product with the
+  // reciprocal round like the quotient, for every pair of a bf16 value and its group's peak.
+  const float inverse = __frcp_rn(scale);
+  const auto code = [=](float value) {
+    const float rough = value * inverse;
+    return __float_as_uint(fmaf(fmaf(-rough, scale, value), inverse, rough) + kIntegerShift);
+  };
+  const auto of = [=](uint32_t first, uint32_t second) {
     const float2 a = widen_pair(first);
     const float2 b = widen_pair(second);
-    return __byte_perm(__byte_perm(int8_code(a.x, scale), int8_code(b.x, scale), 0x40),
-                       __byte_perm(int8_code(a.y, scale), int8_code(b.y, scale), 0x40), 0x5410);
+    return __byte_perm(__byte_perm(code(a.x), code(b.x), 0x40), __byte_perm(code(a.y), code(b.y), 0x40), 0x5410);
   };
   return {of(pairs.x, pairs.z), of(pairs.y, pairs.w)};
 }
@@ -34,29 +39,31 @@ __device__ __forceinline__ uint4 load_inputs(const LinearArgs& args, int row, in
 }
 
 template <typename StageT>
-__device__ __forceinline__ std::byte* int8_stage(std::byte* quantized, int steps, int row, int input) {
+__device__ __forceinline__ std::byte* int8_stage(std::byte* quantized, int steps, unsigned row, unsigned input) {
   return quantized + (row / StageT::kRows * steps + input / StageT::kInputs) * kInt8RowsBytes<StageT>;
 }
 
 template <typename StageT>
-__device__ __forceinline__ void store_codes(std::byte* quantized, int steps, int row, int input, uint2 codes) {
-  const int slab = input % StageT::kInputs / kSlabInputs;
-  const int reader = row % kTileRows * 4 + input % kSlabInputs / 8;
-  const int place =
-      StageT::kGroupSlabs == 1 ? slab * kWarpSize + reader : (slab / 2 * kWarpSize + reader) * 2 + slab % 2;
-  const int tile = row % StageT::kRows / kTileRows;
+__device__ __forceinline__ void store_codes(std::byte* quantized, int steps, unsigned row, unsigned input,
+                                            uint2 codes) {
+  const unsigned slab = input % StageT::kInputs / kSlabInputs;
+  const unsigned reader = row % kTileRows * 4 + input % kSlabInputs / 8;
+  const unsigned place =
+      StageT::kInt8Slabs == 1 ? slab * kWarpSize + reader : (slab / 2 * kWarpSize + reader) * 2 + slab % 2;
+  const unsigned tile = row % StageT::kRows / kTileRows;
   store_as(int8_stage<StageT>(quantized, steps, row, input) + tile * kTileRows * StageT::kRowBytes + place * 8, codes);
 }
 
 // Writes eight inputs' codes and their group's scale. The whole warp must call it, with consecutive inputs.
 template <typename StageT>
-__device__ __forceinline__ void store_int8(std::byte* quantized, int steps, int row, int input, uint4 pairs) {
+__device__ __forceinline__ void store_int8(std::byte* quantized, int steps, unsigned row, unsigned input, uint4 pairs) {
   const float scale = int8_scale(greatest_of_lanes<StageT::kGroupSize / 8>(greatest_magnitude(pairs)));
-  if (input >= steps * StageT::kInputs) return;
+  if (static_cast<int>(input) >= steps * StageT::kInputs) return;
   store_codes<StageT>(quantized, steps, row, input, int8_codes(pairs, scale));
   if (input % StageT::kGroupSize != 0) return;
-  const int group = input % StageT::kInputs / StageT::kGroupSize;
-  const int place = StageT::row_scale_offset(row % StageT::kRows) - StageT::kRowsOffset + group * StageT::kRows * 4;
+  const unsigned group = input % StageT::kInputs / StageT::kGroupSize;
+  const unsigned place =
+      StageT::row_scale_offset(row % StageT::kRows) - StageT::kRowsOffset + group * StageT::kRows * 4;
   store_as(int8_stage<StageT>(quantized, steps, row, input) + place, scale);
 }
 

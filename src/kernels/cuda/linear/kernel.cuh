@@ -12,31 +12,43 @@
 
 namespace ampflash::cuda {
 
-// Applies the epilogue to four consecutive outputs and stores them. `first` is the row's offset in `args.out`.
-__device__ __forceinline__ void store_outputs(const LinearArgs& args, Epilogue epilogue, int64_t first, int output,
-                                              float4 sums) {
-  if (epilogue == Epilogue::kFloat) {
-    store_as(static_cast<float*>(args.out) + first + output, sums);
-  } else if (epilogue == Epilogue::kBf16) {
-    store_as(static_cast<Bf16*>(args.out) + first + output,
-             uint2{narrow_pair(sums.x, sums.y), narrow_pair(sums.z, sums.w)});
-  } else {
-    store_as(static_cast<Bf16*>(args.out) + first + output / 2,
-             narrow_pair(gated(epilogue, sums.x, sums.y), gated(epilogue, sums.z, sums.w)));
-  }
+// Predicated stores. A branch around each would stop the compiler from overlapping the arithmetic of successive ones.
+__device__ __forceinline__ void store_if(bool wanted, std::byte* place, uint32_t word) {
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.b32 [%1], %2; }" ::"r"(static_cast<int>(wanted)),
+               "l"(place), "r"(word));
 }
 
-template <typename StageT>
-__device__ __forceinline__ void store_job(const LinearArgs& args, Epilogue epilogue, const TileSums* sums, Job job,
-                                          int partial_sum = 0) {
+__device__ __forceinline__ void store_if(bool wanted, std::byte* place, uint2 words) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.v2.b32 [%1], {%2, %3}; }" ::"r"(static_cast<int>(wanted)),
+      "l"(place), "r"(words.x), "r"(words.y));
+}
+
+// Applies the epilogue and stores an output tile. Four outputs fill kWords words: four in fp32, two in bf16, or one
+// once they are gated.
+template <int kWords, typename StageT>
+__device__ __forceinline__ void store_job(const LinearArgs& args, const TileSums* sums, Job job, int partial_sum = 0) {
+  constexpr int kElementBytes = kWords == 4 ? 4 : 2;
   const Lane lane;
   const int output = StageT::strip_in(job.panel) * kStripOutputs + 4 * lane.column;
-  if (output >= args.weights.outputs) return;
+  const int first_row = job.row_block * StageT::kRows + 2 * lane.quarter;
+  const int rows = output < args.weights.outputs ? args.rows - first_row : 0;
+  const auto stride = static_cast<int>(args.out_stride);
+  std::byte* first = static_cast<std::byte*>(args.out) + output * kWords +
+                     (partial_sum * args.partial_sum_stride + int64_t{first_row} * stride) * kElementBytes;
 #pragma unroll
   for (int i = 0; i < 2 * StageT::kRowTiles; ++i) {
-    const int row = job.row_block * StageT::kRows + i / 2 * kTileRows + 2 * lane.quarter + i % 2;
-    const int64_t first = partial_sum * args.partial_sum_stride + row * args.out_stride;
-    if (row < args.rows) store_outputs(args, epilogue, first, output, sums[i / 2].of_row(i % 2));
+    const int row = i / 2 * kTileRows + i % 2;
+    const auto [a, b, c, d] = sums[i / 2].of_row(i % 2);
+    std::byte* place = first + int64_t{stride} * (row * kElementBytes);
+    if constexpr (kWords == 4) {
+      // Adding zero makes copies, which can lie in consecutive registers. Asking that of `sums` would spill them.
+      if (row < rows) store_as(place, float4{a + 0, b + 0, c + 0, d + 0});
+    } else if constexpr (kWords == 2) {
+      store_if(row < rows, place, uint2{narrow_pair(a, b), narrow_pair(c, d)});
+    } else {
+      store_if(row < rows, place, narrow_pair(gated(args.epilogue, a, b), gated(args.epilogue, c, d)));
+    }
   }
 }
 
@@ -56,40 +68,86 @@ __device__ inline void clear_partial_sums(const LinearArgs& args, int strip, int
   }
 }
 
-// Makes the accumulator for one output tile (`job`), of the class that suits the arithmetic. With kRowInvariant, all
-// kernels of one format and arithmetic add in the same order, so that a row's result does not change with the number of
-// rows.
-template <typename StageT, bool kRowInvariant>
+// Returns the object that accumulates one output tile (`job`); its class depends on the arithmetic.
+template <typename StageT>
 __device__ __forceinline__ auto start_matmul(const PerTokenScales& scales, Job job) {
   if constexpr (StageT::kArithmetic == Arithmetic::kInt8PerToken) {
     return PerTokenMatmul<StageT>(scales, job);
   } else if constexpr (StageT::kArithmetic == Arithmetic::kInt8) {
     return Int8Matmul<StageT>();
-  } else if constexpr (StageT::kArithmetic == Arithmetic::kBf16 && (!kRowInvariant || StageT::kGroups == 0)) {
-    return RunningMatmul<StageT>();
   } else {
     static_assert(StageT::kArithmetic == Arithmetic::kBf16 || StageT::kArithmetic == Arithmetic::kFp16);
-    return FoldedMatmul<StageT>();
+    return TileMatmul<StageT>();
   }
 }
 
-// Computes and stores the block's share of a matmul. `stages` must have been started.
-template <bool kRowInvariant, typename StageT>
+// The order of a stage's work. A stage is multiplied in kReads parts (tile_matmul.cuh). The numbers were found by
+// timing.
+template <typename StageT, int kReads>
+struct Schedule {
+  static constexpr bool kInt8 = StageT::kArithmetic == Arithmetic::kInt8;
+  // Whether a second set of accumulators leaves few registers to spare.
+  static constexpr bool kCrowded =
+      StageT::kRows >= kMaxShortRows && !StageT::kRescalesTotal && StageT::kArithmetic != Arithmetic::kInt8PerToken;
+  // How many parts are read from shared memory before they are needed. At the end of a stage, those come from the next.
+  static constexpr int kAhead = std::clamp(kReads / 2, 1, kCrowded ? 2 : 4);
+  // A short block is bound by memory, so it refills a stage as soon as it can. A tall one first restarts its
+  // arithmetic.
+  static constexpr bool kRefillsAtBarrier = !StageT::kTall;
+  static constexpr int kRefillPart = 0;
+  static constexpr bool kBursts = !StageT::kTall && kReads > 1;
+  // The compiler may reorder only this many parts.
+  static constexpr int kWindow = !kCrowded ? kReads : kInt8 && StageT::kGroupSize == 64 ? 2 : 4;
+};
+
+// Multiplies the current stage, and enters the next one before the last parts. So the tensor cores have work in
+// registers while the block passes the barrier and reads the new stage's first operands.
+template <typename StageT, typename Matmul>
+__device__ __forceinline__ void multiply_stage(Matmul& matmul, Prefetcher<StageT>& stages, Operands<StageT>& operands) {
+  using Order = Schedule<StageT, Matmul::kReads>;
+#pragma unroll
+  for (int part = 0; part < Matmul::kReads; ++part) {
+    const int ahead = part + Order::kAhead;
+    if (ahead == Matmul::kReads) {
+      if (!Order::kRefillsAtBarrier) stages.release();
+      operands.move_to(stages.wait());
+      if (Order::kRefillsAtBarrier) stages.refill();
+#pragma unroll
+      for (int i = 0; i < Order::kAhead && Order::kBursts; ++i) matmul.read(operands, i);
+      if (Order::kBursts) keep_order();
+      if (Order::kRefillsAtBarrier) stages.release();
+    } else if (part > 0 && part % Order::kWindow == 0) {
+      keep_order();
+    }
+    matmul.multiply(operands, part);
+    if (!Order::kBursts || ahead < Matmul::kReads) matmul.read(operands, ahead % Matmul::kReads);
+    if (!Order::kRefillsAtBarrier && part == Order::kRefillPart) stages.refill();
+  }
+}
+
+// Computes and stores this block's stream-K share of a matmul. Call `stages.start()` first.
+template <typename StageT>
 __device__ __forceinline__ void multiply_share(Prefetcher<StageT>& stages, const LinearArgs& args,
                                                const WorkSplit& split, float4* slots,
                                                const PerTokenScales& scales = {}) {
+  using Order = Schedule<StageT, decltype(start_matmul<StageT>(scales, {}))::kReads>;
   const StreamKFixup<StageT> fixup(slots);
   Operands<StageT> operands(args.weights.format);
+  operands.move_to(stages.wait());
+  if constexpr (Order::kRefillsAtBarrier) {
+    stages.refill();
+    stages.release();
+  }
   for (int position = 0;;) {
     const Stretch stretch = stretch_at<StageT>(split, position);
     const int end = position + stretch.steps;
     if (position == end) break;
-    auto matmul = start_matmul<StageT, kRowInvariant>(scales, stretch.job);
+    auto matmul = start_matmul<StageT>(scales, stretch.job);
+#pragma unroll
+    for (int part = 0; part < Order::kAhead; ++part) matmul.read(operands, part);
 #pragma unroll 1
     do {
-      operands.move_to(stages.wait());
-      matmul.multiply(operands, [&] { stages.refill(); });
-      stages.release();
+      multiply_stage(matmul, stages, operands);
     } while (++position < end);
     const Stretch done = stretch_at<StageT>(split, position - 1);
     if constexpr (StageT::kArithmetic == Arithmetic::kInt8PerToken) {
@@ -98,7 +156,7 @@ __device__ __forceinline__ void multiply_share(Prefetcher<StageT>& stages, const
       matmul.finish();
     }
     int partial_sum = 0;
-    if (kRowInvariant && args.partial_sum_stride > 0) {
+    if (StageT::kArithmetic != Arithmetic::kInt8PerToken && args.partial_sum_stride > 0) {
       partial_sum = done.last_share - own_share<StageT>(split);
       if (done.first_step == 0)
         clear_partial_sums(args, StageT::strip_in(done.job.panel), partial_sum + 1, split.most_sharers);
@@ -108,26 +166,25 @@ __device__ __forceinline__ void multiply_share(Prefetcher<StageT>& stages, const
     } else {
       fixup.collect(matmul.sums, own_share<StageT>(split) + 1, done.last_share);
     }
-    // Passing the epilogue as a constant takes its test out of the unrolled stores.
     if (args.epilogue == Epilogue::kFloat) {
-      store_job<StageT>(args, Epilogue::kFloat, matmul.sums, done.job);
+      store_job<4, StageT>(args, matmul.sums, done.job);
     } else if (args.epilogue == Epilogue::kBf16) {
-      store_job<StageT>(args, Epilogue::kBf16, matmul.sums, done.job, partial_sum);
+      store_job<2, StageT>(args, matmul.sums, done.job, partial_sum);
     } else {
-      store_job<StageT>(args, args.epilogue, matmul.sums, done.job);
+      store_job<1, StageT>(args, matmul.sums, done.job);
     }
   }
   wait_copies<0>();
 }
 
 // A single matmul, with no fused norm or quantization.
-template <typename StageT, bool kRowInvariant>
+template <typename StageT>
 __global__ void __launch_bounds__(StageT::kThreads, StageT::kResident)
     linear_kernel(const __grid_constant__ LinearArgs args, const __grid_constant__ WorkSplit split, float4* slots,
                   const std::byte* quantized, const PerTokenScales scales) {
   Prefetcher<StageT> stages(args, split, quantized);
   stages.start();
-  multiply_share<kRowInvariant>(stages, args, split, slots, scales);
+  multiply_share(stages, args, split, slots, scales);
 }
 
 }  // namespace ampflash::cuda

@@ -1,5 +1,5 @@
-// What the matmul's launchers share. Each group of formats is compiled in a file of its own, kernels_*.cu, so that a
-// driver that must JIT-compile the PTX compiles only the formats in use.
+// Helpers for launching matmul kernels. The kernels are split by weight format into kernels_*.cu, so that a driver that
+// must JIT-compile PTX compiles only the formats in use.
 #pragma once
 
 #include "kernels/cuda/linear/fused_kernel.cuh"
@@ -12,16 +12,16 @@ struct Launch {
   Signals* signals;
   float4* slots;
   Queue queue;
+  const RopeArgs* rope;  // to apply after the last matmul, or null
 };
 
 // Narrows a matmul's arguments to at most `most` rows, from row `first` on.
 LinearArgs rows_of(LinearArgs args, int first, int most);
 WorkSplit split_of(const LinearArgs& args, int block_rows, int multiprocessors);
-// Launches the call's norm, if it has one, as a kernel of its own.
-void launch_norm(const MatmulCall& call, const Queue& queue);
-// Prepares a per-token int8 matmul: takes memory for its scales from the start of the queue's scratch buffer, and
-// launches the kernel that finds each output channel's factor for requantizing int4 weights to int8.
-PerTokenScales start_per_token(const LinearArgs& args, Queue& queue);
+// Launches any RoPE as a kernel of its own.
+void launch_rope(const Launch& where);
+// Takes memory for a per-token int8 matmul's scales from the start of the queue's scratch buffer.
+PerTokenScales take_per_token_scales(const LinearArgs& args, Queue& queue);
 
 template <int kGroupSize, bool kMayHaveZeros = true>
 void launch_int4(std::span<const MatmulCall> calls, const Launch& where);

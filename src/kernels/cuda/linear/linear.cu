@@ -6,29 +6,9 @@
 namespace ampflash::cuda {
 namespace {
 
-// Computes the factor for each output channel with which its int4 weights are requantized to int8. A block takes 32
-// channels, and its warps split the quantization groups.
-__global__ void __launch_bounds__(kWarpSize* kWarpSize) multiplier_factors_kernel(Matrix weights, float* factors) {
-  __shared__ float peaks[kWarpSize][kWarpSize + 1];
-  const MatrixFormat& format = weights.format;
-  const auto lane = static_cast<int>(threadIdx.x % kWarpSize);
-  const auto warp = static_cast<int>(threadIdx.x / kWarpSize);
-  const int output = static_cast<int>(blockIdx.x) * kWarpSize + lane;
-  float peak = 0;
-  for (int group = warp; group < ceil_div(weights.inputs, format.group_size); group += kWarpSize) {
-    const std::byte* tile = weights.tile(output / kStripOutputs, group / format.groups());
-    const int index = group % format.groups() * kStripOutputs + output % kStripOutputs;
-    const auto bits = load_as<uint16_t>(tile + kTileCodeBytes + 2 * index);
-    const int zero = format.has_zeros
-                         ? load_as<uint8_t>(tile + format.zeros_offset() + index / 2) >> (index % 2 * 4) & 15
-                         : kSymmetricInt4Zero;
-    peak =
-        fmaxf(peak, group_peak(format.bf16_scales ? widen_pair(bits).x : __half2float(__ushort_as_half(bits)), zero));
-  }
-  peaks[lane][warp] = peak;
-  __syncthreads();
-  peak = warp_reduce(peaks[warp][lane], Max{});
-  if (lane == 0) factors[blockIdx.x * kWarpSize + warp] = multiplier_factor(peak);
+// A batch-invariant matmul is divided alike for any number of rows.
+WorkSplit round_split_of(const LinearArgs& args, int multiprocessors) {
+  return split_of(rows_of(args, 0, 1), kMaxShortRows, multiprocessors);
 }
 
 void launch_by_format(std::span<const MatmulCall> calls, const Launch& where) {
@@ -53,8 +33,8 @@ void launch_by_format(std::span<const MatmulCall> calls, const Launch& where) {
   }
 }
 
-// For act-order weights: permutes the activations into the scratch buffer, as many rows at a time as fit, and
-// multiplies those. That leaves no scratch for int8 activations.
+// GPTQ's act-order: permutes the activations into the scratch buffer, as many rows at a time as fit, and multiplies
+// from there. The buffer is then not available for quantizing them to int8.
 void launch_ordered(const LinearArgs& args, const Launch& where) {
   const std::span<std::byte> scratch = where.queue.scratch;
   const int inputs = args.weights.ordered_inputs;
@@ -98,17 +78,21 @@ WorkSplit split_of(const LinearArgs& args, int block_rows, int multiprocessors) 
 }
 
 void launch_norm(const MatmulCall& call, const Queue& queue) {
-  if (call.norm.rows > 0) add_norm(call.norm, queue);
+  if (call.norm.rows == 0) return;
+  if (!call.matmul.row_invariant) return add_norm(call.norm, queue);  // prefill's matmuls do not wait for memory
+  add_norm(call.norm, call.matmul.weights, round_split_of(call.matmul, queue.multiprocessors), queue);
 }
 
-PerTokenScales start_per_token(const LinearArgs& args, Queue& queue) {
+void launch_rope(const Launch& where) {
+  if (where.rope != nullptr) rope(*where.rope, where.queue);
+}
+
+PerTokenScales take_per_token_scales(const LinearArgs& args, Queue& queue) {
   const size_t rows = round_up(args.rows, kTallRows);
   const size_t bytes = sizeof(float) * (rows + round_up(args.weights.outputs, kPanelStrips * kStripOutputs));
   if (bytes > queue.scratch.size()) throw Error("the workspace was not planned for this matmul");
   auto* first = reinterpret_cast<float*>(queue.scratch.data());
   queue.scratch = queue.scratch.subspan(bytes);
-  launch(multiplier_factors_kernel, dim3(ceil_div(args.weights.outputs, kWarpSize)), kWarpSize * kWarpSize, queue,
-         args.weights, first + rows);
   return {first, first + rows};
 }
 
@@ -127,12 +111,12 @@ size_t linear_scratch_bytes(int max_rows, int max_inputs) {
 }
 
 int partial_sum_count(const LinearArgs& args, int multiprocessors) {
-  return split_of(rows_of(args, 0, 1), kMaxShortRows, multiprocessors).most_sharers;
+  return round_split_of(args, multiprocessors).most_sharers;
 }
 
-void launch_matmuls(std::span<const MatmulCall> calls, std::byte* workspace, const Queue& queue) {
+void launch_matmuls(std::span<const MatmulCall> calls, const RopeArgs* rope, std::byte* workspace, const Queue& queue) {
   const Launch where{reinterpret_cast<Signals*>(workspace), reinterpret_cast<float4*>(workspace + sizeof(Signals)),
-                     queue};
+                     queue, rope};
   calls[0].matmul.weights.ordered_inputs > 0 ? launch_ordered(calls[0].matmul, where) : launch_by_format(calls, where);
 }
 

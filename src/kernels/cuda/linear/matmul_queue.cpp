@@ -18,7 +18,23 @@ bool makes_input(const AddNormArgs& norm, const LinearArgs& args) {
          norm.width == args.x_stride;
 }
 
+// The fused kernel is compiled for the head sizes of Gemma-4 and the two commonest caches. It visits max_rows rows of
+// every sequence, so a batch of very uneven sequences is left to RoPE's own kernel.
+bool can_fuse(const RopeArgs& args) {
+  return (args.head_dim == 256 || args.head_dim == 512) &&
+         (args.cache.codec == CacheCodec::kHalf || args.cache.codec == CacheCodec::kInt8) &&
+         args.partial_sums.count <= kMaxFusedRopeSums &&
+         args.sequences.count * args.sequences.max_rows <= 2 * kMaxFusedRows;
+}
+
 }  // namespace
+
+void MatmulQueue::set_workspace(std::byte* workspace) {
+  workspace_ = workspace;
+  // The fused kernel needs a cooperative launch, with as many SMs as its grid is planned for.
+  may_hold_back_ &= card_attribute(cudaDevAttrCooperativeLaunch) != 0 &&
+                    card_attribute(cudaDevAttrMultiProcessorCount) >= queue_.multiprocessors;
+}
 
 PartialSums MatmulQueue::linear(LinearArgs args) {
   if (args.rows == 0) return {};
@@ -26,10 +42,13 @@ PartialSums MatmulQueue::linear(LinearArgs args) {
   if (!args.may_leave_partial_sums()) args.partial_sum_stride = 0;
   const bool can_join =
       args.may_fuse && may_hold_back_ && args.rows <= kMaxFusedRows && args.weights.ordered_inputs == 0;
-  if (!can_join || (norm_ && !makes_input(*norm_, args))) flush();
+  if (!can_join || (norm_ && !makes_input(*norm_, args))) {
+    launch_calls();
+    launch_norm({args, take_norm()}, queue_);
+  }
   if (!calls_.empty() && (calls_.size() == kMaxFusedCalls || kernel_of(calls_[0].matmul) != kernel_of(args)))
     launch_calls();
-  calls_.push_back({args, std::exchange(norm_, std::nullopt).value_or(AddNormArgs{})});
+  calls_.push_back({args, take_norm()});
   if (!can_join) launch_calls();
   if (args.partial_sum_stride == 0) return {};
   return {partial_sum_count(args, queue_.multiprocessors), args.partial_sum_stride};
@@ -39,6 +58,12 @@ void MatmulQueue::add_norm(const AddNormArgs& args) {
   if (norm_) flush();
   norm_ = args;
   if (!may_hold_back_) flush();
+}
+
+void MatmulQueue::rope(const RopeArgs& args) {
+  if (!calls_.empty() && !norm_ && can_fuse(args)) return launch_calls(&args);
+  flush();
+  cuda::rope(args, queue_);
 }
 
 void MatmulQueue::flush() {
@@ -51,8 +76,10 @@ void MatmulQueue::discard() {
   norm_.reset();
 }
 
-void MatmulQueue::launch_calls() {
-  if (!calls_.empty()) launch_matmuls(std::exchange(calls_, {}), workspace_, queue_);
+AddNormArgs MatmulQueue::take_norm() { return std::exchange(norm_, std::nullopt).value_or(AddNormArgs{}); }
+
+void MatmulQueue::launch_calls(const RopeArgs* rope) {
+  if (!calls_.empty()) launch_matmuls(std::exchange(calls_, {}), rope, workspace_, queue_);
 }
 
 }  // namespace ampflash::cuda

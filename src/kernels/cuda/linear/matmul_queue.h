@@ -17,6 +17,8 @@ namespace ampflash::cuda {
 inline constexpr int kMaxFusedCalls = 4;
 // The most rows that the fused kernel takes. With more, the norms run faster as kernels of their own.
 inline constexpr int kMaxFusedRows = 32;
+// The most split-K partial sums that the fused kernel's RoPE adds up.
+inline constexpr int kMaxFusedRopeSums = 4;
 
 struct MatmulCall {
   LinearArgs matmul;
@@ -28,21 +30,25 @@ struct MatmulCall {
 size_t linear_workspace_bytes(int multiprocessors);
 size_t linear_scratch_bytes(int max_rows, int max_inputs);
 
-// Launches matmuls and norms, or holds them back to fuse them. Call `flush` before anything else uses the stream.
+// Launches matmuls, norms and RoPE, or holds them back to fuse them. A norm is held back even if nothing is fused, so
+// that it can prefetch for the next matmul. Call `flush` before anything else uses the stream.
 class MatmulQueue {
  public:
   // Without `may_hold_back`, every call is launched at once.
   MatmulQueue(const Queue& queue, bool may_hold_back) : queue_(queue), may_hold_back_(may_hold_back) {}
 
-  void set_workspace(std::byte* workspace) { workspace_ = workspace; }
+  // Call it on a thread whose current card is the queue's.
+  void set_workspace(std::byte* workspace);
   PartialSums linear(LinearArgs args);
   void add_norm(const AddNormArgs& args);
+  void rope(const RopeArgs& args);
   void flush();
   // Forgets what is held back, after an error.
   void discard();
 
  private:
-  void launch_calls();
+  AddNormArgs take_norm();
+  void launch_calls(const RopeArgs* rope = nullptr);
 
   const Queue& queue_;
   bool may_hold_back_;
@@ -51,9 +57,12 @@ class MatmulQueue {
   std::optional<AddNormArgs> norm_;  // a held-back norm that must run after all of `calls_`
 };
 
-// `calls` is either one matmul without a norm, or calls that agree in format, arithmetic and row count. In the second
-// case the row count is at most kMaxFusedRows.
-void launch_matmuls(std::span<const MatmulCall> calls, std::byte* workspace, const Queue& queue);
+// Launches `calls` and then any `rope`, fused into one kernel if possible. Unless it is a single matmul with no norm
+// and no RoPE, all calls must have the same weight format, arithmetic and row count, with at most kMaxFusedRows rows.
+void launch_matmuls(std::span<const MatmulCall> calls, const RopeArgs* rope, std::byte* workspace, const Queue& queue);
+// Launches the call's norm, if it has one, as a kernel of its own. In a round, that prefetches the matmul's first
+// weights.
+void launch_norm(const MatmulCall& call, const Queue& queue);
 // How many split-K partial sums the matmul writes, given that args.may_leave_partial_sums() holds.
 int partial_sum_count(const LinearArgs& args, int multiprocessors);
 

@@ -10,12 +10,6 @@
 
 namespace ampflash::cuda {
 
-// Two copies of the float whose last mantissa bit is worth 1: 128 in bf16, 1,024 in fp16. OR-ing a small integer into
-// its mantissa adds that integer, which converts a code to a float without a conversion instruction.
-__device__ constexpr uint32_t code_bases(Arithmetic arithmetic) {
-  return arithmetic == Arithmetic::kFp16 ? 0x64006400U : 0x43004300U;
-}
-
 inline constexpr uint32_t kSignBits = 0x80008000U;
 
 // (bits & mask) | filler in one instruction; the compiler would emit two.
@@ -31,27 +25,36 @@ __device__ __forceinline__ uint32_t multiply_add_pairs(uint32_t a, uint32_t b, u
   return a;
 }
 
-template <Arithmetic kArithmetic>
 __device__ __forceinline__ uint32_t add_pairs(uint32_t a, uint32_t b) {
   constexpr uint32_t kBf16Ones = 0x3f803f80U;
-  if constexpr (kArithmetic == Arithmetic::kBf16) return multiply_add_pairs(a, kBf16Ones, b);
-  asm("add.rn.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
-  return a;
+  return multiply_add_pairs(a, kBf16Ones, b);
 }
 
-// Takes the int4 code in the lowest nibble of each 16-bit half, and returns (code - zero) as two 16-bit floats.
-template <Arithmetic kArithmetic>
-__device__ __forceinline__ uint32_t int4_pair(uint32_t codes, uint32_t zero) {
-  constexpr uint32_t kBases = code_bases(kArithmetic);
-  return add_pairs<kArithmetic>(mask_into(codes, 0x000f000fU, kBases), zero * 0x10001U + (kBases | kSignBits));
+// In bf16 an int4 weight is dequantized to (code - zero) / kBf16LevelDivisor.
+inline constexpr float kBf16LevelDivisor = 64;
+
+// Converts the low or the high int4 code in bytes 0 and 2 to bf16. Read as a bf16, a byte of value v is v * 2^-133, so
+// one multiply-add converts either nibble without a shift. `offset` is -zero / kBf16LevelDivisor, twice, in bf16.
+__device__ __forceinline__ uint32_t int4_bf16_pair(uint32_t codes, bool high, uint32_t offset) {
+  return high ? multiply_add_pairs(codes & 0x00f000f0U, 0x7d007d00U, offset)   // 2^123
+              : multiply_add_pairs(codes & 0x000f000fU, 0x7f007f00U, offset);  // 2^127
+}
+
+// The same to fp16, as code - zero. An integer that is OR-ed into the mantissa of 1,024 is added to it. The high nibble
+// does the same to 64.
+__device__ __forceinline__ uint32_t int4_fp16_pair(uint32_t codes, bool high, uint32_t zero) {
+  const uint32_t bases = high ? 0x54005400U : 0x64006400U;
+  const uint32_t units = high ? 0x00100010U : 0x00010001U;
+  uint32_t pair = mask_into(codes, 15 * units, bases);
+  asm("add.rn.f16x2 %0, %0, %1;" : "+r"(pair) : "r"(zero * units + (bases | kSignBits)));
+  return pair;
 }
 
 // Converts the int8 codes in bytes 0 and 2 to bf16, as (128 + the low seven bits) + (-128 or -256). The code's sign bit
 // lands on the second term's lowest exponent bit, which is what turns -128 into -256.
 __device__ __forceinline__ uint32_t int8_pair(uint32_t codes) {
-  constexpr uint32_t kBases = code_bases(Arithmetic::kBf16);
-  return add_pairs<Arithmetic::kBf16>(mask_into(codes, 0x007f007fU, kBases),
-                                      mask_into(codes, 0x00800080U, kBases | kSignBits));
+  constexpr uint32_t kBases = 0x43004300U;  // 128
+  return add_pairs(mask_into(codes, 0x007f007fU, kBases), mask_into(codes, 0x00800080U, kBases | kSignBits));
 }
 
 // Converts the E4M3 codes in bytes 0 and 2 to bf16, as their value / 256. The addition carries each sign up to bit 15;
@@ -61,14 +64,30 @@ __device__ __forceinline__ uint32_t fp8_pair(uint32_t codes) {
   return multiply_add_pairs(((codes & 0x00ff00ffU) * 16 + 0x78007800U) & 0x87f087f0U, kRebias, kSignBits);
 }
 
-// The scales and zero points of one quantization group, for a thread's four outputs.
+__device__ __forceinline__ float widen_scale(uint16_t bits, const MatrixFormat& format) {
+  return format.bf16_scales ? widen_pair(bits).x : __half2float(__ushort_as_half(bits));
+}
+
+// The scales and zero points of one quantization group for a thread's four outputs, as they are stored.
+struct PackedGroup {
+  uint2 scales;
+  uint32_t zeros;
+};
+
+// The same, unpacked.
 struct Group {
   float scales[4];
   uint32_t zeros[4];  // int4: the integer zero point; int8: the negated zero point, as two copies in bf16
 };
 
-// A thread's share of the dequantized weights for 32 inputs (a slab): four outputs by eight inputs. pairs[o][i] holds
-// output o's 16-bit weights for the thread's inputs 2i and 2i + 1.
+// A thread's share of the stored weights for 32 inputs (a slab): eight inputs of four outputs. Those fill one word an
+// output in int4, two in 8 bits and four in bf16.
+template <typename StageT>
+struct PackedSlab {
+  Pack<uint32_t, 4> words[StageT::kWordsPerEight];
+};
+
+// The same, dequantized. pairs[o][i] holds output o's 16-bit weights for the thread's inputs 2i and 2i + 1.
 struct SlabWeights {
   uint32_t pairs[4][4];
 };
@@ -85,8 +104,7 @@ class Operands {
     zeros_ = kept(tile + StageT::kZerosOffset + lane.column * kZerosBytes);
     row_scales_ = kept(ring + StageT::row_scale_offset(2 * lane.quarter));
     if constexpr (StageT::kInt8Rows) {
-      inputs_[0] =
-          kept(ring + StageT::kRowsOffset + (4 * lane.line + lane.quarter) * (StageT::kGroupSlabs == 1 ? 8 : 16));
+      inputs_[0] = kept(ring + StageT::kRowsOffset + (4 * lane.line + lane.quarter) * 8 * StageT::kInt8Slabs);
     } else {
       inputs_[0] = kept(ring + StageT::row_offset(lane.line, lane.quarter));
       inputs_[1] = kept(ring + StageT::row_offset(lane.line, 4 + lane.quarter));
@@ -95,17 +113,21 @@ class Operands {
 
   __device__ void move_to(int stage) { stage_ = stage; }
 
-  [[nodiscard]] __device__ __forceinline__ Group group(int index) const {
-    const auto scales = load_as<uint2>(at(scales_) + index * kStripOutputs * 2);
-    const uint32_t zeros = StageT::kMayHaveZeros && format_.has_zeros
-                               ? load_as<Zeros>(at(zeros_) + index * (kStripOutputs / 4 * kZerosBytes))
-                           : kIsInt4 ? kSymmetricInt4Zero * 0x1111U
-                                     : 0;
+  [[nodiscard]] __device__ __forceinline__ PackedGroup group(int index) const {
+    return {load_as<uint2>(at(scales_) + index * kStripOutputs * 2),
+            StageT::kMayHaveZeros && format_.has_zeros
+                ? load_as<Zeros>(at(zeros_) + index * (kStripOutputs / 4 * kZerosBytes))
+            : kIsInt4 ? kSymmetricInt4Zero * 0x1111U
+                      : 0};
+  }
+
+  [[nodiscard]] __device__ __forceinline__ Group unpack(const PackedGroup& packed) const {
+    const uint32_t zeros = StageT::kMayHaveZeros ? packed.zeros : kSymmetricInt4Zero * 0x1111U;
     Group group{};
 #pragma unroll
     for (int output = 0; output < 4; ++output) {
-      const auto scale = static_cast<uint16_t>((output < 2 ? scales.x : scales.y) >> (output % 2 * 16));
-      group.scales[output] = format_.bf16_scales ? widen_pair(scale).x : __half2float(__ushort_as_half(scale));
+      const auto scale = static_cast<uint16_t>((output < 2 ? packed.scales.x : packed.scales.y) >> (output % 2 * 16));
+      group.scales[output] = widen_scale(scale, format_);
       if constexpr (kIsInt4) {
         group.zeros[output] = zeros >> (4 * output) & 0xfU;
       } else if constexpr (StageT::kMayHaveZeros) {
@@ -115,30 +137,27 @@ class Operands {
     return group;
   }
 
-  // Reads one 32-bit word of packed weights for each of the thread's four outputs. The thread takes eight of a slab's
-  // 32 inputs. Their weights fill one word in int4, two in 8 bits or four in bf16, and `word` picks among those.
-  __device__ __forceinline__ void read_words(uint32_t (&words)[4], int slab, int word) const {
-    const auto chunk = load_as<uint4>(at(codes_) + (4 * slab * StageT::kWordsPerEight + word) * StageT::kWordRowBytes);
-    words[0] = chunk.x;
-    words[1] = chunk.y;
-    words[2] = chunk.z;
-    words[3] = chunk.w;
+  [[nodiscard]] __device__ __forceinline__ PackedSlab<StageT> slab(int index) const {
+    PackedSlab<StageT> packed;
+#pragma unroll
+    for (int word = 0; word < StageT::kWordsPerEight; ++word) {
+      packed.words[word] =
+          load_as<Pack<uint32_t, 4>>(at(codes_) + (4 * index * StageT::kWordsPerEight + word) * StageT::kWordRowBytes);
+    }
+    return packed;
   }
 
-  [[nodiscard]] __device__ __forceinline__ SlabWeights weights(int slab, const Group& group) const {
-    constexpr int kWords = StageT::kWordsPerEight;
-    constexpr int kWordPairs = 4 / kWords;
+  [[nodiscard]] __device__ __forceinline__ static SlabWeights dequantize(const PackedSlab<StageT>& packed,
+                                                                         const Group& group) {
+    constexpr int kWordPairs = 4 / StageT::kWordsPerEight;
     SlabWeights weights;
 #pragma unroll
-    for (int word = 0; word < kWords; ++word) {
-      uint32_t words[4];
-      read_words(words, slab, word);
-#pragma unroll
-      for (int i = 0; i < 4 * kWordPairs; ++i) {
-        const int output = i / kWordPairs;
-        weights.pairs[output][word * kWordPairs + i % kWordPairs] =
-            dequantize_pair(words[output] >> code_shift(4 * kWords, i % kWordPairs * 2), group.zeros[output]);
-      }
+    for (int i = 0; i < 16; ++i) {
+      const int output = i / 4;
+      const int pair = i % 4;
+      weights.pairs[output][pair] =
+          dequantize_pair(packed.words[pair / kWordPairs].at[output],
+                          code_shift(4 * StageT::kWordsPerEight, pair % kWordPairs * 2), group.zeros[output]);
     }
     return weights;
   }
@@ -148,14 +167,10 @@ class Operands {
                           row_tile * kTileRows * StageT::kRowBytes);
   }
 
-  // The thread's eight int8 activations in one slab (32 inputs) of quantization group `index`. One 16-byte load serves
-  // two slabs.
-  [[nodiscard]] __device__ __forceinline__ uint2 int8_inputs(int row_tile, int index, int slab) const {
-    constexpr int kSlabBytes = kTileRows * kSlabInputs;
-    const std::byte* first = at(inputs_[0]) + (row_tile * StageT::kSlabs + index * StageT::kGroupSlabs) * kSlabBytes;
-    if constexpr (StageT::kGroupSlabs == 1) return load_as<uint2>(first);
-    const auto chunk = load_as<uint4>(first + slab / 2 * 2 * kSlabBytes);
-    return slab % 2 == 0 ? uint2{chunk.x, chunk.y} : uint2{chunk.z, chunk.w};
+  // The thread's int8 activations for StageT::kInt8Slabs slabs from `slab` on: eight bytes for each.
+  [[nodiscard]] __device__ __forceinline__ Pack<uint2, StageT::kInt8Slabs> int8_inputs(int row_tile, int slab) const {
+    return load_as<Pack<uint2, StageT::kInt8Slabs>>(at(inputs_[0]) +
+                                                    (row_tile * StageT::kSlabs + slab) * kTileRows * kSlabInputs);
   }
 
   // The activation scales of the thread's two rows in an 8-row tile, as a float2. A float4 also holds those of the next
@@ -172,12 +187,18 @@ class Operands {
 
   [[nodiscard]] __device__ const std::byte* at(int place) const { return shared_pointer(stage_ + place); }
 
-  __device__ __forceinline__ static uint32_t dequantize_pair(uint32_t codes, uint32_t zero) {
-    constexpr Arithmetic kArithmetic = StageT::kArithmetic;
-    if constexpr (StageT::kCodec == Codec::kInt4) {
-      return int4_pair<kArithmetic>(codes, zero);
+  // The two weights whose codes start at bit `shift` of each half of `word`.
+  __device__ __forceinline__ static uint32_t dequantize_pair(uint32_t word, int shift, uint32_t zero) {
+    const uint32_t codes = word >> (shift / 8 * 8);
+    if constexpr (StageT::kArithmetic == Arithmetic::kFp16) {
+      return int4_fp16_pair(codes, shift % 8 != 0, zero);
+    } else if constexpr (kIsInt4) {
+      constexpr uint32_t kSymmetricOffset = 0xbe00be00U;
+      const uint32_t offset =
+          StageT::kMayHaveZeros ? multiply_add_pairs(zero * 0x10001U, 0xff00ff00U, kSignBits) : kSymmetricOffset;
+      return int4_bf16_pair(codes, shift % 8 != 0, offset);
     } else if constexpr (StageT::kCodec == Codec::kInt8) {
-      return StageT::kMayHaveZeros ? add_pairs<kArithmetic>(int8_pair(codes), zero) : int8_pair(codes);
+      return StageT::kMayHaveZeros ? add_pairs(int8_pair(codes), zero) : int8_pair(codes);
     } else if constexpr (StageT::kCodec == Codec::kFp8) {
       return fp8_pair(codes);
     } else {

@@ -18,11 +18,56 @@ struct PerTokenScales {
 
 inline constexpr int kPerTokenThreads = 256;
 
-// A block quantizes one row. It reads the row twice, the second time from the cache.
+// Computes, for each of a strip's 128 output channels, the factor with which its int4 weights are requantized to int8.
+// A thread takes eight channels of every 16th quantization group.
+template <typename StageT>
+__device__ __forceinline__ void find_multiplier_factors(const Matrix& weights, int strip, float* factors) {
+  constexpr int kGroupThreads = kStripOutputs / 8;
+  constexpr int kGroupsAtOnce = kPerTokenThreads / kGroupThreads;
+  constexpr int kLoadsAtOnce = 3;
+  __shared__ Pack<float, 8> peaks[kGroupsAtOnce][kGroupThreads];
+  const auto first_group = static_cast<int>(threadIdx.x / kGroupThreads);
+  const auto column = static_cast<int>(threadIdx.x % kGroupThreads);
+  const int groups = ceil_div(weights.inputs, StageT::kGroupSize);
+  const int tile_bytes = weights.format.has_zeros ? StageT::kTileBytes : StageT::kZerosOffset;
+  const std::byte* first_tile = weights.tile(strip, 0);
+  Pack<float, 8> own{};
+#pragma unroll 1
+  for (int first = first_group; first < groups; first += kLoadsAtOnce * kGroupsAtOnce) {
+    Pack<uint16_t, 8> scales[kLoadsAtOnce];
+    uint32_t zeros[kLoadsAtOnce];
+#pragma unroll
+    for (int i = 0; i < kLoadsAtOnce; ++i) {
+      const int group = min(first + i * kGroupsAtOnce, groups - 1);
+      const int tile = group / StageT::kGroups * tile_bytes;
+      const int index = group % StageT::kGroups * kGroupThreads + column;
+      scales[i] = load_as<Pack<uint16_t, 8>>(first_tile + (tile + kTileCodeBytes + 16 * index));
+      zeros[i] = StageT::kMayHaveZeros && weights.format.has_zeros
+                     ? load_as<uint32_t>(first_tile + (tile + StageT::kZerosOffset + 4 * index))
+                     : kSymmetricInt4Zero * 0x11111111U;
+    }
+#pragma unroll
+    for (int i = 0; i < 8 * kLoadsAtOnce; ++i) {
+      const auto zero = static_cast<int>(zeros[i / 8] >> (i % 8 * 4) & 15);
+      own.at[i % 8] = fmaxf(own.at[i % 8], group_peak(widen_scale(scales[i / 8].at[i % 8], weights.format), zero));
+    }
+  }
+  peaks[first_group][column] = own;
+  __syncthreads();
+  if (threadIdx.x >= kStripOutputs) return;
+  float peak = 0;
+#pragma unroll
+  for (const auto& of_group : peaks) peak = fmaxf(peak, of_group[threadIdx.x / 8].at[threadIdx.x % 8]);
+  factors[strip * kStripOutputs + threadIdx.x] = multiplier_factor(peak);
+}
+
+// The first `strips` blocks find the weights' factors, which is cheap here and saves the memory to keep them. Each
+// other block quantizes one row. It reads the row twice, the second time from the cache.
 template <typename StageT>
 __global__ void __launch_bounds__(kPerTokenThreads)
-    per_token_rows_kernel(LinearArgs args, std::byte* quantized, float* scales) {
-  const auto row = static_cast<int>(blockIdx.x);
+    per_token_rows_kernel(LinearArgs args, std::byte* quantized, PerTokenScales scales, int strips) {
+  const int row = static_cast<int>(blockIdx.x) - strips;
+  if (row < 0) return find_multiplier_factors<StageT>(args.weights, row + strips, scales.multiplier_factors);
   const int steps = ceil_div(args.weights.inputs, StageT::kInputs);
   const int first = static_cast<int>(threadIdx.x) * 8;
   uint32_t peak = 0;
@@ -30,7 +75,7 @@ __global__ void __launch_bounds__(kPerTokenThreads)
   for (int input = first; input < args.weights.inputs; input += kPerTokenThreads * 8)
     peak = max(peak, greatest_magnitude(load_as<uint4>(args.x + row * args.x_stride + input)));
   const float scale = int8_scale(block_reduce(peak, Max{}, 0U));
-  if (threadIdx.x == 0) scales[row] = scale;
+  if (threadIdx.x == 0) scales.of_rows[row] = scale;
 #pragma unroll 2
   for (int input = first; input < steps * StageT::kInputs; input += kPerTokenThreads * 8)
     store_codes<StageT>(quantized, steps, row, input, int8_codes(load_inputs(args, row, input), scale));
@@ -40,35 +85,36 @@ __global__ void __launch_bounds__(kPerTokenThreads)
 // finish(). The interface is described in tile_matmul.cuh.
 template <typename StageT>
 class PerTokenMatmul {
+  static constexpr int kTiles = StageT::kRowTiles;
+
  public:
+  static constexpr int kReads = StageT::kSlabs / 2 * kTiles;  // each is 8 rows by 64 inputs
+
   TileSums sums[StageT::kRowTiles];
 
   __device__ PerTokenMatmul(const PerTokenScales& scales, Job job)
       : factors_(load_as<Pack<float, 4>>(scales.multiplier_factors + StageT::strip_in(job.panel) * kStripOutputs +
                                          4 * Lane().column)) {}
 
-  template <typename Refill>
-  __device__ __forceinline__ void multiply(const Operands<StageT>& stage, const Refill& refill) {
-    // One load of activations covers up to two 32-input slabs.
-    constexpr int kSlabsAtOnce = std::min(StageT::kGroupSlabs, 2);
-    Folding folding;
+  __device__ __forceinline__ void read(const Operands<StageT>& stage, int index) {
+    const int first = index / kTiles * 2;
+    const int tile = index % kTiles;
 #pragma unroll
-    for (int first = 0; first < StageT::kSlabs; first += kSlabsAtOnce) {
-      const int index = first / StageT::kGroupSlabs;
-      if (first % StageT::kGroupSlabs == 0) folding = folding_of(stage.group(index));
-      uint32_t weights[kSlabsAtOnce][2][4];
+    for (int slab = first; slab < first + 2; ++slab) {
+      if (tile == 0 && slab % StageT::kGroupSlabs == 0) groups_[slab] = stage.group(slab / StageT::kGroupSlabs);
+      if (tile == 0) slabs_[slab] = stage.slab(slab);
+    }
+    inputs_[index] = stage.int8_inputs(tile, first);
+  }
+
+  __device__ __forceinline__ void multiply(const Operands<StageT>& stage, int index) {
+    const int first = index / kTiles * 2;
+    const int tile = index % kTiles;
+    if (tile == 0) prepare(stage, first);
 #pragma unroll
-      for (int slab = 0; slab < kSlabsAtOnce; ++slab) read_weights(weights[slab], stage, first + slab, folding);
-#pragma unroll
-      for (int tile = 0; tile < StageT::kRowTiles; ++tile) {
-#pragma unroll
-        for (int i = 0; i < 2 * kSlabsAtOnce; ++i) {
-          const uint2 inputs = stage.int8_inputs(tile, index, first % StageT::kGroupSlabs + i / 2);
-          mma_int8(totals_[tile][i % 2], weights[i / 2][i % 2], inputs.x, inputs.y);
-        }
-        if (first == 0 && tile == 3) refill();
-      }
-      if (first + kSlabsAtOnce < StageT::kSlabs) keep_order();
+    for (int i = 0; i < 4; ++i) {
+      const uint2 inputs = inputs_[index].at[i / 2];
+      mma_int8(totals_[tile][i % 2], weights_[first + i / 2][i % 2], inputs.x, inputs.y);
     }
   }
 
@@ -107,11 +153,17 @@ class PerTokenMatmul {
     return folding;
   }
 
-  // Reads 32 inputs' int4 weights and requantizes them to int8: first each word's low nibbles, then its high ones.
-  __device__ __forceinline__ static void read_weights(uint32_t (&bytes)[2][4], const Operands<StageT>& stage, int slab,
-                                                      const Folding& folding) {
-    uint32_t words[4];
-    stage.read_words(words, slab, 0);
+  __device__ __forceinline__ void prepare(const Operands<StageT>& stage, int first) {
+#pragma unroll
+    for (int slab = first; slab < first + 2; ++slab) {
+      if (slab % StageT::kGroupSlabs == 0) folding_ = folding_of(stage.unpack(groups_[slab]));
+      requantize(weights_[slab], slabs_[slab].words[0].at, folding_);
+    }
+  }
+
+  // Requantizes 32 inputs' int4 weights to int8: first each word's low nibbles, then its high ones.
+  __device__ __forceinline__ static void requantize(uint32_t (&bytes)[2][4], const uint32_t (&words)[4],
+                                                    const Folding& folding) {
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
       const int output = i / 2;
@@ -125,6 +177,11 @@ class PerTokenMatmul {
   }
 
   Pack<float, 4> factors_;
+  PackedGroup groups_[StageT::kSlabs];  // indexed by the group's first slab
+  PackedSlab<StageT> slabs_[StageT::kSlabs];
+  Pack<uint2, 2> inputs_[kReads];
+  Folding folding_;
+  uint32_t weights_[StageT::kSlabs][2][4];
   uint32_t totals_[StageT::kRowTiles][2][4] = {};
 };
 

@@ -6,31 +6,27 @@
 
 namespace ampflash::cuda {
 
-// One thread's part in filling the GEMM's cp.async pipeline, a ring of stages in shared memory. The copies run ahead of
-// the arithmetic by all stages but one, and go on into the block's next output tile without a pause. With
-// Arithmetic::kInt8, the activations come from `quantized`, as int8_rows.cuh lays them out.
+// Fills the GEMM's cp.async pipeline, a ring buffer of stages in shared memory. Copies run ahead of the math by all
+// stages but one, and continue straight into the block's next output tile.
 template <typename StageT>
 class Prefetcher {
  public:
+  // `quantized` holds the activations, if they are multiplied in int8.
   __device__ Prefetcher(const LinearArgs& args, const WorkSplit& split, const std::byte* quantized)
       : args_(args), split_(split), quantized_(quantized) {
+    constexpr int kRowChunks = StageT::kWordRowBytes / kChunkBytes;
     const int tile = ring_address() + own_strip() * StageT::kTileBytes;
-    codes_place_ = kept(tile + StageT::codes_offset(own_word_row(), own_tile_chunk() % 8));
+#pragma unroll
+    for (int i = 0; i < StageT::kWordsPerEight; ++i) {
+      const int chunk = i * kStripThreads + own_tile_chunk();
+      codes_places_[i] =
+          kept(tile + StageT::codes_offset(chunk / kRowChunks, chunk % kRowChunks) - i * kCodeBytesAtOnce);
+    }
     scales_place_ = kept(tile + kTileCodeBytes + own_tile_chunk() * kChunkBytes);
     rows_place_ = kept(ring_address() + (kInt8Rows ? StageT::kRowsOffset + own_int8_byte()
                                                    : StageT::row_offset(own_row(), own_input() / 8)));
     if constexpr (!StageT::kTall) x_stride_ = kept(static_cast<int>(args.x_stride));
     enter_stretch();
-  }
-
-  // Prefetches the block's first few tiles of weights into L2. Over all blocks of an RTX 3090, that is 4 MB of the 6 MB
-  // cache, and takes 5 microseconds.
-  __device__ __forceinline__ void prefetch_to_l2() const {
-    constexpr int kSteps = 3;
-    constexpr int kThreadBytes = StageT::kZerosOffset / kStripThreads;  // one thread's share of a weight tile
-    const std::byte* own = scales_ - kTileCodeBytes + own_tile_chunk() * (kThreadBytes - kChunkBytes);
-#pragma unroll 1
-    for (int step = 0; step < min(kSteps, steps_left_); ++step) prefetch_l2(own + step * tile_bytes());
   }
 
   // Starts the copies into all pipeline stages but the last.
@@ -52,21 +48,19 @@ class Prefetcher {
     return stage;
   }
 
-  // Starts the copies into the free pipeline stage. A block of more than 64 rows does so even when it has no work left,
-  // by copying its last data again: without a branch, the compiler can interleave the copies with the arithmetic.
+  // Starts the copies into the free pipeline stage. They are issued together, because ptxas pads each cp.async that
+  // follows a read of shared memory with three idle instructions.
   __device__ __forceinline__ void refill() const {
-    if (StageT::kTall || steps_left_ > 0) {
-      const uint32_t stage = free_stage_;
-      copy_weights(stage);
-      if constexpr (kInt8Rows) {
-        copy_int8_rows(stage);
-      } else {
-        copy_rows(stage);
-      }
+    copy_weights();
+    if constexpr (kInt8Rows) {
+      copy_int8_rows();
+    } else {
+      copy_rows();
     }
     commit_copies();
   }
 
+  // Call it between refill() and the next wait().
   __device__ __forceinline__ void release() {
     free_stage_ = next_stage();
     advance();
@@ -76,10 +70,10 @@ class Prefetcher {
   static constexpr bool kInt8Rows = StageT::kInt8Rows;
   static constexpr int kLastStage = (StageT::kCount - 1) * StageT::kBytes;
   static constexpr int kRowsAtOnce = StageT::kThreads / StageT::kRowChunks;
+  static constexpr int kCodeBytesAtOnce = kStripThreads * kChunkBytes;
 
   __device__ static int own_strip() { return StageT::kStrips == 1 ? 0 : static_cast<int>(threadIdx.x / kStripThreads); }
   __device__ static int own_tile_chunk() { return static_cast<int>(threadIdx.x % kStripThreads); }
-  __device__ static int own_word_row() { return own_tile_chunk() / 8; }
   __device__ static int own_int8_byte() { return static_cast<int>(threadIdx.x * kChunkBytes); }
   __device__ static int own_row() { return static_cast<int>(threadIdx.x / StageT::kRowChunks); }
   __device__ static int own_input() { return static_cast<int>(threadIdx.x % StageT::kRowChunks) * 8; }
@@ -89,41 +83,45 @@ class Prefetcher {
   }
 
   [[nodiscard]] __device__ int tile_bytes() const {
-    return args_.weights.format.has_zeros ? StageT::kTileBytes : StageT::kZerosOffset;
+    return StageT::kMayHaveZeros && args_.weights.format.has_zeros ? StageT::kTileBytes : StageT::kZerosOffset;
   }
 
-  // A thread's 16-byte copies lie within 2 KiB, so one address register and cp.async's immediate offset reach them all.
-  __device__ void copy_weights(uint32_t stage) const {
+  // A predicated cp.async. Without a branch, the compiler can interleave the copies with the arithmetic.
+  __device__ void copy_if(bool wanted, int place, const std::byte* source) const {
+    asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p cp.async.cg.shared.global [%0], [%1], 16; }" ::"r"(
+                     free_stage_ + place),
+                 "l"(source), "r"(static_cast<int>(wanted && steps_left_ > 0)));
+  }
+
+  __device__ void copy_weights() const {
 #pragma unroll
-    for (int first = 0; first < StageT::kWordRowBytes; first += 8 * kChunkBytes) {
-      copy_async(stage + codes_place_ + first, weights_ + first);
+    for (int i = 0; i < kTileCodeBytes / kCodeBytesAtOnce; ++i) {
+      copy_if(true, codes_places_[i % StageT::kWordsPerEight] + i * kCodeBytesAtOnce, weights_ + i * kCodeBytesAtOnce);
     }
-    if (StageT::kGroups > 0 && kTileCodeBytes + own_tile_chunk() * kChunkBytes < tile_bytes()) {
-      copy_async(stage + scales_place_, scales_);
+    if constexpr (StageT::kGroups > 0) {
+      copy_if(kTileCodeBytes + own_tile_chunk() * kChunkBytes < tile_bytes(), scales_place_, weights_ + kTileCodeBytes);
     }
   }
 
   // Rows and inputs past the end of the activations are filled with zeros.
-  __device__ void copy_rows(uint32_t stage) const {
-    const uint32_t destination = stage + rows_place_;
+  __device__ void copy_rows() const {
     const int rows = steps_left_ > missing_steps_ ? rows_left_ : 0;
     const std::byte* source = rows_;
 #pragma unroll
     for (int first = 0; first < StageT::kRows; first += kRowsAtOnce) {
       if (first + kRowsAtOnce <= StageT::kRows || first + own_row() < StageT::kRows) {
-        copy_async_or_zero(destination + first * StageT::kRowBytes, source, first < rows);
+        copy_async_or_zero(free_stage_ + rows_place_ + first * StageT::kRowBytes, source, first < rows);
       }
       source += kRowsAtOnce * (StageT::kTall ? args_.x_stride : x_stride_) * 2;
     }
   }
 
-  __device__ void copy_int8_rows(uint32_t stage) const {
+  __device__ void copy_int8_rows() const {
+    constexpr int kBytes = kInt8RowsBytes<StageT>;
     constexpr int kBytesAtOnce = StageT::kThreads * kChunkBytes;
 #pragma unroll
-    for (int first = 0; first < kInt8RowsBytes<StageT>; first += kBytesAtOnce) {
-      if (first + kBytesAtOnce <= kInt8RowsBytes<StageT> || first + own_int8_byte() < kInt8RowsBytes<StageT>) {
-        copy_async(stage + rows_place_ + first, rows_ + first);
-      }
+    for (int first = 0; first < kBytes; first += kBytesAtOnce) {
+      copy_if(first + kBytesAtOnce <= kBytes || first + own_int8_byte() < kBytes, rows_place_ + first, rows_ + first);
     }
   }
 
@@ -137,8 +135,7 @@ class Prefetcher {
     // twice, and the second copy's results are dropped.
     const int strip = min(StageT::strip_in(panel), args_.weights.strips() - 1);
     const std::byte* tile = args_.weights.tiles + (int64_t{strip} * split_.steps + stretch.first_step) * tile_bytes();
-    weights_ = tile + own_word_row() * StageT::kWordRowBytes + own_tile_chunk() % 8 * kChunkBytes;
-    scales_ = tile + kTileCodeBytes + own_tile_chunk() * kChunkBytes;
+    weights_ = tile + own_tile_chunk() * kChunkBytes;
     if constexpr (kInt8Rows) {
       rows_ = quantized_ + own_int8_byte() +
               (int64_t{row_block} * split_.steps + stretch.first_step) * kInt8RowsBytes<StageT>;
@@ -152,30 +149,26 @@ class Prefetcher {
   }
 
   __device__ __forceinline__ void advance() {
-    if (--steps_left_ > 0) {
-      weights_ += tile_bytes();
-      scales_ += tile_bytes();
-      rows_ += kInt8Rows ? kInt8RowsBytes<StageT> : StageT::kRowBytes;
-    } else if (steps_left_ == 0) {
-      enter_stretch();
-    }
+    weights_ += tile_bytes();
+    rows_ += kInt8Rows ? kInt8RowsBytes<StageT> : StageT::kRowBytes;
+    if (--steps_left_ == 0) enter_stretch();
   }
 
   const LinearArgs& args_;
   const WorkSplit& split_;
   const std::byte* quantized_;
   int next_position_ = 0;
-  int steps_left_ = 0;     // the block's remaining steps along K in the current output tile
-  int missing_steps_ = 0;  // 1 if the activations that this thread would copy in the last step lie past the row's end
+  int steps_left_ = 0;  // the block's remaining steps along K in the current output tile
+  // 1 if this thread's activations in the last step along K lie past the row's end, and otherwise 0.
+  int missing_steps_ = 0;
   int free_stage_ = 0;
   // A copy of args_.x_stride, which is slow to read in the fused kernel: its arguments are indexed at run time.
   int x_stride_ = 0;
   int rows_left_ = 0;  // the number of activation rows from this thread's first row to the end
   const std::byte* weights_ = nullptr;
-  const std::byte* scales_ = nullptr;
   const std::byte* rows_ = nullptr;
   // The shared-memory addresses, in pipeline stage 0, to which this thread copies weight codes, scales and activations.
-  int codes_place_ = 0;
+  int codes_places_[StageT::kWordsPerEight] = {};  // one for each swizzle that its chunks of codes meet
   int scales_place_ = 0;
   int rows_place_ = 0;
 };

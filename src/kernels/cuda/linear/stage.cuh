@@ -31,11 +31,11 @@ struct Stage {
   static constexpr int kRows = kRowsOf;
   static constexpr int kRowTiles = kRows / kTileRows;
 
-  // An SM computes a panel: two strips of 128 output channels. Up to 64 rows, each strip gets its own "short" block, so
-  // that one block uses the tensor cores while the other waits at a barrier. With more rows, one "tall" block takes
-  // both strips, which halves the reads of activations.
+  // Each SM computes 256 output channels at a time. Up to 64 rows, two "short" thread blocks take 128 channels each, so
+  // that one can compute while the other waits at a barrier. With more rows, one "tall" block takes all 256, which
+  // halves the reads of activations.
   static constexpr bool kTall = kRows > kMaxShortRows;
-  static constexpr int kStrips = kTall ? 2 : 1;
+  static constexpr int kStrips = kPanelStrips;
   static constexpr int kResident = kPanelStrips / kStrips;
   static constexpr int kThreads = kStrips * kStripThreads;
 
@@ -49,10 +49,17 @@ struct Stage {
   static constexpr int kSlabs = kInputs / kSlabInputs;
   static constexpr int kGroups = MatrixFormat{kCodec, kGroupSize}.groups();
   static constexpr int kGroupSlabs = kGroupSize / kSlabInputs;
+  // How many slabs one load of int8 activations serves. It never spans two of their scales.
+  static constexpr int kInt8Slabs = kArithmetic == Arithmetic::kInt8 && kGroupSlabs == 1 ? 1 : 2;
   static constexpr int kWordsPerEight = 8 / MatrixFormat{kCodec}.word_inputs();
   static constexpr int kWordRowBytes = kStripOutputs * 4;
   static constexpr int kZerosOffset = MatrixFormat{kCodec, kGroupSize}.zeros_offset();
   static constexpr int kTileBytes = MatrixFormat{kCodec, kGroupSize, kMayHaveZeros}.tile_bytes();
+
+  // How bf16 applies the weights' scales (tile_matmul.cuh). Tall blocks can only rescale the total. With one group in a
+  // stage that costs short blocks little, so they do the same, and a row gets the same bits from both.
+  static constexpr bool kRescalesTotal =
+      kArithmetic == Arithmetic::kBf16 && (kTall || kGroups == 0 || kGroupSize == 128);
 
   static constexpr int kRowsOffset = kStrips * kTileBytes;
   static constexpr int kRowBytes = kInputs * (kInt8Rows ? 1 : 2);
@@ -81,9 +88,10 @@ struct Stage {
 
   // The offset of a row's fp32 activation scale. A thread needs two rows' scales from each 8-row tile. In int8, those
   // of two consecutive tiles are adjacent, so that one load fetches all four.
-  __device__ static int row_scale_offset(int row) {
+  __device__ static int row_scale_offset(unsigned row) {
     constexpr bool kPaired = kArithmetic == Arithmetic::kInt8;
-    return kRowScalesOffset + 4 * (kPaired ? row / 16 * 16 + row % 8 / 2 * 4 + row % 16 / 8 * 2 + row % 2 : row);
+    return kRowScalesOffset +
+           4 * static_cast<int>(kPaired ? row / 16 * 16 + row % 8 / 2 * 4 + row % 16 / 8 * 2 + row % 2 : row);
   }
 };
 

@@ -1,14 +1,14 @@
 // Stream-K: how a GEMM is divided among thread blocks that are all resident at once.
 //
-// A job is one output tile: a panel (256 output channels) for one block of rows. It takes one step for each tile of
-// weights along K. Thread blocks of more than 64 rows first take whole jobs, in full waves. The steps of the remaining
-// jobs are laid end to end, and each block takes an equal share of them, so that any shape keeps every SM busy:
+// A job is one output tile: 256 output channels (a panel) for one block of rows. A step is one weight tile along K. In
+// large matmuls, thread blocks first take whole jobs, in full waves. The remaining jobs' steps are then divided into
+// equal shares, one for each thread block, so that any shape keeps every SM busy:
 //
-//   jobs    |  0           |  1           |  2           |
-//   shares  |  0     |  1     |  2     |  3     |  4     |
+//   jobs     |        0        |        1        |        2        |
+//   shares   |    0     |    1     |    2     |    3     |    4    |
 //
-// With one block of rows and no waves, as in decoding, the shares depend only on the matrix and the number of SMs. A
-// row's sums are then added in the same order whatever the other rows.
+// In decoding there are no waves and only one block of rows. The shares then depend only on the weights' shape and the
+// SM count, so the order of additions is the same for every batch size.
 #pragma once
 
 #include <algorithm>
@@ -23,6 +23,8 @@ struct Job {
 };
 
 struct WorkSplit {
+  static constexpr int kPatchRowBlocks = 8;  // the height of the rectangles that job() describes
+
   WorkSplit() = default;
   // Each thread block's share of the work is at least `fewest_steps` steps along K, unless there are fewer in all.
   WorkSplit(int panels, int row_blocks, int steps, int most_blocks, bool has_waves, int fewest_steps)
@@ -35,6 +37,8 @@ struct WorkSplit {
     per_job = Divisor(steps);
     per_share = Divisor(std::max(share_steps, 1));
     per_longer_share = Divisor(share_steps + 1);
+    per_patch = Divisor(kPatchRowBlocks * panels);
+    per_last_height = Divisor(std::max(row_blocks % kPatchRowBlocks, 1));
     for (int step = 0; step < shared_steps; step += steps) {
       most_sharers = std::max(most_sharers, share_of(step + steps - 1) - share_of(step) + 1);
     }
@@ -48,13 +52,15 @@ struct WorkSplit {
   int shares;
   int share_steps;
   int longer_shares;     // how many of the shares, from share 0 on, have share_steps + 1 steps
-  int most_sharers = 1;  // the most thread blocks that any one output tile is split among
+  int most_sharers = 1;  // the most thread blocks that split one output tile along K
   Divisor per_job;
   Divisor per_share;
   Divisor per_longer_share;
+  Divisor per_patch;
+  Divisor per_last_height;
 
-  // Where a thread block's share starts, among the steps of the output tiles that are left after the full waves. Shares
-  // past the last one are empty.
+  // The first step along K of a thread block's stream-K share, counting through all the output tiles that are split.
+  // For a `share` past the last one, returns the total number of steps.
   [[nodiscard]] __device__ int first_step(int share) const {
     return min(share, shares) * share_steps + min(share, longer_shares);
   }
@@ -67,11 +73,10 @@ struct WorkSplit {
   // Orders the output tiles so that those computed at the same time form a compact rectangle of the output. Their
   // thread blocks then read the same weights and activations at about the same time, and so find them in L2.
   [[nodiscard]] __device__ Job job(int index) const {
-    constexpr int kPatchRowBlocks = 8;
-    const int first = index / (kPatchRowBlocks * panels) * kPatchRowBlocks;
-    const int height = min(kPatchRowBlocks, row_blocks - first);
+    const int first = per_patch.divide(index) * kPatchRowBlocks;
     const int within = index - first * panels;
-    return {within / height, first + within % height};
+    if (first + kPatchRowBlocks <= row_blocks) return {within / kPatchRowBlocks, first + within % kPatchRowBlocks};
+    return {per_last_height.divide(within), first + per_last_height.remainder(within)};
   }
 };
 

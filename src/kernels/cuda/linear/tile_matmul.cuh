@@ -1,7 +1,8 @@
-// Multiplies one pipeline stage on the tensor cores, in bf16 or fp16.
+// Multiplies pipeline stages on the tensor cores, in bf16 or fp16.
 //
-// All the matmul classes have one interface. multiply() adds a stage to `sums`, and calls `refill` once, at the point
-// where starting the next copies is best hidden by the arithmetic. finish() follows an output tile's last stage.
+// All the matmul classes have one interface. A stage is taken in kReads parts. read(stage, i) loads part i from shared
+// memory into registers, and multiply(stage, i) later adds it to `sums`. finish() follows an output tile's last stage.
+// The callers' loops are unrolled, so the arrays of parts live in registers, and only while they are needed.
 #pragma once
 
 #include "kernels/cuda/linear/operands.cuh"
@@ -35,144 +36,102 @@ __device__ __forceinline__ void multiply_slab(Sums& sums, const SlabWeights& wei
   }
 }
 
-// Accumulates each quantization group separately, then scales that sum and adds (folds) it into the total.
+// The weights' scales are applied in one of two ways. Both take as many multiplications, but they round differently.
+// - Each quantization group is summed apart, and that sum is scaled and added to the total.
+// - With StageT::kRescalesTotal, the total is kept divided by the current group's scale, and is rescaled at each new
+//   group. That needs no second set of accumulators, so a warp can take twice as many rows.
 template <typename StageT>
-class FoldedMatmul {
+class TileMatmul {
+  static constexpr int kTiles = StageT::kRowTiles;
+
  public:
-  TileSums sums[StageT::kRowTiles] = {};
+  static constexpr int kReads = StageT::kSlabs * kTiles;  // each is 8 rows by 32 inputs
 
-  template <typename Refill>
-  __device__ __forceinline__ void multiply(const Operands<StageT>& stage, const Refill& refill) {
-    if constexpr (StageT::kTall && !kFp16) return multiply_in_runs(stage, refill);
-    // With more than 32 rows, unrolling this loop would run out of registers.
-    constexpr int kGroupsAtOnce = StageT::kRowTiles <= 4 ? 4 : 1;
-    refill();
-#pragma unroll kGroupsAtOnce
-    for (int index = 0; index < StageT::kGroups; ++index) {
-      const Group group = stage.group(index);
-      GroupSums unscaled[StageT::kRowTiles] = {};
-#pragma unroll
-      for (int i = 0; i < StageT::kGroupSlabs; ++i) {
-        const int slab = index * StageT::kGroupSlabs + i;
-        const SlabWeights weights = stage.weights(slab, group);
-#pragma unroll
-        for (int tile = 0; tile < StageT::kRowTiles; ++tile) {
-          multiply_slab(unscaled[tile], weights, stage.inputs(tile, slab));
-        }
-      }
-#pragma unroll
-      for (int tile = 0; tile < StageT::kRowTiles; ++tile) fold(stage, tile, unscaled[tile], group);
-    }
+  TileSums sums[kTiles] = {};
+
+  __device__ __forceinline__ void read(const Operands<StageT>& stage, int index) {
+    const int slab = index / kTiles;
+    const int tile = index % kTiles;
+    if (tile == 0 && starts_group(slab)) groups_[slab] = stage.group(slab / kGroupSlabs);
+    if (tile == 0) slabs_[slab] = stage.slab(slab);
+    inputs_[index] = stage.inputs(tile, slab);
+    if (kFp16 && starts_group(slab + 1)) row_scales_[index] = stage.template row_scales<float2>(tile, 0);
   }
 
-  __device__ void finish() {}
-
- private:
-  static constexpr bool kFp16 = StageT::kArithmetic == Arithmetic::kFp16;
-  using GroupSums = std::conditional_t<kFp16, Fp16Sums, TileSums>;
-
-  // A block of more than 64 rows lacks the registers to hold a quantization group's sums for all rows. So it
-  // dequantizes the whole group, and then takes 16 rows at a time. The order of additions is the same as in multiply().
-  template <typename Refill>
-  __device__ __forceinline__ void multiply_in_runs(const Operands<StageT>& stage, const Refill& refill) {
-    static_assert(StageT::kGroups == 1);
-    const Group group = stage.group(0);
-    SlabWeights weights[StageT::kSlabs];
-#pragma unroll
-    for (int first = 0; first < StageT::kRowTiles; first += 2) {
-      GroupSums unscaled[2] = {};
-#pragma unroll
-      for (int slab = 0; slab < StageT::kSlabs; ++slab) {
-        if (first == 0) weights[slab] = stage.weights(slab, group);
-        multiply_slab(unscaled[0], weights[slab], stage.inputs(first, slab));
-        multiply_slab(unscaled[1], weights[slab], stage.inputs(first + 1, slab));
-      }
-      if (first == 0) refill();
-      fold(stage, first, unscaled[0], group);
-      fold(stage, first + 1, unscaled[1], group);
-      keep_order();
-    }
-  }
-
-  __device__ __forceinline__ void fold(const Operands<StageT>& stage, int tile, GroupSums unscaled,
-                                       const Group& group) {
-#pragma unroll
-    for (int i = 0; i < 8; ++i) {
-      const int output = i / 2;
-      const int row = i % 2;
-      float sum = unscaled.of(output, row);
-      if constexpr (kFp16) {
-        const auto scales = stage.template row_scales<float2>(tile, 0);
-        sum *= row == 0 ? scales.x : scales.y;
-      }
-      sums[tile].of(output, row) = fmaf(sum, group.scales[output], sums[tile].of(output, row));
-    }
-  }
-};
-
-// Accumulates straight into the total, which is kept divided by the current group's scale and is rescaled at each new
-// group. That takes as many multiplications as FoldedMatmul but no second set of accumulators, so a warp can take twice
-// as many rows.
-template <typename StageT>
-class RunningMatmul {
- public:
-  TileSums sums[StageT::kRowTiles] = {};
-
-  template <typename Refill>
-  __device__ __forceinline__ void multiply(const Operands<StageT>& stage, const Refill& refill) {
-    if constexpr (!StageT::kTall) refill();
-    Group group = StageT::kGroups > 0 ? stage.group(0) : Group{};
-    SlabWeights ahead = stage.weights(0, group);
-#pragma unroll
-    for (int slab = 0; slab < StageT::kSlabs; ++slab) {
-      if (starts_group(slab)) change_units(group.scales);
-      const SlabWeights weights = ahead;
-      if (slab + 1 < StageT::kSlabs) {
-        if (starts_group(slab + 1)) group = stage.group((slab + 1) * StageT::kGroups / StageT::kSlabs);
-        ahead = stage.weights(slab + 1, group);
-      }
-#pragma unroll
-      for (int tile = 0; tile < StageT::kRowTiles; ++tile) {
-        multiply_slab(sums[tile], weights, stage.inputs(tile, slab));
-        if (StageT::kTall && slab == 0 && tile == 3) refill();
-        if (StageT::kTall && tile == 7) keep_order();
-      }
-      if (StageT::kTall && slab + 1 < StageT::kSlabs) keep_order();
+  __device__ __forceinline__ void multiply(const Operands<StageT>& stage, int index) {
+    const int slab = index / kTiles;
+    const int tile = index % kTiles;
+    if (tile == 0 && starts_group(slab)) enter_group(stage.unpack(groups_[slab]));
+    if (tile == 0) weights_ = stage.dequantize(slabs_[slab], group_);
+    if constexpr (StageT::kRescalesTotal) {
+      if (starts_group(slab)) rescale(sums[tile], ratios_);
+      multiply_slab(sums[tile], weights_, inputs_[index]);
+    } else {
+      if (starts_group(slab)) unscaled_[tile] = {};
+      multiply_slab(unscaled_[tile], weights_, inputs_[index]);
+      if (starts_group(slab + 1)) add_group(tile, row_scales_[index]);
     }
   }
 
   __device__ __forceinline__ void finish() {
     if constexpr (StageT::kGroups > 0) {
+      constexpr float kDivisor = StageT::kCodec == Codec::kInt4 && !kFp16 ? kBf16LevelDivisor : 1;
+      float factors[4];
+#pragma unroll
+      for (int output = 0; output < 4; ++output)
+        factors[output] = (StageT::kRescalesTotal ? units_[output] : 1) * kDivisor;
       keep_order();
 #pragma unroll
-      for (int output = 0; output < 4; ++output) scale(output, units_[output]);
+      for (TileSums& tile : sums) rescale(tile, factors);
       keep_order();
     }
   }
 
  private:
-  __device__ static constexpr bool starts_group(int slab) {
-    return StageT::kGroups > 0 && slab * StageT::kGroups % StageT::kSlabs == 0;
+  static constexpr bool kFp16 = StageT::kArithmetic == Arithmetic::kFp16;
+  static constexpr int kGroupSlabs = std::max(StageT::kGroupSlabs, 1);
+
+  __device__ static constexpr bool starts_group(int slab) { return StageT::kGroups > 0 && slab % kGroupSlabs == 0; }
+
+  // __fmul_rn is never fused with a later addition, which might happen for some row counts only.
+  __device__ __forceinline__ static void rescale(TileSums& tile, const float (&factors)[4]) {
+#pragma unroll
+    for (int i = 0; i < 8; ++i) tile.of(i / 2, i % 2) = __fmul_rn(tile.of(i / 2, i % 2), factors[i / 2]);
   }
 
-  __device__ __forceinline__ void scale(int output, float factor) {
+  __device__ __forceinline__ void enter_group(const Group& group) {
+    group_ = group;
+    // The totals are divided by the scale, which may be zero. Adding this leaves any scale above 2^-25 as it is, and
+    // cancels none, as it has more bits than a scale. Totals up to 2^77 still fit in fp32.
+    constexpr float kLeastUnit = 0x1.008p-50F;
 #pragma unroll
-    for (int i = 0; i < 2 * StageT::kRowTiles; ++i) sums[i / 2].of(output, i % 2) *= factor;
-  }
-
-  __device__ __forceinline__ void change_units(const float (&scales)[4]) {
-    // The totals are kept divided by the scale, so a zero scale is replaced by this. Totals up to 2^77 still fit in
-    // fp32.
-    constexpr float kLeastUnit = 0x1p-50F;
-#pragma unroll
-    for (int output = 0; output < 4; ++output) {
-      const float unit = fabsf(scales[output]) < kLeastUnit ? kLeastUnit : scales[output];
-      scale(output, units_[output] * fast_inverse(unit));
+    for (int output = 0; output < 4 && StageT::kRescalesTotal; ++output) {
+      const float unit = group.scales[output] + kLeastUnit;
+      ratios_[output] = units_[output] * fast_inverse(unit);
       units_[output] = unit;
     }
   }
 
-  float units_[4] = {};
+  __device__ __forceinline__ void add_group(int tile, const float2& row_scales) {
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      const int output = i / 2;
+      const int row = i % 2;
+      float sum = unscaled_[tile].of(output, row);
+      if constexpr (kFp16) sum *= row == 0 ? row_scales.x : row_scales.y;
+      sums[tile].of(output, row) = fmaf(sum, group_.scales[output], sums[tile].of(output, row));
+    }
+  }
+
+  PackedGroup groups_[StageT::kSlabs];  // indexed by the group's first slab
+  PackedSlab<StageT> slabs_[StageT::kSlabs];
+  uint4 inputs_[kReads];
+  float2 row_scales_[kReads];
+  Group group_{};
+  SlabWeights weights_;
+  std::conditional_t<kFp16, Fp16Sums, TileSums> unscaled_[kTiles];
+  float units_[4] = {};  // the scales by which `sums` is divided
+  float ratios_[4];      // the last group's units over this one's
 };
 
 }  // namespace ampflash::cuda

@@ -1,0 +1,31 @@
+// Prefetches into L2 the weights that a matmul's blocks will read first. Weights depend on no earlier work, so memory
+// can deliver them while a norm runs or a grid barrier waits.
+#pragma once
+
+#include "kernels/cuda/linear/stage.cuh"
+#include "kernels/cuda/linear/stream_k.cuh"
+
+namespace ampflash::cuda {
+
+// Call it with every `thread` below kPanelThreads, for each block's stream-K `share`. On an RTX 3090 that fetches 2.8
+// MB, about half of L2, in 3 microseconds.
+__device__ __forceinline__ void prefetch_first_tiles(const Matrix& weights, const WorkSplit& split, int share,
+                                                     int thread) {
+  constexpr int kTiles = 2;
+  constexpr int kFetchBytes = 64;
+  const int step = split.first_step(share);
+  const int panel = split.per_job.divide(step);
+  const int strip = panel * kPanelStrips + thread / kStripThreads;
+  if (strip >= weights.strips()) return;
+  const int first = step - panel * split.steps;
+  const int bytes = min(kTiles, split.steps - first) * weights.format.tile_bytes();
+  const std::byte* tiles = weights.tiles + (int64_t{strip} * split.steps + first) * weights.format.tile_bytes();
+#pragma unroll 1
+  for (int offset = thread % kStripThreads * kFetchBytes; offset < bytes; offset += kStripThreads * kFetchBytes)
+    prefetch_l2(tiles + offset);
+}
+
+// Launches a norm, with extra blocks that prefetch for the matmul that follows it.
+void add_norm(const AddNormArgs& args, const Matrix& next_weights, const WorkSplit& next_split, const Queue& queue);
+
+}  // namespace ampflash::cuda
