@@ -49,12 +49,12 @@ def print_report(findings: Iterable[Finding]) -> bool:
     counts: Counter[Status] = Counter()
     with closing(_ProgressLine()) as progress:
         for finding in findings:
-            label = f"{finding.status.value:<6}{finding.subject:<13}"
             if finding.status == Status.PROGRESS:
-                progress.show(label + finding.text)
+                progress.show(finding.text)
                 continue
             progress.close()
             counts[finding.status] += 1
+            label = f"{finding.status.value:<6}{finding.subject:<13}"
             indent = " " * len(label)
             wrapper = textwrap.TextWrapper(_WIDTH, label, indent, break_long_words=False, break_on_hyphens=False)
             print(wrapper.fill(plain(without_private_parts(finding.text))), flush=True)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from ampflash.specs import TargetSpec
 
-_BAR_WIDTH = 20
+_BAR_WIDTH = 15
 
 
 class Progress(NamedTuple):
