@@ -360,8 +360,9 @@ class RemainderMatmul {
       SlabWeights weights;
 #pragma unroll
       for (int i = 0; i < 16; ++i) {
-        weights.pairs[i / 4][i % 4] =
-            int4_pair<Arithmetic::kBf16>(codes[i / 4].at[word] >> code_shift(4, i % 4 * 2), kSymmetricInt4Zero);
+        // OR-ing a code into the mantissa of 128 adds it; subtracting 136 leaves code - 8.
+        const uint32_t two = codes[i / 4].at[word] >> code_shift(4, i % 4 * 2);
+        weights.pairs[i / 4][i % 4] = add_pairs(mask_into(two, 0x000f000fU, 0x43004300U), 0xc308c308U);
       }
       const int input = 8 * (first_word + word);
 #pragma unroll
