@@ -27,7 +27,10 @@ void fail_for_bad_logits(Event& event) {
 
 void add_prompt_logprobs(Event& event, std::span<const PromptScore> scores, int top_count) {
   for (const auto& [sampled, rank] : scores) {
-    if (!std::isfinite(sampled.log_total)) return fail_for_bad_logits(event);
+    if (!std::isfinite(sampled.log_total)) {
+      fail_for_bad_logits(event);
+      return;
+    }
     event.prompt_logprobs.push_back(token_of(sampled, top_count));
     event.prompt_logprobs.back().rank = rank;
   }

@@ -5,12 +5,13 @@ import math
 import re
 import subprocess
 import sys
+from contextlib import closing
 from dataclasses import replace
 
 import pytest
 from ampflash import _native
 from ampflash.doctor import lossy_options, precision, self_test
-from ampflash.doctor.comparison import Choice, divergence
+from ampflash.doctor.comparison import Choice, divergence, led_along
 from ampflash.doctor.findings import Status
 from ampflash.doctor.machine import check_cards
 from ampflash.doctor.questions import greedy_requests
@@ -18,6 +19,8 @@ from ampflash.doctor.report import without_private_parts
 from ampflash.doctor.speculation import check_model, judge_texts
 from ampflash.doctor.tiny_gemma import tiny_gemma
 from ampflash.engine.replies import events_of
+from ampflash.engine.runner import Runner
+from ampflash.errors import Error
 from ampflash.options import EngineOptions
 from ampflash.startup.devices import CPU
 from ampflash.startup.prepare import prepare
@@ -211,6 +214,17 @@ def test_the_31b_as_stored_fits_one_3090_whatever_context_is_served(full_size):
     plan = _native.plan(precision.sized_for(replace(model.spec, devices=(0,)), requests), 24126 * 2**20)
     assert plan.max_model_len > 128
     assert plan.weight_bytes > 21e9
+
+
+def test_an_option_whose_logits_overflow_fails_and_is_not_tried_for_ever():
+    model = prepare(EngineOptions(model=str(TARGET), device="cpu", max_model_len=256))
+    broken = replace(model.spec, target=replace(model.spec.target, embedding_scale=math.nan))
+    request = greedy_requests(model, 1)[0]
+    with closing(Runner(replace(broken, max_num_batched_tokens=4))) as runner:
+        with pytest.raises(Error, match="not finite"):
+            led_along(runner, request, [Choice(5, {})])
+        (event,) = events_of(runner, replace(request, prompt_logprobs=0))  # it ends with the first chunk
+    assert (event.finish, event.prompt_logprobs) == ("error", [])
 
 
 def test_a_small_engine_leaves_room_for_autotuning_s_prompts():
