@@ -183,7 +183,8 @@ Kernel select_kernel(const AttentionArgs& args, int rows) {
 // Whether the attention kernel merges its own key splits, which needs all its blocks resident at once.
 bool merges_in_place(const Launch& launch, const Kernel& kernel, int slots, int multiprocessors) {
   const int64_t blocks = int64_t{slots} * launch.args.kv_heads * launch.splits;
-  return launch.merges_in_order && launch.splits > 1 && blocks <= int64_t{multiprocessors} * kernel.resident_blocks;
+  return launch.merges_in_order && launch.splits > 1 && blocks <= int64_t{multiprocessors} * kernel.resident_blocks &&
+         card_attribute(cudaDevAttrCooperativeLaunch) != 0;
 }
 
 // Batch-invariant attention in a sliding window: gives each split one run of keys, as short as lets one sequence's

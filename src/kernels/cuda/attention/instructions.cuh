@@ -74,12 +74,6 @@ __device__ __forceinline__ void sync_named(int barrier) {
   asm volatile("bar.sync %0, %1;" ::"r"(barrier), "n"(kThreads) : "memory");
 }
 
-// Counts this warp as having reached a barrier of kThreads threads, without waiting there.
-template <int kThreads>
-__device__ __forceinline__ void arrive_named(int barrier) {
-  asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "n"(kThreads) : "memory");
-}
-
 // Like sync_named, and returns whether any of the threads passed a true `flag`.
 template <int kThreads>
 __device__ __forceinline__ bool sync_named_any(int barrier, bool flag) {

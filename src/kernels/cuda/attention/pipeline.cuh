@@ -59,6 +59,11 @@ class Pipeline {
     }
   }
 
+  // The warp-specialized kernel calls this at the start of each step.
+  __device__ void before_step() const {
+    if constexpr (kExpandsEarly) receive<1 + C::kScoreLead>();
+  }
+
   // The barrier between Q.K and the softmax. Like the one in before_values(), it also synchronises the warps that
   // exchange partial scores (exchange.cuh).
   __device__ void before_softmax() {
@@ -88,13 +93,13 @@ class Pipeline {
 
   // Returns once the next step's keys have arrived and every warp has finished this step. This wait comes at the end of
   // the loop body, not the start, so that P.V's last mma instructions overlap the barrier.
-  __device__ void advance(bool received = false) {
+  __device__ void advance() {
     const Step next = step_.next(launch_);
     Step fetched = next;
 #pragma unroll
     for (int i = 1; i < C::kValueStages; ++i) fetched = fetched.next(launch_);
     const int page = page_of(fetched);
-    if (!received) receive<1 + C::kScoreLead>();
+    if constexpr (!kExpandsEarly) receive<1 + C::kScoreLead>();
     step_ = next;
     sync_block();
     fetch_ahead(fetched, page);
@@ -125,6 +130,26 @@ class Pipeline {
     if constexpr (C::kSlices > 1) sync_named<kGroupThreads>(1 + seat_.row_group());
   }
 
+  // A block-wide named barrier. __syncthreads() will not do, since warps wait at different places in the code.
+  static __device__ void sync_block() { sync_named<C::kBlockThreads>(0); }
+
+ private:
+  static constexpr int kGroupThreads = C::kSlices * kWarpSize;
+  static constexpr int kKeyLead = std::max(1, C::kKeyStages - 1);
+  // In the warp-specialized kernel, a step begins with other warps' Q.K, which hides the expansion of a 4-bit tile.
+  static constexpr bool kExpandsEarly = C::kPacked && C::kScoreLead > 0;
+  static constexpr int kHalfRing = kPageSteps / 2;
+  static_assert(2 * C::kValueStages - C::kScoreLead < kHalfRing, "a page number must land before it is needed");
+
+  // Refills the used half of the ring buffer of page numbers, with cp.async. The numbers arrive with the next key tile.
+  __device__ void fetch_pages(int sequence) {
+    const Step step = step_.ahead(launch_, kHalfRing + lane());
+    const auto [address, exists] = loader_.find_page(sequence, step);
+    if (lane() < kHalfRing) {
+      fetch_or_zero<sizeof(int32_t)>(shared_address(&pages_[step.index % kPageSteps]), address, exists);
+    }
+  }
+
   // Waits for this warp's copies of the tile kAhead steps after the current one, and expands them if they have 4 bits.
   template <int kAhead>
   __device__ void receive() const {
@@ -136,24 +161,6 @@ class Pipeline {
       loader_.expand(keys_, step);
       loader_.expand(values_, step);
       keep_order();
-    }
-  }
-
-  // A block-wide named barrier. __syncthreads() will not do, since warps wait at different places in the code.
-  static __device__ void sync_block() { sync_named<C::kBlockThreads>(0); }
-
- private:
-  static constexpr int kGroupThreads = C::kSlices * kWarpSize;
-  static constexpr int kKeyLead = std::max(1, C::kKeyStages - 1);
-  static constexpr int kHalfRing = kPageSteps / 2;
-  static_assert(2 * C::kValueStages - C::kScoreLead < kHalfRing, "a page number must land before it is needed");
-
-  // Refills the used half of the ring buffer of page numbers, with cp.async. The numbers arrive with the next key tile.
-  __device__ void fetch_pages(int sequence) {
-    const Step step = step_.ahead(launch_, kHalfRing + lane());
-    const auto [address, exists] = loader_.find_page(sequence, step);
-    if (lane() < kHalfRing) {
-      fetch_or_zero<sizeof(int32_t)>(shared_address(&pages_[step.index % kPageSteps]), address, exists);
     }
   }
 

@@ -14,16 +14,6 @@
 #include "kernels/cuda/attention/softmax.cuh"
 #include "kernels/cuda/launch.cuh"
 
-#ifndef GATE
-#define GATE 1
-#endif
-#ifndef ONESCALE
-#define ONESCALE 1
-#endif
-#ifndef EARLY
-#define EARLY 1
-#endif
-
 namespace ampflash::cuda::flash::specialized {
 
 inline constexpr int kScoreWarps = 4;
@@ -71,19 +61,6 @@ struct SharedStorage {
   KeyRange unmasked;
 };
 
-// Every fourth warp runs on the same tensor core: one score warp and two value warps. The value warps would starve the
-// score warp, whose softmax would then run last with the tensor core idle. So they wait until it has issued its Q.K.
-inline constexpr int kTensorCoreThreads = (GATE == 2 ? 2 : 3) * kWarpSize;
-
-__device__ __forceinline__ void release_tensor_core(Step step, int score_warp) {
-  if (GATE && step.index > 0)
-    arrive_named<kTensorCoreThreads>(1 + score_warp);  // no P.V runs beside the first tile's Q.K
-}
-
-__device__ __forceinline__ void wait_for_tensor_core(int value_warp) {
-  if (GATE == 1 || (GATE == 2 && value_warp < 4)) sync_named<kTensorCoreThreads>(1 + value_warp % kScoreWarps);
-}
-
 // This warp's index among the score warps, which follow the value warps.
 template <typename C>
 __device__ __forceinline__ int score_warp() {
@@ -110,7 +87,6 @@ class ScoreWarp {
     Sums key_sums = {};
     rotated_.add_scores(shared.keys.tile_at(step), key_sums);
     keep_order();
-    release_tensor_core(step, warp_);
     const ValueScales<C> scales(shared.values.scales_at(step));
     const ValueScales<C> key_scales(shared.keys.scales_at(step));
     for_each_sum(key_sums, query_scales[0], [&](int octet, int key, float sum, float query_scale) {
@@ -167,7 +143,7 @@ class ScoreWarp {
 
   // Beside a 4-bit cache's own rounding, a coarser query does not matter. Parts 1 to 3 then share a scale, so that
   // their sums can be added as integers.
-  static constexpr bool kSharesScale = C::kPacked && ONESCALE;
+  static constexpr bool kSharesScale = C::kPacked;
 
   // Calls `function` with `type` as a constant. One branch here spares a choice of type for every number.
   template <typename Function>
@@ -220,7 +196,7 @@ class ScoreWarp {
       Sums sums = {};
 #pragma unroll
       for (int i = first; i < first + kPartsAtOnce; ++i) unrotated_.parts[i].add_scores(values, sums);
-      if (first == 1) keep_order();
+      if (first == 1) keep_order();  // or all three parts' sums would be in registers at once
       for_each_sum(sums, query_scales[1 + first], [&](int octet, int key, float sum, float scale) {
         scores[octet].of[key] = fmaf(sum, scale, scores[octet].of[key]);
       });
@@ -249,7 +225,6 @@ __device__ __forceinline__ void run_score_warp(const Launch& launch, const Query
       take_step();
       Pipeline<C>::sync_block();
     }
-    release_tensor_core(step, index);
   };
   if (index < uniform(busy_score_warps(tile))) {
     ScoreWarp<C> warp(launch, tile, index, shared);
@@ -257,7 +232,7 @@ __device__ __forceinline__ void run_score_warp(const Launch& launch, const Query
     warp.finish(shared.tile, shared.handoffs[step.index % 2]);
   } else {
     if (lane() == 0) shared.handoffs[0].rescales[index] = shared.handoffs[1].rescales[index] = false;
-    walk([&] { release_tensor_core(step, index); });
+    walk([] {});
   }
   Pipeline<C>::sync_block();
 }
@@ -268,13 +243,11 @@ __device__ __forceinline__ void accumulate_values(const Launch& launch, Seat<C> 
                                                   SharedStorage<C>& shared) {
   Outputs<C> outputs(seat);
   pipeline.walk(shared.tile, [&] {
-    const bool early = C::kPacked && (EARLY == 1 || (EARLY == 2 && seat.warp < 4));
-    if (early) pipeline.template receive<2>();
+    pipeline.before_step();
     const Step step = pipeline.step();
     const Handoff& handoff = shared.handoffs[step.index % 2];
     const uint32_t weights = shared_address(&handoff.weights[0][0][lane()]);
     const auto& values = shared.values.tile_at(step);
-    wait_for_tensor_core(seat.warp);
     if constexpr (C::kFp16Sums) {
       outputs.template add_from_shared<kTiles>(weights, values, handoff.factors);
     } else {
@@ -284,7 +257,7 @@ __device__ __forceinline__ void accumulate_values(const Launch& launch, Seat<C> 
       }
       outputs.template add_from_shared<kTiles>(weights, values);
     }
-    pipeline.advance(early);
+    pipeline.advance();
   });
   const QueryTile tile = shared.tile;
   const Handoff& last = shared.handoffs[pipeline.step().index % 2];
