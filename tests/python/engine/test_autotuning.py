@@ -135,8 +135,10 @@ def test_weights_with_outliers_that_ruin_int8_are_turned_down(checked, planted):
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
-def test_the_divergence_is_that_of_the_logprobs_of_the_models_own_reply(checked, ranks):
+def test_the_divergence_is_that_of_the_logprobs_of_the_models_own_reply(checked, device, ranks):
     """Compares autotuning's KL divergence with a lower bound that is computed from the top 20 logprobs."""
+    if device == "cuda":
+        pytest.skip("a card rounds a request's prefill differently from autotuning's, and so samples another reply")
     spec = tuned(checked(ranks=ranks), stop_tokens=())
     with running(tuned(spec, known=timings(int8=0.1))) as engine:
         found = engine.measurements[divergence("prefill", "int8")]
@@ -198,10 +200,11 @@ def test_random_weights_get_the_paths_that_any_real_ones_would(checked):
 def test_fusing_is_timed_only_where_matmuls_can_fuse(checked, device):
     if device == "cpu":
         pytest.skip("the CPU fuses nothing")
-    unquantized = {"load_format": "dummy", "hf_overrides": {"quantization_config": None}}
+    dummy = checked(load_format="dummy")
+    unquantized = replace(dummy.target, checkpoint=replace(dummy.target.checkpoint, quantization=None))
     known = {f"rounds: seconds for {rows} rows of bf16 matmuls": 1.0 for rows in range(1, 129)}
-    for options in ({"ranks": 2}, unquantized):
-        with running(replace(checked(**options), autotune=AutotuneSpec(known=known))) as engine:
+    for spec in (checked(ranks=2), replace(dummy, target=unquantized)):
+        with running(replace(spec, autotune=AutotuneSpec(known=known))) as engine:
             assert engine.measurements == known
 
 

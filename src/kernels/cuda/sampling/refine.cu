@@ -331,13 +331,6 @@ class RemainderMatmul {
     for (int i = 0; i < 4; ++i) tokens_[i] = contender(i).token;
   }
 
-  __device__ __forceinline__ void prefetch(int group) const {
-    const Remainders& remainders = args_.remainders;
-#pragma unroll
-    for (const TokenId token : tokens_)
-      prefetch_l2(remainders.words(token) + group * kTileWordRows + 4 * lane_.quarter);
-  }
-
   __device__ __forceinline__ void add_group(int group) {
     const Remainders& remainders = args_.remainders;
     const int first_word = group * kTileWordRows + 4 * lane_.quarter;
@@ -368,10 +361,8 @@ class RemainderMatmul {
 #pragma unroll
       for (int tile = 0; tile < 2; ++tile) {
         const int64_t row = min(first_row_ + tile * kTileRows + lane_.line, args_.rows - 1);
-        // The load is unconditional, so that the compiler can issue it early.
-        const auto x = load_as<uint4>(args_.x + row * remainders.inputs + min(input, remainders.inputs - 8));
-        const uint32_t mask = input < remainders.inputs ? ~0U : 0;
-        multiply_slab(unscaled[tile], weights, {x.x & mask, x.y & mask, x.z & mask, x.w & mask});
+        multiply_slab(unscaled[tile], weights,
+                      input < remainders.inputs ? load_as<uint4>(args_.x + row * remainders.inputs + input) : uint4{});
       }
     }
 #pragma unroll
@@ -424,11 +415,7 @@ __global__ void __launch_bounds__(kRefineThreads, 2)
        first += static_cast<int>(gridDim.x * kRefinedTokens)) {
     const int own = first + warp / kSplits * kWarpOutputs;
     RemainderMatmul matmul(args, batch, list + own, count - own);
-    // A short list leaves most of the card idle, and its time is the latency of its loads.
-    if (count <= kRefinedTokens * static_cast<int>(gridDim.x) / 2) {
-      for (int group = warp % kSplits; group < args.remainders.groups(); group += kSplits) matmul.prefetch(group);
-    }
-#pragma unroll 1
+#pragma unroll 2
     for (int group = warp % kSplits; group < args.remainders.groups(); group += kSplits) matmul.add_group(group);
     matmul.store(partials[warp / kSplits], warp % kSplits);
   }
