@@ -13,6 +13,7 @@ import math
 import re
 import subprocess
 import tempfile
+from collections.abc import Iterator
 from contextlib import closing
 from pathlib import Path
 from pydoc_data.topics import topics
@@ -65,17 +66,18 @@ def write_gguf(path: Path) -> None:
     writer.close()
 
 
-def read_llama_logits(path: Path) -> tuple[list[int], list[Choice]]:
-    """Reads a file of `--kl-divergence-base`: the tokens, then for each scored one its logprobs in 16 bits."""
+def read_llama_logits(path: Path) -> tuple[list[int], Iterator[np.ndarray]]:
+    """Reads a file of `--kl-divergence-base`: the tokens, and the logprobs after each token of the second half."""
     context, vocabulary, _ = map(int, np.fromfile(path, "<i4", 3, offset=8))
-    tokens = np.fromfile(path, "<i4", context, offset=20).tolist()
     row = np.dtype([("scale", "<f4"), ("least", "<f4"), ("codes", "<u2", vocabulary + vocabulary % 2)])
-    choices = []
-    for token, it in zip(tokens[context // 2 + 1 :], np.memmap(path, row, "r", 20 + 4 * context), strict=True):
-        best = np.argpartition(it["codes"], -TOP_LOGPROBS)[-TOP_LOGPROBS:]
-        logprobs = it["least"] + it["scale"] * it["codes"][best]
-        choices.append(Choice(token, dict(zip(best.tolist(), logprobs.tolist(), strict=True))))
-    return tokens, choices
+    rows = np.memmap(path, row, "r", 20 + 4 * context)
+    tokens = np.fromfile(path, "<i4", context, offset=20).tolist()
+    return tokens, (it["least"] + it["scale"] * it["codes"][:vocabulary] for it in rows)
+
+
+def choice_of(logprobs: np.ndarray) -> Choice:
+    best = np.argpartition(logprobs, -TOP_LOGPROBS)[-TOP_LOGPROBS:]
+    return Choice(int(logprobs.argmax()), dict(zip(best.tolist(), logprobs[best].tolist(), strict=True)))
 
 
 def report(label: str, reference: list[Choice], found: list[Choice]) -> None:
@@ -86,21 +88,27 @@ def report(label: str, reference: list[Choice], found: list[Choice]) -> None:
     )
 
 
-def measure_llama_cpp(program: str, context: int, folder: Path) -> tuple[list[int], list[Choice]]:
-    """Runs llama.cpp with each cache type. Returns the text's tokens, and its predictions with the 16-bit cache."""
+def run_llama_cpp(program: str, context: int, folder: Path) -> None:
+    """Leaves a file of logprobs for each cache type in `folder`."""
     write_gguf(folder / "model.gguf")
     (folder / "text").write_text(TEXT)
-
-    def run(cache: str, base: str, *flags: str) -> str:
-        command = [program, "-m", "model.gguf", "-f", "text", "-c", str(context), "--chunks", "1", "-fa", "on"]
-        command += ["-ctk", cache, "-ctv", cache, "--kl-divergence-base", base, *flags]
-        return subprocess.check_output(command, cwd=folder, text=True, stderr=subprocess.STDOUT)
-
     for cache in ("f16", "q4_0"):
-        print(f"llama.cpp, {cache}: perplexity", *re.findall(r"Final estimate: PPL = (\S+)", run(cache, cache)))
-    tokens, reference = read_llama_logits(folder / "f16")
-    report("llama.cpp, q4_0", reference, read_llama_logits(folder / "q4_0")[1])
-    print("llama.cpp, q4_0: its own KL", *re.findall(r"Mean +KLD: +(\S+)", run("q4_0", "f16", "--kl-divergence")))
+        command = [program, "-m", "model.gguf", "-f", "text", "-c", str(context), "--chunks", "1", "-fa", "on"]
+        command += ["-ctk", cache, "-ctv", cache, "--kl-divergence-base", cache]
+        log = subprocess.check_output(command, cwd=folder, text=True, stderr=subprocess.STDOUT)
+        print(f"llama.cpp, {cache}: perplexity", *re.findall(r"Final estimate: PPL = (\S+)", log), flush=True)
+
+
+def report_llama_cpp(folder: Path) -> tuple[list[int], list[Choice]]:
+    """Returns the tokens that it read, and its predictions with the 16-bit cache."""
+    (tokens, in_16), (_, in_4) = (read_llama_logits(folder / cache) for cache in ("f16", "q4_0"))
+    reference, found, whole = [], [], []
+    for p, q in zip(in_16, in_4, strict=True):
+        reference.append(choice_of(p))
+        found.append(choice_of(q))
+        whole.append(float((np.exp(p) * (p - q))[p > -16].sum()))  # the file's logprobs are cut off below that
+    report("llama.cpp, q4_0", reference, found)
+    print(f"llama.cpp, q4_0: KL over the whole vocabulary {fmean(whole):.4f}")
     return tokens, reference
 
 
@@ -119,11 +127,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--device", default="auto", help="for ampflash")
     parser.add_argument("--context", type=int, default=8192)
-    parser.add_argument("--caches", nargs="+", default=["int4_per_token_head", "int8_per_token_head"])
+    parser.add_argument("--caches", nargs="+", default=["int4_per_token_head"])
     parser.add_argument("--llama-perplexity", default="llama-perplexity", metavar="PROGRAM")
     given = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
-        tokens, llama_reference = measure_llama_cpp(given.llama_perplexity, given.context, Path(folder))
+        run_llama_cpp(given.llama_perplexity, given.context, Path(folder))
+        tokens, llama_reference = report_llama_cpp(Path(folder))
     reference = predictions(tokens, given.device, "bfloat16")
     report("ampflash against llama.cpp, both in 16 bits", llama_reference, reference)
     for cache in given.caches:
