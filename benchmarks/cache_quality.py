@@ -100,7 +100,7 @@ def run_llama_cpp(program: str, context: int, folder: Path) -> None:
 
 
 def report_llama_cpp(folder: Path) -> tuple[list[int], list[Choice]]:
-    """Returns the tokens that it read, and its predictions with the 16-bit cache."""
+    """Runs llama.cpp with each cache type. Returns the text's tokens, and its predictions with the 16-bit cache."""
     (tokens, in_16), (_, in_4) = (read_llama_logits(folder / cache) for cache in ("f16", "q4_0"))
     reference, found, whole = [], [], []
     for p, q in zip(in_16, in_4, strict=True):

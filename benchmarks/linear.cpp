@@ -1,6 +1,6 @@
-// Times the four matmuls of one of the 31B's sliding layers, replayed from a graph, beside the time that reading their
-// weights takes at the card's measured bandwidth. The weights rotate through more memory than the L2 cache holds.
-// sections/matmul.py reads the table that this prints.
+// Times the four matmuls of a Gemma-4-31B sliding-window layer in a CUDA graph, and compares that with the time to read
+// their weights. The runs cycle through several copies of the weights, so that none is in L2. sections/matmul.py parses
+// the printed table.
 #include <algorithm>
 #include <chrono>
 #include <cstdio>
@@ -55,7 +55,7 @@ double replayed_time_of(Backend& backend, const std::function<void()>& body) {
   return time_of(backend, [&] { backend.replay({}, body); });
 }
 
-// The copies are launched directly, as a CUDA graph would hand them to the slower copy engines.
+// Measures memory bandwidth. The copies are not put in a CUDA graph, which would run them on the slower copy engines.
 double copied_bytes_per_microsecond(Backend& backend) {
   constexpr size_t kBytes = 1UL << 30;
   const Buffer buffer = backend.allocate(2 * kBytes);
@@ -86,7 +86,7 @@ void time_format(Backend& backend, const char* name, const std::optional<Quantiz
     for (const int rows : sweep.rows) {
       std::printf("| %s | %s | %d | %.0f |", name, sweep.name, rows, bytes / bandwidth);
       const bool in_round = rows <= kMaxLogitRows;
-      // Prefill is bound by arithmetic, so it gains nothing from weights in L2, and one copy will do.
+      // Prefill is compute-bound, so weights in L2 do not distort its time, and one copy is enough.
       const int copies = in_round ? kCopies : 1;
       double total = 0;
       for (size_t index = 0; index < kMatmuls.size(); ++index) {

@@ -78,7 +78,7 @@ class CudaBackend final : public Backend, private GraphStream {
   cuda::Queue queue_;
   mutable cuda::MatmulQueue matmuls_;
   std::array<CudaEvent, kMarks> marks_;
-  Buffer workspace_{nullptr, nullptr};  // the matmul's own workspace, followed by `queue_.scratch`
+  Buffer workspace_{nullptr, nullptr};  // the matmul kernels' workspace, followed by the other kernels' scratch memory
   GraphCache graphs_;
 };
 

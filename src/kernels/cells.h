@@ -1,5 +1,5 @@
-// Small elementwise operations, each written once for all back ends as a functor of (row, column). Each such pair is a
-// cell. A call writes only its own cell's outputs, so the cells may run in any order or in parallel.
+// Small elementwise operations, each written once for the CPU and the GPU as a functor of (row, column).
+// Backend::for_cells calls the functor for every pair in a 2-D range, in any order or in parallel.
 #pragma once
 
 #include <variant>

@@ -1,5 +1,5 @@
-// Small elementwise operations (see cells.h) on activations. Each is a functor, called once for every pair of indices
-// in a 2-D range.
+// Small elementwise operations on activations. Each is a functor that Backend::for_cells calls for every pair of
+// indices in a 2-D range.
 #pragma once
 
 #include <array>
@@ -100,8 +100,9 @@ struct GateLayerInputs {
   }
 };
 
-// The DFlash2 drafter's causal convolution along a block of draft rows, in place. Each row adds its own `offsets` to
-// the shared coefficients. Rows are taken last first, so none is overwritten before it is read.
+// The DFlash2 drafter's causal 1-D convolution over each sequence's draft tokens (a block), in place. A token's kernel
+// is `coefficients` plus that token's `offsets`. The loop runs backwards, so that it reads each row before overwriting
+// it.
 struct ConvolveBlocks {
   Bf16* x = nullptr;  // [block][row][width]
   int block_rows = 0;

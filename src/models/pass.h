@@ -26,7 +26,7 @@ struct KvCache {
   [[nodiscard]] PagedCache layer(int index) const { return layout->view(index, blocks, tables); }
 };
 
-// The faster and less exact arithmetic that a pass may use. Autotuning or the user's flags choose it.
+// The lower-precision modes that matmuls and attention may use for speed. Autotuning or the user's flags choose them.
 struct Shortcuts {
   Arithmetic matmuls = Arithmetic::kBf16;
   AttentionShortcuts attention;
@@ -56,8 +56,8 @@ struct Pass {
   bool keys_are_cached = false;  // the rows' own keys and values have been written already
   bool fuses_matmuls = false;    // consecutive matmuls and norms may run as one kernel
 
-  // The rows' tokens in host memory. If set, embeddings are read from the checkpoint, so that autotuning can check the
-  // rounded tables against them.
+  // Set only by autotuning: the pass's tokens, in host memory. Their embeddings are then read from the checkpoint, for
+  // comparison with the quantized table.
   const TokenId* stored_tokens = nullptr;
 
   [[nodiscard]] Backend& backend() const { return *rank.backend; }

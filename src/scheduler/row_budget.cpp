@@ -15,10 +15,11 @@ constexpr float kLearningRate = 0.125F;
 constexpr float kRateAfterRest = 0.5F;
 // While drafting is switched off as too slow, this fraction of the time is spent checking whether it has become faster.
 constexpr double kRetryShare = 0.01;
-// After a band of draft tokens has been rejected entirely, its estimated acceptance rate recovers at these low learning
-// rates, so that the band is not retried too soon. Each further failure in a row moves on to the next one.
+// Draft tokens are grouped into bands by their rank in the tree. After a band has been rejected entirely, its estimated
+// acceptance rate recovers at these low learning rates, one for each consecutive failure, to delay the next try.
 constexpr std::array kRatesAfterFailures{0.02F, 0.02F, 0.01F, 0.005F, 0.0025F};
-// If the band before it improves by this much, the text has become easier to predict, and the failures are forgotten.
+// A rejected band of draft tokens is retried sooner once the likelier band before it gains this much in acceptance
+// rate, since the text has then become easier to predict.
 constexpr float kImprovement = 0.25F;
 // Some requests may skip a round only if that raises throughput by at least this factor, since skipping makes their
 // streaming uneven.
@@ -26,14 +27,14 @@ constexpr double kSitOutGain = 1.02;
 constexpr int kFewestWithSitOuts = 8;
 // A draft token that is at least this likely to be accepted counts as certain.
 constexpr float kCertain = 0.95F;
-// The most that a request's own acceptance rate counts, against the average of its batch.
+// A request's estimated acceptance rate mixes its own with the batch's average. This is the largest weight of its own.
 constexpr float kOwnWeight = 0.5F;
 
 // Extrapolates the acceptance rate of draft tokens that were not verified, from the rate `chance` of the likelier ones
 // before them. A high `chance` thus lets the tree grow.
 float untried_after(float chance) { return chance * std::max(kBandDecay, chance * chance); }
 
-// The batch's acceptance rate for drafts of one rank. Requests count by how often they have verified such drafts.
+// The batch's mean acceptance rate for the `row`-th likeliest draft token, weighted by each request's recent samples.
 float pooled_chance(std::span<const RowDemand> demands, int row) {
   constexpr float kWeightOfGuess = 1e-3F;
   float sum = 0;
@@ -49,11 +50,11 @@ float pooled_chance(std::span<const RowDemand> demands, int row) {
 struct Forecast {
   // Element n is the expected number of accepted drafts if the round verifies the n likeliest of all the requests.
   std::vector<float> accepted{0};
-  int certain_drafts = kMaxDepth;  // every request has at least this many draft tokens that are certain
+  int certain_drafts = kMaxDepth;  // every request has this many draft tokens that are almost sure to be accepted
 };
 
-// Each request's rates are shrunk towards the batch's. Otherwise the highest rates, which are the ones that get rows,
-// would belong to requests that were lucky, or that have had no rows with which to correct their optimistic start.
+// Estimates how many draft tokens would be accepted. Each request's rates are pulled towards the batch's average.
+// Otherwise the drafts would go to requests that were merely lucky, or whose optimistic initial rates are untested.
 Forecast forecast_drafts(std::span<const RowDemand> demands) {
   // No request gets more rows than this.
   const int most = std::min(kMaxDepth, 4 * kMaxLogitRows / static_cast<int>(demands.size()));
@@ -149,8 +150,9 @@ RowChoice choose_rows(std::span<const RowDemand> demands, const DrafterLimits& d
   Option plain;
   Option drafting;
   const auto consider = [&](Option& best, int count, int rows, int drafts) {
-    // Taking turns with equal numbers of certain drafts needs no gain. Short of rows, the alternative would cut the
-    // same requests' drafts in every round, and those would end up running alone after the others have finished.
+    // Leaving requests out normally must raise throughput by kSitOutGain. That is waived if all that run get equally
+    // many, almost certain, draft tokens. Otherwise the same requests would get fewer drafts in every round, and finish
+    // last, alone.
     const bool is_even = drafts > 0 && rows % count == 0 && rows / count <= 1 + forecast.certain_drafts;
     const bool needs_gain = count < all && !is_even;
     if (needs_gain && count < kFewestWithSitOuts) return;
@@ -161,7 +163,8 @@ RowChoice choose_rows(std::span<const RowDemand> demands, const DrafterLimits& d
     if (rate > best.rate) best = {{count, rows}, seconds, rate};
   };
   for (int count = all; count >= ceil_div(all, 4); --count) {
-    // Without drafts, a batch that leaves some requests out is best if it exactly fills one of the matmuls' sizes.
+    // Without drafts, try only the whole batch and the sizes in kTimedRows, each of which fills a matmul kernel
+    // exactly.
     if (count == all || std::ranges::binary_search(kTimedRows, count)) consider(plain, count, count, 0);
     const int block = fitting_block_rows(drafter.block_rows, count);
     if (wanted == 0 || block == 1) continue;

@@ -48,7 +48,7 @@ def check_precisions(options: EngineOptions, served: EngineSpec, max_tokens: int
 
 def sized_for(spec: EngineSpec, requests: Sequence[Request]) -> EngineSpec:
     """Drops most of the KV cache, to leave room for the weights at their stored precision."""
-    # Autotuning turns off whatever it has no room to check, so its prompts must fit too.
+    # The context must also fit autotuning's prompts, or it turns off every option that it cannot check.
     tuning = (len(prompt) + AUTOTUNE_REPLY_TOKENS for prompt in (*spec.autotune.prompts, *spec.autotune.long_prompts))
     tuned = min(max(tuning, default=0), spec.max_model_len or spec.target.max_positions)
     context = min(spec.target.max_positions, max(tuned, *(len(each.prompt) + each.max_tokens for each in requests)))

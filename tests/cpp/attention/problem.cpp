@@ -40,8 +40,8 @@ uint16_t to_half(float value, HalfType type) {
   return type == HalfType::kBf16 ? to_bf16(value).bits : to_fp16(value).bits;
 }
 
-// Kernels quantize parts of a query with the scale peak / 127, which is a power of two here. In a head of 512, part s
-// is dimensions 64s to 64s + 63 of both halves. Part `finer`, if there is one, gets a smaller scale than the others.
+// Draws a query that int8 quantization preserves exactly, because each part's scale (peak / 127) is a power of two. In
+// a head of 512, part s is dimensions 64s to 64s + 63 of both halves. Part `finer` gets a smaller scale.
 void draw_int8_query(Random& random, HalfType type, size_t finer, std::vector<uint16_t>& query) {
   for (size_t dim = 0; dim < query.size(); ++dim) {
     const float code = dim % 64 == 0 ? 127 : std::clamp(std::round(32 * random.normal()), -127.0F, 127.0F);

@@ -121,7 +121,8 @@ std::vector<float> frequencies_of(int head_dim, int rotary_pairs) {
   return frequencies;
 }
 
-// Integer caches rotate keys, and so queries. Values are rotated in 4 bits, and where they also serve as keys.
+// Applies the Hadamard rotation where the cache does: to keys in int8 and int4, and to values in int4 or with compact
+// keys.
 Row as_cached(const Row& row, const PagedCache& cache, bool is_key) {
   const bool in_int8 = cache.codec == CacheCodec::kInt8 && (is_key || cache.compact_keys);
   return in_int8 || cache.codec == CacheCodec::kInt4 ? times_hadamard(row) : row;
@@ -134,7 +135,7 @@ void expect_cached(const Row& row, const PagedCache& cache, bool is_key, const C
   cpu::read_cached(is_key ? cache.k : cache.v, is_key ? cache.k_scales : cache.v_scales, cache.codec, HalfType::kBf16,
                    {place.page, place.token, head}, found);
   if (cache.codec == CacheCodec::kInt4) {
-    // Steps differ by group, so the whole head is judged. Normal numbers keep an error of 0.073 of their size.
+    // The quantization step varies by group, so check the whole head's relative error: 0.073 for Gaussian values.
     double errors = 0;
     double squares = 0;
     for (size_t i = 0; i < wanted.size(); ++i) {

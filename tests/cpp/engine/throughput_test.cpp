@@ -37,8 +37,8 @@ struct Drafts {
   double accuracy = 1;
 };
 
-// Where the rows do not divide evenly, the drafter's confidence decides who gets one more. At worst, as here, it always
-// favours the same requests.
+// How many of the round's tokens go to `sequence`. If they do not divide evenly, this simulates the worst case, in
+// which the extra ones always go to the same requests.
 int rows_of(const Round& round, const Sequence& sequence) {
   const auto earlier = std::ranges::count_if(
       round.step.entries, [&](Step::Entry other) { return other.sequence->request().id < sequence.request().id; });
@@ -98,7 +98,7 @@ TEST(Throughput, AnotherStreamNeverLowersItByOver3Percent) {
   }
 }
 
-// Rows beyond the third draft never pay here, so every round that tries them again is wasted.
+// Here only the first three draft tokens are ever accepted, so verifying more is always wasted time.
 TEST(Throughput, RetryingRejectedDraftsCostsLittle) {
   const RoundCosts costs = gemma_31b_with_dflash(kH200);
   for (const int streams : {8, 16}) {
@@ -108,7 +108,7 @@ TEST(Throughput, RetryingRejectedDraftsCostsLittle) {
   }
 }
 
-// In so large a batch, most requests get no rows for drafts, and so never see how poor the drafter is.
+// In so large a batch, most requests verify no drafts, so their own acceptance estimates stay optimistic.
 TEST(Throughput, APoorDrafterCostsALargeBatchLittle) {
   const RoundCosts costs = gemma_31b_with_dflash(kH200);
   for (const int streams : {33, 40, 49, 65}) {

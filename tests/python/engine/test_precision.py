@@ -13,7 +13,7 @@ from driver import MINIATURE_STOPS, generate_together, request, spec_of, started
 ROUNDED_DRAFTER = {"drafter_precision": "int4", "drafter_head_precision": "int4"}
 CACHES = ["int8_per_token_head", "fp8", "int4_per_token_head"]
 TEXT_CASES = ["count-short", "repeat-multibyte", "recall-500", "add-thinking", "tool-call"]
-# Two requests always get whole chains. More get the drafts that start-up's timings favour, so few on a busy card.
+# With at most two requests, the engine always drafts full chains. With more, that depends on timings taken at start-up.
 ALWAYS_DRAFTS = {"max_num_seqs": 2}
 LARGE_TABLE = {"text_config": {"vocab_size": 262144, "hidden_size": 5376}}  # Gemma-4-31B's sizes
 

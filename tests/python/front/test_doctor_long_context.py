@@ -68,7 +68,7 @@ def test_a_bad_file_is_refused_before_any_check(tmp_path):
 
 @pytest.fixture(scope="module")
 def model():
-    """Its KV cache holds one sequence and no more, as a card's does at the full context."""
+    """A model whose KV cache holds exactly one sequence, as a real card's does at the full context."""
     prepared = prepare(EngineOptions(model=str(TARGET), device="cpu", max_model_len=1040 + 256, max_num_seqs=1))
     plan = _native.plan(prepared.spec)
     return replace(prepared, spec=replace(prepared.spec, kv_cache_bytes=round(plan.cache_bytes / plan.concurrency)))

@@ -24,7 +24,7 @@ class Run(NamedTuple):
     options: EngineOptions
     context: int = 0  # its --max-model-len; 0 while that is unknown
     reads_on: bool = False  # its quantized KV cache holds a longer context than a 16-bit one
-    shortcut: Mapping[str, Any] = {}  # fields of AutotuneSpec, since no flag forces a shortcut in attention
+    shortcut: Mapping[str, Any] = {}  # set through AutotuneSpec, since no flag forces these modes
 
 
 def list_runs(options: EngineOptions, served: EngineSpec) -> list[Run]:
@@ -45,7 +45,7 @@ def list_runs(options: EngineOptions, served: EngineSpec) -> list[Run]:
 
 
 def _attention_runs(stored: EngineOptions) -> list[Run]:
-    """The shortcuts in attention that autotuning may choose. The CPU has none."""
+    """One run for each lower-precision attention mode that autotuning may choose. The CPU has none."""
     int8_cache = replace(stored, kv_cache_dtype="int8_per_token_head")
     return [
         Run("Attention with fp16 value sums", stored, shortcut={"fp16_value_sums": True}),

@@ -28,8 +28,8 @@ struct alignas(8) Contender {
   uint32_t rows;  // a bit for each row of the batch that needs the token refined
 };
 
-// GroupMoments as tensor-core operands, for the coarse matrix's scales. The dither's sum is split in two, to stay
-// exact.
+// The sums over the LM head's input that the error bound needs, stored as bf16 mma operands. The dither's sum takes two
+// bf16 values, for precision.
 enum Moment : uint8_t { kDither, kDitherRest, kSquares, kMoments };
 
 // The scratch memory of kBatchRows consecutive rows.
@@ -77,7 +77,7 @@ __device__ void sum_group(const RefineArgs& args, int row, Batch& batch) {
   };
   const float dither = own.dither / Remainders::kLowLevels;
   store(kDitherRest, dither - store(kDither, dither));
-  // The margin makes up for rounding this sum, and the scales' squares, to bf16.
+  // Enlarge the sum by 2^-6, so that the error bound stays an upper bound after rounding to bf16.
   store(kSquares, own.squares * ((1 + 0x1p-6F) / (Remainders::kLowLevels * Remainders::kLowLevels)));
   batch.offsets[group][row % kBatchRows] = offset;
 }
@@ -212,8 +212,8 @@ __global__ void __launch_bounds__(kSeedThreads) seeds_kernel(const __grid_consta
   if (!drafts) set_floor(args, row, batch);
 }
 
-// One warp's share of RoughError's sums over the groups, as a matmul of a batch's moments with 32 tokens' scales. It
-// reads those from the coarse matrix, where neighbouring tokens' are adjacent.
+// Computes the error bounds of 32 tokens' logits for 16 rows, as one warp's matmul of the rows' per-group input sums
+// with the tokens' per-group scales.
 class ErrorMatmul {
  public:
   __device__ ErrorMatmul(const RefineArgs& args, const Batch& batch) {
@@ -237,7 +237,7 @@ class ErrorMatmul {
     }
   }
 
-  // For row Lane::line + 8 * `half` of the batch, and token 8 * Lane::quarter + `token` of the warp.
+  // The error bound of row Lane::line + 8 * `half` of the 16, and token 8 * Lane::quarter + `token` of the warp's 32.
   [[nodiscard]] __device__ RoughError error(int half, int token) const {
     RoughError error;
     error.add_group(1, {dither_[token % 4][2 * half + token / 4], squares_[token % 4][2 * half + token / 4]});
@@ -269,7 +269,7 @@ class ErrorMatmul {
   float squares_[4][4] = {};
 };
 
-// Appends those of the block's tokens that some row needs.
+// Appends to `list` those of the block's tokens whose logit some row needs corrected.
 __device__ void append(Contender own, Batch& batch, Contender* list) {
   __shared__ int counts[kStripThreads / kWarpSize];
   __shared__ int first;
@@ -286,7 +286,7 @@ __device__ void append(Contender own, Batch& batch, Contender* list) {
   if (own.rows != 0) list[index] = own;
 }
 
-// A block takes one strip of tokens.
+// Lists the tokens whose logits need correcting: those that could be in a row's top k. A block takes 128 tokens.
 __global__ void __launch_bounds__(kStripThreads, 4)
     contenders_kernel(const __grid_constant__ RefineArgs args, Workspace workspace) {
   Batch& batch = workspace.batches[blockIdx.y];
@@ -310,7 +310,7 @@ __global__ void __launch_bounds__(kStripThreads, 4)
   for (int i = 0; i < 16; ++i)
     reached |= errors.error(i / 8, i % 8).may_reach(rough[i / 8].at[i % 8], floors[i / 8]) ? 1U << i : 0;
 
-  // Each lane collects the rows of one token.
+  // Each lane takes one token, and gathers the bit mask of the rows that need its logit corrected.
   Contender own{token, 0};
 #pragma unroll
   for (int line = 0; line < kTileRows; ++line)
