@@ -93,8 +93,10 @@ class Run:
         self._describe_model(options)
         return replace(options, kv_cache_memory_bytes=2**28, enable_prefix_caching=False)
 
-    def engine(self, flags: str = "", **fields: Any) -> closing[Runner]:
-        return closing(Runner(prepare(replace(self.options(flags), **fields)).spec))
+    def engine(self, flags: str = "", int8_scores: bool = False, **fields: Any) -> closing[Runner]:
+        """`int8_scores` adds attention's int8 Q.K to an arithmetic that `flags` names, as `auto` may choose both."""
+        spec = prepare(replace(self.options(flags), **fields)).spec
+        return closing(Runner(replace(spec, autotune=replace(spec.autotune, int8_scores=int8_scores))))
 
     def need_drafter(self) -> None:
         if not self.options().speculative_config:

@@ -58,7 +58,8 @@ def rounds(run: Run) -> None:
 
 def long_context(run: Run) -> None:
     record_setting(run, "16-bit cache", 65536, MEMORY_OF_A_3090)
-    record_setting(run, "int8 cache and prefill", 131072, f"{MEMORY_OF_A_3090} {INT8_CACHE} {INT8_PREFILL}")
+    int8 = f"{MEMORY_OF_A_3090} {INT8_CACHE} {INT8_PREFILL}"
+    record_setting(run, "int8 cache and prefill", 131072, int8, int8_scores=True)
     with run.attempt("int4 cache"), run.engine(f"{MEMORY_OF_A_3090} {INT4_CACHE} {INT8_PREFILL}") as runner:
         # The longer one leaves just enough of the model's 262,144 positions for the timed rounds.
         record_contexts(run, runner, [131072, 261000], ", int4 cache, int8 prefill")
