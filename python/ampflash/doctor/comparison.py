@@ -29,7 +29,7 @@ def choices_in(events: Sequence[_native.Event]) -> list[Choice]:
 
 
 def events_or_error(runner: Runner, request: Request) -> Generator[_native.Event, None, None]:
-    """Like `events_of`, but raises if the request fails, as it does when an arithmetic overflows."""
+    """Like `events_of`, but raises if the request fails, for example because fp16 overflowed."""
     with closing(events_of(runner, request)) as events:
         for event in events:
             if event.finish == "error":

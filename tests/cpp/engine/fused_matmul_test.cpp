@@ -121,7 +121,7 @@ TEST_P(EveryBackend, FusedRopeEqualsItsOwnKernel) {
                       nullptr,
                       sums});
       std::vector<uint16_t> queries = projected.read();
-      queries.resize(size_t{1} * rows * outputs);  // the other partial sums are dead
+      queries.resize(size_t{1} * rows * outputs);  // keep only the first partial sum, which holds the result
       return std::pair(queries, cache.read());
     };
     for (const CacheCodec codec : {CacheCodec::kHalf, CacheCodec::kFp8, CacheCodec::kInt8, CacheCodec::kInt4}) {

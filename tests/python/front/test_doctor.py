@@ -223,7 +223,8 @@ def test_an_option_whose_logits_overflow_fails_and_is_not_tried_for_ever():
     with closing(Runner(replace(broken, max_num_batched_tokens=4))) as runner:
         with pytest.raises(Error, match="not finite"):
             led_along(runner, request, [Choice(5, {})])
-        (event,) = events_of(runner, replace(request, prompt_logprobs=0))  # it ends with the first chunk
+        # The request fails in its first prefill chunk.
+        (event,) = events_of(runner, replace(request, prompt_logprobs=0))
     assert (event.finish, event.prompt_logprobs) == ("error", [])
 
 
