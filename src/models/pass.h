@@ -75,7 +75,7 @@ void gather_rows(Backend& backend, T* to, const T* from, std::span<const int> ro
   const auto units = static_cast<int>(width * sizeof(T) / sizeof(uint16_t));
   const auto end = static_cast<int>(rows.size());
   for (int first = 0; first < end;) {
-    // A launch copies its rows in parallel, so in place it must not write to any row that it reads.
+    // One launch copies its rows in parallel. So when copying in place, stop before the first row that it also reads.
     const int count = std::min({end - first, GatherRows::kMost, to == from ? rows[first] - first : end});
     GatherRows task{to + first * width, from, units};
     std::copy_n(&rows[first], count, task.rows.begin());

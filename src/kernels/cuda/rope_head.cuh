@@ -1,6 +1,6 @@
-// One warp's part of RopeArgs: RMSNorm, RoPE, any Hadamard rotation and the KV-cache write for one head of one row,
-// which is a query, a key or a value. RoPE's own kernel and the fused matmul kernel both use it, and must give the same
-// bits, so no multiplication is left for the compiler to fuse with an addition.
+// RMSNorm, RoPE, any Hadamard rotation and the KV-cache write for one query, key or value head, done by one warp. The
+// standalone RoPE kernel and the fused matmul kernel share this code. They must give identical bits, so it uses
+// intrinsics with explicit rounding.
 #pragma once
 
 #include "kernels/cache_codes.h"
@@ -110,7 +110,7 @@ class RopeHead {
     PendingSum<kDims, kPartialSums> high;
   };
 
-  // All that does not depend on the matmul, and so can be loaded before it has finished.
+  // The inputs that do not depend on the QKV matmul, and so can be loaded before it has finished.
   struct Constants {
     typename Head::Floats frequencies;
     Head gains;
@@ -150,7 +150,8 @@ class RopeHead {
             place.offset(scales(), head())};
   }
 
-  // Without kAnyCodec, the cache must have 16 bits or int8. That leaves out most of the code.
+  // Transforms the head and stores it. With kAnyCodec false, only bf16 and int8 caches are compiled in, for smaller
+  // code.
   template <bool kAnyCodec>
   __device__ __forceinline__ void finish(const Input& input, const Constants& constants) const {
     const Head values = transformed({input.low.sum(), input.high.sum()}, constants);

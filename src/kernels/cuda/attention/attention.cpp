@@ -24,7 +24,8 @@ constexpr int kTypicalRows = 16;
 // of blocks is split. It is long so that a short context falls in few splits, since merging more would cost more than
 // it saves.
 constexpr int kLastWaveRunKeys = 8 * kKeyTile;
-// Dividing a longer sliding window into one run for each split would leave most splits idle at ordinary contexts.
+// `divide_window` applies only to sliding windows up to this size. In longer ones, most key splits would usually be
+// idle.
 constexpr int kLongestDividedWindow = 1024;
 // Room for the partial results of four blocks of the largest kernel (64 query vectors x 512 dimensions) on each SM.
 constexpr size_t kWorkspacePerMultiprocessor = size_t{4} * 65 * 1024;
@@ -187,8 +188,9 @@ bool merges_in_place(const Launch& launch, const Kernel& kernel, int slots, int 
          card_attribute(cudaDevAttrCooperativeLaunch) != 0;
 }
 
-// Batch-invariant attention in a sliding window: gives each split one run of keys, as short as lets one sequence's
-// blocks merge in place. A short context then occupies few splits, which matters in large batches. Returns the splits.
+// Chooses the key splits for batch-invariant attention in a sliding window, and returns their number. Each split gets
+// one contiguous run of keys, so a short context uses few splits. The runs are as short as possible while one
+// sequence's blocks can still all be resident and merge their own results.
 int divide_window(Launch& launch, const Kernel& kernel, int multiprocessors) {
   const int most = std::clamp(multiprocessors * kernel.resident_blocks / launch.args.kv_heads, 2, kMergedInPlace);
   while (window_runs(launch.args, launch.run_keys) > most) launch.run_keys *= 2;
@@ -233,7 +235,7 @@ void attend(const AttentionArgs& args, const Kernel& kernel, RowRange rows, std:
   int splits = divides_window ? divide_window(launch, kernel, queue.multiprocessors)
                               : choose_splits(launch, kernel, slots, queue.multiprocessors);
   launch.merges_in_order = kernel.can_merge && splits <= kMergedInPlace;
-  // Splits that no sequence reaches would only add zeros in the merge, so leaving them out changes no bit.
+  // Drop the key splits that lie past the longest sequence. They would add only zeros, so the result is identical.
   if (sequences.max_length > 0) splits = std::min(splits, ceil_div(sequences.max_length, launch.run_keys));
   const int last_slots = splits == 1 ? last_wave_slots(launch, kernel, slots, queue.multiprocessors) : 0;
   const int last_splits =

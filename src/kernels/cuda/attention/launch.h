@@ -101,7 +101,7 @@ Kernel fp16_kernel(const AttentionArgs& args, int pairs);
 Kernel int8_kernel(const AttentionArgs& args, int pairs);
 Kernel fp8_kernel(const AttentionArgs& args, int pairs);
 Kernel int4_kernel(const AttentionArgs& args, int pairs);
-// For compact keys in an integer cache, with Q.K in int8.
+// The warp-specialized kernel, for Gemma's global layers with an int8 or int4 cache and Q.K in int8.
 Kernel specialized_kernel(const AttentionArgs& args);
 
 inline constexpr int kMergedAtOnce = 32;   // splits that the merge kernel reads in one round trip

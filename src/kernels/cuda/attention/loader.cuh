@@ -63,8 +63,8 @@ class TileLoader {
     }
   }
 
-  // Expands this warp's tokens of a 4-bit tile to int8 codes and scales, in place. Its copies must have landed. A lane
-  // takes 16 dimensions of each line, which share a multiplier.
+  // Expands this warp's tokens of a 4-bit tile to int8 and scales, in place in shared memory. Call it after the tile's
+  // copies have arrived. Each lane expands groups of 16 dimensions that share a multiplier.
   template <typename Ring>
   __device__ void expand(Ring& ring, Step step) const {
     const uint32_t stage = step.index % Ring::kSize;
@@ -116,8 +116,8 @@ class TileLoader {
     }
   };
 
-  // Where the nibbles of a line's 128 dimensions wait to be expanded: in one half of that line. The half alternates
-  // with the token and the line, to avoid bank conflicts.
+  // Where the 64 packed bytes of 128 dimensions are copied to, before they are expanded to fill their 128-byte line of
+  // shared memory. They take the line's first or second half alternately, to avoid bank conflicts.
   template <typename Tile>
   static __device__ const uint4* packed_line(const Tile& tile, uint32_t key, uint32_t line) {
     return &tile.chunks[key][line * kChunksPerLine + (key ^ line) % 2 * (kChunksPerLine / 2)];

@@ -58,8 +58,8 @@ class Outputs {
     }
   }
 
-  // The same with fp16 sums, 16 dimensions at a time to save registers. Adding those sums to the outputs can rescale
-  // the outputs at no cost, so this also takes each query's factor.
+  // Like the overload above, but accumulates in fp16, 16 dimensions at a time to save registers. It also rescales each
+  // query's earlier output by its entry in `factors`, which costs nothing extra here.
   template <int kTiles>
   __device__ void add_from_shared(uint32_t weights, const Tile& tile, const float* factors) {
     const uint32_t address = tile.address(lane(), seat_.slice() * kSliceChunks);

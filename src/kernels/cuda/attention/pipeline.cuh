@@ -49,7 +49,7 @@ class Pipeline {
     if (lane() < kPageSteps) pages_[lane()] = first_page_;
   }
 
-  // Returns once the first step's keys have landed, and those that Q.K reads during that step.
+  // Waits for the first key tile, and also for the second if Q.K runs one tile ahead.
   __device__ void before_first_step() const {
     receive<0>();
     sync_block();
@@ -136,7 +136,7 @@ class Pipeline {
  private:
   static constexpr int kGroupThreads = C::kSlices * kWarpSize;
   static constexpr int kKeyLead = std::max(1, C::kKeyStages - 1);
-  // In the warp-specialized kernel, a step begins with other warps' Q.K, which hides the expansion of a 4-bit tile.
+  // The warp-specialized kernel expands a 4-bit tile to int8 at the start of a step, while other warps compute Q.K.
   static constexpr bool kExpandsEarly = C::kPacked && C::kScoreLead > 0;
   static constexpr int kHalfRing = kPageSteps / 2;
   static_assert(2 * C::kValueStages - C::kScoreLead < kHalfRing, "a page number must land before it is needed");

@@ -43,7 +43,7 @@ struct QueryPart : C {
 // What the score warps hand to the value warps for one key tile.
 struct Handoff {
   uint4 weights[kScoreWarps][kKeyTile / 16][kWarpSize];  // the softmax weights, as mma fragments
-  // For each query, the factor by which its output is multiplied first. After the last tile, 1 / the softmax's sum.
+  // For each query, the online softmax's rescaling factor for its output. After the last tile, 1 / the denominator.
   float factors[kScoreWarps * kWarpPairs];
   alignas(uint32_t) bool rescales[kScoreWarps];  // whether any of a score warp's factors differs from 1
 };

@@ -166,7 +166,7 @@ struct Step {
   }
 };
 
-// If the block's key split has no keys, gives it the weight zero in the merge and returns true.
+// If this block's key split has no keys, records a zero weight for the merge and returns true.
 __device__ __forceinline__ bool skip_if_idle(const Launch& launch, const QueryTile& tile, Step first, TileKeys keys) {
   if (launch.splits == 1 || first.first_key < keys.any.end) return false;
   const auto pair = static_cast<int>(threadIdx.x);

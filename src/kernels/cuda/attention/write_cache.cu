@@ -10,7 +10,7 @@ namespace {
 
 constexpr int kLaneElements = kMaxHeadDim / kWarpSize;
 
-// Finds the kDims for which a warp holds a head of `dims`, and stores the head in 4 bits.
+// Quantizes one head to 4 bits. The template recurses until kDims, the dimensions for each lane, matches `dims`.
 template <int kDims = 1>
 __device__ void write_int4(const uint16_t* source, HalfType type, int dims, uint8_t* head, float* scales) {
   constexpr int kHalf = kDims * kWarpSize;

@@ -43,8 +43,8 @@ void launch_single(const LinearArgs& args, const Launch& where) {
   }
 }
 
-// The fused kernel has grid barriers, so all its blocks must be resident. Its launch bounds see to the registers. CUDA
-// reserves 1 KiB of shared memory for each block, of which kMaxSharedBytes allows for one.
+// Whether this configuration has a fused kernel. Its grid barriers need all blocks to be resident, so their shared
+// memory must fit on an SM, including the 1 KiB that CUDA reserves for each extra block.
 template <typename StageT>
 inline constexpr bool kHasFusedKernel =
     StageT::kCodec == Codec::kInt4 && (StageT::kRows == 16 || StageT::kRows == kMaxFusedRows) &&
@@ -108,8 +108,8 @@ struct Kernels {
   // Only int4 has a 48-row kernel. Wider weights take so long to read that padding to 64 rows costs little.
   static constexpr int kMiddle = kCodec == Codec::kInt4 ? 48 : kMaxShortRows;
   static constexpr int kRowStep = kArithmetic == Arithmetic::kInt8 ? 2 * kTileRows : kTileRows;
-  // A row's result in a round must not depend on the row count. So a round can use the tall kernel only if that rounds
-  // like the short ones.
+  // The most rows that one block takes in decoding, which must be batch-invariant. The kernel for more than 64 rows
+  // qualifies only if it rounds exactly like the smaller ones.
   static constexpr int kMostInRound =
       StageOf<kTall>::kRescalesTotal == StageOf<kMaxShortRows>::kRescalesTotal ? kTall : kMaxShortRows;
   // Each kernel takes seconds to compile, so only the commonest weight format has one for 96 rows.

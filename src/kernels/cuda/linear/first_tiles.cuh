@@ -7,8 +7,8 @@
 
 namespace ampflash::cuda {
 
-// Call it with every `thread` below kPanelThreads, for each block's stream-K `share`. On an RTX 3090 that fetches 2.8
-// MB, about half of L2, in 3 microseconds.
+// Prefetches the first two weight tiles of stream-K share `share` into L2. All kPanelThreads values of `thread` must
+// call it. For all shares on an RTX 3090 that is 2.8 MB, about half of L2.
 __device__ __forceinline__ void prefetch_first_tiles(const Matrix& weights, const WorkSplit& split, int share,
                                                      int thread) {
   constexpr int kTiles = 2;

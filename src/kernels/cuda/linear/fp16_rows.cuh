@@ -20,7 +20,7 @@ __device__ __forceinline__ void narrow_rows(std::byte* stage) {
   const auto own_row = static_cast<int>(threadIdx.x / StageT::kRowChunks);
   const auto own_chunk = static_cast<int>(threadIdx.x % StageT::kRowChunks);
   std::byte* first = stage + StageT::row_offset(own_row, own_chunk);
-  // True or false for a whole warp, as the shuffles need.
+  // Whether this thread's i-th row exists. All lanes of a warp get the same answer, which the shuffles need.
   const auto exists = [&](int i) {
     return (i + 1) * kRowsAtOnce <= StageT::kRows || i * kRowsAtOnce + own_row < StageT::kRows;
   };

@@ -99,7 +99,8 @@ class InputMaker {
   NormSlice::Values next_gains_;
 };
 
-// Each warp takes a head at a time. It loads the first one's constants while the last matmul's other blocks finish.
+// The fused kernel's last phase: RoPE and the KV-cache write, one head for each warp at a time. A warp loads its first
+// head's norm weights and frequencies before the grid barrier, to overlap the wait.
 template <int kDims>
 __device__ __forceinline__ void apply_fused_rope(const RopeArgs& args, GridBarrier& barrier) {
   using Head = RopeHead<kDims, kMaxFusedRopeSums>;

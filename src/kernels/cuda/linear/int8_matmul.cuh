@@ -15,8 +15,8 @@ class Int8Matmul {
   static constexpr int kGroupReads = kTiles / 2 * kRunReads;
 
  public:
-  // A read is 8 rows by 32 or 64 inputs. Two tiles of rows (a run) are taken together through a whole quantization
-  // group, so that four independent chains of mma instructions hide each other's latency.
+  // How many parts a pipeline stage is multiplied in; each is 8 rows by 32 or 64 inputs. Two 8-row tiles are
+  // interleaved, so that four independent chains of mma instructions hide each other's latency.
   static constexpr int kReads = StageT::kGroups * kGroupReads;
 
   TileSums sums[kTiles] = {};

@@ -18,8 +18,8 @@ inline constexpr int kWarpInputs = 8 * kWarpSize;  // a warp quantizes this many
 // Quantizes eight bf16 inputs to int8. The result's first word holds the four that multiply the low nibbles of a word
 // of int4 weights, and its second word the four that multiply the high nibbles.
 __device__ __forceinline__ uint2 int8_codes(uint4 pairs, float scale) {
-  // Gives the codes of int8_code() at a third of a division's cost. One correction makes the product with the
-  // reciprocal round like the quotient, for every pair of a bf16 value and its group's peak.
+  // Quantizes like int8_code(), but with a reciprocal and one correction step instead of a division, at a third of the
+  // cost. The result is identical for all bf16 inputs.
   const float inverse = __frcp_rn(scale);
   const auto code = [=](float value) {
     const float rough = value * inverse;

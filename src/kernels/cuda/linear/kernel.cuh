@@ -42,7 +42,8 @@ __device__ __forceinline__ void store_job(const LinearArgs& args, const TileSums
     const auto [a, b, c, d] = sums[i / 2].of_row(i % 2);
     std::byte* place = first + int64_t{stride} * (row * kElementBytes);
     if constexpr (kWords == 4) {
-      // Adding zero makes copies, which can lie in consecutive registers. Asking that of `sums` would spill them.
+      // Adding zero copies the sums into four consecutive registers for one vector store. Without that, registers
+      // spill.
       if (row < rows) store_as(place, float4{a + 0, b + 0, c + 0, d + 0});
     } else if constexpr (kWords == 2) {
       store_if(row < rows, place, uint2{narrow_pair(a, b), narrow_pair(c, d)});
@@ -81,27 +82,27 @@ __device__ __forceinline__ auto start_matmul(const PerTokenScales& scales, Job j
   }
 }
 
-// The order of a stage's work. A stage is multiplied in kReads parts (tile_matmul.cuh). The numbers were found by
-// timing.
+// When each pipeline stage's shared-memory reads and copies are issued, relative to its mma instructions. A stage is
+// multiplied in kReads parts. The numbers were tuned by timing.
 template <typename StageT, int kReads>
 struct Schedule {
   static constexpr bool kInt8 = StageT::kArithmetic == Arithmetic::kInt8;
   // Whether a second set of accumulators leaves few registers to spare.
   static constexpr bool kCrowded =
       StageT::kRows >= kMaxShortRows && !StageT::kRescalesTotal && StageT::kArithmetic != Arithmetic::kInt8PerToken;
-  // How many parts are read from shared memory before they are needed. At the end of a stage, those come from the next.
+  // How many parts of a stage are prefetched from shared memory into registers ahead of their mma instructions.
   static constexpr int kAhead = std::clamp(kReads / 2, 1, kCrowded ? 2 : 4);
-  // A short block is bound by memory, so it refills a stage as soon as it can. A tall one first restarts its
-  // arithmetic.
+  // Blocks of up to 64 rows are memory-bound, so they issue the next copies right after the barrier. Larger blocks are
+  // compute-bound, and issue some mma instructions first.
   static constexpr bool kRefillsAtBarrier = !StageT::kTall;
   static constexpr int kRefillPart = 0;
   static constexpr bool kBursts = !StageT::kTall && kReads > 1;
-  // The compiler may reorder only this many parts.
+  // The compiler may reorder instructions only within this many parts of a stage, which limits register use.
   static constexpr int kWindow = !kCrowded ? kReads : kInt8 && StageT::kGroupSize == 64 ? 2 : 4;
 };
 
-// Multiplies the current stage, and enters the next one before the last parts. So the tensor cores have work in
-// registers while the block passes the barrier and reads the new stage's first operands.
+// Multiplies the current pipeline stage. The barrier for the next stage comes before the last few mma instructions,
+// whose operands are already in registers, so that the tensor cores stay busy across it.
 template <typename StageT, typename Matmul>
 __device__ __forceinline__ void multiply_stage(Matmul& matmul, Prefetcher<StageT>& stages, Operands<StageT>& operands) {
   using Order = Schedule<StageT, Matmul::kReads>;

@@ -6,7 +6,7 @@
 namespace ampflash::cuda {
 namespace {
 
-// A batch-invariant matmul is divided alike for any number of rows.
+// The stream-K split of a batch-invariant matmul, which is the same for any number of rows.
 WorkSplit round_split_of(const LinearArgs& args, int multiprocessors) {
   return split_of(rows_of(args, 0, 1), kMaxShortRows, multiprocessors);
 }
@@ -79,7 +79,7 @@ WorkSplit split_of(const LinearArgs& args, int block_rows, int multiprocessors) 
 
 void launch_norm(const MatmulCall& call, const Queue& queue) {
   if (call.norm.rows == 0) return;
-  if (!call.matmul.row_invariant) return add_norm(call.norm, queue);  // prefill's matmuls do not wait for memory
+  if (!call.matmul.row_invariant) return add_norm(call.norm, queue);  // prefill is compute-bound, so skip the prefetch
   add_norm(call.norm, call.matmul.weights, round_split_of(call.matmul, queue.multiprocessors), queue);
 }
 

@@ -60,8 +60,8 @@ class MatmulQueue {
 // Launches `calls` and then any `rope`, fused into one kernel if possible. Unless it is a single matmul with no norm
 // and no RoPE, all calls must have the same weight format, arithmetic and row count, with at most kMaxFusedRows rows.
 void launch_matmuls(std::span<const MatmulCall> calls, const RopeArgs* rope, std::byte* workspace, const Queue& queue);
-// Launches the call's norm, if it has one, as a kernel of its own. In a round, that prefetches the matmul's first
-// weights.
+// Launches the call's norm, if it has one, as a separate kernel. In decoding, that kernel also prefetches the matmul's
+// first weights into L2.
 void launch_norm(const MatmulCall& call, const Queue& queue);
 // How many split-K partial sums the matmul writes, given that args.may_leave_partial_sums() holds.
 int partial_sum_count(const LinearArgs& args, int multiprocessors);

@@ -40,8 +40,8 @@ __device__ __forceinline__ uint32_t int4_bf16_pair(uint32_t codes, bool high, ui
               : multiply_add_pairs(codes & 0x000f000fU, 0x7f007f00U, offset);  // 2^127
 }
 
-// The same to fp16, as code - zero. An integer that is OR-ed into the mantissa of 1,024 is added to it. The high nibble
-// does the same to 64.
+// Converts the low or high int4 value in bytes 0 and 2 to fp16, minus the zero point. It ORs the nibble into the
+// mantissa of 1,024 (or 64 for a high nibble), which adds it to that number, and then subtracts the number again.
 __device__ __forceinline__ uint32_t int4_fp16_pair(uint32_t codes, bool high, uint32_t zero) {
   const uint32_t bases = high ? 0x54005400U : 0x64006400U;
   const uint32_t units = high ? 0x00100010U : 0x00010001U;
@@ -74,7 +74,7 @@ struct PackedGroup {
   uint32_t zeros;
 };
 
-// The same, unpacked.
+// One quantization group's scales and zero points for a thread's four output channels, unpacked.
 struct Group {
   float scales[4];
   uint32_t zeros[4];  // int4: the integer zero point; int8: the negated zero point, as two copies in bf16
@@ -87,7 +87,8 @@ struct PackedSlab {
   Pack<uint32_t, 4> words[StageT::kWordsPerEight];
 };
 
-// The same, dequantized. pairs[o][i] holds output o's 16-bit weights for the thread's inputs 2i and 2i + 1.
+// A thread's dequantized weights for 32 inputs. pairs[o][i] holds output o's 16-bit weights for the thread's inputs 2i
+// and 2i + 1.
 struct SlabWeights {
   uint32_t pairs[4][4];
 };

@@ -61,8 +61,8 @@ __device__ __forceinline__ void find_multiplier_factors(const Matrix& weights, i
   factors[strip * kStripOutputs + threadIdx.x] = multiplier_factor(peak);
 }
 
-// The first `strips` blocks find the weights' factors, which is cheap here and saves the memory to keep them. Each
-// other block quantizes one row. It reads the row twice, the second time from the cache.
+// Prepares a per-token int8 matmul. The first `strips` blocks compute the weights' per-channel factors, which is cheap
+// enough to repeat on every call. Each other block quantizes one row of activations.
 template <typename StageT>
 __global__ void __launch_bounds__(kPerTokenThreads)
     per_token_rows_kernel(LinearArgs args, std::byte* quantized, PerTokenScales scales, int strips) {

@@ -60,7 +60,7 @@ class Prefetcher {
     commit_copies();
   }
 
-  // Call it between refill() and the next wait().
+  // Moves on to the next pipeline stage. Call it after refill() and before the next wait().
   __device__ __forceinline__ void release() {
     free_stage_ = next_stage();
     advance();

@@ -49,15 +49,16 @@ struct Stage {
   static constexpr int kSlabs = kInputs / kSlabInputs;
   static constexpr int kGroups = MatrixFormat{kCodec, kGroupSize}.groups();
   static constexpr int kGroupSlabs = kGroupSize / kSlabInputs;
-  // How many slabs one load of int8 activations serves. It never spans two of their scales.
+  // How many runs of 32 inputs (slabs) one load of int8 activations covers. A load never spans two quantization groups.
   static constexpr int kInt8Slabs = kArithmetic == Arithmetic::kInt8 && kGroupSlabs == 1 ? 1 : 2;
   static constexpr int kWordsPerEight = 8 / MatrixFormat{kCodec}.word_inputs();
   static constexpr int kWordRowBytes = kStripOutputs * 4;
   static constexpr int kZerosOffset = MatrixFormat{kCodec, kGroupSize}.zeros_offset();
   static constexpr int kTileBytes = MatrixFormat{kCodec, kGroupSize, kMayHaveZeros}.tile_bytes();
 
-  // How bf16 applies the weights' scales (tile_matmul.cuh). Tall blocks can only rescale the total. With one group in a
-  // stage that costs short blocks little, so they do the same, and a row gets the same bits from both.
+  // Whether the accumulators are rescaled at each quantization group, instead of summing each group separately. Blocks
+  // of more than 64 rows have registers only for rescaling. Smaller blocks do the same where it is cheap, so that both
+  // round alike.
   static constexpr bool kRescalesTotal =
       kArithmetic == Arithmetic::kBf16 && (kTall || kGroups == 0 || kGroupSize == 128);
 

@@ -93,7 +93,7 @@ class TileMatmul {
 
   __device__ static constexpr bool starts_group(int slab) { return StageT::kGroups > 0 && slab % kGroupSlabs == 0; }
 
-  // __fmul_rn is never fused with a later addition, which might happen for some row counts only.
+  // __fmul_rn prevents fusion with a later addition, which could otherwise make the rounding depend on the batch size.
   __device__ __forceinline__ static void rescale(TileSums& tile, const float (&factors)[4]) {
 #pragma unroll
     for (int i = 0; i < 8; ++i) tile.of(i / 2, i % 2) = __fmul_rn(tile.of(i / 2, i % 2), factors[i / 2]);
@@ -101,8 +101,8 @@ class TileMatmul {
 
   __device__ __forceinline__ void enter_group(const Group& group) {
     group_ = group;
-    // The totals are divided by the scale, which may be zero. Adding this leaves any scale above 2^-25 as it is, and
-    // cancels none, as it has more bits than a scale. Totals up to 2^77 still fit in fp32.
+    // The accumulators are divided by the scale, so add a tiny constant to keep it from being zero. It does not change
+    // scales above 2^-25, and has too many bits to cancel a negative one. Totals up to 2^77 still fit in fp32.
     constexpr float kLeastUnit = 0x1.008p-50F;
 #pragma unroll
     for (int output = 0; output < 4 && StageT::kRescalesTotal; ++output) {
@@ -131,7 +131,7 @@ class TileMatmul {
   SlabWeights weights_;
   std::conditional_t<kFp16, Fp16Sums, TileSums> unscaled_[kTiles];
   float units_[4] = {};  // the scales by which `sums` is divided
-  float ratios_[4];      // the last group's units over this one's
+  float ratios_[4];      // the previous group's scales divided by this group's
 };
 
 }  // namespace ampflash::cuda
