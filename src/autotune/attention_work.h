@@ -6,7 +6,8 @@
 
 namespace ampflash {
 
-// The work on one of `ranks`. A layer that attends to another layer's keys and values reads them again.
+// Adds up the bytes that the decoder's attention reads, and its multiplications, on one of `ranks` ranks. A layer that
+// attends to another layer's keys and values counts their bytes again.
 AttentionWork attention_work(const Decoder& decoder, const CacheLayout& layout, int ranks);
 
 }  // namespace ampflash

@@ -12,7 +12,8 @@
 namespace ampflash {
 namespace {
 
-// Less exact arithmetic is used only if it cuts the time to this fraction, since timings vary by a few percent.
+// Less exact arithmetic is used only if it takes less than this fraction of the time. A smaller gain could be noise,
+// since timings vary by a few percent.
 constexpr double kWorthwhile = 0.95;
 constexpr int kPrefillRows = 1024;
 constexpr int kRoundRows = 16;
@@ -70,7 +71,8 @@ class Autotuner {
   Calibration calibration_;
 };
 
-// Whether the quantized embedding and LM head are accurate enough. Python looks the result up by its name.
+// Whether the quantized embedding and LM head are accurate enough. Python reads the measurement "tables: excess KL" by
+// that name.
 bool Autotuner::tables_stay_close() {
   const auto excess = log_.result("tables: excess KL", [&]() -> std::optional<double> {
     const std::optional<double> embedding = calibration_.embedding_divergence();
@@ -109,7 +111,8 @@ AttentionShortcuts Autotuner::choose_attention(Arithmetic matmuls, bool for_roun
       [&](AttentionShortcuts attention) { return stays_close(Context::kLong, {{matmuls, attention}, for_rounds}); });
 }
 
-// Fusing matmuls into one kernel should be faster where they are memory-bound, and is slightly slower elsewhere.
+// Whether decoding should fuse consecutive matmuls into one kernel. That should be faster on a card where they are
+// memory-bound, and is slightly slower elsewhere, so both ways are timed.
 bool Autotuner::fusing_pays(Arithmetic arithmetic) {
   const Placement& placement = planned_.spec.placement;
   const bool shares_stream = planned_.ranks() > 1 && !placement.uses_nccl();
@@ -147,7 +150,8 @@ RoundCosts Autotuner::measure_costs(Arithmetic arithmetic) {
   return costs;
 }
 
-// Six layers take long enough that launches and the L2 cache do not distort a card's time. A CPU needs only one.
+// The layers whose matmuls are timed. On a card, six run long enough that launch overhead and the L2 cache do not
+// distort the time. On a CPU, one is enough.
 std::span<const Layer> Autotuner::timed_layers(const ModelRunner& runner) const {
   const std::span<const Layer> layers = runner.target().decoder.layers();
   return layers.first(std::min<size_t>(layers.size(), planned_.spec.placement.devices[0] == kCpuDevice ? 1 : 6));
@@ -182,8 +186,8 @@ double Autotuner::yardstick_seconds() const {
       [&](ModelRunner& runner) { run_feed_forward(runner, timed_layers(runner), 1, {.for_rounds = true}); }, kTries);
 }
 
-// Whether `mode` is accurate enough; false if that cannot be checked. bf16's own noise is subtracted from the KL, but
-// is measured only if the KL fails without that.
+// Whether `mode` is accurate enough; false if that cannot be checked. If the KL divergence is over the limit, it is
+// compared again after subtracting the KL between two bf16 runs, which is mere rounding noise.
 bool Autotuner::stays_close(Context context, const PassMode& mode) {
   if (spec_.skips_checks) return true;
   const std::optional<double> divergence =
@@ -225,7 +229,8 @@ AutotuneResult autotune(Stepper& stepper) {
     return {.measurements = autotuner.measurements()};
   Tuning tuning{{spec.rounds ? *spec.rounds : autotuner.choose_matmuls(true), spec.attention},
                 {spec.prefill ? *spec.prefill : autotuner.choose_matmuls(false), spec.attention}};
-  // Check decoding first, while the long calibration prompt is still in the KV cache.
+  // Choose decoding's attention first. Its accuracy check can reuse the long calibration prompt's KV cache, which
+  // prefill's check discards.
   if (!spec.rounds) tuning.rounds.attention = autotuner.choose_attention(tuning.rounds.matmuls, true);
   if (!spec.prefill) tuning.prefill.attention = autotuner.choose_attention(tuning.prefill.matmuls, false);
   tuning.fuses_matmuls = on_card && autotuner.fusing_pays(tuning.rounds.matmuls);

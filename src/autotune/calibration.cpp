@@ -6,10 +6,11 @@ namespace ampflash {
 namespace {
 
 constexpr int kShortReply = 96;
-// The reply length for long prompts. A reply's KV pages are all kept so that it can be replayed, and a page table has
-// room for only this many tokens beyond a sliding window.
+// The tokens in the reply to a long prompt. A reply's KV pages are all kept so that it can be replayed, and a page
+// table has room for only this many tokens beyond a sliding window.
 constexpr int kLongReply = kMaxLogitRows;
-// Stop tokens are ignored before this length, because a shorter reply would not exercise the per-token int8 matmul.
+// Stop tokens are ignored until a reply has this many tokens. With fewer, replaying it would not run the per-token int8
+// matmul, whose accuracy must be checked.
 constexpr int kShortestReply = kMaxShortRows + 1;
 constexpr int kChunk = 512;
 constexpr PassMode kReference{.for_rounds = true};

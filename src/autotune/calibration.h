@@ -1,4 +1,5 @@
-// Measures how much lower precision changes the model's predictions, on replies that the model generated itself.
+// Measures how far the model's predictions move when it runs in lower precision, on replies that the model generated
+// itself.
 #pragma once
 
 #include <deque>
@@ -22,7 +23,8 @@ class Calibration {
   // The KL of `mode` from the reference. A decoding mode applies only to the replies; a prefill mode, to the prompts
   // too.
   std::optional<double> divergence(Context context, const PassMode& mode);
-  // The KL of a second bf16 run that only adds in a different order. This is the noise floor for `divergence`.
+  // The KL of a second bf16 run, which differs from the reference only in the order of its additions. This is the noise
+  // floor for `divergence`.
   std::optional<double> control(Context context, bool for_rounds);
   // The KL between using the checkpoint's embeddings and the quantized ones, bf16's noise included.
   std::optional<double> embedding_divergence();

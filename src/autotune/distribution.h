@@ -13,7 +13,7 @@ class Distribution {
   // `log_total` is the log-sum-exp of `logits`.
   Distribution(std::span<const float> logits, float log_total);
 
-  // The KL divergence of the other distribution from this one, in nats. It is NaN if either is not finite.
+  // KL(this distribution || the one that `logits` gives), in nats. It is NaN if either is not finite.
   [[nodiscard]] double divergence_of(std::span<const float> logits, float log_total) const;
 
  private:

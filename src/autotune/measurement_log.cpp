@@ -7,7 +7,7 @@
 namespace ampflash {
 namespace {
 
-// An idle card's timings vary by a few percent.
+// Two times count as different only beyond this ratio, since even an idle card's timings vary by a few percent.
 constexpr double kClearlySlower = 1.1;
 constexpr int kAttempts = 3;
 

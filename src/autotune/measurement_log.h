@@ -11,16 +11,16 @@ namespace ampflash {
 
 // Takes each of autotuning's measurements once, and decides which of them later starts may reuse.
 //
-// Other programs can slow a timing down. So a fixed short workload, the yardstick, is timed before and after each one.
-// A timing is reusable only if the yardstick then ran at its usual speed, and is otherwise tried again a few times. If
-// it ever runs clearly faster than usual, in this start or a later one, the machine was busy until then, and all
-// earlier timings are dropped.
+// Other programs can slow a timing down. To detect that, a fixed short workload (the yardstick) is timed before and
+// after each timing. If the yardstick ran slower than usual, the timing is repeated a few times, and is not saved
+// unless one try is undisturbed. If the yardstick ever runs clearly faster than usual, in this start or a later one,
+// then the machine was busy before, and all earlier timings are dropped.
 class MeasurementLog {
  public:
   static constexpr const char* kYardstick = "yardstick: seconds";
 
-  // `known` holds the results of an earlier start. Those with ": seconds" in their names are timings, which can be
-  // invalidated only if `known` includes the yardstick's time.
+  // `known` holds the results of an earlier start. Those with ": seconds" in their names are timings. If `known` lacks
+  // the yardstick's time, they are trusted and never dropped.
   MeasurementLog(Measurements known, std::function<double()> time_yardstick);
 
   double timing(const std::string& name, const std::function<double()>& measure);

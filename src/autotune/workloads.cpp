@@ -15,7 +15,8 @@ ResidualStream stream_of(const Pass& pass, const Target& target) {
   return {pass, target.spec.decoder.hidden_size, target.spec.decoder.norm_epsilon};
 }
 
-// Gemma-4's default sampling settings. `top_count` makes an int4 LM head compute every logit precisely.
+// Gemma-4's default sampling settings. A nonzero `top_count` makes an LM head that is stored as two int4 halves compute
+// every logit precisely.
 constexpr SamplingRow kSampling{.temperature = 1, .top_k = 64, .top_p = 0.95F, .top_count = 1};
 
 SampleArgs full_sampling(const StepBuffers& buffers, int rows) {
@@ -63,7 +64,8 @@ void run_feed_forward(ModelRunner& runner, std::span<const Layer> layers, int ro
   pass.backend().synchronize();
 }
 
-// Replays a CUDA graph, as a round does. Plain launches would leave longer gaps between the unfused kernels.
+// Uses a CUDA graph, as decoding does. Plain launches would leave longer gaps between the unfused kernels, and so
+// overstate the gain from fusing.
 void replay_feed_forward(ModelRunner& runner, int rows, Arithmetic arithmetic, bool fuses_matmuls) {
   Pass pass = in_mode(runner.prefill_pass(1, rows, rows), {{arithmetic}, true});
   pass.fuses_matmuls = fuses_matmuls;

@@ -21,7 +21,7 @@ void embed_any_tokens(ModelRunner& runner, int rows);
 void run_feed_forward(ModelRunner& runner, std::span<const Layer> layers, int rows, const PassMode& mode);
 // Replays a CUDA graph of every layer's feed-forward block, with a norm after each.
 void replay_feed_forward(ModelRunner& runner, int rows, Arithmetic arithmetic, bool fuses_matmuls);
-// The attention kernels of the layers that see the whole context, for one sequence of `context` positions.
+// Runs the attention kernels of the global layers, for one sequence of `context` positions.
 void run_full_attention(ModelRunner& runner, int rows, int context, const PassMode& mode);
 
 struct ScoredRow {

@@ -29,7 +29,7 @@ class Arena {
   static constexpr size_t kAlignment = 256;
 
   Buffer buffer_{nullptr, nullptr};
-  // Checked in `take`, because a checkpoint's files may change between the sizing pass and the real load.
+  // `take` checks this limit, because a checkpoint's files may change after the memory was measured.
   size_t capacity_ = SIZE_MAX;
   size_t used_ = 0;
 };

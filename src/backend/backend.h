@@ -32,7 +32,7 @@ struct GraphKey {
   int max_rows = 0;             // the most tokens of any one sequence
   bool branches = false;        // the drafts form trees rather than chains
   bool gathers_logits = false;  // the ranks exchange all their logits, and not only the top candidates
-  int max_length = 0;           // see Sequences::max_length
+  int max_length = 0;           // an upper bound on the sequences' lengths in tokens, or 0 for none
 
   auto operator<=>(const GraphKey&) const = default;
 };
@@ -63,7 +63,8 @@ class Backend : NoCopy {
   virtual void allocate_workspace(const Workload& /*workload*/) {}
 
   // Queues a copy between any two of device, staging and pageable host memory. A pageable source may be reused as soon
-  // as this returns. A staging source must stay unchanged, and any host destination unread, until a `wait` covers it.
+  // as this returns. A staging source must stay unchanged, and any host destination unread, until a `wait` shows that
+  // the copy is done.
   virtual void copy(void* destination, const void* source, size_t bytes) = 0;
 
   // `wait` returns once all work queued before the latest call of `mark` with the same name is done.
@@ -79,8 +80,8 @@ class Backend : NoCopy {
   virtual void replay(const GraphKey& /*key*/, const std::function<void()>& body) { body(); }
   virtual void forget_graphs() {}
 
-  // A matmul. With split-K it may write several partial sums for the next operation to add up, and returns their
-  // layout.
+  // A matmul. With split-K it may write several partial sums, for the next operation to add up. Returns the layout of
+  // those sums.
   virtual PartialSums linear(const LinearArgs& args) = 0;
   virtual void for_cells(int rows, int columns, const CellTask& task) = 0;
 #define AMPFLASH_DECLARE(name, Args) virtual void name(const Args& args) = 0;

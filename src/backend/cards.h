@@ -25,7 +25,8 @@ struct Card {
 // The newest CUDA that the driver runs, as 1000 * major + 10 * minor; 0 where there is no driver.
 int driver_cuda_version();
 
-// Caps the card's memory and SM count at an RTX 3090's, and renames it to keep its autotuning results separate.
+// Caps the card's memory and SM count at an RTX 3090's, and renames the card, so that its saved autotuning results are
+// not mixed up with those of the unlimited card.
 Card limited_to_rtx_3090(Card card);
 
 // The visible CUDA cards, by ordinal. Throws, with the reason, when there is no usable driver.

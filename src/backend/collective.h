@@ -12,7 +12,8 @@ class Collective : NoCopy {
  public:
   virtual ~Collective() = default;
 
-  // Every rank gets the same sums. With `row_invariant`, an element's sum does not depend on its index or on `size`.
+  // Every rank gets the same sums. With `row_invariant`, an element's sum has the same bits whatever its index and
+  // `size` are, so that a token's result does not depend on the batch.
   virtual void all_reduce(Bf16* data, int64_t size, bool row_invariant) = 0;
 
   // An asynchronous all-reduce, which may overlap with the work queued between these two calls. Not for use in a graph.

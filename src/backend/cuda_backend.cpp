@@ -86,7 +86,7 @@ void CudaBackend::mark(Mark mark) {
   check(cudaEventRecord(marks_[static_cast<int>(mark)].get(), stream()), "marking the stream");
 }
 
-// Polls instead of blocking, because a collective never finishes once another rank has failed.
+// Polls instead of blocking, so that it can throw when another rank fails. A queued collective would then never finish.
 void CudaBackend::wait(Mark mark) {
   cudaEvent_t event = marks_[static_cast<int>(mark)].get();
   cudaError_t status = cudaEventQuery(event);

@@ -52,8 +52,8 @@ class CudaBackend final : public Backend, private GraphStream {
 #undef AMPFLASH_DECLARE
 
   [[nodiscard]] const CudaRank& place() const { return place_; }
-  // Matmul launches may be delayed so that several can be fused. This call first launches any that are waiting, so call
-  // it for each use and do not keep the result.
+  // Matmul launches may be delayed so that several can be fused. This call first launches the delayed ones. So call it
+  // before each use of the stream: work queued on a saved handle could overtake them.
   [[nodiscard]] cudaStream_t stream() const { return flushed_queue().stream; }
 
  private:

@@ -52,7 +52,7 @@ int common_multiprocessors(const std::vector<int>& ordinals, const std::vector<C
 
 int64_t spare_bytes(int64_t used_bytes, bool drives_display, bool under_wsl) {
   constexpr int64_t kMiB = 1 << 20;
-  // Under WSL2, allocations are known to fail while the driver still reports memory as free.
+  // Leave more under WSL2, where allocations are known to fail while the driver still reports free memory.
   if (under_wsl) return 1536 * kMiB;
   // Leave 1 GiB free on a card that other programs use, since a desktop's usage varies from 0.5 to 1.3 GiB. Our own
   // CUDA context can exceed kContextBytes on a large card, so allow 256 MiB more before concluding that the card is

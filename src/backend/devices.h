@@ -21,7 +21,7 @@ struct Device {
   int64_t free_bytes = 0;
   int multiprocessors = 0;
   int ranks = 1;            // how many ranks share this device
-  int64_t spare_bytes = 0;  // left free by the plan, since other programs may take more later
+  int64_t spare_bytes = 0;  // memory that the plan leaves free, in case other programs need more later
 };
 
 // Throws unless the ranks can run on the cards that `ordinals` names, one for each rank.

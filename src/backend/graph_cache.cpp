@@ -22,8 +22,9 @@ void GraphCache::replay(const GraphKey& key, const std::function<void()>& body) 
   body();
 }
 
-// Work for a small batch is captured at once, and for a large batch after kEagerUses runs without a graph. The count
-// restarts after an eviction. Otherwise, with more batch shapes than kMaxGraphs, every call could capture a new graph.
+// Work for a small batch is captured at once, and for a large batch after kEagerUses runs without a graph. A key whose
+// graph was evicted needs those runs again. Otherwise, with more than kMaxGraphs batch shapes in use, every call could
+// capture a new graph.
 bool GraphCache::is_worth_recording(const GraphKey& key) {
   if (key.sequences <= kFewSequences) return true;
   if (eager_uses_.size() > 8 * kMaxGraphs) eager_uses_.clear();
@@ -50,8 +51,8 @@ std::optional<GraphStream::Graph> GraphCache::record(const std::function<void()>
   }
   bool captured = true;
   if (shares_stream_) {
-    // Let errors propagate. Ranks that share a stream wait for each other inside `body`, so one rank cannot recover
-    // alone.
+    // Unlike `attempt`, let errors propagate. Ranks that share a stream wait for each other inside `body`, so one rank
+    // cannot recover alone.
     body();
   } else {
     captured = attempt(body);

@@ -22,7 +22,8 @@ class GraphStream : NoCopy {
 
   virtual void finish_queued_work() = 0;
   virtual void begin_capture() = 0;
-  // Ends the capture, even when it throws. The returned graph has been uploaded, so it already has its device memory.
+  // Ends the capture. The capture is over even if this call throws. The returned graph has been uploaded, so it already
+  // has its device memory.
   virtual Graph end_capture() = 0;
   // Returns false, with nothing queued, if memory is short.
   virtual bool launch(const Graph& graph) = 0;

@@ -14,7 +14,8 @@ constexpr std::chrono::milliseconds kSelfTestTimeout{500};
 constexpr std::chrono::seconds kTimeout{30};
 constexpr int kTestSums = 32;
 
-// The message size for the self-test and the timing: 16 tokens' activations. The buffers hold 128 tokens'.
+// The elements in each all-reduce of the self-test and the timing: the activations of 16 tokens. The buffers have room
+// for 128 tokens.
 int64_t test_size(const HostAllReduceBuffers& buffers) { return buffers.capacity / 8; }
 
 }  // namespace

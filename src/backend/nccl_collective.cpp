@@ -123,8 +123,8 @@ class NcclCollective final : public Collective {
         communicator_(connect_or_give_up(group, backend.place(), rank)) {}
 
   void all_reduce(Bf16* data, int64_t size, bool row_invariant) override {
-    // NCCL's ring adds each chunk of the data in a different rank order, which changes the bits of a sum of three or
-    // more terms.
+    // NCCL's ring adds each chunk of the data in a different rank order. With three or more ranks, a sum's bits would
+    // then depend on its index. So gather all ranks' values, and add them in rank order.
     if (row_invariant && size_ > 2) {
       gather_and_add(data, size);
       return;
@@ -182,7 +182,8 @@ class NcclCollective final : public Collective {
 }  // namespace
 
 NcclGroup::NcclGroup(const std::string& library, int size) : api(std::make_shared<NcclApi>(library)), size(size) {
-  // NCCL's ranks find each other over a socket. Ours are all in one process, so loopback is enough.
+  // NCCL's ranks find each other over a socket. Ours are all in one process, so keep that socket on the loopback
+  // interface.
   setenv("NCCL_SOCKET_IFNAME", "lo", 0);
   NcclApi::Id unique{};
   api->check(api->get_unique_id(&unique), "starting");

@@ -31,7 +31,7 @@ class BlockPool : NoCopy {
   [[nodiscard]] int total_blocks() const { return total_; }
   // How many of the card's KV cache blocks are free, not counting those reserved for prefill's temporary pages.
   [[nodiscard]] int free_blocks() const { return static_cast<int>(free_.size()); }
-  // The card's blocks that hold a cached prefix which no running sequence uses.
+  // How many of the card's blocks hold a cached prefix that no running sequence uses.
   [[nodiscard]] int idle_blocks() const { return static_cast<int>(idle_.size()); }
   // How many of the card's blocks could be given to a sequence: all that no running sequence uses.
   [[nodiscard]] int available_blocks() const {

@@ -15,8 +15,8 @@ constexpr int kSmallestPage = 32;
 constexpr int kPageMultiple = 16;
 
 // Enlarges the KV cache's block size by up to 2%, if that lets global layers fill their blocks exactly. Otherwise the
-// end of each such block is wasted. The 4 weighs that waste: global layers take about four times as many blocks as
-// sliding layers, which would waste the added bytes instead.
+// end of each such block is wasted. Sliding layers cannot use the added bytes, but take about a quarter as many blocks
+// as global layers. So the size grows only if it adds less than four times the bytes that a global block wasted.
 int64_t fitted_block_bytes(int64_t bytes, const CacheGroup& global) {
   const int64_t step = kPageMultiple * global.token_bytes;
   const int64_t growth = round_up(bytes, step) - bytes;

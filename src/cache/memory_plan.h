@@ -25,7 +25,7 @@ struct MemoryNeeds {
   int max_positions = 0;
   int max_running = 0;
   int lookahead = 0;  // how many KV cache positions speculative decoding may write past a sequence's end
-  int step_rows = 0;  // a prefill chunk of this many tokens must always fit
+  int step_rows = 0;  // the KV cache must always have room for a prefill chunk of this many tokens
 };
 
 struct MemoryPlan {

@@ -6,8 +6,8 @@
 namespace ampflash {
 namespace {
 
-// Changed page table entries that are closer together than this go in one upload, along with the entries between them.
-// Sending that many extra entries costs about as much as starting another copy.
+// Changed page table entries that are fewer than this many entries apart go in one upload, along with the entries
+// between them. Sending that many extra entries costs about as much as starting another copy.
 constexpr size_t kEntriesPerCopy = 4096;
 
 }  // namespace

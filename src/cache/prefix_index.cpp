@@ -7,7 +7,7 @@
 namespace ampflash {
 namespace {
 
-// Each new prompt is compared with every cached prefix, so their number is bounded.
+// The most prefixes in the cache. A limit is needed because each new prompt is compared with all of them.
 constexpr size_t kMostPrefixes = 512;
 // A prefix that was reused this many times is assumed to be shared by several conversations, like a system prompt. It
 // keeps its eviction priority when one of those conversations grows past it.
@@ -27,7 +27,7 @@ bool starts_no_later(const SequencePages& one, const SequencePages& other) {
 }  // namespace
 
 int common_length(std::span<const TokenId> one, std::span<const TokenId> other) {
-  // std::equal becomes memcmp, which is ten times as fast as std::mismatch.
+  // Skip equal stretches with std::equal first. It compiles to memcmp, which is ten times as fast as std::mismatch.
   constexpr size_t kStretch = 256;
   const size_t most = std::min(one.size(), other.size());
   size_t length = 0;

@@ -13,7 +13,7 @@
 
 namespace ampflash {
 
-// A shorter prefix is not cached, since computing it again is quicker than copying its pages.
+// A prefix of fewer tokens than this is not cached, since computing it again is quicker than copying its pages.
 inline constexpr int kShortestPrefix = 32;
 // A conversation's next prompt most often diverges within this many tokens of the previous prompt's end. Enough
 // sliding-window pages are kept to resume from that far back.
@@ -27,13 +27,14 @@ struct Text {
   int64_t request = 0;
 };
 
-// The prefix lengths at which to put a prompt in the prefix cache. The value is true if another prompt is known to
-// diverge from this one at that length.
+// Which prefixes of a prompt to put in the prefix cache. Each key is a prefix's length in tokens. Its value is true if
+// another prompt is known to diverge from this one there.
 using ResumePoints = std::map<int, bool>;
 
 struct Match {
   int length = 0;  // tokens that can be reused from the cache; at least one is always left to compute
-  // The longest match with any cached prefix. It exceeds `length` if sliding-window pages needed for reuse are gone.
+  // The most leading tokens that match any cached prefix. It exceeds `length` if the sliding-window pages needed to
+  // resume from there are gone.
   int known = 0;
   SequencePages pages;
 };

@@ -5,7 +5,7 @@
 namespace ampflash {
 namespace {
 
-// The cache's host memory is allocated in slabs of this size. Pinning one takes about 10 ms.
+// The cache's host memory is allocated in slabs of this size. Pinning a slab delays a step by about 10 ms.
 constexpr int64_t kSlabBytes = 32 << 20;
 
 }  // namespace

@@ -41,8 +41,8 @@ void check_assistant(const AssistantSpec& spec, const TargetSpec& target, int ra
 DrafterDescription AssistantSpec::describe(const TargetSpec& target, int ranks, CacheCodec /*codec*/) const {
   check_assistant(*this, target, ranks);
   // The drafter needs the target's final hidden states. They are stored as an extra KV cache layer (half as the key,
-  // half as the value), so that swapping and prefix caching work for them too. That layer is given the sliding window's
-  // size so that it shares the sliding layers' pages, which saves a block for each sequence.
+  // half as the value), so that swapping and prefix caching work for them too. That layer gets the same window as the
+  // sliding-window layers, so that it shares their pages and needs no block of its own.
   const CachedLayer states{.kv_heads = 1,
                            .head_dim = target.decoder.hidden_size / 2,
                            .window = std::ranges::max(decoder.layers, {}, &LayerSpec::window).window};

@@ -12,8 +12,8 @@ class CandidateSelector {
  public:
   CandidateSelector(const ModelSource& source, const DFlashSpec& spec, int vocab_size);
 
-  // Rescores the top tokens of DFlash's finished forward pass, `blocks`. `of_blocks` locates those tokens, and
-  // `proposals` locates the output, which overwrites them.
+  // Rescores the top tokens that DFlash's forward pass, `blocks`, has produced. `of_blocks` describes where those
+  // tokens are. `proposals` describes the output, which overwrites them in the same buffer.
   void rescore(const Pass& blocks, const RoundStart& start, const Proposals& of_blocks,
                const Proposals& proposals) const;
 

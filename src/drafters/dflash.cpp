@@ -90,8 +90,8 @@ void check_dflash(const DFlashSpec& spec, const TargetSpec& target, int ranks) {
 DrafterDescription DFlashSpec::describe(const TargetSpec& target, int ranks, CacheCodec codec) const {
   check_dflash(*this, target, ranks);
   std::vector<CachedLayer> layers = cached_layers(decoder, ranks, codec);
-  // An int4 drafter also gets a smaller KV cache in its global layers: half the bits of the target's. That costs less
-  // acceptance than the int4 weights do, and cannot change the output.
+  // A drafter with int4 weights also quantizes the KV cache of its global layers: to int8 if the target's cache has 16
+  // bits, and otherwise to int4. That lowers acceptance less than the int4 weights do, and cannot change the output.
   for (CachedLayer& layer : layers) {
     if (decoder.float_codec == Codec::kInt4 && cache_kind_of(layer.window) == CacheKind::kFull)
       layer.codec = is_scaled(codec) ? CacheCodec::kInt4 : CacheCodec::kInt8;
@@ -145,8 +145,8 @@ Proposals DFlash::of_blocks(const Pass& round) const {
   return head_.proposals(std::min(spec_.depth, rows - spec_.first_draft_row), rows, spec_.first_draft_row);
 }
 
-// Updates the drafter's KV cache. Each drafter layer computes its keys and values from the same input, norm(fc(the
-// target's hidden states)).
+// Updates the drafter's KV cache. All of the drafter's layers compute their keys and values from one input: the
+// target's hidden states, after the projection `fuse_taps_` and a norm.
 void DFlash::observe(const Pass& pass, const TokenId* /*tokens*/, const Acceptance* /*accepted*/) const {
   Pass in_bf16 = pass;
   // Always use bf16 here. Autotuning checks lower precision only on normalized inputs, and the target's hidden states

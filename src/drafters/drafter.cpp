@@ -8,15 +8,16 @@
 namespace ampflash {
 
 int drafted_block_rows(int block_rows, int sequences, int rows) {
-  // Every position of a block attends to all the others, so a shorter block changes the drafts. In DFlash's paper, a
-  // drafter trained on blocks of 16 and run at 8 is about 2% worse than one trained on 8. Shorter ones are untested.
+  // A block is not cut below this many tokens merely to save time. Its positions all attend to each other, so a
+  // shorter block changes the drafts. In DFlash's paper, a drafter trained on blocks of 16 and run at 8 is about 2%
+  // worse than one trained on 8. Shorter blocks are untested.
   constexpr int kShortest = 8;
   const int verifiable = sequences == 1 ? block_rows : kMostTimesAverageRows * ceil_div(rows, sequences);
   return std::min(fitting_block_rows(block_rows, sequences), std::max(kShortest, verifiable));
 }
 
 int beam_width(int sequences, int rows, int steps) {
-  // Up to this many rows, a matmul on an RTX 3090 takes only as long as reading its weights.
+  // Up to this many rows, a matmul on an RTX 3090 takes only as long as reading its weights, so a wider beam is free.
   constexpr int kFreeRows = 16;
   // Use one beam entry for every three tokens of the draft tree. The beam can be much smaller than the tree, because it
   // holds only the nodes of one depth that get children.
@@ -38,7 +39,8 @@ DrafterLimits DrafterLimits::of_model(Drafting drafting, int depth, int block_ro
 
 int DrafterLimits::steps(int sequences, int rows) const {
   const auto each = static_cast<unsigned>(ceil_div(rows, sequences));
-  // Doubling a draft tree's rows makes it about two tokens deeper: depth 3 for 4 rows, 5 for 8, and 7 for 16.
+  // Each step drafts one level of a tree. Doubling a tree's tokens (rows) makes it about two levels deeper: depth 3 for
+  // 4 rows, 5 for 8, and 7 for 16.
   const int useful = trees ? static_cast<int>(std::bit_width(each * each)) - 2 : static_cast<int>(each) - 1;
   return std::clamp(useful, 1, depth);
 }

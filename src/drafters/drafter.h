@@ -7,16 +7,17 @@
 
 namespace ampflash {
 
-// Attention's grid is sized for the largest allowed draft tree, so no sequence's tree may exceed the batch's average
-// by more than this factor.
+// No sequence's draft tree may have more than this many times the batch's average number of tokens. Attention's grid is
+// sized for the largest tree allowed, so a higher limit would launch more idle blocks.
 inline constexpr int kMostTimesAverageRows = 2;
 
 // DFlash drafts a block of `block_rows` tokens for each sequence. Returns the block size to use, which is smaller if
 // the whole batch would exceed kMaxLogitRows tokens.
 inline int fitting_block_rows(int block_rows, int sequences) { return std::min(block_rows, kMaxLogitRows / sequences); }
 
-// The block size that DFlash runs when the target will verify `rows` tokens in all. In a batch it may be less than
-// fits, since positions that cannot be verified would only cost time.
+// The block size that DFlash runs when the target will verify `rows` tokens in all. With several sequences it may be
+// less than `fitting_block_rows` allows, since drafting tokens that the target has no room to verify would only cost
+// time.
 int drafted_block_rows(int block_rows, int sequences, int rows);
 
 // The beam width for a search of `steps` steps, when the target will verify `rows` tokens over all `sequences`.

@@ -9,7 +9,7 @@ namespace {
 
 constexpr uint64_t kBase = 0x9E3779B97F4A7C15;
 constexpr int kSmallestTableBits = 10;
-constexpr int kLargestTableBits = 18;  // clearing a larger table would take over a millisecond
+constexpr int kLargestTableBits = 18;  // zeroing a larger new table would stall a step for over a millisecond
 
 uint64_t rolled(uint64_t hash, TokenId token) { return hash * kBase + static_cast<uint32_t>(token); }
 

@@ -34,7 +34,7 @@ class NgramIndex {
   struct Ngram {
     int length;
     uint64_t oldest_weight;  // the multiplier of the token that leaves the rolling hash
-    uint64_t hash = 0;       // of the history's last tokens
+    uint64_t hash = 0;       // the rolling hash of the history's last `length` tokens
   };
 
   // A hash table for a range of positions. When it fills, a new one is added, as rehashing would stall decoding.

@@ -55,7 +55,7 @@ class NgramLookup : NoCopy {
     std::vector<TokenId> prompt{};  // the part of the latest request's prompt that is indexed
     int64_t ended_at = 0;           // orders conversations by when their last request ended; 0 while one is running
   };
-  // The conversations of each cache salt, the latest first.
+  // The conversations of each cache salt, the most recently used first.
   using Scopes = std::map<std::string, std::list<Conversation>, std::less<>>;
 
   struct Reader {

@@ -11,7 +11,8 @@ constexpr size_t kLongestToken = 40;  // in bytes; longer tokens are too rare to
 }  // namespace
 
 TokenTexts::TokenTexts(std::vector<std::string> texts) : texts_(std::move(texts)) {
-  // SentencePiece has a run of 256 tokens for single bytes, which it uses only where no other token has that text.
+  // A SentencePiece vocabulary has 256 consecutive fallback tokens, one for each byte. They are indexed last, so that
+  // an ordinary token with the same text wins, as it does in the tokenizer.
   const auto zero = std::ranges::find(texts_, std::string(1, '\0')) - texts_.begin();
   const bool has_byte_run = zero + 255 < std::ssize(texts_) && texts_[zero + 255] == "\xff";
   ids_.reserve(texts_.size());

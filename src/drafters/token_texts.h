@@ -18,7 +18,8 @@ struct TextEdit {
   std::string_view replacement{};
 };
 
-// Edits tokenized text without the tokenizer. The tokens may differ from the tokenizer's, which is harmless in a draft.
+// Edits tokenized text without the tokenizer. The result may be split into other tokens than the tokenizer would
+// choose. That is harmless, since the result is used only for drafting.
 class TokenTexts : NoCopy {
  public:
   // The byte that stands for a special token or an image in decoded text.

@@ -1,5 +1,5 @@
 // Reads back a drafter's logits, for `ampflash doctor` and the tests. A broken drafter only slows generation down, so
-// it cannot be detected from the generated text.
+// the fault cannot be detected from the generated text.
 #pragma once
 
 #include <span>

@@ -68,7 +68,8 @@ bool Engine::take_messages() {
     std::unique_lock lock(mutex_);
     messages_arrived_.wait(lock, [&] { return closing_ || !messages_.empty() || !stepper_->idle(); });
     if (stepper_->idle()) {
-      // Wait briefly for more requests. A burst arrives within microseconds, and its short prompts can share one pass.
+      // Wait briefly for more requests. Those of a burst arrive microseconds apart, and their prompts can share one
+      // prefill step if they are short.
       constexpr std::chrono::microseconds kGap{200};
       constexpr int kMostGaps = 15;
       size_t seen = 0;

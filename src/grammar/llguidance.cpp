@@ -31,9 +31,10 @@ struct TokenizerOptions {
 };
 
 // The leading fields of llguidance's LlgParserLimits, raised because the defaults reject some schemas that we support.
-// The two `step_` limits cap one token mask at about 0.2 s, since computing it blocks all other requests.
+// The two `step_` limits cap the time to compute one token mask at about 0.2 s, since all other requests wait for it.
 struct Limits {
-  size_t items_in_row = 1 << 17;  // Earley items; each optional JSON property that may come next takes four
+  // Earley parser items at one position; each optional JSON property that may come next takes four.
+  size_t items_in_row = 1 << 17;
   uint64_t initial_lexer_fuel = 20'000'000;
   uint64_t step_lexer_fuel = 3'000'000;
   size_t step_items = 4'000'000;
@@ -41,7 +42,8 @@ struct Limits {
   size_t grammar_size = 2'000'000;
 };
 
-// The leading fields of LlgConstraintInit. The library fills in the rest, which later releases may lengthen.
+// The leading fields of LlgConstraintInit. `rest` is room for the other fields, which the library fills in. It is
+// oversized, since later releases may add fields.
 struct MatcherOptions {
   const void* tokenizer = nullptr;
   uint32_t buffered_log_level = 0;

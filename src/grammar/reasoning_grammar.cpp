@@ -8,7 +8,7 @@ namespace ampflash {
 namespace {
 
 void set_if_known(std::span<uint32_t> mask, TokenId token, bool allowed) {
-  // A tokenizer may have more tokens than its model.
+  // The token may lie outside the mask, since a tokenizer may have more tokens than its model.
   if (token >= 0 && token / 32 < std::ssize(mask)) set_allowed(mask.data(), token, allowed);
 }
 

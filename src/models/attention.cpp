@@ -26,12 +26,12 @@ Attention::Attention(const LayerSource& source, int cached_layer, const Attentio
       source.row_parallel(source.linear(names.attention_output, hidden, spec_.heads * dim), decoder_.float_codec);
   rope_frequencies_ = source.loader.array(spec_.rope_frequencies);
   q_norm_ = source.norm(names.q_norm, dim);
-  // A layer that reads another layer's keys also needs that layer's K-norm weights. When the cache holds only the key
-  // dimensions that RoPE rotates, the weights of the other dimensions are applied to the queries.
+  // A layer that reads another layer's keys also needs that layer's K-norm weights. If the cache holds only the key
+  // dimensions that RoPE rotates, the K-norm weights of the other dimensions are applied to the queries instead.
   k_norm_ = key_owner != nullptr ? key_owner->k_norm_ : source.norm(names.k_norm, dim);
 
-  // `kvq_` and `head_outputs_` are one allocation, so that both reuse the memory of the largest scratch buffer, the
-  // logits.
+  // `kvq_` and `head_outputs_` are taken as one scratch buffer. A lease's first buffer shares its memory with the
+  // logits, which are large enough to hold both.
   const size_t kvq_size = source.scratch.split_k_rows() * kvq_projection_.outputs;
   kvq_ = source.scratch.lease().take<Bf16>(kvq_size + source.scratch.max_rows() * output_projection_.inputs);
   head_outputs_ = kvq_ != nullptr ? kvq_ + kvq_size : nullptr;
@@ -77,7 +77,8 @@ void Attention::attend(const Pass& pass) const {
                      .spans = spec_.cache_kind() == CacheKind::kWindow ? pass.spans : nullptr,
                      .ancestors = pass.ancestors,
                      .shortcuts = pass.shortcuts.attention};
-  args.shortcuts.int8_scores &= has_integer_codes(args.cache.codec);  // some layers may be left in 16 bits
+  // An int8 KV cache may keep some layers in 16 bits.
+  args.shortcuts.int8_scores &= has_integer_codes(args.cache.codec);
   if (pass.cached_lengths != nullptr) {
     // This layer attends only to keys that are already cached. The sliding window's size includes the query's own
     // position, which has no key here, so the window is one shorter.

@@ -22,7 +22,7 @@ class Attention final : public Block {
   void attend(const Pass& pass) const;
 
   [[nodiscard]] const LayerSpec& spec() const { return spec_; }
-  // The layer of the KV cache that it attends to.
+  // The index of the KV cache layer that this layer attends to.
   [[nodiscard]] int cached_layer() const { return cached_layer_; }
 
  private:

@@ -33,7 +33,7 @@ struct WeightsRead {
   int64_t count = 0;
   // The largest input width of any of the matrices. It sizes the back end's workspace.
   int max_inputs = 0;
-  bool has_fusable_matrix = false;  // only int4 matmuls without act-order can share a kernel
+  bool has_fusable_matrix = false;  // some matrix is int4 without act-order, so its matmul can join a fused kernel
 };
 
 // A sublayer, such as attention or an MLP. Its constructor loads the weights and reserves all buffers. `forward` must

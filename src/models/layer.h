@@ -19,8 +19,7 @@ class Layer {
   [[nodiscard]] const float* mixer_norm() const { return mixer_norm_; }
   [[nodiscard]] const Block& mixer() const { return *mixer_; }
   [[nodiscard]] const Block& feed_forward() const { return *feed_forward_; }
-  // The layer's attention. Unlike `mixer_`, it excludes the convolutions that the DFlash2 drafter adds before and
-  // after.
+  // The layer's attention alone. `mixer()` is the same attention, but wrapped in convolutions in a DFlash2 drafter.
   [[nodiscard]] const Attention& attention() const { return *attention_; }
 
  private:

@@ -53,7 +53,7 @@ struct Pass {
   // Set for a drafter that attends to the target's KV cache and writes no keys itself. Holds the number of cached
   // positions to attend to, for each sequence.
   const int32_t* cached_lengths = nullptr;
-  bool keys_are_cached = false;  // the rows' own keys and values have been written already
+  bool keys_are_cached = false;  // an earlier pass has written these rows' keys and values to the KV cache
   bool fuses_matmuls = false;    // consecutive matmuls and norms may run as one kernel
 
   // Set only by autotuning: the pass's tokens, in host memory. Their embeddings are then read from the checkpoint, for
@@ -75,7 +75,8 @@ void gather_rows(Backend& backend, T* to, const T* from, std::span<const int> ro
   const auto units = static_cast<int>(width * sizeof(T) / sizeof(uint16_t));
   const auto end = static_cast<int>(rows.size());
   for (int first = 0; first < end;) {
-    // One launch copies its rows in parallel. So when copying in place, stop before the first row that it also reads.
+    // One launch copies its rows in parallel. So when copying in place, a launch must not write to any of its own
+    // source rows, and its writes stop before the first of them.
     const int count = std::min({end - first, GatherRows::kMost, to == from ? rows[first] - first : end});
     GatherRows task{to + first * width, from, units};
     std::copy_n(&rows[first], count, task.rows.begin());

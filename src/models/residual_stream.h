@@ -6,7 +6,7 @@
 
 namespace ampflash {
 
-// The residual stream of one forward pass. It applies two optimisations, so that the layers' code need not:
+// The residual stream of one forward pass. It hides two optimisations from the layers' code:
 //
 // Fusion. `add_branch`, `scale`, `copy_to` and `normalize` only record what to do. They run as one kernel, always in
 // that order, when the next sublayer (attention or MLP) reads its input.

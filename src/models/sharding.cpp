@@ -83,7 +83,8 @@ std::vector<CachedLayer> cached_layers(const DecoderSpec& spec, int ranks, Cache
                                        std::span<const int> unquantized) {
   std::vector<CachedLayer> layers;
   layers.reserve(spec.layers.size());
-  // Sliding-window layers never go below 8 bits. Their cache does not grow with the context, so it would save little.
+  // Sliding-window layers never go below 8 bits. Their cache does not grow with the context, so 4 bits would save
+  // little.
   const CacheCodec window_codec = codec == CacheCodec::kInt4 ? CacheCodec::kInt8 : codec;
   for (int index = 0; index < std::ssize(spec.layers); ++index) {
     const LayerSpec& layer = spec.layers[index];

@@ -12,7 +12,8 @@ Target::Target(const ModelSource& source, const TargetSpec& spec)
                                  : StoredLinear(source.checkpoint, spec.decoder.traits().names.head, spec.vocab_size,
                                                 spec.decoder.hidden_size)),
       embedding(source, TokenTable::require_floats(stored_embedding), spec.table_codec, spec.head_in_halves),
-      // Some checkpoints say that the head is untied, but store a copy of the embedding as the head.
+      // Some checkpoints say that the head is untied, but store a copy of the embedding as the head. One table then
+      // serves as both.
       head(spec.tied_head || stored_head.same_floats_as(stored_embedding)
                ? embedding
                : TokenTable(source, stored_head, spec.table_codec, spec.head_in_halves)),
@@ -26,8 +27,8 @@ void Target::forward(const Pass& pass, const TokenId* tokens, std::span<const in
 }
 
 // The last layers run on just the tokens that get logits (`logit_pass`). If the drafter needs their output for all
-// tokens, they run twice. Reusing the first result would make the logits depend on the drafter, because a prefill
-// matmul's rounding depends on its size.
+// tokens, they run twice. Taking the logits from the run over all tokens would make them depend on the drafter, because
+// a prefill matmul's rounding depends on its number of rows.
 void Target::prefill(const Pass& pass, const TokenId* tokens, const PrefillOutputs& outputs) const {
   embed(pass, tokens);
   decoder.fill_cache(pass, spec.embedding_scale, outputs.taps);
@@ -49,7 +50,8 @@ void Target::embed(const Pass& pass, const TokenId* tokens) const {
   embedding.embed(pass, tokens);
   const int width = spec.decoder.hidden_size;
   for (const ImageRows& image : pass.images) {
-    // The decoder multiplies every row by the embedding scale, which must not apply to images, so divide first.
+    // The decoder multiplies every row by the embedding scale, which must not apply to images. So divide the image's
+    // features by that scale first.
     Bf16* rows = pass.activations.branch + int64_t{image.first_row} * width;
     pass.backend().for_cells(image.rows, width,
                              ScaleRows{rows, width, image.features, width, 1 / spec.embedding_scale});

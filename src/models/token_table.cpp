@@ -72,7 +72,7 @@ void TokenTable::sample_as_stored(const Pass& pass, SampleArgs request) const {
   if (part.strip_bytes() > room) throw Error("the hidden size is too small to check the rounded LM head");
   part.tiles = on_device;
   const auto part_strips = static_cast<int>(room / part.strip_bytes());
-  // The host repacks many parts at once, to keep its threads busy.
+  // The weights are uploaded in parts that fit in `room`. The host repacks 16 parts at once, to keep its threads busy.
   const int batch_strips = 16 * part_strips;
   std::vector<std::byte> tiles(batch_strips * part.strip_bytes());
   ThreadPool threads(std::max(1, available_cores() / ranks_));

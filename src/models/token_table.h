@@ -15,7 +15,7 @@ class TokenTable {
   // The LM head then reads the second only for the likeliest tokens: see kernels/refinement.h.
   TokenTable(const ModelSource& source, const StoredLinear& stored, Codec float_codec, bool in_halves = false);
 
-  // Returns `stored`, or throws if it is quantized, which an embedding may not be.
+  // Returns `stored`, or throws if the checkpoint holds it quantized, which is not supported for an embedding.
   static StoredLinear require_floats(const StoredLinear& stored);
 
   // Looks up the tokens' embeddings and all-reduces them into Activations::branch.
@@ -24,16 +24,16 @@ class TokenTable {
   void embed_own(const Pass& pass, const TokenId* tokens, Bf16* out) const;
 
   // Computes this rank's logits of `x`, with the shape [rows][shard_size()]. If is_in_halves(), most logits are only
-  // approximate. Those that sampling with `settings` and the soft cap `cap` depends on are made precise, or the highest
-  // few if `settings` is null.
+  // approximate. The precise ones are those that can affect sampling with `settings` and the soft cap `cap`. If
+  // `settings` is null, only the highest few are precise.
   void project(const Pass& pass, const Bf16* x, int rows, float* logits, const SamplingRow* settings = nullptr,
                float cap = 0) const;
 
   // Samples a token for each of `request.rows` rows of Activations::normed, from `first_row` on. `request.logits` needs
   // room for padded_size() values a row. This function sets the request's shard and vocabulary fields.
   //
-  // If `gathers_logits`, the ranks all-gather their logits. It may be false only if `request.shortlists` is set and no
-  // row needs_all_logits(). The ranks then exchange just a few candidate tokens each.
+  // If `gathers_logits`, the ranks all-gather their logits. That flag may be false only if `request.shortlists` is set
+  // and no row needs_all_logits(). Without it, the ranks exchange just a few candidate tokens each.
   void sample(const Pass& pass, int first_row, SampleArgs request, bool gathers_logits) const;
 
   // Like `sample`, but with the checkpoint's original weights instead of the quantized ones, for accuracy checks. It is

@@ -143,8 +143,8 @@ class VisionTower::Run {
     embed_patches(layers[0].attention_input_norm);
     upload(buffers_.indices, std::vector{0, patches_});
     for (size_t index = 0; index < layers.size(); ++index) {
-      // A layer's last kernel also applies the next layer's input norm. The last layer uses layer 0's, and ignores the
-      // result.
+      // A layer's last kernel also applies the next layer's input norm. The last layer has no next one, so it applies
+      // layer 0's norm, whose result goes unused.
       run_layer(layers[index], layers[(index + 1) % layers.size()].attention_input_norm);
     }
     backend_.pool_patches({buffers_.normed, buffers_.residual, image_.tokens(), columns_, spec_.pool_side,

@@ -29,7 +29,7 @@ struct VisionSpec {
   TokenId pad_token = 0;
 
   [[nodiscard]] int token_side() const { return patch_side * pool_side; }
-  // The most patches along either side of an image, rounded up.
+  // The most patches along either side of an image, rounded up to a multiple of 8, as a matrix's size must be.
   [[nodiscard]] int longest_side() const { return round_up(max_tokens * pool_side, 8); }
 };
 

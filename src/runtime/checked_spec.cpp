@@ -7,9 +7,11 @@
 namespace ampflash {
 namespace {
 
-// Prefill chunks this short are still efficient: about 20 rows already keep a 3090's tensor cores busy.
+// When the KV cache is nearly full, prefill chunks may shrink to this many tokens. That is still efficient: about 20
+// tokens already keep a 3090's tensor cores busy.
 constexpr int kMinChunk = 128;
-// Longer chunks are no faster, and their activations would take memory from the cache.
+// The most tokens in a prefill chunk. Longer chunks are no faster, and their activations would take memory from the
+// cache.
 constexpr int kMaxChunk = 2048;
 
 EngineSpec checked(EngineSpec spec) {

@@ -115,12 +115,12 @@ Prefilled ModelRunner::prefill(const Step& step, std::span<const RoundInput> inp
                    {drafter().taps(), scores_prompts || drafter().reads_final_states(), last_rows, last});
   std::vector<std::vector<PromptScore>> scores = scorer_.score(pass, step);
   if (!last_rows.empty()) {
-    if (scores_prompts) buffers_.rows.upload(0, 0, 1);  // restores the sampling settings
+    if (scores_prompts) buffers_.rows.upload(0, 0, 1);  // the prompt scorer overwrote the sampling settings
     buffers_.upload_lists(0, lists);
     target().head.sample(last, 0, buffers_.sample_args(count), needs_all_logits(inputs));
     buffers_.download_choices(0, count);
   }
-  // Record the event before the drafter's work, so that the host waits only for the target.
+  // Set the mark before the drafter's work, so that the host waits only for the target.
   rank_.backend->mark(Mark::kNow);
   drafter().observe(pass, buffers_.prompt_tokens.device(), nullptr);
   wait(Mark::kNow);

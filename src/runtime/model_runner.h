@@ -62,8 +62,8 @@ class ModelRunner {
   [[nodiscard]] std::vector<Draft> traced_drafts(const Round& round, int sequence) const;
 
   void set_draft_embedding_scale(float scale) const;
-  // Sets the kernels' precision and fusion. Call it before decoding starts, since captured CUDA graphs keep the old
-  // ones.
+  // Sets the kernels' precision and fusion. Call it before decoding starts: a CUDA graph that is already captured keeps
+  // the old settings.
   void set_tuning(const Tuning& tuning) { tuning_ = tuning; }
 
   // The members below are public for the autotuner, which times parts of a forward pass.

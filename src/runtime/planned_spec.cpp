@@ -21,7 +21,8 @@ PlannedSpec::PlannedSpec(EngineSpec unchecked, int64_t card_bytes) : CheckedSpec
       continue;
     }
   }
-  constexpr int kShortChunk = 1024;  // costs a little prefill speed, and frees activation memory for the cache
+  // With chunks of this many tokens, prefill is a little slower, but its activations leave more room for the KV cache.
+  constexpr int kShortChunk = 1024;
   limits.max_chunk = std::clamp(kShortChunk, limits.min_chunk, limits.max_chunk);
   measure();
   plan(devices, true);

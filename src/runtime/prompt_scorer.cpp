@@ -38,7 +38,8 @@ void PromptScorer::score_slice(const Pass& pass, std::span<const Row> rows) cons
   std::vector<SamplingRow> settings(count);
   for (const Row& row : rows) {
     tokens[row.index - first] = row.next_token;
-    // With a top_count of 0, an int4 head would leave the logits of unlikely tokens approximate.
+    // Ask for at least one top logprob. Otherwise an LM head that is stored as two int4 halves would compute only the
+    // likeliest tokens' logits precisely, and the prompt's token may not be among them.
     settings[row.index - first].top_count = std::max(1, row.top_count);
   }
   backend.copy(tokens_, tokens.data(), count * sizeof(TokenId));

@@ -6,7 +6,8 @@
 
 namespace ampflash {
 
-// The model's prediction of one prompt token. `sampled.token` and `sampled.logit` are the prompt token's.
+// The model's prediction of one prompt token. `sampled.token` and `sampled.logit` describe the token that is in the
+// prompt, not a sampled one.
 struct PromptScore {
   Sampled sampled;
   int rank = 0;  // how many tokens are at least as likely, itself included
@@ -19,7 +20,7 @@ class PromptScorer {
   PromptScorer(Scratch& scratch, const TokenTable& head, const StepBuffers& buffers, int ranks);
 
   // Returns the prompt logprobs of each chunk in `step`. Activations::normed must hold every token's final hidden
-  // state. Waits for the device, and overwrites the sampling settings stored there.
+  // state. Waits for the device, and overwrites the sampling settings in device memory.
   [[nodiscard]] std::vector<std::vector<PromptScore>> score(const Pass& pass, const Step& step) const;
 
  private:

@@ -186,7 +186,7 @@ std::vector<Event> Stepper::read_round(const Round& round) {
     planner_.note_acceptance(sequence->request().id, rows, acceptance);
     Event event = commit(*sequence, choices);
     scheduler_.advance(*sequence, static_cast<int>(event.tokens.size()));
-    if (event.finish != Finish::kNotYet) planner_.index(*sequence);  // for prompt lookup in later requests
+    if (event.finish != Finish::kNotYet) planner_.index(*sequence);  // lets later requests draft from this reply
     if (sequence->rules.has_refused()) {
       ++totals_.refused_tokens;
       discard_queued_rows(event.request_id);
@@ -201,8 +201,8 @@ std::vector<Event> Stepper::read_round(const Round& round) {
 }
 
 // Ignores this request's results from the next decoding round, which is already queued on the device. That round still
-// computes them, harmlessly: it writes to the KV cache only past the sequence's end. The round after it waits for the
-// host, and so continues from the right tokens.
+// computes them, harmlessly: it writes to the KV cache only past the sequence's end. No further round is queued until
+// the host has read that one, so the next starts from the right tokens.
 void Stepper::discard_queued_rows(RequestId id) {
   if (!queued_) return;
   for (Step::Entry& entry : queued_->step.entries) {

@@ -59,7 +59,8 @@ class Stepper : NoCopy {
   void discard_queued_rows(RequestId id);
   void remove_ended(const std::vector<Event>& events);
 
-  // Declared before `ranks_` so that, if a card is full, planning reports it before NCCL's setup can hang.
+  // Declared before `ranks_`, so that memory is planned first. A full card then gives an error, instead of making
+  // NCCL's setup hang.
   PlannedSpec planned_;
   Ranks ranks_;
   Scheduler scheduler_;

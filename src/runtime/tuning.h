@@ -9,7 +9,7 @@
 
 namespace ampflash {
 
-// The names that logs and measurements use.
+// The name of each precision mode, as it appears in logs and in the keys of Measurements.
 const char* name_of(Arithmetic arithmetic);
 std::string name_of(const AttentionShortcuts& shortcuts);
 std::string name_of(const Shortcuts& shortcuts);

@@ -26,7 +26,8 @@ class Grammar : NoCopy {
   // afterwards, so the device never waits for the host to compute masks. A token that fails the check is sampled again
   // with the mask.
   [[nodiscard]] virtual bool rarely_refuses() const { return false; }
-  // Whether the mask would allow one token, far more cheaply than making the mask. Needed only if `rarely_refuses`.
+  // Whether the mask would allow this token. It is far cheaper than computing the mask, and is needed only if
+  // `rarely_refuses`.
   virtual bool allows(TokenId /*token*/) { return true; }
 };
 

@@ -36,7 +36,8 @@ struct RoundCosts {
   AttentionWork target_attention{};
   AttentionWork drafter_attention{};
 
-  // `context` is summed over the sequences.
+  // The estimated time of a round that verifies `rows` tokens. `context` is the sum of the sequences' lengths in
+  // tokens.
   [[nodiscard]] double seconds(int sequences, int rows, DraftWork draft, int64_t context) const;
 };
 

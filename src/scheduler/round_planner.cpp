@@ -18,7 +18,7 @@ int forced_drafts(double length, int64_t round) {
 int length_bound(const Step& step) {
   if (step.entries.size() <= 4) return 0;
   int longest = 0;
-  // The previous round may still be in flight, and add as many tokens as this one.
+  // Count `rows` twice: the previous round may still be running, and may add as many tokens as this one.
   for (const auto& [sequence, rows] : step.entries) longest = std::max(longest, sequence->computed + 2 * rows);
   return longest <= 256 ? 256 : longest <= 1024 ? 1024 : 0;
 }

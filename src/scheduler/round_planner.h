@@ -20,7 +20,7 @@ struct Round {
   RuleLists lists;
   bool has_grammar = false;  // a grammar must mask every draft token, so the host must read the drafts
   bool is_traced = false;    // some request wants the drafter's logits
-  int max_length = 0;        // see Sequences::max_length
+  int max_length = 0;        // an upper bound on the sequences' lengths in tokens, or 0 for none
   int slot = 0;              // which of two alternating sets of pinned host buffers the round uses
 
   [[nodiscard]] int sequences() const { return static_cast<int>(inputs.size()); }
@@ -30,8 +30,8 @@ struct Round {
 // Decides which sequences run in each round, and what they draft.
 class RoundPlanner {
  public:
-  // EngineSpec explains the last three arguments. Without `prefix_caching`, prompt lookup searches only a request's own
-  // text.
+  // python/ampflash/specs/engine.py explains `forced_acceptance` and `token_texts`. Without `prefix_caching`, prompt
+  // lookup searches only a request's own text.
   RoundPlanner(const DrafterLimits& drafter, int vocab_size, double forced_acceptance, bool prefix_caching = false,
                const std::vector<std::string>& token_texts = {});
 
@@ -44,7 +44,8 @@ class RoundPlanner {
   [[nodiscard]] static bool can_follow(const Round& round);
 
   void note_acceptance(RequestId id, int rows, const Acceptance& acceptance);
-  // Adds more of the sequence's tokens to prompt lookup's n-gram index. `plan` does that too.
+  // Adds more of the sequence's tokens to prompt lookup's n-gram index. `plan` also indexes them, before it looks up a
+  // draft.
   void index(const Sequence& sequence);
   void forget(RequestId id);
   void forget_ended_requests() { lookup_.clear(); }

@@ -31,7 +31,7 @@ constexpr float kCertain = 0.95F;
 constexpr float kOwnWeight = 0.5F;
 
 // Extrapolates the acceptance rate of draft tokens that were not verified, from the rate `chance` of the likelier ones
-// before them. A high `chance` thus lets the tree grow.
+// before them. The nearer `chance` is to 1, the smaller the drop, so that the tree grows on predictable text.
 float untried_after(float chance) { return chance * std::max(kBandDecay, chance * chance); }
 
 // The batch's mean acceptance rate for the `row`-th likeliest draft token, weighted by each request's recent samples.
@@ -48,7 +48,7 @@ float pooled_chance(std::span<const RowDemand> demands, int row) {
 }
 
 struct Forecast {
-  // Element n is the expected number of accepted drafts if the round verifies the n likeliest of all the requests.
+  // Element n is the expected number of accepted draft tokens if the round verifies the batch's n likeliest ones.
   std::vector<float> accepted{0};
   int certain_drafts = kMaxDepth;  // every request has this many draft tokens that are almost sure to be accepted
 };
@@ -56,7 +56,7 @@ struct Forecast {
 // Estimates how many draft tokens would be accepted. Each request's rates are pulled towards the batch's average.
 // Otherwise the drafts would go to requests that were merely lucky, or whose optimistic initial rates are untested.
 Forecast forecast_drafts(std::span<const RowDemand> demands) {
-  // No request gets more rows than this.
+  // The most draft tokens to consider for one request: four times an equal share of the largest round.
   const int most = std::min(kMaxDepth, 4 * kMaxLogitRows / static_cast<int>(demands.size()));
   std::array<float, kMaxTreeRows> pooled{};
   for (int row = 1; row <= most; ++row) pooled[row] = pooled_chance(demands, row);
@@ -150,9 +150,9 @@ RowChoice choose_rows(std::span<const RowDemand> demands, const DrafterLimits& d
   Option plain;
   Option drafting;
   const auto consider = [&](Option& best, int count, int rows, int drafts) {
-    // Leaving requests out normally must raise throughput by kSitOutGain. That is waived if all that run get equally
-    // many, almost certain, draft tokens. Otherwise the same requests would get fewer drafts in every round, and finish
-    // last, alone.
+    // Leaving requests out normally must raise throughput by kSitOutGain. That rule is waived if every request that
+    // runs gets the same number of draft tokens, all almost certain to be accepted. Without this exception, the same
+    // requests would get fewer drafts than the others in every round, and would finish last, in a nearly empty batch.
     const bool is_even = drafts > 0 && rows % count == 0 && rows / count <= 1 + forecast.certain_drafts;
     const bool needs_gain = count < all && !is_even;
     if (needs_gain && count < kFewestWithSitOuts) return;

@@ -20,7 +20,8 @@ class DraftRecord {
   [[nodiscard]] DraftRecord fresh() const;
 
   [[nodiscard]] float chance(int row) const { return chances_[band_of(row)]; }
-  // The share of recent rounds that verified drafts of about this rank. Near 0, `chance` is only a guess.
+  // The share of recent rounds that verified a draft token in the band of `row`. If it is near 0, `chance` is only a
+  // guess.
   [[nodiscard]] float evidence(int row) const { return evidence_[band_of(row)]; }
   // The number of rounds since the last one with drafts.
   [[nodiscard]] int rest() const { return rest_; }
@@ -35,7 +36,7 @@ class DraftRecord {
   // The latest run of rounds in which all of a band's draft tokens were rejected.
   struct Failures {
     int count = 0;
-    float chance_before = 0;  // the acceptance rate of the band before it, in the last of those rounds
+    float chance_before = 0;  // the acceptance rate of the next likelier band, in the last of those rounds
   };
 
   explicit DraftRecord(float first_chance);
@@ -64,8 +65,8 @@ struct RowChoice {
 // What the drafter runs when the target will verify `rows` tokens of `sequences` requests.
 DraftWork draft_work(const DrafterLimits& drafter, int sequences, int rows);
 
-// Chooses how many requests run in the next round, and how many tokens it verifies. A matmul's time jumps every 8 to 32
-// tokens, so leaving a few requests out can raise throughput. At least a quarter of them always run.
+// Chooses how many requests run in the next round, and how many tokens it verifies. A matmul's time rises in jumps, one
+// every 8 to 32 tokens, so leaving a few requests out can raise throughput. At least a quarter of them always run.
 RowChoice choose_rows(std::span<const RowDemand> demands, const DrafterLimits& drafter, const RoundCosts& costs);
 
 }  // namespace ampflash

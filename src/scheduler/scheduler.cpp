@@ -7,7 +7,7 @@
 namespace ampflash {
 namespace {
 
-// The longest prefill chunk while other requests decode, since they all wait for it.
+// The most tokens in a prefill chunk while other requests decode, since they all wait for it.
 constexpr int kSharedChunk = 512;
 // A request is admitted only if every running one could still grow by this many tokens. That avoids most preemptions,
 // which cost copies to the host or a second prefill.
@@ -24,8 +24,8 @@ bool is_prefilling(const Sequence& sequence) { return !sequence.decoding; }
 void Scheduler::add(Sequence sequence) {
   if (keeps_prefixes_) {
     sequence.choose_resume_points();
-    // Ask each prompt that is not yet prefilled to cache the prefix that it shares with the new prompt, for the new one
-    // to reuse.
+    // The new prompt may share a prefix with an earlier one that is not yet prefilled. Have the earlier one cache that
+    // prefix, so that the new one can reuse it.
     const auto compare = [&](Sequence& other) {
       if (other.decoding || !may_share(sequence, other)) return;
       other.note_fork(common_length(other.tokens(), sequence.reusable_text().tokens));
@@ -238,7 +238,7 @@ void Scheduler::pack_prompts(Step& step) {
     const int rows = sequence.rows_to_prefill();
     if (!is_prefilling(sequence) || &sequence == &first || rows > free_rows || !may_share(sequence, first)) continue;
     // Skip a prompt that would need the KV cache blocks reserved for temporary pages, or that resumes in the middle of
-    // an image. There is room for only one of each in a step, and the step's first chunk gets it.
+    // an image. A step has memory for only one such prompt, so only its first chunk may be one.
     const int blocks = cache_.missing_blocks(sequence.pages, sequence.computed + rows);
     if (blocks > pool().free_blocks() + pool().idle_blocks() || sequence.resumes_inside_image()) continue;
     if (seen + sequence.rules.seen_count() > kSeenTokensOfAnyStep) continue;

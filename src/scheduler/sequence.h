@@ -20,8 +20,8 @@ class Sequence {
   [[nodiscard]] int length() const { return static_cast<int>(tokens_.size()); }
   [[nodiscard]] int prompt_length() const { return prompt_length_; }
   // How many tokens are still to be prefilled. After a preemption this includes the reply so far, except its last
-  // token. That one is left to decoding, since only decoding can resample when a grammar rejects the token that
-  // follows.
+  // token. The last token is left to a decoding round: a grammar may reject the token sampled after it, and only
+  // decoding can sample again.
   [[nodiscard]] int rows_to_prefill() const { return std::max(prompt_length_, length() - 1) - computed; }
   [[nodiscard]] int max_length() const { return max_length_; }
 

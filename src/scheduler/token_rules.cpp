@@ -163,8 +163,9 @@ bool TokenRules::admits(TokenId token) {
 void TokenRules::mask_next_token() {
   Mask mask(mask_words_);
   grammar_->write_mask(mask);
-  // Drop a mask that allows every token, so that the output matches an unconstrained request's bit for bit. Otherwise
-  // it could differ, because an int4 LM head computes the logits more precisely when there is a mask.
+  // Drop a mask that allows every token, so that the output matches an unconstrained request's bit for bit. With any
+  // mask, an LM head that is stored as two int4 halves computes more of its logits precisely, which could change the
+  // output.
   if (!masks_every_row() && is_full(mask)) return;
   narrow(mask, next_position_);
   next_mask_ = std::move(mask);

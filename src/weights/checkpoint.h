@@ -126,7 +126,8 @@ class Checkpoint : NoCopy {
   [[nodiscard]] virtual TensorView tensor(const std::string& name, const std::vector<int64_t>& shape,
                                           Content content) const = 0;
 
-  // Starts reading the tensor from disk. Repacking reads it out of order, which defeats the OS's own read-ahead.
+  // Starts reading the tensor from disk. This is needed because the loader reads a tensor out of order, which defeats
+  // the OS's own read-ahead.
   virtual void prefetch(const TensorView& /*tensor*/) const {}
 
   // Throws if a file has changed or become unreadable since it was opened.

@@ -17,8 +17,8 @@ class Loader {
   Loader(Backend& backend, Arena& arena, int threads) : backend_(backend), arena_(arena), threads_(threads) {}
 
   Matrix matrix(const MatrixRecipe& recipe);
-  // Uploads the int4 quantization error of an embedding or LM head, for the token ids in `tokens`. Ids past the table's
-  // end get zeros.
+  // Uploads the low four bits of an embedding or LM head that is quantized to 8 bits, for the token ids in `tokens`.
+  // Ids past the table's end get zeros.
   Remainders remainders(const StoredLinear& table, Range tokens);
   const float* gains(const Checkpoint& checkpoint, const std::string& name, int size);
 

@@ -23,7 +23,8 @@ struct QuantizedModule {
   [[nodiscard]] Codec integer_codec(const char* suffix, const std::vector<int64_t>& int8_shape) const;
   // Infers the quantization group size from the scales tensor, which has one entry per group along `group_axis`.
   [[nodiscard]] int group_size(const char* scales_suffix, int group_axis) const;
-  // The zero points. The view is empty if there are none, or if all their bytes are `symmetric_byte`.
+  // The zero points. The view is empty if there are none, or if all their bytes equal `symmetric_byte`, which is how
+  // the format stores the zero points of symmetric weights.
   [[nodiscard]] TensorView zeros(const char* suffix, const std::vector<int64_t>& shape, Content content,
                                  uint8_t symmetric_byte) const;
   // Each input's group, from a g_idx tensor. Empty if groups are consecutive inputs.

@@ -53,7 +53,8 @@ Levels<kCodec> nearest_levels(const Weights<kCodec>& weights) {
   return levels_at<kCodec>(weights, extreme / -kHalfRange, -kHalfRange, kHalfRange - 1);
 }
 
-// Quantizes one group of weights to 8-bit integers, and adds each input channel's pseudo-random offset (0 to 15).
+// Quantizes one group of weights to 8-bit integers, and adds each input channel's pseudo-random offset (0 to 15). The
+// offset makes the low four bits random, so that the error of leaving them out can be bounded.
 Levels<Codec::kInt4> dithered_levels(std::span<const uint32_t> pairs, int group) {
   constexpr int kLowest = INT8_MIN;
   constexpr int kHighest = INT8_MAX - (Remainders::kLowLevels - 1);

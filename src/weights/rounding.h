@@ -20,8 +20,8 @@ RoundedGroup round_group(std::span<const uint32_t> pairs, Codec codec);
 // Like round_group, but returns the high four bits of an 8-bit quantization. `group` is the group's index in its row.
 RoundedGroup round_coarse_group(std::span<const uint32_t> pairs, int group);
 
-// Writes the low four bits of one token's 8-bit weights to `row`. `pairs` holds the bf16 weights, two to a word, padded
-// with zeros to whole groups.
+// Quantizes one token's row of an embedding or LM head to 8 bits, and writes the low four bits to `row`. `pairs` holds
+// the bf16 weights, two to a word, padded with zeros to whole groups.
 void round_remainders(std::span<const uint32_t> pairs, const Remainders& shape, std::byte* row);
 
 }  // namespace ampflash
