@@ -25,7 +25,8 @@ __all__ = [
     "ToolCall",
 ]
 
-# Imported on first use: vLLM loads this package in every process, for the attention plugin alone.
+# The module that defines each name. These are imported on first use, because every vLLM process loads this package, and
+# needs only the attention plugin.
 _HOMES = {
     "LLM": "llm",
     "SamplingParams": "generation.params",
@@ -33,7 +34,7 @@ _HOMES = {
     **dict.fromkeys(("CompletionOutput", "Delta", "Logprob", "RequestOutput"), "generation.outputs"),
 }
 
-if not TYPE_CHECKING:  # so that type checkers still catch a misspelt name
+if not TYPE_CHECKING:  # a type checker that saw `__getattr__` would accept any misspelt name
 
     def __getattr__(name):
         if name not in _HOMES:

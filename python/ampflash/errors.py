@@ -24,7 +24,7 @@ class RequestError(Error, ValueError):
 class ContextOverflowError(RequestError):
     """The prompt does not fit the context. The message copies vLLM's, which coding agents recognise and act on."""
 
-    PARAM = "input_tokens"  # identifies this error in an HTTP response
+    PARAM = "input_tokens"  # the `param` by which a client tells this error from others in an HTTP response
 
     def __init__(self, limit: int, prompt_tokens: int, output_tokens: int, *, counted: bool = True) -> None:
         bound = "" if counted else "at least "

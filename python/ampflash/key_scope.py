@@ -1,4 +1,4 @@
-"""Tracks which API key the current request used. Every cache of request content must include it in its key.
+"""Tracks which API key the current request used. Every cache of request content must be separate for each API key.
 
 Otherwise one user could learn another's prompts from cache hits, through `cached_tokens` or timing.
 """

@@ -26,7 +26,7 @@ SMALL_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 SMALLEST_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 MINIATURE = Path(__file__).parents[2] / "tests" / "miniature"
 
-# The memory that each card needs to serve Gemma with a 16K context, by tensor-parallel size. A test checks these.
+# The bytes that each card needs to serve Gemma with a 16K context, by tensor-parallel size. A test checks these.
 GEMMA_NEEDS = {4: 7e9, 2: 12e9, 1: 22e9}
 _SMALL_MODEL_NEEDS = 6e9
 
@@ -80,7 +80,8 @@ def _demo() -> dict[str, Any]:
         raise StartupError("--demo serves tests/miniature, which is part of the source. Use a checkout's ./run.sh.")
     return {
         "model": str(MINIATURE / "target-autoround"),
-        # Fix the draft depth. Otherwise the engine may not draft on a CPU, and the demo would show no speculation.
+        # Set the draft length. Otherwise the engine may choose not to draft on a CPU, and the demo would show no
+        # speculation.
         "speculative_config": {"model": str(MINIATURE / "drafter-zlab"), "num_speculative_tokens": 15},
         "served_model_name": ["gemma-4-miniature"],
     }

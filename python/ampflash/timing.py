@@ -1,4 +1,4 @@
-"""Times single requests by the engine's own clocks."""
+"""Times one request at a time, using the engine's own timers."""
 
 from __future__ import annotations
 
@@ -56,7 +56,10 @@ class AnswerTiming:
 def time_requests(
     runner: Runner, contexts: Sequence[int], rounds: int, rows: int | None, samplers: GenerationDefaults
 ) -> list[Timing]:
-    """Times decoding after random prompts. `rows` is the tokens verified in each round (default: one full chain)."""
+    """Times decoding after random prompts.
+
+    `rows` is the number of tokens verified in each round. By default it is one more than the drafter's depth.
+    """
     drafter, limit = runner.spec.drafter, runner.plan.max_model_len
     if rows is not None and not (drafter and drafter.drafts_trees):
         raise StartupError("--rows sizes a tree, which needs a drafter with weights and no num_speculative_tokens.")
@@ -70,7 +73,7 @@ def time_requests(
 
     def timed(context: int, rounds: int) -> Timing:
         prompt = prompts.choices(range(runner.spec.target.vocab_size), k=context)
-        # Keep max_tokens far away: near it, the engine stops overlapping host and device work, and is slower.
+        # Set max_tokens well past the timed rounds: near that limit, the engine stops overlapping host and GPU work.
         request = replace(_sampled_request(prompt, (rounds + 64) * rows, samplers), tree_rows=rows)
         return _time_rounds(runner, request, rounds)
 
@@ -81,7 +84,7 @@ def time_requests(
 def time_answers(
     runner: Runner, model: PreparedModel, samplers: GenerationDefaults, max_tokens: int
 ) -> dict[str, AnswerTiming]:
-    """Times one answer of each kind.
+    """Times the answer to each of _QUESTIONS.
 
     A question is left out if it does not fit the context, or if its answer ends with the first token.
     """

@@ -22,8 +22,9 @@ MAX_BODY_BYTES = 32 * 2**20
 # The most JSON strings, lists and objects in a request body. A prompt that fits the context cannot need more.
 MAX_BODY_PARTS = 2**20
 MAX_UNFINISHED_REPLIES = 4096
-# Finds lone surrogates in JSON text. JavaScript clients send them after cutting tool output in the middle of an emoji.
-# Group 1 matches look-alikes that must be kept: an escaped backslash, or a whole surrogate pair.
+# Finds lone surrogates in JSON text, to replace them by U+FFFD. JavaScript clients send them after cutting tool output
+# in the middle of an emoji. Group 1 matches look-alikes that must be kept: an escaped backslash, or a whole surrogate
+# pair.
 _SURROGATE = re.compile(r"\\(?i:(\\|ud[89ab]\w\w\\ud[c-f]\w\w)|ud[89a-f]\w\w)")
 
 

@@ -51,7 +51,7 @@ def build_app(generator: Generator, options: ServerOptions, crowded: Callable[[]
 
     app = FastAPI(openapi_url=None, exception_handlers={Error: _refuse, HTTPException: _refuse_route})
     app.add_middleware(CORSMiddleware, allow_origins=["*"], allow_methods=["*"], allow_headers=["*"])
-    # Middleware added last runs first. So origins are checked before CORS, which can therefore allow them all.
+    # Middleware added last runs first, so OriginCheck rejects foreign origins and the CORS middleware can allow any.
     app.add_middleware(admission.OriginCheck, OriginPolicy(options))
     app.state.workers = workers = Workers()
     limit = admission.ReplyLimit()
@@ -93,11 +93,12 @@ def build_app(generator: Generator, options: ServerOptions, crowded: Callable[[]
         @app.post(path)
         async def route(request: Request) -> Response:
             KEY_NUMBER.set(admission.check_key(request, options.api_key))
-            raw = await admission.read_body(request)  # read first, or a client that is still sending would miss a 429
+            # Read before refusing: a client that is still sending would not see a 429.
+            raw = await admission.read_body(request)
             if crowded():
                 raise Refusal(429, "The server has too many open connections. Try again later.")
             if generates:
-                limit.check(1)  # an early check that saves tokenizing; repeated later with the real `n`
+                limit.check(1)  # refuse a full queue before tokenizing; checked again once the reply count is known
             kind: Kind = "images" if _IMAGE_PART.search(raw) else "text"
             return await while_connected(request.receive, workers.run(kind, len(raw), partial(admit, raw)))
 

@@ -1,4 +1,4 @@
-"""Response bodies. Tokens are encoded as they arrive, since logprobs take far less memory as JSON than as objects."""
+"""Response bodies. Tokens become JSON as they arrive, since logprobs take far less memory as JSON than as objects."""
 
 import json
 from collections import defaultdict
@@ -81,8 +81,10 @@ class ChoicesBody(WholeBody):
     def __init__(self, exchange: OpenAIExchange, spool: Spool) -> None:
         super().__init__(exchange, spool)
         self._choices = [Buffer(spool) for _ in self._replies]
-        self._logprobs: dict[int, dict[str, Buffer]] = defaultdict(dict)  # encoded list items, by reply and list name
-        self._prompt_logprobs: dict[int, Buffer] = defaultdict(partial(Buffer, spool))  # encoded items, by reply
+        # JSON list items, by reply index and then by the list's name in the choice's `logprobs` object.
+        self._logprobs: dict[int, dict[str, Buffer]] = defaultdict(dict)
+        # JSON list items, by reply index.
+        self._prompt_logprobs: dict[int, Buffer] = defaultdict(partial(Buffer, spool))
 
     def add(self, deltas: list[Delta]) -> None:
         index = deltas[0].index

@@ -105,7 +105,7 @@ class CompletionExchange(OpenAIExchange):
         return self._lists([delta.token_id for delta in deltas], [delta.logprobs for delta in deltas], offsets)
 
     def _likeliest(self, row: dict[int, Logprob]) -> dict[int, Logprob]:
-        """Cuts a prompt token's alternatives down to `logprobs`, in case `prompt_logprobs` asked for more."""
+        """Keeps only as many top logprobs as the request's `logprobs` asks for. `prompt_logprobs` may ask for more."""
         own, most = next(iter(row)), self._alternatives or 0
         return {token: entry for token, entry in row.items() if token == own or (entry.rank or 0) <= most}
 
@@ -136,7 +136,10 @@ class CompletionExchange(OpenAIExchange):
 
 
 def _offsets(tokenizer: Tokenizer, prompt: Sequence[int], echo: str) -> Iterator[int]:
-    """Each prompt token's offset in `echo`. Aligned at the end, since the start may gain a <bos> or be truncated."""
+    """Each prompt token's character offset in the text `echo`.
+
+    Offsets are counted back from the end, since at their start the tokens may have gained a <bos> or been truncated.
+    """
     decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
     lengths = [len(decoder.decode(tokenizer.piece(token).data)) for token in prompt]
     start = len(echo) - sum(lengths) - len(decoder.decode(b"", final=True))

@@ -1,6 +1,6 @@
 """Accepts connections within the process's limit on open files.
 
-asyncio's own server would use up every file descriptor, which makes requests fail and logs each failed accept.
+asyncio's own server would use up every file descriptor. Requests would then fail, and failed accepts flood the log.
 """
 
 import asyncio
@@ -15,7 +15,7 @@ from weakref import WeakKeyDictionary
 
 logger = logging.getLogger(__name__)
 
-_SPARE_FILES = 64  # for late imports, images by URL, and spooled responses
+_SPARE_FILES = 64  # descriptors kept free for imports, image downloads and responses' temporary files
 _RETRY_SECONDS = 0.05
 _SILENT_SECONDS = 2.0  # when descriptors are short, a connection that sends no request for this long is closed
 

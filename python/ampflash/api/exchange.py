@@ -25,7 +25,7 @@ class Usage:
     reasoning_tokens: int = 0
     drafted: int = 0
     accepted: int = 0
-    first_token_seconds: float = 0.0  # both times count from the request's submission
+    first_token_seconds: float = 0.0  # this and the next field count from the request's submission
     last_token_seconds: float = 0.0
 
 

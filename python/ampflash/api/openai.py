@@ -136,7 +136,7 @@ class OpenAIExchange(Exchange):
         """The `timings` object of llama.cpp's server. The prompt's time includes any wait in the queue."""
         usage = self.usage
         read, decoding = usage.prompt_tokens - usage.cached_tokens, usage.last_token_seconds - usage.first_token_seconds
-        decoded = usage.completion_tokens - self.replies  # each reply's first token counts as prefill
+        decoded = usage.completion_tokens - self.replies  # each reply's first token comes from prefill, not decoding
         return {
             "cache_n": usage.cached_tokens,
             "prompt_n": read,

@@ -53,7 +53,10 @@ class OriginPolicy:
 
 
 def _is_loopback(host: str) -> bool:
-    """Whether `host` is a loopback address or localhost. DNS is not asked, since any site can resolve to 127.0.0.1."""
+    """Whether `host` is a loopback address or localhost.
+
+    The name is not resolved, since any site can make its own name resolve to 127.0.0.1.
+    """
     address = _address(host)
     return address.is_loopback if address else host.rpartition(".")[2] == "localhost"
 

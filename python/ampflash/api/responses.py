@@ -64,7 +64,7 @@ class ResponsesExchange(Exchange):
         return "".join(self._event(f"response.{name}", response=self._response()) for name in names)
 
     def keep_alive_events(self) -> str:
-        return self.opening_events()  # not an SSE comment, which a client's idle timer may ignore
+        return self.opening_events()  # a real event, because an SSE comment may not reset a client's idle timer
 
     def delta_events(self, delta: Delta) -> str:
         events = "".join(self._block_events(change, block, delta) for change, block in self._blocks.add(delta))

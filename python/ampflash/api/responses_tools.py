@@ -46,7 +46,8 @@ class Toolbox:
         if kind not in _CALL_TYPES or (kind == TOOL_SEARCH and tool.get("execution") != "client"):
             warn_of_hidden_tool(kind)
             return
-        tool = tool | typed(tool.get("function"), dict)  # accept the nesting of chat completions too
+        # Chat completions nests these fields in `function`; accept that too.
+        tool = tool | typed(tool.get("function"), dict)
         name = TOOL_SEARCH if kind == TOOL_SEARCH else tool.get("name")
         if not name or not isinstance(name, str) or len(namespace) + len(name) > MAX_NAME_LENGTH:
             raise RequestError(f"Each of `tools` needs a `name` of at most {MAX_NAME_LENGTH:,} characters.", "tools")

@@ -37,8 +37,8 @@ class _Server(uvicorn.Server):
     def __init__(self, generator: Generator, options: ServerOptions, listener: socket.socket) -> None:
         app = build_app(generator, options, lambda: self._connections.crowded())
         access_log = not options.disable_uvicorn_access_log
-        # Coding agents pause between requests, so keep idle connections open for long. Closing one just as the client
-        # reuses it would fail that request.
+        # Coding agents pause between requests, so the keep-alive timeout is long. Closing a connection just as the
+        # client reuses it would fail that request.
         super().__init__(
             uvicorn.Config(app, log_config=None, access_log=access_log, timeout_keep_alive=75, lifespan="off")
         )

@@ -56,7 +56,7 @@ class Buffer:
         return sum(map(len, self._blocks)) + len(self._tail)
 
     def write(self, data: bytes) -> None:
-        """Appends `data`, which `read` will not split. If storage is full, empties the buffer and raises Refusal."""
+        """Appends `data`, which `read` will not split. If the spool is full, empties this buffer and raises Refusal."""
         self._tail += data
         if len(self._tail) >= _BLOCK_BYTES:
             self._store_tail()

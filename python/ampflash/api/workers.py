@@ -43,8 +43,8 @@ class Workers:
     ) -> _Result:
         """Runs `work` on a pool.
 
-        If the caller is cancelled, queued work is dropped. Running work is asked to stop, and any result goes to
-        `undo`.
+        If the caller is cancelled, `work` is dropped if it has not started, and otherwise asked to stop. If it returns
+        a result anyway, `undo` is called with that result.
         """
         self._check_open()
 

@@ -74,8 +74,9 @@ def flash_attn_varlen_func(
     """Attention over a ragged batch.
 
     `q` is [rows, heads, dim]. `k` and `v` are [tokens, kv_heads, dim], or with `block_table`
-    [pages, page_size, kv_heads, dim]. `seqused_k` gives the key counts in place of `cu_seqlens_k`, which packed keys
-    still need for their starts. `max_seqlen_q` must not be too small; `max_seqlen_k` is not used.
+    [pages, page_size, kv_heads, dim]. `seqused_k`, if given, overrides the key counts in `cu_seqlens_k`. Without
+    `block_table`, `cu_seqlens_k` is still needed, for where each sequence's keys start. `max_seqlen_q` must be at least
+    the longest query sequence's length; `max_seqlen_k` is not used.
 
     Returns a tensor like `q`, or with `return_softmax_lse` that and the log-sum-exp, float32 [heads, rows].
     """
@@ -141,7 +142,7 @@ def flash_attn_with_kvcache(
     """Attention over a cache, after writing `k` and `v`, if given, at position `cache_seqlens`.
 
     `q` is [batch, rows, heads, dim]. The caches are [batch, tokens, kv_heads, dim], or with `block_table`
-    [pages, page_size, kv_heads, dim]. Without `cache_seqlens`, they are full.
+    [pages, page_size, kv_heads, dim]. Without `cache_seqlens`, every token of the caches is attended to.
 
     Returns a tensor like `q`, or with `return_softmax_lse` that and the log-sum-exp, float32 [batch, heads, rows].
     """
@@ -235,9 +236,9 @@ def write_kv_cache(
 ) -> None:
     """Writes `k` and `v` [rows, kv_heads, dim] into caches [pages, page_size, kv_heads, dim].
 
-    A row's slot is `page * page_size + token`; a negative slot skips the row. For an 8-bit cache, a scale tensor of
-    shape [pages, page_size, kv_heads] is written from each head's largest magnitude. A scale shared by many tokens is
-    an input, and is not written.
+    A row's slot is `page * page_size + token`; a negative slot skips the row. For an 8-bit cache, scales of shape
+    [pages, page_size, kv_heads] are outputs, computed from each head's largest magnitude. Scales that many tokens
+    share are inputs, and are left unchanged.
     """
     checks = Checks(k.device)
     checks.dimensions({"k_cache": (k_cache, 4), "v_cache": (v_cache, 4), "slots": (slots, 1)})

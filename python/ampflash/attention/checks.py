@@ -123,7 +123,7 @@ class Checks:
         caches: tuple[Tensor, Tensor],
         scales: tuple[Tensor | None, Tensor | None],
     ) -> None:
-        # New keys and values must have the cache's dtype. For an 8-bit cache they may be bf16 or fp16, but must match.
+        # New keys and values must have the cache's dtype. For an 8-bit cache they must be both bf16 or both fp16.
         types = [tensor.dtype for tensor in (caches[0], new[0]) if tensor.dtype in HALF_TYPES][:1] or HALF_TYPES
         for name, rows, data, scale in zip("kv", new, caches, scales, strict=True):
             self.tensor(f"the new {name}", rows, types, [*leading, *data.shape[-2:]])

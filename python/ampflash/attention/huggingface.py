@@ -79,7 +79,7 @@ def _attention(
         spans = attention_mask if attention_mask.dtype == torch.int32 else _to_spans(attention_mask[..., : k.shape[1]])
         spans = spans[:, 0].expand(batch, rows, 2)
     elif rows > 1 and (getattr(module, "is_causal", True) if is_causal is None else is_causal):
-        # With no mask, transformers attends to the first `rows` keys. A static cache has unused slots after them.
+        # With no mask, only the first `rows` keys are real. Cut off the rest, which are a static cache's unused slots.
         causal, k, v = True, k[:, :rows], v[:, :rows]
     out = flash_attn_func(q, k, v, dropout, scaling, causal, softcap=softcap or 0.0, spans=spans, span_rule="only")
     return out, None

@@ -34,7 +34,7 @@ class Options(TypedDict, total=False):
     fp16_value_sums: bool
     """Accumulates P.V in fp16 over each 32 keys.
 
-    Values must stay below 2,047. Only for head sizes above 256 on a GPU.
+    The magnitudes in `v` must stay below 2,047, or the sums may overflow. Only for head sizes above 256 on a GPU.
     """
     int8_scores: bool
     """Rounds the queries to int8, for an int8 cache. Only for head sizes above 256 on a GPU."""

@@ -39,8 +39,8 @@ class _Container:
 class ArgumentWriter:
     """Incrementally converts a tool call's arguments, written in JSON or Gemma's notation, to JSON.
 
-    Input starts after the opening brace. Only `close` writes the closing brace, and only if all was well. So malformed
-    or truncated arguments never parse as JSON.
+    Input starts after the opening brace. Only `close` writes the closing brace, and only for well-formed input. So
+    malformed or truncated arguments never parse as JSON.
     """
 
     def __init__(self, parameter_names: Set[str] = frozenset()) -> None:

@@ -17,7 +17,7 @@ _TEXT_FILE = re.compile(r"data:(?:text/|application/(?:json|xml|yaml))[^,]*;base
 class Part(Schema):
     type: Literal["text", "image", "audio", "video"]
     text: str = ""
-    image_url: str = ""  # empty if the request has only another provider's file id
+    image_url: str = ""  # empty if the request names the image only by the id of a file stored at OpenAI or Anthropic
 
 
 def read_content(content: object) -> object:

@@ -93,7 +93,7 @@ class Conversation(Schema):
     def bars_calls(self) -> bool:
         """Whether the tools stay in the prompt although `tool_choice` is "none".
 
-        They do if the conversation has tool calls already, since removing them would invalidate its cached prefix.
+        They stay if the conversation already has tool calls, since removing the tools would cause a prefix cache miss.
         """
         return bool(self.tools) and self.tool_choice == "none" and any(message.tool_calls for message in self.messages)
 

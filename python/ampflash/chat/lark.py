@@ -12,7 +12,7 @@ from ampflash.errors import RequestError
 from ampflash.schema import Json
 
 MAX_SCHEMA_BYTES = 2**20
-# Limits on a schema. llguidance uses stack for each `$ref`, and its compile time is quadratic in a pattern's length.
+# Limits on a schema. llguidance recurses for each `$ref`, and its compile time is quadratic in a pattern's length.
 MAX_REFERENCES = 256
 MAX_PATTERN_LENGTH = 8192
 # Any optional property may come next in an object, so each one adds to the cost of computing a token mask.

@@ -36,7 +36,7 @@ CallGrammar = Callable[[Sequence[Function], Tokenizer], str | None]
 class CallMarkup:
     opener: str
     closer: str
-    # Matches a call up to its arguments' opening brace. Group 1 is the name.
+    # Matches a call up to its arguments' opening brace. Group 1 is the function's name.
     head: re.Pattern[str]
     tail: re.Pattern[str]  # the text allowed between the arguments' closing brace and the closing token
     # A fallback for a finished call that `head` did not match. Returns the function's name and the text after the
@@ -65,7 +65,8 @@ class ChatFormat:
     """One family's way to write prompts, reasoning and tool calls."""
 
     template_signature: re.Pattern[str]  # a chat template that contains this pattern uses the format
-    families: tuple[str, ...] = ()  # these model families use the format unless their template has another's signature
+    # Model families that use this format if their template matches no format's signature.
+    families: tuple[str, ...] = ()
     markup: Markup
     # Returns a built-in prompt builder to use instead of the model's Jinja template, or None to use the template. The
     # last argument holds the template variables.

@@ -19,7 +19,8 @@ def search_pattern(pattern: str) -> str | None:
         else:
             branches[-1].append(token)
     whole = "|".join(map(_unanchored, branches))
-    regex = "/" + regex_to_lark(whole, "dw").replace("\0", r"\x00") + "/"  # in JavaScript, \d and \w are ASCII
+    # "dw" limits \d and \w to ASCII, as in JavaScript, whose regex dialect JSON Schema uses.
+    regex = "/" + regex_to_lark(whole, "dw").replace("\0", r"\x00") + "/"
     return None if LLMatcher.validate_grammar(f"start: {regex}") else regex
 
 

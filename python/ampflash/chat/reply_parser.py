@@ -23,7 +23,7 @@ class ToolCall:
 @dataclass
 class Parsed:
     content: str = ""
-    reasoning: str | None = None  # None: this part of the reply has no reasoning
+    reasoning: str | None = None  # None if the parsed text lay wholly outside the reasoning
     calls: list[ToolCall] = field(default_factory=list)
     withdrawn_call: str | None = None  # the id of a call that turned out to be malformed; `content` has its text
 
@@ -48,7 +48,7 @@ class ReplyParser:
         self._parsed = Parsed()
         self._in_reasoning = in_reasoning
         self._label = ""  # text to strip from the start of the reasoning, such as "thought\n"
-        self._held = ""  # reasoning text not yet emitted, since it may be the label or trailing line breaks
+        self._held = ""  # reasoning text held back, since it may turn out to be `_label` or final line breaks
         self._after_marker = in_reasoning
         self._call: _OpenCall | None = None
         self._next_index = 0

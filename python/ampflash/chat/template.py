@@ -74,7 +74,7 @@ def _as_variable(message: Message) -> Json:
     variable = message.model_dump(exclude_none=True, include={"role", "content", "name", "reasoning", "tool_call_id"})
     if not isinstance(message.content, str):
         variable["content"] = [part.model_dump(include={"type", part.type}) for part in message.content]
-    if message.role == "developer":  # few templates know this newer name
+    if message.role == "developer":  # OpenAI's newer name for "system", which few templates know
         variable["role"] = "system"
     if message.reasoning is not None:
         variable["reasoning_content"] = message.reasoning

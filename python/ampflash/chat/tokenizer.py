@@ -19,10 +19,10 @@ _BYTE_OF_LETTER = {chr(byte): byte for byte in _PRINTABLE} | {
     chr(256 + rank): byte for rank, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))
 }
 
-# Long text is encoded in chunks, because `tokenizers` uses 200 bytes for each character and cannot be interrupted.
+# Long text is encoded in chunks: `tokenizers` needs 200 bytes of memory for each character, and cannot be interrupted.
 CHUNK_CHARACTERS = 2**16
 _OVERLAP = 256  # characters of context on either side of a chunk boundary
-_SEARCHED = 4096  # how far to search for the end of a word, to end a chunk there
+_SEARCHED = 4096  # characters to search for the end of a word, to end a chunk there
 _WORD_END = re.compile(r"(?<=\w)\W")
 
 _IS_1_0 = hasattr(tokenizers.Tokenizer, "compile")  # tokenizers 1.0 needs Python 3.11, so 0.x is supported too

@@ -1,4 +1,4 @@
-"""The Qwen3 and Llama decoder, which is also the body of every DFlash drafter."""
+"""Reads the config of a Qwen3 or Llama decoder. Every DFlash drafter's layers are such a decoder too."""
 
 from collections.abc import Mapping
 from typing import Annotated, Literal

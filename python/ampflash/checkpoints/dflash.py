@@ -121,8 +121,8 @@ def _read_flat(origin: str, config: Json, checkpoint: Checkpoint, target: Target
         "sliding_attention": flat.is_causal is not False,
         "full_attention": flat.is_causal is True,
     }
-    # The configs of z-lab's Gemma drafters do not say whether they were trained on the target's scaled embedding,
-    # so both scales are candidates and start-up tries each.
+    # Gemma multiplies its embeddings by `embedding_scale`. z-lab's configs do not say whether the drafter was trained
+    # with that factor or without it, so start-up tries both.
     scales = (flat.input_embedding_scale,) if flat.input_embedding_scale else (target.embedding_scale, 1.0)
     spec = DFlashSpec(
         checkpoint=checkpoint,
@@ -152,7 +152,7 @@ def _read_nested(origin: str, config: Json, checkpoint: Checkpoint, target: Targ
     spec = DFlashSpec(
         checkpoint=checkpoint,
         decoder=body.decoder(origin, family="qwen3", prefix="", causal=causal),
-        # `speculators` counts the embedding as layer 0.
+        # Subtract 1, because `speculators` counts the embedding as layer 0.
         taps=tuple(layer - 1 for layer in nested.aux_hidden_state_layer_ids),
         block_size=nested.block_size,
         first_draft_row=first_draft_row,

@@ -57,7 +57,7 @@ def find_target(source: ModelSource, config: Json) -> str:
         )
     parent = source.path.absolute().parent
     beside = (parent / name, parent / name.rstrip("/").rpartition("/")[2])
-    # The name may be an unreadable path such as /root/..., on which Path.exists would raise.
+    # os.path.exists, because Path.exists would raise if the name is an unreadable path such as /root/...
     return next((str(path) for path in beside if os.path.exists(path / "config.json")), name)  # noqa: PTH110
 
 

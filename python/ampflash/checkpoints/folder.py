@@ -1,4 +1,4 @@
-"""The model source for a folder in Hugging Face's layout, local or in the hub's cache."""
+"""Reads a model from a folder in Hugging Face's layout, local or in the hub's cache. Implements ModelSource."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -49,13 +49,13 @@ class ModelFolder:
     def quantization_config(self) -> Section | None:
         if (section := self._section("quantization_config.json")).content:
             return section
-        gptq, origin = self._section("quantize_config.json")  # AutoGPTQ's file, which need not name the method
+        gptq, origin = self._section("quantize_config.json")  # AutoGPTQ's file, which may lack `quant_method`
         return Section({"quant_method": "gptq"} | gptq, origin) if gptq else None
 
     def has(self, file: str) -> bool:
         """Whether the model has this file.
 
-        A file that the hub lists but the cache lacks is downloaded, since defaults would otherwise silently replace it.
+        A file that the hub lists but the cache lacks is downloaded, or defaults would silently be used instead.
         """
         if self._snapshot and file in self._snapshot.listed and not exists(self.path / file):
             self._snapshot.fetch([file])

@@ -55,7 +55,7 @@ def read_defaults(source: ModelSource, choice: str, overrides: Mapping[str, Any]
 def read_stop_tokens(
     source: ModelSource, config: Json, choice: str, overrides: Mapping[str, Any], vocab_size: int
 ) -> set[int]:
-    """Returns the stop tokens: the first `eos_token_id` in the overrides, generation config, config or text config.
+    """Returns the first `eos_token_id` list found in the overrides, generation config, config or text config.
 
     The order matters: Gemma's generation config names all 3 stop tokens, its config 2 and its text config 1.
     """

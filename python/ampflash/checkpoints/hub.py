@@ -118,7 +118,7 @@ def _list_files(name: str, revision: str) -> tuple[str, frozenset[str]]:
 
 
 def _download(name: str, files: Sequence[str], snapshot: Path, download_dir: str | None) -> None:
-    """Downloads one file at a time, because an interruption discards every unfinished file."""
+    """Downloads one file at a time, so that an interruption loses at most one unfinished file."""
     for file in files:
         hf_hub_download(name, file, revision=snapshot.name, cache_dir=download_dir)
 

@@ -12,7 +12,7 @@ from ampflash.errors import StartupError
 from ampflash.schema import Json, Schema, parse
 from ampflash.specs import Checkpoint, TargetSpec
 
-# Possible prefixes of the decoder's tensors. Converters keep or drop `language_model.` regardless of the config.
+# Prefixes to try for the decoder's tensor names. The config does not tell whether a converter kept `language_model.`.
 _PREFIXES = ("model.language_model.", "language_model.model.", "model.", "")
 
 

@@ -29,7 +29,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         commands.add_parser(name, help=summary)
 
     def dispatch() -> None:
-        # Each command is imported alone, and parses its own flags.
+        # Import only the chosen command's module, which parses the remaining arguments itself.
         command = parser.parse_args(arguments[:1] or ["--help"]).command
         import_module(f"ampflash.cli.{command}").main(arguments[1:])
 

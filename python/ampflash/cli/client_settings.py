@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 KEY_VARIABLE = "VLLM_API_KEY"
-_LONGEST_REPLY = 32_000  # the most that Claude Code and opencode ask for by default
+_LONGEST_REPLY = 32_000  # tokens; the most that Claude Code and opencode ask for by default
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,7 +46,7 @@ def codex(served: Served) -> ClientSettings:
         'model_provider = "ampflash"',
         f"model_context_window = {served.context}",
         f"model_auto_compact_token_limit = {served.input_limit}",
-        'web_search = "disabled"',  # only OpenAI's servers can run that tool
+        'web_search = "disabled"',  # only OpenAI's servers can run the web search tool
         "",
         "[model_providers.ampflash]",
         'name = "ampflash"',
@@ -110,7 +110,8 @@ def open_webui(served: Served) -> ClientSettings:
     model = served.names[0]
     variables = {
         "OPENAI_API_BASE_URL": served.url,
-        **({} if "," in model else {"DEFAULT_MODELS": model}),  # the variable is a list that cannot escape commas
+        # DEFAULT_MODELS is a comma-separated list, so it cannot hold a name with a comma.
+        **({} if "," in model else {"DEFAULT_MODELS": model}),
         "ENABLE_CONTEXT_COMPACTION": "true",
         "CONTEXT_COMPACTION_TOKEN_THRESHOLD": str(served.input_limit),
     }

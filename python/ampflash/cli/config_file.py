@@ -29,7 +29,7 @@ class Setting:
 
 
 class _Loader(yaml.SafeLoader):
-    """Reads numbers as JSON does. In YAML 1.1, 0123 is octal, 1:30 is 90, and 2026-01-02 is a date."""
+    """Reads numbers as JSON does. YAML 1.1 would take 0123 as octal, 1:30 as 90, and 2026-01-02 as a date."""
 
 
 for _kind in ("int", "float", "timestamp"):
@@ -100,7 +100,10 @@ def _switch(flag: str, action: argparse.Action, node: yaml.Node) -> list[str]:
 
 
 def _check_keys(items: list[yaml.Node]) -> None:
-    """Rejects an `api-key` that YAML did not read as text, such as `#abc`. The server would otherwise need no key."""
+    """Rejects an `api-key` that is empty or an unexpanded variable.
+
+    YAML reads an unquoted `#abc` as a comment, which would silently start the server without a key.
+    """
     if not items or any(item.tag == _TAG + "null" for item in items):
         raise argparse.ArgumentTypeError(
             "api-key has no value. Put the key in quotes, or remove the line for a server without a key"

@@ -10,7 +10,9 @@ _MORE = "--help=all lists every flag, and --help=WORD those about WORD."
 class HelpFormatter(argparse.HelpFormatter):
     def __init__(self, prog: str, **settings: Any) -> None:
         super().__init__(prog, max_help_position=36, **settings)
-        self._action_max_length = 12  # argparse ignores the commands' indentation, and would wrap their lines
+        # Widen the column of names. argparse measures the subcommands without their indentation, and would start their
+        # help on the next line.
+        self._action_max_length = 12
 
     def _format_action_invocation(self, action: argparse.Action) -> str:
         """Prints a flag's metavar once, not after each of its spellings."""

@@ -56,8 +56,8 @@ class Parser(argparse.ArgumentParser):
     def read(self, arguments: Sequence[str]) -> dict[str, Any]:
         """Returns the flags that were given, by name. The command line wins over the file that --config names.
 
-        As in vLLM, a JSON flag replaces an earlier one. Dotted keys such as `--flag.key` are merged into the JSON
-        value, whereas vLLM would drop that value.
+        As in vLLM, a repeated JSON flag replaces its earlier value. Given both `--flag JSON` and `--flag.key VALUE`,
+        the key is merged into the JSON, whereas vLLM would drop the JSON.
         """
         typed = self._read(arguments)
         stored = self._read_file(typed.whole.pop("config")) if "config" in typed.whole else _Flags()

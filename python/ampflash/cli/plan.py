@@ -93,7 +93,7 @@ def _plan(options: EngineOptions, card_bytes: int) -> dict[str, Any]:
 
 
 def _checked_as_by_serve(configured: ConfiguredModel, options: EngineOptions) -> ConfiguredModel:
-    """Makes the checks that `serve` makes.
+    """Validates the options and the model's files as `serve` would, without downloading weights.
 
     Missing weights are only a warning, since a user may run `plan` to decide whether to download them.
     """

@@ -33,7 +33,7 @@ def run_command(command: Callable[[], None]) -> int:
     except Error as error:
         print(f"ampflash: error: {plain(str(error))}", file=sys.stderr, flush=True)
         if isinstance(error, EngineError):
-            os._exit(1)  # an orderly exit would wait for the card, which may never answer
+            os._exit(1)  # a normal exit would wait for the GPU, which may be hung
         return 1
     return 0
 
@@ -44,7 +44,10 @@ def _exit_at_once(number: int, _frame: object) -> None:
 
 
 def interruptibly(work: Callable[[], _Result], meanwhile: Callable[[], object] = lambda: None) -> _Result:
-    """Runs `work` on another thread, since Python handles signals only on the main thread and outside native calls."""
+    """Runs `work` on another thread, so that Ctrl-C is handled at once.
+
+    Python runs signal handlers only on the main thread, and not while that thread is in a native call.
+    """
     with ThreadPoolExecutor(1) as executor:
         working = executor.submit(work)
         meanwhile()

@@ -14,14 +14,14 @@ def server_options(given: Mapping[str, Any], model: str) -> ServerOptions:
 
     An empty flag would otherwise turn the API key off, or make the server listen on all addresses.
     """
-    # Compose files often pass VLLM_API_KEY as an empty string, which must not become a key.
+    # Docker Compose files often pass VLLM_API_KEY as an empty string. That counts as unset.
     variable = os.environ.get("VLLM_API_KEY")
     settings: dict[str, Any] = {
         "host": os.environ.get("AMPFLASH_HOST") or ServerOptions.host,
         "served_model_name": [model],
         "api_key": [variable] if variable else [],
     } | {field.name: given[field.name] for field in fields(ServerOptions) if field.name in given}
-    # HTTP strips white space around a header's value, so a key with a trailing newline could never match.
+    # Strip the keys as HTTP strips a header's value, or a key with a trailing newline could never match.
     settings["api_key"] = [key.strip() for key in settings["api_key"]]
     options = ServerOptions(**settings)
     if not all(options.api_key):

@@ -30,7 +30,7 @@ def context_length(text: str) -> int | None:
 
 
 def size(text: str) -> int:
-    """Parses a size to bytes. GiB and G are binary; GB, and vLLM's g, are decimal."""
+    """Parses a size to bytes. GiB and G are powers of 1,024; GB and, as in vLLM, lower-case g are powers of 1,000."""
     match = re.fullmatch(r"(\d[\d_]*(?:\.\d+)?) ?([kmgt]?)(ib|b|i|)", text.strip(), re.IGNORECASE)
     if match is None:
         raise ArgumentTypeError(f"{text!r} is not a size such as 22.5GiB, 24GB or 8000000000")

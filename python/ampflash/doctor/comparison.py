@@ -14,7 +14,7 @@ from ampflash.errors import Error
 from ampflash.specs import Request
 
 TOP_LOGPROBS = 20  # the most that the engine reports
-TREE_ROWS = 16  # draft tree size; fixed, because the engine might otherwise choose not to draft
+TREE_ROWS = 16  # tokens verified in each round; fixed, because the engine might otherwise choose not to draft
 
 
 class Choice(NamedTuple):
@@ -57,12 +57,12 @@ def led_along(runner: Runner, request: Request, reply: Sequence[Choice]) -> list
 def divergence(reference: Choice, other: Choice) -> float:
     """Estimates KL(reference || other) from top logprobs alone, with all other tokens lumped together.
 
-    A token missing from `other.top` is assumed to have that list's lowest logprob. If the reference gives it no more
-    than that, it is lumped with the rest. The result is a lower bound.
+    A token missing from `other.top` is given that list's lowest logprob. If its logprob in `reference` is no higher
+    than that, it is lumped with the other tokens instead. The result is a lower bound.
     """
     floor = min(other.top.values())
     pairs = [(p, other.top.get(token, floor)) for token, p in reference.top.items() if token in other.top or p > floor]
-    # Logprobs are float32, so a remainder below their resolution is noise.
+    # The lumped tokens' probability is at least 1e-6, since less is within the float32 logprobs' rounding error.
     p_rest, q_rest = (max(1 - sum(math.exp(pair[side]) for pair in pairs), 1e-6) for side in (0, 1))
     return sum(math.exp(p) * (p - q) for p, q in [*pairs, (math.log(p_rest), math.log(q_rest))])
 

@@ -20,7 +20,10 @@ _STUCK_CARD = "See nvidia-smi and `dmesg`."
 
 
 def examine_machine(options: EngineOptions) -> Check[None]:
-    """Checks the host, the cards, their kernels and their speed. Only the options that place ranks matter here."""
+    """Checks the host, the cards, their kernels and their speed.
+
+    Of `options`, only the choice of cards and of the all-reduce is used.
+    """
     yield from isolated("host", machine.check_host(), TIMEOUT_SECONDS)
     devices = (yield from isolated("cards", machine.check_cards(options), TIMEOUT_SECONDS, _STUCK_CARD)) or (CPU,)
     if CPU not in devices:

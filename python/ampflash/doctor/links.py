@@ -14,7 +14,7 @@ _PAGE_BYTES = 4096
 
 
 def avoids_peer_access() -> bool:
-    """Whether peer-to-peer copies are turned off. Only NCCL makes them, so only its setting matters."""
+    """Whether peer-to-peer copies are turned off. In the engine only NCCL makes them, so its setting decides."""
     return os.environ.get("NCCL_P2P_DISABLE") == "1"
 
 

@@ -1,6 +1,6 @@
 """Reads a card's sensors while it decodes.
 
-Under a power limit the clock depends on the kind of work, so the load must be real decoding.
+Under a power limit the GPU clock depends on the kind of work, so the card runs real decoding and not a stress test.
 """
 
 import time

@@ -20,7 +20,8 @@ STORED_TARGET: Changes = {
     "decode_arithmetic": "bf16",
 }
 STORED_DRAFTER: Changes = {"drafter_precision": "stored", "drafter_head_precision": "stored"}
-_NOT_LOSSY = ("auto", "stored", "bfloat16", "bf16", "fp8_e4m3")  # fp8_e4m3 is skipped as an alias of fp8
+# "fp8_e4m3" is lossy, but is skipped because it is an alias of "fp8".
+_NOT_LOSSY = ("auto", "stored", "bfloat16", "bf16", "fp8_e4m3")
 
 
 def _lossy(*names: str) -> list[Changes]:

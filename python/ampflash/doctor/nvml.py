@@ -25,7 +25,7 @@ class Reading(NamedTuple):
     mhz: int | None
     too_hot: bool
     braked: bool  # the board slows itself, because of heat or its power supply
-    link: Link | None  # an idle card lowers its link's generation
+    link: Link | None  # the current PCIe link, whose generation drops while the card is idle
     best_link: Link | None
 
 

@@ -27,7 +27,8 @@ from ampflash.startup.prepare import prepare
 
 Replies = Sequence[Sequence[Choice]]
 
-_USUAL_AGREEMENT = 0.9  # share of matching tokens; catches errors that a top-20 KL misses
+# Warn if a smaller share of tokens match the reference's; a KL over only the top 20 tokens can miss errors.
+_USUAL_AGREEMENT = 0.9
 
 
 def check_precisions(options: EngineOptions, served: EngineSpec, max_tokens: int) -> Check[None]:
@@ -48,7 +49,7 @@ def check_precisions(options: EngineOptions, served: EngineSpec, max_tokens: int
 
 def sized_for(spec: EngineSpec, requests: Sequence[Request]) -> EngineSpec:
     """Drops most of the KV cache, to leave room for the weights at their stored precision."""
-    # The context must also fit autotuning's prompts, or it turns off every option that it cannot check.
+    # The context must also hold autotuning's prompts, because autotuning turns off any option that it cannot check.
     tuning = (len(prompt) + AUTOTUNE_REPLY_TOKENS for prompt in (*spec.autotune.prompts, *spec.autotune.long_prompts))
     tuned = min(max(tuning, default=0), spec.max_model_len or spec.target.max_positions)
     context = min(spec.target.max_positions, max(tuned, *(len(each.prompt) + each.max_tokens for each in requests)))

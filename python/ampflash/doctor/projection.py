@@ -10,12 +10,13 @@ from typing import NamedTuple
 Ends = tuple[float, float]
 FAST, SLOW = 0, 1
 
-# Measured with ampflash on an H100, for a round of 16 rows at 1K of context. Update these together.
+# Measured with ampflash on an H100, for a decoding round of 16 rows (tokens) at 1K of context. Update these together.
 H100_ROUND_SECONDS = 8.84e-3  # the whole round, including kernels other than matmuls
 H100_LAUNCH_SECONDS = 5.1e-6  # a matmul launch's overhead beyond reading its weights
 MATMUL_LAUNCHES = 268
 H100_READ_RATE, H100_MHZ = 3207e9, 1980
-READ_SHARES = (0.97, 0.93)  # the fraction of H100_READ_RATE that a matmul reaches, at 1 and 16 tokens
+# The fraction of a card's read rate that a matmul reaches. The fast end was measured at 1 token, the slow at 16.
+READ_SHARES = (0.97, 0.93)
 # Instructions per weight in the sm_86 matmul kernels, by precision and then by batch size in tokens.
 INSTRUCTIONS_PER_WEIGHT = {"bf16": {16: 2.32, 32: 2.80}, "fp16": {16: 3.35, 32: 4.88}, "int8": {16: 1.38, 32: 1.94}}
 ALL_REDUCES, CANDIDATE_EXCHANGES = 131, 2  # in a round on two cards
@@ -39,7 +40,7 @@ ALL_REDUCE_SECONDS = {
 }
 TOKENS_PER_ROUND = {"prose": (3.0, 3.0), "code": (5.2, 4.1)}
 
-# From the data sheet. The cycles are a tensor core's, for 16 outputs, 16 inputs and 8 rows.
+# From the 3090's data sheet. TENSOR_CYCLES is a tensor core's time for 16 outputs by 16 inputs by 8 tokens.
 MULTIPROCESSORS, TENSOR_CYCLES = 82, {"bf16": 32, "fp16": 16, "int8": 8}
 PEAK_READ_RATE = 936e9
 
@@ -47,7 +48,7 @@ PEAK_READ_RATE = 936e9
 TENSOR_SHARE, ISSUE_CYCLES, L2_BYTES_PER_CYCLE = 0.85, 2, 1180
 
 HIDDEN, VOCABULARY, LAYERS = 5376, 262144, 60
-TILE, TILE_BYTES = 128, 8448  # a tile is 128 outputs by 128 inputs, with their scales
+TILE, TILE_BYTES = 128, 8448  # a tile holds the int4 weights of 128 outputs by 128 inputs, and their scales
 
 
 def _layer_weights(projected: int, attended: int, width: int) -> int:
@@ -58,7 +59,8 @@ TARGET_WEIGHTS = 50 * _layer_weights(16384, 8192, 21504) + 10 * _layer_weights(1
 # The drafter's weight count: five layers, their K and V projections of the context, and the matrix that combines six of
 # the target's hidden states.
 DRAFTER_WEIGHTS = 5 * (_layer_weights(10240, 8192, 10752) + 2048 * HIDDEN) + 6 * HIDDEN * HIDDEN
-TILES = (TARGET_WEIGHTS + DRAFTER_WEIGHTS + 2 * VOCABULARY * HIDDEN) / TILE**2  # each model reads the head
+# The LM head counts twice, as the target and the drafter both read it.
+TILES = (TARGET_WEIGHTS + DRAFTER_WEIGHTS + 2 * VOCABULARY * HIDDEN) / TILE**2
 # The bytes that a decoding round moves apart from weights: the KV cache, four passes over both models' logits, and the
 # int4 LM head's corrections for the likeliest tokens.
 OTHER_BYTES = 0.93e9 + 2 * 4 * 16 * VOCABULARY * 4 + 16 * (256 + 64) * HIDDEN / 2
@@ -80,7 +82,7 @@ class Link(NamedTuple):
     def slowdown(self) -> float:
         """An all-reduce's time, relative to PCIe 3.0 x16. A faster link gets no credit, as none was measured."""
         lanes = min(16, self.width * 2.0 ** (self.generation - 3))  # each generation doubles a lane's rate
-        return 2 / 3 + 16 / 3 / lanes  # fixed cost + transfer; 1 at 16 lanes and 2 at 4 lanes
+        return 2 / 3 + 16 / 3 / lanes  # a fixed cost plus the transfer, fitted to give 1 for 16 lanes and 2 for 4 lanes
 
 
 WIDE_LINK, NARROW_LINK = Link(3, 16), Link(3, 4)
@@ -94,7 +96,7 @@ class Machine(NamedTuple):
 def round_parts(machine: Machine, arithmetic: str, end: int, rows: int = 16) -> dict[str, float]:
     """Breaks a decoding round's time into parts, in seconds.
 
-    The first four are alternative limits on the matmuls, so only the largest counts. The other parts add to it.
+    The first four parts are lower bounds on the matmuls' time, so only the largest counts. The others are added to it.
     """
     mhz, cards = machine.mhz[end], 2 if machine.link else 1
     tiles, hertz, read_rate = TILES / cards, mhz * 1e6, _interpolate(READ_RATE_BY_MHZ, mhz)

@@ -31,7 +31,7 @@ class _ProgressLine:
     def show(self, text: str) -> None:
         if sys.stderr.isatty():
             self._is_drawn = True
-            # A line that wraps could not be redrawn.
+            # Cut the text to the terminal's width, since a line that wraps cannot be redrawn.
             print(_ERASE_LINE + text[: shutil.get_terminal_size().columns - 1], end="", file=sys.stderr, flush=True)
         elif time.monotonic() - self._logged_at >= _LOG_SECONDS:
             self._logged_at = time.monotonic()

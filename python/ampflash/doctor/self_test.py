@@ -40,7 +40,8 @@ VARIANTS = (
 
 _PROMPT = tuple(random.Random(0).choices(range(VOCABULARY), k=2 * WINDOW + 13))
 _REPEATED = 7
-# Sampling noise depends only on the seed and the position, so this reply is varied and yet the same on all devices.
+# Sampled, to get varied tokens. The random numbers depend only on the seed and the position, so every device draws the
+# same ones.
 _DECODED = Request(id=0, prompt=_PROMPT, max_tokens=12, temperature=1.0, max_drafts=0, top_logprobs=TOP_LOGPROBS)
 # A random drafter's tokens are never accepted. So this prompt repeats one token, which prompt lookup drafts correctly,
 # to test the logprobs at accepted draft tokens.

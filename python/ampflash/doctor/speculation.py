@@ -60,7 +60,8 @@ def _check_drafting(runner: Runner, requests: Sequence[Request]) -> Check[None]:
 def judge_texts(plain: Sequence[Sequence[Choice]], drafted: Sequence[Sequence[Choice]], trees: bool) -> Finding:
     """Compares replies generated with and without speculation.
 
-    Chain drafts must give identical tokens. Draft trees change the order of summation, so they may flip a near tie.
+    With chain drafts the tokens must be identical. Tree drafts change the order of floating-point sums, so they may
+    swap two tokens whose logprobs are nearly tied.
     """
     compared, gaps = 0, []
     for replies in zip(plain, drafted, strict=True):

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 _POLL_SECONDS = 0.05
-# No step takes this long unless a card or the link between cards has hung. The CPU is merely slow.
+# An engine step that takes this long counts as a hang. The CPU gets far longer, since its steps can be very slow.
 STALL_SECONDS = {"card": 120.0, "cpu": 3600.0}
 _CLOSING_SECONDS = 2.0  # how long `close` waits for an engine that has failed
 
@@ -77,7 +77,7 @@ class Runner:
         try:
             self._engine.submit(replace(request, id=request_id))
         except BaseException as error:
-            self._listeners.pop(request_id, None)  # or the watchdog would wait for this request forever
+            self._listeners.pop(request_id, None)  # or `_check_progress` would report this request as a hang
             if not isinstance(error, _native.Error):
                 raise
             raise (RequestError if isinstance(error, _native.InvalidRequest) else EngineError)(str(error)) from None
@@ -93,7 +93,8 @@ class Runner:
     def close(self) -> None:
         """Fails the unfinished requests and frees the memory, unless a card hangs. A second call does nothing."""
         self._fail(EngineError("The engine was shut down."))
-        if threading.current_thread() is not self._thread:  # garbage collection may call this on any thread
+        # Garbage collection may call `close` on `_thread`, which cannot join itself.
+        if threading.current_thread() is not self._thread:
             self._thread.join(self._closing_seconds)
 
     def _route_events(self) -> None:

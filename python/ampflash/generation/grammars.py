@@ -17,9 +17,11 @@ from ampflash.key_scope import KEY_NUMBER
 from ampflash.specs.grammar import CallRule, GrammarSpec, ReasoningRule
 
 MAX_GRAMMAR_BYTES = 4 * 2**20
-_KEPT_GRAMMARS = 16  # the cache's size; agents send the same tools on every turn
-_STACK_BYTES = 2**29  # virtual memory only; llguidance's compiler takes up to 16 KiB for each level of a schema
-_NO_TEXT = b"\xff"  # how llguidance marks a special token
+_KEPT_GRAMMARS = 16  # compiled grammars to cache, since agents send the same tools on every turn
+# The stack of the compiling thread: llguidance uses up to 16 KiB for each level of a schema. Unused stack costs only
+# address space.
+_STACK_BYTES = 2**29
+_NO_TEXT = b"\xff"  # llguidance treats a token whose bytes start with this as special
 
 
 class Grammars:
@@ -35,7 +37,7 @@ class Grammars:
         self._compiled = lru_cache(_KEPT_GRAMMARS)(self._compile)
 
     def prepare(self) -> _native.Vocabulary:
-        """Indexes the vocabulary ahead of time, as that would add seconds to the first request with tools."""
+        """Builds llguidance's index of the vocabulary, once. It takes seconds, so start-up calls this in advance."""
         with self._lock:
             self._vocabulary = self._vocabulary or self._load_vocabulary()
             return self._vocabulary

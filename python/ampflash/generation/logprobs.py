@@ -17,7 +17,7 @@ _LOWEST_LOGPROB = -9999.0  # JSON has no infinity, and OpenAI sends this value i
 
 @dataclass(frozen=True, kw_only=True)
 class PromptLogprobs:
-    """The logprobs of a prompt's next few tokens. All of them arrive before the reply's first token."""
+    """The logprobs of one stretch of a prompt's tokens. Every stretch arrives before the reply's first token."""
 
     index: int  # which reply this belongs to
     first: int  # the position of rows[0] in the prompt

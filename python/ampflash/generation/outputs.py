@@ -19,7 +19,7 @@ class Logprob:
 
 @dataclass(frozen=True, kw_only=True)
 class Delta:
-    """What one token adds to a reply. Its text may be empty, or include text that earlier tokens held back."""
+    """What one token adds to a reply. Its text may be empty, or include earlier tokens' text that was held back."""
 
     index: int  # which reply this belongs to, if several were asked for
     token_id: int

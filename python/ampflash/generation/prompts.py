@@ -17,8 +17,8 @@ from ampflash.images.placement import ImagePlacer
 from ampflash.specs.vision import Image
 
 MAX_IMAGE_COPIES = 128  # limits images times `n`, because each reply holds its own copy of the pixels
-# Agents ask for a long reply whatever the prompt's length. So a chat is served even if its `max_tokens` does not fit,
-# as long as this many reply tokens do.
+# Agents send a large `max_tokens` whatever the prompt's length. So a chat is served even if `max_tokens` does not fit
+# in the context, as long as this many reply tokens do.
 SHORTEST_CUT_REPLY = 1024
 
 

@@ -12,7 +12,10 @@ from ampflash.generation.outputs import Delta, FinishReason
 
 
 class Reply:
-    """Detokenizes and parses one reply. It takes one token at a time, so the result is independent of drafting."""
+    """Detokenizes and parses one reply.
+
+    It takes one token at a time, so the result does not depend on how many tokens each engine step produced.
+    """
 
     def __init__(self, job: Job, index: int, tokenizer: Tokenizer) -> None:
         self._job = job

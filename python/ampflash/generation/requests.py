@@ -59,7 +59,8 @@ class Requests:
             top_p=defaults.top_p if sampling.top_p is None else sampling.top_p,
             min_p=defaults.min_p if sampling.min_p is None else sampling.min_p,
             seed=self._seeds.getrandbits(64) if sampling.seed is None or sampling.seed == -1 else sampling.seed,
-            # With no top logprobs requested, an int4 LM head approximates unlikely logits, which skews logprobs.
+            # At least 1 if logprobs are wanted: with 0, the int4x2 LM head computes only the top logits exactly, and
+            # the approximate rest would skew the softmax.
             top_logprobs=0 if sampling.logprobs is None else max(sampling.logprobs, 1),
             prompt_logprobs=sampling.prompt_logprobs,
             logit_bias=tuple(

@@ -1,6 +1,7 @@
 """Predicts where later prompts will diverge from this one.
 
-A sliding-window layer can reuse a cached prefix only at positions whose window was kept, so the engine keeps these.
+A sliding-window layer can resume from a cached prefix only if the keys of the window that ends there are still cached.
+So the engine keeps the window at each predicted position.
 """
 
 from itertools import groupby, takewhile

@@ -89,7 +89,7 @@ def _decode(file: bytes) -> PIL.Image.Image:
 def _upright(picture: PIL.Image.Image) -> PIL.Image.Image:
     """Applies the EXIF orientation.
 
-    Pillow's exif_transpose also rewrites the tags, and fails on damage to unrelated ones.
+    Pillow's exif_transpose is not used, since it also rewrites the EXIF tags, and fails if an unrelated one is damaged.
     """
     picture.load()
     try:

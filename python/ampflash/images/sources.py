@@ -35,7 +35,7 @@ def _read_data(url: str) -> bytes:
 
 def _download(url: str, allowed_hosts: Sequence[str]) -> bytes:
     deadline = time.monotonic() + _SECONDS
-    # Check the host as httpx itself parses it, and again after every redirect.
+    # Parse with httpx, so that the host checked is the host contacted. Each redirect's host is checked too.
     place = httpx.URL(url)
     for _ in range(1 + _MOST_REDIRECTS):
         if place.scheme not in ("http", "https") or place.host not in {host.lower() for host in allowed_hosts}:

@@ -14,22 +14,25 @@ from ampflash.specs.vision import Image, VisionSpec
 class AutotuneSpec:
     """The precision of the matmuls in decoding (`rounds`) and in prefill.
 
-    With "auto", measurements at start-up choose it, and attention's precision too.
+    With "auto", measurements at start-up choose the precision of both the matmuls and attention.
     """
 
     rounds: Literal["auto", "bf16", "fp16", "int8"] = "bf16"
     prefill: Literal["auto", "bf16", "fp16", "int8", "int8_per_token"] = "bf16"
-    # Lower-precision attention, applied where `rounds` or `prefill` is not "auto". `int8_scores` needs an int8 cache.
+    # These two force lower-precision attention. They apply to decoding unless `rounds` is "auto", and to prefill unless
+    # `prefill` is "auto". `int8_scores` needs an int8 KV cache.
     fp16_value_sums: bool = False
     int8_scores: bool = False
     checks_tables: bool = False  # check the accuracy of the embedding and LM head after quantizing them
     skips_checks: bool = False  # skip accuracy checks, as for random weights; "auto" then avoids int8
-    max_divergence: float = 0.01  # the mean KL that lower precision may add beyond bf16's noise, in nats
+    # The most mean KL divergence, in nats, that lower precision may add to that of bf16's own rounding.
+    max_divergence: float = 0.01
     # Accuracy is checked on the model's replies to these: `long_prompts` for attention, `prompts` for everything else.
     prompts: tuple[tuple[int, ...], ...] = field(default=(), repr=False)
     long_prompts: tuple[tuple[int, ...], ...] = field(default=(), repr=False)
     stop_tokens: tuple[int, ...] = ()
-    known: dict[str, float] = field(default_factory=dict)  # cached measurements, which are not repeated
+    # Measurements cached by an earlier start, which this start skips.
+    known: dict[str, float] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,7 +41,7 @@ class EngineSpec(DirectOptions):
     drafter: DrafterSpec | None
     vision: VisionSpec | None = None
     devices: tuple[int, ...]  # a CUDA ordinal for each rank, or -1 for each on the CPU
-    # Ranks on different cards all-reduce by NCCL. Ranks that share a card or the CPU use the in-process collective.
+    # Ranks on different cards all-reduce by NCCL. Ranks that share a card or the CPU use ampflash's own all-reduce.
     nccl_library: str = "libnccl.so.2"
     force_nccl: bool = False  # use NCCL even for ranks that share a card, which needs NCCL 2.30
     try_host_all_reduce: bool = True  # use pinned host memory for decoding's all-reduces, if faster than NCCL
@@ -52,7 +55,8 @@ class EngineSpec(DirectOptions):
     unquantized_cache_layers: tuple[int, ...] = ()  # the target's layers whose cache stays in bf16
     forced_acceptance: float = 0.0  # for benchmarks: force this mean number of tokens a round; 0: off
     autotune: AutotuneSpec = AutotuneSpec()
-    # Each token's bytes; empty for special tokens. Prompt lookup uses them to skip line numbers and diff marks.
+    # Each token's bytes; empty for special tokens. Prompt lookup (n-gram drafting) needs them to match text that the
+    # prompt shows with line numbers or as a diff.
     token_texts: tuple[bytes, ...] = field(default=(), repr=False)
     use_graphs: bool = True
     threads: int = 0  # 0: every core
@@ -87,10 +91,10 @@ class Request(DirectSampling):
     seed: int = 0  # 64 bits, unsigned
     top_logprobs: int = 0  # alternatives reported with each token, at most 20
     prompt_logprobs: int | None = None  # like `top_logprobs`, for the prompt; None: no prompt logprobs
-    first_scored: int = 1  # the first position to get prompt logprobs; earlier ones may be cache hits
+    first_scored: int = 1  # the first position to get prompt logprobs; earlier positions may come from the prefix cache
     trace_drafts: bool = False  # report the drafter's best logits for each position of each round
     queue_ahead: bool = True  # queue each decoding round before reading the last one's results; off in tests
-    max_drafts: int = 31  # draft tokens in one round
+    max_drafts: int = 31  # the most draft tokens in one round
     tree_rows: int = 0  # for benchmarks: tokens to verify in each round; 0: the engine chooses
     logit_bias: tuple[tuple[int, float], ...] = ()
     repetition_penalty: float = 1.0  # counts the prompt's tokens too

@@ -35,7 +35,7 @@ class LayerSpec:
 
 @dataclass(frozen=True, kw_only=True)
 class DecoderSpec:
-    family: Literal["gemma4", "qwen3", "llama"]  # a row of the table in src/models/family.cpp
+    family: Literal["gemma4", "qwen3", "llama"]  # selects an entry of the table in src/models/family.cpp
     prefix: str  # what precedes `embed_tokens.weight`, `layers.N.` and `norm.weight` in the checkpoint
     hidden_size: int
     intermediate_size: int
@@ -57,7 +57,9 @@ class TargetSpec:
     logit_cap: float  # 0: none
     max_positions: int
     table_precision: Literal["stored", "int8"] = "stored"  # of the embedding and the head
-    head_in_halves: bool = False  # store the LM head as int4 plus an int4 correction for likely tokens
+    # Store the int8 LM head as coarse int4 weights plus an int4 remainder. Most requests read the remainder only for
+    # the likeliest tokens.
+    head_in_halves: bool = False
 
 
 # The shape of the drafts. A chain is one sequence of up to `depth` tokens. A tree has alternative branches, and
@@ -93,7 +95,8 @@ class DFlashSpec:
     probe_stop_tokens: tuple[int, ...] = ()
     logit_scale: float = 1.0
     logit_cap: float = 0.0
-    head_precision: Literal["stored", "int4"] = "stored"  # "int4" may copy the target's LM head
+    # If the drafter shares the target's LM head, "int4" may need a second, quantized copy of it.
+    head_precision: Literal["stored", "int4"] = "stored"
     drafting: Drafting = "chains"
     method: Literal["DFlash", "DFlash2", "DSpark"] = field(default="DFlash", metadata=PYTHON_ONLY)
     markov_rank: int = 0  # the rank of DSpark's Markov head; 0: none
@@ -121,9 +124,11 @@ class AssistantSpec:
 
     checkpoint: Checkpoint
     decoder: DecoderSpec  # family "gemma4"; every layer has `keys_from`
-    depth: int  # the most draft tokens in a row; each takes one forward pass
+    depth: int  # the most consecutive draft tokens; each takes one forward pass
     tied_head: bool  # otherwise the head is the module `lm_head`
-    clusters: int  # vocabulary clusters; only the best `kept_clusters` are drafted from; 0: none
+    # The vocabulary is split into this many clusters (0: not split). Drafts come only from the `kept_clusters` clusters
+    # that score highest.
+    clusters: int
     kept_clusters: int
     head_precision: Literal["stored", "int4"] = "stored"
     drafting: Drafting = "chains"

@@ -23,7 +23,7 @@ class VisionSpec:
     max_tokens: int  # the most tokens for one image
     standardize: bool
     clipped: bool  # each matmul of a layer clamps its input and output to stored bounds
-    pad_token: int  # image positions use this token's per-layer embeddings
+    pad_token: int  # Gemma's per-layer embeddings at an image's positions are those of this token
     bidirectional: bool  # an image's tokens all see each other in the target's sliding layers
     # The template's image placeholder, the tokens that enclose an image, and the most images in one prompt.
     image_token: int = field(metadata=PYTHON_ONLY)

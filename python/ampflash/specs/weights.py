@@ -22,19 +22,22 @@ class StoredTensor:
 @dataclass(frozen=True, kw_only=True)
 class Scheme:
     codec: Literal["int4", "int8", "fp8"] = "int4"
-    group_size: int  # inputs that share a scale; -1: all inputs of an output
+    group_size: int  # input channels that share a scale; -1: one scale for each output channel
     symmetric: bool = True
     act_order: bool = False
-    block_outputs: int = 1  # outputs that share a scale
+    block_outputs: int = 1  # output channels that share a scale
 
 
 @dataclass(frozen=True, kw_only=True)
 class Quantization:
-    """The quantization config. It supplies what tensor shapes do not tell, and all shapes for random weights."""
+    """The quantization config.
+
+    With real weights, it supplies only what the tensors' shapes do not tell. With random weights, it sets those shapes.
+    """
 
     packing: Packing
     scheme: Scheme  # the default for the decoder's layers
-    # Modules with another scheme, by name without any prefix before "layers.". None means floating point.
+    # Modules that do not use `scheme`, named as in "layers.0.mlp.up_proj". A scheme of None means unquantized.
     exceptions: tuple[tuple[str, Scheme | None], ...] = ()
 
 

@@ -17,7 +17,7 @@ from ampflash.startup.prompting import as_prompt
 logger = logging.getLogger(__name__)
 
 _LONG_CONTEXT = 8192
-AUTOTUNE_REPLY_TOKENS = 128  # the longest reply that a check generates
+AUTOTUNE_REPLY_TOKENS = 128  # the longest reply that an accuracy check generates
 _LONG_PROMPT_TOKENS = _LONG_CONTEXT - AUTOTUNE_REPLY_TOKENS
 _QUESTION_TOKENS = 64  # enough to hold the question at the long prompt's end
 _TABLES_KL = "tables: excess KL"

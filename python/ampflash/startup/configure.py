@@ -53,7 +53,7 @@ class ConfiguredModel:
             try:
                 _native.plan(_smallest(self.spec))
             except _native.Error:
-                self.plan()  # raises too, with realistic sizes in its message
+                self.plan()  # fails too, but reports the real spec's sizes and not those of `_smallest`
         return self._with_weights_of(lambda _: True)
 
     def with_weights_at_hand(self) -> EngineSpec:
@@ -121,14 +121,18 @@ def configure(options: EngineOptions, devices: tuple[int, ...]) -> ConfiguredMod
 
 
 def _smallest(spec: EngineSpec) -> EngineSpec:
-    """A lower bound on memory: assumes that every head and embedding is shared with the target's embedding."""
+    """A best case for memory: assumes that both LM heads and the drafter's embedding share the target's embedding."""
     return replace(spec, target=replace(spec.target, tied_head=True), drafter=spec.drafter and spec.drafter.smallest())
 
 
 def _open_target(
     options: EngineOptions, speculation: SpeculativeConfig | None
 ) -> tuple[ModelSource, SpeculativeConfig | None]:
-    """Opens --model. If that is a drafter in the speculators format, opens its target and drafts with --model."""
+    """Opens the target model.
+
+    If --model is a drafter in the `speculators` format, the target is the model that its config names, and the returned
+    speculative config has --model as the drafter.
+    """
     source = open_model(options.model, options.revision, options.download_dir)
     config = source.config()
     if not is_drafter(source, config):

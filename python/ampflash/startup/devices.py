@@ -36,7 +36,7 @@ def check_placement(options: EngineOptions) -> None:
 def prepare_cuda(devices: Iterable[int]) -> None:
     """Sets CUDA's environment variables. Must be called before CUDA is initialised."""
     if len(set(devices)) > 1:
-        # Loading a kernel on first use can deadlock with another rank's waiting NCCL kernel.
+        # Load all kernels at start-up: loading one on first use can deadlock with another rank's waiting NCCL kernel.
         os.environ.setdefault("CUDA_MODULE_LOADING", "EAGER")
 
 

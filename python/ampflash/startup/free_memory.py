@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 from ampflash import _native
 
-# Subtracted from each card's free memory. The engine leaves up to 1.5 GiB free for other programs, and 0.5 GiB of that
-# is already covered, because this process's own CUDA context reduces the reading.
+# Subtracted from each card's free memory, as the engine leaves up to 1.5 GiB free for other programs. The other 0.5 GiB
+# is already missing from the reading, because the child process's own CUDA context holds it.
 _SPARE_BYTES = 2**30
 
 

@@ -11,7 +11,7 @@ from ampflash.specs import AutotuneSpec, EngineSpec, LayerSpec
 
 logger = logging.getLogger(__name__)
 
-_LARGE_TABLE_WEIGHTS = 2**29  # 1 GiB in 16 bits
+_LARGE_TABLE_WEIGHTS = 2**29  # an embedding table with this many weights (1 GiB in bf16) counts as large
 _CACHE_PRECISIONS: dict[str, Literal["int8", "int4", "fp8"]] = {
     "int8_per_token_head": "int8",
     "int4_per_token_head": "int4",

@@ -81,7 +81,10 @@ def _load_chat(
 
 
 def _template_override(given: str | None, target: TargetSpec) -> str | None:
-    """Returns the --chat-template to use. Ignores the path of vLLM's bundled Gemma template, so vLLM commands work."""
+    """Returns the --chat-template to use.
+
+    The path of vLLM's bundled Gemma template is ignored if no such file exists, so that commands copied from vLLM work.
+    """
     if given is None or target.decoder.family != "gemma4":
         return given
     path = user_path(given)

@@ -57,7 +57,7 @@ class RemotePartner:
 
 
 def _event_data(chunks: Iterator[bytes]) -> Iterator[bytes]:
-    """Yields the data of each server-sent event. httpx's `iter_lines` would also split at U+2028 inside a reply."""
+    """Yields the data of each server-sent event. Avoids httpx's `iter_lines`, which also splits a reply at U+2028."""
     unfinished = b""
     for chunk in chunks:
         *lines, unfinished = (unfinished + chunk).split(b"\n")

@@ -44,7 +44,7 @@ class Session:
             import readline
 
             readline.parse_and_bind("set enable-bracketed-paste on")  # so that pasted lines are one message
-        # The note is printed inside the `try`, so that a second Ctrl-C during printing is caught too.
+        # `note` is printed at the start of the next iteration, inside its `try`, so a Ctrl-C while printing is caught.
         note = f"Talking to {self._partner.name}.\n{_KEYS}"
         ending = signal.signal(signal.SIGINT, signal.default_int_handler)
         try:

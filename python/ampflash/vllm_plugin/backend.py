@@ -28,12 +28,12 @@ warn_if_unchecked(__version__)
 
 
 class AmpflashBuilder(AttentionMetadataBuilder[Batch]):
-    # Not ALWAYS, because the launch is planned from max_query_len. When a graph of a mixed batch is replayed, a query
+    # Not ALWAYS, because the kernel launch depends on max_query_len. When a mixed batch's graph is replayed, a query
     # may be longer than the max_query_len that it was captured with.
     _cudagraph_support: ClassVar[AttentionCGSupport] = AttentionCGSupport.UNIFORM_BATCH
     supports_draft_decode_metadata_update = True
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:  # abstract in vLLM
+    def __init__(self, *args: Any, **kwargs: Any) -> None:  # must be overridden, as vLLM declares it abstract
         super().__init__(*args, **kwargs)
 
     def build(
@@ -59,7 +59,7 @@ class AmpflashBuilder(AttentionMetadataBuilder[Batch]):
     def _image_spans(self, common: CommonAttentionMetadata) -> Tensor | None:
         """For each query token, the range of positions of the image that it belongs to.
 
-        None if this step has no image token. Those occur only in prefill.
+        None if this step has no image token, as is always so in decoding.
         """
         if not common.mm_req_doc_ranges or not any(common.mm_req_doc_ranges.values()):
             return None

@@ -23,8 +23,8 @@ CACHE_TYPES: dict[str, torch.dtype | None] = {
 def content_bytes(head_size: int) -> int:
     """The cache bytes for one token and head with 8-bit keys and values: both vectors, their scales, and padding.
 
-    The padding keeps keys aligned. It grows with the head size so that Gemma-4's larger page size stays a multiple of
-    its smaller one. Otherwise vLLM would pad the global layers' pages to twice their size.
+    The padding keeps keys aligned. It grows with the head size, so that the page sizes of Gemma-4's sliding and global
+    layers stay multiples of one another. Otherwise vLLM would pad the global layers' pages to twice their size.
     """
     return 2 * head_size + kernels.VECTOR_BYTES * -(-head_size // 256)
 

@@ -13,7 +13,7 @@ from ampflash.errors import StartupError
 from ampflash.schema import parse
 from ampflash.specs import DecoderSpec
 
-# The first format whose signature fits a template wins, so the more specific ones come first.
+# The first format whose `template_signature` is found in the chat template wins, so more specific ones come first.
 FORMATS = (gemma4.FORMAT, qwen3_xml.FORMAT, qwen3.FORMAT)
 REASONING_PARSERS = {"gemma4": gemma4.REASONING, "qwen3": qwen3.REASONING, "deepseek_r1": qwen3.REASONING}
 TOOL_CALL_PARSERS = {"gemma4": gemma4.CALLS, "hermes": qwen3.CALLS}

@@ -13,7 +13,7 @@ _PACKINGS: dict[str, Packing] = {
     "auto_round": "gptq_v2",
     "auto_round:auto_awq": "awq",
 }
-# Detects module names that are regular expressions. Compiling every name would take seconds for some configs.
+# Detects the keys of `extra_config` that are regexes. Compiling every key would take seconds for some configs.
 _PATTERN_SIGNS = re.compile(r"[^\w.]")
 
 

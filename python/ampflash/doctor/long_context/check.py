@@ -121,7 +121,11 @@ def _read(
 
 
 def judge(name: str, stage: Stage, reading: Reading, reference: Reading | None, control: Reading) -> Finding:
-    """Compares one run with the reference. The KL of `control`, which is bf16's rounding noise, is subtracted."""
+    """Compares one run with the reference.
+
+    `control` is a run that differs from the reference only in rounding. Its KL is the noise floor, and only the KL
+    above that counts toward a warning.
+    """
     figures = f"to {stage.end:>8,}  {reading.perplexity:>7.5g}"
     recall = f"{reading.recalled}/{len(stage.questions)}"
     if reference is None:

@@ -22,7 +22,7 @@ _COLOURS = ("red", "blue", "green", "black", "white", "yellow", "silver", "purpl
 _THINGS = ("door", "tiger", "violin", "rocket", "garden", "mirror", "castle", "bicycle", "umbrella", "dragon")
 _MOST_SECRETS = 10
 _TOKENS_PER_SECRET = 400  # a short text gets fewer secrets
-_LONGEST_LINE = 100  # a secret waits up to this many tokens for a line break
+_LONGEST_LINE = 100  # a secret is inserted at the next line break, or after this many tokens if none comes
 
 
 class Question(NamedTuple):

@@ -60,7 +60,7 @@ class Reader:
         """
         yield from self._score_text(stage, reference, reading)
         reading.recalled = sum(self._recalls(stage, question) for question in stage.questions)
-        # The text tested only prefill, so also generate a reply to test decoding. Sample, as a greedy one may loop.
+        # Scoring the text tests only prefill, so also generate a reply. It is sampled, since a greedy reply may loop.
         asked = self._request(stage, self.document.summary_request, self.reply_tokens)
         asked = replace(asked, temperature=1.0, top_k=64, top_logprobs=TOP_LOGPROBS)
         if reference is None:

@@ -14,9 +14,11 @@ CONTROL = "Control: as stored, in short chunks"
 SERVED = "As served, with your flags"
 SHORTEST_STAGE = 512
 
-_CONTROL_CHUNK = 200  # an unusual prefill chunk size, which changes only the rounding
+# The control run's prefill chunk, in tokens. Changing it changes only the rounding, so that run shows how much KL
+# rounding alone causes.
+_CONTROL_CHUNK = 200
 _CACHE_BITS = {"auto": 16, "bfloat16": 16, "int4_per_token_head": 4}
-_SWAP_GIB = 4  # host memory for cached sliding windows, for when the card is full
+_SWAP_GIB = 4  # host memory to which the prefix cache moves sliding-window keys and values when the card is full
 
 
 class Run(NamedTuple):
@@ -24,11 +26,15 @@ class Run(NamedTuple):
     options: EngineOptions
     context: int = 0  # its --max-model-len; 0 while that is unknown
     reads_on: bool = False  # its quantized KV cache holds a longer context than a 16-bit one
-    shortcut: Mapping[str, Any] = {}  # set through AutotuneSpec, since no flag forces these modes
+    # AutotuneSpec fields that force lower-precision attention, which has no command-line flag.
+    shortcut: Mapping[str, Any] = {}
 
 
 def list_runs(options: EngineOptions, served: EngineSpec) -> list[Run]:
-    """Lists the configurations to run, most precise first. The first to read a stage is its reference."""
+    """Lists the configurations to run, most precise first.
+
+    The first one that reaches a stage (a section of the text) is the reference for that stage.
+    """
     stored = replace(_alone(options), **STORED_TARGET, kv_cache_memory_bytes=None)
     lossy = [
         Run(flags_of(each), replace(stored, **each), reads_on="kv_cache_dtype" in each)

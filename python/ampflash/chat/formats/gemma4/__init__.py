@@ -14,7 +14,8 @@ from ampflash.specs import DecoderSpec
 
 logger = logging.getLogger(__name__)
 
-# Hashes of Google's published chat templates. The value is False for those of the small models, E2B and E4B.
+# Hashes of Google's published chat templates. The value tells whether, with thinking off, the template ends the prompt
+# with an empty thought block.
 _PUBLISHED = {
     "625b002dce4b14f237cfc6db4a39ed68": True,  # 2026-04-02
     "ddb09672611e6564b37efe11f15dbc23": True,  # 2026-04-10

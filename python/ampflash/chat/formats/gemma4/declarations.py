@@ -42,7 +42,7 @@ def write_declaration(out: list[str], function: Function) -> None:
 
 
 def _of_all_branches(schema: Json) -> Json:
-    """Merges the properties of a schema's `anyOf` and `oneOf` branches, which Gemma's format lacks at the top level."""
+    """Merges the properties of a schema's `anyOf` and `oneOf` branches, as Gemma's format has no top-level unions."""
     branches = [_simplified(branch) for union in _UNIONS for branch in typed(schema.get(union), list)]
     properties: Json = dict(typed(schema.get("properties"), dict))
     options: dict[str, dict[str, object]] = {}

@@ -17,8 +17,9 @@ NAME = r"[^\s{}()]+( +[^\s{}()]+)*"
 _MOST_TEXT_KEYS = 2048
 
 # The grammar of Gemma's tool-call arguments, such as {key:value}, without any schema. It is lenient on purpose, and
-# constrains only the function's name, the keys and each value's start. After a value, forcing a comma could cut that
-# value short. So the rule `astray` accepts malformed text there, and the call is later returned as plain text.
+# constrains only the function's name, the keys and each value's start. Forcing a comma where a value seems to end
+# could cut that value short. So the rule `astray` accepts any text there, and a call that is then malformed is
+# returned as plain text.
 _NOTATION = rf"""
 members: (member (COMMA member)* COMMA?)? END_OBJECT
 member: KEY value | odd_member

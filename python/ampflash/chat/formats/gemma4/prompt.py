@@ -22,7 +22,7 @@ _OPEN_THOUGHT = (tokens.CHANNEL, tokens.THOUGHT)
 @dataclass(frozen=True)
 class PromptBuilder:
     defaults: Json  # default values of the template variables
-    skips_thought: bool  # with thinking off, the prompt ends with an empty thought block (not for E2B, E4B)
+    skips_thought: bool  # with thinking off, end the prompt with an empty thought block; False for E2B and E4B
 
     def write(self, conversation: Conversation) -> Segments:
         variables = self.defaults | conversation.template_variables
@@ -39,7 +39,7 @@ class PromptBuilder:
                 turn = _TURN_NAMES[message.role]
                 out += (tokens.TURN, turn, "\n")
                 if turn == "model" and in_tool_loop and not message.reasoning:
-                    # The model generated this turn after an empty thought block. Repeat it, so the prefix cache hits.
+                    # This turn was generated after an empty thought block. Write that block, so the prefix cache hits.
                     out += no_thought
             if message.reasoning and (
                 index > last_question or (variables.get("preserve_thinking") and message.tool_calls)

@@ -162,7 +162,7 @@ class SchemaRules:
                 conditions.append(regex)
             else:
                 self._cannot_enforce(f"`pattern` {pattern!r:.80}")
-        # Forbid nested quotes if there is a pattern or maximum length, which are checked only up to the first quote.
+        # A pattern or maximum length is checked only up to the next quote token, so such a string gets no inner quotes.
         end = "quote" if pattern or most is not None else "string_end"
         return f"quote {self._terminal(' & '.join(conditions))} {end}" if conditions else "string"
 
