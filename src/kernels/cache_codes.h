@@ -2,8 +2,8 @@
 // scale, with one scale for each token and head.
 //
 // The 4-bit format takes 4.5 bits a number. It stores an int8 code as (nibble - 8) * multiplier, with one multiplier
-// from -15 to 15 for each group of 16 dimensions. nibble - 8 ranges from -8 to 7, so the multiplier's sign is chosen to
-// put the group's largest magnitude on the negative side.
+// from -15 to 15 for each group of 16 dimensions. nibble - 8 reaches -8 but only +7, so the multiplier's sign is chosen
+// so that the group's number of largest magnitude can use the -8.
 //   Nibbles: a 32-bit word holds 8 dimensions. The low halves of its bytes are dimensions 0-3, and the high halves 4-7.
 //   Scales: one 32-bit word for 64 dimensions. Bits 5g to 5g + 4 are group g's multiplier, in two's complement. Bits 20
 //   to 31 are the head's scale, the same in all its words: an unsigned float of 5 exponent and 7 mantissa bits.
@@ -104,7 +104,7 @@ AMPFLASH_HOST_DEVICE inline uint32_t int4_multiplier_bits(float multiplier, int 
   return bits << (group % kInt4WordGroups * kInt4MultiplierBits);
 }
 
-// The head's scale, `squares` / `products`, rounded to 12 bits and shifted to its place in a word of scales.
+// The head's scale, sum(value^2) / sum(value * code), rounded to 12 bits and shifted to its place in a word of scales.
 AMPFLASH_HOST_DEVICE inline uint32_t int4_scale_bits(float squares, float products) {
   const float scale = fminf(fmaxf(products > 0 ? squares / products : 0, int4_scale(0)), int4_scale(~0U));
   return (((std::bit_cast<uint32_t>(scale) + 0x8000U) >> 16) - kInt4ScaleOffset) << kInt4ScaleShift;

@@ -1,4 +1,4 @@
-// Small operations for the drafters in which each draft token depends on the previous one. Each is a functor that
+// Small operations for drafters that condition each draft token on the previous one. Each operation is a functor that
 // Backend::for_cells calls for every pair of indices in a 2-D range.
 #pragma once
 
@@ -25,7 +25,7 @@ struct StoreStates {
   const Bf16* states = nullptr;
   int64_t width = 0;
   Sequences sequences;
-  const Acceptance* paths = nullptr;  // when verifying draft trees: only the accepted rows are stored
+  const Acceptance* paths = nullptr;  // set after verifying draft trees, to store only the accepted rows
 
   AMPFLASH_HOST_DEVICE void operator()(int index, int dim) const {
     const int sequence = index / sequences.max_rows;
@@ -44,8 +44,9 @@ struct BeamNode {
   bool on_ngram;  // this draft and its ancestors all match what prompt lookup proposes
 };
 
-// Gathers the MTP drafter's input for one step of beam search: for each beam entry (row), the hidden state that
-// predicted its token. The first step takes it from the target model, and later steps from `parents`.
+// Gathers the input of Gemma's assistant (MTP) drafter for one step of beam search: for each beam entry (row), the
+// hidden state that predicted its token. The first step takes that state from the target model, and later steps from
+// `parents`.
 //
 // The first step also prepares attention. Every entry of a beam must attend as if it stood at the sequence's last
 // cached position, but the attention kernel puts rows at consecutive positions. So the last token's keys and values are

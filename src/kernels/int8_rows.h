@@ -16,7 +16,7 @@ AMPFLASH_HOST_DEVICE inline float int8_scale(uint16_t peak) {
 }
 
 // 1.5 * 2^23. Adding it to a float of magnitude below 2^22 rounds that float to an integer, which then sits in the low
-// bits of the sum. This converts in either direction without a conversion instruction.
+// bits of the sum. The kernels use this to convert between float and int, both ways, without a conversion instruction.
 inline constexpr float kIntegerShift = 0x1.8p23F;
 
 // Quantizes `value` to int8, rounding ties to even. The result is in the lowest byte; the other bytes are not zero.

@@ -4,7 +4,7 @@
 // consecutively, so a matmul reads memory sequentially. The last strip and each strip's last tile are padded with
 // zeros. A tile holds:
 //
-//   codes   uint32 [16][128]       word [r][o] holds the r-th run of consecutive inputs of output o
+//   codes   uint32 [16][128]       word [r][o] packs output o's weights for the r-th run of consecutive inputs
 //   scales  16-bit [groups][128]   all codecs but bf16
 //   zeros   codes  [groups][128]   asymmetric integers only
 //
@@ -42,7 +42,7 @@ struct MatrixFormat {
   Codec codec = Codec::kBf16;
   int group_size = 0;  // 32, 64 or 128 for int4; 32, or 64 without zeros, for int8; 64 for FP8; 0 for bf16
   bool has_zeros = false;
-  bool bf16_scales = false;  // otherwise fp16; converting either way would lose range or precision
+  bool bf16_scales = false;  // false: fp16. Both types exist because converting would lose range or precision
 
   [[nodiscard]] AMPFLASH_HOST_DEVICE constexpr int bits() const {
     switch (codec) {

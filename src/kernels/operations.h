@@ -79,7 +79,7 @@ struct LinearArgs {
   Matrix weights;
   Epilogue epilogue = Epilogue::kBf16;
   bool row_invariant = false;                 // batch invariance: a row's result does not depend on other rows
-  Arithmetic arithmetic = Arithmetic::kBf16;  // only int4 weights follow this; the others use bf16
+  Arithmetic arithmetic = Arithmetic::kBf16;  // applies only to int4 weights; other formats use bf16
   // If positive, the matmul may write split-K partial sums this many elements apart in `out`, which must have room for
   // PartialSums::kMost of them. linear() returns how many it wrote.
   int64_t partial_sum_stride = 0;
@@ -135,8 +135,8 @@ struct RopeArgs {
   const float* frequencies = nullptr;  // [head_dim / 2]
   float magnitude = 1;
   // With `cache.compact_keys`, only the key dimensions that RoPE rotates are stored, and attention reads the key's
-  // other dimensions from the value. Values are not multiplied by `k_norm`, so for those dimensions the queries are
-  // instead.
+  // other dimensions from the value. The value lacks the key's `k_norm` weights, so in those dimensions the query is
+  // multiplied by them, which gives the same Q.K.
   PagedCache cache;
   Sequences sequences;
   // For draft trees: each row's bit mask of its ancestors, as in AttentionArgs. A row's depth in the tree gives its

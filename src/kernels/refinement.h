@@ -62,14 +62,14 @@ struct RefineArgs {
   // The LM head's input. Shape: [rows][remainders.inputs].
   const Bf16* x = nullptr;
   int rows = 0;
-  Matrix coarse;  // its outputs are a multiple of 128, and `remainders` must cover them all
+  Matrix coarse;  // `coarse.outputs` must be a multiple of 128, and `remainders` must cover all those tokens
   Remainders remainders;
   int tokens = 0;
   const SamplingRow* settings = nullptr;  // [rows]; null for a drafter
   float cap = 0;                          // the soft cap that sampling will apply; 0 for none
 
-  // How many of the row's highest logits sampling depends on. Returns 0 if it needs them all: masks and penalties can
-  // promote any token, and logprobs sum over all.
+  // How many of the row's highest logits sampling depends on. Returns 0 if sampling needs every logit: masks and
+  // penalties can bring any token to the top, and logprobs need the sum over the whole vocabulary.
   [[nodiscard]] AMPFLASH_HOST_DEVICE int top_k(int row) const {
     const SamplingRow& of = settings[row];
     if (of.mask != kNoMask || of.penalties.count > 0 || of.top_count > 0) return 0;

@@ -21,7 +21,7 @@ inline constexpr int kProposedTokens = 8;
 inline constexpr int kMaskOfRow = -2;
 
 // A draft from prompt lookup: the tokens that followed an earlier occurrence of the sequence's last `matched` tokens.
-// It has room for two rounds' worth, because the previous round may still be running and generate its first part.
+// It has room for two rounds of tokens, because the previous round may still be running and use up the draft's start.
 struct NgramDraft {
   int matched = 0;
   int count = 0;
@@ -39,7 +39,7 @@ AMPFLASH_HOST_DEVICE inline float ngram_chance(int matched) {
 struct RoundInput {
   int cached = 0;
   TokenId anchor = 0;  // the last token, which is not cached yet
-  // The previous round was still running, so `cached` and `anchor` do not include the tokens that it generates.
+  // True if the previous round was still running. `cached` and `anchor` then lack the tokens that it generates.
   bool behind = false;
   int shift = 0;  // the sequence's index in the previous round, minus its index in this one
   SamplingRow settings;
@@ -81,7 +81,7 @@ struct RoundStart {
     return unread(sequence) > 0 ? previous(sequence).tokens[unread(sequence) - 1] : inputs[sequence].anchor;
   }
   // How many tokens of the prompt-lookup draft are still usable. The host made that draft without knowing the previous
-  // round's output, so those tokens are skipped. Returns 0 if they differ from the start of the draft.
+  // round's output, so the draft must start with that output, and only the rest is usable. Otherwise returns 0.
   [[nodiscard]] AMPFLASH_HOST_DEVICE int ngram_left(int sequence) const {
     const NgramDraft& ngram = inputs[sequence].ngram;
     if (ngram.count <= unread(sequence)) return 0;

@@ -106,8 +106,8 @@ struct SampleArgs {
   [[nodiscard]] AMPFLASH_HOST_DEVICE Shortlist* shortlist(int row, int of_shard) const {
     return shortlists == nullptr || settings[row].needs_all_logits() ? nullptr : &shortlists[of_shard * rows + row];
   }
-  // The token ids in one vocabulary shard. If it holds only padding, the range is empty but still starts at a multiple
-  // of 128.
+  // The token ids in one vocabulary shard. A shard that holds only padding gives an empty range at the shard's start,
+  // so `first` is always a multiple of 128, as the GPU kernels need.
   [[nodiscard]] AMPFLASH_HOST_DEVICE TokenRange shard_tokens(int of_shard) const {
     const TokenId first = of_shard * shard_size;
     const TokenId end = first + shard_size < vocab_size ? first + shard_size : vocab_size;

@@ -1,6 +1,6 @@
-// Finds a given token's logit and rank in each row, for prompt logprobs. With tensor parallelism the logits are not
-// gathered. PickLogits reads the token's logit from the shard that has it, the ranks exchange that one value, and
-// `rank_tokens` then counts the logits that are at least as high in each shard.
+// For prompt logprobs: finds a given token's logit in each row, and its rank (1 for the likeliest token). With tensor
+// parallelism the logits are not gathered. PickLogits reads the token's logit from the vocabulary shard that has it,
+// the cards exchange that one value, and `rank_tokens` then counts the logits that are at least as high in each shard.
 #pragma once
 
 #include "kernels/sampling.h"
@@ -9,13 +9,14 @@ namespace ampflash {
 
 struct TokenRank {
   float logit;    // set only in the shard that holds the token
-  int32_t count;  // this shard's logits that are at least `logit`; the sum over shards is the rank
+  int32_t count;  // how many of this shard's logits are at least the token's; the sum over shards is its rank
 };
 
 struct RankArgs {
   TokenRank* out = nullptr;         // [shards][rows]; only the part of `sampled.shard` is written
   const TokenId* tokens = nullptr;  // [rows]
-  SampleArgs sampled;               // the arguments of an earlier `sample`, without penalties, whose logits are read
+  // An earlier `sample` call, whose logits are read; it must not have applied penalties.
+  SampleArgs sampled;
 
   [[nodiscard]] AMPFLASH_HOST_DEVICE TokenRange own_tokens() const { return sampled.shard_tokens(sampled.shard); }
   [[nodiscard]] AMPFLASH_HOST_DEVICE TokenRank& own(int row) const { return out[sampled.shard * sampled.rows + row]; }

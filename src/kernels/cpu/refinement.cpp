@@ -100,7 +100,7 @@ class Row {
   std::span<float> logits_;
   std::span<const Bf16> x_;
   std::vector<GroupMoments> moments_;
-  std::vector<float> offsets_;  // for each group, the sum of (dither - 8) * x
+  std::vector<float> offsets_;  // each group's sum of (dither - 8) * x; subtracting it removes the dither
 };
 
 }  // namespace

@@ -13,7 +13,7 @@ namespace ampflash::cuda {
 inline constexpr int kMaxSharedBytes = 101376;
 
 // A stream and its launch options. Grids are sized from `multiprocessors` and not by querying the card, so that tests
-// on any GPU can launch the grids of an RTX 3090, which has 82.
+// on any GPU can launch the grids of an RTX 3090, which has 82 SMs.
 struct Queue {
   cudaStream_t stream = nullptr;
   int multiprocessors = 0;

@@ -9,7 +9,7 @@
 
 namespace ampflash::cuda {
 
-// Combines `value` over each run of kLanes lanes.
+// Reduces `value` within each aligned group of kLanes lanes. Every lane gets its group's result.
 template <int kLanes, typename T, typename Combine>
 __device__ __forceinline__ T across_lanes(T value, Combine combine) {
   if constexpr (kLanes == 1) {
@@ -99,7 +99,7 @@ __device__ void store_int4(Pack<float, kDims> low, Pack<float, kDims> high, int 
     if (dim < half && dim % kInt4WordDims == 0)
       scales[first_dim / kInt4WordDims] = __uint_as_float(scale | multipliers);
   };
-  if constexpr (kDims == 1) {  // a head of 64 has one word for both halves
+  if constexpr (kDims == 1) {  // a head of 64 dimensions has one word of scales for both halves
     store_scales(0, first.multiplier | second.multiplier);
   } else {
     store_scales(dim, first.multiplier);

@@ -34,7 +34,7 @@ __device__ __forceinline__ T block_reduce(T value, Combine combine, T identity) 
   __shared__ T of_warp[kWarpSize];
   const unsigned lane = threadIdx.x % kWarpSize;
   value = warp_reduce(value, combine);
-  __syncthreads();  // the previous reduction may still be reading
+  __syncthreads();  // other warps may still be reading `of_warp` for the previous reduction
   if (lane == 0) of_warp[threadIdx.x / kWarpSize] = value;
   __syncthreads();
   return warp_reduce(lane < blockDim.x / kWarpSize ? of_warp[lane] : identity, combine);

@@ -50,7 +50,8 @@ struct Halves {
     return warp_reduce(squares, Sum{});
   }
 
-  // A block of the rotation spans several lanes, and at head size 64 both halves too.
+  // Rotates each group of 64 dimensions. A group is spread over several lanes, so they exchange values by shuffles. At
+  // head size 64, the one group covers both `low` and `high`.
   __device__ void apply_hadamard() {
     hadamard_butterflies<kDims>(low.at);
     hadamard_butterflies<kDims>(high.at);
@@ -201,7 +202,7 @@ class RopeHead {
       float& high = values.high.at[i];
       low = __fmul_rn(low, factor * constants.gains.low.at[i] * constants.key_gains.low.at[i]);
       high = __fmul_rn(high, factor * constants.gains.high.at[i] * constants.key_gains.high.at[i]);
-      // The angle is rounded to fp32, as in transformers.
+      // The angle is rounded to fp32 on purpose, to match Hugging Face transformers.
       if (!is_value()) apply_rope(low, high, __fmul_rn(position, constants.frequencies.at[i]), args_.magnitude);
     }
     if (is_value() ? hadamard_values(args_.cache) : hadamard_keys(args_.cache)) values.apply_hadamard();

@@ -24,8 +24,8 @@ constexpr int kTypicalRows = 16;
 // of blocks is split. It is long so that a short context falls in few splits, since merging more would cost more than
 // it saves.
 constexpr int kLastWaveRunKeys = 8 * kKeyTile;
-// `divide_window` applies only to sliding windows up to this size. In longer ones, most key splits would usually be
-// idle.
+// divide_window() is used only for sliding windows of up to this many tokens. It gives each key split one part of the
+// window, and most contexts would fill too little of a longer window to keep the splits busy.
 constexpr int kLongestDividedWindow = 1024;
 // Room for the partial results of four blocks of the largest kernel (64 query vectors x 512 dimensions) on each SM.
 constexpr size_t kWorkspacePerMultiprocessor = size_t{4} * 65 * 1024;
@@ -122,7 +122,8 @@ int choose_splits(const Launch& launch, const Kernel& kernel, int slots, int mul
 }
 
 // Returns how many query tiles fall in the last, partly filled wave of blocks. Their keys are then split among the idle
-// SMs. Returns 0 where that does not help: with short contexts, or if several blocks share an SM.
+// SMs. Returns 0 if the number of splits is fixed (batch invariance, or set by the caller), and where splitting does
+// not help: in a sliding window, or if several blocks share an SM.
 int last_wave_slots(const Launch& launch, const Kernel& kernel, int slots, int multiprocessors) {
   const AttentionArgs& args = launch.args;
   if (args.row_invariant || args.key_splits > 0 || args.window_left >= 0 || kernel.resident_blocks > 1) return 0;

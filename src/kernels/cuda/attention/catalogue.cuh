@@ -57,8 +57,8 @@ Kernel choose_kernel(const AttentionArgs& args, int pairs) {
   // With a 4-bit cache, Q.K is always in int8: rounding the queries adds next to nothing to the cache's own error.
   constexpr AttentionShortcuts kAlways{.int8_scores = kCached == Element::kInt4};
   if constexpr (kCached == Element::kInt4) {
-    // Expanding a 4-bit key tile to int8 is a fixed cost, so switch to the larger query tile at fewer queries than
-    // usual.
+    // Every query tile expands the 4-bit keys to int8 again. So the larger query tile pays off from 65 queries on, and
+    // not from 129 as above.
     if (args.head_dim <= 128 && pairs > 64) return kernel_for<T::k128Wide, kCached, kAlways>();
   }
   if (args.head_dim <= 128) return kernel_for<T::k128, kCached, kAlways>();

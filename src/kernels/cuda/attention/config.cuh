@@ -29,7 +29,7 @@ struct Tiling {
   bool parks_scores = false;  // spill the scores of a tile's first 16 keys to shared memory, to save registers
   bool holds_masks = false;   // keep the row masks in registers, to save shared memory
   bool can_merge = false;     // the kernel can merge its key splits itself (merge_in_place.cuh)
-  int score_warps = 0;        // further warps that compute Q.K and the softmax a tile ahead (specialized_kernel.cuh)
+  int score_warps = 0;        // extra warps that run Q.K and the softmax a key tile ahead (specialized_kernel.cuh)
 };
 
 template <Tiling kTiling, Element kCached, AttentionShortcuts kShortcuts = AttentionShortcuts{}>
@@ -109,8 +109,9 @@ struct Seat {
   [[nodiscard]] __device__ int slice() const { return warp & (C::kSlices - 1); }
   [[nodiscard]] __device__ int row_group() const { return static_cast<int>(static_cast<uint32_t>(warp) / C::kSlices); }
 
-  // The index within the query tile of this thread's query in group `octet` (8 queries a group). The XOR makes each
-  // warp number its own groups, those whose softmax it computes, from 0. Register arrays then have constant indices.
+  // The index within the query tile of this thread's query in `octet` (a group of 8 queries). Each warp numbers the
+  // octets differently: the XOR puts those whose softmax it computes first. All warps can then index their register
+  // arrays with the same constants.
   [[nodiscard]] __device__ int pair(int octet) const {
     return row_group() * C::kGroupPairs + (octet ^ slice() * C::kOwnedOctets) * 8 + quad();
   }

@@ -30,7 +30,7 @@ class Exchange {
   static constexpr int kColumnTiles = kKeyTile / 8;
   static constexpr int kReceivedTiles = (C::kOctets - C::kOwnedOctets) * kColumnTiles;
   static constexpr int kParkedTiles = C::kOwnedOctets * C::kParkedTiles;
-  // How many groups of 8 queries share one shared-memory access: two if one warp computes the softmax of both.
+  // How many octets one shared-memory access covers: two if a warp owns several octets, and otherwise one.
   static constexpr int kJoint = std::min(C::kOwnedOctets, 2);
 
  public:
@@ -63,8 +63,8 @@ class Exchange {
     }
   }
 
-  // Adds up the partial Q.K scores of the (up to four) warps that split the head's dimensions. The order is always (0 +
-  // 1) + (2 + 3), up to commutation, so the result has the same bits whichever warp computes it.
+  // Adds up the partial Q.K scores of the (up to four) warps that split the head's dimensions. The terms are always
+  // grouped as (warp 0 + warp 1) + (warp 2 + warp 3), so the result has the same bits whichever warp computes it.
   __device__ void add_received_scores(int octet, OctetScores& scores) const {
     static_assert(C::kSlices == 1 || C::kSlices == 2 || C::kSlices == 4);
 #pragma unroll

@@ -104,7 +104,7 @@ Kernel int4_kernel(const AttentionArgs& args, int pairs);
 // The warp-specialized kernel, for Gemma's global layers with an int8 or int4 cache and Q.K in int8.
 Kernel specialized_kernel(const AttentionArgs& args);
 
-inline constexpr int kMergedAtOnce = 32;   // splits that the merge kernel reads in one round trip
+inline constexpr int kMergedAtOnce = 32;   // splits that the merge kernel reads in one round trip to memory
 inline constexpr int kMergedInPlace = 12;  // the most splits that the attention kernel merges itself
 
 void merge_splits(const Launch& launch, int slots, const Queue& queue);

@@ -63,8 +63,8 @@ class TileLoader {
     }
   }
 
-  // Expands this warp's tokens of a 4-bit tile to int8 and scales, in place in shared memory. Call it after the tile's
-  // copies have arrived. Each lane expands groups of 16 dimensions that share a multiplier.
+  // Expands this warp's tokens of a 4-bit tile to int8 codes with one float scale a token, in place in shared memory.
+  // Call it after the tile's copies have arrived. Each lane expands groups of 16 dimensions that share a multiplier.
   template <typename Ring>
   __device__ void expand(Ring& ring, Step step) const {
     const uint32_t stage = step.index % Ring::kSize;
@@ -116,14 +116,15 @@ class TileLoader {
     }
   };
 
-  // Where the 64 packed bytes of 128 dimensions are copied to, before they are expanded to fill their 128-byte line of
-  // shared memory. They take the line's first or second half alternately, to avoid bank conflicts.
+  // In a 4-bit cache, 128 dimensions take 64 bytes. Returns where those bytes wait in shared memory until expand()
+  // turns them into a whole 128-byte line. They take that line's first or second half alternately, to avoid bank
+  // conflicts.
   template <typename Tile>
   static __device__ const uint4* packed_line(const Tile& tile, uint32_t key, uint32_t line) {
     return &tile.chunks[key][line * kChunksPerLine + (key ^ line) % 2 * (kChunksPerLine / 2)];
   }
 
-  // Copies one token of a 4-bit cache. The eight lanes cover two lines at a time, and each copies one word of scales.
+  // Copies one token of a 4-bit cache. Eight lanes copy 256 dimensions at a time, and up to one word of scales each.
   template <typename Ring>
   static __device__ void fetch_packed(Ring& ring, const CacheSource& source, uint32_t stage, uint32_t key,
                                       uint32_t chunk, const char* from, Place place, bool seen) {

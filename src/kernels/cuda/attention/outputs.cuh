@@ -38,7 +38,8 @@ class Outputs {
   }
 
   // Like add(), for the first kTiles mma tiles of 16 queries, whose weights are read from shared memory as they are
-  // needed. `weights` is the address of this lane's first fragment, in an array uint4[tile][16 keys][lane].
+  // needed. `weights` is the address of this lane's first fragment, in an array of uint4 that is indexed by
+  // [mma tile][group of 16 keys][lane].
   template <int kTiles>
   __device__ void add_from_shared(uint32_t weights, const Tile& tile) {
     const uint32_t address = address_in(tile);
@@ -78,7 +79,8 @@ class Outputs {
         uint32_t fragments[kSteps][4];
 #pragma unroll
         for (int step = 0; step < kSteps; ++step) read_weights(fragments[step], weights, m, step);
-        const volatile float* own = factors + 16 * m + quad();  // volatile, or all eight would be kept in registers
+        // Volatile, so that the compiler rereads the factors and does not hold them in registers.
+        const volatile float* own = factors + 16 * m + quad();
         const float2 decays{own[0], own[8]};
 #pragma unroll
         for (int i = 0; i < 2; ++i) add_in_fp16(sums_[m][2 * chunk + i], decays, fragments, values, i);

@@ -11,7 +11,8 @@ inline constexpr int kPageSteps = 16;
 using PageRing = int32_t[kPageSteps];
 
 // Iterates over the key tiles (steps) and keeps the stages full. With a single stage, the next keys are fetched while
-// the values are in use, and the next values while the keys are:
+// the values are in use, and the next values while the keys are. Below are one step's phases, the methods that the
+// kernel calls between them, and what each method waits for or fetches:
 //
 //     scores      before_softmax      softmax      before_values      P.V      advance
 //                 fetch next keys                  values landed               keys landed, fetch their values
@@ -59,7 +60,8 @@ class Pipeline {
     }
   }
 
-  // The warp-specialized kernel calls this at the start of each step.
+  // Called by the warp-specialized kernel at the start of each step. With a 4-bit cache, it waits for a later key tile
+  // and expands it to int8.
   __device__ void before_step() const {
     if constexpr (kExpandsEarly) receive<1 + C::kScoreLead>();
   }
@@ -150,7 +152,7 @@ class Pipeline {
     }
   }
 
-  // Waits for this warp's copies of the tile kAhead steps after the current one, and expands them if they have 4 bits.
+  // Waits for this warp's copies of the tile kAhead steps after the current one. Expands a 4-bit tile to int8.
   template <int kAhead>
   __device__ void receive() const {
     wait_copies<kKeyLead - kAhead>();

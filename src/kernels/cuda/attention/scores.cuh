@@ -13,7 +13,7 @@
 
 namespace ampflash::cuda::flash {
 
-// `Place` says which queries and which slice of their dimensions the warp has.
+// One warp's queries, held in registers. `Place` says which queries, and which slice of their dimensions, the warp has.
 template <typename C, typename Place = Seat<C>>
 class Queries {
  public:
@@ -58,7 +58,7 @@ class Queries {
     }
   }
 
-  // The largest magnitude in this warp's slice of a query. Valid until the query is arranged.
+  // The largest magnitude in this warp's slice of a query, from which its int8 scale is chosen.
   [[nodiscard]] __device__ float peak(int octet, HalfType type) const {
     float largest = 0;
 #pragma unroll

@@ -47,8 +47,8 @@ class OnlineSoftmax {
   // Whether one of this thread's scores may exceed the running maximum by more than kSlack, so that it must be raised.
   [[nodiscard]] __device__ bool outgrown(const OctetScores& scores, float factor, const ValueScales<C>& scales) const {
     if constexpr (C::kScaled) {
-      // A bound that takes one logarithm in place of eight. The margin covers the logarithm's error, and after a
-      // false alarm follow() changes nothing.
+      // An upper bound on thread_peak() that takes one logarithm in place of eight. 2^-10 covers the logarithm's error.
+      // A needless `true` is harmless, since follow() then tests the exact value and changes nothing.
       const float scale = highest([&](int i) { return fabsf(scales.of[i]); });
       return fmaf(highest([&](int i) { return scores.of[i]; }), factor, log_scale(scale) + 0x1p-10F) >
              reference_ + kSlack;

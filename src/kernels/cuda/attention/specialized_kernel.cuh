@@ -141,18 +141,18 @@ class ScoreWarp {
   using PartQueries = Queries<Part, Part>;
   using Sums = PartQueries::Sums;
 
-  // Beside a 4-bit cache's own rounding, a coarser query does not matter. Parts 1 to 3 then share a scale, so that
-  // their sums can be added as integers.
+  // Whether query parts 1 to 3 share one int8 scale, so that their Q.K sums can be added as integers. That rounds the
+  // query more coarsely, which is negligible only next to the error of a 4-bit cache.
   static constexpr bool kSharesScale = C::kPacked;
 
-  // Calls `function` with `type` as a constant. One branch here spares a choice of type for every number.
+  // Calls `function` with `type` as a compile-time constant, so that its loops do not test the type for every number.
   template <typename Function>
   static __device__ void with_type(HalfType type, const Function& function) {
     type == HalfType::kBf16 ? function(HalfType::kBf16) : function(HalfType::kFp16);
   }
 
-  // Parts 1 to 3 of the queries: the dimensions that RoPE leaves alone. They are quantized before part 0 is loaded,
-  // since all four would not fit the registers in 16 bits.
+  // Parts 1 to 3 of the queries: the dimensions that RoPE does not rotate. They are quantized to int8 before part 0 is
+  // loaded, since there are too few registers to hold all four parts as 16-bit values.
   struct UnrotatedParts {
     __device__ UnrotatedParts(const Launch& launch, const QueryTile& tile, int warp)
         : parts{{launch, {{}, warp, 1}, tile}, {launch, {{}, warp, 2}, tile}, {launch, {{}, warp, 3}, tile}} {
@@ -196,7 +196,7 @@ class ScoreWarp {
       Sums sums = {};
 #pragma unroll
       for (int i = first; i < first + kPartsAtOnce; ++i) unrotated_.parts[i].add_scores(values, sums);
-      if (first == 1) keep_order();  // or all three parts' sums would be in registers at once
+      if (first == 1) keep_order();  // keeps the three parts' sums from all being in registers at once
       for_each_sum(sums, query_scales[1 + first], [&](int octet, int key, float sum, float scale) {
         scores[octet].of[key] = fmaf(sum, scale, scores[octet].of[key]);
       });
@@ -210,7 +210,7 @@ class ScoreWarp {
   OnlineSoftmax<C> softmax_[2];
 };
 
-// How many score warps work: 1, 2 or 4. The value warps' loop is compiled for each count.
+// How many score warps have queries, rounded up to 1, 2 or 4. The value warps' loop is compiled for each count.
 __device__ __forceinline__ int busy_score_warps(const QueryTile& tile) {
   return tile.pairs > 2 * kWarpPairs ? 4 : tile.pairs > kWarpPairs ? 2 : 1;
 }
@@ -237,7 +237,7 @@ __device__ __forceinline__ void run_score_warp(const Launch& launch, const Query
   Pipeline<C>::sync_block();
 }
 
-// kTiles is the number of score warps that have queries.
+// The value warps' main loop. kTiles is the result of busy_score_warps().
 template <typename C, int kTiles>
 __device__ __forceinline__ void accumulate_values(const Launch& launch, Seat<C> seat, Pipeline<C>& pipeline,
                                                   SharedStorage<C>& shared) {

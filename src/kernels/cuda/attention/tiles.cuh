@@ -52,7 +52,8 @@ struct ScaleRing<kStages, false> {
   [[nodiscard]] __device__ const float* scales_at(Step /*step*/) const { return nullptr; }
 };
 
-// A 4-bit cache's words of scales (cache_codes.h). A token's even words come first, then its odd ones.
+// A 4-bit cache's 32-bit words of scales (cache_codes.h). A token's even-numbered words come first, then its
+// odd-numbered ones, so that a lane gets all the words it needs in one load.
 template <int kStages, int kWords>
 struct ScaleWordRing {
   alignas(kChunkBytes) uint32_t scale_words[kStages][kKeyTile][2][kWords / 2];

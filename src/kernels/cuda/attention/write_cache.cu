@@ -28,8 +28,8 @@ __device__ void write_int4(const uint16_t* source, HalfType type, int dims, uint
   }
 }
 
-// One warp writes one head of one row: the key if blockIdx.z is 0, and the value if it is 1. The 4-bit encoder
-// needs many registers, so it is compiled apart.
+// One warp writes one head of one row: the key if blockIdx.z is 0, and the value if it is 1. kInt4 is a template
+// parameter because the 4-bit encoder needs many registers, which the other formats should not pay for.
 template <bool kInt4>
 __global__ void __launch_bounds__(kWarpSize) write_cache_kernel(const __grid_constant__ CacheWriteArgs args) {
   const int64_t row = blockIdx.x;

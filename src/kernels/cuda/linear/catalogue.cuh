@@ -105,7 +105,7 @@ struct Kernels {
   static constexpr int kTall = kArithmetic == Arithmetic::kFp16                       ? 96
                                : kArithmetic == Arithmetic::kBf16 && kGroupSize == 32 ? 112
                                                                                       : kTallRows;
-  // Only int4 has a 48-row kernel. Wider weights take so long to read that padding to 64 rows costs little.
+  // Only int4 has a 48-row kernel. 8-bit and 16-bit weights take so long to read that padding to 64 rows costs little.
   static constexpr int kMiddle = kCodec == Codec::kInt4 ? 48 : kMaxShortRows;
   static constexpr int kRowStep = kArithmetic == Arithmetic::kInt8 ? 2 * kTileRows : kTileRows;
   // The most rows that one block takes in decoding, which must be batch-invariant. The kernel for more than 64 rows

@@ -7,8 +7,8 @@
 
 namespace ampflash::cuda {
 
-// Prefetches the first two weight tiles of stream-K share `share` into L2. All kPanelThreads values of `thread` must
-// call it. For all shares on an RTX 3090 that is 2.8 MB, about half of L2.
+// Prefetches into L2 the first two steps of weights in stream-K share `share` (one block's work). kPanelThreads threads
+// must call it, each with its index as `thread`. On an RTX 3090 all shares together prefetch 2.8 MB, about half of L2.
 __device__ __forceinline__ void prefetch_first_tiles(const Matrix& weights, const WorkSplit& split, int share,
                                                      int thread) {
   constexpr int kTiles = 2;

@@ -38,7 +38,7 @@ __device__ inline int grid_warp() { return static_cast<int>(threadIdx.x / kWarpS
 template <typename StageT>
 class InputMaker {
  public:
-  // Starts loading the norm's gains, so call it before waiting for the input.
+  // Starts loading the norm's weights. Construct it before waiting for the input, so that the loads overlap the wait.
   __device__ InputMaker(const FusedArgs& fused, int index)
       : fused_(fused),
         call_(fused.calls[index]),

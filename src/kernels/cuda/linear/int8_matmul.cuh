@@ -95,7 +95,8 @@ class Int8Matmul {
     }
   }
 
-  // Scales a tile's sums for the current group, and adds them to the totals. `row_scales` serves two tiles.
+  // Scales an 8-row tile's sums for the current quantization group, and adds them to the totals. `row_scales` holds
+  // this thread's two activation scales for an even tile, then its two for the next odd tile.
   __device__ __forceinline__ void add_group(int tile, const Pack<float, 4>& row_scales) {
 #pragma unroll
     for (int i = 0; i < 8; ++i) {

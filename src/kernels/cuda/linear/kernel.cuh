@@ -24,8 +24,8 @@ __device__ __forceinline__ void store_if(bool wanted, std::byte* place, uint2 wo
       "l"(place), "r"(words.x), "r"(words.y));
 }
 
-// Applies the epilogue and stores an output tile. Four outputs fill kWords words: four in fp32, two in bf16, or one
-// once they are gated.
+// Applies the epilogue and stores an output tile. kWords is how many 32-bit words four output channels fill: four in
+// fp32, two in bf16, or one with a gated activation, which halves the channels.
 template <int kWords, typename StageT>
 __device__ __forceinline__ void store_job(const LinearArgs& args, const TileSums* sums, Job job, int partial_sum = 0) {
   constexpr int kElementBytes = kWords == 4 ? 4 : 2;
@@ -87,7 +87,7 @@ __device__ __forceinline__ auto start_matmul(const PerTokenScales& scales, Job j
 template <typename StageT, int kReads>
 struct Schedule {
   static constexpr bool kInt8 = StageT::kArithmetic == Arithmetic::kInt8;
-  // Whether a second set of accumulators leaves few registers to spare.
+  // Whether registers are scarce: the block has many rows, and sums each quantization group in separate accumulators.
   static constexpr bool kCrowded =
       StageT::kRows >= kMaxShortRows && !StageT::kRescalesTotal && StageT::kArithmetic != Arithmetic::kInt8PerToken;
   // How many parts of a stage are prefetched from shared memory into registers ahead of their mma instructions.

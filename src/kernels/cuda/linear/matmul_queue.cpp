@@ -18,8 +18,8 @@ bool makes_input(const AddNormArgs& norm, const LinearArgs& args) {
          norm.width == args.x_stride;
 }
 
-// The fused kernel is compiled for the head sizes of Gemma-4 and the two commonest caches. It visits max_rows rows of
-// every sequence, so a batch of very uneven sequences is left to RoPE's own kernel.
+// The fused kernel's RoPE is compiled only for Gemma-4's head sizes, and for bf16 and int8 caches. It loops over
+// max_rows rows for every sequence, so a batch whose sequences differ much in rows is left to RoPE's own kernel.
 bool can_fuse(const RopeArgs& args) {
   return (args.head_dim == 256 || args.head_dim == 512) &&
          (args.cache.codec == CacheCodec::kHalf || args.cache.codec == CacheCodec::kInt8) &&

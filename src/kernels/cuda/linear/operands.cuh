@@ -80,8 +80,8 @@ struct Group {
   uint32_t zeros[4];  // int4: the integer zero point; int8: the negated zero point, as two copies in bf16
 };
 
-// A thread's share of the stored weights for 32 inputs (a slab): eight inputs of four outputs. Those fill one word an
-// output in int4, two in 8 bits and four in bf16.
+// A thread's share of the stored weights for 32 inputs (a slab): eight inputs of four outputs. Each output's eight
+// weights fill one 32-bit word in int4, two words in 8 bits and four in bf16.
 template <typename StageT>
 struct PackedSlab {
   Pack<uint32_t, 4> words[StageT::kWordsPerEight];

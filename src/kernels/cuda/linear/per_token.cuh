@@ -88,7 +88,7 @@ class PerTokenMatmul {
   static constexpr int kTiles = StageT::kRowTiles;
 
  public:
-  static constexpr int kReads = StageT::kSlabs / 2 * kTiles;  // each is 8 rows by 64 inputs
+  static constexpr int kReads = StageT::kSlabs / 2 * kTiles;  // the parts of a stage; each is 8 rows by 64 inputs
 
   TileSums sums[StageT::kRowTiles];
 

@@ -168,7 +168,7 @@ class Prefetcher {
   const std::byte* weights_ = nullptr;
   const std::byte* rows_ = nullptr;
   // The shared-memory addresses, in pipeline stage 0, to which this thread copies weight codes, scales and activations.
-  int codes_places_[StageT::kWordsPerEight] = {};  // one for each swizzle that its chunks of codes meet
+  int codes_places_[StageT::kWordsPerEight] = {};  // one address for each swizzle pattern among the thread's chunks
   int scales_place_ = 0;
   int rows_place_ = 0;
 };

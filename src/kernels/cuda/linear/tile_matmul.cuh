@@ -45,7 +45,7 @@ class TileMatmul {
   static constexpr int kTiles = StageT::kRowTiles;
 
  public:
-  static constexpr int kReads = StageT::kSlabs * kTiles;  // each is 8 rows by 32 inputs
+  static constexpr int kReads = StageT::kSlabs * kTiles;  // the parts of a stage; each is 8 rows by 32 inputs
 
   TileSums sums[kTiles] = {};
 

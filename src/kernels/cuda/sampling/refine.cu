@@ -36,7 +36,7 @@ enum Moment : uint8_t { kDither, kDitherRest, kSquares, kMoments };
 struct alignas(256) Batch {
   float peaks[kBatchRows][kTokenClasses];
   Bf16 moments[kMoments][kBatchRows][kMaxGroups];
-  float offsets[kMaxGroups][kBatchRows];  // each group's sum of (dither - 8) * x
+  float offsets[kMaxGroups][kBatchRows];  // each group's sum of (dither - 8) * x, to remove the dither
   float seeds[kBatchRows][kMaxSeeds];     // the highest refined logit of each class that has seeds
   int seed_counts[kBatchRows];
   int finished_blocks[kBatchRows];
@@ -186,7 +186,7 @@ __global__ void __launch_bounds__(kSeedThreads) seeds_kernel(const __grid_consta
   if (thread < args.remainders.groups()) offsets[thread] = batch.offsets[thread][place];
   if (thread == 0) class_count = 0;
   const float threshold = seed_threshold(batch.peaks[place], args.seeds(row));
-  // Likely tokens tend to have low ids, so neighbouring classes go to different blocks.
+  // Likely tokens tend to have low ids. Giving neighbouring classes to different blocks spreads those tokens evenly.
   const int own_class = thread * kSeedBlocks + static_cast<int>(blockIdx.x);
   if (thread < kBlockClasses && batch.peaks[place][own_class] > threshold)
     classes[atomicAdd(&class_count, 1)] = own_class;
@@ -223,7 +223,7 @@ class ErrorMatmul {
     const Lane lane;
     const std::byte* first = args.coarse.tile(static_cast<int>(blockIdx.x), 0) + kTileCodeBytes +
                              sizeof(Bf16) * (threadIdx.x / kWarpSize * kWarpOutputs + 4 * lane.line);
-    // In each step a lane takes four groups, and of each the scales of four tokens.
+    // Each mma step covers 16 quantization groups. A lane loads four tokens' scales for four of those groups.
     Pack<uint32_t, 2> scales[kSteps][4];
 #pragma unroll
     for (int i = 0; i < 4 * kSteps; ++i) {
@@ -353,7 +353,7 @@ class RemainderMatmul {
       SlabWeights weights;
 #pragma unroll
       for (int i = 0; i < 16; ++i) {
-        // OR-ing a code into the mantissa of 128 adds it; subtracting 136 leaves code - 8.
+        // OR-ing a 4-bit code into the mantissa of bf16 128 gives 128 + code. Subtracting 136 leaves code - 8.
         const uint32_t two = codes[i / 4].at[word] >> code_shift(4, i % 4 * 2);
         weights.pairs[i / 4][i % 4] = add_pairs(mask_into(two, 0x000f000fU, 0x43004300U), 0xc308c308U);
       }

@@ -261,7 +261,8 @@ __device__ void shortlist_top_k(Shortlist& list, const Candidates& candidates, c
   const SamplingRow& settings = args.settings[row];
   const auto thread = static_cast<int>(threadIdx.x);
   if (thread == 0) above_count = tie_count = 0;
-  const float floor = lowest_likely(candidates, settings, candidates.highest());  // calls __syncthreads()
+  // This call includes a __syncthreads(), after which all threads see the zeroed counts.
+  const float floor = lowest_likely(candidates, settings, candidates.highest());
   const Ranked best_tie = best_of(candidates.from(floor), [&](float logit, TokenId token) {
     if (logit > floor) {
       above[atomicAdd(&above_count, 1)] = rank(logit, token);
