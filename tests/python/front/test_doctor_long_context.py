@@ -10,7 +10,7 @@ import pytest
 from ampflash import LLM, SamplingParams, StartupError, _native
 from ampflash.doctor.findings import Finding, Status
 from ampflash.doctor.long_context import check, runs
-from ampflash.doctor.long_context.document import build_document, text_tokens
+from ampflash.doctor.long_context.document import Stage, build_document, text_tokens
 from ampflash.doctor.long_context.progress import Workload
 from ampflash.doctor.long_context.reading import Reader, Reading
 from ampflash.doctor.long_context.text_file import TextFile, read_text_file
@@ -114,6 +114,21 @@ def test_stages_read_the_text_once_and_a_model_that_forgets_is_noticed(model):
     assert found.text_divergence > 1
     assert found.reply_divergence > 0  # small, as the miniature's reply hardly depends on the text
     assert check.judge("", document.stages[0], found, first, Reading()).status == Status.WARNING
+
+
+@pytest.mark.parametrize(
+    ("changes", "status"),
+    [
+        ({"recalled": 7, "text_divergence": 0.105}, Status.OK),
+        ({"recalled": 6}, Status.WARNING),
+        ({"text_divergence": 0.115}, Status.WARNING),
+        ({"reply_divergence": 0.015}, Status.WARNING),
+        ({"perplexity": 10.3}, Status.WARNING),
+    ],
+)
+def test_only_a_loss_beyond_the_control_s_is_noted(changes, status):
+    reference, control = Reading(perplexity=10, recalled=8), Reading(text_divergence=0.1)
+    assert check.judge("", Stage(1, 9, ()), replace(reference, **changes), reference, control).status == status
 
 
 def test_a_smaller_cache_reads_further_and_becomes_the_reference_there(monkeypatch, device):

@@ -29,6 +29,7 @@ from ampflash.startup.prepare import prepare
 _SUBJECT = "long context"
 _HEADER = "     tokens      perplexity  text KL   same  reply KL  recall"
 _NOTABLE_PERPLEXITY = 1.02  # warn above this multiple of the reference's perplexity
+_CHANCE_MISSES = 1  # bf16's rounding alone can flip an answer that the model is unsure of
 _TIMING_SECONDS = 10  # how long to measure the speed before estimating the total time
 
 
@@ -132,7 +133,8 @@ def judge(name: str, stage: Stage, reading: Reading, reference: Reading | None, 
         return Finding(Status.INFO, _SUBJECT, f"{figures}  (the reference){recall:>24}  {name}")
     ratio = reading.perplexity / reference.perplexity
     excess = max(reading.text_divergence - control.text_divergence, reading.reply_divergence - control.reply_divergence)
-    holds = excess <= NOTABLE_DIVERGENCE and ratio <= _NOTABLE_PERPLEXITY and reading.recalled >= reference.recalled
+    lost = reference.recalled - reading.recalled
+    holds = excess <= NOTABLE_DIVERGENCE and ratio <= _NOTABLE_PERPLEXITY and lost <= _CHANCE_MISSES
     status = Status.OK if holds else Status.WARNING if math.isfinite(excess) else Status.FAILED
     divergences = f"{reading.text_divergence:7.4f} {reading.same_tokens:6.1%}  {reading.reply_divergence:8.4f}"
     return Finding(status, _SUBJECT, f"{figures} {ratio - 1:+6.1%}  {divergences}{recall:>8}  {name}")
