@@ -43,13 +43,6 @@ void launch_single(const LinearArgs& args, const Launch& where) {
   }
 }
 
-// Whether this configuration has a fused kernel. Its grid barriers need all blocks to be resident, so their shared
-// memory must fit on an SM, including the 1 KiB that CUDA reserves for each extra block.
-template <typename StageT>
-inline constexpr bool kHasFusedKernel =
-    StageT::kCodec == Codec::kInt4 && (StageT::kRows == 16 || StageT::kRows == kMaxFusedRows) &&
-    StageT::kResident * (StageT::kCount * StageT::kBytes + 1024) <= kMaxSharedBytes + 1024;
-
 // The fused kernel needs enough threads to cover one row of each matmul's input.
 inline bool fused_grid_covers(std::span<const MatmulCall> calls, int multiprocessors) {
   return std::ranges::all_of(calls, [&](const MatmulCall& call) {
@@ -59,6 +52,7 @@ inline bool fused_grid_covers(std::span<const MatmulCall> calls, int multiproces
 
 template <typename StageT>
 void launch_fused(std::span<const MatmulCall> calls, const Launch& where) {
+  static_assert(StageT::kResident == 1, "grid barriers need all blocks to be resident, and one always fits on an SM");
   Queue queue = where.queue;
   queue.cooperative = true;
   FusedArgs fused{.count = static_cast<int>(calls.size()),
@@ -75,18 +69,18 @@ void launch_fused(std::span<const MatmulCall> calls, const Launch& where) {
     // A launch can mark only one range of memory as read-once for L2, so mark the largest weights.
     if (args.weights.bytes() > queue.streamed.size()) queue.streamed = {args.weights.tiles, args.weights.bytes()};
   }
-  launch<StageT::kCount * StageT::kBytes>(fused_kernel<StageT>, dim3(queue.multiprocessors * StageT::kResident),
-                                          StageT::kThreads, queue, fused);
+  launch<StageT::kCount * StageT::kBytes>(fused_kernel<StageT>, dim3(queue.multiprocessors), StageT::kThreads, queue,
+                                          fused);
 }
 
 // Launches `calls` as one fused kernel if possible, and otherwise one by one. The fused kernel is compiled only for
 // int4 weights and the usual row counts of a decoding round.
 template <typename StageT>
 void launch_calls(std::span<const MatmulCall> calls, const Launch& where) {
-  if constexpr (kHasFusedKernel<StageT>) {
+  if constexpr (StageT::kCodec == Codec::kInt4 && (StageT::kRows == 16 || StageT::kRows == kMaxFusedRows)) {
     if ((calls.size() > 1 || calls[0].norm.rows > 0 || where.rope != nullptr) &&
         fused_grid_covers(calls, where.queue.multiprocessors))
-      return launch_fused<StageT>(calls, where);
+      return launch_fused<typename StageT::Fused>(calls, where);
   }
   for (const MatmulCall& call : calls) {
     launch_norm(call, where.queue);

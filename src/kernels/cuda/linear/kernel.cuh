@@ -90,15 +90,15 @@ struct Schedule {
   // Whether registers are scarce: the block has many rows, and sums each quantization group in separate accumulators.
   static constexpr bool kCrowded =
       StageT::kRows >= kMaxShortRows && !StageT::kRescalesTotal && StageT::kArithmetic != Arithmetic::kInt8PerToken;
+  static constexpr bool kTallSymmetricInt8 = kInt8 && StageT::kTall && !StageT::kMayHaveZeros;
   // How many parts of a stage are prefetched from shared memory into registers ahead of their mma instructions.
-  static constexpr int kAhead = std::clamp(kReads / 2, 1, kCrowded ? 2 : 4);
-  // Blocks of up to 64 rows are memory-bound, so they issue the next copies right after the barrier. Larger blocks are
-  // compute-bound, and issue some mma instructions first.
-  static constexpr bool kRefillsAtBarrier = !StageT::kTall;
-  static constexpr int kRefillPart = 0;
-  static constexpr bool kBursts = !StageT::kTall && kReads > 1;
+  static constexpr int kAhead = kReads == 1 || (StageT::kFused && StageT::kRows == 16 && !kInt8) ? 1
+                                : kCrowded && !kTallSymmetricInt8                                ? 2
+                                                                  : std::clamp(kReads / 4, std::min(kReads / 2, 2), 4);
+  // The next copies are issued after this part. Right after the barrier, all warps would queue for them at once.
+  static constexpr int kRefillPart = kTallSymmetricInt8 ? 6 : 0;
   // The compiler may reorder instructions only within this many parts of a stage, which limits register use.
-  static constexpr int kWindow = !kCrowded ? kReads : kInt8 && StageT::kGroupSize == 64 ? 2 : 4;
+  static constexpr int kWindow = kInt8 && kCrowded && StageT::kGroupSize == 64 ? 2 : kInt8 || kCrowded ? 4 : kReads;
 };
 
 // Multiplies the current pipeline stage. The barrier for the next stage comes before the last few mma instructions,
@@ -106,23 +106,20 @@ struct Schedule {
 template <typename StageT, typename Matmul>
 __device__ __forceinline__ void multiply_stage(Matmul& matmul, Prefetcher<StageT>& stages, Operands<StageT>& operands) {
   using Order = Schedule<StageT, Matmul::kReads>;
+  // Each barrier must follow a refill. A stage of one part starts with its barrier.
+  if constexpr (Matmul::kReads == 1) stages.refill();
 #pragma unroll
   for (int part = 0; part < Matmul::kReads; ++part) {
     const int ahead = part + Order::kAhead;
     if (ahead == Matmul::kReads) {
-      if (!Order::kRefillsAtBarrier) stages.release();
+      stages.release();
       operands.move_to(stages.wait());
-      if (Order::kRefillsAtBarrier) stages.refill();
-#pragma unroll
-      for (int i = 0; i < Order::kAhead && Order::kBursts; ++i) matmul.read(operands, i);
-      if (Order::kBursts) keep_order();
-      if (Order::kRefillsAtBarrier) stages.release();
     } else if (part > 0 && part % Order::kWindow == 0) {
       keep_order();
     }
     matmul.multiply(operands, part);
-    if (!Order::kBursts || ahead < Matmul::kReads) matmul.read(operands, ahead % Matmul::kReads);
-    if (!Order::kRefillsAtBarrier && part == Order::kRefillPart) stages.refill();
+    matmul.read(operands, ahead % Matmul::kReads);
+    if (Matmul::kReads > 1 && part == Order::kRefillPart) stages.refill();
   }
 }
 
@@ -135,10 +132,6 @@ __device__ __forceinline__ void multiply_share(Prefetcher<StageT>& stages, const
   const StreamKFixup<StageT> fixup(slots);
   Operands<StageT> operands(args.weights.format);
   operands.move_to(stages.wait());
-  if constexpr (Order::kRefillsAtBarrier) {
-    stages.refill();
-    stages.release();
-  }
   for (int position = 0;;) {
     const Stretch stretch = stretch_at<StageT>(split, position);
     const int end = position + stretch.steps;
@@ -148,8 +141,14 @@ __device__ __forceinline__ void multiply_share(Prefetcher<StageT>& stages, const
     for (int part = 0; part < Order::kAhead; ++part) matmul.read(operands, part);
 #pragma unroll 1
     do {
-      multiply_stage(matmul, stages, operands);
-    } while (++position < end);
+      stages.enter_next_tile_if_due();
+#pragma unroll 1
+      do {
+        multiply_stage(matmul, stages, operands);
+        ++position;
+        // `&&` would make two branches, and the compiler would put off the next stage's reads until after the first.
+      } while ((position < end) & !stages.next_tile_is_due());
+    } while (position < end);
     const Stretch done = stretch_at<StageT>(split, position - 1);
     if constexpr (StageT::kArithmetic == Arithmetic::kInt8PerToken) {
       matmul.finish(scales, done.job);

@@ -97,6 +97,9 @@ template <typename StageT>
 class Operands {
  public:
   __device__ explicit Operands(const MatrixFormat& format) : format_(format) {
+    // The fused kernel's arguments are indexed at run time, which makes them slow to read again in every step.
+    if constexpr (StageT::kFused) format_.bf16_scales = kept(format.bf16_scales ? 1 : 0) != 0;
+    if constexpr (StageT::kFused && StageT::kMayHaveZeros) format_.has_zeros = kept(format.has_zeros ? 1 : 0) != 0;
     const Lane lane;
     const int ring = ring_address();
     const int tile = ring + lane.strip * StageT::kTileBytes;
@@ -208,7 +211,7 @@ class Operands {
     }
   }
 
-  const MatrixFormat& format_;
+  MatrixFormat format_;
   int stage_ = 0;  // the current pipeline stage's offset in shared memory
   // The shared-memory addresses of this thread's first reads from pipeline stage 0. at() adds `stage_` to them.
   int codes_ = 0;

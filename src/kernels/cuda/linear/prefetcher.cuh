@@ -26,7 +26,7 @@ class Prefetcher {
     rows_place_ = kept(ring_address() + (kInt8Rows ? StageT::kRowsOffset + own_int8_byte()
                                                    : StageT::row_offset(own_row(), own_input() / 8)));
     if constexpr (!StageT::kTall) x_stride_ = kept(static_cast<int>(args.x_stride));
-    enter_stretch();
+    enter_next_tile_if_due();
   }
 
   // Starts the copies into all pipeline stages but the last.
@@ -35,6 +35,7 @@ class Prefetcher {
     for (; free_stage_ < kLastStage; free_stage_ += StageT::kBytes) {
       refill();
       advance();
+      enter_next_tile_if_due();
     }
   }
 
@@ -64,6 +65,16 @@ class Prefetcher {
   __device__ __forceinline__ void release() {
     free_stage_ = next_stage();
     advance();
+  }
+
+  // Whether the copies have reached the end of an output tile. If so, enter the next one before refill(). That is left
+  // to the caller so that its innermost loop has no branch.
+  [[nodiscard]] __device__ bool next_tile_is_due() const { return steps_left_ == 0; }
+
+  __device__ __forceinline__ void enter_next_tile_if_due() {
+    if (!next_tile_is_due()) return;
+    steps_left_ = -1;  // stays negative if the block has no more work
+    enter_stretch();
   }
 
  private:
@@ -151,7 +162,7 @@ class Prefetcher {
   __device__ __forceinline__ void advance() {
     weights_ += tile_bytes();
     rows_ += kInt8Rows ? kInt8RowsBytes<StageT> : StageT::kRowBytes;
-    if (--steps_left_ == 0) enter_stretch();
+    --steps_left_;
   }
 
   const LinearArgs& args_;

@@ -21,7 +21,8 @@ inline constexpr int kPanelThreads = kPanelStrips * kStripThreads;
 
 // A warp computes 32 outputs for all of the block's rows. With kMayHaveZeros the stage has room for zero points, and
 // MatrixFormat::has_zeros says at run time whether there are any.
-template <Codec kCodecOf, int kGroupSizeOf, bool kMayHaveZerosOf, Arithmetic kArithmeticOf, int kRowsOf>
+template <Codec kCodecOf, int kGroupSizeOf, bool kMayHaveZerosOf, Arithmetic kArithmeticOf, int kRowsOf,
+          bool kFusedOf = false>
 struct Stage {
   static constexpr Codec kCodec = kCodecOf;
   static constexpr int kGroupSize = kGroupSizeOf;
@@ -31,11 +32,14 @@ struct Stage {
   static constexpr int kRows = kRowsOf;
   static constexpr int kRowTiles = kRows / kTileRows;
 
-  // Each SM computes 256 output channels at a time. Up to 64 rows, two "short" thread blocks take 128 channels each, so
-  // that one can compute while the other waits at a barrier. With more rows, one "tall" block takes all 256, which
-  // halves the reads of activations.
+  static constexpr bool kFused = kFusedOf;
+  using Fused = Stage<kCodec, kGroupSize, kMayHaveZeros, kArithmetic, kRows, true>;  // this stage in the fused kernel
+
   static constexpr bool kTall = kRows > kMaxShortRows;
-  static constexpr int kStrips = kPanelStrips;
+  // Each SM computes 256 output channels at a time. With few rows, two thread blocks take 128 each, so that one can
+  // compute while the other waits at a barrier. With more, one block takes all 256, which halves the reads of
+  // activations. So does the fused kernel, whose grid barriers are faster with fewer blocks.
+  static constexpr int kStrips = kRows > 32 || kFused ? kPanelStrips : 1;
   static constexpr int kResident = kPanelStrips / kStrips;
   static constexpr int kThreads = kStrips * kStripThreads;
 
