@@ -98,7 +98,9 @@ struct Schedule {
   // The next copies are issued after this part. Right after the barrier, all warps would queue for them at once.
   static constexpr int kRefillPart = kTallSymmetricInt8 ? 6 : 0;
   // The compiler may reorder instructions only within this many parts of a stage, which limits register use.
-  static constexpr int kWindow = kInt8 && kCrowded && StageT::kGroupSize == 64 ? 2 : kInt8 || kCrowded ? 4 : kReads;
+  static constexpr int kWindow = kCrowded && StageT::kTall && StageT::kGroupSize == 64 ? 2
+                                 : kInt8 || kCrowded                                   ? 4
+                                                                                       : kReads;
 };
 
 // Multiplies the current pipeline stage. The barrier for the next stage comes before the last few mma instructions,
