@@ -95,7 +95,8 @@ class ChoicesBody(WholeBody):
 
     def add_prompt(self, part: PromptLogprobs) -> None:
         self._extend_lists(part.index, self._exchange.echoed_logprob_lists(part))
-        rows = [{token: _fields(entry) for token, entry in row.items()} if row else None for row in part.rows]
+        listed = self._exchange.listed_prompt_rows(part)
+        rows = [{token: _fields(entry) for token, entry in row.items()} if row else None for row in listed]
         _append_items(self._prompt_logprobs[part.index], rows, is_first=not part.first)
 
     def assemble(self) -> Buffer:

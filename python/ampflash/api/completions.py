@@ -37,11 +37,14 @@ class CompletionExchange(OpenAIExchange):
 
     def __init__(self, body: Json, model: str, prompts: Prompts) -> None:
         fields = parse_request(_CompletionFields, body)
-        # As in vLLM, `max_tokens: 0` still samples one token, which is counted in the usage but not returned.
+        # `max_tokens: 0` runs as a request for one token, which is neither returned nor counted.
         self._hides_reply = body.get("max_tokens") == 0 and (fields.echo or fields.prompt_logprobs is not None)
         # As in vLLM, `max_tokens` defaults to 16, and null means no limit.
         sampling = parse_request(Sampling, {"max_tokens": 16} | body | ({"max_tokens": 1} if self._hides_reply else {}))
-        sampling = sampling.model_copy(update={"prompt_logprobs": fields.prompt_alternatives(sampling.logprobs)})
+        alternatives = fields.prompt_alternatives(sampling.logprobs)
+        if fields.echo and alternatives is not None:  # the echo may need more than `prompt_logprobs` lists
+            alternatives = max(alternatives, sampling.logprobs or 0)
+        sampling = sampling.model_copy(update={"prompt_logprobs": alternatives})
         if len(fields.prompt) * sampling.n > MAX_REPLIES:
             raise RequestError(f"A request may ask for at most {MAX_REPLIES} replies (prompts times `n`).", "n")
         jobs = [
@@ -70,7 +73,7 @@ class CompletionExchange(OpenAIExchange):
         if not self._echo_offsets:
             return {}
         prompt_index, span = part.index // self._choices_each, slice(part.first, part.first + len(part.rows))
-        rows = [row and self._likeliest(row) for row in part.rows]
+        rows = part.with_alternatives(self._alternatives or 0)
         return self._lists(self.jobs[prompt_index].prompt[span], rows, self._echo_offsets[prompt_index][span])
 
     def hold_for_first_event(self, part: PromptLogprobs) -> None:
@@ -78,9 +81,15 @@ class CompletionExchange(OpenAIExchange):
         for name, items in self.echoed_logprob_lists(part).items():
             held.setdefault(name, []).extend(items)
 
+    def count(self, delta: Delta) -> Delta:
+        return delta if self._hides_reply else super().count(delta)
+
     def _full_choice(self, deltas: Sequence[Delta]) -> Json:
         choice = super()._full_choice(deltas)
-        return choice | {"finish_reason": "length", "stop_reason": None} if self._hides_reply else choice
+        if not self._hides_reply:
+            return choice
+        emptied: Json = {name: [] for name in ("token_ids", "drafted") if name in choice}
+        return choice | emptied | {"finish_reason": "length", "stop_reason": None}
 
     def _choice(self, deltas: Sequence[Delta]) -> Json:
         index = deltas[0].index
@@ -103,11 +112,6 @@ class CompletionExchange(OpenAIExchange):
         start = self._written.get(index, len(self._echoes[index // self._choices_each]))
         *offsets, self._written[index] = accumulate((len(delta.text) for delta in deltas), initial=start)
         return self._lists([delta.token_id for delta in deltas], [delta.logprobs for delta in deltas], offsets)
-
-    def _likeliest(self, row: dict[int, Logprob]) -> dict[int, Logprob]:
-        """Keeps only as many top logprobs as the request's `logprobs` asks for. `prompt_logprobs` may ask for more."""
-        own, most = next(iter(row)), self._alternatives or 0
-        return {token: entry for token, entry in row.items() if token == own or (entry.rank or 0) <= most}
 
     def _lists(self, tokens: Sequence[int], rows: Sequence[dict[int, Logprob] | None], offsets: Sequence[int]) -> Json:
         columns: Json = {"tokens": [], "token_logprobs": [], "top_logprobs": [], "text_offset": list(offsets)}

@@ -12,7 +12,7 @@ from ampflash.api.exchange import Exchange, event
 from ampflash.errors import RequestError
 from ampflash.generation.job import Job
 from ampflash.generation.logprobs import PromptLogprobs
-from ampflash.generation.outputs import Delta
+from ampflash.generation.outputs import Delta, Logprob
 from ampflash.generation.params import MAX_LOGPROBS
 from ampflash.schema import Json, Schema
 
@@ -92,6 +92,11 @@ class OpenAIExchange(Exchange):
         """Formats prompt tokens' logprobs as a choice's `logprobs` object. Empty unless the prompt is echoed."""
         return {}
 
+    def listed_prompt_rows(self, part: PromptLogprobs) -> list[dict[int, Logprob] | None]:
+        """The next items of the response's `prompt_logprobs`."""
+        most = self._fields.prompt_logprobs
+        return part.rows if most is None else part.with_alternatives(most)
+
     def choice_without_logprobs(self, deltas: Sequence[Delta]) -> Json:
         alternatives, self._alternatives = self._alternatives, None
         try:
@@ -136,7 +141,7 @@ class OpenAIExchange(Exchange):
         """The `timings` object of llama.cpp's server. The prompt's time includes any wait in the queue."""
         usage = self.usage
         read, decoding = usage.prompt_tokens - usage.cached_tokens, usage.last_token_seconds - usage.first_token_seconds
-        decoded = usage.completion_tokens - self.replies  # each reply's first token comes from prefill, not decoding
+        decoded = max(usage.completion_tokens - self.replies, 0)  # each reply's first token comes from prefill
         return {
             "cache_n": usage.cached_tokens,
             "prompt_n": read,

@@ -7,7 +7,6 @@ from ampflash.doctor import links, machine, self_test, speed
 from ampflash.doctor.findings import Check, Finding, Status
 from ampflash.doctor.isolation import isolated
 from ampflash.doctor.long_context.check import check_long_context
-from ampflash.doctor.long_context.text_file import TextFile
 from ampflash.doctor.precision import check_precisions
 from ampflash.doctor.speculation import check_model
 from ampflash.options import EngineOptions
@@ -34,7 +33,7 @@ def examine_machine(options: EngineOptions) -> Check[None]:
         yield from _examine_speed(devices)
 
 
-def examine_model(options: EngineOptions, max_tokens: int, at_length: bool, own_text: TextFile | None) -> Check[None]:
+def examine_model(options: EngineOptions, max_tokens: int, at_length: bool, own_text: str | None) -> Check[None]:
     """Checks the user's model, then measures what each lossy option costs on it.
 
     There is no time limit, as a download may take hours. The engine detects a hung card by itself.

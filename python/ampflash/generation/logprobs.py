@@ -23,6 +23,15 @@ class PromptLogprobs:
     first: int  # the position of rows[0] in the prompt
     rows: list[dict[int, Logprob] | None]  # None for the prompt's first token, which nothing predicts
 
+    def with_alternatives(self, most: int) -> list[dict[int, Logprob] | None]:
+        """The rows, each with the prompt's own token, which comes first, and at most `most` of the likeliest."""
+
+        def cut(row: dict[int, Logprob]) -> dict[int, Logprob]:
+            own = next(iter(row))
+            return {token: entry for token, entry in row.items() if token == own or (entry.rank or 0) <= most}
+
+        return [cut(row) if row else None for row in self.rows]
+
 
 def reply_row(tokenizer: Tokenizer, token: int, logprob: float, top: Sequence[tuple[int, float]]) -> dict[int, Logprob]:
     """One generated token's logprobs: the likeliest tokens, best first, then `token` if it is not among them."""

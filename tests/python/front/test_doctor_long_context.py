@@ -13,7 +13,7 @@ from ampflash.doctor.long_context import check, runs
 from ampflash.doctor.long_context.document import Stage, build_document, text_tokens
 from ampflash.doctor.long_context.progress import Workload
 from ampflash.doctor.long_context.reading import Reader, Reading
-from ampflash.doctor.long_context.text_file import TextFile, read_text_file
+from ampflash.doctor.long_context.text_file import read_text_file
 from ampflash.doctor.report import print_report
 from ampflash.engine.runner import Runner
 from ampflash.options import EngineOptions
@@ -24,24 +24,18 @@ TEXT = "Der Bär sagte: „Grüß dich“ – and left.\nA second line.\n"  # no
 
 
 @pytest.mark.parametrize(
-    ("data", "encoding"),
+    "data",
     [
-        (TEXT.encode(), "UTF-8"),
-        (TEXT.replace("\n", "\r\n").encode("utf-8-sig"), "UTF-8"),
-        (TEXT.replace("\n", "\r\n").encode("utf-16"), "UTF-16"),
-        (f"\ufeff{TEXT}".encode("utf-16-be"), "UTF-16"),
-        (TEXT.encode("utf-32"), "UTF-32"),
-        (TEXT.replace("\n", "\r").encode("cp1252"), "Windows-1252"),
+        TEXT.replace("\n", "\r").encode(),
+        TEXT.replace("\n", "\r\n").encode("utf-8-sig"),
+        TEXT.replace("\n", "\r\n").encode("utf-16"),
+        f"\ufeff{TEXT}".encode("utf-16-be"),
+        f"{TEXT}世".encode()[:-1],
     ],
 )
-def test_a_text_is_read_as_editors_save_it(tmp_path, data, encoding):
+def test_a_text_is_read_as_editors_save_it(tmp_path, data):
     (tmp_path / "text").write_bytes(data)
-    assert read_text_file(tmp_path / "text") == (TEXT, encoding)
-
-
-def test_a_cut_character_does_not_change_the_encoding(tmp_path):
-    (tmp_path / "text").write_bytes(f"{TEXT}世".encode()[:-1])
-    assert read_text_file(tmp_path / "text") == (f"{TEXT}\ufffd", "UTF-8")
+    assert read_text_file(tmp_path / "text") == TEXT
 
 
 @pytest.mark.parametrize(
@@ -49,8 +43,11 @@ def test_a_cut_character_does_not_change_the_encoding(tmp_path):
     [
         (b"%PDF-1.7\n", "is a PDF file"),
         (b"{\\rtf1\\ansi Hello}", "is an RTF file"),
-        (TEXT.encode("utf-16-le"), "is not text"),
-        ("Это старый текст".encode("cp1251"), "is not text"),
+        ("Hello".encode("utf-16-le"), "holds zero bytes"),
+        (TEXT.encode("utf-32"), "holds zero bytes"),
+        (TEXT.encode("cp1252"), "is not valid UTF-8 at byte 5"),
+        ("print(x)  # текст".encode("cp1251"), "is not valid UTF-8 at byte 12"),
+        ("print(x)  # 打印结果".encode("gbk"), "is not valid UTF-8 at byte 12"),
         (b"\xef\xbb\xbf\r\n", "is empty"),
     ],
 )
@@ -113,7 +110,7 @@ def test_stages_read_the_text_once_and_a_model_that_forgets_is_noticed(model):
     assert (first.recalled, found.recalled) == (1, 0)
     assert found.text_divergence > 1
     assert found.reply_divergence > 0  # small, as the miniature's reply hardly depends on the text
-    assert check.judge("", document.stages[0], found, first, Reading()).status == Status.WARNING
+    assert check.judge("", document.stages[0], found, first, {}).status == Status.WARNING
 
 
 @pytest.mark.parametrize(
@@ -127,8 +124,12 @@ def test_stages_read_the_text_once_and_a_model_that_forgets_is_noticed(model):
     ],
 )
 def test_only_a_loss_beyond_the_control_s_is_noted(changes, status):
-    reference, control = Reading(perplexity=10, recalled=8), Reading(text_divergence=0.1)
-    assert check.judge("", Stage(1, 9, ()), replace(reference, **changes), reference, control).status == status
+    stage, reference = Stage(1, 9, ()), Reading(perplexity=10, recalled=8)
+    reading, control = replace(reference, **changes), replace(reference, text_divergence=0.1)
+    assert check.judge("", stage, reading, reference, {stage: control}).status == status
+    assert check.judge(runs.CONTROL, stage, reading, reference, {}).status == Status.INFO
+    if "perplexity" not in changes:
+        assert check.judge("", stage, reading, reference, {stage: reading}).status == Status.OK
 
 
 def test_a_smaller_cache_reads_further_and_becomes_the_reference_there(monkeypatch, device):
@@ -136,8 +137,8 @@ def test_a_smaller_cache_reads_further_and_becomes_the_reference_there(monkeypat
     monkeypatch.setattr(check, "safe_context", lambda spec: 800 if spec.cache_precision == "bf16" else 1320)
     monkeypatch.setattr(runs, "target_options", lambda _: [{"kv_cache_dtype": "int8_per_token_head"}])
     options = EngineOptions(model=str(TARGET), device=device, kv_cache_dtype="fp8", max_model_len=1320)
-    findings = list(check.check_long_context(options, prepare(options).spec, 8, TextFile(counting(1, 200), "UTF-8")))
-    assert re.search(r"engines .* \d+ tokens of your text .*, then a generated text", findings[0].text)
+    findings = list(check.check_long_context(options, prepare(options).spec, 8, counting(1, 200)))
+    assert re.search(r"engines .* \d+ tokens of your text, then a generated text", findings[0].text)
     rows = [re.match(r"to +(\S+).*?  (\D.*)", each.text) for each in findings if each.text.startswith("to ")]
     assert [(row[1], row[2].split("  ")[-1], "reference" in row[2]) for row in rows] == [
         ("544", "As stored", True),

@@ -52,7 +52,7 @@ def test_several_prompts_and_replies_streamed_and_not(server, max_tokens):
     prompts = [[2], CASES["recall-2000"]["prompt_token_ids"][:600], [2, 300, 400]]
     fields = {"prompt": prompts, "n": 2, "echo": True, "logprobs": 0, "max_tokens": max_tokens, "ignore_eos": True}
     whole, chunks = complete(server, **fields), complete(server, **fields, stream=True)
-    assert whole["usage"]["completion_tokens"] == 6 * max(max_tokens, 1)  # vLLM counts the token that it hides
+    assert whole["usage"]["completion_tokens"] == 6 * max_tokens
     for index, choice in enumerate(whole["choices"]):
         length, lists = len(prompts[index // 2]), choice["logprobs"]
         parts = [chunk["choices"][0] for chunk in chunks if chunk["choices"][0]["index"] == index]
@@ -63,6 +63,14 @@ def test_several_prompts_and_replies_streamed_and_not(server, max_tokens):
         streamed = {name: [item for part in parts for item in part["logprobs"][name]] for name in lists}
         assert (streamed["tokens"], streamed["text_offset"]) == (lists["tokens"], lists["text_offset"])
         assert streamed["token_logprobs"][1:] == pytest.approx(lists["token_logprobs"][1:], abs=LOGPROB_TOLERANCE)
+
+
+def test_echo_and_prompt_logprobs_each_get_their_own_number_of_alternatives(server):
+    fields = {"echo": True, "logprobs": 2, "prompt_logprobs": 0, "max_tokens": 0, "return_token_ids": True}
+    (choice,) = complete(server, prompt=TEXT, **fields)["choices"]
+    assert {len(row) for row in choice["prompt_logprobs"][1:]} == {1}
+    assert {len(top) for top in choice["logprobs"]["top_logprobs"][1:]} <= {2, 3}
+    assert choice["token_ids"] == []
 
 
 def test_no_reply_needs_a_prompt_to_show(server):

@@ -18,7 +18,6 @@ from ampflash.doctor.long_context.document import QUESTION_TOKENS, Document, Sta
 from ampflash.doctor.long_context.progress import Workload
 from ampflash.doctor.long_context.reading import Reader, Reading
 from ampflash.doctor.long_context.runs import CONTROL, SERVED, SHORTEST_STAGE, Run, list_runs, safe_context, stage_ends
-from ampflash.doctor.long_context.text_file import TextFile
 from ampflash.doctor.lossy_options import NOTABLE_DIVERGENCE
 from ampflash.engine.runner import Runner
 from ampflash.errors import StartupError
@@ -41,23 +40,23 @@ class _Plan(NamedTuple):
 
 
 def check_long_context(
-    options: EngineOptions, served: EngineSpec, reply_tokens: int, own_text: TextFile | None
+    options: EngineOptions, served: EngineSpec, reply_tokens: int, own_text: str | None
 ) -> Check[None]:
     plan = yield from isolated(_SUBJECT, _plan(options, served, reply_tokens, own_text))
     if plan is None:
         return
     references: dict[Stage, Reading] = {}
-    control = Reading()
+    controls: dict[Stage, Reading] = {}
     for index, run in enumerate(plan.runs):
-        readings = yield from isolated(_SUBJECT, _read(plan, index, references, control))
+        readings = yield from isolated(_SUBJECT, _read(plan, index, references, controls))
         if not (readings or references):
             return  # the full-precision run failed, so there is no reference
         if readings and run.name == CONTROL:
-            control = readings[max(readings)]
+            controls = readings
         references = (readings or {}) | references
 
 
-def _plan(options: EngineOptions, served: EngineSpec, reply_tokens: int, own_text: TextFile | None) -> Check[_Plan]:
+def _plan(options: EngineOptions, served: EngineSpec, reply_tokens: int, own_text: str | None) -> Check[_Plan]:
     runs, room = list_runs(options, served), QUESTION_TOKENS + max(reply_tokens, QUESTION_TOKENS)
     model = prepare(runs[0].options, need_tokenizer=True)
     assert model.tokenizer is not None
@@ -74,7 +73,7 @@ def _plan(options: EngineOptions, served: EngineSpec, reply_tokens: int, own_tex
     runs = [run._replace(context=context(run)) for run in runs]
     runs = [run for run in runs if run.context >= SHORTEST_STAGE + room]
     lengths = [run.context - room for run in runs]
-    opening = text_tokens(model.tokenizer, own_text.text, max(lengths)) if own_text else []
+    opening = text_tokens(model.tokenizer, own_text, max(lengths)) if own_text else []
     if own_text and len(opening) < SHORTEST_STAGE:
         raise StartupError(f"--text has only {len(opening)} tokens. Give at least {SHORTEST_STAGE}.")
     ends = stage_ends([*lengths, len(opening)])
@@ -84,7 +83,7 @@ def _plan(options: EngineOptions, served: EngineSpec, reply_tokens: int, own_tex
     source = "a generated text"
     if own_text:
         rest = ", then a generated text" if len(opening) < ends[-1] else ""
-        source = f"{len(opening):,} tokens of your text (read as {own_text.encoding}){rest}"
+        source = f"{len(opening):,} tokens of your text{rest}"
     yield Finding(
         Status.INFO,
         _SUBJECT,
@@ -96,7 +95,7 @@ def _plan(options: EngineOptions, served: EngineSpec, reply_tokens: int, own_tex
 
 
 def _read(
-    plan: _Plan, index: int, references: Mapping[Stage, Reading], control: Reading
+    plan: _Plan, index: int, references: Mapping[Stage, Reading], controls: Mapping[Stage, Reading]
 ) -> Check[dict[Stage, Reading]]:
     run, started = plan.runs[index], time.monotonic()
     label = f"engine {index + 1} of {len(plan.runs)}"
@@ -117,24 +116,29 @@ def _read(
                     yield Finding(Status.INFO, _SUBJECT, f"At this speed, the check takes {progress.time_left}.")
                     yield Finding(Status.INFO, _SUBJECT, _HEADER)
                 yield Finding(Status.PROGRESS, _SUBJECT, f"{progress}: {label}, token {position:,}")
-            yield judge(run.name, stage, reading, references.get(stage), reading if run.name == CONTROL else control)
+            yield judge(run.name, stage, reading, references.get(stage), controls)
     return readings
 
 
-def judge(name: str, stage: Stage, reading: Reading, reference: Reading | None, control: Reading) -> Finding:
+def judge(
+    name: str, stage: Stage, reading: Reading, reference: Reading | None, controls: Mapping[Stage, Reading]
+) -> Finding:
     """Compares one run with the reference.
 
-    `control` is a run that differs from the reference only in rounding. Its KL is the noise floor, and only the KL
-    above that counts toward a warning.
+    `controls` are from a run that differs from the reference only in rounding. Only a loss beyond theirs counts toward
+    a warning. For a stage that the control run did not reach, its last stage's KL is used.
     """
     figures = f"to {stage.end:>8,}  {reading.perplexity:>7.5g}"
     recall = f"{reading.recalled}/{len(stage.questions)}"
     if reference is None:
         return Finding(Status.INFO, _SUBJECT, f"{figures}  (the reference){recall:>24}  {name}")
     ratio = reading.perplexity / reference.perplexity
+    control = controls.get(stage) or (controls[max(controls)] if controls else Reading())
     excess = max(reading.text_divergence - control.text_divergence, reading.reply_divergence - control.reply_divergence)
-    lost = reference.recalled - reading.recalled
-    holds = excess <= NOTABLE_DIVERGENCE and ratio <= _NOTABLE_PERPLEXITY and lost <= _CHANCE_MISSES
+    fewest = min(reference.recalled - _CHANCE_MISSES, controls.get(stage, reference).recalled)
+    holds = excess <= NOTABLE_DIVERGENCE and ratio <= _NOTABLE_PERPLEXITY and reading.recalled >= fewest
     status = Status.OK if holds else Status.WARNING if math.isfinite(excess) else Status.FAILED
+    if name == CONTROL:
+        status = Status.INFO
     divergences = f"{reading.text_divergence:7.4f} {reading.same_tokens:6.1%}  {reading.reply_divergence:8.4f}"
     return Finding(status, _SUBJECT, f"{figures} {ratio - 1:+6.1%}  {divergences}{recall:>8}  {name}")
