@@ -28,7 +28,9 @@ from ampflash.startup.prepare import prepare
 _SUBJECT = "long context"
 _HEADER = "     tokens      perplexity  text KL   same  reply KL  recall"
 _NOTABLE_PERPLEXITY = 1.02  # warn above this multiple of the reference's perplexity
-_CHANCE_MISSES = 1  # bf16's rounding alone can flip an answer that the model is unsure of
+# A run may recall this many fewer secret numbers than the reference without a warning, since bf16's rounding alone can
+# flip an answer that the model is unsure of.
+_CHANCE_MISSES = 1
 _TIMING_SECONDS = 10  # how long to measure the speed before estimating the total time
 
 
