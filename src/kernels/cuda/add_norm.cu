@@ -16,7 +16,8 @@ __global__ void __launch_bounds__(kMaxHiddenSize / kSliceColumns)
   const auto row = static_cast<int>(blockIdx.x);
   if (row >= args.rows) {
     const auto thread = static_cast<int>((row - args.rows) * blockDim.x + threadIdx.x);
-    return prefetch_first_tiles(next_weights, next_split, thread / kPanelThreads, thread % kPanelThreads);
+    prefetch_first_tiles(next_weights, next_split, thread / kPanelThreads, thread % kPanelThreads);
+    return;
   }
   const unsigned lane = threadIdx.x % kWarpSize;
   NormSlice slice(args, static_cast<int>(threadIdx.x) * kSliceColumns);

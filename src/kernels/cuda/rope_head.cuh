@@ -113,7 +113,7 @@ class RopeHead {
 
   // The inputs that do not depend on the QKV matmul, and so can be loaded before it has finished.
   struct Constants {
-    typename Head::Floats frequencies;
+    Pack<float, kDims> frequencies;
     Head gains;
     Head key_gains;
     uint32_t ancestors;

@@ -92,15 +92,17 @@ struct Schedule {
       StageT::kRows >= kMaxShortRows && !StageT::kRescalesTotal && StageT::kArithmetic != Arithmetic::kInt8PerToken;
   static constexpr bool kTallSymmetricInt8 = kInt8 && StageT::kTall && !StageT::kMayHaveZeros;
   // How many parts of a stage are prefetched from shared memory into registers ahead of their mma instructions.
-  static constexpr int kAhead = kReads == 1 || (StageT::kFused && StageT::kRows == 16 && !kInt8) ? 1
-                                : kCrowded && !kTallSymmetricInt8                                ? 2
-                                                                  : std::clamp(kReads / 4, std::min(kReads / 2, 2), 4);
+  static constexpr int kAhead = [] {
+    if (kReads < 4 || (StageT::kFused && StageT::kRows == 16 && !kInt8)) return 1;
+    return kCrowded && !kTallSymmetricInt8 ? 2 : std::clamp(kReads / 4, 2, 4);
+  }();
   // The next copies are issued after this part. Right after the barrier, all warps would queue for them at once.
   static constexpr int kRefillPart = kTallSymmetricInt8 ? 6 : 0;
   // The compiler may reorder instructions only within this many parts of a stage, which limits register use.
-  static constexpr int kWindow = kCrowded && StageT::kTall && StageT::kGroupSize == 64 ? 2
-                                 : kInt8 || kCrowded                                   ? 4
-                                                                                       : kReads;
+  static constexpr int kWindow = [] {
+    if (kCrowded && StageT::kTall && StageT::kGroupSize == 64) return 2;
+    return kInt8 || kCrowded ? 4 : kReads;
+  }();
 };
 
 // Multiplies the current pipeline stage. The barrier for the next stage comes before the last few mma instructions,

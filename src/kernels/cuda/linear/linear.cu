@@ -79,8 +79,11 @@ WorkSplit split_of(const LinearArgs& args, int block_rows, int multiprocessors) 
 
 void launch_norm(const MatmulCall& call, const Queue& queue) {
   if (call.norm.rows == 0) return;
-  if (!call.matmul.row_invariant) return add_norm(call.norm, queue);  // prefill is compute-bound, so skip the prefetch
-  add_norm(call.norm, call.matmul.weights, round_split_of(call.matmul, queue.multiprocessors), queue);
+  if (call.matmul.row_invariant) {
+    add_norm(call.norm, call.matmul.weights, round_split_of(call.matmul, queue.multiprocessors), queue);
+  } else {
+    add_norm(call.norm, queue);  // prefill's matmuls are not bound by memory, so they get no prefetch
+  }
 }
 
 void launch_rope(const Launch& where) {

@@ -61,9 +61,12 @@ void MatmulQueue::add_norm(const AddNormArgs& args) {
 }
 
 void MatmulQueue::rope(const RopeArgs& args) {
-  if (!calls_.empty() && !norm_ && can_fuse(args)) return launch_calls(&args);
-  flush();
-  cuda::rope(args, queue_);
+  if (!calls_.empty() && !norm_ && can_fuse(args)) {
+    launch_calls(&args);
+  } else {
+    flush();
+    cuda::rope(args, queue_);
+  }
 }
 
 void MatmulQueue::flush() {
