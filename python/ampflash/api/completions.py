@@ -42,7 +42,8 @@ class CompletionExchange(OpenAIExchange):
         # As in vLLM, `max_tokens` defaults to 16, and null means no limit.
         sampling = parse_request(Sampling, {"max_tokens": 16} | body | ({"max_tokens": 1} if self._hides_reply else {}))
         alternatives = fields.prompt_alternatives(sampling.logprobs)
-        if fields.echo and alternatives is not None:  # the echo may need more than `prompt_logprobs` lists
+        # Echoed tokens get `logprobs` alternatives, which may be more than `prompt_logprobs` asks for.
+        if fields.echo and alternatives is not None:
             alternatives = max(alternatives, sampling.logprobs or 0)
         sampling = sampling.model_copy(update={"prompt_logprobs": alternatives})
         if len(fields.prompt) * sampling.n > MAX_REPLIES:

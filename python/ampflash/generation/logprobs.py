@@ -24,7 +24,7 @@ class PromptLogprobs:
     rows: list[dict[int, Logprob] | None]  # None for the prompt's first token, which nothing predicts
 
     def with_alternatives(self, most: int) -> list[dict[int, Logprob] | None]:
-        """The rows, each with the prompt's own token, which comes first, and at most `most` of the likeliest."""
+        """Returns the rows, each cut down to the prompt's own token (its first entry) and the `most` likeliest."""
 
         def cut(row: dict[int, Logprob]) -> dict[int, Logprob]:
             own = next(iter(row))

@@ -127,8 +127,8 @@ def judge(
 ) -> Finding:
     """Compares one run with the reference.
 
-    `controls` are from a run that differs from the reference only in rounding. Only a loss beyond theirs counts toward
-    a warning. For a stage that the control run did not reach, its last stage's KL is used.
+    `controls` holds the results of the control run, which differs from the reference only in rounding. KL and recall
+    cause a warning only if they are worse than the control's. Past the control's last stage, that stage's KL is used.
     """
     figures = f"to {stage.end:>8,}  {reading.perplexity:>7.5g}"
     recall = f"{reading.recalled}/{len(stage.questions)}"

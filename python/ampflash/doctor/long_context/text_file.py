@@ -11,7 +11,7 @@ _DOCUMENTS = {b"%PDF": "a PDF file", b"PK\x03\x04": "a Word, EPUB or ZIP file", 
 
 
 def read_text_file(path: Path) -> str:
-    """Reads UTF-8, or UTF-16 with a byte order mark, as PowerShell writes it. Nothing else declares its encoding."""
+    """Reads UTF-8, or UTF-16 with a byte order mark, as PowerShell writes it. Refuses to guess other encodings."""
 
     def refusal(problem: str) -> StartupError:
         return StartupError(f"--text {path} {problem}. Save it as plain text in UTF-8.")
