@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <chrono>
 #include <cmath>
+#include <numbers>
 
 #include "autotune/attention_work.h"
 #include "autotune/calibration.h"
@@ -15,9 +16,15 @@ namespace {
 // Less exact arithmetic is used only if it takes less than this fraction of the time. A smaller gain could be noise,
 // since timings vary by a few percent.
 constexpr double kWorthwhile = 0.95;
+// Above this KL of bf16 against bf16, rounding noise hides what a shortcut does, and nothing can be checked.
+constexpr double kMaxControl = 0.25;
+// The most by which the control's statistical error may raise the limit on a shortcut's KL.
+constexpr double kMaxUncertainty = 0.03;
 constexpr int kPrefillRows = 1024;
 constexpr int kRoundRows = 16;
 constexpr int kLongContext = 16384;
+
+enum class Verdict : uint8_t { kPasses, kFails, kUnknown };
 
 const char* pass_name(bool for_rounds) { return for_rounds ? "rounds" : "prefill"; }
 
@@ -49,19 +56,22 @@ class Autotuner {
         calibration_(stepper) {}
 
   bool tables_stay_close();
-  Arithmetic choose_matmuls(bool for_rounds);
-  AttentionShortcuts choose_attention(Arithmetic matmuls, bool for_rounds);
+  void check_all_matmuls();
+  Shortcuts choose_shortcuts(bool for_rounds);
   bool fusing_pays(Arithmetic arithmetic);
   RoundCosts measure_costs(Arithmetic arithmetic);
   [[nodiscard]] Measurements measurements() const { return log_.reusable(); }
 
  private:
+  Arithmetic choose_matmuls(const std::vector<Arithmetic>& options, bool for_rounds);
+  [[nodiscard]] std::vector<Arithmetic> matmul_options(bool for_rounds) const;
+  [[nodiscard]] std::vector<AttentionShortcuts> attention_options() const;
   [[nodiscard]] std::span<const Layer> timed_layers(const ModelRunner& runner) const;
   double matmul_seconds(int rows, Arithmetic arithmetic, bool for_rounds);
   double attention_seconds(const AttentionShortcuts& shortcuts, bool for_rounds);
   [[nodiscard]] double yardstick_seconds() const;
-  bool stays_close(Context context, const PassMode& mode);
-  std::optional<double> control(Context context, bool for_rounds);
+  Verdict check(Context context, const PassMode& mode);
+  std::optional<double> noise_allowance(Context context, bool for_rounds);
   [[nodiscard]] double best_seconds(const std::function<void(ModelRunner&)>& work, int most_tries = 16) const;
 
   Stepper& stepper_;
@@ -75,16 +85,43 @@ class Autotuner {
 // that name.
 bool Autotuner::tables_stay_close() {
   const auto excess = log_.result("tables: excess KL", [&]() -> std::optional<double> {
-    const std::optional<double> embedding = calibration_.embedding_divergence();
+    const std::optional<Divergence> embedding = calibration_.embedding_divergence();
     const std::optional<double> head = calibration_.head_divergence();
-    const std::optional<double> noise = control(Context::kShort, false);
-    if (!embedding || !head || !noise) return std::nullopt;
-    return std::max(*embedding - *noise, 0.0) + *head;
+    if (!embedding || !head) return std::nullopt;
+    return std::max(embedding->mean - noise_allowance(Context::kShort, false).value_or(0), 0.0) + *head;
   });
   return excess && *excess <= spec_.max_divergence;
 }
 
-Arithmetic Autotuner::choose_matmuls(bool for_rounds) {
+void Autotuner::check_all_matmuls() {
+  for (const bool for_rounds : {true, false}) {
+    for (const Arithmetic arithmetic : matmul_options(for_rounds)) {
+      if (arithmetic != Arithmetic::kBf16) check(Context::kShort, {{arithmetic}, for_rounds});
+    }
+  }
+}
+
+// Attention's shortcuts are checked together with the chosen matmuls. If they all fail, the matmuls may be at fault.
+Shortcuts Autotuner::choose_shortcuts(bool for_rounds) {
+  std::vector<Arithmetic> options = matmul_options(for_rounds);
+  while (true) {
+    const Arithmetic matmuls = choose_matmuls(options, for_rounds);
+    Verdict latest = Verdict::kUnknown;
+    const AttentionShortcuts attention = fastest_accurate(
+        attention_options(), [&](AttentionShortcuts each) { return attention_seconds(each, for_rounds); },
+        [&](AttentionShortcuts each) {
+          latest = check(Context::kLong, {{matmuls, each}, for_rounds});
+          return latest == Verdict::kPasses;
+        });
+    if (latest != Verdict::kFails || matmuls == Arithmetic::kBf16 ||
+        check(Context::kLong, {{matmuls}, for_rounds}) != Verdict::kFails) {
+      return {matmuls, attention};
+    }
+    std::erase(options, matmuls);
+  }
+}
+
+Arithmetic Autotuner::choose_matmuls(const std::vector<Arithmetic>& options, bool for_rounds) {
   // For decoding, this adds up the times of three batch sizes. All sizes must use the same precision, or a token's
   // result would depend on the batch size.
   const auto seconds_of = [&](Arithmetic arithmetic) {
@@ -92,23 +129,25 @@ Arithmetic Autotuner::choose_matmuls(bool for_rounds) {
     return matmul_seconds(1, arithmetic, true) + matmul_seconds(kRoundRows, arithmetic, true) +
            matmul_seconds(2 * kRoundRows, arithmetic, true);
   };
+  return fastest_accurate(options, seconds_of, [&](Arithmetic arithmetic) {
+    return check(Context::kShort, {{arithmetic}, for_rounds}) == Verdict::kPasses;
+  });
+}
+
+std::vector<Arithmetic> Autotuner::matmul_options(bool for_rounds) const {
   std::vector options{Arithmetic::kBf16, Arithmetic::kFp16};
   // Without accuracy checks (random weights), never choose int8: real weights might not pass with it.
   if (!spec_.skips_checks) options.push_back(Arithmetic::kInt8);
   if (!spec_.skips_checks && !for_rounds) options.push_back(Arithmetic::kInt8PerToken);
-  return fastest_accurate(options, seconds_of, [&](Arithmetic arithmetic) {
-    return stays_close(Context::kShort, {{arithmetic}, for_rounds});
-  });
+  return options;
 }
 
-AttentionShortcuts Autotuner::choose_attention(Arithmetic matmuls, bool for_rounds) {
+std::vector<AttentionShortcuts> Autotuner::attention_options() const {
   std::vector<AttentionShortcuts> options{{}, {.fp16_value_sums = true}};
   // Computing Q.K in int8 is a choice only with the int8 cache. With the int4 cache it is always on.
   if (planned_.spec.cache_codec == CacheCodec::kInt8)
     options.insert(options.end(), {{.int8_scores = true}, {.fp16_value_sums = true, .int8_scores = true}});
-  return fastest_accurate(
-      options, [&](AttentionShortcuts attention) { return attention_seconds(attention, for_rounds); },
-      [&](AttentionShortcuts attention) { return stays_close(Context::kLong, {{matmuls, attention}, for_rounds}); });
+  return options;
 }
 
 // Whether decoding should fuse consecutive matmuls into one kernel. That should be faster on a card where they are
@@ -186,22 +225,35 @@ double Autotuner::yardstick_seconds() const {
       [&](ModelRunner& runner) { run_feed_forward(runner, timed_layers(runner), 1, {.for_rounds = true}); }, kTries);
 }
 
-// Whether `mode` is accurate enough; false if that cannot be checked. If the KL divergence is over the limit, it is
-// compared again after subtracting the KL between two bf16 runs, which is mere rounding noise.
-bool Autotuner::stays_close(Context context, const PassMode& mode) {
-  if (spec_.skips_checks) return true;
+// The control is measured only if the KL is too high without it.
+Verdict Autotuner::check(Context context, const PassMode& mode) {
+  if (spec_.skips_checks) return Verdict::kPasses;
   const std::optional<double> divergence =
-      log_.result(concat(kl_name(context, mode.for_rounds), " with ", name_of(mode.shortcuts)),
-                  [&] { return calibration_.divergence(context, mode); });
-  if (!divergence) return false;
-  if (*divergence <= spec_.max_divergence) return true;
-  const std::optional<double> noise = control(context, mode.for_rounds);
-  return noise && *divergence - *noise <= spec_.max_divergence;
+      log_.result(concat(kl_name(context, mode.for_rounds), " with ", name_of(mode.shortcuts)), [&] {
+        const std::optional<Divergence> found = calibration_.divergence(context, mode);
+        return found ? std::optional(found->mean) : std::nullopt;
+      });
+  if (!divergence) return Verdict::kUnknown;
+  if (*divergence <= spec_.max_divergence) return Verdict::kPasses;
+  const std::optional<double> noise = noise_allowance(context, mode.for_rounds);
+  if (!noise) return Verdict::kUnknown;
+  return *divergence - *noise <= spec_.max_divergence ? Verdict::kPasses : Verdict::kFails;
 }
 
-std::optional<double> Autotuner::control(Context context, bool for_rounds) {
-  return log_.result(concat(kl_name(context, for_rounds), " of bf16 against bf16"),
-                     [&] { return calibration_.control(context, for_rounds); });
+// How much of a KL may be bf16's own noise: the control's KL, plus two standard errors of the difference between two
+// such KLs. Empty if the control cannot run, or is too high.
+std::optional<double> Autotuner::noise_allowance(Context context, bool for_rounds) {
+  std::optional<Divergence> control;
+  const auto part = [&](const char* name, double Divergence::* field) {
+    return log_.result(concat(kl_name(context, for_rounds), name), [&]() -> std::optional<double> {
+      if (!control) control = calibration_.control(context, for_rounds);
+      return control ? std::optional(*control.*field) : std::nullopt;
+    });
+  };
+  const std::optional<double> mean = part(" of bf16 against bf16", &Divergence::mean);
+  const std::optional<double> error = part(" of bf16 against bf16, standard error", &Divergence::standard_error);
+  if (!mean || !error || !(*mean <= kMaxControl)) return std::nullopt;
+  return *mean + std::min(2 * std::numbers::sqrt2 * *error, kMaxUncertainty);
 }
 
 // The best of several runs, because the first loads the kernels, and an idle card takes a while to raise its clocks.
@@ -227,12 +279,12 @@ AutotuneResult autotune(Stepper& stepper) {
   const bool on_card = stepper.spec().placement.devices[0] != kCpuDevice;
   if (spec.checks_tables && !spec.skips_checks && !autotuner.tables_stay_close())
     return {.measurements = autotuner.measurements()};
-  Tuning tuning{{spec.rounds ? *spec.rounds : autotuner.choose_matmuls(true), spec.attention},
-                {spec.prefill ? *spec.prefill : autotuner.choose_matmuls(false), spec.attention}};
-  // Choose decoding's attention first. Its accuracy check can reuse the long calibration prompt's KV cache, which
-  // prefill's check discards.
-  if (!spec.rounds) tuning.rounds.attention = autotuner.choose_attention(tuning.rounds.matmuls, true);
-  if (!spec.prefill) tuning.prefill.attention = autotuner.choose_attention(tuning.prefill.matmuls, false);
+  if (spec.only_checks) {
+    autotuner.check_all_matmuls();
+    return {.measurements = autotuner.measurements()};
+  }
+  Tuning tuning{spec.rounds ? Shortcuts{*spec.rounds, spec.attention} : autotuner.choose_shortcuts(true),
+                spec.prefill ? Shortcuts{*spec.prefill, spec.attention} : autotuner.choose_shortcuts(false)};
   tuning.fuses_matmuls = on_card && autotuner.fusing_pays(tuning.rounds.matmuls);
   stepper.on_each_runner([&](ModelRunner& runner) { runner.set_tuning(tuning); });
   // The cost model chooses the size of draft trees. On a CPU, drafts that form a chain do not need it.

@@ -1,6 +1,7 @@
 #include "autotune/calibration.h"
 
 #include <algorithm>
+#include <cmath>
 
 namespace ampflash {
 namespace {
@@ -23,13 +24,15 @@ Calibration::Calibration(Stepper& stepper)
       cache_(planned_.layout, planned_.memory),
       chunk_(std::min(kChunk, planned_.limits.max_chunk)) {}
 
-std::optional<double> Calibration::divergence(Context context, const PassMode& mode) {
+std::optional<Divergence> Calibration::divergence(Context context, const PassMode& mode) {
   return replay(context, mode, mode.for_rounds);
 }
 
-std::optional<double> Calibration::control(Context context, bool for_rounds) { return replay(context, {}, for_rounds); }
+std::optional<Divergence> Calibration::control(Context context, bool for_rounds) {
+  return replay(context, {}, for_rounds);
+}
 
-std::optional<double> Calibration::embedding_divergence() {
+std::optional<Divergence> Calibration::embedding_divergence() {
   return replay(Context::kShort, {.reads_stored_embeddings = true}, false);
 }
 
@@ -127,9 +130,10 @@ void Calibration::clear_cache(const Text* but) {
   }
 }
 
-std::optional<double> Calibration::replay(Context context, const PassMode& mode, bool keeps_prompt) {
+std::optional<Divergence> Calibration::replay(Context context, const PassMode& mode, bool keeps_prompt) {
   double sum = 0;
-  size_t rows = 0;
+  double squares = 0;
+  double rows = 0;
   for (Text& text : texts(context)) {
     clear_cache(keeps_prompt && text.prompt_is_cached ? &text : nullptr);
     if (keeps_prompt) {
@@ -139,11 +143,15 @@ std::optional<double> Calibration::replay(Context context, const PassMode& mode,
       text.sequence.computed = 0;
     }
     size_t index = 0;
-    feed(text, text.sequence.length() - 1, mode.for_rounds ? kMaxTreeRows : chunk_, mode,
-         [&](const ScoredRow& row) { sum += text.reference[index++].divergence_of(row.logits, row.log_total); });
-    rows += index;
+    feed(text, text.sequence.length() - 1, mode.for_rounds ? kMaxTreeRows : chunk_, mode, [&](const ScoredRow& row) {
+      const double value = text.reference[index++].divergence_of(row.logits, row.log_total);
+      sum += value;
+      squares += value * value;
+      ++rows;
+    });
   }
-  return rows == 0 ? std::nullopt : std::optional(sum / static_cast<double>(rows));
+  if (rows == 0) return std::nullopt;
+  return Divergence{sum / rows, std::sqrt(std::max(squares - sum * sum / rows, 0.0)) / rows};
 }
 
 // Runs the text through the model up to position `end`, and calls `take` with the logits for each token of the reply.

@@ -14,6 +14,12 @@ namespace ampflash {
 
 enum class Context : uint8_t { kShort, kLong };
 
+// A KL divergence in nats a token, averaged over the tokens of the replies.
+struct Divergence {
+  double mean;
+  double standard_error;
+};
+
 // Generates reference replies in bf16, and replays them in other modes. Each method returns a mean KL divergence in
 // nats a token, or nothing if the calibration texts do not fit in the KV cache. All of them overwrite the KV cache.
 class Calibration {
@@ -22,12 +28,12 @@ class Calibration {
 
   // The KL of `mode` from the reference. A decoding mode applies only to the replies; a prefill mode, to the prompts
   // too.
-  std::optional<double> divergence(Context context, const PassMode& mode);
+  std::optional<Divergence> divergence(Context context, const PassMode& mode);
   // The KL of a second bf16 run, which differs from the reference only in the order of its additions. This is the noise
   // floor for `divergence`.
-  std::optional<double> control(Context context, bool for_rounds);
+  std::optional<Divergence> control(Context context, bool for_rounds);
   // The KL between using the checkpoint's embeddings and the quantized ones, bf16's noise included.
-  std::optional<double> embedding_divergence();
+  std::optional<Divergence> embedding_divergence();
   // The KL between the checkpoint's LM head and the quantized one, on identical hidden states.
   std::optional<double> head_divergence();
 
@@ -46,7 +52,7 @@ class Calibration {
   void write_replies(std::vector<Text*> batch, int reply_tokens);
   void cache_prompt(Text& text);
   void clear_cache(const Text* but = nullptr);
-  std::optional<double> replay(Context context, const PassMode& mode, bool keeps_prompt);
+  std::optional<Divergence> replay(Context context, const PassMode& mode, bool keeps_prompt);
   void feed(Text& text, int end, int chunk, const PassMode& mode, const OnRow& take);
   void run(std::vector<Step::Entry> entries, const PassMode& mode, int first_row, const OnRow& take);
 

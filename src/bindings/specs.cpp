@@ -17,6 +17,7 @@ void read_autotune(Fields& fields, AutotuneSpec& spec) {
   fields.read("int8_scores", spec.attention.int8_scores);
   fields.read("checks_tables", spec.checks_tables);
   fields.read("skips_checks", spec.skips_checks);
+  fields.read("only_checks", spec.only_checks);
   fields.read("max_divergence", spec.max_divergence);
   fields.read("prompts", spec.prompts);
   fields.read("long_prompts", spec.long_prompts);

@@ -30,6 +30,7 @@ struct AutotuneSpec {
   AttentionShortcuts attention;
   bool checks_tables = false;
   bool skips_checks = false;
+  bool only_checks = false;
   double max_divergence = 0;
   std::vector<std::vector<TokenId>> prompts;
   std::vector<std::vector<TokenId>> long_prompts;

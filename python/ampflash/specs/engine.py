@@ -26,6 +26,7 @@ class AutotuneSpec:
     checks_tables: bool = False  # check the accuracy of the embedding and LM head after quantizing them
     skips_checks: bool = False  # skip accuracy checks, as for random weights; "auto" then avoids int8
     # The most mean KL divergence, in nats, that lower precision may add to that of bf16's own rounding.
+    only_checks: bool = False  # run every check on the short prompts, and choose nothing
     max_divergence: float = 0.01
     # Accuracy is checked on the model's replies to these: `long_prompts` for attention, `prompts` for everything else.
     prompts: tuple[tuple[int, ...], ...] = field(default=(), repr=False)

@@ -3,6 +3,7 @@
 import logging
 import math
 import random
+from contextlib import closing
 from dataclasses import replace
 
 from ampflash import _native
@@ -48,6 +49,9 @@ def start_engine(spec: EngineSpec) -> tuple[EngineSpec, _native.Engine]:
     path = measurements_path(spec)
     known = read_measurements(path)
     checks_tables = spec.autotune.checks_tables and not spec.autotune.skips_checks
+    if _needs_separate_checks(spec, known):
+        known |= _check_separately(spec)
+        keep_measurements(path, known)
     if checks_tables and _TABLES_KL in known and not _tables_pass(spec, known):
         return _start_with_stored_tables(spec, known)
     engine = _native.Engine(replace(spec, autotune=replace(spec.autotune, known=known)))
@@ -61,6 +65,31 @@ def start_engine(spec: EngineSpec) -> tuple[EngineSpec, _native.Engine]:
         logger.info("Autotuning found that rounding the embedding and the head adds a KL of %.4f.", found[_TABLES_KL])
     _log_choices(spec, engine)
     return spec, engine
+
+
+def _short_context(spec: EngineSpec) -> int:
+    return min(spec.target.max_positions, max(map(len, spec.autotune.prompts)) + AUTOTUNE_REPLY_TOKENS)
+
+
+def _needs_separate_checks(spec: EngineSpec, known: dict[str, float]) -> bool:
+    """A quantized cache amplifies rounding noise until it decides the checks. A short context cannot hold them."""
+    if spec.autotune.skips_checks or not spec.autotune.prompts:
+        return False
+    if spec.cache_precision == "bf16" and not 0 < spec.max_model_len < _short_context(spec):
+        return False
+    if spec.autotune.checks_tables and (_TABLES_KL not in known or not _tables_pass(spec, known)):
+        return _TABLES_KL not in known
+    return not any(name.startswith("rounds: KL with") for name in known)
+
+
+def _check_separately(spec: EngineSpec) -> dict[str, float]:
+    """Runs the checks on the short prompts in an engine of their own: the target alone, with a small 16-bit cache."""
+    logger.info("Checking precisions with a 16-bit KV cache first. Later starts skip this.")
+    alone = replace(spec, drafter=None, vision=None, autotune=replace(spec.autotune, only_checks=True))
+    plain = replace(alone, cache_precision="bf16", unquantized_cache_layers=(), kv_cache_bytes=0, host_cache_bytes=0)
+    small = replace(plain, max_model_len=_short_context(spec), max_num_seqs=len(spec.autotune.prompts))
+    with closing(_native.Engine(small)) as engine:
+        return engine.measurements
 
 
 def _tables_pass(spec: EngineSpec, measurements: dict[str, float]) -> bool:

@@ -1,6 +1,6 @@
 """The calibration prompts. Autotuning checks lower-precision kernels on the model's answers to them."""
 
-from pathlib import Path
+import random
 
 QUESTIONS = (
     "Why does a long answer from a language model take so long? Explain it to a programmer.",
@@ -11,14 +11,26 @@ QUESTIONS = (
     "Invent five customer orders as JSON, each with an id, a date, an address and a list of items with prices.",
 )
 
-_LONG_TEXT_CHARACTERS = 48_000
+_ENTRIES = 320  # over 8,192 tokens with any tokenizer
+_NAMES = ("Amara", "Bruno", "Chen", "Dalia", "Emil", "Farah", "Goran", "Hana", "Ines", "Jonas", "Kofi", "Leila")
+_PORTS = ("Bergen", "Cadiz", "Durban", "Genoa", "Hobart", "Izmir", "Kochi", "Lagos", "Osaka", "Recife", "Tallinn")
+_GOODS = ("barley", "copper wire", "coffee", "glassware", "olive oil", "paper", "salt", "spare pumps", "timber", "wool")
+_EVENTS = (
+    "{name} signed for {count} crates of {goods} from {port}, and paid {price} crowns after a long argument.",
+    "A storm held the ship from {port} for {count} hours, so {name} sold the {goods} for only {price} crowns.",
+    "Customs found {count} unlisted barrels of {goods}; {name} blamed a clerk in {port} and was fined {price} crowns.",
+    "{name} wrote to {port} to order {count} more loads of {goods}, so long as the price stays below {price} crowns.",
+)
 
 
 def long_question() -> str:
-    """A long prompt, made of this package's own source code and a question about its start."""
-    files = sorted((Path(__file__).parents[1] / "checkpoints").glob("[!_]*.py"))
-    text = "\n".join(f"# {file.name}\n{file.read_text(encoding='utf-8')}" for file in files)
-    return (
-        f"{text[:_LONG_TEXT_CHARACTERS]}\n\n"
-        "Explain what the first file above does, step by step. Quote its names and its error messages exactly."
-    )
+    """Asks about the start of a long generated logbook, so that the reply must attend to distant tokens."""
+    draw = random.Random(0)
+
+    def entry(day: int) -> str:
+        words = {"name": draw.choice(_NAMES), "port": draw.choice(_PORTS), "goods": draw.choice(_GOODS)}
+        event = draw.choice(_EVENTS).format(**words, count=draw.randrange(2, 99), price=draw.randrange(100, 9999))
+        return f"Day {day}: {event}\n"
+
+    logbook = "".join(map(entry, range(1, _ENTRIES + 1)))
+    return f"{logbook}\nRetell days 1 to 5 of this logbook as a story, with all their names and numbers."

@@ -40,8 +40,8 @@ def timings(fp16_sums=1.0, **seconds):
 
 
 def divergence(name, arithmetic):
-    if arithmetic == "bf16":
-        return f"{name}: KL of bf16 against bf16"
+    if arithmetic in ("bf16", "error"):
+        return f"{name}: KL of bf16 against bf16{', standard error' * (arithmetic == 'error')}"
     return f"{name}: KL with {arithmetic} matmuls, {PLAIN_ATTENTION}"
 
 
@@ -114,11 +114,15 @@ def outliers_in_embedding(tensors):
         ({"fp16": 0.6, "int8": 0.4}, {"bf16": 0.03, "fp16": 0.031, "int8": 0.039}, ("int8", "int8")),
         ({"fp16": 0.6, "int8": 0.4}, {"bf16": 0.03, "fp16": 0.031, "int8": 0.041}, ("fp16", "fp16")),
         ({"fp16": 0.6, "int8": 0.4}, {"fp16": float("nan"), "int8": 0.5}, (None, None)),
+        ({"fp16": 0.6, "int8": 0.4}, {"bf16": 0.1, "error": 0.005, "fp16": 0.12, "int8": 0.13}, ("fp16", "fp16")),
+        ({"fp16": 0.6, "int8": 0.4}, {"bf16": 0.1, "error": 0.1, "fp16": 0.12, "int8": 0.15}, ("fp16", "fp16")),
+        ({"fp16": 0.6, "int8": 0.4}, {"bf16": 3.0, "fp16": 3.0, "int8": 3.0}, (None, None)),
         ({"fp16": 0.98, "int8": 1.2}, {"fp16": 0.0, "int8": 0.0}, (None, None)),
     ],
 )
 def test_the_fastest_arithmetic_within_the_limit_is_taken(checked, seconds, divergences, chosen):
-    known = {divergence(name, kind): value for name in PASSES for kind, value in ({"bf16": 0} | divergences).items()}
+    divergences = {"bf16": 0, "error": 0} | divergences
+    known = {divergence(name, kind): value for name in PASSES for kind, value in divergences.items()}
     with running(tuned(checked(), known=known | timings(**seconds))) as engine:
         assert engine.shortcuts == tuple(name and f"{name} matmuls, {PLAIN_ATTENTION}" for name in chosen)
 
@@ -156,6 +160,31 @@ def test_the_divergence_is_that_of_the_logprobs_of_the_models_own_reply(checked,
         p, q = (torch.cat([each, (1 - each.sum()).clamp(min=1e-7)[None]]) for each in (p, q))
         bound += (p * (p / q).log()).sum().item() / len(scored)
     assert 0 < 0.7 * bound < found < 2 * bound
+
+
+def test_the_divergence_on_a_certain_reply_is_that_of_its_tokens(checked, planted, expected):
+    """The model is sure of this reply, so a request samples the same one as autotuning does, even on a card."""
+    prompt = tuple(expected["repeat-past-window"]["prompt_token_ids"])
+    spec = tuned(checked(planted(outliers_in_activations)), rounds="bf16", prompts=(prompt,), known=timings(int8=0.1))
+    with running(spec) as engine:
+        found = engine.measurements[divergence("prefill", "int8")]
+        reply = generate(engine, prompt, 96, top_logprobs=1)
+    assert sum(token.logprob for token in reply.tokens) > -1
+    with running(replace(spec, autotune=AutotuneSpec(prefill="int8"))) as engine:
+        events = generate(engine, (*prompt, *reply.ids), 1, prompt_logprobs=0).events
+    scored = [token.logprob for event in events for token in event.prompt_logprobs][-96:]
+    assert found == pytest.approx(-sum(scored) / 96, rel=0.1)
+
+
+def test_matmuls_that_fail_at_length_are_dropped(checked):
+    known = timings(fp16=0.6, int8=0.4, fp16_sums=0.5) | {divergence("rounds", each): 0 for each in ("fp16", "int8")}
+    known |= {f"rounds: KL at length of bf16 against bf16{part}": 0 for part in ("", ", standard error")}
+    known[f"rounds: KL at length with int8 matmuls, {FP16_SUMS}"] = 5
+    known[f"rounds: KL at length with fp16 matmuls, {FP16_SUMS}"] = 0
+    for alone, chosen in ((0, f"int8 matmuls, {PLAIN_ATTENTION}"), (5, f"fp16 matmuls, {FP16_SUMS}")):
+        known[f"rounds: KL at length with int8 matmuls, {PLAIN_ATTENTION}"] = alone
+        with running(tuned(checked(), prefill="bf16", known=known)) as engine:
+            assert engine.shortcuts[0] == chosen
 
 
 def test_replies_do_not_depend_on_how_many_fit_at_once(checked, expected):
@@ -219,6 +248,20 @@ def test_rounded_tables_that_pass_are_kept(checked, ranks):
     with closing(engine):
         assert spec.target.head_in_halves
         assert 0 < engine.measurements[TABLES] < 0.002
+
+
+def test_the_cache_type_and_the_context_change_no_short_check(checked, monkeypatch, tmp_path, caplog):
+    found = []
+    for index, options in enumerate(({}, {"kv_cache_dtype": "int4_per_token_head"}, {"max_model_len": 64})):
+        monkeypatch.setenv("AMPFLASH_CACHE_ROOT", str(tmp_path / str(index)))
+        spec = with_rounded_tables(checked(**options))
+        with closing(start_engine(spec)[1]) as engine:
+            found.append(engine.measurements[TABLES])
+    assert found == [found[0]] * 3
+    caplog.clear()
+    with caplog.at_level(logging.INFO):
+        start_engine(spec)[1].close()
+    assert "16-bit KV cache first" not in caplog.text
 
 
 @pytest.mark.parametrize("change", [outliers_in_head, outliers_in_embedding])
