@@ -45,7 +45,7 @@ uint16_t to_half(float value, HalfType type) {
 void draw_int8_query(Random& random, HalfType type, size_t finer, std::vector<uint16_t>& query) {
   for (size_t dim = 0; dim < query.size(); ++dim) {
     const float code = dim % 64 == 0 ? 127 : std::clamp(std::round(32 * random.normal()), -127.0F, 127.0F);
-    query[dim] = to_half(code / (dim / 64 % 4 == finer ? 64 : 32), type);
+    query[dim] = to_half(code / (dim / 64 % 4 == finer ? 64.0F : 32.0F), type);
   }
 }
 

@@ -54,16 +54,16 @@ struct ScaleRing<kStages, false> {
 
 // A 4-bit cache's 32-bit words of scales (cache_codes.h). A token's even-numbered words come first, then its
 // odd-numbered ones, so that a lane gets all the words it needs in one load.
-template <int kStages, int kWords>
-struct ScaleWordRing {
+template <int kStages, bool kScaled, int kWords>
+struct ScaleWordRing : ScaleRing<kStages, kScaled> {
   alignas(kChunkBytes) uint32_t scale_words[kStages][kKeyTile][2][kWords / 2];
 };
 
-template <int kStages>
-struct ScaleWordRing<kStages, 0> {};
+template <int kStages, bool kScaled>
+struct ScaleWordRing<kStages, kScaled, 0> : ScaleRing<kStages, kScaled> {};
 
 template <typename C, int kDims, int kStages>
-struct TileRing : ScaleRing<kStages, C::kScaled>, ScaleWordRing<kStages, C::kPacked ? kDims / kInt4WordDims : 0> {
+struct TileRing : ScaleWordRing<kStages, C::kScaled, C::kPacked ? kDims / kInt4WordDims : 0> {
   static constexpr int kSize = kStages;
   static constexpr int kLines = kDims * C::kElementBytes / kLineBytes;  // for each token
   using Tile = CacheTile<kDims * C::kElementBytes>;
