@@ -25,7 +25,7 @@ inline constexpr Tiling kTiling{.head_dim = 512,
                                 .compact_keys = true,
                                 .score_warps = kScoreWarps};
 
-// A score warp holds its queries as four parts of 128 dimensions, each with its own int8 scale. This configures a part.
+// A score warp holds each query as four parts of 128 dimensions. This makes the `Queries` class load one such part.
 template <typename C>
 struct QueryPart : C {
   static constexpr int kCount = 4;
