@@ -9,19 +9,19 @@ namespace {
 
 constexpr size_t kNone = std::string_view::npos;
 constexpr size_t kLongestPath = 256;
-constexpr size_t kHeaderBytes = 16;  // this many bytes at a line's start tell whether it opens a diff hunk
-// How many tokens at the end of a diff hunk prompt lookup examines. It is well above the longest n-gram, because the
-// hunk's '+' lines or its '-' lines are dropped before matching.
+constexpr size_t kHeaderBytes = 16;  // opens_hunk() needs at most this many bytes from the start of a line
+// While the reply writes a diff hunk, prompt lookup matches at most this many of the hunk's last tokens. That is well
+// above the longest n-gram, because the hunk's '+' lines or its '-' lines are dropped before matching.
 constexpr int kQuotedTokens = 96;
 
 struct Line {
   size_t begin;
-  std::string_view text;  // with its line break
+  std::string_view text;  // includes the line break
 
   [[nodiscard]] size_t end() const { return begin + text.size(); }
 };
 
-// A special token ends a line too, as a tool's result may start right after one.
+// Splits `text` into lines. A special token also ends a line, because a tool's result may start right after one.
 std::vector<Line> lines_of(std::string_view text) {
   std::vector<Line> lines;
   size_t begin = 0;
@@ -36,8 +36,8 @@ std::vector<Line> lines_of(std::string_view text) {
 bool opens_hunk(std::string_view line) { return line.starts_with("@@") || line.starts_with("*** Add File:"); }
 bool is_diff_mark(char mark) { return mark == ' ' || mark == '+' || mark == '-'; }
 
-// The edits that turn a diff hunk into its old or new text. They drop the lines that start with `other_side` ('+' or
-// '-'), and the first character of every other line.
+// The edits that turn a diff hunk into the file's old or new text. They drop the lines that start with `other_side`
+// ('+' or '-'), and the first character of each remaining line.
 std::vector<TextEdit> one_side(std::span<const Line> hunk, char other_side) {
   std::vector<TextEdit> edits;
   for (const Line& line : hunk) edits.push_back({line.begin, line.text[0] == other_side ? line.end() : line.begin + 1});
@@ -46,7 +46,7 @@ std::vector<TextEdit> one_side(std::span<const Line> hunk, char other_side) {
 
 struct LineNumber {
   unsigned value;
-  size_t end;  // the offset just past the number and its separator, such as ": "
+  size_t end;  // the offset in the line just past the number and its separator, such as ':' or a tab
 };
 
 std::optional<LineNumber> number_at(std::string_view line, size_t begin) {
@@ -71,7 +71,8 @@ std::optional<LineNumber> line_number(std::string_view line) {
   return std::nullopt;
 }
 
-// Returns the edits that strip the line numbers from `lines`. Stops where the numbers no longer increase.
+// Returns one edit for each line, which strips its line number. Stops at the first line that has no number, or whose
+// number is not above the previous line's.
 std::vector<TextEdit> without_numbers(std::span<const Line> lines) {
   std::vector<TextEdit> edits;
   // Decide whether a space after "12:" belongs to the separator or to the indentation. Code is usually indented by an
@@ -117,7 +118,7 @@ std::vector<TokenId> ListingCopier::with_copies(std::span<const TokenId> tokens,
     while (in_hunk_ && count < rest.size() && is_diff_mark(rest[count].text[0])) ++count;
     if (count > 0) {
       const std::span<const Line> hunk = rest.first(count);
-      // Copy the hunk's old text and then its new text: among equal n-gram matches, the later one wins.
+      // Copy the new text after the old text, so that it is preferred: of equally long matches, the later one wins.
       if (std::ranges::any_of(hunk, [](Line line) { return line.text[0] == '-'; })) add_copy(hunk, one_side(hunk, '+'));
       add_copy(hunk, one_side(hunk, '-'));
     } else {

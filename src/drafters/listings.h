@@ -6,7 +6,7 @@
 
 namespace ampflash {
 
-// A separator in the text that prompt lookup searches. No draft continues past it.
+// A pseudo-token that separates parts of the text that prompt lookup searches. A draft stops before it.
 inline constexpr TokenId kBreak = -1;
 
 // Finds files in a prompt that are shown with line numbers or as a diff. After each, inserts a copy without the line

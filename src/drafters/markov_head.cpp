@@ -11,8 +11,8 @@ MarkovHead::MarkovHead(const ModelSource& source, const DFlashSpec& spec, int vo
       output_(source, {source.checkpoint, "markov_head.markov_w2", head_size, spec.markov_rank}, spec.head_codec),
       beam_(source.scratch) {
   Scratch::Lease lease = source.scratch.lease();
-  // The first scratch buffer of every lease shares its memory with DraftHead's logits, which `propose` still reads. So
-  // take an empty first buffer, and use the second.
+  // All leases start at the same scratch buffer, and DraftHead keeps its logits in that one. `propose` reads those
+  // logits while it writes `logits_`, so skip the first buffer by taking 0 floats from it.
   lease.take<float>(0);
   // Room for the logits of one step of the beam search, which has at most kMaxLogitRows / 2 rows.
   logits_ = lease.take<float>(size_t{kMaxLogitRows / 2} * output_.shard_size());

@@ -33,11 +33,12 @@ class NgramIndex {
  private:
   struct Ngram {
     int length;
-    uint64_t oldest_weight;  // the multiplier of the token that leaves the rolling hash
+    uint64_t oldest_weight;  // kBase^length: the hash's factor for the token that drops out of the n-gram
     uint64_t hash = 0;       // the rolling hash of the history's last `length` tokens
   };
 
-  // A hash table for a range of positions. When it fills, a new one is added, as rehashing would stall decoding.
+  // A hash table for the history's positions from `first` on. When it is full, a new table takes the later positions,
+  // because rehashing into a larger one would stall decoding.
   struct Table {
     int first;
     int bits;  // the table holds 2^bits positions, and has 2^bits hash chains for each n-gram length
@@ -50,7 +51,8 @@ class NgramIndex {
   };
 
   void add_table(size_t coming);
-  // Improves `best` from the hash chain of one n-gram length. Returns true if it gave up after kMostTries positions.
+  // Looks for a longer match than `best` in the hash chain of `text`'s last ngrams_[level].length tokens, and updates
+  // `best`. Returns true if it gave up after kMostTries positions.
   bool search(size_t level, std::span<const TokenId> text, Match& best) const;
 
   int max_match_;

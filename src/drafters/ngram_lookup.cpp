@@ -30,8 +30,8 @@ NgramLookup::Reader NgramLookup::start(const Text& text) {
     if (each->ended_at == 0 || 2 * each->index.tokens().size() > settings_.kept_tokens) continue;
     const size_t common =
         std::ranges::mismatch(each->prompt, text.tokens.first(text.prompt_length)).in1 - each->prompt.begin();
-    // Reuse a finished conversation's n-gram index only if the new prompt matches at least half of its prompt. Sharing
-    // just a system message should not be enough.
+    // Reuse a finished conversation's n-gram index only if the new prompt starts with at least the first half of that
+    // conversation's prompt. Sharing just a system message should not be enough.
     if (common > reader.read && 2 * common >= each->prompt.size()) reader = {scope, each, common};
   }
   if (reader.read == 0) {

@@ -31,13 +31,13 @@ class NgramLookup : NoCopy {
     size_t prompt_length;
   };
 
-  // `token_texts` holds each token's bytes, which are needed to match files that are shown with line numbers or as a
-  // diff. It may be empty.
+  // A prompt may quote a file with line numbers or diff marks, which the reply leaves out when it copies the code.
+  // Matching across those needs each token's bytes, `token_texts`. If it is empty, only exact matches are found.
   NgramLookup(const Settings& settings, std::vector<std::string> token_texts)
       : settings_(settings), texts_(std::move(token_texts)) {}
 
-  // Indexes up to kSliceTokens more of the prompt, and after that the reply's new tokens. Returns true once nothing is
-  // left to index.
+  // Indexes up to kSliceTokens more tokens of the prompt. Once the whole prompt is indexed, it also indexes the reply's
+  // new tokens, and returns true.
   bool read(const Text& text);
   // Indexes more of `text` with `read`, and then looks up a draft to continue it.
   NgramDraft draft(const Text& text);
@@ -77,7 +77,7 @@ class NgramLookup : NoCopy {
   int64_t ended_ = 0;
 };
 
-// The most tokens of ended requests that the engine keeps indexed. They take up to about 120 MB of host memory.
+// The engine's value for Settings::kept_tokens. Indexing this many tokens takes up to about 120 MB of host memory.
 inline constexpr size_t kKeptLookupTokens = 1 << 21;
 
 }  // namespace ampflash

@@ -13,7 +13,7 @@ namespace ampflash {
 
 using DrafterSpec = std::variant<std::monostate, DFlashSpec, AssistantSpec, PromptLookupSpec>;
 
-// Throws unless the drafter fits the target. The result points into `spec`.
+// Throws if the drafter is incompatible with the target. The result holds a pointer into `spec`, which must outlive it.
 DrafterDescription describe_drafter(const DrafterSpec& spec, const TargetSpec& target, int ranks, CacheCodec codec);
 
 std::unique_ptr<Drafter> load_drafter(const DrafterSpec& spec, const ModelSource& source, const Target& target);

@@ -6,7 +6,8 @@
 namespace ampflash {
 namespace {
 
-// Returns the cluster of each of this rank's tokens. The checkpoint lists the tokens cluster by cluster.
+// Returns the cluster of each token in this rank's shard of the vocabulary. The checkpoint's `token_ordering` lists the
+// tokens of cluster 0, then those of cluster 1, and so on; all clusters have the same size.
 std::vector<int32_t> read_clusters(const Checkpoint& checkpoint, int clusters, const TokenTable& head, Shard shard) {
   const TensorView ordering = checkpoint.tensor("masked_embedding.token_ordering", {head.size()}, Content::kIndices);
   std::vector<int32_t> cluster_of_token(head.shard_size());

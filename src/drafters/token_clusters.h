@@ -12,7 +12,8 @@ class TokenClusters {
  public:
   TokenClusters(const ModelSource& source, const AssistantSpec& spec, const TokenTable& head);
 
-  // Masks this rank's `logits` for tokens outside the top clusters. Clusters are scored from Activations::normed.
+  // Scores the clusters from the hidden states in Activations::normed. Then lowers this rank's `logits` for all tokens
+  // outside the best clusters, so far that those tokens are not drafted.
   void restrict(const Pass& step, float* logits) const;
 
  private:

@@ -54,7 +54,8 @@ std::vector<TokenId> TokenTexts::edit(std::span<const TokenId> tokens, std::span
   for (const TokenId token : tokens) {
     const std::string_view text = spell(token);
     const size_t begin = std::exchange(end, end + text.size());
-    // Start a new token at a word with a leading space, as tokenizers do: Qwen's keeps "   " and " }" apart.
+    // Do not merge a token such as " }" with the edited text before it. Tokenizers also split there: Qwen's
+    // encodes "    }" as "   " and " }".
     const bool starts_word = text[0] == ' ' && text.find_first_not_of(' ') != std::string_view::npos;
     if (starts_word && (edit == edits.end() || edit->begin > begin)) move_encoded(loose, out);
     // If an edit removed part of the previous token, the rest may merge with this token. For example, removing the "-"

@@ -11,7 +11,7 @@
 
 namespace ampflash {
 
-// Replaces the bytes from `begin` to `end` of a text.
+// Replaces the bytes [begin, end) of a text.
 struct TextEdit {
   size_t begin;
   size_t end;
@@ -25,13 +25,13 @@ class TokenTexts : NoCopy {
   // The byte that stands for a special token or an image in decoded text.
   static constexpr char kSpecial = '\0';
 
-  // `texts` holds each token's bytes, and nothing for a special token.
+  // `texts` holds each token's bytes, indexed by token id. A special token's entry is empty.
   explicit TokenTexts(std::vector<std::string> texts);
 
   [[nodiscard]] std::string_view spell(TokenId token) const;
   [[nodiscard]] std::string spell(std::span<const TokenId> tokens) const;
-  // Applies edits, which are in order and do not overlap. Only the tokens that touch an edit are chosen anew, so the
-  // others keep the tokenizer's own boundaries.
+  // Applies `edits` to the text of `tokens`, and returns the new tokens. The edits must be sorted and must not overlap.
+  // Only the text around an edit is tokenized again; all other tokens are kept.
   [[nodiscard]] std::vector<TokenId> edit(std::span<const TokenId> tokens, std::span<const TextEdit> edits) const;
 
  private:

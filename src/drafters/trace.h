@@ -15,11 +15,12 @@ using ScoredTokens = std::vector<std::pair<TokenId, float>>;
 // The drafter's output for one draft position.
 struct Draft {
   TokenId id = 0;    // the token drafted at this position
-  ScoredTokens top;  // the best tokens, with their logits
+  ScoredTokens top;  // the tokens with the highest logits, highest first
 };
 
-// Returns the drafter's output for one sequence, merged over the vocabulary shards. `proposals` must point at host
-// memory. A beam search gives several chains, which are concatenated; each chain starts at the first draft position.
+// Returns the drafter's output at each draft position of one sequence, merged over the vocabulary shards. `proposals`
+// must point at host memory. A beam search gives several chains of drafts. They are returned one after another, each in
+// full from the first draft position.
 std::vector<Draft> read_drafts(const Proposals& proposals, int sequence, int sequences);
 
 }  // namespace ampflash

@@ -24,8 +24,7 @@ Stats Engine::stats() const {
 void Engine::submit(Request request) {
   check_request(request, vocab_size_, plan_.max_model_len);
   check_images(request, vision_);
-  // Build the Sequence on the caller's thread. That takes time for a long prompt, and must not delay the engine's
-  // thread.
+  // Build the Sequence here, on the caller's thread: for a long prompt that is slow, and would delay decoding.
   Sequence sequence(std::move(request), vocab_size_, plan_.max_model_len);
   const std::scoped_lock lock(mutex_);
   if (failure_) throw Error(*failure_);
@@ -60,16 +59,16 @@ void Engine::close() {
   });
 }
 
-// Applies the queued submissions and cancellations, sleeping while the engine is idle. Returns false once it is
-// closing.
+// Applies the queued submissions and cancellations. If there are none and no request is running, it first waits for
+// one. Returns false once close() has been called.
 bool Engine::take_messages() {
   std::vector<Message> messages;
   {
     std::unique_lock lock(mutex_);
     messages_arrived_.wait(lock, [&] { return closing_ || !messages_.empty() || !stepper_->idle(); });
     if (stepper_->idle()) {
-      // Wait briefly for more requests. Those of a burst arrive microseconds apart, and their prompts can share one
-      // prefill step if they are short.
+      // Requests sent in a burst arrive microseconds apart. Wait briefly for the rest of the burst, so that short
+      // prompts can share one prefill step.
       constexpr std::chrono::microseconds kGap{200};
       constexpr int kMostGaps = 15;
       size_t seen = 0;

@@ -24,13 +24,14 @@ class Engine : NoCopy {
   [[nodiscard]] const AutotuneResult& autotune_result() const { return autotune_result_; }
   [[nodiscard]] Stats stats() const;
 
-  // Throws InvalidRequest, or Error once the engine has failed or is closed.
+  // Queues a request. Throws InvalidRequest for a bad request, and Error if the engine has failed or is closed.
   void submit(Request request);
-  // Frees the request before the next step, with no final event. Unknown ids are ignored.
+  // Drops the request before the next step. No event reports that it has ended. Unknown ids are ignored.
   void cancel(RequestId id);
-  // Waits for events. After a failure it returns the remaining events, and then throws.
+  // Returns the queued events, waiting up to `timeout` if there are none. If the engine has failed, calls return the
+  // events that are still queued, and throw Error once there are none.
   std::vector<Event> drain(std::chrono::duration<double> timeout);
-  // Stops the steps and frees the memory.
+  // Lets the current step finish, stops the engine's thread, and frees the model and its KV cache.
   void close();
 
  private:

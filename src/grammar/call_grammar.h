@@ -7,7 +7,7 @@
 
 namespace ampflash {
 
-// The tokens that open and close a tool call. `body` is the grammar of the call after `opener`, including `closer`.
+// The tokens that open and close a tool call. `body` is the grammar from after `opener` up to and including `closer`.
 struct CallRule {
   TokenId opener = 0;
   TokenId closer = 0;
@@ -17,7 +17,8 @@ struct CallRule {
 // Constrains each tool call by a grammar, from the token after its opener up to its closer.
 class CallGrammar final : public Grammar {
  public:
-  // `text` governs the tokens outside calls, including each opener. If it is null, those tokens are unconstrained.
+  // `text` is the grammar for the tokens outside tool calls; a call's opener counts as outside. If `text` is null,
+  // those tokens are unconstrained.
   CallGrammar(CallRule rule, std::unique_ptr<Grammar> text);
 
   void write_mask(std::span<uint32_t> mask) override;
@@ -37,7 +38,7 @@ class CallGrammar final : public Grammar {
 
   CallRule rule_;
   std::unique_ptr<Grammar> text_;
-  std::unique_ptr<Grammar> call_;  // null outside calls
+  std::unique_ptr<Grammar> call_;  // the grammar state of the current tool call; null outside a call
   std::vector<Taken> taken_;
 };
 

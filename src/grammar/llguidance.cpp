@@ -22,7 +22,8 @@ struct TokenizerOptions {
   const char* tokenizer_json = nullptr;
   bool tokenizes_strings = false;
   void* tokenize = nullptr;
-  // llguidance gets no real tokenizer. It then accepts any tokenization of a grammar's fixed text.
+  // We give llguidance no `tokenize` function. It then allows any tokenization of a grammar's literal text, and not
+  // only the one that the model's tokenizer would choose.
   bool approximate_tokenizer = true;
   const void* tokenize_data = nullptr;
   const char* const* slices = nullptr;
@@ -30,10 +31,11 @@ struct TokenizerOptions {
   uint32_t more_stop_token_count = 0;
 };
 
-// The leading fields of llguidance's LlgParserLimits, raised because the defaults reject some schemas that we support.
-// The two `step_` limits cap the time to compute one token mask at about 0.2 s, since all other requests wait for it.
+// The leading fields of llguidance's LlgParserLimits. The values are above its defaults, which reject some schemas that
+// we support. The two `step_` limits cap the time to compute one token mask at about 0.2 s, since all other requests
+// wait for that mask.
 struct Limits {
-  // Earley parser items at one position; each optional JSON property that may come next takes four.
+  // The most Earley parser items at one position in the text. Each optional JSON property that may come next takes 4.
   size_t items_in_row = 1 << 17;
   uint64_t initial_lexer_fuel = 20'000'000;
   uint64_t step_lexer_fuel = 3'000'000;
@@ -89,7 +91,7 @@ struct Symbol {
 
 }  // namespace
 
-// llguidance's C functions. Like any Python extension module, the library is never unloaded.
+// llguidance's C functions. There is no dlclose: the library is a Python extension module, and those stay loaded.
 struct Library {
   explicit Library(const std::string& path) : module(dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL)) {}
 
@@ -139,8 +141,8 @@ bool Matcher::allows(TokenId token) {
   return valid == 1;
 }
 
-// Works around llguidance keeping its cached token mask after a rollback, where it can be wrongly reused later.
-// Computing a mask before advancing replaces the stale one.
+// llguidance caches its last token mask, and a rollback does not clear that cache, so a later position could get the
+// stale mask. After a rollback, we therefore compute a mask before advancing, only to overwrite the cached one.
 void Matcher::advance(TokenId token) {
   if (has_retreated_) write_mask({});
   check(library_->consume_token(own_handle(), token));

@@ -1,4 +1,5 @@
-// llguidance, through the C functions that its Python extension module exports. Nothing here touches Python.
+// Wraps llguidance, the library for constrained decoding. We load its Python extension module as a plain shared library
+// and call the C functions that it exports, so nothing here uses the Python interpreter.
 #pragma once
 
 #include <memory>

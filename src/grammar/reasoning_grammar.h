@@ -9,8 +9,8 @@
 
 namespace ampflash {
 
-// The tokens that delimit a model's reasoning, and its token budget. See python/ampflash/specs/grammar.py for each
-// field.
+// The tokens that delimit a model's reasoning, and the most tokens that the reasoning may take. The fields are
+// described in python/ampflash/specs/grammar.py.
 struct ReasoningRule {
   TokenId opener = 0;
   TokenId closer = 0;
@@ -20,7 +20,8 @@ struct ReasoningRule {
   std::optional<int> budget;
 };
 
-// Lets the model reason once, freely but within a budget, before a grammar applies to its answer.
+// Allows one block of reasoning, whose text is unconstrained but limited to a budget of tokens. The grammar `answer`
+// then constrains the rest of the reply.
 class ReasoningGrammar final : public Grammar {
  public:
   // If `answer` is null, only the budget is enforced.
@@ -47,7 +48,7 @@ class ReasoningGrammar final : public Grammar {
 
   ReasoningRule rule_;
   std::unique_ptr<Grammar> answer_;
-  std::vector<State> states_;  // the initial state, then one for each token, so that retreat() can pop it
+  std::vector<State> states_;  // the initial state, then the state after each token; retreat() pops the last
 };
 
 }  // namespace ampflash

@@ -27,7 +27,7 @@ AMPFLASH_HOST_DEVICE inline float gated(Epilogue epilogue, float gate, float up)
   const float linear = is_gelu(epilogue) ? 1.5957691216F : 1;
   const float cubic = is_gelu(epilogue) ? 0.0713548163F : 0;
 #ifdef __CUDA_ARCH__
-  // Raw PTX, because __expf and __fdividef take twice the instructions to handle subnormals, which do not matter here.
+  // Raw PTX, because __expf and __fdividef handle subnormals, which doubles the instructions and is not needed here.
   constexpr float kToBase2 = -std::numbers::log2e_v<float>;
   float sigmoid = gate * fmaf(gate * (kToBase2 * cubic), gate, kToBase2 * linear);
   asm("ex2.approx.ftz.f32 %0, %0; add.f32 %0, %0, 1.0; rcp.approx.ftz.f32 %0, %0;" : "+f"(sigmoid));

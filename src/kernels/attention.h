@@ -8,7 +8,7 @@ namespace ampflash {
 inline constexpr int kMaxHeadDim = 512;
 inline constexpr int kCompactKeyDims = 128;
 inline constexpr int kMaxTreeRows = 32;
-inline constexpr int kInt4WordDims = 64;  // a 4-bit cache has one 32-bit word of scales for this many dimensions
+inline constexpr int kInt4WordDims = 64;  // in a 4-bit cache, this many dimensions share a 32-bit word of scales
 
 enum class HalfType : uint8_t { kBf16, kFp16 };
 
@@ -16,8 +16,8 @@ enum class HalfType : uint8_t { kBf16, kFp16 };
 // cache_codes.h describes int4.
 enum class CacheCodec : uint8_t { kHalf, kInt8, kFp8, kInt4 };
 
-// Keys or values in pages. A head's dimensions are contiguous. Strides count elements, which are bytes in a quantized
-// cache; with int4, an element holds two dimensions.
+// The keys or the values of a paged KV cache. A head's dimensions are contiguous. Strides count elements: 16-bit
+// numbers, or bytes in a quantized cache. With int4, a byte holds two dimensions.
 struct PagedTensor {
   void* data = nullptr;
   int64_t page_stride = 0;
@@ -34,7 +34,8 @@ struct PagedScales {
   int64_t token_stride = 0;
   int64_t head_stride = 0;
 
-  // Whether each token has its own scale. If so, writing to the cache computes it. A shared scale is never written.
+  // Whether each token has its own scale, which is computed when the token is written to the cache. Otherwise the
+  // scales are constants that the caller supplies.
   [[nodiscard]] constexpr bool per_token() const { return token_stride != 0; }
 };
 
@@ -58,16 +59,16 @@ struct PagedCache {
   PagedScales v_scales;
 };
 
-// A ragged batch of query rows. Sequence s owns rows row_starts[s] to row_starts[s + 1] - 1. It has lengths[s] tokens
-// in all, and these rows are the last of them. Both arrays are in device memory, and may change between replays of a
-// CUDA graph.
+// A ragged batch of query rows. Sequence s owns rows row_starts[s] to row_starts[s + 1] - 1. It has lengths[s] tokens,
+// counting both its cached tokens and these rows, which come last. Both arrays are in device memory, and may change
+// between replays of a CUDA graph.
 struct Sequences {
   const int32_t* row_starts = nullptr;
   const int32_t* lengths = nullptr;
   int count = 0;
   int total_rows = 0;
   int max_rows = 0;    // the most rows that any one sequence has
-  int max_length = 0;  // an upper bound on `lengths`, or 0 if unknown; with one, attention launches fewer idle blocks
+  int max_length = 0;  // an upper bound on `lengths`, or 0 if unknown; lets attention launch fewer idle blocks
 };
 
 // Bidirectional attention within an image: a row of the image also sees keys `first` to `last`, inclusive. Text rows
@@ -78,13 +79,13 @@ struct KeySpan {
 };
 
 enum class SpanRule : uint8_t {
-  kInsideWindow,  // as in Gemma-4: the sliding window also cuts off the start of a span
+  kInsideWindow,  // as in Gemma-4: a row sees only the part of its span that is not behind the sliding window
   kBeyondWindow,  // as in Gemma 3: a row sees its whole span, even behind the sliding window
   kOnly,          // a row sees its span and nothing else
 };
 
-// Lower-precision arithmetic for GeForce cards, where the tensor cores limit the speed of global layers. Only the GPU
-// kernels for head sizes above 256 use these options.
+// Faster, lower-precision arithmetic. It is meant for GeForce cards, where tensor core throughput limits Gemma's global
+// attention layers. Only the GPU kernels for head sizes above 256 use these options.
 struct AttentionShortcuts {
   // Sums the softmax-weighted values in fp16 within each tile of 32 keys. Needs |values| < 2,047.
   bool fp16_value_sums = false;
@@ -104,7 +105,8 @@ struct AttentionArgs {
   int kv_heads = 0;
   int head_dim = 0;
   float scale = 1;
-  // The row at position p sees keys p - window_left to p + window_right; -1 lifts a bound, so (-1, 0) is causal.
+  // The row at position p sees keys p - window_left to p + window_right. A value of -1 means no limit on that side, so
+  // (-1, 0) is causal attention.
   int window_left = -1;
   int window_right = 0;
   // Batch invariance: a row's output is the same, bit for bit, whichever other rows and sequences are in the batch.
@@ -121,7 +123,7 @@ struct AttentionArgs {
   // here and zeros in `out`.
   float* log_sum_exp = nullptr;
   AttentionShortcuts shortcuts;
-  int key_splits = 0;  // flash-decoding: thread blocks that share a row's keys; 0 chooses automatically
+  int key_splits = 0;  // how many thread blocks divide a row's keys (flash-decoding); 0 chooses automatically
 };
 
 // Copies new keys and values into their slots of the KV cache, quantizing them if the cache is quantized.
@@ -172,7 +174,7 @@ constexpr int head_bytes(CacheCodec codec, int dims) {
   return codec == CacheCodec::kInt4 ? dims / 2 : dims * element_bytes(codec);
 }
 
-// The 32-bit words of scales that go with one token's head of `dims` dimensions.
+// How many 32-bit words of scales are stored for one token and one head of `dims` dimensions.
 constexpr int scale_words(CacheCodec codec, int dims) {
   if (codec == CacheCodec::kInt4) return dims / kInt4WordDims;
   return is_scaled(codec) ? 1 : 0;
@@ -195,7 +197,7 @@ constexpr float largest_code(CacheCodec codec) {
   return 448;
 }
 
-// Throws InvalidRequest with every reason why no back end can serve the call.
+// Checks the limits that all back ends share. Throws InvalidRequest with the reasons if `args` breaks any.
 void check_supported(const AttentionArgs& args);
 
 }  // namespace ampflash

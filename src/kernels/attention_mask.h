@@ -11,7 +11,7 @@
 
 namespace ampflash {
 
-// Keys are processed in tiles of this many, aligned to position 0, so one 32-bit word holds a row's mask for a tile.
+// Keys are processed in tiles of this many, which start at multiples of it. A row's mask for a tile is one 32-bit word.
 inline constexpr int kKeyTile = 32;
 
 struct SequenceExtent {
@@ -35,7 +35,7 @@ AMPFLASH_HOST_DEVICE inline int count_bits(uint32_t word) {
 #endif
 }
 
-// A word with its lowest `count` bits set, for any count.
+// A word with its lowest `count` bits set. `count` may be negative (no bits) or above 32 (all bits).
 AMPFLASH_HOST_DEVICE inline uint32_t low_bits(int count) { return count >= 32 ? ~0U : (1U << std::max(count, 0)) - 1; }
 
 struct RowMask {

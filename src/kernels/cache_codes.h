@@ -2,8 +2,8 @@
 // scale, with one scale for each token and head.
 //
 // The 4-bit format takes 4.5 bits a number. It stores an int8 code as (nibble - 8) * multiplier, with one multiplier
-// from -15 to 15 for each group of 16 dimensions. nibble - 8 reaches -8 but only +7, so the multiplier's sign is chosen
-// so that the group's number of largest magnitude can use the -8.
+// from -15 to 15 for each group of 16 dimensions. nibble - 8 ranges from -8 to +7. The multiplier's sign is chosen so
+// that the group's number of largest magnitude falls on the negative side, which has one more step.
 //   Nibbles: a 32-bit word holds 8 dimensions. The low halves of its bytes are dimensions 0-3, and the high halves 4-7.
 //   Scales: one 32-bit word for 64 dimensions. Bits 5g to 5g + 4 are group g's multiplier, in two's complement. Bits 20
 //   to 31 are the head's scale, the same in all its words: an unsigned float of 5 exponent and 7 mantissa bits.
@@ -90,10 +90,10 @@ AMPFLASH_HOST_DEVICE inline float int4_candidate(float least, float most, int ca
   return most > -least ? -size : size;
 }
 
-// Rounds a level, already divided by its group's multiplier, to a 4-bit value from -8 to 7.
+// Rounds `quotient`, a level divided by its group's multiplier, to a 4-bit value from -8 to 7.
 AMPFLASH_HOST_DEVICE inline float int4_step(float quotient) { return fminf(fmaxf(rintf(quotient), -8), 7); }
 
-// A 4-bit value (-8 to 7), shifted to the place of dimension `dim` in its 32-bit word.
+// The nibble for `step` (-8 to 7), which is step + 8, shifted to the place of dimension `dim` in its 32-bit word.
 AMPFLASH_HOST_DEVICE inline uint32_t int4_nibble_bits(float step, int dim) {
   return static_cast<uint32_t>(step + 8) << (dim % 4 * 8 + dim % 8 / 4 * 4);
 }

@@ -43,7 +43,7 @@ struct RowState {
   float denominator = 0;
 };
 
-// kKeyTile keys and values as floats, each padded with zeros to `width`.
+// kKeyTile keys and values as floats, each padded with zeros to `width` dimensions.
 struct Tile {
   int width;
   float* keys;

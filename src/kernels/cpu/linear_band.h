@@ -16,7 +16,8 @@ using Floats = float __attribute__((vector_size(kLanes * 4)));
 using Words = uint32_t __attribute__((vector_size(kLanes * 4)));
 using Integers = int32_t __attribute__((vector_size(kLanes * 4)));
 
-// AVX is enabled for single functions only, so without alignas the vectors would get just SSE's 16-byte alignment.
+// The build enables AVX only in individual functions. Elsewhere the compiler would align these vectors to 16 bytes, as
+// for SSE, while the AVX functions assume 32. Hence the alignas.
 struct alignas(kLanes * 4) Band {
   Floats at[kBandVectors];
 };

@@ -21,7 +21,7 @@ class Int8Rows {
     // The int8 activations, four to a 32-bit word. A word of eight int4 weights matches two words here: the first
     // multiplies its four low nibbles, and the second its four high nibbles.
     std::array<uint32_t, size_t{2} * kTileWordRows> codes;
-    std::array<float, 4> scales;  // one for each quantization group
+    std::array<float, 4> scales;  // the activations' scale in each quantization group of the tile
     std::array<int32_t, 4> code_sums;
   };
 

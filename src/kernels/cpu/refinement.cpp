@@ -100,7 +100,9 @@ class Row {
   std::span<float> logits_;
   std::span<const Bf16> x_;
   std::vector<GroupMoments> moments_;
-  std::vector<float> offsets_;  // each group's sum of (dither - 8) * x; subtracting it removes the dither
+  // For each quantization group, the sum of (dither - 8) * x. correction() subtracts it to cancel the dither, the
+  // pseudo-random offset that was added to the weights.
+  std::vector<float> offsets_;
 };
 
 }  // namespace

@@ -23,7 +23,7 @@ __global__ void __launch_bounds__(kMaxHiddenSize / kSliceColumns)
   NormSlice slice(args, static_cast<int>(threadIdx.x) * kSliceColumns);
   const NormSlice::Values branch_gains = slice.load_gains(args.branch_norm);
   slice.load<kPartialSums>(row);
-  // Keeps the compiler from hoisting the load of next_gains, which reuses registers that slice.load() needs.
+  // Keeps the compiler from moving the load of next_gains above slice.load(), where it would need extra registers.
   __syncwarp();
   const NormSlice::Values next_gains = slice.load_gains(args.next_norm);
   const float4 dots = slice.warp_dots(branch_gains);

@@ -17,30 +17,32 @@ namespace {
 
 constexpr int kVectorBytes = 16;
 constexpr int kMaxGridHeight = 65535;
-// Decoding, drafting and verifying have at most kShortRows rows a sequence, and typically kTypicalRows.
+// In decoding, drafting and verifying, each sequence has at most kShortRows query rows, and typically kTypicalRows.
 constexpr int kShortRows = kMaxTreeRows;
 constexpr int kTypicalRows = 16;
-// Keys are assigned to the flash-decoding splits round-robin, in runs. This run length is used when only the last wave
-// of blocks is split. It is long so that a short context falls in few splits, since merging more would cost more than
-// it saves.
+// Keys are assigned to the flash-decoding splits round-robin, in runs. A run has this many keys when only the query
+// tiles of the last wave of blocks are split (see last_wave_slots). Runs are long there so that a short context
+// occupies few splits: merging more of them would cost more time than splitting saves.
 constexpr int kLastWaveRunKeys = 8 * kKeyTile;
-// divide_window() is used only for sliding windows of up to this many tokens. It gives each key split one part of the
-// window, and most contexts would fill too little of a longer window to keep the splits busy.
+// divide_window() is used only for sliding windows of up to this many tokens. It gives each key split one contiguous
+// part of the window. Most contexts fill only the start of a longer window, so most splits would get no keys.
 constexpr int kLongestDividedWindow = 1024;
-// Room for the partial results of four blocks of the largest kernel (64 query vectors x 512 dimensions) on each SM.
+// Workspace bytes for each SM: the partial results of four blocks of the largest kernel. Each block writes 64 query
+// vectors x 512 dimensions x 2 bytes, plus a float for each vector.
 constexpr size_t kWorkspacePerMultiprocessor = size_t{4} * 65 * 1024;
 
 int group_size(const AttentionArgs& args) { return args.heads / args.kv_heads; }
 
-// Keys are assigned to the flash-decoding splits round-robin, in runs of this many. A larger GQA group has larger
-// partial results, so it needs longer runs to make a split worthwhile. With `row_invariant` the number of splits is
-// fixed, and even longer runs keep most of them empty at short contexts.
+// Keys are assigned to the flash-decoding splits round-robin, in runs of this many. A split with keys writes partial
+// results, whose size grows with the GQA group, so a larger group needs longer runs to repay that cost. With
+// `row_invariant`, the number of splits cannot be lowered for a short context. Large heads then get still longer runs,
+// which leave most splits without keys, and so cheap.
 int run_keys(const AttentionArgs& args) {
   if (group_size(args) < 4) return kKeyTile;
   return args.row_invariant && args.head_dim > 256 ? 4 * kKeyTile : 2 * kKeyTile;
 }
 
-// The most runs of keys that a sliding window can touch.
+// The most runs of keys that the sliding windows of kTypicalRows consecutive rows can overlap.
 int64_t window_runs(const AttentionArgs& args, int run_keys) {
   return ceil_div<int64_t>(int64_t{args.window_left} + kTypicalRows, run_keys) + 1;
 }
@@ -60,7 +62,8 @@ int invariant_splits(const AttentionArgs& args, const Kernel& kernel, int multip
   return std::max(1, multiprocessors * resident_blocks / args.kv_heads);
 }
 
-// The fewest splits with which the waves of blocks come close to filling the GPU.
+// A wave is as many blocks as the GPU runs at once. Returns a small number of key splits for which `tiles` x splits
+// blocks nearly fill a whole number of waves. Returns 1 if `tiles` blocks already make two waves.
 int balanced_splits(int64_t tiles, const Kernel& kernel, int multiprocessors) {
   const int64_t wave = int64_t{multiprocessors} * kernel.resident_blocks;
   if (tiles >= 2 * wave) return 1;
@@ -91,7 +94,7 @@ Launch describe(const AttentionArgs& args, const Kernel& kernel, RowRange rows) 
   const PagedCache& cache = args.cache;
   const int bytes = element_bytes(cache.codec);
   const int key_dims = cache.compact_keys ? kCompactKeyDims : args.head_dim;
-  // The kernel dequantizes an fp8 key to its value / 256, which the softmax scale makes up for.
+  // The kernel's fp8 decoding gives a key's value / 256, so multiply the softmax scale by 256.
   const float scale = args.scale * (cache.codec == CacheCodec::kFp8 ? 256.0F : 1.0F);
   const bool capped = args.soft_cap > 0;
   return {
@@ -112,18 +115,19 @@ Launch describe(const AttentionArgs& args, const Kernel& kernel, RowRange rows) 
 int choose_splits(const Launch& launch, const Kernel& kernel, int slots, int multiprocessors) {
   const AttentionArgs& args = launch.args;
   if (args.key_splits > 0) return args.key_splits;
-  // If the batch also has a prefill, this launch serves only the decoding sequences. Assume one query tile for each.
+  // In a batch with a prefill, the decoding sequences get a launch of their own, in which many slots (query tiles) are
+  // idle. If this is that launch, estimate one busy slot for each sequence.
   const int busy_slots = launch.rows.most < args.sequences.max_rows ? args.sequences.count : slots;
   const int wanted = args.row_invariant ? invariant_splits(args, kernel, multiprocessors)
                                         : balanced_splits(int64_t{busy_slots} * args.kv_heads, kernel, multiprocessors);
-  // The merge kernel reads kMergedAtOnce splits in each round trip to memory. Above that, round down to a multiple of
-  // 8, so that no round trip is made for just a few splits.
+  // The merge kernel reads kMergedAtOnce splits in each round trip to memory. If there are more splits than that, round
+  // their number down to a multiple of 8, so that no round trip is made for just a few splits.
   return fit_to_window(launch, wanted > kMergedAtOnce ? wanted / 8 * 8 : wanted);
 }
 
-// Returns how many query tiles fall in the last, partly filled wave of blocks. Their keys are then split among the idle
-// SMs. Returns 0 if the number of splits is fixed (batch invariance, or set by the caller), and where splitting does
-// not help: in a sliding window, or if several blocks share an SM.
+// Returns how many query tiles fall in the last, partly filled wave of blocks. The caller splits those tiles' keys, to
+// use the SMs that would be idle. Returns 0 if the number of splits is fixed (by batch invariance or args.key_splits),
+// or if splitting would not help (with a sliding window, or if several blocks share an SM).
 int last_wave_slots(const Launch& launch, const Kernel& kernel, int slots, int multiprocessors) {
   const AttentionArgs& args = launch.args;
   if (args.row_invariant || args.key_splits > 0 || args.window_left >= 0 || kernel.resident_blocks > 1) return 0;
@@ -261,8 +265,9 @@ void attention(const AttentionArgs& args, std::span<std::byte> workspace, const 
   const Sequences& sequences = args.sequences;
   if (sequences.count <= 0 || sequences.total_rows <= 0 || sequences.max_rows <= 0) return;
   flash::RowRange rows{1, sequences.max_rows};
-  // A prefill needs no key splits, but a decoding sequence with a long context does, or it would run on a few SMs only.
-  // So in a mixed batch the short sequences get a launch of their own.
+  // A prefill has enough query tiles to fill the GPU without key splits. A decoding sequence has few, and without
+  // splits its long context would be read by a few SMs. So in a mixed batch, the sequences with few rows get a launch
+  // of their own.
   if (sequences.count > 1 && sequences.max_rows > flash::kShortRows && !args.row_invariant) {
     flash::attend(args, flash::select_kernel(args, 1), {1, flash::kShortRows}, workspace, queue);
     rows.least = flash::kShortRows + 1;

@@ -49,7 +49,7 @@ Kernel int8_scores_kernel(const AttentionArgs& args) {
 template <Element kCached>
 Kernel choose_kernel(const AttentionArgs& args, int pairs) {
   using T = Tilings<kCached>;
-  // Each key must fill at least one 128-byte row of shared memory, so an 8-bit cache cannot use head size 64.
+  // Each key must fill at least one 128-byte row of shared memory, so a quantized cache cannot use the tiling k64.
   if constexpr (!is_scaled(kCached)) {
     if (args.head_dim <= 64) return kernel_for<T::k64, kCached>();
     if (args.head_dim <= 128 && pairs > 128) return kernel_for<T::k128Wide, kCached>();
@@ -57,8 +57,8 @@ Kernel choose_kernel(const AttentionArgs& args, int pairs) {
   // With a 4-bit cache, Q.K is always in int8: rounding the queries adds next to nothing to the cache's own error.
   constexpr AttentionShortcuts kAlways{.int8_scores = kCached == Element::kInt4};
   if constexpr (kCached == Element::kInt4) {
-    // Every query tile expands the 4-bit keys to int8 again. So the larger query tile pays off from 65 queries on, and
-    // not from 129 as above.
+    // Each query tile's block expands the 4-bit keys to int8 for itself, so fewer, larger query tiles save work. The
+    // wide tiling therefore pays off above 64 pairs, and not only above 128 as with a 16-bit cache.
     if (args.head_dim <= 128 && pairs > 64) return kernel_for<T::k128Wide, kCached, kAlways>();
   }
   if (args.head_dim <= 128) return kernel_for<T::k128, kCached, kAlways>();

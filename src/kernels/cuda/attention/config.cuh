@@ -23,7 +23,7 @@ struct Tiling {
   int slices = 1;
   int row_tiles = 1;  // mma tiles (16 query vectors each) that one warp computes
   int row_groups = 1;
-  int stages = 1;  // pipeline stages: key tiles in shared memory
+  int stages = 1;  // pipeline stages: how many key tiles shared memory holds at once
   int resident_blocks = 1;
   bool compact_keys = false;
   bool parks_scores = false;  // spill the scores of a tile's first 16 keys to shared memory, to save registers
@@ -52,7 +52,7 @@ struct Config {
   static constexpr int kOctets = 2 * kRowTiles;
   static constexpr int kOwnedOctets = kOctets / kSlices;
   static_assert(kOwnedOctets * kSlices == kOctets);
-  // How many groups of 8 keys have their scores spilled to shared memory to save registers.
+  // How many of a key tile's four groups of 8 keys have their scores spilled to shared memory, to save registers.
   static constexpr int kParkedTiles = kTiling.parks_scores ? 2 : 0;
 
   static constexpr bool kHoldsMasks = kTiling.holds_masks;
@@ -71,15 +71,15 @@ struct Config {
   // 8-bit caches are dequantized to fp16 in registers, whatever the queries' type.
   static constexpr Element kElement = kCached;
   static constexpr bool kScaled = is_scaled(kCached);
-  static constexpr bool kPacked = kCached == Element::kInt4;  // expanded to int8 in shared memory (loader.cuh)
-  static constexpr int kElementBytes = kScaled ? 1 : 2;       // in shared memory
+  static constexpr bool kPacked = kCached == Element::kInt4;  // 4-bit tiles are expanded to int8 (loader.cuh)
+  static constexpr int kElementBytes = kScaled ? 1 : 2;       // bytes for each dimension in shared memory
   static constexpr bool kFp16Sums = kShortcuts.fp16_value_sums;
   static constexpr bool kInt8Scores = kShortcuts.int8_scores;
   static constexpr bool kBf16Scores = kCached == Element::kBf16;
   static constexpr bool kBf16Weights = kCached == Element::kBf16 && !kFp16Sums;
   static_assert(!kScaled || kKeyStages > 1, "the softmax needs the value scales before a single stage has landed");
 
-  // The output has the queries' type. A 16-bit cache has that type too, which makes it a compile-time constant.
+  // The output has the queries' type. A 16-bit cache has that type too, so the result is then a compile-time constant.
   static constexpr HalfType output_type(HalfType query_type) {
     return kScaled ? query_type : kCached == Element::kBf16 ? HalfType::kBf16 : HalfType::kFp16;
   }
@@ -92,7 +92,7 @@ struct Config {
 };
 
 __device__ __forceinline__ int lane() { return static_cast<int>(threadIdx.x % kWarpSize); }
-// A quad is the four lanes that share a row of a fragment.
+// A quad is four consecutive lanes, which together hold one row of an mma fragment. quad() is 0 to 7.
 __device__ __forceinline__ int quad() { return static_cast<int>(threadIdx.x % kWarpSize / 4); }
 __device__ __forceinline__ int quad_lane() { return static_cast<int>(threadIdx.x % 4); }
 
@@ -109,9 +109,9 @@ struct Seat {
   [[nodiscard]] __device__ int slice() const { return warp & (C::kSlices - 1); }
   [[nodiscard]] __device__ int row_group() const { return static_cast<int>(static_cast<uint32_t>(warp) / C::kSlices); }
 
-  // The index within the query tile of this thread's query in `octet` (a group of 8 queries). Each warp numbers the
-  // octets differently: the XOR puts those whose softmax it computes first. All warps can then index their register
-  // arrays with the same constants.
+  // The index within the query tile of this thread's query in `octet` (a group of 8 queries). `octet` is numbered
+  // separately by each warp: the XOR makes octets 0 to kOwnedOctets - 1 the ones whose softmax this warp computes. All
+  // warps can then index their register arrays with the same constants.
   [[nodiscard]] __device__ int pair(int octet) const {
     return row_group() * C::kGroupPairs + (octet ^ slice() * C::kOwnedOctets) * 8 + quad();
   }

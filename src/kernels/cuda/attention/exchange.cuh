@@ -106,11 +106,11 @@ class Exchange {
   // would then be rounded differently from the ones that other warps send.
   static __device__ float2 add(float2 a, float2 b) { return {__fadd_rn(a.x, b.x), __fadd_rn(a.y, b.y)}; }
 
-  // The shared-memory buffer of the warp whose index is this warp's XOR `distance`.
+  // The shared-memory buffer of warp number `seat_.warp ^ distance`. box(0) is this warp's own.
   __device__ Box& box(int distance) const { return reinterpret_cast<Box*>(&boxes_)[seat_.warp ^ distance]; }
 
-  // The place in `box` for two partial scores sent by another warp. `octet` identifies the sender and its group of 8
-  // queries.
+  // The place in `box` for two partial scores that another warp sends for the `tile`-th group of 8 keys. Here `octet`
+  // is (distance - 1) * kOwnedOctets + the receiver's number for the octet, where distance is sender XOR receiver.
   static __device__ float2& sent(Box& box, int octet, int tile) {
     return box.scores[octet / kJoint * kColumnTiles + tile][lane()][octet % kJoint];
   }

@@ -31,7 +31,8 @@ __device__ __forceinline__ T* opaque(T* pointer) {
 // A no-op shuffle, which forces the compiler to compute `value` here and not later at its first use.
 __device__ __forceinline__ uint32_t pinned(uint32_t value) { return __shfl_xor_sync(kAllLanes, value, 0); }
 
-// A 16-byte load that is issued here. Being volatile, it cannot be moved past a barrier to its first use.
+// A 16-byte load that starts where it is written. It is volatile so that the compiler cannot delay it past a barrier,
+// to where its result is first used.
 __device__ __forceinline__ uint4 load_now(const void* source) {
   uint4 words;
   asm volatile("ld.global.v4.b32 {%0,%1,%2,%3}, [%4];"
@@ -40,7 +41,7 @@ __device__ __forceinline__ uint4 load_now(const void* source) {
   return words;
 }
 
-// Starts a copy of 16 or 4 bytes into shared memory. Unless `wanted`, it reads nothing and writes zeros.
+// Starts a copy of 16 or 4 bytes into shared memory. If `wanted` is false, it reads nothing and writes zeros.
 template <int kBytes>
 __device__ __forceinline__ void fetch_or_zero(uint32_t destination, const void* source, bool wanted) {
   if constexpr (kBytes == 16) {
@@ -85,7 +86,8 @@ __device__ __forceinline__ bool sync_named_any(int barrier, bool flag) {
   return any != 0;
 }
 
-// Uses the integer redux instruction: flipping the low 31 bits of negative floats makes floats order as integers.
+// The warp's maximum, by the redux instruction, which takes only integers. Flipping the low 31 bits of negative floats
+// makes all floats compare correctly as signed integers.
 __device__ __forceinline__ float warp_max(float x) {
   const auto reorder = [](int bits) { return bits ^ (bits >> 31 & INT_MAX); };
   return __int_as_float(reorder(__reduce_max_sync(kAllLanes, reorder(__float_as_int(x)))));
@@ -139,20 +141,20 @@ __device__ __forceinline__ uint32_t decode_even_int8(uint32_t bytes) {
   return word;
 }
 
-// Dequantizes the e4m3 codes in bytes 1 and 3 to two fp16, by moving their fields into place. The exponent keeps its
-// bias, so each result is the code's value / 256, subnormals included.
+// Dequantizes the e4m3 codes in bytes 1 and 3 to two fp16, by moving their fields into place. The exponent's bias is
+// not adjusted from e4m3's 7 to fp16's 15, so each result is the code's value / 256, subnormals included.
 __device__ __forceinline__ uint32_t decode_odd_fp8(uint32_t bytes) {
   return (bytes & 0x80008000U) | (bytes >> 1 & 0x3f803f80U);
 }
 
 struct DecodedBytes {
-  uint32_t even;  // bytes 0 and 2
+  uint32_t even;  // bytes 0 and 2, as two fp16; `odd` has bytes 1 and 3
   uint32_t odd;
 };
 
 template <Element kElement>
 __device__ __forceinline__ DecodedBytes decode_bytes(uint32_t bytes) {
-  // A 4-bit cache has been expanded to int8 by now.
+  // A 4-bit cache is decoded as int8, because TileLoader::expand() has already converted its tiles.
   constexpr bool kIsInteger = kElement == Element::kInt8 || kElement == Element::kInt4;
   static_assert(kIsInteger || kElement == Element::kFp8, "this cache type has no decoder");
   if constexpr (kIsInteger) return {decode_even_int8(bytes), decode_even_int8(bytes >> 8)};

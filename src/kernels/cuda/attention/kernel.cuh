@@ -19,7 +19,7 @@ struct SharedStorage {
   Exchange<C>::Boxes boxes;
   PageRing pages[C::kWarps];
   Masks<C>::Shared masks;
-  // Kept in shared memory because the main loop has no registers to spare.
+  // These two are kept in shared memory because the main loop has no registers to spare.
   QueryTile tile;
   KeyRange unmasked;
 };
@@ -89,8 +89,9 @@ class WarpAttention {
   }
 
  private:
-  // A quantized cache's scales are applied before the warps' partial scores are added, because they can differ by warp:
-  // with compact keys, one warp reads the stored key, and the others read their dimensions from the value.
+  // The Q.K phase. A quantized cache's scales are applied before the warps' partial scores are added, because they can
+  // differ by warp: with compact keys, slice 0 reads the key tile and its scales, while the other slices read the value
+  // tile and its scales.
   template <typename Ring>
   __device__ void score(const Ring& ring, OctetScores (&scores)[C::kOwnedOctets]) const {
     const Step step = pipeline_.step();
@@ -145,7 +146,7 @@ class WarpAttention {
 #pragma unroll
     for (int octet = 0; octet < C::kOwnedOctets; ++octet)
       weights[octet] = softmax_[octet].weigh(scores[octet], factor, scales);
-    // The weights sent next overwrite scores that other lanes have just read.
+    // The weights sent below reuse the shared memory of the received scores, so all lanes must have read those first.
     if constexpr (C::kSlices > 1) __syncwarp();
 #pragma unroll
     for (int octet = 0; octet < C::kOwnedOctets; ++octet) exchange_.send_factor(octet, decays[octet]);
@@ -180,7 +181,7 @@ __device__ __forceinline__ void attend_split(const Launch& launch, const QueryTi
                        tile.sequence, first_step);
   Masks<C> masks(launch, seat, tile, shared.masks);
   Queries<C> queries(launch, seat, tile);
-  __syncwarp();  // stops the compiler from moving the query loads after the copies
+  __syncwarp();  // stops the compiler from moving the query loads after the copies in fill()
   pipeline.fill();
   masks.work_out(launch, tile);
   if (threadIdx.x == 0) shared.tile = tile, shared.unmasked = keys.all;

@@ -29,8 +29,9 @@ struct Partials {
   // many dimensions, and each lane stores its 8 dimensions side by side.
   static constexpr int kGroupDims = 32;
 
-  // Which head dimension a lane's `word`-th output word (two 16-bit values) starts at, within a group of kGroupDims
-  // dimensions. The order is that of the mma accumulators, which differs between 8-bit and 16-bit caches.
+  // A lane holds its 8 dimensions of a group of kGroupDims as four words of two 16-bit values. Returns the first
+  // dimension in word `word`, counted from the group's start. The mma accumulators' order differs between 16-bit and
+  // quantized caches.
   static AMPFLASH_HOST_DEVICE int dim_in_group(CacheCodec codec, int quad_lane, int word) {
     return element_bytes(codec) == 2 ? 8 * word + 2 * quad_lane : word / 2 * 16 + 4 * quad_lane + word % 2 * 2;
   }
@@ -41,7 +42,8 @@ struct Partials {
   int dims = 0;  // the head size, rounded up to a multiple of kGroupDims
 };
 
-// A cache tensor's strides in bytes. `page` and `token` are 32-bit, so that a token's address takes two instructions.
+// A cache tensor's strides in bytes. `page` and `token` are 32-bit, so that computing a token's address takes only two
+// multiply-add instructions.
 struct ByteStrides {
   const char* data = nullptr;
   int64_t head = 0;
@@ -69,7 +71,8 @@ struct Launch {
   // causal mask, so they should start first.
   int last_slot = 0;
   // The number of blocks that share a query tile's keys (flash-decoding). Keys are assigned round-robin in runs of
-  // `run_keys`: with 2 splits and runs of 64, split 0 gets keys 0-63, 128-191 and so on. That balances any length.
+  // `run_keys`: with 2 splits and runs of 64, split 0 gets keys 0-63, 128-191 and so on. The splits thus get nearly
+  // equal work without the host knowing the context's length.
   int splits = 1;
   int run_keys = 0;    // a power of two, and at least kKeyTile
   int run_shift = 0;   // log2(run_keys)
@@ -77,20 +80,20 @@ struct Launch {
   CacheSource keys;
   CacheSource values;
   Partials partials;
-  // Whether the splits' results are added one after another, as the attention kernel does when it merges them itself.
-  // The merge kernel then does the same, so a row gets the same bits from either.
+  // Whether the merge kernel must add the splits' results one after another, and not as parallel sums. The attention
+  // kernel uses that order when it merges the splits itself, so a row gets the same bits whichever kernel merges.
   bool merges_in_order = false;
   // The flags with which a query tile's key splits wait for each other before they merge their results. Indexed by
   // tile, then waiting split, then finished split. Null if the separate merge kernel is used.
   uint64_t* arrivals = nullptr;
-  float cap_factor = 0;    // converts Q.K to the argument of the soft cap's tanh; 0 for no cap
-  float score_factor = 0;  // converts Q.K, or the cap's tanh, to an exponent of 2
+  float cap_factor = 0;    // the soft cap computes tanh(Q.K * cap_factor); 0 for no cap
+  float score_factor = 0;  // a softmax weight is proportional to exp2(score_factor * (Q.K, or the cap's tanh))
 };
 
 struct Kernel {
   void (*start)(const Launch& launch, dim3 blocks, const Queue& queue);
   int tile_pairs;
-  int resident_blocks;  // blocks that fit on one SM of an RTX 3090
+  int resident_blocks;  // how many blocks fit on one SM of an RTX 3090
   bool can_merge;
 };
 

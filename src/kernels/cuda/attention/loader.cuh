@@ -6,9 +6,9 @@
 
 namespace ampflash::cuda::flash {
 
-// Eight lanes copy one token, 128 bytes at a time. A warp's tokens lie in one page, so it needs one page number a tile.
-// Tokens that no query sees, and dimensions past the head size, are filled with zeros: the memory there may hold NaN,
-// which a softmax weight of zero would not cancel.
+// Eight lanes copy one token, 128 bytes at a time. A warp's tokens of a tile all lie in one page, so the warp needs
+// only one page number for each tile. Tokens that no query sees, and dimensions past the head size, are filled with
+// zeros: the memory there may hold NaN, which a softmax weight of zero would not cancel.
 template <typename C>
 class TileLoader {
  public:
@@ -22,8 +22,8 @@ class TileLoader {
     bool exists;
   };
 
-  // The page-table entry for this warp's keys in the key tile `step`. It is called rarely, so it recomputes its indices
-  // to save registers.
+  // The page-table entry for this warp's keys in the key tile `step`. This function runs rarely, so it recomputes the
+  // warp's first key instead of keeping `first_key_` in a register.
   [[nodiscard]] __device__ PageEntry find_page(int sequence, Step step) const {
     const PageTable& table = launch_.args.cache.table;
     const int position = step.first_key + static_cast<int>(threadIdx.x / kWarpSize) * kKeysPerWarp;
@@ -117,14 +117,15 @@ class TileLoader {
   };
 
   // In a 4-bit cache, 128 dimensions take 64 bytes. Returns where those bytes wait in shared memory until expand()
-  // turns them into a whole 128-byte line. They take that line's first or second half alternately, to avoid bank
-  // conflicts.
+  // turns them into a whole 128-byte line. To avoid bank conflicts, they wait in the first half of that line if key +
+  // line is even, and otherwise in its second half.
   template <typename Tile>
   static __device__ const uint4* packed_line(const Tile& tile, uint32_t key, uint32_t line) {
     return &tile.chunks[key][line * kChunksPerLine + (key ^ line) % 2 * (kChunksPerLine / 2)];
   }
 
-  // Copies one token of a 4-bit cache. Eight lanes copy 256 dimensions at a time, and up to one word of scales each.
+  // Copies one token of a 4-bit cache, with eight lanes. Together they copy 256 dimensions (128 bytes) at a time. Each
+  // lane also copies at most one of the token's words of scales.
   template <typename Ring>
   static __device__ void fetch_packed(Ring& ring, const CacheSource& source, uint32_t stage, uint32_t key,
                                       uint32_t chunk, const char* from, Place place, bool seen) {

@@ -12,7 +12,8 @@ class Masks {
  public:
   using Shared = RowMask[C::kHoldsMasks ? 1 : C::kPairs];
 
-  // Starts loading the row's tree mask. Nothing waits for that load before work_out().
+  // Starts loading the draft-tree mask (AttentionArgs::ancestors) of this thread's row. The value is first used in
+  // work_out(), so the code in between overlaps the load.
   __device__ Masks(const Launch& launch, Seat<C> seat, const QueryTile& tile, Shared& shared)
       : seat_(seat),
         shared_(shared),

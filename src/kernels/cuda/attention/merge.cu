@@ -7,7 +7,8 @@ namespace {
 
 constexpr int kThreads = 256;
 
-// A warp merges part of one query's output. Its lanes form kTeams teams, each of which takes a share of the key splits.
+// How many dimensions of one query's output a warp merges. Its lanes form kTeams teams, which cover the same dimensions
+// and divide the key splits among them.
 template <int kTeams>
 constexpr int kWarpDims = kMergeLaneDims * kWarpSize / kTeams;
 
@@ -18,10 +19,11 @@ __global__ void __launch_bounds__(kThreads, kBatch > 8 ? 2 : 4)
   const int pair = warps_per_pair.divide(warp);
   const int dim = warps_per_pair.remainder(warp) * kWarpDims<kTeams> +
                   static_cast<int>(threadIdx.x % (kWarpSize / kTeams)) * kMergeLaneDims;
-  // Warps past the last query and lanes past the head size repeat valid loads, so that no branch delays the loads.
+  // Warps past the last query and lanes past the head size are clamped to valid indices and load anyway, because a
+  // branch to skip them would delay the loads.
   SplitMerger<kTeams, kBatch> merger(launch, kType, min(pair, launch.partials.pairs - 1),
                                      min(dim, launch.partials.dims - kMergeLaneDims));
-  __syncwarp();  // stops the compiler from moving the merger's loads after those of `tile`
+  __syncwarp();  // stops the compiler from delaying the merger's loads until after QueryTile's loads below
   const QueryTile tile(launch);
   if (pair >= tile.pairs) return;
   merger.add_all();

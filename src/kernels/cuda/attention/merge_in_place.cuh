@@ -1,5 +1,6 @@
-// The blocks that split a query tile's keys merge their results inside the attention kernel. For a short call, that
-// saves launching the merge kernel. The blocks wait for each other, so the launch must be cooperative.
+// The blocks that split a query tile's keys merge their results inside the attention kernel. That saves launching the
+// merge kernel, which matters when attention itself takes little time. The blocks wait for each other, so the launch
+// must be cooperative.
 #pragma once
 
 #include "kernels/cuda/attention/config.cuh"

@@ -94,8 +94,9 @@ class Outputs {
     for (auto& sums : sums_[octet / 2]) sums[octet % 2 * 2] *= factor, sums[octet % 2 * 2 + 1] *= factor;
   }
 
-  // Writes the outputs of an octet (8 queries) times `factor`; this lane's query is the tile's `pair`-th. A key split's
-  // output stays in the order of the mma accumulators. The whole warp must call it.
+  // Writes the outputs of an octet (8 queries) times `factor`. `pair` is the index of this lane's query in the query
+  // tile. With several key splits, the outputs are partial results, and their dimensions stay in the order of the mma
+  // accumulators (see Partials). The whole warp must call it.
   __device__ void store(const Launch& launch, const QueryTile& tile, int pair, int octet, float factor) const {
     if constexpr (C::kElement == Element::kFp8) factor *= 256;
     const HalfType type = C::output_type(launch.args.type);
@@ -136,7 +137,7 @@ class Outputs {
 
   using Weights = uint32_t[C::kRowTiles][kSteps][4];
 
-  // One ldmatrix loads two 16-byte chunks from each of 16 value vectors. That covers this many tiles of 8 dimensions.
+  // How many column tiles (8 dimensions each) one ldmatrix covers. It loads 32 bytes from each of 16 value vectors.
   static constexpr int kLoadTiles = C::kScaled ? 4 : 2;
   static constexpr int kLoads = kColumnTiles / kLoadTiles;
   struct Values {
@@ -164,7 +165,8 @@ class Outputs {
     return values;
   }
 
-  // The load is volatile so that the compiler does not keep weights that are read twice in registers.
+  // Some weights are read more than once. The load is volatile so that the compiler repeats it each time, instead of
+  // holding the weights in registers.
   static __device__ void read_weights(uint32_t (&fragment)[4], uint32_t first, int m, int step) {
     asm volatile("ld.volatile.shared.v4.b32 {%0,%1,%2,%3}, [%4];"
                  : "=r"(fragment[0]), "=r"(fragment[1]), "=r"(fragment[2]), "=r"(fragment[3])
@@ -199,8 +201,8 @@ class Outputs {
     }
   }
 
-  // P.V for the i-th 8 dimensions of `values`. Only one tile's 32 keys are accumulated in fp16 before moving to fp32,
-  // so neither the rounding error nor the risk of overflow grows with the context.
+  // Sets `sums` to sums * decays + P.V, for the i-th group of 8 dimensions in `values`. Only one tile's 32 keys are
+  // summed in fp16, and `sums` is fp32, so neither the rounding error nor the risk of overflow grows with the context.
   static __device__ void add_in_fp16(float (&sums)[4], float2 decays, const uint32_t (&weights)[kSteps][4],
                                      const Values (&values)[kSteps], int i) {
     uint32_t halves[2] = {};

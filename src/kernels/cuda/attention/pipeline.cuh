@@ -5,8 +5,8 @@
 
 namespace ampflash::cuda::flash {
 
-// A ring buffer of the KV cache pages that a warp will read for the coming key tiles. Indexed by Step::index modulo
-// kPageSteps.
+// A ring buffer of the numbers of the KV cache pages that a warp will read for the coming key tiles. Indexed by
+// Step::index modulo kPageSteps.
 inline constexpr int kPageSteps = 16;
 using PageRing = int32_t[kPageSteps];
 
@@ -60,8 +60,8 @@ class Pipeline {
     }
   }
 
-  // Called by the warp-specialized kernel at the start of each step. With a 4-bit cache, it waits for a later key tile
-  // and expands it to int8.
+  // Called by the warp-specialized kernel at the start of each step. With a 4-bit cache, it waits for the tile two
+  // steps ahead and expands it to int8. Q.K runs one tile ahead, and so will read that tile during the next step.
   __device__ void before_step() const {
     if constexpr (kExpandsEarly) receive<1 + C::kScoreLead>();
   }
@@ -132,13 +132,14 @@ class Pipeline {
     if constexpr (C::kSlices > 1) sync_named<kGroupThreads>(1 + seat_.row_group());
   }
 
-  // A block-wide named barrier. __syncthreads() will not do, since warps wait at different places in the code.
+  // A barrier for the whole block. Different warps reach it from different call sites, which __syncthreads() forbids.
   static __device__ void sync_block() { sync_named<C::kBlockThreads>(0); }
 
  private:
   static constexpr int kGroupThreads = C::kSlices * kWarpSize;
   static constexpr int kKeyLead = std::max(1, C::kKeyStages - 1);
-  // The warp-specialized kernel expands a 4-bit tile to int8 at the start of a step, while other warps compute Q.K.
+  // Whether 4-bit tiles are expanded to int8 at the start of a step, in before_step(), and not at its end, in
+  // advance(). The warp-specialized kernel does that, so that the expansion overlaps its other warps' Q.K.
   static constexpr bool kExpandsEarly = C::kPacked && C::kScoreLead > 0;
   static constexpr int kHalfRing = kPageSteps / 2;
   static_assert(2 * C::kValueStages - C::kScoreLead < kHalfRing, "a page number must land before it is needed");
@@ -152,7 +153,8 @@ class Pipeline {
     }
   }
 
-  // Waits for this warp's copies of the tile kAhead steps after the current one. Expands a 4-bit tile to int8.
+  // Waits for this warp's copies of the tile kAhead steps after the current one. With a 4-bit cache, it then expands
+  // this warp's tokens of that tile to int8.
   template <int kAhead>
   __device__ void receive() const {
     wait_copies<kKeyLead - kAhead>();
@@ -189,7 +191,7 @@ class Pipeline {
   ValueRing<C>& values_;
   PageRing& pages_;
   Step step_;
-  int first_page_;  // lane i holds the page number for the block's i-th key tile
+  int first_page_;  // in lane i < kPageSteps, the page of this warp's keys in the block's i-th key tile
   int next_page_ = 0;
 };
 

@@ -3,8 +3,9 @@
 // A dot product may take its terms in any order. So each thread uses whole 16-byte chunks of a key, and the same
 // dimensions of a query, directly as mma fragments. The queries go from global memory straight to registers.
 //
-// Each half of the head is cut into equal parts, and slice s is part s of both halves. Some caches store only the key
-// dimensions that RoPE rotates (compact keys), and those are exactly slice 0.
+// A warp's slice is not contiguous: each half of the head is cut into kSlices equal parts, and slice s is part s of
+// both halves. That suits caches with compact keys, which store only the key dimensions that RoPE rotates (0-63 and
+// 256-319 of 512), because those are exactly slice 0.
 #pragma once
 
 #include <type_traits>
@@ -41,8 +42,9 @@ class Queries {
   __device__ void arrange(HalfType type, int head_dim) {
 #pragma unroll
     for (int octet = 0; octet < C::kOctets; ++octet) {
-      // Query dimensions past the head size hold repeated data. That is harmless with 16-bit keys, which are zero
-      // there. But a 16-byte chunk of an 8-bit key may reach past the head's end, so there the query is zeroed.
+      // For dimensions past the head size, the constructor loaded other dimensions of the query. That is harmless with
+      // 16-bit keys, which are zero past the head size. But 8-bit keys are copied in chunks of 16 dimensions, and the
+      // last chunk may reach past the head size, so those query dimensions must be zeroed.
       if constexpr (C::kScaled && !C::kCompactKeys) {
 #pragma unroll
         for (int i = 0; i < kLoadedWords; ++i) loaded_[octet][i] = dim_of(i / 4 * 4) < head_dim ? loaded_[octet][i] : 0;
@@ -113,7 +115,7 @@ class Queries {
     }
   }
 
-  // Adds a key tile's unscaled partial scores to `sums`, which must cover the whole tile.
+  // Adds a key tile's unscaled partial scores to `sums`. Usable only if Sums has room for all 32 keys (kPasses == 1).
   template <typename Tile>
   __device__ void add_scores(const Tile& tile, Sums& sums) const {
     static_assert(kPasses == 1);
@@ -132,7 +134,7 @@ class Queries {
  private:
   static constexpr int kChunkDims = kChunkBytes / C::kElementBytes;
   static constexpr int kHalfSliceChunks = C::kSliceDims / 2 / kChunkDims;
-  static constexpr int kChunks = 2 * kHalfSliceChunks / 4;  // 16-byte chunks that a thread reads of each key
+  static constexpr int kChunks = 2 * kHalfSliceChunks / 4;  // how many 16-byte chunks a thread reads of each key
   static constexpr int kLoadedWords = kChunks * kChunkDims / 2;
   static constexpr int kStepsPerChunk = C::kScaled && !C::kInt8Scores ? 4 : 2;
   static constexpr int kPasses = kKeyTile / (8 * kColumnTiles);
@@ -144,7 +146,7 @@ class Queries {
 
   [[nodiscard]] __device__ int first_chunk() const { return seat_.slice() * kHalfSliceChunks + quad_lane(); }
 
-  // The offset of the i-th 16-byte chunk that a thread reads from a key, relative to its first chunk. The key has
+  // The offset, in 16-byte chunks, from the first to the i-th chunk that a thread reads from a key. The key has
   // `key_chunks` chunks in all.
   static constexpr __device__ int chunk_step(int i, int key_chunks) {
     return i / (kChunks / 2) * (key_chunks / 2) + i % (kChunks / 2) * 4;
