@@ -13,19 +13,22 @@ from ampflash.chat.segments import Marker, Segments, any_of, joined
 from ampflash.checkpoints.source import ModelSource
 from ampflash.errors import RequestError, StartupError
 
-# Byte-level BPE writes a printable byte as itself, and the others, in order, as U+0100 onwards.
+# In byte-level BPE, a token's name has one letter for each byte. A printable byte is its own letter, and the other
+# bytes, in order, get the letters from U+0100 up.
 _PRINTABLE = [byte for byte in range(256) if chr(byte).isprintable() and byte != ord(" ")]
 _BYTE_OF_LETTER = {chr(byte): byte for byte in _PRINTABLE} | {
     chr(256 + rank): byte for rank, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))
 }
 
-# Long text is encoded in chunks: `tokenizers` needs 200 bytes of memory for each character, and cannot be interrupted.
+# A long text is encoded in chunks, because one call to `tokenizers` takes 200 bytes of memory for each character and
+# cannot be interrupted.
 CHUNK_CHARACTERS = 2**16
 _OVERLAP = 256  # characters of context on either side of a chunk boundary
-_SEARCHED = 4096  # characters to search for the end of a word, to end a chunk there
+_SEARCHED = 4096  # a chunk may grow by up to this many characters, so that it ends where a word ends
 _WORD_END = re.compile(r"(?<=\w)\W")
 
-_IS_1_0 = hasattr(tokenizers.Tokenizer, "compile")  # tokenizers 1.0 needs Python 3.11, so 0.x is supported too
+# Both APIs of `tokenizers`, 0.x and 1.0, are supported, because 1.0 does not install on Python before 3.11.
+_IS_1_0 = hasattr(tokenizers.Tokenizer, "compile")
 
 
 class Piece(NamedTuple):
@@ -60,7 +63,8 @@ class Tokenizer:
         self._needs_bos = needs_bos or settings.get("add_bos_token") is True
         self._pieces: dict[int, Piece] = {}
         added = self._codec.added_tokens if _IS_1_0 else self._codec.get_added_tokens_decoder()
-        # Qwen's markers, such as <think>, are not flagged as special, so added tokens in angle brackets count too.
+        # Qwen's tokenizer does not flag markers such as <think> as special, so any added token in angle brackets is
+        # treated as special here.
         self.special_spellings = [
             token.content for token in added.values() if token.special or re.fullmatch(r"<.+>", token.content)
         ]
@@ -73,7 +77,7 @@ class Tokenizer:
 
     @cached_property
     def longest_token(self) -> int:
-        """The longest token's length in characters, which gives a lower bound on a text's token count."""
+        """The longest token's length in characters. A text of n characters has at least n / longest_token tokens."""
         return max(map(len, self._codec.get_vocab()))
 
     def token_id(self, token: str) -> int | None:
@@ -91,7 +95,8 @@ class Tokenizer:
             yield from chunks
             return
         first = self._frame[0] + next(chunks, [])
-        # Gemma writes nonsense without exactly one <bos>, and its tokenizer may add none.
+        # Gemma writes nonsense unless the prompt starts with exactly one <bos>. Both the text and the tokenizer may
+        # supply one, or neither may, so drop a duplicate and add a missing one.
         if self.bos is not None and first[:2] == [self.bos] * 2:
             first = first[1:]
         yield [self.bos, *first] if self.bos is not None and self._needs_bos and first[:1] != [self.bos] else first
@@ -101,8 +106,9 @@ class Tokenizer:
     def _runs(self, segments: Segments) -> Iterable[tuple[Any, str]]:
         """Splits a prompt into (tokenizer, text) pairs to encode in order.
 
-        Client text that spells a special token gets a tokenizer without special tokens. All other text stays joined, so
-        that it is tokenized exactly as transformers would.
+        A segment that is not a Marker may come from a client, so a "<bos>" in it must stay plain text. If it spells any
+        special token, it is encoded alone by `_text_codec`. The other segments are concatenated, so that they are
+        tokenized exactly as transformers would.
         """
         run: list[str] = []
         for segment in joined(segments):
@@ -160,7 +166,7 @@ def _compiled(tokenizer: Any) -> Any:
 
 
 def _ids(codec: Any, text: str) -> list[int]:
-    # The batch call releases the GIL, so a long prompt does not stall other streams.
+    # Unlike `encode`, `encode_batch` releases the GIL, so a long prompt does not stall other requests' replies.
     ids: list[int] = codec.encode_batch([text], add_special_tokens=False)[0].ids
     return ids
 
@@ -183,9 +189,11 @@ def _chunks(codec: Any, text: str) -> Iterator[list[int]]:
 
 
 def _cut(codec: Any, text: str, earliest: int) -> tuple[int, int]:
-    """Finds a token boundary at or after `earliest`, at which to end a chunk.
+    """Finds a token boundary at or after the character index `earliest`, at which to end a chunk.
 
-    Returns its position, and the token count of the _OVERLAP characters before it (0 if no boundary was found).
+    Returns the boundary's index, and the number of tokens in the _OVERLAP characters before it. The next chunk is
+    encoded with those characters as context, and then drops that many tokens. The number is 0 at the end of the text,
+    or if no boundary was found.
     """
     if earliest + _SEARCHED + _OVERLAP >= len(text):
         return len(text), 0

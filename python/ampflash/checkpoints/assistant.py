@@ -8,7 +8,7 @@ from ampflash.checkpoints.gemma4 import Gemma4Config, kv_source_layer
 from ampflash.schema import Json, Schema, parse
 from ampflash.specs import AssistantSpec, Checkpoint, TargetSpec
 
-# The default for num_speculative_tokens. Each draft token costs one forward pass of the drafter.
+# The default for num_speculative_tokens.
 _DEFAULT_DEPTH = 8
 
 

@@ -1,4 +1,4 @@
-"""Reads the config of a Qwen3 or Llama decoder. Every DFlash drafter's layers are such a decoder too."""
+"""Reads the config of a Qwen3 or Llama decoder. DFlash drafters use it too, as they have the same kind of layers."""
 
 from collections.abc import Mapping
 from typing import Annotated, Literal

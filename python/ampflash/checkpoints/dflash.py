@@ -34,7 +34,10 @@ class _DSpark(Schema):
 
 
 class _Flat(Schema):
-    """z-lab's format: the top-level keys merged with `dflash_config`, since releases put keys in either place."""
+    """A drafter's settings in z-lab's format.
+
+    A key may be at the config's top level or in `dflash_config`, so this is parsed from the two merged.
+    """
 
     target_layer_ids: list[int] = Field(min_length=1)
     block_size: Count = Field(ge=2)
@@ -98,7 +101,10 @@ def with_dflash_tensors(spec: DFlashSpec, tensors: tuple[StoredTensor, ...], voc
 
 
 def _as_the_engine_reads(tensor: StoredTensor) -> StoredTensor:
-    """The loader reads only vectors and `.weight` matrices, so DFlash2's other tensors are reshaped or renamed."""
+    """Flattens DFlash2's convolution kernels into vectors, and adds `.weight` to the names of its codebooks.
+
+    The engine's loader reads only vectors, and matrices whose names end in `.weight`.
+    """
     if tensor.name.endswith(".base_kernel"):
         return replace(tensor, shape=(math.prod(tensor.shape),))
     return replace(tensor, name=f"{tensor.name}.weight") if tensor.name.endswith("_codebook") else tensor
@@ -148,7 +154,8 @@ def _read_nested(origin: str, config: Json, checkpoint: Checkpoint, target: Targ
     causal: dict[LayerType, bool] = {"sliding_attention": not nested.sliding_window_non_causal, "full_attention": False}
     first_draft_row = 0 if nested.sample_from_anchor else 1
     head_size = nested.draft_vocab_size or body.vocab_size
-    reduced = head_size < body.vocab_size  # only reduced-vocabulary drafters ship their own head and embedding
+    # Only a drafter with a reduced vocabulary has its own LM head and embedding. The others use the target's.
+    reduced = head_size < body.vocab_size
     spec = DFlashSpec(
         checkpoint=checkpoint,
         decoder=body.decoder(origin, family="qwen3", prefix="", causal=causal),

@@ -48,7 +48,10 @@ def is_drafter(source: ModelSource, config: Json) -> bool:
 
 
 def find_target(source: ModelSource, config: Json) -> str:
-    """Returns the target model named in a `speculators` drafter's config, preferring a local folder next to it."""
+    """Returns the target model that a `speculators` drafter's config names.
+
+    If a model folder of that name lies beside the drafter's folder, returns that folder's path instead.
+    """
     name = parse(_Identity, config, source.config_origin).verifier
     if name is None:
         raise StartupError(

@@ -11,7 +11,8 @@ class FamilyTraits:
     config: type[DecoderConfig | Gemma4Config]
     text_type: str  # the `model_type` of a text-only checkpoint
     multimodal_type: str | None = None  # the `model_type` of a checkpoint with `text_config` and a vision tower
-    # Tokens that end a text, a turn or a tool call. Converters and fine-tuners often drop some from the configs.
+    # Tokens that end a text, a turn or a tool call. They are listed here because the configs of converted and
+    # fine-tuned models often omit some of them.
     end_tokens: tuple[str, ...]
     needs_bos: bool = False  # prompts must start with BOS even if the tokenizer's files do not add it
 
@@ -28,6 +29,7 @@ FAMILIES: dict[FamilyName, FamilyTraits] = {
     "llama": FamilyTraits(
         config=DecoderConfig,
         text_type="llama",
-        end_tokens=("<|end_of_text|>", "<|eot_id|>", "<|eom_id|>", "<|endoftext|>", "<|im_end|>"),  # Llama 3 and ChatML
+        # The first three are Llama 3's. The last two are for models that use the ChatML prompt format.
+        end_tokens=("<|end_of_text|>", "<|eot_id|>", "<|eom_id|>", "<|endoftext|>", "<|im_end|>"),
     ),
 }

@@ -1,4 +1,4 @@
-"""Gemma-4's text decoder. The defaults are those of transformers' Gemma4TextConfig."""
+"""Reads the config of Gemma-4's text decoder. Missing keys default as in transformers' Gemma4TextConfig."""
 
 import math
 from collections.abc import Sequence
@@ -38,7 +38,8 @@ class Gemma4Config(StackConfig):
     head_dim: Count = 256
     sliding_window: Size = 512
     attention_k_eq_v: bool = False
-    # The global layers' head shape. Released configs use the next two keys; newer ones use per_layer_config.
+    # A config gives the global layers' head_dim and KV head count either in the next two keys, as Google's released
+    # configs do, or in per_layer_config, which takes priority.
     global_head_dim: Count = 512
     num_global_key_value_heads: Count | None = None
     per_layer_config: dict[int, _LayerOverride] | None = None

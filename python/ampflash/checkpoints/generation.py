@@ -55,9 +55,10 @@ def read_defaults(source: ModelSource, choice: str, overrides: Mapping[str, Any]
 def read_stop_tokens(
     source: ModelSource, config: Json, choice: str, overrides: Mapping[str, Any], vocab_size: int
 ) -> set[int]:
-    """Returns the first `eos_token_id` list found in the overrides, generation config, config or text config.
+    """Returns `eos_token_id` from the first of these that sets it: overrides, generation config, config, text config.
 
-    The order matters: Gemma's generation config names all 3 stop tokens, its config 2 and its text config 1.
+    The order matters: Gemma's generation config lists all three stop tokens, but its config lists only two, and its
+    text config one.
     """
     if typed := parse(_Overrides, dict(overrides), _OVERRIDE_FLAG).ids:
         if strays := sorted(token for token in typed if not 0 <= token < vocab_size):

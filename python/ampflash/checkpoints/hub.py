@@ -38,7 +38,9 @@ class Snapshot:
 
     name: str
     path: Path
-    weights_path: Path  # differs from `path` only in a cache that vLLM filled under --download-dir
+    # The folder with the weights. It is `path`, unless vLLM filled the cache: with --download-dir, vLLM puts the
+    # weights there and the other files in the default cache.
+    weights_path: Path
     listed: frozenset[str]  # the commit's files on the hub; empty when offline, unless the cache recorded the list
     download_dir: str | None
     hub_failure: str | None = None  # why the hub cannot be used, as a sentence for error messages
@@ -63,7 +65,10 @@ class Snapshot:
 
 
 def open_snapshot(name: str, revision: str | None, download_dir: str | None, no_folder: str) -> Snapshot:
-    """Downloads a model's small files, but not its weights. `no_folder` is the error text for a missing local path."""
+    """Downloads a model's small files, but not its weights.
+
+    `name` may also be a mistyped local path, so some errors start with `no_folder`, which says why it is not a folder.
+    """
     try:
         return _from_hub(name, revision, download_dir)
     except errors.HFValidationError:
@@ -96,13 +101,17 @@ def _from_hub(name: str, revision: str | None, download_dir: str | None) -> Snap
 def _record_branch(name: str, file: str, revision: str | None, download_dir: str | None) -> None:
     """Makes the cache record which commit the branch points to, by requesting a cached file under the branch's name.
 
-    An offline start serves the recorded commit, so call this only once that commit's weights are downloaded.
+    An offline start loads the recorded commit. So if one is recorded already, call this only after the new commit's
+    weights are downloaded.
     """
     hf_hub_download(name, file, revision=revision, cache_dir=download_dir)
 
 
 def _list_files(name: str, revision: str) -> tuple[str, frozenset[str]]:
-    """Returns the revision's commit hash and files. Uses a thread, because huggingface_hub has no timeout here."""
+    """Returns the revision's commit hash and file names.
+
+    The hub is asked on another thread so that the wait can time out, which `list_repo_files` cannot do by itself.
+    """
     answer: futures.Future[tuple[str, frozenset[str]]] = futures.Future()
 
     def ask() -> None:

@@ -1,7 +1,7 @@
 """Removes what an interrupted download leaves in the hub's cache.
 
-huggingface_hub writes a file as blobs/<etag>.<random>.incomplete, and holds .locks/<repository>/<etag>.lock meanwhile.
-It never resumes such a file, and deletes it only when an exception unwinds the download.
+huggingface_hub downloads to blobs/<etag>.<random>.incomplete, while holding .locks/<repository>/<etag>.lock. It never
+resumes such a file, and deletes it only if the download raises an exception. So a killed process leaves it for good.
 """
 
 import fcntl

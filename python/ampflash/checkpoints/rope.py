@@ -45,7 +45,7 @@ class Rope(Schema):
         return 1 + growth
 
     def scaled_context(self) -> int:
-        """The context length that RoPE scaling allows, which configs often omit from max_position_embeddings."""
+        """The context length after RoPE scaling. A config's max_position_embeddings often gives the unscaled one."""
         stretch = self.factor if self.rope_type in ("linear", "yarn") else 1
         return int(self.original_max_position_embeddings * stretch)
 

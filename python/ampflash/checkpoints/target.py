@@ -12,7 +12,8 @@ from ampflash.errors import StartupError
 from ampflash.schema import Json, Schema, parse
 from ampflash.specs import Checkpoint, TargetSpec
 
-# Prefixes to try for the decoder's tensor names. The config does not tell whether a converter kept `language_model.`.
+# The prefixes that the decoder's tensor names may have. Each is tried in turn, because tools that convert checkpoints
+# rename the tensors, and the config does not say how.
 _PREFIXES = ("model.language_model.", "language_model.model.", "model.", "")
 
 

@@ -32,7 +32,7 @@ class _Rope(Schema):
 
 
 class _Tower(Schema):
-    """The defaults are those of transformers."""
+    """The config's `vision_config`. Missing keys default as in transformers."""
 
     hidden_size: Size = 768
     intermediate_size: Size = 3072
@@ -125,7 +125,7 @@ def _stored_budget(source: ModelSource) -> int | None:
 
 
 def with_vision_weights(vision: VisionSpec, stored: Checkpoint) -> VisionSpec | None:
-    """Adds the tower's tensors under the engine's names. None if the checkpoint dropped or quantized them."""
+    """Adds the tower's tensors under the engine's names. Returns None if they are missing or quantized."""
     tensors = {
         match[1].replace(".linear.", "."): tensor
         for tensor in stored.tensors or ()
@@ -141,7 +141,10 @@ def with_vision_weights(vision: VisionSpec, stored: Checkpoint) -> VisionSpec | 
 
 
 def _split_positions(table: StoredTensor, vision: VisionSpec) -> list[StoredTensor]:
-    """Splits the position table [2][position][hidden] into x and y tables, cut to what the largest image needs."""
+    """Splits the position embeddings, of shape [2][position][hidden], into a table for x and a table for y.
+
+    Each keeps only the positions that an image of `vision.max_tokens` tokens can use.
+    """
     shape = (math.ceil(vision.max_tokens * vision.pool_side / 8) * 8, vision.hidden_size)
     if len(table.shape) != 3 or (table.shape[0], table.shape[2]) != (2, shape[1]) or table.shape[1] < shape[0]:
         raise StartupError(

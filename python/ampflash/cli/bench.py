@@ -17,7 +17,7 @@ _CONTEXT = 1024
 _ROUNDS = 64
 _ANSWER_TOKENS_PER_ROUND = 8
 _PLAN_FIELDS = ("budget_bytes", "weight_bytes", "activation_bytes", "cache_bytes", "cache_tokens", "max_model_len")
-# Each column's heading, the result's field that it shows, and that field's format.
+# For each column of the table: (heading, key in a result, format spec).
 _COLUMNS = (
     ("answer", "answer", ""),
     ("tokens", "tokens", ","),
@@ -70,8 +70,9 @@ def main(arguments: Sequence[str]) -> None:
 def _measure(
     options: EngineOptions, contexts: Sequence[int], rounds: int, rows: int | None, temperature: float
 ) -> dict[str, Any]:
+    # Imported here because they are slow to import, and --help needs none of them.
     from ampflash.engine.runner import Runner
-    from ampflash.startup.devices import describe_devices  # slow to import, and --help needs none of these
+    from ampflash.startup.devices import describe_devices
     from ampflash.startup.prepare import prepare
     from ampflash.timing import time_answers, time_requests, used_bytes
 

@@ -99,7 +99,8 @@ def opencode(served: Served) -> ClientSettings:
             }
         },
     }
-    # opencode expands {env:NAME} and {file:PATH} before parsing, so their braces are escaped everywhere but in apiKey.
+    # opencode expands {env:NAME} and {file:PATH} anywhere in this file, even inside a model name that the server sent.
+    # So escape their opening brace, except in apiKey, where the expansion is wanted.
     text = re.sub(r'(?<!"apiKey": ")\{(?=env:|file:)', r"\\u007b", json.dumps(config, indent=2))
     return ClientSettings(
         text, "Save this as opencode.json in a project, or as ~/.config/opencode/opencode.json, and run `opencode`."
@@ -136,9 +137,10 @@ def _toml_string(text: str) -> str:
 
 
 def _exports(variables: Mapping[str, str], key_variable: str, served: Served) -> str:
-    """Shell `export` lines.
+    """Shell `export` lines for `variables`, and for `key_variable`, from which the client reads its API key.
 
-    If the server needs no API key, the client gets a placeholder. Otherwise it would send its own key or ask to log in.
+    If the server needs no key, a placeholder is exported. Without one, the client would send the user's key for another
+    service, or ask the user to log in.
     """
     words = {name: shlex.quote(value) for name, value in variables.items()}
     words[key_variable] = f'"${KEY_VARIABLE}"' if served.needs_key else "none"

@@ -17,7 +17,8 @@ from ampflash.errors import StartupError
 logger = logging.getLogger(__name__)
 
 _TAG = "tag:yaml.org,2002:"
-# Finds a no-break space in indentation or after a key, as in text that was copied from a web page.
+# Finds a no-break space in indentation or after a key. Text copied from a web page often has them, and YAML does not
+# treat them as spaces.
 _NO_BREAK_SPACE = re.compile(r"^ *(?:[\w.-]+: ?)?\xa0", re.MULTILINE)
 _TRUTH = {**yaml.SafeLoader.bool_values, "1": True, "0": False}
 
@@ -100,9 +101,9 @@ def _switch(flag: str, action: argparse.Action, node: yaml.Node) -> list[str]:
 
 
 def _check_keys(items: list[yaml.Node]) -> None:
-    """Rejects an `api-key` that is empty or an unexpanded variable.
+    """Rejects an `api-key` that has no value, or whose value is an unexpanded variable such as $KEY.
 
-    YAML reads an unquoted `#abc` as a comment, which would silently start the server without a key.
+    YAML reads `api-key: #abc` as a comment with no value, which would silently start the server without a key.
     """
     if not items or any(item.tag == _TAG + "null" for item in items):
         raise argparse.ArgumentTypeError(

@@ -1,4 +1,7 @@
-"""A short help by default. As in vLLM, --help=all shows every flag, and --help=WORD those that mention the word."""
+"""Implements --help, which lists the common flags.
+
+As in vLLM, --help=all lists every flag, and --help=WORD lists the flags that mention WORD.
+"""
 
 import argparse
 from collections.abc import Collection, Sequence
@@ -10,8 +13,8 @@ _MORE = "--help=all lists every flag, and --help=WORD those about WORD."
 class HelpFormatter(argparse.HelpFormatter):
     def __init__(self, prog: str, **settings: Any) -> None:
         super().__init__(prog, max_help_position=36, **settings)
-        # Widen the column of names. argparse measures the subcommands without their indentation, and would start their
-        # help on the next line.
+        # Widen the column of names. argparse sizes it without counting the subcommands' indentation, so a long
+        # subcommand would not fit, and its description would move to the next line.
         self._action_max_length = 12
 
     def _format_action_invocation(self, action: argparse.Action) -> str:

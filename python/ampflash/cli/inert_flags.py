@@ -41,7 +41,8 @@ _WHY_INERT = {
     "enable_chunked_prefill": "always on",
     "structured_outputs_config": "always llguidance",
 }
-# vLLM flags that would be misleading to ignore, so only their default is accepted: (spellings, default, advice).
+# vLLM flags that would be misleading to ignore, so any value but the default is an error. Each entry is (spellings,
+# default, advice for the error message).
 _NEUTRAL_ONLY = {
     "pipeline_parallel_size": (("--pipeline-parallel-size", "-pp"), 1, "Use --tensor-parallel-size instead."),
     "data_parallel_size": (("--data-parallel-size", "-dp"), 1, "Start one server for each card instead."),

@@ -24,7 +24,7 @@ class _Flags:
     """The flags read from the command line, or from a config file."""
 
     whole: dict[str, Any] = field(default_factory=dict)
-    dotted: list[dict[str, Any]] = field(default_factory=list)  # each sets one key inside a JSON flag
+    dotted: list[dict[str, Any]] = field(default_factory=list)  # one entry for each `--flag.key VALUE` argument
 
 
 class Parser(argparse.ArgumentParser):

@@ -21,8 +21,8 @@ def run_command(command: Callable[[], None]) -> int:
     level = os.environ.get("VLLM_LOGGING_LEVEL", "").upper()
     for name in ("ampflash", "uvicorn"):
         logging.getLogger(name).setLevel(level if level in ("DEBUG", "WARNING", "ERROR", "CRITICAL") else "INFO")
-    # Until the server installs its own handlers, a signal exits at once. Loading cannot be interrupted cleanly, and has
-    # nothing to save.
+    # SIGINT and SIGTERM end the process at once, because loading a model cannot be interrupted cleanly and has nothing
+    # to save. The server replaces these handlers when it starts.
     for stop in (signal.SIGINT, signal.SIGTERM):
         signal.signal(stop, _exit_at_once)
     try:

@@ -10,9 +10,9 @@ from ampflash.errors import StartupError
 
 
 def server_options(given: Mapping[str, Any], model: str) -> ServerOptions:
-    """Builds the server's options, refusing empty flags, which usually come from unset shell variables.
+    """Builds the server's options. Refuses empty flag values, which usually come from unset shell variables.
 
-    An empty flag would otherwise turn the API key off, or make the server listen on all addresses.
+    If accepted, an empty --api-key would turn authentication off, and an empty --host would listen on all addresses.
     """
     # Docker Compose files often pass VLLM_API_KEY as an empty string. That counts as unset.
     variable = os.environ.get("VLLM_API_KEY")
@@ -21,7 +21,8 @@ def server_options(given: Mapping[str, Any], model: str) -> ServerOptions:
         "served_model_name": [model],
         "api_key": [variable] if variable else [],
     } | {field.name: given[field.name] for field in fields(ServerOptions) if field.name in given}
-    # Strip the keys as HTTP strips a header's value, or a key with a trailing newline could never match.
+    # HTTP strips the whitespace around a header's value, so strip the keys too. Otherwise a key with a trailing newline
+    # could never match.
     settings["api_key"] = [key.strip() for key in settings["api_key"]]
     options = ServerOptions(**settings)
     if not all(options.api_key):

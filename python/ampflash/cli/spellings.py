@@ -1,4 +1,4 @@
-"""vLLM's other ways to write a flag, turned into the one that argparse knows."""
+"""Rewrites the flag spellings that vLLM accepts, such as --max_model_len and --flag.key, into ones argparse knows."""
 
 import json
 import re
@@ -36,9 +36,9 @@ def split_dotted(arguments: Sequence[str], flags: Container[str]) -> tuple[list[
 
 
 def typed_value(text: str) -> object:
-    """Parses JSON or a Python constant, or else returns the text.
+    """Parses `text` as JSON, or as True, False or None. Any other text is returned unchanged.
 
-    Python's constants are parsed because a chat template would take the string "False" as true.
+    Python's spellings are accepted because "False", if left as a string, would count as true in a chat template.
     """
     try:
         return json.loads(text)

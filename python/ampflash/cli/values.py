@@ -11,7 +11,7 @@ _POWERS = {"": 0, "k": 1, "m": 2, "g": 3, "t": 4}
 
 
 def message(word: str) -> str:
-    """Replaces bytes that are not UTF-8 by U+FFFD, as reading piped input does."""
+    """Replaces an argument's invalid UTF-8 bytes with U+FFFD, as `ampflash chat` does for piped input."""
     return os.fsencode(word).decode(errors="replace")
 
 

@@ -14,7 +14,8 @@ from ampflash.errors import Error
 from ampflash.specs import Request
 
 TOP_LOGPROBS = 20  # the most that the engine reports
-TREE_ROWS = 16  # tokens verified in each round; fixed, because the engine might otherwise choose not to draft
+# The number of tokens that each round verifies. The checks set it because, left to choose, the engine might not draft.
+TREE_ROWS = 16
 
 
 class Choice(NamedTuple):
@@ -55,14 +56,15 @@ def led_along(runner: Runner, request: Request, reply: Sequence[Choice]) -> list
 
 
 def divergence(reference: Choice, other: Choice) -> float:
-    """Estimates KL(reference || other) from top logprobs alone, with all other tokens lumped together.
+    """Estimates KL(reference || other) from the top logprobs alone. The result is a lower bound.
 
-    A token missing from `other.top` is given that list's lowest logprob. If its logprob in `reference` is no higher
-    than that, it is lumped with the other tokens instead. The result is a lower bound.
+    A token that is in `reference.top` but not in `other.top` is given the lowest logprob in `other.top`, provided that
+    its logprob in `reference` is higher than that. All remaining tokens are lumped together as one outcome.
     """
     floor = min(other.top.values())
     pairs = [(p, other.top.get(token, floor)) for token, p in reference.top.items() if token in other.top or p > floor]
-    # The lumped tokens' probability is at least 1e-6, since less is within the float32 logprobs' rounding error.
+    # Clamp the lumped tokens' probability to at least 1e-6. A smaller value is just the float32 logprobs' rounding
+    # error, and may be negative.
     p_rest, q_rest = (max(1 - sum(math.exp(pair[side]) for pair in pairs), 1e-6) for side in (0, 1))
     return sum(math.exp(p) * (p - q) for p, q in [*pairs, (math.log(p_rest), math.log(q_rest))])
 

@@ -13,7 +13,8 @@ from ampflash.options import EngineOptions
 from ampflash.startup.devices import CPU
 
 TIMEOUT_SECONDS = 30.0
-# Longer than the engine's own time-outs, and enough for a card newer than Ada to compile the kernels' PTX once.
+# For checks that start an engine. It is longer than the engine's own time-outs, and leaves time for the driver to
+# compile the kernels from PTX, which happens once on a card newer than Ada.
 _ENGINE_TIMEOUT_SECONDS = 300.0
 _STUCK_CARD = "See nvidia-smi and `dmesg`."
 
@@ -63,7 +64,7 @@ def _examine_kernels(devices: tuple[int, ...], try_host_all_reduce: bool) -> Che
     reference = yield from isolated("kernels", self_test.reference_outputs(), _ENGINE_TIMEOUT_SECONDS)
     if reference is None:
         return
-    # Test each card alone, then tensor parallelism. With no card, the latter uses two ranks on the CPU.
+    # Test each card alone, then tensor parallelism. Without a card, tensor parallelism is tested on two CPU ranks.
     singles = [(card,) for card in dict.fromkeys(devices) if card != CPU]
     ranks = (CPU, CPU) if CPU in devices else devices[: 1 << len(devices).bit_length() - 1]
     runs = [(single, variant) for single in singles for variant in self_test.VARIANTS]

@@ -14,7 +14,7 @@ _PAGE_BYTES = 4096
 
 
 def avoids_peer_access() -> bool:
-    """Whether peer-to-peer copies are turned off. In the engine only NCCL makes them, so its setting decides."""
+    """Whether the engine avoids peer-to-peer copies. It makes them only through NCCL, so NCCL's setting decides."""
     return os.environ.get("NCCL_P2P_DISABLE") == "1"
 
 
@@ -34,7 +34,7 @@ def check_copy(source: int, destination: int) -> Check[None]:
 
 
 def check_nccl(needed: bool) -> Check[None]:
-    """Checks only that NCCL loads. The self-test on several cards exercises it."""
+    """Checks only that NCCL loads. Its all-reduce is tested by self_test.py, if there are several cards."""
     version = ctypes.c_int()
     try:
         ctypes.CDLL(nccl_library()).ncclGetVersion(ctypes.byref(version))

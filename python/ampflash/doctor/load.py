@@ -14,13 +14,13 @@ from ampflash.engine.replies import events_of
 from ampflash.engine.runner import Runner
 from ampflash.specs import DFlashSpec, EngineSpec, Request
 
-SETTLING_SECONDS = 2.0  # for the driver to find the clock that the power limit allows
+SETTLING_SECONDS = 2.0  # decode this long before the first reading, so that the clock settles under the power limit
 _READINGS = 9
 _REQUEST = Request(id=0, prompt=(1, 2, 3), max_tokens=400, temperature=1.0, top_k=64, tree_rows=TREE_ROWS)
 
 
 def wide_gemma(card: int) -> EngineSpec:
-    """A six-layer random model as wide as Gemma-4-31B. It draws power as the real one does, in under 3 GiB."""
+    """A six-layer random model as wide as Gemma-4-31B. It draws as much power as the 31B, but needs under 3 GiB."""
     spec = tiny_gemma((card,))
     target, drafter = spec.target, spec.drafter
     assert isinstance(drafter, DFlashSpec)
@@ -30,7 +30,7 @@ def wide_gemma(card: int) -> EngineSpec:
 
 
 def read_under_load(card: int, sensors: Sensors) -> Reading:
-    """Returns the reading with the median clock, of several taken over a second."""
+    """Reads the sensors several times while the card decodes, and returns the reading with the median clock."""
     readings: list[Reading] = []
     with closing(Runner(wide_gemma(card))) as runner:
         due = time.monotonic() + SETTLING_SECONDS

@@ -20,7 +20,7 @@ STORED_TARGET: Changes = {
     "decode_arithmetic": "bf16",
 }
 STORED_DRAFTER: Changes = {"drafter_precision": "stored", "drafter_head_precision": "stored"}
-# "fp8_e4m3" is lossy, but is skipped because it is an alias of "fp8".
+# The option values that are not measured. "fp8_e4m3" is lossy, but it is only an alias of "fp8", which is measured.
 _NOT_LOSSY = ("auto", "stored", "bfloat16", "bf16", "fp8_e4m3")
 
 
@@ -30,7 +30,10 @@ def _lossy(*names: str) -> list[Changes]:
 
 
 def target_options(spec: EngineSpec) -> list[Changes]:
-    """The lossy options to measure. Only quantized layers have a choice of arithmetic, and the CPU has no fp16."""
+    """The target's lossy options that have an effect on this model and device.
+
+    The arithmetic options affect only quantized weights, and the CPU has no fp16 arithmetic.
+    """
     arithmetics = _lossy("prefill_arithmetic", "decode_arithmetic") if spec.target.checkpoint.quantization else []
     effective = [each for each in arithmetics if CPU not in spec.devices or "fp16" not in each.values()]
     return _lossy("embedding_precision", "kv_cache_dtype") + effective

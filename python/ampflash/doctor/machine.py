@@ -16,7 +16,8 @@ _SHOWN_VARIABLES = re.compile(
     r"CUDA_(VISIBLE_DEVICES|DEVICE_ORDER|MODULE_LOADING)|NCCL_(P2P|SHM|CUMEM)_\w+|AMPFLASH_EMULATE_\w+"
 )
 _DRIVER_FILE = Path("/proc/driver/nvidia/version")  # absent under WSL2
-_BUSY_BYTES = 2 * GIB  # more than a desktop and this process use, so another program is on the card
+# Warn if more of a card's memory than this is in use. A desktop and this process together take less.
+_BUSY_BYTES = 2 * GIB
 
 
 def check_host() -> Check[None]:

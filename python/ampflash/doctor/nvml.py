@@ -17,7 +17,7 @@ class NvmlUnavailableError(Exception):
 
 
 class Reading(NamedTuple):
-    """A figure is None where the driver withholds it, as it does with some under WSL2 and in virtual machines."""
+    """One reading of a card's sensors. A field is None if the driver does not report it, as under WSL2 or in a VM."""
 
     limit_watts: int | None
     default_watts: int | None

@@ -27,7 +27,8 @@ from ampflash.startup.prepare import prepare
 
 Replies = Sequence[Sequence[Choice]]
 
-# Warn if a smaller share of tokens match the reference's; a KL over only the top 20 tokens can miss errors.
+# Warn if the likeliest token matches the reference's at a smaller share of positions than this. KL alone can miss
+# errors, as it is estimated from only the top 20 tokens.
 _USUAL_AGREEMENT = 0.9
 
 
@@ -48,7 +49,7 @@ def check_precisions(options: EngineOptions, served: EngineSpec, max_tokens: int
 
 
 def sized_for(spec: EngineSpec, requests: Sequence[Request]) -> EngineSpec:
-    """Drops most of the KV cache, to leave room for the weights at their stored precision."""
+    """Shrinks the KV cache to what `requests` need, to leave room for the weights at their stored precision."""
     # The context must also hold autotuning's prompts, because autotuning turns off any option that it cannot check.
     tuning = (len(prompt) + AUTOTUNE_REPLY_TOKENS for prompt in (*spec.autotune.prompts, *spec.autotune.long_prompts))
     tuned = min(max(tuning, default=0), spec.max_model_len or spec.target.max_positions)
@@ -90,7 +91,8 @@ def _check_divergence(name: str, options: EngineOptions, replies: Replies, max_t
 def check_head(options: EngineOptions, max_tokens: int) -> Check[None]:
     """Checks that the int4x2 LM head's fast path samples the same tokens as its exact path.
 
-    The KL checks cannot tell, because a request for logprobs always takes the exact path.
+    The fast path computes exact logits only for the tokens that may reach the top k. The KL checks never run it,
+    because they ask for logprobs, and such a request always takes the exact path.
     """
     runner, greedy = _start(options, max_tokens)
     requests = [*greedy[::2], *(replace(each, temperature=1.0, top_k=64) for each in greedy[1::2])]

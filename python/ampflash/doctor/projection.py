@@ -1,6 +1,7 @@
-"""Projects the 31B's speed onto one or two RTX 3090s. docs/projection.md shows the results and each constant's source.
+"""Estimates Gemma-4-31B's speed on one or two RTX 3090s.
 
-Every result is a range. A constant that is a pair gives its value at the fast end, then at the slow end.
+Every estimate is a range, from a fast (optimistic) end to a slow end. A constant that is a pair holds its values for
+(fast end, slow end). docs/projection.md shows the results and each constant's source.
 """
 
 from collections.abc import Mapping
@@ -15,11 +16,12 @@ H100_ROUND_SECONDS = 8.84e-3  # the whole round, including kernels other than ma
 H100_LAUNCH_SECONDS = 5.1e-6  # a matmul launch's overhead beyond reading its weights
 MATMUL_LAUNCHES = 268
 H100_READ_RATE, H100_MHZ = 3207e9, 1980
-# The fraction of a card's read rate that a matmul reaches. The fast end was measured at 1 token, the slow at 16.
+# The fraction of a card's memory bandwidth that a matmul reaches, as measured at 1 row (fast end) and 16 (slow end).
 READ_SHARES = (0.97, 0.93)
 # Instructions per weight in the sm_86 matmul kernels, by precision and then by batch size in tokens.
 INSTRUCTIONS_PER_WEIGHT = {"bf16": {16: 2.32, 32: 2.80}, "fp16": {16: 3.35, 32: 4.88}, "int8": {16: 1.38, 32: 1.94}}
-ALL_REDUCES, CANDIDATE_EXCHANGES = 131, 2  # in a round on two cards
+# How often two cards all-reduce in one round, and how often they exchange their lists of likeliest tokens.
+ALL_REDUCES, CANDIDATE_EXCHANGES = 131, 2
 
 # Measured on RTX 3090s by others.
 STOCK_MHZ = 1560
@@ -31,7 +33,8 @@ MHZ_BY_POWER = {
 }
 READ_RATE_BY_MHZ = {750: 777e9, 1380: 854e9}
 BF16_PEAKS, INT8_PEAK, INT8_MATMUL_RATES = (71e12, 68e12), 335e12, (119e12, 93e12)
-# The seconds of an all-reduce by its bytes, with no peer link, over PCIe 3.0 x16. Over x4 it takes twice as long.
+# Maps an all-reduce's size in bytes to its time in seconds, over PCIe 3.0 x16 without peer-to-peer access. Over x4 it
+# takes twice as long.
 ALL_REDUCE_SECONDS = {
     20 << 10: (12e-6, 24e-6),
     80 << 10: (33e-6, 38e-6),
@@ -40,11 +43,12 @@ ALL_REDUCE_SECONDS = {
 }
 TOKENS_PER_ROUND = {"prose": (3.0, 3.0), "code": (5.2, 4.1)}
 
-# From the 3090's data sheet. TENSOR_CYCLES is a tensor core's time for 16 outputs by 16 inputs by 8 tokens.
+# From the 3090's data sheet. TENSOR_CYCLES is the clock cycles that one tensor core takes to multiply 16 x 16 weights
+# by 8 tokens.
 MULTIPROCESSORS, TENSOR_CYCLES = 82, {"bf16": 32, "fp16": 16, "int8": 8}
 PEAK_READ_RATE = 936e9
 
-# Guesses.
+# Guesses: the fraction of their peak that tensor cores reach, the cycles to issue one instruction, and L2's bandwidth.
 TENSOR_SHARE, ISSUE_CYCLES, L2_BYTES_PER_CYCLE = 0.85, 2, 1180
 
 HIDDEN, VOCABULARY, LAYERS = 5376, 262144, 60
@@ -61,8 +65,8 @@ TARGET_WEIGHTS = 50 * _layer_weights(16384, 8192, 21504) + 10 * _layer_weights(1
 DRAFTER_WEIGHTS = 5 * (_layer_weights(10240, 8192, 10752) + 2048 * HIDDEN) + 6 * HIDDEN * HIDDEN
 # The LM head counts twice, as the target and the drafter both read it.
 TILES = (TARGET_WEIGHTS + DRAFTER_WEIGHTS + 2 * VOCABULARY * HIDDEN) / TILE**2
-# The bytes that a decoding round moves apart from weights: the KV cache, four passes over both models' logits, and the
-# int4 LM head's corrections for the likeliest tokens.
+# The bytes that a decoding round moves besides those tiles. The terms are: the KV cache; four passes over both models'
+# logits; and the LM head's int4 remainders, which refine the logits of each row's likeliest tokens.
 OTHER_BYTES = 0.93e9 + 2 * 4 * 16 * VOCABULARY * 4 + 16 * (256 + 64) * HIDDEN / 2
 H100_OTHER_KERNELS_SECONDS = (
     H100_ROUND_SECONDS
@@ -80,8 +84,8 @@ class Link(NamedTuple):
 
     @property
     def slowdown(self) -> float:
-        """An all-reduce's time, relative to PCIe 3.0 x16. A faster link gets no credit, as none was measured."""
-        lanes = min(16, self.width * 2.0 ** (self.generation - 3))  # each generation doubles a lane's rate
+        """An all-reduce's time relative to PCIe 3.0 x16. It is 1 for faster links too, as none was measured."""
+        lanes = min(16, self.width * 2.0 ** (self.generation - 3))  # PCIe 3.0 lanes; each generation is twice as fast
         return 2 / 3 + 16 / 3 / lanes  # a fixed cost plus the transfer, fitted to give 1 for 16 lanes and 2 for 4 lanes
 
 
@@ -90,17 +94,18 @@ WIDE_LINK, NARROW_LINK = Link(3, 16), Link(3, 4)
 
 class Machine(NamedTuple):
     mhz: Ends  # the SM clock while decoding
-    link: Link | None = None  # between two cards; None: there is one card
+    link: Link | None = None  # the PCIe link between two cards, or None for a single card
 
 
 def round_parts(machine: Machine, arithmetic: str, end: int, rows: int = 16) -> dict[str, float]:
-    """Breaks a decoding round's time into parts, in seconds.
+    """Breaks a decoding round's time into parts, in seconds. `end` is FAST or SLOW.
 
-    The first four parts are lower bounds on the matmuls' time, so only the largest counts. The others are added to it.
+    The first four parts are lower bounds on the matmuls' time. "In all" is the largest of them plus the other parts.
     """
     mhz, cards = machine.mhz[end], 2 if machine.link else 1
     tiles, hertz, read_rate = TILES / cards, mhz * 1e6, _interpolate(READ_RATE_BY_MHZ, mhz)
-    # Each of an SM's four schedulers runs one warp of every tile: 32 outputs, and so 128 weights a thread.
+    # The seconds that a round takes for each cycle that an SM spends on one tile. An SM splits a tile among four warps,
+    # one on each scheduler and tensor core. So a warp handles 32 outputs by 128 inputs, or 128 weights a thread.
     seconds_per_tile_cycle = tiles / MULTIPROCESSORS / hertz
     is_int8 = arithmetic == "int8"
     tensor_share = INT8_MATMUL_RATES[SLOW] / INT8_PEAK if is_int8 and end == SLOW else TENSOR_SHARE
@@ -110,7 +115,8 @@ def round_parts(machine: Machine, arithmetic: str, end: int, rows: int = 16) -> 
         "Tensor cores": seconds_per_tile_cycle * 2 * rows * TENSOR_CYCLES[arithmetic] / tensor_share,
         "Issue": seconds_per_tile_cycle * TILE * INSTRUCTIONS_PER_WEIGHT[arithmetic][rows] * ISSUE_CYCLES,
     }
-    # Launches and small kernels wait on latencies, so a second card does not shorten them.
+    # Launches and small kernels are bound by latency, so a second card does not shorten them. They take as long as on
+    # the H100 at the fast end, and are scaled by the ratio of the clocks at the slow end.
     slowdown = H100_MHZ / mhz if end == SLOW else 1
     added = {
         "Launches": H100_LAUNCH_SECONDS * MATMUL_LAUNCHES * slowdown,
@@ -124,7 +130,7 @@ def round_parts(machine: Machine, arithmetic: str, end: int, rows: int = 16) -> 
 
 
 def round_seconds(machine: Machine, arithmetics: tuple[str, ...] = ("bf16", "fp16")) -> Ends:
-    """A decoding round's (fast, slow) time in the best of `arithmetics`. int8 is not a default, as it may be lossy."""
+    """A decoding round's (fast, slow) time in the fastest of `arithmetics`. The default omits int8, as it is lossy."""
     fast, slow = (min(round_parts(machine, each, end)["In all"] for each in arithmetics) for end in (FAST, SLOW))
     return fast, slow
 
@@ -137,7 +143,7 @@ def round_seconds_by_bandwidth(peak_bytes_per_second: float, *, paired: bool) ->
 
 
 def tokens_per_second(seconds: Ends, text: str = "prose") -> str:
-    """A range, such as "110 to 120". Both ends are rounded down to a multiple of 5."""
+    """Tokens a second as a range such as "110 to 120", given a round's time. Both ends round down to multiples of 5."""
     low, high = (5 * int(TOKENS_PER_ROUND[text][end] / seconds[end] / 5) for end in (SLOW, FAST))
     return f"{low} to {high}" if low != high else f"about {low}"
 
@@ -158,7 +164,7 @@ def all_reduce_seconds(size: int, link: Link, end: int) -> float:
 
 
 def _interpolate(points: Mapping[int, float], x: float) -> float:
-    """Linear between the points, and level outside them."""
+    """Interpolates linearly between `points`. Outside their range, returns the nearest point's value."""
     for left, right in pairwise(sorted(points)):
         if x < right:
             return points[left] + (points[right] - points[left]) * max(x - left, 0) / (right - left)

@@ -22,7 +22,7 @@ _SHORTEST_SECRET = 8  # a shorter value is likely a switch or a count, and maski
 
 
 class _ProgressLine:
-    """A line on stderr that is redrawn in place. A log file gets a new line once a minute instead."""
+    """A line on stderr that is redrawn in place. If stderr is not a terminal, a new line is printed once a minute."""
 
     def __init__(self) -> None:
         self._is_drawn = False

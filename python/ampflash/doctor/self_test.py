@@ -1,4 +1,4 @@
-"""Runs a small model on a card and on the CPU, whose kernels are independent code, and compares the logprobs."""
+"""Tests the CUDA kernels by comparing a small model's logprobs on a card with those from the separate CPU kernels."""
 
 import math
 import random
@@ -22,8 +22,8 @@ class Variant(NamedTuple):
     limit: float  # the largest allowed RMS difference from the CPU's bf16 logprobs
 
 
-# Rounding alone gives differences of about 0.005, or 0.02 with the int8 cache and 0.04 with fp8 and int4. A bug as
-# small as a sliding window that is one key short gives 0.08.
+# Each limit lies between rounding noise and a real bug. Rounding alone gives differences of about 0.005 in bf16, 0.02
+# with the int8 cache, and 0.04 with fp8 or int4. A bug as small as a sliding window that is one key short gives 0.08.
 PLAIN = Variant("bf16", {}, 0.02)
 VARIANTS = (
     PLAIN,
@@ -43,8 +43,8 @@ _REPEATED = 7
 # Sampled, to get varied tokens. The random numbers depend only on the seed and the position, so every device draws the
 # same ones.
 _DECODED = Request(id=0, prompt=_PROMPT, max_tokens=12, temperature=1.0, max_drafts=0, top_logprobs=TOP_LOGPROBS)
-# A random drafter's tokens are never accepted. So this prompt repeats one token, which prompt lookup drafts correctly,
-# to test the logprobs at accepted draft tokens.
+# Tests the logprobs at accepted draft tokens. A drafter with random weights never gets a token accepted, so the
+# prompt's end and the reply repeat one token, which prompt lookup then drafts correctly.
 _VERIFIED = Request(
     id=0,
     prompt=(*_PROMPT[: WINDOW + 5], *[_REPEATED] * 24),
@@ -54,7 +54,7 @@ _VERIFIED = Request(
     trace_drafts=True,
     top_logprobs=TOP_LOGPROBS,
 )
-# With so short a prompt, the drafter attends mostly to its own draft positions, so a wrong mask among them shows.
+# Tests the attention mask among the drafter's draft positions. With so short a prompt, they get most of the attention.
 _DRAFTED = replace(_VERIFIED, prompt=_PROMPT[:4], max_tokens=2)
 
 

@@ -1,4 +1,4 @@
-"""Reports each card's power limit, clock and PCIe link. For an RTX 3090 it also projects what they cost."""
+"""Reports each card's power limit, clock and PCIe link, and on an RTX 3090 estimates their effect on decoding speed."""
 
 import re
 from collections.abc import Mapping
@@ -27,7 +27,7 @@ class Loaded(NamedTuple):
 
 
 def check_speed(card: int) -> Check[Loaded | None]:
-    """Reports a card's power limit, clock and PCIe link. Returns them only for an RTX 3090, if none is missing."""
+    """Reports a card's power limit, clock and PCIe link. For an RTX 3090, returns the last two if both were read."""
     address = _native.pci_address(card)
     try:
         sensors = Sensors(address)

@@ -1,4 +1,7 @@
-"""A two-layer Gemma-4 and DFlash drafter with random weights: the 31B's heads and formats, but a small hidden size."""
+"""A two-layer Gemma-4 and a DFlash drafter with random weights, for testing the kernels.
+
+They have the 31B's attention head shapes and weight formats, but a small hidden size.
+"""
 
 from dataclasses import replace
 
@@ -52,7 +55,8 @@ def tiny_gemma(devices: tuple[int, ...]) -> EngineSpec:
         head_in_halves=True,
     )
     drafter = read_dflash(_NAME, _DRAFTER, Checkpoint(source=_NAME, tensors=None, quantization=None), target)
-    # Sharpen the drafter's attention: with random weights it would be so even that a wrong mask hardly showed.
+    # Raise the drafter's attention score scale. With random weights its attention would otherwise be almost uniform,
+    # and a wrong mask would barely change the output.
     layers = tuple(replace(layer, score_scale=1.0) for layer in drafter.decoder.layers)
     return EngineSpec(
         target=target,

@@ -12,8 +12,8 @@ logger = logging.getLogger(__name__)
 
 _SHORT_CONTEXT = 8192
 _WATCHED_ROUNDS = 512
-# Judge the acceptance rate only after this many rounds with drafts. Rounds without drafts are common, because the
-# engine stops drafting when that is slower.
+# The acceptance rate is judged every _WATCHED_ROUNDS rounds, but not until this many of the rounds had drafts. Many
+# rounds may have none, because the engine stops drafting when plain decoding is faster.
 _FEWEST_DRAFTED_ROUNDS = 32
 COLLAPSED_TOKENS_PER_ROUND = 1.2
 COLLAPSE_CAUSES = (

@@ -54,7 +54,7 @@ class Runner:
         log_start(spec, self._engine, time.monotonic() - started)
         note_limits(spec, self.plan)
         self._watch = AcceptanceWatch() if spec.has_trained_drafter else None
-        self.failure: EngineError | None = None  # also set by `close`
+        self.failure: EngineError | None = None  # why the engine stopped (a fault or `close`); None while it runs
         self._stall_seconds = self._closing_seconds = STALL_SECONDS["cpu" if CPU in spec.devices else "card"]
         self._progress, self._stalled_polls = (0, 0), 0
         self._ids = itertools.count(1)
@@ -77,7 +77,8 @@ class Runner:
         try:
             self._engine.submit(replace(request, id=request_id))
         except BaseException as error:
-            self._listeners.pop(request_id, None)  # or `_check_progress` would report this request as a hang
+            # A listener left behind would wait forever, and `_check_progress` would report a hang.
+            self._listeners.pop(request_id, None)
             if not isinstance(error, _native.Error):
                 raise
             raise (RequestError if isinstance(error, _native.InvalidRequest) else EngineError)(str(error)) from None
@@ -91,9 +92,12 @@ class Runner:
         return self._engine.stats()
 
     def close(self) -> None:
-        """Fails the unfinished requests and frees the memory, unless a card hangs. A second call does nothing."""
+        """Fails the unfinished requests, and waits for the engine to free its memory. Safe to call twice.
+
+        If a card hangs, the wait times out and the memory stays allocated.
+        """
         self._fail(EngineError("The engine was shut down."))
-        # Garbage collection may call `close` on `_thread`, which cannot join itself.
+        # Garbage collection may run `close` from within `_thread`, and a thread cannot join itself.
         if threading.current_thread() is not self._thread:
             self._thread.join(self._closing_seconds)
 
@@ -111,12 +115,13 @@ class Runner:
                 logger.exception("Routing the engine's events failed")
             self._closing_seconds = _CLOSING_SECONDS
             self._fail(EngineError(f"The engine failed: {error if expected else repr(error)}"))
-        self._engine.close()  # on this thread, so that a hung card does not block a caller
+        # Close the engine here and not in `close`, so that a hung card cannot block that method's caller forever.
+        self._engine.close()
 
     def _check_progress(self) -> None:
         stats = self._engine.stats()
         progress = (stats.rounds, stats.prefill_tokens)
-        # A watchdog. It counts polls and not seconds, so that suspending the process does not look like a hang.
+        # Detect a hang by counting polls without progress. With wall-clock time, a suspended process would look hung.
         self._stalled_polls = self._stalled_polls + 1 if self._listeners and progress == self._progress else 0
         self._progress = progress
         if self._stalled_polls * _POLL_SECONDS > self._stall_seconds:

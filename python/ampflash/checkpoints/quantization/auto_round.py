@@ -13,7 +13,8 @@ _PACKINGS: dict[str, Packing] = {
     "auto_round": "gptq_v2",
     "auto_round:auto_awq": "awq",
 }
-# Detects the keys of `extra_config` that are regexes. Compiling every key would take seconds for some configs.
+# A key of `extra_config` is treated as a regex only if it holds one of these characters. Other keys are matched as
+# substrings, because compiling every key would take seconds for some configs.
 _PATTERN_SIGNS = re.compile(r"[^\w.]")
 
 

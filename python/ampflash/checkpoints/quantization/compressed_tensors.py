@@ -20,7 +20,7 @@ class _Weights(Schema):
 
 
 class _Group(Schema):
-    """One of `config_groups`. Its `input_activations` are ignored, since the engine keeps activations in 16 bits."""
+    """An entry of `config_groups`. `input_activations` is ignored, as the engine picks the activations' precision."""
 
     targets: list[str] = ["Linear"]
     weights: _Weights | None = None

@@ -13,7 +13,7 @@ BlockSide = Annotated[int, Field(ge=1, le=2**24)]
 
 
 class UnsupportedError(Exception):
-    """The message names the unsupported scheme, as a phrase that follows 'is quantized with'."""
+    """Raised for a scheme that the engine cannot run. Its message completes "<model> is quantized with ..."."""
 
 
 class Settings(Protocol):
@@ -47,6 +47,9 @@ class Override(Schema):
 
 
 def is_left_out(module: str, fragments: list[str]) -> bool:
-    """Whether the module is unquantized: it is outside the layers, or matches an entry of the config's skip list."""
+    """Whether the module is unquantized.
+
+    It is if it lies outside the decoder layers, or if its name contains any of `fragments`, the config's skip list.
+    """
     names = (module, module.replace("language_model.", ""))
     return "layers." not in module or any(fragment in name for fragment in fragments for name in names)

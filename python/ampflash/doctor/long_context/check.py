@@ -1,7 +1,8 @@
 """Measures perplexity, KL and recall at the full context length, for each lower-precision option.
 
-A quantized KV cache holds a longer context than a 16-bit one. So the text is cut into stages, one ending at each
-configuration's context limit. A stage's reference is the most precise configuration that reaches it.
+Each configuration of the engine (a run) reads the same long text, as far as its context allows. That limit varies,
+since a quantized KV cache holds more tokens than a 16-bit one. So the text is cut into stages, with a cut at each run's
+limit. In each stage, the reference for the other runs is the most precise run that gets that far.
 """
 
 import math
@@ -125,10 +126,11 @@ def _read(
 def judge(
     name: str, stage: Stage, reading: Reading, reference: Reading | None, controls: Mapping[Stage, Reading]
 ) -> Finding:
-    """Compares one run with the reference.
+    """Compares one run's results for `stage` with the reference's.
 
-    `controls` holds the results of the control run, which differs from the reference only in rounding. KL and recall
-    cause a warning only if they are worse than the control's. Past the control's last stage, that stage's KL is used.
+    `controls` holds each stage's results from the control run, which differs from the full-precision run only in
+    rounding. KL and recall cause a warning only if they are also worse than the control's. In a stage that the control
+    did not reach, KL is compared with the control's KL in its last stage.
     """
     figures = f"to {stage.end:>8,}  {reading.perplexity:>7.5g}"
     recall = f"{reading.recalled}/{len(stage.questions)}"

@@ -21,17 +21,18 @@ _TEXT_MARK = "TEXT-GOES-HERE"
 _COLOURS = ("red", "blue", "green", "black", "white", "yellow", "silver", "purple", "brown", "orange")
 _THINGS = ("door", "tiger", "violin", "rocket", "garden", "mirror", "castle", "bicycle", "umbrella", "dragon")
 _MOST_SECRETS = 10
-_TOKENS_PER_SECRET = 400  # a short text gets fewer secrets
+_TOKENS_PER_SECRET = 400  # at most one secret for this many tokens, so a short text has fewer than _MOST_SECRETS
 _LONGEST_LINE = 100  # a secret is inserted at the next line break, or after this many tokens if none comes
 
 
 class Question(NamedTuple):
-    tokens: tuple[int, ...]  # appended to the text; they end with the answer's first words
+    # The tokens to append to the text: the question, then the answer's opening words, up to the secret number.
+    tokens: tuple[int, ...]
     answer: str
 
 
 class Stage(NamedTuple):
-    """The tokens from `start` to `end`, and questions about everything before `end`."""
+    """A section of the text, tokens[start:end], with questions about secrets hidden anywhere in tokens[:end]."""
 
     start: int
     end: int
@@ -40,7 +41,8 @@ class Stage(NamedTuple):
 
 class Document(NamedTuple):
     tokens: tuple[int, ...]
-    unscored: frozenset[int]  # positions left out of perplexity and KL: the request and the secrets
+    # The positions left out of perplexity and KL: those of the opening _REQUEST turn and of the secrets.
+    unscored: frozenset[int]
     stages: tuple[Stage, ...]
     summary_request: tuple[int, ...]  # a request for a summary, which can be appended after any stage
 
@@ -76,7 +78,10 @@ def build_document(
 
 
 def _secret_places(ends: Sequence[int]) -> list[tuple[int, int]]:
-    """Where to hide the secrets, as (position, end of the stage that asks for it). Each stage's are evenly spaced."""
+    """Where to hide each secret, as (token position, `end` of the stage that asks for that secret).
+
+    The secrets that a stage asks for are spread evenly from position 0 to its `end`.
+    """
     counts = {end: min(_MOST_SECRETS, end // _TOKENS_PER_SECRET) for end in ends}
     return sorted((int((n + 0.5) / count * end), end) for end, count in counts.items() for n in range(count))
 
@@ -89,7 +94,7 @@ def _rest_of_line(tokenizer: Tokenizer, text: Iterator[int]) -> Iterator[int]:
 
 
 def _next_turn(writer: PromptWriter | None, question: str) -> str:
-    """What the chat template puts between the text and the model's answer to `question`."""
+    """What follows the long text in order to ask `question`: a user turn, then the opening of the model's reply."""
     if writer is None:
         return f"\n\n{question}\n\n"
     turns = [Message(role="user", content=_REQUEST), Message(role="assistant", content=_TEXT_MARK)]

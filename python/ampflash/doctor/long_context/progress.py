@@ -23,7 +23,7 @@ class Progress(NamedTuple):
 
 
 class Workload:
-    """Counts work in multiplications, since attention makes a late token cost several times an early one."""
+    """Measures progress in multiplications, not tokens: attention makes a late token cost several times as much."""
 
     def __init__(self, target: TargetSpec, lengths: Sequence[int]) -> None:
         decoder = target.decoder
@@ -35,7 +35,10 @@ class Workload:
         self._runs = [self._work(length) for length in lengths]
 
     def progress(self, run: int, position: int, loading_seconds: float, reading_seconds: float) -> Progress:
-        """Assumes that later runs load and read as fast as this one, which has taken the given times so far."""
+        """The whole check's progress, when run number `run` has reached token `position`.
+
+        `loading_seconds` and `reading_seconds` are that run's times so far. Later runs are assumed to be equally fast.
+        """
         work, total = self._work(position), sum(self._runs)
         done = sum(self._runs[:run]) + work
         later_runs = len(self._runs) - run - 1

@@ -17,7 +17,7 @@ _ANSWER_TOKENS = 12
 
 
 class TopLogprobs:
-    """The top logprobs at each position, in flat arrays. As Python objects they would take 500 MB."""
+    """The top logprobs at each position, in flat arrays. As Python objects, a long text's could take 500 MB."""
 
     def __init__(self) -> None:
         self._tokens, self._logprobs = array("i"), array("f")
@@ -34,7 +34,7 @@ class TopLogprobs:
 
 @dataclass
 class Reading:
-    """One engine's results for one stage. The KL divergences are means, and stay 0 if there is no reference."""
+    """One engine's results for one stage. Each KL divergence is a mean over tokens, and is 0 in the reference run."""
 
     perplexity: float = math.nan
     recalled: int = 0
@@ -54,9 +54,9 @@ class Reader:
     reply_tokens: int
 
     def read(self, stage: Stage, reference: Reading | None, reading: Reading) -> Iterator[int]:
-        """Fills in `reading`, and yields the position reached after each chunk.
+        """Fills in `reading`. To report progress, yields the token position reached after each prefill chunk.
 
-        Read the stages in order, so that each reuses the KV cache of the one before.
+        Call it on the stages in order, so that each stage reuses the KV cache of the one before.
         """
         yield from self._score_text(stage, reference, reading)
         reading.recalled = sum(self._recalls(stage, question) for question in stage.questions)

@@ -14,19 +14,22 @@ CONTROL = "Control: as stored, in short chunks"
 SERVED = "As served, with your flags"
 SHORTEST_STAGE = 512
 
-# The control run's prefill chunk, in tokens. Changing it changes only the rounding, so that run shows how much KL
-# rounding alone causes.
+# The control run differs from the full-precision run only in this prefill chunk size, in tokens. The chunk size affects
+# only rounding, so the control shows how much KL rounding alone causes.
 _CONTROL_CHUNK = 200
 _CACHE_BITS = {"auto": 16, "bfloat16": 16, "int4_per_token_head": 4}
-_SWAP_GIB = 4  # host memory to which the prefix cache moves sliding-window keys and values when the card is full
+# The minimum --swap-space of a run. Each stage resumes from the prefix cache, which moves sliding-window keys and
+# values to host memory when the card is full.
+_SWAP_GIB = 4
 
 
 class Run(NamedTuple):
     name: str
     options: EngineOptions
     context: int = 0  # its --max-model-len; 0 while that is unknown
-    reads_on: bool = False  # its quantized KV cache holds a longer context than a 16-bit one
-    # AutotuneSpec fields that force lower-precision attention, which has no command-line flag.
+    # Whether this run goes on past the full-precision run's context limit, as its quantized KV cache holds more.
+    reads_on: bool = False
+    # AutotuneSpec fields that force a lower-precision attention mode. These modes have no command-line flags.
     shortcut: Mapping[str, Any] = {}
 
 
@@ -66,13 +69,13 @@ def _alone(options: EngineOptions) -> EngineOptions:
 
 
 def safe_context(spec: EngineSpec, card_bytes: int = 0) -> int:
-    """The longest context that fits, less a little in case the free memory changes before the engine starts."""
+    """The longest context that fits. If memory is the limit, 1/64 is taken off in case less is free at start-up."""
     context = _native.plan(spec, card_bytes).max_model_len
     return context if context == spec.target.max_positions else context - context // 64
 
 
 def stage_ends(lengths: Sequence[int]) -> list[int]:
-    """Sorts the lengths at which stages end, dropping any that is within SHORTEST_STAGE of the one before."""
+    """The token positions at which stages end: `lengths` sorted, less any that makes a stage under SHORTEST_STAGE."""
     ends: list[int] = []
     for length in sorted(lengths):
         if length >= max(ends, default=0) + SHORTEST_STAGE:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from ampflash.errors import StartupError
 
-_MOST_BYTES = 2**24  # far more than any context holds
+_MOST_BYTES = 2**24  # the rest of a longer file is ignored; this is far more than any context holds
 _DOCUMENTS = {b"%PDF": "a PDF file", b"PK\x03\x04": "a Word, EPUB or ZIP file", b"{\\rtf": "an RTF file"}
 
 
@@ -25,7 +25,7 @@ def read_text_file(path: Path) -> str:
         raise refusal(f"is {kind}")
     encoding = "UTF-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "UTF-8"
     try:
-        # An incremental decoder drops an incomplete last character, which the size limit may have cut.
+        # The _MOST_BYTES limit may cut the last character in two. An incremental decoder drops it and does not fail.
         text = codecs.getincrementaldecoder(encoding)().decode(data).removeprefix("\ufeff")
     except UnicodeDecodeError as error:
         raise refusal(f"is not valid {encoding} at byte {error.start:,}, so it may be in a legacy code page") from None
