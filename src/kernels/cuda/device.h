@@ -9,7 +9,7 @@
 
 namespace ampflash::cuda {
 
-// The most shared memory that a block may have on sm_86. Every kernel keeps to it, on every card.
+// The most shared memory that a block may have on sm_86. No kernel uses more, even on a card that allows it.
 inline constexpr int kMaxSharedBytes = 101376;
 
 // A stream and its launch options. Grids are sized from `multiprocessors` and not by querying the card, so that tests

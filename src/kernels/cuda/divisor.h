@@ -7,7 +7,8 @@
 
 namespace ampflash::cuda {
 
-// Divides non-negative ints by a multiplication and a shift: the GPU has no integer division.
+// Divides non-negative ints by a fixed value. It uses a multiplication and a shift, because the GPU has no instruction
+// for integer division.
 class Divisor {
  public:
   Divisor() = default;

@@ -21,7 +21,8 @@ __device__ void await(const HostAllReduceArgs& args, int peer, uint32_t epoch) {
   // Wait until the peer's call counter (epoch) reaches ours. The peer may already be one call ahead, and the counters
   // wrap around, so compare their signed difference.
   for (int polls = 0; static_cast<int32_t>(flag(args.flags->posted[peer][blockIdx.x]) - epoch) < 0; ++polls) {
-    if (polls % 64 != 63) continue;  // check the timeout rarely: each read of host memory takes a microsecond
+    // `timed_out` is in host memory, where a read takes a microsecond, so check it rarely.
+    if (polls % 64 != 63) continue;
     if (nanoseconds() > deadline) flag(args.flags->timed_out) = 1;
     if (flag(args.flags->timed_out) != 0) break;
   }

@@ -14,7 +14,7 @@ namespace ampflash::cuda {
 // Each thread block sums its own slice of the data with its own flags, so blocks on one GPU never wait for each other.
 inline constexpr int kHostAllReduceBlocks = 16;
 
-// Atomics are not dependable over PCIe, so each flag has a single writer and a cache line of its own.
+// Atomics are not dependable over PCIe, so flags are set by plain stores, and each has a cache line of its own.
 struct alignas(128) HostAllReduceFlag {
   uint32_t value;
 };
@@ -22,13 +22,13 @@ struct alignas(128) HostAllReduceFlag {
 // Pinned host memory that all ranks share. It starts as zeros.
 struct HostAllReduceFlags {
   std::array<std::array<HostAllReduceFlag, kHostAllReduceBlocks>, kMaxRanks>
-      posted;                   // for each rank and block, the last call whose data it has written
+      posted;                   // [rank][block]: the last epoch for which that block has written its data
   HostAllReduceFlag timed_out;  // once set, no rank waits any more and the sums are wrong
 };
 
 struct HostAllReduceArgs {
   Bf16* data = nullptr;
-  int64_t size = 0;  // in elements; a multiple of 8, as `capacity` is
+  int64_t size = 0;  // in elements; both this and `capacity` are multiples of 8
   int rank = 0;
   int ranks = 0;
   HostAllReduceFlags* flags = nullptr;

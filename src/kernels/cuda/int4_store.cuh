@@ -19,13 +19,13 @@ __device__ __forceinline__ T across_lanes(T value, Combine combine) {
   }
 }
 
-// Quantizes a lane's kDims consecutive dimensions to 4 bits. Lanes that share a group of 16 choose its multiplier
-// together.
+// Quantizes a lane's kDims consecutive dimensions to 4 bits. Each group of 16 dimensions has one integer multiplier,
+// which the lanes that hold the group choose together.
 template <int kDims>
 struct Int4Run {
-  uint32_t nibbles = 0;     // the whole word of nibbles that holds these dimensions
-  uint32_t multiplier = 0;  // the group's bits in its word of scales
-  float products = 0;       // this lane's sum of value * code
+  uint32_t nibbles = 0;     // the 4-bit values of 8 dimensions: this lane's and those of its neighbours
+  uint32_t multiplier = 0;  // the group's multiplier, shifted to its place in the 32-bit word of scales
+  float products = 0;       // this lane's sum of value * (4-bit value * multiplier), for int4_scale_bits()
 
   __device__ Int4Run(const Pack<float, kDims>& values, float inverse_scale, int first_dim) {
     constexpr int kGroupLanes = kInt4GroupDims / kDims;
@@ -70,8 +70,9 @@ struct Int4Run {
   }
 };
 
-// Stores a head of 2 * `half` dimensions. Lane l holds dimensions l * kDims onwards in `low`, and those `half` further
-// on in `high`. Lanes past `half` hold nothing, but must call this too.
+// Quantizes and stores a head of 2 * `half` dimensions. In lane l, low.at[i] is dimension l * kDims + i, and high.at[i]
+// is dimension half + l * kDims + i. Lanes with l * kDims >= half store nothing, but must call this too, for the
+// shuffles.
 template <int kDims>
 __device__ void store_int4(Pack<float, kDims> low, Pack<float, kDims> high, int half, uint8_t* head, float* scales) {
   const int dim = static_cast<int>(threadIdx.x % kWarpSize) * kDims;

@@ -51,8 +51,8 @@ class NormSlice {
     return warp_sums(inside_ ? own : float4{});
   }
 
-  // Writes the results, given the whole row's dot products. Returns the normed values in bf16: zeros past the row's
-  // end.
+  // Writes the new residual and the normed output. `dots` is warp_dots() summed over the whole row, and `normed` comes
+  // in as the next norm's weights. Returns the normed values in bf16, or zeros for a thread past the row's end.
   __device__ __forceinline__ uint4 store(int row, float4 dots, Values normed) {
     const auto [bb, rr, rg, gg] = dots;
     const auto factor_of = [&](float squares) {

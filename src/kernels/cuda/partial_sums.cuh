@@ -17,8 +17,9 @@ __device__ __forceinline__ void discard_partial_sums(const Bf16* first, const Pa
     asm volatile("discard.global.L2 [%0], 128;" ::"l"(first + i * partial_sums.stride) : "memory");
 }
 
-// Adds up kCount elements of a tensor that is stored as up to kPartialSums partial sums. The constructor starts all the
-// loads and only sum() waits for them, so other loads can overlap.
+// Reads kCount consecutive elements of a tensor that is stored as up to kPartialSums partial sums, and adds up each
+// element's partial sums. The constructor starts all the loads and only sum() waits for them, so other loads can
+// overlap.
 template <int kCount, int kPartialSums>
 class PendingSum {
  public:

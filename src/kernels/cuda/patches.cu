@@ -1,4 +1,5 @@
-// The vision tower's kernels. A warp takes one head of a patch for RoPE, or one output token for pooling.
+// The vision tower's kernels. In RoPE, a warp takes one query, key or value head of one image patch. In pooling, it
+// takes one output token.
 #include "kernels/cuda/launch.cuh"
 #include "kernels/cuda/operations.h"
 #include "kernels/cuda/reduce.cuh"

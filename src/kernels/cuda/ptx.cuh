@@ -33,7 +33,7 @@ __device__ __forceinline__ void prefetch_l2(const void* address) {
 
 __device__ __forceinline__ void commit_copies() { asm volatile("cp.async.commit_group;"); }
 
-// Waits until at most kPending of this thread's committed groups are in flight.
+// Waits until at most kPending of this thread's groups of copies (one for each commit_copies()) are unfinished.
 template <int kPending>
 __device__ __forceinline__ void wait_copies() {
   asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");

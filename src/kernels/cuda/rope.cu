@@ -1,6 +1,6 @@
-// RMSNorm, RoPE, any Hadamard rotation and the KV-cache write in one kernel. A warp takes one head of one row. With few
-// rows, memory latency dominates, so the kernel loads in just two batches: first the sequence's row range and length,
-// and then everything else.
+// RMSNorm, RoPE, the Hadamard rotation (if the cache uses one) and the KV-cache write in one kernel. A warp takes one
+// head of one row. With few rows, memory latency dominates, so the kernel loads in just two batches: first the
+// sequence's row range and length, and then everything else.
 #include "kernels/cuda/launch.cuh"
 #include "kernels/cuda/operations.h"
 #include "kernels/cuda/rope_head.cuh"

@@ -1,6 +1,6 @@
-// RMSNorm, RoPE, any Hadamard rotation and the KV-cache write for one query, key or value head, done by one warp. The
-// standalone RoPE kernel and the fused matmul kernel share this code. They must give identical bits, so it uses
-// intrinsics with explicit rounding.
+// RMSNorm, RoPE, the Hadamard rotation (if the cache uses one) and the KV-cache write for one query, key or value head,
+// done by one warp. The standalone RoPE kernel and the fused matmul kernel share this code. They must give identical
+// bits, so it uses intrinsics with explicit rounding.
 #pragma once
 
 #include "kernels/cache_codes.h"
@@ -50,8 +50,8 @@ struct Halves {
     return warp_reduce(squares, Sum{});
   }
 
-  // Rotates each group of 64 dimensions. A group is spread over several lanes, so they exchange values by shuffles. At
-  // head size 64, the one group covers both `low` and `high`.
+  // Applies a Hadamard transform to each group of 64 dimensions. A group is spread over several lanes, so they exchange
+  // values by shuffles. At head size 64, the one group covers both `low` and `high`.
   __device__ void apply_hadamard() {
     hadamard_butterflies<kDims>(low.at);
     hadamard_butterflies<kDims>(high.at);
@@ -85,8 +85,8 @@ struct Halves {
     peak = warp_reduce(first_dim() < pairs ? peak : 0, Max{});
     if (first_dim() >= pairs) return;
     if (first_dim() == 0) *scale = cache_scale(codec, peak);
-    // Multiplying by one reciprocal is faster than dividing each value by the scale, as write_cache.cu does. A value
-    // close to halfway between two codes may therefore round differently here.
+    // write_cache.cu divides each value by the scale. This multiplies by one reciprocal, which is faster, so a value
+    // close to halfway between two codes may round differently here.
     const float inverse = peak > 0 ? largest_code(codec) / peak : 0;
     const auto encode = [&](const Floats& values) {
       Pack<uint8_t, kDims> codes;
@@ -99,7 +99,8 @@ struct Halves {
   }
 };
 
-// `slot` counts a row's query heads, then its key heads, then its value heads. `index` is the row within its sequence.
+// One head of one row. `slot` is the head's index among the row's query heads, key heads and value heads, in that
+// order. `index` is the row's index within its sequence.
 template <int kDims, int kPartialSums>
 class RopeHead {
  public:
@@ -128,8 +129,8 @@ class RopeHead {
         index_(index),
         slot_(slot) {}
 
-  // extent_.length is never negative. Testing it makes the compiler load it together with the rest of `extent_`, which
-  // saves a round trip to memory.
+  // Whether the row and the head are in range: the OR is negative if any term is. extent_.length never is: it is
+  // included only so that the compiler loads it with the rest of `extent_`, which saves a round trip to memory.
   [[nodiscard]] __device__ bool exists() const {
     return (extent_.length | (extent_.rows - 1 - index_) | (args_.heads + 2 * args_.kv_heads - 1 - slot_)) >= 0;
   }

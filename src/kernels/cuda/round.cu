@@ -16,7 +16,8 @@ struct ThreadBlock {
     __syncthreads();
   }
 
-  // The first index with the highest score. Every warp computes it, which is faster than a broadcast between warps.
+  // The first index with the highest score, or -1 if no score is >= 0. Every warp computes it for itself, which is
+  // faster than a broadcast between warps.
   template <typename Score>
   __device__ int best(int count, const Score& score_of) const {
     uint32_t highest = 0;  // the best score as ordered_bits(), or 0 if no score so far is >= 0

@@ -9,7 +9,8 @@
 
 namespace ampflash::cuda::flash {
 
-// Soft-caps the scores, with tanh computed from exp2: a cap of 30 or 50 would magnify tanh.approx's error of 2^-11.
+// Soft-capping: replaces each score by tanh(score * cap_factor). tanh is computed from exp2, because the tanh.approx
+// instruction has an error of 2^-11, which multiplying by a cap of 30 or 50 would magnify.
 __device__ __forceinline__ void apply_cap(OctetScores& scores, float cap_factor) {
 #pragma unroll
   for (float& score : scores.of) {
@@ -25,7 +26,8 @@ __device__ __forceinline__ void apply_mask(OctetScores& scores, uint32_t visible
   }
 }
 
-// The scales of the values for this thread's keys, in the order of OctetScores. Unused with a 16-bit cache.
+// The dequantization scales of the cached values (V) at this thread's eight key positions, in the order of OctetScores.
+// Unused with a 16-bit cache.
 template <typename C>
 struct ValueScales {
   __device__ explicit ValueScales(const float* tile_scales) {
@@ -44,7 +46,7 @@ struct ValueScales {
 template <typename C>
 class OnlineSoftmax {
  public:
-  // Whether one of this thread's scores may exceed the running maximum by more than kSlack, so that it must be raised.
+  // Whether follow() is needed: one of this thread's scores may exceed the running maximum by more than kSlack.
   [[nodiscard]] __device__ bool outgrown(const OctetScores& scores, float factor, const ValueScales<C>& scales) const {
     if constexpr (C::kScaled) {
       // An upper bound on thread_peak() that takes one logarithm in place of eight. 2^-10 covers the logarithm's error.
@@ -84,7 +86,7 @@ class OnlineSoftmax {
 
   struct Total {
     float inverse;     // 1 / the softmax denominator; 0 if the query saw no key
-    float log_weight;  // log2 of the denominator, with the running maximum added back
+    float log_weight;  // log2 of the sum of exp2(score) over the keys
   };
 
   [[nodiscard]] __device__ Total total() const {
@@ -103,14 +105,15 @@ class OnlineSoftmax {
 
   static __device__ float log_scale(float scale) { return fast_log2(fmaxf(scale, 0x1p-60F)); }
 
-  // The greatest of at(key) over the thread's eight keys.
+  // The greatest of at(0) to at(7), one for each of the thread's keys.
   template <typename At>
   static __device__ float highest(const At& at) {
     return fmaxf(fmaxf(fmaxf(at(0), at(1)), fmaxf(at(2), at(3))), fmaxf(fmaxf(at(4), at(5)), fmaxf(at(6), at(7))));
   }
 
-  // The highest of this thread's scaled scores. With an 8-bit cache, each softmax weight is later multiplied by its
-  // value's scale and stored in fp16. log2(scale) is added here so that this product cannot overflow.
+  // The highest of this thread's scores, times `factor`. With a quantized cache, each softmax weight is later
+  // multiplied by its value's scale and stored in fp16. So log2(scale) is added to each score here, which makes the
+  // running maximum high enough that this product cannot overflow.
   static __device__ float thread_peak(const OctetScores& scores, float factor, const ValueScales<C>& scales) {
     const auto at = [&](int i) {
       if constexpr (C::kScaled) return fmaf(scores.of[i], factor, log_scale(fabsf(scales.of[i])));

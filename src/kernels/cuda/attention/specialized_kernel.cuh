@@ -1,11 +1,11 @@
-// Warp-specialized attention for Gemma's global layers (head size 512, compact keys) on a quantized cache, with Q.K in
-// int8. A block has 64 queries and two kinds of warps, which meet at one barrier for each tile of 32 keys:
+// Warp-specialized attention for Gemma's global layers (head size 512, PagedCache::compact_keys) on a quantized cache,
+// with Q.K in int8. A block has 64 queries and two kinds of warps, which meet at one barrier for each tile of 32 keys:
 //
 //     4 score warps    16 queries each, all 512 dimensions    Q.K and the softmax of tile i + 1
 //     8 value warps    all 64 queries, 64 dimensions each     P.V of tile i, and the copies of later tiles
 //
-// So the tensor cores work during the softmax, no warps exchange partial scores, and each value is dequantized once.
-// Only int8 queries are small enough for one warp to hold all their dimensions.
+// With this division, the tensor cores keep working during the softmax, no warps exchange partial scores, and each
+// value is dequantized once. Only int8 queries are small enough for one warp to hold all their dimensions.
 #pragma once
 
 #include "kernels/cuda/attention/outputs.cuh"
@@ -25,7 +25,8 @@ inline constexpr Tiling kTiling{.head_dim = 512,
                                 .compact_keys = true,
                                 .score_warps = kScoreWarps};
 
-// A score warp holds each query as four parts of 128 dimensions. This makes the `Queries` class load one such part.
+// A score warp holds each query as four parts of 128 dimensions. As the template argument of `Queries`, this struct
+// makes that class load only part `index`.
 template <typename C>
 struct QueryPart : C {
   static constexpr int kCount = 4;
@@ -55,13 +56,13 @@ struct SharedStorage {
   Handoff handoffs[2];  // the score warps write one while the value warps read the other
   PageRing pages[C::kWarps];
   // Kept in shared memory because the main loops have no registers to spare.
-  float2 query_scales[kScoreWarps][8][QueryPart<C>::kCount];  // of queries q and q + 8 of a score warp
+  float2 query_scales[kScoreWarps][8][QueryPart<C>::kCount];  // [warp][q][part]: int8 scales of queries q and q + 8
   RowMask masks[C::kPairs];
   QueryTile tile;
   KeyRange unmasked;
 };
 
-// This warp's index among the score warps, which follow the value warps.
+// This warp's index among the score warps, which come after the value warps in the block.
 template <typename C>
 __device__ __forceinline__ int score_warp() {
   return Seat<C>{}.warp - C::kWarps;
@@ -141,8 +142,8 @@ class ScoreWarp {
   using PartQueries = Queries<Part, Part>;
   using Sums = PartQueries::Sums;
 
-  // Whether query parts 1 to 3 share one int8 scale, so that their Q.K sums can be added as integers. That rounds the
-  // query more coarsely, which is negligible only next to the error of a 4-bit cache.
+  // Whether query parts 1 to 3 share one int8 scale, so that their Q.K sums can be added as integers. Sharing rounds
+  // the query more coarsely, so it is done only with a 4-bit cache, whose own error is much larger.
   static constexpr bool kSharesScale = C::kPacked;
 
   // Calls `function` with `type` as a compile-time constant, so that its loops do not test the type for every number.
@@ -187,7 +188,8 @@ class ScoreWarp {
     }
   }
 
-  // Q.K over the dimensions that RoPE leaves alone, in which a key equals its value.
+  // Adds Q.K over the dimensions that RoPE does not rotate to `scores`. In those dimensions a key equals its value, so
+  // the keys are read from the tile of values.
   __device__ void score_values(const ValueRing<C>::Tile& values, const float2* query_scales,
                                OctetScores (&scores)[2]) const {
     constexpr int kPartsAtOnce = kSharesScale ? 3 : 1;
@@ -219,7 +221,8 @@ template <typename C>
 __device__ __forceinline__ void run_score_warp(const Launch& launch, const QueryTile& tile, TileKeys keys, Step step,
                                                SharedStorage<C>& shared) {
   const int index = score_warp<C>();
-  // The barriers match those of the value warps: one before the first tile, one after each, and one at the end.
+  // A score warp must reach the same barriers as the value warps, even if it has no queries: one before the first key
+  // tile, one after each tile, and one at the end.
   const auto walk = [&](const auto& take_step) {
     for (Pipeline<C>::sync_block(); step.first_key < keys.any.end; step = step.next(launch)) {
       take_step();

@@ -1,5 +1,5 @@
 // The reduction step of flash-decoding: the attention over all keys is the mean of the splits' outputs, each weighted
-// by its softmax denominator. The order of the sums depends only on the number of splits and on kTeams.
+// by its softmax denominator. The order of the additions depends only on the number of splits and on kTeams.
 #pragma once
 
 #include "kernels/cuda/attention/instructions.cuh"
@@ -9,8 +9,8 @@ namespace ampflash::cuda::flash {
 
 inline constexpr int kMergeLaneDims = 8;  // one 16-byte load
 
-// One warp merges the flash-decoding splits of one query vector. Its lanes form kTeams groups, and each group sums
-// every kTeams-th split. Each lane takes kMergeLaneDims dimensions, and loads kBatch splits at once to hide latency.
+// One warp merges the flash-decoding splits of one query vector. Its lanes form kTeams teams, and each team sums every
+// kTeams-th split. Each lane takes kMergeLaneDims dimensions, and loads kBatch splits at once to hide latency.
 //
 // A split with no keys leaves its output uninitialised. With few splits, that output is loaded anyway and then ignored,
 // which is faster than checking first.
@@ -36,8 +36,8 @@ class SplitMerger {
     }
   }
 
-  // Adds up the sums of the teams (groups of lanes that take different splits), normalises them and writes the output.
-  // With four teams, team t writes the t-th 32-bit word of each lane's 8 dimensions.
+  // Adds up the teams' sums, normalises them and writes the output. With four teams, four lanes have the same 8
+  // dimensions, and the lane in team t writes dimensions 2t and 2t + 1 of those 8.
   __device__ void store(RowAndHead place) const {
     float weight = weight_;
 #pragma unroll

@@ -11,9 +11,9 @@ inline constexpr int kChunkBytes = 16;
 inline constexpr int kChunksPerLine = 8;  // a line of 128 bytes covers the 32 banks of shared memory
 inline constexpr int kLineBytes = kChunkBytes * kChunksPerLine;
 
-// A swizzled tile of kKeyTile keys or values, in 16-byte chunks. A read of values takes one chunk from each of 8
-// tokens, and a read of keys takes 4 chunks from each of 2 tokens. To make both free of bank conflicts, the chunk index
-// is XOR-ed with the token's low three bits, rotated right by one.
+// A swizzled tile of kKeyTile keys or values, in 16-byte chunks. Shared memory serves 8 chunks at a time: for values,
+// one chunk from each of 8 tokens, and for keys, 4 chunks from each of 2 tokens. To make both free of bank conflicts,
+// the chunk index is XOR-ed with the token's low three bits, rotated right by one.
 template <int kRowBytes>
 struct CacheTile {
   static_assert(kRowBytes % kLineBytes == 0, "a key must cover whole lines");
@@ -52,8 +52,9 @@ struct ScaleRing<kStages, false> {
   [[nodiscard]] __device__ const float* scales_at(Step /*step*/) const { return nullptr; }
 };
 
-// A 4-bit cache's 32-bit words of scales (cache_codes.h). A token's even-numbered words come first, then its
-// odd-numbered ones, so that a lane gets all the words it needs in one load.
+// Adds room for a 4-bit cache's scales, which are packed into kWords 32-bit words for each token (cache_codes.h). A
+// token's even-numbered words come first, then its odd-numbered ones. A lane needs only one of those two sets, and so
+// gets it in one load.
 template <int kStages, bool kScaled, int kWords>
 struct ScaleWordRing : ScaleRing<kStages, kScaled> {
   alignas(kChunkBytes) uint32_t scale_words[kStages][kKeyTile][2][kWords / 2];
@@ -65,7 +66,7 @@ struct ScaleWordRing<kStages, kScaled, 0> : ScaleRing<kStages, kScaled> {};
 template <typename C, int kDims, int kStages>
 struct TileRing : ScaleWordRing<kStages, C::kScaled, C::kPacked ? kDims / kInt4WordDims : 0> {
   static constexpr int kSize = kStages;
-  static constexpr int kLines = kDims * C::kElementBytes / kLineBytes;  // for each token
+  static constexpr int kLines = kDims * C::kElementBytes / kLineBytes;  // 128-byte lines in one key or value
   using Tile = CacheTile<kDims * C::kElementBytes>;
 
   Tile tiles[kStages];

@@ -40,8 +40,8 @@ class QueryTile {
     const int first_slot = launch.packed ? packed_slot(launch, sequence) : sequence * launch.slots_per_sequence.value();
     extent = sequence_extent(launch.args.sequences, sequence);
     first_pair = (slot - first_slot) * launch.tile_pairs;
-    // The length is never negative. It is tested only so that the compiler loads it together with the row starts, which
-    // saves a round trip to memory.
+    // The OR is negative if any term is. extent.length never is: it is included only so that the compiler loads it
+    // together with the rest of `extent`, which saves a round trip to memory.
     const bool served =
         (first_pair | extent.length | (extent.rows - launch.rows.least) | (launch.rows.most - extent.rows)) >= 0;
     pairs = served ? min(launch.tile_pairs, extent.rows * launch.group.value() - first_pair) : 0;
@@ -68,9 +68,9 @@ class QueryTile {
   int pairs;  // (row, head) pairs in this tile; zero or negative if the block has no work
 
  private:
-  // The grid index of a sequence's first query tile, when sequences get different numbers of tiles. The formula,
-  // (earlier queries / tile size) + sequence, needs no prefix sum. It leaves enough room because each earlier sequence
-  // adds at most one partly filled tile.
+  // The slot (block index) of a sequence's first query tile when Launch::packed is set, that is, when sequences get
+  // different numbers of tiles. The formula, (earlier sequences' queries / tile size) + sequence, needs no prefix sum.
+  // It leaves enough room because each earlier sequence adds at most one partly filled tile.
   static __device__ int packed_slot(const Launch& launch, int sequence) {
     const int pairs_before = launch.args.sequences.row_starts[sequence] * launch.group.value();
     return (pairs_before >> (__ffs(launch.tile_pairs) - 1)) + sequence;
@@ -122,8 +122,8 @@ struct TileKeys {
 __device__ __forceinline__ TileKeys survey_masks(const Launch& launch, const QueryTile& tile) {
   TileKeys keys{{INT_MAX, 0}, {0, INT_MAX}};
   if (launch.args.spans == nullptr) {
-    // In a tree of drafts, a row's position is at least the root's, and at most what it would be if the drafts formed a
-    // chain. These bounds suffice here, so the row's ancestors need not be loaded yet.
+    // In a tree of drafts, a row's exact position depends on its ancestors, which are not loaded yet. Bounds suffice
+    // here: the position is at least the root's, and at most what it would be if the drafts formed a chain.
     const bool tree = is_tree(launch.args, tile.extent);
     const RowMask first = window_mask(launch.args, tile.extent, tree ? 0 : tile.row(launch, 0));
     const RowMask last = window_mask(launch.args, tile.extent, tile.row(launch, tile.pairs - 1));

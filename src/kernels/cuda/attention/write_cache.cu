@@ -10,7 +10,8 @@ namespace {
 
 constexpr int kLaneElements = kMaxHeadDim / kWarpSize;
 
-// Quantizes one head to 4 bits. The template recurses until kDims, the dimensions for each lane, matches `dims`.
+// Quantizes one head to 4 bits. A lane takes kDims dimensions from each half of the head. The template recurses,
+// doubling kDims, until the warp covers exactly `dims` dimensions.
 template <int kDims = 1>
 __device__ void write_int4(const uint16_t* source, HalfType type, int dims, uint8_t* head, float* scales) {
   constexpr int kHalf = kDims * kWarpSize;
@@ -70,7 +71,7 @@ __global__ void __launch_bounds__(kWarpSize) write_cache_kernel(const __grid_con
   float peak = 0;
 #pragma unroll
   for (const uint16_t half : halves) peak = fmaxf(peak, fabsf(unpack_halves(args.type, half).x));
-  // Non-negative floats order as their bit patterns do, so the integer reduction finds their maximum.
+  // The warp reduction instruction takes only integers, but non-negative floats compare as their bit patterns do.
   peak = __uint_as_float(__reduce_max_sync(kAllLanes, __float_as_uint(peak)));
   const float scale = scales.per_token() ? cache_scale(cache.codec, peak) : scales.data[offset(scales)];
   if (scales.per_token() && threadIdx.x == 0) scales.data[offset(scales)] = scale;

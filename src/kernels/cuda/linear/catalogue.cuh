@@ -13,7 +13,8 @@ int quantized_row_blocks(const LinearArgs& args, const Queue& queue) {
   return blocks;
 }
 
-// Launches one matmul. Int8 activations go through the scratch buffer, as many rows at a time as fit.
+// Launches one matmul. If it multiplies in int8, a separate kernel first quantizes the activations into the scratch
+// buffer. If not all rows fit there, both kernels are launched several times.
 template <typename StageT>
 void launch_single(const LinearArgs& args, const Launch& where) {
   constexpr bool kPerToken = StageT::kArithmetic == Arithmetic::kInt8PerToken;
@@ -43,7 +44,8 @@ void launch_single(const LinearArgs& args, const Launch& where) {
   }
 }
 
-// The fused kernel needs enough threads to cover one row of each matmul's input.
+// Whether the fused kernel's grid has enough threads to normalize and quantize a whole row of each matmul's input at
+// once, with kSliceColumns inputs for each thread. If not, the calls cannot be fused.
 inline bool fused_grid_covers(std::span<const MatmulCall> calls, int multiprocessors) {
   return std::ranges::all_of(calls, [&](const MatmulCall& call) {
     return call.matmul.weights.inputs <= multiprocessors * kPanelThreads * kSliceColumns;
@@ -62,7 +64,7 @@ void launch_fused(std::span<const MatmulCall> calls, const Launch& where) {
                   .rope = where.rope != nullptr ? *where.rope : RopeArgs{}};
   for (int index = 0; index < fused.count; ++index) {
     const LinearArgs& args = calls[index].matmul;
-    if (StageT::kInt8Rows) quantized_row_blocks<StageT>(args, queue);  // throws if there is no room
+    if (StageT::kInt8Rows) quantized_row_blocks<StageT>(args, queue);  // throws if the scratch buffer is too small
     fused.calls[index] = calls[index];
     fused.splits[index] = split_of(args, StageT::kRows, queue.multiprocessors);
     fused.splits[index].blocks = queue.multiprocessors;
@@ -74,7 +76,7 @@ void launch_fused(std::span<const MatmulCall> calls, const Launch& where) {
 }
 
 // Launches `calls` as one fused kernel if possible, and otherwise one by one. The fused kernel is compiled only for
-// int4 weights and the usual row counts of a decoding round.
+// int4 weights and blocks of 16 or kMaxFusedRows rows, the usual sizes of a decoding round.
 template <typename StageT>
 void launch_calls(std::span<const MatmulCall> calls, const Launch& where) {
   if constexpr (StageT::kCodec == Codec::kInt4 && (StageT::kRows == 16 || StageT::kRows == kMaxFusedRows)) {
@@ -102,8 +104,8 @@ struct Kernels {
   // Only int4 has a 48-row kernel. 8-bit and 16-bit weights take so long to read that padding to 64 rows costs little.
   static constexpr int kMiddle = kCodec == Codec::kInt4 ? 48 : kMaxShortRows;
   static constexpr int kRowStep = kArithmetic == Arithmetic::kInt8 ? 2 * kTileRows : kTileRows;
-  // The most rows that one block takes in decoding, which must be batch-invariant. The kernel for more than 64 rows
-  // qualifies only if it rounds exactly like the smaller ones.
+  // The most rows that one launch takes in decoding, where a row's result must not depend on the batch size. The kernel
+  // for kTall rows may be used only if it rounds exactly like those for up to kMaxShortRows.
   static constexpr int kMostInRound =
       StageOf<kTall>::kRescalesTotal == StageOf<kMaxShortRows>::kRescalesTotal ? kTall : kMaxShortRows;
   // Each kernel takes seconds to compile, so only the commonest weight format has one for 96 rows.

@@ -7,8 +7,9 @@
 
 namespace ampflash::cuda {
 
-// Prefetches into L2 the first two steps of weights in stream-K share `share` (one block's work). kPanelThreads threads
-// must call it, each with its index as `thread`. On an RTX 3090 all shares together prefetch 2.8 MB, about half of L2.
+// Prefetches into L2 the weights for the first two steps along K of stream-K share `share` (one block's work).
+// kPanelThreads threads must call it, each with its index as `thread`. On an RTX 3090, the prefetches of all shares
+// together come to 2.8 MB, about half of L2.
 __device__ __forceinline__ void prefetch_first_tiles(const Matrix& weights, const WorkSplit& split, int share,
                                                      int thread) {
   constexpr int kTiles = 2;

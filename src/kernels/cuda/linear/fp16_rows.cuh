@@ -1,8 +1,8 @@
 // Converts the activations in one pipeline stage of shared memory from bf16 to fp16 in place, for Arithmetic::kFp16.
 //
 // Each row is scaled by a power of two that brings its largest magnitude in the stage to between 16 and 32. The fp16
-// sums then cannot overflow: 128 inputs x 15 (the largest weight) x 32 is less than 65,504. Inputs down to 2^-21 of the
-// largest keep all their bits.
+// sums then cannot overflow: 128 inputs x 15 (the largest weight) x 32 is less than 65,504. An input loses no precision
+// unless it is less than 2^-21 times the largest.
 #pragma once
 
 #include "kernels/cuda/linear/magnitudes.cuh"

@@ -1,6 +1,6 @@
-// A persistent kernel that fuses up to four matmuls, each with the norm and the quantization of its input, and then
-// RoPE with the KV-cache write. Grid barriers separate these phases. The weights depend on no earlier phase, so the
-// next matmul's are prefetched into L2 during the wait.
+// A persistent kernel that fuses up to four matmuls, each preceded by the norm and the quantization of its input, and a
+// final RoPE with the KV-cache write. Grid barriers separate these phases. The weights depend on no earlier phase, so
+// the next matmul's are prefetched into L2 while a block waits at a barrier.
 #pragma once
 
 #include "kernels/cuda/linear/first_tiles.cuh"
@@ -99,8 +99,8 @@ class InputMaker {
   NormSlice::Values next_gains_;
 };
 
-// The fused kernel's last phase: RoPE and the KV-cache write, one head for each warp at a time. A warp loads its first
-// head's norm weights and frequencies before the grid barrier, to overlap the wait.
+// The fused kernel's last phase: RoPE and the KV-cache write, in which each warp takes one head at a time. A warp loads
+// its first head's norm weights and frequencies before the grid barrier, to overlap the wait.
 template <int kDims>
 __device__ __forceinline__ void apply_fused_rope(const RopeArgs& args, GridBarrier& barrier) {
   using Head = RopeHead<kDims, kMaxFusedRopeSums>;

@@ -15,8 +15,8 @@ class Int8Matmul {
   static constexpr int kGroupReads = kTiles / 2 * kRunReads;
 
  public:
-  // How many parts a pipeline stage is multiplied in; each is 8 rows by 32 or 64 inputs. Two 8-row tiles are
-  // interleaved, so that four independent chains of mma instructions hide each other's latency.
+  // How many parts a pipeline stage is multiplied in; each is 8 rows by 32 or 64 inputs. Consecutive parts alternate
+  // between two 8-row tiles, so that four independent chains of mma instructions hide each other's latency.
   static constexpr int kReads = StageT::kGroups * kGroupReads;
 
   TileSums sums[kTiles] = {};
@@ -65,8 +65,9 @@ class Int8Matmul {
             group * StageT::kGroupSlabs + index % kRunReads / 2 * kLoadSlabs};
   }
 
-  // Converts a word's four low or four high nibbles to int8 values of (code - zero). Without zero points the values
-  // come out 16 times too large, which saves an instruction; enter_group() divides the scale by 16.
+  // Converts a word's four low or four high nibbles to int8 values of (code - zero). Without zero points, each nibble
+  // is put in the high half of its byte, so the values come out 16 times too large, which saves an instruction;
+  // enter_group() divides the scale by 16.
   __device__ __forceinline__ static uint32_t centred_bytes(uint32_t word, bool high, uint32_t zero) {
     constexpr uint32_t kSigns = 0x80808080U;
     if constexpr (!StageT::kMayHaveZeros) {
@@ -74,7 +75,8 @@ class Int8Matmul {
       asm("lop3.b32 %0, %0, 0xf0f0f0f0, %1, 0x6a;" : "+r"(bytes) : "r"(kSigns));  // (bytes & mask) ^ signs
       return bytes;
     }
-    // Adding 128 - zero keeps each byte positive, so none borrows from its neighbour. The XOR takes the 128 off.
+    // Subtracting `zero` from four bytes at once could borrow from a neighbouring byte, so add 128 - zero, which keeps
+    // each byte positive. The XOR then takes the 128 off.
     return (((high ? word >> 4 : word) & 0x0f0f0f0fU) + (kSigns - zero * 0x01010101U)) ^ kSigns;
   }
 
@@ -115,7 +117,7 @@ class Int8Matmul {
   Group group_;
   uint32_t bytes_[StageT::kSlabs][2][4];  // mma fragments, indexed by [32 inputs][pair of output channels]
   float scales_[4];
-  float shifts_[4];  // scale * kIntegerShift, which is exact because a scale has few bits
+  float shifts_[4];  // scale * kIntegerShift, subtracted in add_group(); exact, as a scale has few bits
   // The int32 accumulators start at the bit pattern of kIntegerShift (1.5 * 2^23). Read as a float, each then equals
   // kIntegerShift plus its sum, so no conversion instruction is needed.
   uint32_t shifted_[2][2][4];

@@ -33,7 +33,7 @@ __device__ __forceinline__ uint2 int8_codes(uint4 pairs, float scale) {
   return {of(pairs.x, pairs.z), of(pairs.y, pairs.w)};
 }
 
-// The eight inputs of `row` from `input` on.
+// Loads activations `input` to `input` + 7 of `row`, or zeros if they lie past the row's end.
 __device__ __forceinline__ uint4 load_inputs(const LinearArgs& args, int row, int input) {
   return input < args.weights.inputs ? load_as<uint4>(args.x + row * args.x_stride + input) : uint4{};
 }
@@ -54,7 +54,8 @@ __device__ __forceinline__ void store_codes(std::byte* quantized, int steps, uns
   store_as(int8_stage<StageT>(quantized, steps, row, input) + tile * kTileRows * StageT::kRowBytes + place * 8, codes);
 }
 
-// Writes eight inputs' codes and their group's scale. The whole warp must call it, with consecutive inputs.
+// Quantizes eight inputs, and writes their int8 values and their quantization group's scale. The whole warp must call
+// it, with lane l + 1 holding the eight inputs that follow lane l's.
 template <typename StageT>
 __device__ __forceinline__ void store_int8(std::byte* quantized, int steps, unsigned row, unsigned input, uint4 pairs) {
   const float scale = int8_scale(greatest_of_lanes<StageT::kGroupSize / 8>(greatest_magnitude(pairs)));

@@ -12,7 +12,8 @@
 
 namespace ampflash::cuda {
 
-// Predicated stores. A branch around each would stop the compiler from overlapping the arithmetic of successive ones.
+// Predicated stores. A branch around each store would stop the compiler from overlapping the arithmetic that feeds
+// successive stores.
 __device__ __forceinline__ void store_if(bool wanted, std::byte* place, uint32_t word) {
   asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.b32 [%1], %2; }" ::"r"(static_cast<int>(wanted)),
                "l"(place), "r"(word));
@@ -42,8 +43,8 @@ __device__ __forceinline__ void store_job(const LinearArgs& args, const TileSums
     const auto [a, b, c, d] = sums[i / 2].of_row(i % 2);
     std::byte* place = first + int64_t{stride} * (row * kElementBytes);
     if constexpr (kWords == 4) {
-      // Adding zero copies the sums into four consecutive registers for one vector store. Without that, registers
-      // spill.
+      // A vector store needs four consecutive registers. Adding zero makes the compiler copy the sums into such
+      // registers; without it, registers spill.
       if (row < rows) store_as(place, float4{a + 0, b + 0, c + 0, d + 0});
     } else if constexpr (kWords == 2) {
       store_if(row < rows, place, uint2{narrow_pair(a, b), narrow_pair(c, d)});
@@ -96,9 +97,11 @@ struct Schedule {
     if (kReads < 4 || (StageT::kFused && StageT::kRows == 16 && !kInt8)) return 1;
     return kCrowded && !kTallSymmetricInt8 ? 2 : std::clamp(kReads / 4, 2, 4);
   }();
-  // The next copies are issued after this part. Right after the barrier, all warps would queue for them at once.
+  // The cp.async copies that refill the pipeline are issued after this part of a stage. If they came right after the
+  // barrier, all warps would issue theirs at once and wait for each other.
   static constexpr int kRefillPart = kTallSymmetricInt8 ? 6 : 0;
-  // The compiler may reorder instructions only within this many parts of a stage, which limits register use.
+  // keep_order() is called once in this many parts of a stage. That limits how far the compiler can move instructions,
+  // and so how many registers it uses.
   static constexpr int kWindow = [] {
     if (kCrowded && StageT::kTall && StageT::kGroupSize == 64) return 2;
     return kInt8 || kCrowded ? 4 : kReads;
@@ -110,7 +113,8 @@ struct Schedule {
 template <typename StageT, typename Matmul>
 __device__ __forceinline__ void multiply_stage(Matmul& matmul, Prefetcher<StageT>& stages, Operands<StageT>& operands) {
   using Order = Schedule<StageT, Matmul::kReads>;
-  // Each barrier must follow a refill. A stage of one part starts with its barrier.
+  // refill() must come before each release() and wait(). In a stage of one part, the loop below starts with those two
+  // calls, so refill here.
   if constexpr (Matmul::kReads == 1) stages.refill();
 #pragma unroll
   for (int part = 0; part < Matmul::kReads; ++part) {
@@ -150,7 +154,8 @@ __device__ __forceinline__ void multiply_share(Prefetcher<StageT>& stages, const
       do {
         multiply_stage(matmul, stages, operands);
         ++position;
-        // `&&` would make two branches, and the compiler would put off the next stage's reads until after the first.
+        // `&&` would compile to two branches, and the next stage's shared-memory reads would then be delayed until
+        // after the first branch.
       } while ((position < end) & !stages.next_tile_is_due());
     } while (position < end);
     const Stretch done = stretch_at<StageT>(split, position - 1);

@@ -18,7 +18,7 @@ struct Launch {
 // Narrows a matmul's arguments to at most `most` rows, from row `first` on.
 LinearArgs rows_of(LinearArgs args, int first, int most);
 WorkSplit split_of(const LinearArgs& args, int block_rows, int multiprocessors);
-// Launches any RoPE as a kernel of its own.
+// Launches `where.rope`, unless it is null, as a kernel of its own.
 void launch_rope(const Launch& where);
 // Takes memory for a per-token int8 matmul's scales from the start of the queue's scratch buffer.
 PerTokenScales take_per_token_scales(const LinearArgs& args, Queue& queue);

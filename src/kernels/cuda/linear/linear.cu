@@ -33,8 +33,9 @@ void launch_by_format(std::span<const MatmulCall> calls, const Launch& where) {
   }
 }
 
-// GPTQ's act-order: permutes the activations into the scratch buffer, as many rows at a time as fit, and multiplies
-// from there. The buffer is then not available for quantizing them to int8.
+// For weights whose input channels are reordered (GPTQ's act-order): permutes the activations to match, into the
+// scratch buffer, as many rows at a time as fit, and multiplies from there. Such a matmul cannot use int8 activations,
+// which need the same buffer.
 void launch_ordered(const LinearArgs& args, const Launch& where) {
   const std::span<std::byte> scratch = where.queue.scratch;
   const int inputs = args.weights.ordered_inputs;
@@ -67,7 +68,7 @@ LinearArgs rows_of(LinearArgs args, int first, int most) {
 WorkSplit split_of(const LinearArgs& args, int block_rows, int multiprocessors) {
   const bool has_waves = block_rows > kMaxShortRows && !args.row_invariant;
   const int steps = args.weights.steps();
-  const int worthwhile_steps = has_waves ? 4 : 2;  // with fewer, the split-K reduction costs more than it saves
+  const int worthwhile_steps = has_waves ? 4 : 2;  // a block with fewer steps along K saves less than split-K costs
   const int steps_for_partial_sums = args.partial_sum_stride > 0 ? ceil_div(steps - 1, PartialSums::kMost - 1) : 0;
   return {ceil_div(args.weights.strips(), kPanelStrips),
           ceil_div(args.rows, block_rows),

@@ -18,8 +18,8 @@ bool makes_input(const AddNormArgs& norm, const LinearArgs& args) {
          norm.width == args.x_stride;
 }
 
-// The fused kernel's RoPE is compiled only for Gemma-4's head sizes, and for bf16 and int8 caches. It loops over
-// max_rows rows for every sequence, so a batch whose sequences differ much in rows is left to RoPE's own kernel.
+// The fused kernel's RoPE is compiled only for Gemma-4's head sizes, and for bf16 and int8 caches. It treats every
+// sequence as if it had max_rows rows, so a batch in which that padding is large is left to the standalone RoPE kernel.
 bool can_fuse(const RopeArgs& args) {
   return (args.head_dim == 256 || args.head_dim == 512) &&
          (args.cache.codec == CacheCodec::kHalf || args.cache.codec == CacheCodec::kInt8) &&
@@ -31,7 +31,7 @@ bool can_fuse(const RopeArgs& args) {
 
 void MatmulQueue::set_workspace(std::byte* workspace) {
   workspace_ = workspace;
-  // The fused kernel needs a cooperative launch, with as many SMs as its grid is planned for.
+  // The fused kernel needs a card that supports cooperative launches and has an SM for each of its blocks.
   may_hold_back_ &= card_attribute(cudaDevAttrCooperativeLaunch) != 0 &&
                     card_attribute(cudaDevAttrMultiProcessorCount) >= queue_.multiprocessors;
 }

@@ -25,13 +25,14 @@ struct MatmulCall {
   AddNormArgs norm;  // computes the matmul's input; norm.rows is 0 if no norm is needed
 };
 
-// The workspace must be zero before its first use, and no other kernel may write to it. Other kernels may use
-// Queue::scratch.
+// The size of the memory through which a matmul's blocks signal each other and pass partial sums. It must be zero
+// before its first use, and only matmuls may write to it. Queue::scratch, in contrast, is shared with other kernels.
 size_t linear_workspace_bytes(int multiprocessors);
 size_t linear_scratch_bytes(int max_rows, int max_inputs);
 
-// Launches matmuls, norms and RoPE, or holds them back to fuse them. A norm is held back even if nothing is fused, so
-// that it can prefetch for the next matmul. Call `flush` before anything else uses the stream.
+// Launches matmuls, norms and RoPE, or holds them back to fuse them. Even a norm that will not be fused is held back
+// until the next matmul is known, so that its kernel can prefetch that matmul's weights. Call `flush` before anything
+// else uses the stream.
 class MatmulQueue {
  public:
   // Without `may_hold_back`, every call is launched at once.

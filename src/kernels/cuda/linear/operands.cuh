@@ -30,18 +30,20 @@ __device__ __forceinline__ uint32_t add_pairs(uint32_t a, uint32_t b) {
   return multiply_add_pairs(a, kBf16Ones, b);
 }
 
-// In bf16 an int4 weight is dequantized to (code - zero) / kBf16LevelDivisor.
+// In bf16 an int4 weight is dequantized to (code - zero) / kBf16LevelDivisor, a side effect of int4_bf16_pair().
+// TileMatmul::finish() undoes the division.
 inline constexpr float kBf16LevelDivisor = 64;
 
-// Converts the low or the high int4 code in bytes 0 and 2 to bf16. Read as a bf16, a byte of value v is v * 2^-133, so
-// one multiply-add converts either nibble without a shift. `offset` is -zero / kBf16LevelDivisor, twice, in bf16.
+// Converts the low or the high int4 code in bytes 0 and 2 to bf16. The bits of an integer v below 256, read as a bf16,
+// mean v * 2^-133, so one multiply-add converts either nibble without a shift. Each 16-bit half of `offset` holds -zero
+// / kBf16LevelDivisor in bf16.
 __device__ __forceinline__ uint32_t int4_bf16_pair(uint32_t codes, bool high, uint32_t offset) {
   return high ? multiply_add_pairs(codes & 0x00f000f0U, 0x7d007d00U, offset)   // 2^123
               : multiply_add_pairs(codes & 0x000f000fU, 0x7f007f00U, offset);  // 2^127
 }
 
-// Converts the low or high int4 value in bytes 0 and 2 to fp16, minus the zero point. It ORs the nibble into the
-// mantissa of 1,024 (or 64 for a high nibble), which adds it to that number, and then subtracts the number again.
+// Converts the low or high int4 value in bytes 0 and 2 to fp16, minus the zero point. ORing the nibble into the
+// mantissa of a base, 1,024 (or 64 for a high nibble), gives base + code. Then base + zero is subtracted.
 __device__ __forceinline__ uint32_t int4_fp16_pair(uint32_t codes, bool high, uint32_t zero) {
   const uint32_t bases = high ? 0x54005400U : 0x64006400U;
   const uint32_t units = high ? 0x00100010U : 0x00010001U;
@@ -97,7 +99,8 @@ template <typename StageT>
 class Operands {
  public:
   __device__ explicit Operands(const MatrixFormat& format) : format_(format) {
-    // The fused kernel's arguments are indexed at run time, which makes them slow to read again in every step.
+    // The fused kernel's arguments are indexed at run time, which makes them slow to read in every step. So kept()
+    // holds these two flags in registers.
     if constexpr (StageT::kFused) format_.bf16_scales = kept(format.bf16_scales ? 1 : 0) != 0;
     if constexpr (StageT::kFused && StageT::kMayHaveZeros) format_.has_zeros = kept(format.has_zeros ? 1 : 0) != 0;
     const Lane lane;
@@ -177,8 +180,8 @@ class Operands {
                                                     (row_tile * StageT::kSlabs + slab) * kTileRows * kSlabInputs);
   }
 
-  // The activation scales of the thread's two rows in an 8-row tile, as a float2. A float4 also holds those of the next
-  // tile.
+  // The activation scales of the thread's two rows in an 8-row tile, if Scales is two floats. If it is four floats, the
+  // last two are the thread's scales in the next tile. In int8, `index` is the quantization group within the stage.
   template <typename Scales>
   [[nodiscard]] __device__ __forceinline__ Scales row_scales(int row_tile, int index) const {
     return load_as<Scales>(at(row_scales_) + (index * StageT::kRows + row_tile * kTileRows) * 4);

@@ -19,7 +19,8 @@ struct PerTokenScales {
 inline constexpr int kPerTokenThreads = 256;
 
 // Computes, for each of a strip's 128 output channels, the factor with which its int4 weights are requantized to int8.
-// A thread takes eight channels of every 16th quantization group.
+// The factor depends on the channel's largest weight. To find that, a thread scans the scales of eight channels in
+// every 16th quantization group.
 template <typename StageT>
 __device__ __forceinline__ void find_multiplier_factors(const Matrix& weights, int strip, float* factors) {
   constexpr int kGroupThreads = kStripOutputs / 8;
@@ -88,7 +89,7 @@ class PerTokenMatmul {
   static constexpr int kTiles = StageT::kRowTiles;
 
  public:
-  static constexpr int kReads = StageT::kSlabs / 2 * kTiles;  // the parts of a stage; each is 8 rows by 64 inputs
+  static constexpr int kReads = StageT::kSlabs / 2 * kTiles;  // parts in a stage, each 8 rows by 64 inputs
 
   TileSums sums[StageT::kRowTiles];
 

@@ -6,8 +6,8 @@
 
 namespace ampflash::cuda {
 
-// Fills the GEMM's cp.async pipeline, a ring buffer of stages in shared memory. Copies run ahead of the math by all
-// stages but one, and continue straight into the block's next output tile.
+// Fills the GEMM's cp.async pipeline, a ring buffer of stages in shared memory. While one stage is multiplied, all the
+// others are being filled. The copies continue straight into the block's next output tile.
 template <typename StageT>
 class Prefetcher {
  public:
@@ -49,8 +49,8 @@ class Prefetcher {
     return stage;
   }
 
-  // Starts the copies into the free pipeline stage. They are issued together, because ptxas pads each cp.async that
-  // follows a read of shared memory with three idle instructions.
+  // Starts the copies into the free pipeline stage. They are issued all together, not spread among the reads of shared
+  // memory, because ptxas puts three idle instructions before each cp.async that follows such a read.
   __device__ __forceinline__ void refill() const {
     copy_weights();
     if constexpr (kInt8Rows) {
@@ -67,13 +67,13 @@ class Prefetcher {
     advance();
   }
 
-  // Whether the copies have reached the end of an output tile. If so, enter the next one before refill(). That is left
-  // to the caller so that its innermost loop has no branch.
+  // Whether the copies have reached the end of an output tile. If so, call enter_next_tile_if_due() before the next
+  // refill(). refill() does not do that itself, so that the GEMM's innermost loop has no branch.
   [[nodiscard]] __device__ bool next_tile_is_due() const { return steps_left_ == 0; }
 
   __device__ __forceinline__ void enter_next_tile_if_due() {
     if (!next_tile_is_due()) return;
-    steps_left_ = -1;  // stays negative if the block has no more work
+    steps_left_ = -1;  // enter_stretch() leaves it negative if the block has no more work
     enter_stretch();
   }
 
@@ -169,7 +169,7 @@ class Prefetcher {
   const WorkSplit& split_;
   const std::byte* quantized_;
   int next_position_ = 0;
-  int steps_left_ = 0;  // the block's remaining steps along K in the current output tile
+  int steps_left_ = 0;  // the steps along K that remain to be copied for the current output tile
   // 1 if this thread's activations in the last step along K lie past the row's end, and otherwise 0.
   int missing_steps_ = 0;
   int free_stage_ = 0;

@@ -1,8 +1,9 @@
 // A slot through which one block passes four split-K partial sums to another, in a single trip through L2, with no flag
 // and no fence.
 //
-// A slot of zeros is empty, and it is zeroed again once read. Floats are stored with their bits inverted, so only the
-// NaN with every bit set would look empty, and GPU arithmetic never produces that NaN.
+// The reader polls until no word of the slot is zero, and then zeroes it again. Floats are stored with their bits
+// inverted, so that 0.0 does not look empty. Only the NaN with every bit set would look empty, and GPU arithmetic never
+// produces that NaN.
 #pragma once
 
 #include <cstdint>

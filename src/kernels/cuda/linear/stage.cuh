@@ -13,7 +13,7 @@ namespace ampflash::cuda {
 
 inline constexpr int kChunkBytes = 16;
 inline constexpr int kTileRows = 8;     // rows in a row tile: activations are the n = 8 operand of mma
-inline constexpr int kSlabInputs = 32;  // inputs in a slab: each thread's 16-byte read feeds two mma of k = 16
+inline constexpr int kSlabInputs = 32;  // inputs in a slab, the part of K that two mma instructions (k = 16) cover
 inline constexpr int kWarpOutputs = 32;
 inline constexpr int kStripThreads = kStripOutputs / kWarpOutputs * kWarpSize;
 inline constexpr int kPanelStrips = 2;
@@ -33,12 +33,12 @@ struct Stage {
   static constexpr int kRowTiles = kRows / kTileRows;
 
   static constexpr bool kFused = kFusedOf;
-  using Fused = Stage<kCodec, kGroupSize, kMayHaveZeros, kArithmetic, kRows, true>;  // this stage in the fused kernel
+  using Fused = Stage<kCodec, kGroupSize, kMayHaveZeros, kArithmetic, kRows, true>;  // the fused kernel's variant
 
   static constexpr bool kTall = kRows > kMaxShortRows;
-  // Each SM computes 256 output channels at a time. With few rows, two thread blocks take 128 each, so that one can
-  // compute while the other waits at a barrier. With more, one block takes all 256, which halves the reads of
-  // activations. So does the fused kernel, whose grid barriers are faster with fewer blocks.
+  // Each SM computes 256 output channels at a time. With up to 32 rows, two thread blocks take 128 each, so that one
+  // can compute while the other waits at a barrier. With more rows, one block takes all 256, which halves the reads of
+  // activations. The fused kernel always uses one block, because grid barriers are faster with fewer blocks.
   static constexpr int kStrips = kRows > 32 || kFused ? kPanelStrips : 1;
   static constexpr int kResident = kPanelStrips / kStrips;
   static constexpr int kThreads = kStrips * kStripThreads;
@@ -60,9 +60,9 @@ struct Stage {
   static constexpr int kZerosOffset = MatrixFormat{kCodec, kGroupSize}.zeros_offset();
   static constexpr int kTileBytes = MatrixFormat{kCodec, kGroupSize, kMayHaveZeros}.tile_bytes();
 
-  // Whether the accumulators are rescaled at each quantization group, instead of summing each group separately. Blocks
-  // of more than 64 rows have registers only for rescaling. Smaller blocks do the same where it is cheap, so that both
-  // round alike.
+  // Whether one set of accumulators is rescaled at each quantization group, instead of summing each group in a second
+  // set (see TileMatmul). In bf16, blocks of more than 64 rows have no registers for a second set. Smaller blocks also
+  // rescale where that is cheap, so that their results equal those of the larger blocks, bit for bit.
   static constexpr bool kRescalesTotal =
       kArithmetic == Arithmetic::kBf16 && (kTall || kGroups == 0 || kGroupSize == 128);
 
@@ -74,8 +74,8 @@ struct Stage {
                                     : kArithmetic == Arithmetic::kFp16 ? 1
                                                                        : 0;
   static constexpr int kBytes = kRowScalesOffset + kRowScales * kRows * 4;
-  // The number of pipeline stages. Where two blocks share an SM, CUDA reserves 1 KiB of shared memory for the second.
-  // If even two stages exceed half of the shared memory, only one block is resident at a time.
+  // The number of pipeline stages: as many as fit in a block's share of shared memory, from 2 to 6. Where two blocks
+  // share an SM, CUDA reserves 1 KiB for the second. If two stages exceed the share, those blocks run one at a time.
   static constexpr int kCount = std::clamp((kMaxSharedBytes - 1024 * (kResident - 1)) / kResident / kBytes, 2, 6);
   static_assert(kTileBytes - kTileCodeBytes <= kStripThreads * kChunkBytes, "one copy a thread moves the scales");
 
@@ -119,8 +119,9 @@ __device__ __forceinline__ int kept(int offset) {
   return __shfl_sync(kAllLanes, offset, static_cast<int>(threadIdx.x));
 }
 
-// The address of the pipeline's ring buffer, which is all of the kernel's shared memory. Always add it inside kept(),
-// as in kept(ring_address() + offset). Otherwise newer GPUs reread it from a slow special register in every step.
+// The address of the pipeline's ring buffer, which is all of the kernel's shared memory. Compute addresses from it
+// inside kept(), as in kept(ring_address() + offset). Otherwise newer GPUs reread it from a slow special register in
+// every step.
 __device__ __forceinline__ int ring_address() {
   extern __shared__ uint4 ring[];
   return static_cast<int>(shared_address(ring));

@@ -23,7 +23,7 @@ struct Job {
 };
 
 struct WorkSplit {
-  static constexpr int kPatchRowBlocks = 8;  // the height of the rectangles that job() describes
+  static constexpr int kPatchRowBlocks = 8;  // the height, in blocks of rows, of the output rectangles in job()
 
   WorkSplit() = default;
   // Each thread block's share of the work is at least `fewest_steps` steps along K, unless there are fewer in all.
@@ -59,8 +59,8 @@ struct WorkSplit {
   Divisor per_patch;
   Divisor per_last_height;
 
-  // The first step along K of a thread block's stream-K share, counting through all the output tiles that are split.
-  // For a `share` past the last one, returns the total number of steps.
+  // The first step of stream-K share `share`. Steps are numbered consecutively through all the output tiles that remain
+  // after the full waves. For a `share` past the last one, returns the total number of those steps.
   [[nodiscard]] __device__ int first_step(int share) const {
     return min(share, shares) * share_steps + min(share, longer_shares);
   }
@@ -88,9 +88,9 @@ struct Stretch {
   int last_share;  // the last stream-K share (one block's work) that contributes to this output tile
 };
 
-// Which share of the stream-K work this block takes. The block that starts an output tile waits for the later shares,
-// so shares are dealt in reverse: a block then waits only for blocks with lower indices, which start first. That avoids
-// a deadlock if not all blocks turn out to be resident.
+// Which share of the stream-K work this block takes. The block that has an output tile's first step waits for the
+// partial sums of the higher-numbered shares. Shares are dealt in reverse, so that a block waits only for blocks with
+// lower indices, which start first. That avoids a deadlock if not all blocks turn out to be resident.
 template <typename StageT>
 __device__ int own_share(const WorkSplit& split) {
   return split.blocks - 1 - StageT::worker();

@@ -1,9 +1,10 @@
 // The stream-K fix-up: blocks that split a job (one output tile) along K add up their partial sums inside the kernel.
 // It is used whenever the sums cannot be left to the next kernel.
 //
-// The block that has a job's first step along K owns the job and writes its output. The owner reaches that job last,
-// while the other blocks start with it, so their partial sums are usually ready by the time the owner needs them. Each
-// thread passes its sums through its own memory (split_k_slot.cuh), so no block-wide barrier is needed.
+// The block that has a job's first step along K owns the job and writes its output. That job is the last in the owner's
+// share and the first in the other blocks' shares, so their partial sums are usually ready by the time the owner needs
+// them. Each thread passes its sums through its own slots in global memory (split_k_slot.cuh), so no block-wide barrier
+// is needed.
 #pragma once
 
 #include "kernels/cuda/grid_barrier.cuh"
@@ -15,7 +16,7 @@ namespace ampflash::cuda {
 template <typename StageT>
 class StreamKFixup {
  public:
-  static constexpr int kChunks = 2 * StageT::kRowTiles;  // float4 values that one thread holds
+  static constexpr int kChunks = 2 * StageT::kRowTiles;  // a thread's partial sums fill this many float4
   static constexpr int kShareChunks = kChunks * kPanelThreads;
 
   __device__ explicit StreamKFixup(float4* slots) : slots_(slots) {}

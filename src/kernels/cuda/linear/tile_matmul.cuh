@@ -45,7 +45,7 @@ class TileMatmul {
   static constexpr int kTiles = StageT::kRowTiles;
 
  public:
-  static constexpr int kReads = StageT::kSlabs * kTiles;  // the parts of a stage; each is 8 rows by 32 inputs
+  static constexpr int kReads = StageT::kSlabs * kTiles;  // how many parts a stage has; each is 8 rows by 32 inputs
 
   TileSums sums[kTiles] = {};
 
@@ -101,8 +101,9 @@ class TileMatmul {
 
   __device__ __forceinline__ void enter_group(const Group& group) {
     group_ = group;
-    // The accumulators are divided by the scale, so add a tiny constant to keep it from being zero. It does not change
-    // scales above 2^-25, and has too many bits to cancel a negative one. Totals up to 2^77 still fit in fp32.
+    // The accumulators are divided by the scale, so a tiny constant is added to keep the scale from being zero. The
+    // constant does not change scales above 2^-25. It has more significant bits than a bf16, so no negative scale can
+    // cancel it. Divided by it, totals up to 2^77 still fit in fp32.
     constexpr float kLeastUnit = 0x1.008p-50F;
 #pragma unroll
     for (int output = 0; output < 4 && StageT::kRescalesTotal; ++output) {

@@ -19,25 +19,27 @@ constexpr int kSeedBlocks = kTokenClasses / kBlockClasses;
 constexpr int kMaxSeeds = seeds_for(kMaxRefinedTopK);
 constexpr int kMaxGroups = kMaxHiddenSize / Remainders::kGroupSize;
 constexpr int kBatchRows = 2 * kTileRows;
-constexpr int kSplits = 4;  // split-K: this many warps share each token's inputs
+constexpr int kSplits = 4;  // split-K: this many warps divide a token's dot product among them
 constexpr int kRefinedTokens = 2 * kWarpOutputs;
 constexpr int kRefineThreads = kRefinedTokens / kWarpOutputs * kSplits * kWarpSize;
 
 struct alignas(8) Contender {
   TokenId token;
-  uint32_t rows;  // a bit for each row of the batch that needs the token refined
+  uint32_t rows;  // bit r is set if row r of the Batch needs this token's logit corrected
 };
 
-// The sums over the LM head's input that the error bound needs, stored as bf16 mma operands. The dither's sum takes two
-// bf16 values, for precision.
+// The sums over the LM head's input that the error bound needs (GroupMoments), stored as bf16 mma operands. For
+// precision, GroupMoments::dither takes two bf16 values: its rounded value (kDither) and the rest (kDitherRest).
 enum Moment : uint8_t { kDither, kDitherRest, kSquares, kMoments };
 
 // The scratch memory of kBatchRows consecutive rows.
 struct alignas(256) Batch {
   float peaks[kBatchRows][kTokenClasses];
   Bf16 moments[kMoments][kBatchRows][kMaxGroups];
-  float offsets[kMaxGroups][kBatchRows];  // each group's sum of (dither - 8) * x, to remove the dither
-  float seeds[kBatchRows][kMaxSeeds];     // the highest refined logit of each class that has seeds
+  // Each quantization group's sum of (dither - 8) * x. A remainder is (code - dither), but what the kernels multiply x
+  // by is (code - 8), so they subtract this sum.
+  float offsets[kMaxGroups][kBatchRows];
+  float seeds[kBatchRows][kMaxSeeds];  // the highest refined logit of each class that has seeds
   int seed_counts[kBatchRows];
   int finished_blocks[kBatchRows];
   float floors[kBatchRows];
@@ -77,7 +79,7 @@ __device__ void sum_group(const RefineArgs& args, int row, Batch& batch) {
   };
   const float dither = own.dither / Remainders::kLowLevels;
   store(kDitherRest, dither - store(kDither, dither));
-  // Enlarge the sum by 2^-6, so that the error bound stays an upper bound after rounding to bf16.
+  // Multiply the sum by 1 + 2^-6, so that the error bound stays an upper bound after rounding to bf16.
   store(kSquares, own.squares * ((1 + 0x1p-6F) / (Remainders::kLowLevels * Remainders::kLowLevels)));
   batch.offsets[group][row % kBatchRows] = offset;
 }
@@ -120,7 +122,7 @@ __device__ float seed_threshold(const float* peaks, int classes) {
 
 // Returns the correction to one token's logit: its remainders (quantization error) times `x`. A whole warp computes it.
 __device__ float correction_of(const Remainders& remainders, TokenId token, const uint4* x, const float* offsets) {
-  constexpr int kAtOnce = 11;  // words per lane per batch of loads; two batches cover a token of Gemma-4-31B
+  constexpr int kAtOnce = 11;  // words that a lane loads together; two passes cover Gemma-4-31B's hidden size
   const int words = remainders.inputs / 8;
   float total = 0;
   for (auto first = static_cast<int>(threadIdx.x % kWarpSize); first < words; first += kAtOnce * kWarpSize) {
@@ -147,8 +149,8 @@ __device__ float correction_of(const Remainders& remainders, TokenId token, cons
   return warp_reduce(total, Sum{});
 }
 
-// Sets the row's floor, a lower bound on its k-th highest logit, from the logits corrected so far. Only the last of the
-// row's blocks to arrive does the work.
+// Sets the row's floor, a lower bound on its k-th highest logit, from the logits corrected so far. All of the row's
+// blocks call it, and the last one to arrive computes the floor.
 __device__ void set_floor(const RefineArgs& args, int row, Batch& batch) {
   __shared__ bool is_last;
   __shared__ Ranked seeds[kMaxSeeds];
@@ -237,7 +239,8 @@ class ErrorMatmul {
     }
   }
 
-  // The error bound of row Lane::line + 8 * `half` of the 16, and token 8 * Lane::quarter + `token` of the warp's 32.
+  // The error bound of one logit. Its row is Lane::line + 8 * `half` among the 16 rows. Among the warp's 32 tokens, its
+  // token is 8 * Lane::quarter + `token`.
   [[nodiscard]] __device__ RoughError error(int half, int token) const {
     RoughError error;
     error.add_group(1, {dither_[token % 4][2 * half + token / 4], squares_[token % 4][2 * half + token / 4]});
@@ -269,7 +272,7 @@ class ErrorMatmul {
   float squares_[4][4] = {};
 };
 
-// Appends to `list` those of the block's tokens whose logit some row needs corrected.
+// Appends each thread's token to `list`, if some row needs that token's logit corrected. The whole block must call it.
 __device__ void append(Contender own, Batch& batch, Contender* list) {
   __shared__ int counts[kStripThreads / kWarpSize];
   __shared__ int first;
@@ -391,7 +394,7 @@ class RemainderMatmul {
   [[nodiscard]] __device__ Contender contender(int index) const {
     return lane_.line + 8 * index < count_ ? list_[lane_.line + 8 * index] : Contender{};
   }
-  // Which of the 16 rows this lane's `index`-th accumulator row is.
+  // A lane accumulates four of the 16 rows. Returns the `index`-th of those four.
   [[nodiscard]] __device__ int row_of(int index) const { return index / 2 * kTileRows + 2 * lane_.quarter + index % 2; }
 
   const RefineArgs& args_;

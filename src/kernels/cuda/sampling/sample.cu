@@ -1,6 +1,6 @@
 // Sampling in two kernels. summarise_kernel uses the whole GPU to soft-cap the logits and to record the maximum and the
-// sum of exponentials of each segment of 128. choose_kernel takes one row a block, and uses those summaries to skip
-// segments that cannot hold the sampled token: under top-k or greedy decoding, nearly all of them.
+// sum of exponentials of each segment of 128. In choose_kernel, each block takes one row, and uses those summaries to
+// skip segments that cannot hold the sampled token: under top-k or greedy decoding, nearly all of them.
 #include "kernels/cuda/launch.cuh"
 #include "kernels/cuda/operations.h"
 #include "kernels/cuda/sampling/selection.cuh"
@@ -159,8 +159,8 @@ class Candidates {
 __device__ float lowest_likely(const Candidates& candidates, const SamplingRow& settings, float highest) {
   float floor = highest + settings.temperature * max(-kNoiseSpan, logf(settings.min_p));
   if (settings.top_k > 0) {
-    // The k-th highest of the segments' maxima is a cheap lower bound on the k-th highest logit. Use it to skip most
-    // tokens.
+    // The k-th highest of the segments' maxima is a cheap lower bound on the k-th highest logit. With it, the exact
+    // search that follows skips most tokens.
     floor = max(floor, kth_highest(candidates.peaks(), settings.top_k));
     floor = max(floor, kth_highest(candidates.from(floor), settings.top_k));
   }
@@ -261,7 +261,7 @@ __device__ void shortlist_top_k(Shortlist& list, const Candidates& candidates, c
   const SamplingRow& settings = args.settings[row];
   const auto thread = static_cast<int>(threadIdx.x);
   if (thread == 0) above_count = tie_count = 0;
-  // This call includes a __syncthreads(), after which all threads see the zeroed counts.
+  // candidates.highest() includes a __syncthreads(), after which all threads see the zeroed counts.
   const float floor = lowest_likely(candidates, settings, candidates.highest());
   const Ranked best_tie = best_of(candidates.from(floor), [&](float logit, TokenId token) {
     if (logit > floor) {

@@ -40,8 +40,8 @@ __device__ Ranked best_of(const Visit& visit, const Rank& rank_of) {
 }
 
 // Finds a top-k or top-p cutoff: the highest v such that the values >= v have a total weight of at least `goal`.
-// Returns -inf if there is none. It is a radix select, one byte per pass. Integer weights make the atomic sums
-// deterministic.
+// Returns -inf if there is none. It is a radix select, one byte per pass. The weights are integers so that their atomic
+// sums do not depend on the order of the threads.
 template <typename Visit, typename Weight>
 __device__ float cut_at(const Visit& visit, const Weight& weight_of, uint32_t goal) {
   constexpr int kBins = 256;
