@@ -25,8 +25,8 @@ __all__ = [
     "ToolCall",
 ]
 
-# The module that defines each name. These are imported on first use, because every vLLM process loads this package, and
-# needs only the attention plugin.
+# The module that defines each public name. The names are imported on first use, because vLLM imports this package in
+# each of its processes to load ampflash's attention plugin, and needs none of them.
 _HOMES = {
     "LLM": "llm",
     "SamplingParams": "generation.params",

@@ -29,7 +29,10 @@ _SURROGATE = re.compile(r"\\(?i:(\\|ud[89ab]\w\w\\ud[c-f]\w\w)|ud[89a-f]\w\w)")
 
 
 class OriginCheck:
-    """Middleware that rejects requests from other sites' pages. CORS would run them, and only hide the responses."""
+    """Middleware that rejects requests from other sites' web pages.
+
+    CORS is not enough: the server would still run such a request, and the browser would only hide the response.
+    """
 
     def __init__(self, app: ASGIApp, policy: OriginPolicy) -> None:
         self._app = app
@@ -47,7 +50,8 @@ class OriginCheck:
             return
         origin = headers["origin"]
         message = f"The page at {origin!r:.200} may not call this server. If it is yours, add it to --allowed-origins."
-        if origin != self._last_refused:  # browsers hide the error from the page, so log it
+        # The browser hides this error from the page, so log it too, but not twice in a row for one origin.
+        if origin != self._last_refused:
             self._last_refused = origin
             logger.warning(message)
         await Refusal(403, message).response(scope["path"])(scope, receive, send)
@@ -81,7 +85,10 @@ class ReplyLimit:
 
     @contextmanager
     def holding(self, unfinished: Callable[[], int]) -> Iterator[None]:
-        """Counts a request's unfinished replies toward the limit during the `with` block. Raises if over it."""
+        """Counts a request's unfinished replies toward the limit during the `with` block.
+
+        Raises Refusal on entry if they would exceed the limit.
+        """
         self.check(unfinished())
         self._counts.add(unfinished)
         try:
@@ -110,7 +117,7 @@ def parse_body(raw: bytes) -> Json:
         raise Refusal(413, f"The request body holds more than {MAX_BODY_PARTS:,} strings, lists and objects.")
     try:
         text = _SURROGATE.sub(lambda found: found[0] if found[1] else "\ufffd", raw.decode("utf-8-sig"))
-        body = from_json(text, allow_inf_nan=False)  # gives up past 200 levels of nesting
+        body = from_json(text, allow_inf_nan=False)  # raises ValueError beyond 200 levels of nesting
     except ValueError as error:
         reason = str(error).replace("recursion limit exceeded", "it is nested more than 200 levels deep")
         raise Refusal(400, f"The request body cannot be read as UTF-8 JSON: {reason}.") from None
@@ -126,7 +133,8 @@ def _has_too_many_parts(raw: bytes) -> bool:
     """
     if raw.count(b'"') // 2 + raw.count(b"[") + raw.count(b"{") <= MAX_BODY_PARTS:
         return False
-    # Brackets inside strings do not count. Once escapes are removed, every second span between quotes is a string.
+    # The count above included brackets inside strings, so count again without those. Once escaped backslashes and
+    # quotes are removed, splitting at quotes puts the strings at the odd indexes of `pieces`.
     pieces = raw.replace(b"\\\\", b"").replace(b'\\"', b"").split(b'"', 2 * MAX_BODY_PARTS + 2)
     outside = b"".join(pieces[::2])
     return len(pieces) // 2 + outside.count(b"[") + outside.count(b"{") > MAX_BODY_PARTS

@@ -66,9 +66,10 @@ class MessagesExchange(Exchange):
         return self._message([_content(block) for block in blocks], _ending(replies[0][-1]))
 
     def _with_calls_held(self, delta: Delta) -> list[Delta]:
-        """Buffers a tool call's fragments until the call is complete.
+        """Returns the deltas to send now. A tool call's fragments are held back until the call is complete.
 
         The call may still turn out to be malformed, and Anthropic's clients would run the part that they had received.
+        Calls of tools that set `eager_input_streaming` are not held back.
         """
         released: list[Delta] = []
         if self._held and self._held[0].id == delta.withdrawn_call:

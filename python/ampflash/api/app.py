@@ -40,9 +40,9 @@ _OPENAI_DIALECTS: dict[str, _Dialect] = {
 
 
 def build_app(generator: Generator, options: ServerOptions, crowded: Callable[[], bool] = lambda: False) -> FastAPI:
-    """Builds the app, with its thread pools in `state.workers`.
+    """Builds the app. Its thread pools are in `app.state.workers`, for the caller to close.
 
-    `crowded` tells whether the server is short of file descriptors.
+    `crowded` returns whether the server is short of file descriptors, in which case POST requests get a 429.
     """
     runner, names = generator.runner, options.served_model_name
     metrics = Metrics(runner, names[0])
@@ -51,7 +51,8 @@ def build_app(generator: Generator, options: ServerOptions, crowded: Callable[[]
 
     app = FastAPI(openapi_url=None, exception_handlers={Error: _refuse, HTTPException: _refuse_route})
     app.add_middleware(CORSMiddleware, allow_origins=["*"], allow_methods=["*"], allow_headers=["*"])
-    # Middleware added last runs first, so OriginCheck rejects foreign origins and the CORS middleware can allow any.
+    # Middleware added last runs first. OriginCheck thus rejects disallowed origins before they reach the CORS
+    # middleware, which can therefore allow "*".
     app.add_middleware(admission.OriginCheck, OriginPolicy(options))
     app.state.workers = workers = Workers()
     limit = admission.ReplyLimit()
@@ -81,9 +82,9 @@ def build_app(generator: Generator, options: ServerOptions, crowded: Callable[[]
         return JSONResponse({"object": "list", "data": [{"id": name, **card} for name in names]})
 
     def post(path: str, answer: Callable[[Json, str], Response], *, generates: bool = False) -> None:
-        """Adds a POST route.
+        """Adds a POST route. With `generates`, the route refuses requests while the queue of replies is full.
 
-        `answer` gets the body and the model's name, and runs on a worker thread, as it can be slow.
+        `answer` gets the parsed body and the model's name. It can be slow, so it runs on a worker thread.
         """
 
         def admit(raw: bytes) -> Response:
@@ -93,12 +94,15 @@ def build_app(generator: Generator, options: ServerOptions, crowded: Callable[[]
         @app.post(path)
         async def route(request: Request) -> Response:
             KEY_NUMBER.set(admission.check_key(request, options.api_key))
-            # Read before refusing: a client that is still sending would not see a 429.
+            # Read the whole body before the checks below, because a client that is still sending would not see their
+            # 429.
             raw = await admission.read_body(request)
             if crowded():
                 raise Refusal(429, "The server has too many open connections. Try again later.")
             if generates:
-                limit.check(1)  # refuse a full queue before tokenizing; checked again once the reply count is known
+                # If the queue is full, refuse now, before the cost of tokenizing. The limit is checked again later,
+                # once the request's number of replies is known.
+                limit.check(1)
             kind: Kind = "images" if _IMAGE_PART.search(raw) else "text"
             return await while_connected(request.receive, workers.run(kind, len(raw), partial(admit, raw)))
 

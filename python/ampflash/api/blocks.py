@@ -40,7 +40,10 @@ class Blocks:
         self.all: list[Block] = []
 
     def add(self, delta: Delta) -> Iterator[tuple[Change, Block]]:
-        """Yields each change to a block as it happens. After "grow", the new fragment is `block.pieces[-1]`."""
+        """Adds `delta` to the blocks, and yields each change that results, with the block that changed.
+
+        After a "grow" change, the new fragment is `block.pieces[-1]`.
+        """
         yield from self._append("reasoning", delta.reasoning or "")
         yield from self._append("text", delta.text)
         for call in delta.tool_calls:

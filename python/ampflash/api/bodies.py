@@ -1,4 +1,7 @@
-"""Response bodies. Tokens become JSON as they arrive, since logprobs take far less memory as JSON than as objects."""
+"""Builds HTTP response bodies, streamed or whole.
+
+Logprobs are encoded to JSON as they arrive, since they take far less memory as JSON than as Python objects.
+"""
 
 import json
 from collections import defaultdict
@@ -34,7 +37,7 @@ class StreamBody:
         self._exchange.hold_for_first_event(part)
 
     def read(self) -> bytes:
-        """Returns whole events, or no bytes if none are waiting."""
+        """Removes and returns the oldest unread events, never part of an event. Returns b"" if there are none."""
         return self._unread.read()
 
     def ending(self, refusal: Refusal | None) -> bytes:
@@ -44,7 +47,8 @@ class StreamBody:
     def _opening(self) -> str:
         """Returns the stream's opening events on the first call, and "" afterwards.
 
-        They are sent only with the first token, because benchmarks measure time to first token at the first event.
+        They are not sent before the first token, because benchmarks take the first event's arrival as the time to first
+        token.
         """
         opened, self._opened = self._opened, True
         return "" if opened else self._exchange.opening_events()
@@ -81,9 +85,10 @@ class ChoicesBody(WholeBody):
     def __init__(self, exchange: OpenAIExchange, spool: Spool) -> None:
         super().__init__(exchange, spool)
         self._choices = [Buffer(spool) for _ in self._replies]
-        # JSON list items, by reply index and then by the list's name in the choice's `logprobs` object.
+        # A choice's `logprobs` object consists of named lists. `_logprobs[reply index][list name]` holds that list's
+        # items so far, as comma-separated JSON.
         self._logprobs: dict[int, dict[str, Buffer]] = defaultdict(dict)
-        # JSON list items, by reply index.
+        # By reply index: the items so far of the `prompt_logprobs` list, as comma-separated JSON.
         self._prompt_logprobs: dict[int, Buffer] = defaultdict(partial(Buffer, spool))
 
     def add(self, deltas: list[Delta]) -> None:
@@ -113,7 +118,7 @@ class ChoicesBody(WholeBody):
             _append_items(columns.setdefault(name, Buffer(self._spool)), items, is_first)
 
     def _prompt_writer(self, out: Buffer, index: int) -> dict[str, Callable[[], None]]:
-        """Returns a writer for the field `prompt_logprobs`, or no writer if this reply has none."""
+        """The `writers` for `_write_object` that write reply `index`'s `prompt_logprobs`, or {} if it has none."""
         items = self._prompt_logprobs.get(index)
         return {} if items is None else {"prompt_logprobs": partial(_write_list, out, [items])}
 
@@ -135,7 +140,7 @@ def _fields(entry: Logprob) -> Json:
 
 
 def _append_items(out: Buffer, items: Sequence[object], is_first: bool) -> None:
-    """Appends to the items of a JSON list, which `out` holds without the brackets."""
+    """Appends `items` to the JSON list that `out` holds without its brackets. `is_first` omits the leading comma."""
     if items:
         out.write((("" if is_first else ",") + _encode(items)[1:-1]).encode())
 

@@ -40,7 +40,8 @@ class ChatExchange(OpenAIExchange):
         self._tokenizer = prompts.tokenizer
         self._prompt_ids = {"prompt_token_ids": job.prompt} if fields.return_token_ids else {}
         self._announced_calls: set[str] = set()
-        # As in vLLM, `echo` repeats the last message only if it is the assistant's, which the reply usually continues.
+        # As in vLLM, `echo` starts the reply with the conversation's last message, but only if that is an assistant
+        # message (usually one that the reply continues).
         last = conversation.messages[-1]
         echoes = fields.echo and last.role == "assistant"
         self._echo = "\n".join(part.text for part in last.parts if part.type == "text") if echoes else ""

@@ -18,7 +18,7 @@ from ampflash.generation.params import Sampling
 from ampflash.generation.prompts import Prompts
 from ampflash.schema import Json, Many, parse_request
 
-MAX_REPLIES = 1024  # prompts times n
+MAX_REPLIES = 1024  # per request: its number of prompts times its `n`
 
 
 class _CompletionFields(SharedFields):
@@ -37,12 +37,14 @@ class CompletionExchange(OpenAIExchange):
 
     def __init__(self, body: Json, model: str, prompts: Prompts) -> None:
         fields = parse_request(_CompletionFields, body)
-        # `max_tokens: 0` runs as a request for one token, which is neither returned nor counted.
+        # A client sends `max_tokens: 0` to get only the prompt's echo or logprobs. Such a request runs with
+        # `max_tokens: 1`, and the generated token is left out of the response and its usage counts.
         self._hides_reply = body.get("max_tokens") == 0 and (fields.echo or fields.prompt_logprobs is not None)
         # As in vLLM, `max_tokens` defaults to 16, and null means no limit.
         sampling = parse_request(Sampling, {"max_tokens": 16} | body | ({"max_tokens": 1} if self._hides_reply else {}))
         alternatives = fields.prompt_alternatives(sampling.logprobs)
-        # Echoed tokens get `logprobs` alternatives, which may be more than `prompt_logprobs` asks for.
+        # With `echo`, the request's `logprobs` field also sets the number of alternatives shown for each prompt token.
+        # So compute enough alternatives for both that field and `prompt_logprobs`.
         if fields.echo and alternatives is not None:
             alternatives = max(alternatives, sampling.logprobs or 0)
         sampling = sampling.model_copy(update={"prompt_logprobs": alternatives})
@@ -65,7 +67,8 @@ class CompletionExchange(OpenAIExchange):
             for job, echo in zip(jobs, self._echoes, strict=True)
             if fields.echo and sampling.logprobs is not None
         ]
-        # These three are keyed by the reply's index.
+        # `_opened` holds the indexes of the replies whose echo has been written. The two dicts are keyed by reply
+        # index.
         self._opened: set[int] = set()
         self._written: dict[int, int] = {}  # the text_offset of the next token
         self._held: dict[int, Json] = {}  # the prompt's logprobs, kept for the reply's first streamed event
@@ -134,7 +137,7 @@ class CompletionExchange(OpenAIExchange):
             piece = self._tokenizer.piece(token)
             name = self._token_name(token, piece.text)
             if "\ufffd" in name and piece.data != name.encode():
-                # OpenAI's name for part of a character.
+                # The token holds an incomplete UTF-8 character. OpenAI names such a token by its bytes.
                 name = "bytes:" + "".join(f"\\x{byte:02x}" for byte in piece.data)
             tokens[f"token_id:{token}" if name in tokens else name] = token
         return {token: name for name, token in tokens.items()}
@@ -143,7 +146,8 @@ class CompletionExchange(OpenAIExchange):
 def _offsets(tokenizer: Tokenizer, prompt: Sequence[int], echo: str) -> Iterator[int]:
     """Each prompt token's character offset in the text `echo`.
 
-    Offsets are counted back from the end, since at their start the tokens may have gained a <bos> or been truncated.
+    Offsets are counted back from the end of `echo`. The tokens and the text end alike but may start differently, since
+    a <bos> may have been added to the tokens, or the first ones truncated away.
     """
     decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
     lengths = [len(decoder.decode(tokenizer.piece(token).data)) for token in prompt]

@@ -1,6 +1,7 @@
 """Accepts connections within the process's limit on open files.
 
-asyncio's own server would use up every file descriptor. Requests would then fail, and failed accepts flood the log.
+asyncio's own server would keep accepting until no file descriptor is left. Requests would then fail, and each failed
+accept would log an error.
 """
 
 import asyncio
@@ -24,7 +25,7 @@ class Connections:
     def __init__(self, established: Collection[Any]) -> None:
         """`established` is uvicorn's set of open connections, one protocol object for each."""
         _, files = resource.getrlimit(resource.RLIMIT_NOFILE)
-        resource.setrlimit(resource.RLIMIT_NOFILE, (files, files))  # the soft limit is often 1,024
+        resource.setrlimit(resource.RLIMIT_NOFILE, (files, files))  # raise the soft limit, often 1,024, to the hard one
         self._most = max(files - len(list(Path("/proc/self/fd").iterdir())) - _SPARE_FILES, 8)
         self._established = established
         self._opening: set[asyncio.Task[object]] = set()
@@ -34,7 +35,8 @@ class Connections:
     def crowded(self) -> bool:
         """Whether the server is so short of file descriptors that it must refuse new requests.
 
-        The last eighth of the connections is reserved for /health and for sending 429s.
+        That is so when over 7/8 of the allowed connections are open, even after closing idle ones. The last eighth is
+        reserved for answering /health and for sending 429s.
         """
         crowded = self._is_nearly_full() and not self._close_idle()
         if crowded and not self._warned:
@@ -64,7 +66,7 @@ class Connections:
         return len(self._established) - closing > self._most - self._most // 8
 
     def _close_idle(self) -> bool:
-        """Closes connections with no request in progress. Returns whether that has made room."""
+        """Closes idle connections. Returns whether at most 7/8 of the allowed connections then remain."""
         now, closing = time.monotonic(), 0
         for connection in list(self._established):
             if connection.cycle is None:

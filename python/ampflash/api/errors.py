@@ -21,9 +21,9 @@ _TYPES = {
 
 
 class StreamedRefusal(Error):
-    """An error that is sent as `events` in a stream with status 200, because the client would not recognise a 400.
+    """An error for a client that recognises it only inside an event stream, and not as an HTTP 400.
 
-    The /render routes, which do not stream, send a 400.
+    `events` is sent as the whole stream, with status 200. The /render routes never stream, so they still send a 400.
     """
 
     def __init__(self, message: str, events: str) -> None:
@@ -47,7 +47,8 @@ class Refusal(Error):
         if not isinstance(error, RequestError):
             return Refusal(503 if isinstance(error, EngineError) else 500, str(error))
         refusal = Refusal(400, str(error), error.param)
-        if isinstance(error, ContextOverflowError):  # Anthropic's clients match this wording and parse its numbers
+        # Anthropic's clients recognise a context overflow by the exact wording below, and parse the numbers in it.
+        if isinstance(error, ContextOverflowError):
             refusal.anthropic_message = f"prompt is too long: {error.prompt_tokens} tokens > {error.limit - 1} maximum"
             refusal.anthropic_message += "" if error.counted else " (the rest was not counted)"
         return refusal

@@ -13,7 +13,8 @@ from ampflash.generation.logprobs import PromptLogprobs
 from ampflash.generation.outputs import Delta
 from ampflash.schema import Json
 
-# Escapes all but ASCII, because some clients also split an event stream's lines at U+2028 and U+0085.
+# This encoder escapes all non-ASCII characters. Some clients take U+2028 and U+0085 for line breaks, and would split an
+# event's JSON at them.
 _encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 
@@ -25,7 +26,7 @@ class Usage:
     reasoning_tokens: int = 0
     drafted: int = 0
     accepted: int = 0
-    first_token_seconds: float = 0.0  # this and the next field count from the request's submission
+    first_token_seconds: float = 0.0  # from the request's submission to its first token
     last_token_seconds: float = 0.0
 
 
@@ -42,7 +43,7 @@ class Exchange(ABC):
 
     def record(self, step: Step) -> None:
         usage = self.usage
-        if step.index in self._first_replies:  # a prompt counts once, however many replies it gets
+        if step.index in self._first_replies:  # count cached tokens once per prompt, not once per reply
             usage.cached_tokens += step.cached_tokens
         usage.drafted += step.drafted
         usage.accepted += step.accepted

@@ -1,4 +1,4 @@
-"""Prometheus series under vLLM's names, so that its dashboards and benchmarks read them unchanged."""
+"""Prometheus metrics. They have vLLM's names, so that dashboards and benchmarks made for vLLM work unchanged."""
 
 import threading
 from collections.abc import Callable, Iterable

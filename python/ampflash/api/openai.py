@@ -93,7 +93,7 @@ class OpenAIExchange(Exchange):
         return {}
 
     def listed_prompt_rows(self, part: PromptLogprobs) -> list[dict[int, Logprob] | None]:
-        """The next items of the response's `prompt_logprobs`."""
+        """The items that `part` adds to the response's `prompt_logprobs` list, one for each of its prompt tokens."""
         most = self._fields.prompt_logprobs
         return part.rows if most is None else part.with_alternatives(most)
 
@@ -138,7 +138,7 @@ class OpenAIExchange(Exchange):
         }
 
     def _timings(self) -> Json:
-        """The `timings` object of llama.cpp's server. The prompt's time includes any wait in the queue."""
+        """The `timings` object, in the format of llama.cpp's server. `prompt_ms` includes time in the queue."""
         usage = self.usage
         read, decoding = usage.prompt_tokens - usage.cached_tokens, usage.last_token_seconds - usage.first_token_seconds
         decoded = max(usage.completion_tokens - self.replies, 0)  # each reply's first token comes from prefill

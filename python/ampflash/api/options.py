@@ -10,7 +10,8 @@ class ServerOptions:
     host: str = "127.0.0.1"
     port: int = 8000
     api_key: Sequence[str] = ()  # a request needs any one of these keys; if there are none, it needs no key
-    allowed_origins: Sequence[str] = ()  # allowed in addition to the server's own page and loopback pages
+    # Origins of web pages that may call the server. Its own chat page and pages on localhost always may.
+    allowed_origins: Sequence[str] = ()
     shutdown_timeout: float = 30.0
     disable_log_stats: bool = False
     disable_uvicorn_access_log: bool = False

@@ -38,16 +38,20 @@ class OriginPolicy:
     def admits(self, headers: Mapping[str, str]) -> bool:
         if (text := headers.get("origin")) is None or "*" in self._listed:
             return True
-        if (origin := parse_origin(text)) is None:  # such as `null`, which any site can send from a sandboxed frame
+        # An origin that does not parse is allowed only if it is listed verbatim. One such origin is `null`, which any
+        # site can send from a sandboxed frame.
+        if (origin := parse_origin(text)) is None:
             return text in self._listed
         return origin in self._listed or _is_loopback(origin.host) or self._is_own_page(origin, headers)
 
     def _is_own_page(self, origin: Origin, headers: Mapping[str, str]) -> bool:
-        # An HTTPS origin means that a proxy is in front, and the proxy may rewrite `Host`. So rely on Sec-Fetch-Site:
-        # no page can forge it, and the proxy's certificate proves the host name.
+        # This server speaks only HTTP, so its own page has an HTTPS origin only behind a proxy. A proxy may rewrite
+        # `Host`, so use the browser's Sec-Fetch-Site header instead. No page can forge that header, and the proxy's
+        # certificate proves that the host name is the proxy's.
         if origin.scheme == "https":
             return headers.get("sec-fetch-site") == "same-origin"
-        # A site can point its own name at this server (DNS rebinding), so matching `Host` alone proves nothing.
+        # A hostile site can make its domain resolve to this server (DNS rebinding), and its origin then matches `Host`.
+        # So the origin's host must also be one of this machine's names, or an IP address.
         is_ours = origin.host in self._own_names or _address(origin.host) is not None
         return is_ours and origin == parse_origin(f"http://{headers.get('host', '')}")
 

@@ -16,7 +16,8 @@ def claim_port(options: ServerOptions) -> socket.socket:
     """Binds the port before the model loads, so that a busy port is reported early. Does not listen yet."""
     with _explaining_failure(options):
         family = socket.AF_INET6 if ":" in options.host else socket.AF_INET
-        listener = socket.socket(family, proto=socket.IPPROTO_TCP)  # asyncio sets TCP_NODELAY only with this `proto`
+        # asyncio sets TCP_NODELAY on accepted connections only if the socket was created with an explicit IPPROTO_TCP.
+        listener = socket.socket(family, proto=socket.IPPROTO_TCP)
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 1000 * UNREAD_SECONDS)
         listener.bind((options.host, options.port))
@@ -25,7 +26,8 @@ def claim_port(options: ServerOptions) -> socket.socket:
 
 def open_port(listener: socket.socket, options: ServerOptions, backlog: int) -> str:
     """Starts listening, and returns the server's URL."""
-    with _explaining_failure(options):  # another server may have taken the port while the model loaded
+    # `listen` can still fail: SO_REUSEADDR lets another server take a port that is bound but not yet listening.
+    with _explaining_failure(options):
         listener.listen(backlog)
     host = f"[{options.host}]" if ":" in options.host else options.host
     return f"http://{host}:{listener.getsockname()[1]}"

@@ -16,7 +16,8 @@ from ampflash.generation.params import AGENT_SAMPLING_FIELDS, Sampling
 from ampflash.generation.prompts import Prompts
 from ampflash.schema import Json, encodable, parse_request
 
-# For each type of output item: the prefix of its id, the stem of its events' names, and the field that holds its text.
+# For each type of output item: the prefix of its id, the name of its streamed events without their ".delta" or ".done"
+# suffix (None if it has no such events), and the field of the ".done" event that holds the whole text.
 _VOCABULARY = {
     "message": ("msg", "response.output_text", "text"),
     "reasoning": ("rs", "response.reasoning_text", "text"),
@@ -64,7 +65,8 @@ class ResponsesExchange(Exchange):
         return "".join(self._event(f"response.{name}", response=self._response()) for name in names)
 
     def keep_alive_events(self) -> str:
-        return self.opening_events()  # a real event, because an SSE comment may not reset a client's idle timer
+        # Repeat the `response.in_progress` event, because an SSE comment may not reset a client's idle timer.
+        return self.opening_events()
 
     def delta_events(self, delta: Delta) -> str:
         events = "".join(self._block_events(change, block, delta) for change, block in self._blocks.add(delta))
@@ -158,7 +160,11 @@ class ResponsesExchange(Exchange):
 
 
 def _custom_input(block: Block) -> str:
-    """A free-text tool's input: the value of the call's only argument, whatever name the model gave that argument."""
+    """The input of a call to a custom tool, which takes free text in place of JSON arguments.
+
+    The model sees such a tool as a function with one string parameter. That string is the input, whatever name the
+    model gave it. If the model wrote other arguments, their JSON text is the input.
+    """
     match list((block.arguments or {}).values()):
         case []:
             return ""

@@ -17,7 +17,8 @@ from ampflash.generation.structure import OutputFormat
 from ampflash.schema import Json, Schema, parse_request
 
 _BRINGS_TOOLS = ("tool_search_output", "additional_tools")
-# In a tool call that OpenAI's servers ran themselves, these fields hold the result.
+# A conversation may hold past calls of tools that OpenAI's servers ran, such as web search. Such a call carries its own
+# result, in these fields.
 _RESULT_FIELDS = ("output", "outputs", "result", "results", "error")
 
 
@@ -81,13 +82,16 @@ def _append(messages: list[Json], message: Json) -> None:
 
 
 def _as_messages(item: Json, toolbox: Toolbox) -> Iterator[Json]:
-    """Converts one input item to chat messages. Their fields are lists, so that `_append` can merge them."""
+    """Converts one input item to chat messages.
+
+    In system and assistant messages, every field but `role` is a list, so that `_append` can merge by concatenating.
+    """
     kind = str(item.get("type") or "message")
     call_id = item.get("call_id") or item.get("id")
     if kind == "message" and ("content" in item or "role" in item):
         role = item.get("role") or "user"
         message = {"role": "system" if role == "developer" else role, "content": [item.get("content")]}
-        if role == "tool":  # some clients mix in `tool` messages and `tool_calls` from chat completions
+        if role == "tool":  # some clients put chat completions' `tool` messages and `tool_calls` in `input`
             message["tool_call_id"] = item.get("tool_call_id")
         yield message | {"tool_calls": list(typed(item.get("tool_calls"), list))}
     elif kind == "reasoning":

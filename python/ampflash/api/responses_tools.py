@@ -1,4 +1,4 @@
-"""The Responses API's kinds of tools, shown to the model as plain functions."""
+"""Converts the Responses API's tools (function, custom, tool search, namespace) to plain functions for the model."""
 
 from collections.abc import Iterable
 
@@ -17,9 +17,9 @@ class Toolbox:
     """Remembers how each tool was declared, so that a call is returned as the matching type of output item."""
 
     def __init__(self, tools: Iterable[Json]) -> None:
-        self._functions: dict[str, Json] = {}  # keyed, like _call_fields, by the name that the model sees
+        self._functions: dict[str, Json] = {}  # this dict and the next are keyed by the name that the model sees
         self._call_fields: dict[str, Json] = {}
-        self._names: dict[tuple[str, str], str] = {}  # (namespace, name) to the name that the model sees
+        self._names: dict[tuple[str, str], str] = {}  # maps (namespace, name) to the name that the model sees
         for tool in tools:
             if tool.get("type") != "namespace":
                 self._add(tool)
@@ -46,7 +46,7 @@ class Toolbox:
         if kind not in _CALL_TYPES or (kind == TOOL_SEARCH and tool.get("execution") != "client"):
             warn_of_hidden_tool(kind)
             return
-        # Chat completions nests these fields in `function`; accept that too.
+        # Also accept a tool in the form of chat completions, which nests `name`, `parameters` and so on in `function`.
         tool = tool | typed(tool.get("function"), dict)
         name = TOOL_SEARCH if kind == TOOL_SEARCH else tool.get("name")
         if not name or not isinstance(name, str) or len(namespace) + len(name) > MAX_NAME_LENGTH:

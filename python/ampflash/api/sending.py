@@ -35,7 +35,10 @@ class ClientLeft(Refusal):
 
 
 async def while_connected(receive: Receive, work: Awaitable[_Result]) -> _Result:
-    """Cancels `work` and raises ClientLeft if the client leaves first. The request's body must have been read."""
+    """Returns the result of `work`. If the client disconnects first, cancels `work` and raises ClientLeft.
+
+    Read the request's body before calling this, since it discards whatever `receive` returns.
+    """
 
     async def disconnect() -> None:
         while (await receive())["type"] != "http.disconnect":
@@ -94,7 +97,8 @@ class ExchangeResponse(Response):
     async def _start(self) -> None:
         jobs = self._exchange.jobs
         start = partial(self._generator.start, jobs, partial(self._deliver, asyncio.get_running_loop()))
-        tokens = sum(len(job.prompt) * job.sampling.n for job in jobs)  # each reply gets a copy of its prompt
+        # The engine gets a copy of the prompt for each reply, so the cost of starting grows with `n`.
+        tokens = sum(len(job.prompt) * job.sampling.n for job in jobs)
         grammar = max(len(job.constraint.lark) if job.constraint else 0 for job in jobs)
         kind: Kind = "grammar" if grammar else "text"
         self._cancel = await self._workers.run(kind, tokens + grammar, start, undo=lambda cancel: cancel())
@@ -108,7 +112,8 @@ class ExchangeResponse(Response):
             self._error = step if isinstance(step, Error) else self._add(step)
             if self._error:
                 self._unfinished = 0
-                # Cancel the request's other replies now, since a client that is not reading would leave them running.
+                # Cancel the request's other replies now. `__call__` cancels them only once sending ends, which a client
+                # that is not reading can delay.
                 self._cancel()
             if self._exchange.streamed or not self._unfinished:
                 loop.call_soon_threadsafe(self._changed.set)
@@ -146,7 +151,7 @@ class ExchangeResponse(Response):
             if events:
                 yield events
                 keep_alive_at = loop.time() + KEEP_ALIVE_SECONDS
-                await asyncio.sleep(0)  # let other tasks run: sending suspends only when the socket is full
+                await asyncio.sleep(0)  # let other tasks run, since `send` suspends only when the socket is full
             else:
                 timer = loop.call_at(keep_alive_at, self._changed.set)
                 await self._changed.wait()

@@ -19,17 +19,21 @@ from ampflash.api.status_log import StatusLog
 from ampflash.api.workers import Workers
 from ampflash.generation.generator import Generator
 
-_GRACE_SECONDS = 2  # for clients to read the error that ends their request
+_GRACE_SECONDS = 2  # at shutdown, how long clients get to read the error that ends their request
 
 
 def serve(
     generator: Generator, options: ServerOptions, listener: socket.socket, on_ready: Callable[[str], None]
 ) -> None:
-    """Ends after SIGINT or SIGTERM, and raises EngineError if the engine fails. `on_ready` gets the server's URL."""
+    """Serves until SIGINT or SIGTERM. Raises EngineError if the engine fails.
+
+    `on_ready` is called with the server's URL once the server has started.
+    """
     server = _Server(generator, options, listener)
     url = open_port(listener, options, server.config.backlog)
     asyncio.run(server.run_until_stopped(lambda: on_ready(url)))
-    if server.workers.busy:  # skip Python's exit, which would wait for worker threads that cannot be interrupted
+    # A normal exit would wait for the busy worker threads, which cannot be interrupted.
+    if server.workers.busy:
         os._exit(0)
 
 
@@ -37,8 +41,8 @@ class _Server(uvicorn.Server):
     def __init__(self, generator: Generator, options: ServerOptions, listener: socket.socket) -> None:
         app = build_app(generator, options, lambda: self._connections.crowded())
         access_log = not options.disable_uvicorn_access_log
-        # Coding agents pause between requests, so the keep-alive timeout is long. Closing a connection just as the
-        # client reuses it would fail that request.
+        # The keep-alive timeout is long, to outlast a coding agent's pauses between requests. If the server closed a
+        # connection just as the client reused it, that request would fail.
         super().__init__(
             uvicorn.Config(app, log_config=None, access_log=access_log, timeout_keep_alive=75, lifespan="off")
         )

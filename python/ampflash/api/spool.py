@@ -40,7 +40,7 @@ class Spool:
         return block
 
     def close(self) -> None:
-        with suppress(OSError):  # closing flushes, which repeats any write that failed
+        with suppress(OSError):  # closing flushes the file, which raises again if an earlier write failed
             self._file.close()
 
 
@@ -56,7 +56,10 @@ class Buffer:
         return sum(map(len, self._blocks)) + len(self._tail)
 
     def write(self, data: bytes) -> None:
-        """Appends `data`, which `read` will not split. If the spool is full, empties this buffer and raises Refusal."""
+        """Appends `data`. A later `read` returns it in one piece, possibly joined with other writes.
+
+        If the spool is full, empties this buffer and raises Refusal.
+        """
         self._tail += data
         if len(self._tail) >= _BLOCK_BYTES:
             self._store_tail()

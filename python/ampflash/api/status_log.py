@@ -1,4 +1,4 @@
-"""The periodic status lines. Scripts written for vLLM parse them, so fields and order are vLLM's."""
+"""Logs throughput and queue status periodically. The lines have vLLM's format, so that scripts for vLLM parse them."""
 
 import logging
 import threading
@@ -12,7 +12,8 @@ from ampflash.generation.generator import Step
 logger = logging.getLogger(__name__)
 
 _BUSY_SECONDS = 10.0
-_IDLE_SECONDS = 0.5  # wait this long before logging an idle engine, so that back-to-back requests share a line
+# The engine counts as idle only after this long without a step, so that back-to-back requests share one log line.
+_IDLE_SECONDS = 0.5
 
 
 @dataclass

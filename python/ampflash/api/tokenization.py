@@ -10,7 +10,8 @@ from ampflash.schema import Json, Many, Schema, parse_request
 
 
 class _Options(Schema):
-    add_special_tokens: bool | None = None  # default: true for a prompt, false for messages, whose template adds them
+    # If None: true for `prompt`, and false for `messages`, because the chat template adds the special tokens itself.
+    add_special_tokens: bool | None = None
     return_token_strs: bool = False
 
 
@@ -35,9 +36,9 @@ def tokenize(body: Json, prompts: Prompts) -> Json:
 
 
 def rendered(exchange: Exchange) -> Json | list[Json]:
-    """The token ids of a request's prompts.
+    """The response of a /render route: the token ids of the request's prompts.
 
-    vllm-router asks for them to find the replica that has the prefix cached.
+    vllm-router uses them to find the replica that has the prefix cached.
     """
     prompts = [{"token_ids": job.prompt} for job in exchange.jobs]
     return prompts if isinstance(exchange, CompletionExchange) else prompts[0]

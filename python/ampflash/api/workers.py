@@ -13,11 +13,11 @@ from ampflash.errors import EngineError
 _Result = TypeVar("_Result")
 
 Kind = Literal["text", "images", "grammar"]
-# Threads in each pool. Text work holds the GIL, so more threads would only slow down streaming. Image and grammar work
-# releases the GIL.
+# The number of threads in each pool, by kind of work. Text work holds the GIL, so more threads would not speed it up,
+# and would slow down the streaming of other replies. Image and grammar work releases the GIL.
 _THREADS: dict[Kind, int] = {"text": 2, "images": 4, "grammar": 4}
-# Each kind of work has four pools, for requests of different sizes. These are the size boundaries, in body bytes or
-# prompt tokens.
+# Each kind of work has four pools, and these three boundaries on `run`'s `size` choose among them. The size is a rough
+# measure of the work, such as the body's bytes or the number of tokens.
 _SIZES = (2**14, 2**17, 2**20)
 
 
@@ -41,10 +41,10 @@ class Workers:
     async def run(
         self, kind: Kind, size: int, work: Callable[[], _Result], undo: Callable[[_Result], object] = lambda _: None
     ) -> _Result:
-        """Runs `work` on a pool.
+        """Runs `work` on the pool for this `kind` and `size`, and returns its result.
 
-        If the caller is cancelled, `work` is dropped if it has not started, and otherwise asked to stop. If it returns
-        a result anyway, `undo` is called with that result.
+        If the awaiting task is cancelled, `work` is dropped if it has not started, and is otherwise asked to stop
+        through `ABANDONED`. If it returns a result anyway, `undo` is called with that result.
         """
         self._check_open()
 

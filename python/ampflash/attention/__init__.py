@@ -1,4 +1,4 @@
-"""ampflash's attention kernels on PyTorch tensors, called as flash-attn's are. Forward only."""
+"""ampflash's attention kernels for PyTorch tensors, with flash-attn's interface. There is no backward pass."""
 
 from ampflash.attention.calls import flash_attn_func, flash_attn_varlen_func, flash_attn_with_kvcache, write_kv_cache
 from ampflash.attention.checks import UnsupportedCallError

@@ -236,9 +236,10 @@ def write_kv_cache(
 ) -> None:
     """Writes `k` and `v` [rows, kv_heads, dim] into caches [pages, page_size, kv_heads, dim].
 
-    A row's slot is `page * page_size + token`; a negative slot skips the row. For an 8-bit cache, scales of shape
-    [pages, page_size, kv_heads] are outputs, computed from each head's largest magnitude. Scales that many tokens
-    share are inputs, and are left unchanged.
+    Row i goes to `slots[i]`, which is `page * page_size + offset in the page`. A negative slot skips the row.
+
+    An 8-bit cache needs `k_scale` and `v_scale`. If they have the shape [pages, page_size, kv_heads], this call writes
+    them too, from the largest magnitude in each head of each row. If they broadcast over tokens, it only reads them.
     """
     checks = Checks(k.device)
     checks.dimensions({"k_cache": (k_cache, 4), "v_cache": (v_cache, 4), "slots": (slots, 1)})

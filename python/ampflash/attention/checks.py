@@ -17,7 +17,8 @@ PAGE_MULTIPLE = 16
 
 _OPTIONS = tuple(Options.__annotations__)
 _SPAN_RULES = ("inside_window", "beyond_window", "only")
-# flash-attn's other keywords: _HARMLESS ones change nothing here, and _MISSING ones are unsupported and must be off.
+# flash-attn keywords that these kernels do not implement. Those in _HARMLESS would change nothing, and are ignored.
+# Those in _MISSING are refused unless they are None, False or 0.
 _HARMLESS = ("deterministic", "rotary_interleaved")
 _MISSING = ("alibi_slopes", "cache_leftpad", "dropout_p", "return_attn_probs", "rotary_cos", "rotary_sin")
 
@@ -36,7 +37,8 @@ class UnsupportedCallError(Error, ValueError):
 class Checks:
     """Collects everything that is wrong with a call.
 
-    Messages are formatted only on failure, because torch.compile specialises on any size that is formatted into one.
+    Messages are formatted only on failure. Under torch.compile, formatting a tensor's size into a string makes that
+    size a constant, so every new size would cause a recompilation.
     """
 
     def __init__(self, device: torch.device) -> None:
@@ -123,7 +125,8 @@ class Checks:
         caches: tuple[Tensor, Tensor],
         scales: tuple[Tensor | None, Tensor | None],
     ) -> None:
-        # New keys and values must have the cache's dtype. For an 8-bit cache they must be both bf16 or both fp16.
+        # New keys and values must have the dtype of a 16-bit cache. For an 8-bit cache, they must both be bf16 or both
+        # be fp16.
         types = [tensor.dtype for tensor in (caches[0], new[0]) if tensor.dtype in HALF_TYPES][:1] or HALF_TYPES
         for name, rows, data, scale in zip("kv", new, caches, scales, strict=True):
             self.tensor(f"the new {name}", rows, types, [*leading, *data.shape[-2:]])

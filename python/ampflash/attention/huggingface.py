@@ -1,7 +1,7 @@
 """Registers ampflash's kernels as an attention implementation for Hugging Face transformers.
 
-In causal, sliding-window, padding, packing and image masks, each query sees one contiguous range of keys. So a mask is
-converted, once for all layers, to each query's first and last key.
+The kernels take no dense mask. But in causal, sliding-window, padding, packing and image masks, each query sees one
+contiguous range of keys. So a mask is converted, once for all layers, to each query's first and last key.
 """
 
 from typing import Any
@@ -12,7 +12,7 @@ from torch import Tensor
 from ampflash.attention.calls import flash_attn_func
 from ampflash.attention.checks import UnsupportedCallError
 
-_NAME = "ampere"  # avoids "flash", which transformers would take to mean flash-attn
+_NAME = "ampere"  # not "ampflash": transformers takes a name that contains "flash" to mean flash-attn
 _MISSING = ("output_attentions", "position_bias", "s_aux")
 _NOT_ONE_RUN = "a row's mask must be one unbroken run of keys, with no bias; pad on the left"
 
@@ -34,7 +34,7 @@ def _require(condition: Tensor, reason: str) -> None:
 
 
 def _to_spans(mask: Tensor) -> Tensor:
-    """Turns a boolean or additive mask [batch, 1, rows, keys] into first and last keys, [batch, 1, rows, 2]."""
+    """Turns a boolean or additive mask [batch, 1, rows, keys] into (first key, last key): [batch, 1, rows, 2]."""
     if mask.is_floating_point():
         _require(((mask == 0) | (mask <= torch.finfo(mask.dtype).min)).all(), _NOT_ONE_RUN)
         mask = mask == 0
@@ -79,7 +79,8 @@ def _attention(
         spans = attention_mask if attention_mask.dtype == torch.int32 else _to_spans(attention_mask[..., : k.shape[1]])
         spans = spans[:, 0].expand(batch, rows, 2)
     elif rows > 1 and (getattr(module, "is_causal", True) if is_causal is None else is_causal):
-        # With no mask, only the first `rows` keys are real. Cut off the rest, which are a static cache's unused slots.
+        # transformers omits the causal mask of several rows only if they start at position 0. Any keys after the first
+        # `rows` are then a static cache's unused slots, so cut them off.
         causal, k, v = True, k[:, :rows], v[:, :rows]
     out = flash_attn_func(q, k, v, dropout, scaling, causal, softcap=softcap or 0.0, spans=spans, span_rule="only")
     return out, None

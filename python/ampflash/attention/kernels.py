@@ -36,7 +36,8 @@ def _address(tensor: Tensor | None) -> int:
 
 
 def _view(tensor: Tensor) -> tuple[int, ...]:
-    # The data pointer and all strides but the last. A dimension of size 1 gets stride 0: PyTorch's is arbitrary there.
+    # Returns the data pointer and all strides but the last. A dimension of size 1 gets stride 0, because PyTorch may
+    # report any stride for it, even one that would fail an alignment check.
     steps = zip(tensor.shape[:-1], tensor.stride(), strict=False)
     return (tensor.data_ptr(), *(stride if size > 1 else 0 for size, stride in steps))
 
@@ -50,7 +51,10 @@ def _aligned(rows: Tensor) -> Tensor:
 
 
 def _paged(view: tuple[int, ...]) -> tuple[int, ...]:
-    """Presents unpaged [token, head, dim] keys as paged, with overlapping pages: page p starts at token p."""
+    """Adds a page stride to the `_view` of an unpaged [token, head, dim] tensor. A paged view is returned unchanged.
+
+    The page stride equals the token stride, so page p starts at token p, and a token index can serve as a page number.
+    """
     return view if len(view) == 4 else (*view[:2], *view[1:])
 
 

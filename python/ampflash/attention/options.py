@@ -13,9 +13,9 @@ class Options(TypedDict, total=False):
     compact_keys: bool
     """For Gemma-4's global layers: `k` holds only dimensions 0-63 and 256-319 of 512. The others are read from `v`."""
     spans: Tensor | None
-    """For bidirectional attention in images: each query's (first, last) key, or (-1, -1) for text.
+    """For bidirectional attention within an image: the positions of the first and last key of each query's image.
 
-    int32, with the shape `q.shape[:-2] + (2,)`.
+    A text query has (-1, -1). int32, with the shape `q.shape[:-2] + (2,)`.
     """
     span_rule: Literal["inside_window", "beyond_window", "only"]
     """How `spans` combine with the causal and sliding-window mask.
@@ -25,16 +25,17 @@ class Options(TypedDict, total=False):
     - "only": a query sees its span and nothing else.
     """
     tree_ancestors: Tensor | None
-    """A tree attention mask, for up to 32 queries a sequence: bit j is set if a query sees its sequence's query j.
+    """A tree attention mask, for up to 32 queries per sequence.
 
-    int32, with the shape `q.shape[:-2]`.
+    Bit j of a query's entry is set if it attends to the token of its sequence's j-th query. int32, with the shape
+    `q.shape[:-2]`.
     """
     batch_invariant: bool
     """Makes a row's output bit-identical whatever other rows and sequences are in the call."""
     fp16_value_sums: bool
-    """Accumulates P.V in fp16 over each 32 keys.
+    """Sums the product of probabilities and values (P.V) in fp16 within each group of 32 keys, for speed.
 
     The magnitudes in `v` must stay below 2,047, or the sums may overflow. Only for head sizes above 256 on a GPU.
     """
     int8_scores: bool
-    """Rounds the queries to int8, for an int8 cache. Only for head sizes above 256 on a GPU."""
+    """Quantizes the queries to compute Q.K in int8. Needs an int8 cache. Only for head sizes above 256 on a GPU."""

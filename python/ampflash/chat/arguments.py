@@ -37,10 +37,11 @@ class _Container:
 
 
 class ArgumentWriter:
-    """Incrementally converts a tool call's arguments, written in JSON or Gemma's notation, to JSON.
+    """Incrementally converts a tool call's arguments to JSON, from JSON or from Gemma's notation.
 
-    Input starts after the opening brace. Only `close` writes the closing brace, and only for well-formed input. So
-    malformed or truncated arguments never parse as JSON.
+    Gemma's notation has unquoted keys, and delimits strings with a special quote token. The input starts after the
+    arguments' opening brace. Only `close` writes the closing brace, and only for well-formed input, so that malformed
+    or truncated arguments never parse as JSON.
     """
 
     def __init__(self, parameter_names: Set[str] = frozenset()) -> None:
@@ -185,9 +186,11 @@ class ArgumentWriter:
             self._state = "quotation"
 
     def _end_quotation(self) -> None:
-        """Handles the end of a quotation inside a string: keeps it in the string, or fails the parse if ambiguous.
+        """Handles the quote token that closes a quotation inside a string.
 
         Gemma delimits strings with a special token, and sometimes also uses it for inner quotes, as in `print("hi")`.
+        The quoted text is kept in the string, between ordinary quotes. But if the two tokens could instead be the end
+        of this string and the start of the next one, the arguments count as malformed.
         """
         text = self._take_held()
         word = text.strip(_BLANKS + ";")

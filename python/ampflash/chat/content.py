@@ -21,7 +21,10 @@ class Part(Schema):
 
 
 def read_content(content: object) -> object:
-    """Converts content parts to one string, or to a list of Parts if there are media. Other input is left unchanged."""
+    """Converts content parts to one string, or to a list of Parts if any is an image, audio or video.
+
+    Content that is neither a list nor a dict is returned unchanged.
+    """
     return merged(list(_parts(content))) if isinstance(content, list | dict) else content
 
 

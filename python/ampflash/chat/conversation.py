@@ -14,8 +14,8 @@ from ampflash.schema import Json, Schema
 
 MAX_MESSAGES = 4096
 MAX_TOOLS = 512
-# Claude Code starts its system prompt with this line. It is removed, because it varies between requests and so defeats
-# prefix caching.
+# Claude Code starts its system prompt with this line. The line varies between requests, which would defeat prefix
+# caching, so it is removed.
 _BILLING_HEADER = re.compile(r"\A\s*x-anthropic-billing-header:.*\s*")
 
 
@@ -91,9 +91,10 @@ class Conversation(Schema):
 
     @property
     def bars_calls(self) -> bool:
-        """Whether the tools stay in the prompt although `tool_choice` is "none".
+        """Whether the prompt shows the tools although `tool_choice` is "none", so that sampling must block calls.
 
-        They stay if the conversation already has tool calls, since removing the tools would cause a prefix cache miss.
+        The tools stay in the prompt if the conversation already has tool calls. Earlier prompts then showed the tools,
+        and removing them would cause a prefix cache miss.
         """
         return bool(self.tools) and self.tool_choice == "none" and any(message.tool_calls for message in self.messages)
 
@@ -136,9 +137,10 @@ class Conversation(Schema):
 
 
 class TranslatedConversation(Conversation):
-    """A conversation converted from Anthropic's or the Responses API.
+    """A conversation converted from Anthropic's API or the Responses API.
 
-    It has no limit on messages: the request was checked already, and conversion may split one message into many.
+    The number of messages is not limited here. The original request was already checked against MAX_MESSAGES, and
+    conversion may split one message into many.
     """
 
     messages: list[Message] = Field(min_length=1)

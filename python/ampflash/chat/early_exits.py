@@ -11,8 +11,8 @@ def add_early_exits(template: nodes.Template) -> None:
     for loop in list(template.find_all(nodes.For)):
         if len(loop.body) != 1 or not isinstance(check := loop.body[0], nodes.If) or loop.else_ or loop.recursive:
             continue
-        # The loop's body is one `if` on a flag. If a branch is empty, taking it cannot change the flag, so every later
-        # iteration would take it too. That branch can therefore be a `break`.
+        # The loop's body is a single `if`. Suppose that it tests a flag and one of its branches is empty. Taking that
+        # branch cannot change the flag, so every later iteration would take it too. It can therefore be a `break`.
         if _is_flag(check.test, loop) and not check.body:
             check.body = [nodes.Break(lineno=check.lineno)]
         elif isinstance(check.test, nodes.Not) and _is_flag(check.test.node, loop) and not (check.elif_ or check.else_):

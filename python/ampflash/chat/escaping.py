@@ -9,15 +9,18 @@ from ampflash.chat.segments import Marker, Segments, any_of
 
 
 class Escaping:
-    """Tags client text that spells a special token by inserting a random number, which is removed after rendering.
+    """Tells a template's own special tokens apart from client text that spells one.
 
-    The tag tells such text apart from the template's own special tokens. Jinja's filters leave digits unchanged.
+    Before rendering, `escaped` inserts a tag into each such spelling, so that it no longer matches. After rendering,
+    `segments` splits at the remaining spellings and removes the tags. The tag is a random number, because Jinja filters
+    such as `upper` and `tojson` leave digits unchanged.
     """
 
     def __init__(self, spellings: Sequence[str]) -> None:
         self._tag = str(10**30 + secrets.randbelow(10**30))
         self._spelling = re.compile(f"({any_of(spellings).pattern})")
-        # A template may concatenate two texts, so a text that ends with a prefix of a special token is tagged too.
+        # A template may join two client texts that together spell a special token. So a text that ends with the start
+        # of such a spelling is tagged too.
         starts = any_of({spelling[:length] for spelling in spellings for length in range(1, len(spelling))})
         self._start_at_end = re.compile(f"(?:{starts.pattern})\\Z")
         self._longest = max(map(len, spellings), default=0)

@@ -16,7 +16,7 @@ class _Step:
     """A message, and the results of its tool calls."""
 
     message: Message
-    results: list[tuple[int, Message]] = field(default_factory=list)  # each with its call's index
+    results: list[tuple[int, Message]] = field(default_factory=list)  # (index in `message.tool_calls`, result)
     answered: set[int] = field(default_factory=set)
 
 
@@ -26,7 +26,7 @@ class _OpenCalls:
     def __init__(self) -> None:
         self._by_id: dict[str, tuple[_Step, deque[int]]] = {}
         self._latest: _Step | None = None
-        # The indexes of the latest message's tool calls, by function name. The key None lists all of them.
+        # For the latest message that has tool calls: their indexes, by function name. The key None lists all of them.
         self._by_name: dict[str | None, deque[int]] = {}
 
     def add(self, step: _Step) -> None:
@@ -97,15 +97,17 @@ def _with_native_results_apart(messages: Sequence[Message]) -> Iterator[Message]
 
 
 def _as_user_message(result: Message) -> Message:
-    """Converts a tool result with no matching call, which a client may have trimmed away, to a user message."""
+    """Converts a tool result that matches no call to a user message. The client may have trimmed the call away."""
     heading = Part(type="text", text=f"[Result of an earlier call{f' of {result.name}' if result.name else ''}]")
     return result.with_parts([heading, *result.parts], role="user", name=None, tool_call_id=result.tool_call_id or "")
 
 
 def _results(step: _Step) -> Iterator[Message]:
-    """Yields the results of one message's tool calls, with placeholders for missing ones.
+    """Yields the results of one message's tool calls.
 
-    Prompts have no call ids, so the model pairs a function's results with its calls by order.
+    Prompts have no call ids, so the model pairs a function's results with its calls by order. Each function's results
+    are therefore put in the order of its calls. An unanswered call gets a placeholder result if another call of the
+    same function was answered, or if no call at all was.
     """
     calls = step.message.tool_calls
     names = [call.function.name for call in calls]

@@ -55,7 +55,7 @@ def agree(schemas: list[Json]) -> bool:
 
 
 def type_names(schema: Json) -> list[str]:
-    """The schema's types in lower case. Without `type` they are inferred from other keywords, and may be none."""
+    """The schema's type names in lower case. Without `type`, they are inferred from other keywords, or else empty."""
     kinds = schema.get("type")
     if not kinds:
         values = [schema["const"]] if "const" in schema else typed(schema.get("enum"), list)
@@ -70,9 +70,9 @@ def _type_of(value: object) -> str:
 
 
 def inlined(root: Json) -> Json:
-    """Replaces each `$ref` by its target.
+    """Replaces each `$ref` by its target, and drops the definitions (`$defs`).
 
-    References that are recursive or too large are kept, and the definitions are then kept too.
+    A `$ref` stays if it is recursive or dangling, or would make the schema too large. The definitions then stay too.
     """
     inliner = _Inliner(root)
     schema: Json = inliner.copy({key: value for key, value in root.items() if key not in DEFINITIONS}, ("#",), 0)
@@ -117,6 +117,6 @@ class _Inliner:
 
 
 def with_all_descriptions(*schemas: Json) -> Json:
-    """Merges schemas of the same value, such as a class's and a field's, and keeps every description."""
+    """Like `merged`, but joins the schemas' descriptions instead of keeping only the last one."""
     texts = dict.fromkeys(text for each in reversed(schemas) if (text := typed(each.get("description"), str)))
     return merged(*schemas) | ({"description": "\n".join(texts)} if texts else {})

@@ -12,13 +12,14 @@ from ampflash.errors import RequestError
 from ampflash.schema import Json
 
 MAX_SCHEMA_BYTES = 2**20
-# Limits on a schema. llguidance recurses for each `$ref`, and its compile time is quadratic in a pattern's length.
+# Limits on a schema. The number of distinct `$ref`s is limited because llguidance recurses for each one. The total
+# length of the patterns is limited because llguidance's compile time is quadratic in a pattern's length.
 MAX_REFERENCES = 256
 MAX_PATTERN_LENGTH = 8192
 # Any optional property may come next in an object, so each one adds to the cost of computing a token mask.
 MAX_OPTIONAL_PROPERTIES = 2048
 MAX_PROPERTIES = 8192  # llguidance allows a grammar 65,000 symbols, and each property needs up to six
-# The length is bounded, because a model that is allowed unlimited white space sometimes never stops writing it.
+# At most 64 characters, because a model that is allowed unlimited white space sometimes never stops writing it.
 SOME_WHITESPACE = r"[ \t\r\n]{1,64}"
 
 
@@ -37,7 +38,10 @@ def either(options: list[str]) -> str:
 
 
 def json_value(schema: Json, **options: object) -> str:
-    """The Lark expression for JSON that fits `schema`. The schema's `x-guidance` overrides llguidance's `options`."""
+    """The Lark expression for JSON that fits `schema`.
+
+    `options` are llguidance's JSON options. If the schema sets some itself, under `x-guidance`, those win.
+    """
     if len({each["$ref"] for each in check_size(schema) if isinstance(each.get("$ref"), str)}) > MAX_REFERENCES:
         raise RequestError(f"A schema may refer to at most {MAX_REFERENCES} definitions.")
     own = schema.get("x-guidance")
@@ -55,7 +59,7 @@ def within_limits(schema: Json) -> Json:
 
 
 def check_size(schema: Json) -> list[Json]:
-    """Refuses a schema that is too costly to enforce. Returns every object in the schema."""
+    """Raises RequestError if the schema is too costly to enforce. Returns all its dicts, nested ones included."""
     objects = [each for level in _levels(schema) for each in level if isinstance(each, dict)]
     if sum(map(len, {pattern for each in objects for pattern in _patterns(each)})) > MAX_PATTERN_LENGTH:
         raise RequestError(f"A schema's patterns may have at most {MAX_PATTERN_LENGTH:,} characters together.")
@@ -72,7 +76,7 @@ def check_size(schema: Json) -> list[Json]:
 
 
 def _levels(schema: Json) -> Iterator[list[Any]]:
-    """Yields a list of the objects and arrays at each depth."""
+    """For each nesting depth in turn, yields a list of all the schema's dicts and lists at that depth."""
     level: list[Any] = [schema]
     while level:
         yield level

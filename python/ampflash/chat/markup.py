@@ -39,10 +39,10 @@ class CallMarkup:
     # Matches a call up to its arguments' opening brace. Group 1 is the function's name.
     head: re.Pattern[str]
     tail: re.Pattern[str]  # the text allowed between the arguments' closing brace and the closing token
-    # A fallback for a finished call that `head` did not match. Returns the function's name and the text after the
-    # arguments' opening brace.
+    # A fallback parser for a finished call that `head` did not match. It takes the text between the call's opening and
+    # closing tokens, and returns (function name, text after the arguments' opening brace), or None if it fails too.
     recover: Callable[[str], tuple[str, str] | None]
-    forced_grammar: CallGrammar  # for forced calls: enforces each function's schema
+    forced_grammar: CallGrammar  # for calls that `tool_choice` forces; enforces each function's schema
     free_grammar: CallGrammar  # for calls that the model chooses to make; returns None if they need no grammar
     separator: str = ""  # the text between two calls
     quote: str | None = None
@@ -62,7 +62,7 @@ class Markup:
 
 @dataclass(frozen=True, kw_only=True)
 class ChatFormat:
-    """One family's way to write prompts, reasoning and tool calls."""
+    """How one family of models writes prompts, reasoning and tool calls."""
 
     template_signature: re.Pattern[str]  # a chat template that contains this pattern uses the format
     # Model families that use this format if their template matches no format's signature.

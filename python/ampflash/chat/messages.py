@@ -10,16 +10,18 @@ from ampflash.chat.notes import as_text
 from ampflash.schema import Json, Schema
 
 MAX_CALLS = 512
-MAX_NAME_LENGTH = 1024  # of a tool's name
-CUSTOM_INPUT = "input"  # a free-text tool is shown to the model as a function with this one parameter
+MAX_NAME_LENGTH = 1024  # the most characters in a tool's name
+# OpenAI's custom tools take free text. The model sees each as a function with one string parameter, which has this
+# name.
+CUSTOM_INPUT = "input"
 _OTHER_ROLE_NAMES = {"function": "tool", "model": "assistant"}
 _Id = Annotated[str, BeforeValidator(str)]
 
 
 def _read_arguments(value: object) -> object:
-    """Converts a past tool call's `arguments`, whatever their form, to an object.
+    """Converts a past tool call's `arguments`, whatever their form, to a dict.
 
-    Clients send back whatever the model wrote, even a call that `max_tokens` cut short.
+    Invalid JSON is accepted, because clients send back whatever the model wrote, even a call cut short by `max_tokens`.
     """
     for _ in range(2):  # some clients encode the arguments as JSON twice
         if isinstance(value, str):
@@ -58,7 +60,7 @@ class PastCall(Schema):
 
 
 class NativeResult(Schema):
-    """A tool result in Gemma's own form (`tool_responses`), which lies inside the message that made the call."""
+    """A tool result in Gemma's own form: an item of `tool_responses` in the assistant message that made the call."""
 
     name: str | None = None
     response: Any = None
@@ -72,7 +74,8 @@ class Message(Schema):
     tool_calls: list[PastCall] = Field(default=[], max_length=MAX_CALLS)
     tool_call_id: _Id | None = None
     tool_responses: list[NativeResult] = Field(default=[], max_length=MAX_CALLS)
-    # Set if a tool's result came as an object. `content` then holds that object as text.
+    # For a result that came from `tool_responses`: the result as a dict, which Gemma's prompt writes field by field.
+    # `content` then holds the same result as text.
     result_fields: Json | None = None
 
     @model_validator(mode="before")

@@ -19,7 +19,7 @@ def search_pattern(pattern: str) -> str | None:
         else:
             branches[-1].append(token)
     whole = "|".join(map(_unanchored, branches))
-    # "dw" limits \d and \w to ASCII, as in JavaScript, whose regex dialect JSON Schema uses.
+    # The argument "dw" limits \d and \w to ASCII. JSON Schema uses JavaScript's regexes, where they match only ASCII.
     regex = "/" + regex_to_lark(whole, "dw").replace("\0", r"\x00") + "/"
     return None if LLMatcher.validate_grammar(f"start: {regex}") else regex
 

@@ -12,7 +12,7 @@ _LONGEST_HEAD = 256  # give up looking for a tool call's name after this many te
 
 @dataclass(frozen=True)
 class ToolCall:
-    """A tool call. In a stream it is a fragment, whose `arguments` continue the earlier ones with the same `index`."""
+    """A tool call, or in a stream a fragment of one. Join the `arguments` of the fragments with the same `index`."""
 
     index: int
     id: str
@@ -25,7 +25,9 @@ class Parsed:
     content: str = ""
     reasoning: str | None = None  # None if the parsed text lay wholly outside the reasoning
     calls: list[ToolCall] = field(default_factory=list)
-    withdrawn_call: str | None = None  # the id of a call that turned out to be malformed; `content` has its text
+    # The id of a call that turned out to be malformed, so that its earlier fragments are void. The call's raw text is
+    # then in `content`.
+    withdrawn_call: str | None = None
 
 
 @dataclass
@@ -48,7 +50,9 @@ class ReplyParser:
         self._parsed = Parsed()
         self._in_reasoning = in_reasoning
         self._label = ""  # text to strip from the start of the reasoning, such as "thought\n"
-        self._held = ""  # reasoning text held back, since it may turn out to be `_label` or final line breaks
+        # Reasoning text not yet returned, because it may be the start of `_label`, or line breaks that end the
+        # reasoning. Both of those are dropped.
+        self._held = ""
         self._after_marker = in_reasoning
         self._call: _OpenCall | None = None
         self._next_index = 0
@@ -135,7 +139,8 @@ class ReplyParser:
         if call.arguments is None and complete and (found := markup.recover(body)):
             self._begin_arguments(call, *found)
         if call.arguments is None:
-            # The call has no readable name, so return it as plain text. Drop it if the reply ended mid-name.
+            # No function name could be read, so return the call as plain text. But drop it if the reply was cut off
+            # while the name could still have come.
             self._parsed.content += body if complete or len(call.body) > _LONGEST_HEAD else ""
             return
         if not complete:

@@ -8,7 +8,9 @@ from ampflash.errors import RequestError
 from ampflash.schema import Json
 
 LARGEST_NUMBER = 2**63 - 1024  # the largest double that fits in an int64
-_SMALLEST_NUMBER = 1e-30  # each leading zero of a bound adds a level of nesting to llguidance's regex
+# The smallest magnitude of a nonzero bound. llguidance turns a bound into a regex, which nests one level deeper for
+# each zero after the decimal point.
+_SMALLEST_NUMBER = 1e-30
 _LARGEST_EXACT = 2**53 - 1
 _LOWER, _UPPER = ("minimum", "exclusiveMinimum"), ("maximum", "exclusiveMaximum")
 
@@ -16,7 +18,7 @@ _LOWER, _UPPER = ("minimum", "exclusiveMinimum"), ("maximum", "exclusiveMaximum"
 def with_writable_numbers(schema: Any) -> Any:
     """Returns the schema with numeric bounds that llguidance can handle.
 
-    Bounds are only ever tightened, so the output still fits the original schema.
+    Bounds are only ever tightened, so whatever the model generates still fits the original schema.
     """
     if isinstance(schema, list):
         return [with_writable_numbers(each) for each in schema]
@@ -45,7 +47,9 @@ def _fit_bound(schema: Json, inclusive: str, exclusive: str, sign: int) -> None:
         if _is_number(schema.get(inclusive)):
             lowest = max(lowest, sign * schema[inclusive])
         schema[inclusive] = sign * lowest
-        if lowest > _LARGEST_EXACT:  # with so large a bound, llguidance needs the opposite bound too
+        # llguidance handles so large a minimum only if there is also a maximum. The same goes for so negative a
+        # maximum, which needs a minimum.
+        if lowest > _LARGEST_EXACT:
             schema.setdefault(_UPPER[0] if sign > 0 else _LOWER[0], sign * LARGEST_NUMBER)
 
 

@@ -6,7 +6,10 @@ from itertools import groupby
 
 
 class Marker(str):
-    """Prompt text in which spellings of special tokens become those tokens. A plain `str` is always encoded as text."""
+    """Trusted prompt text: a spelling such as "<bos>" in it is encoded as that special token.
+
+    In a plain `str`, the same spelling is encoded as ordinary text.
+    """
 
     __slots__ = ()
 
@@ -29,7 +32,7 @@ def any_of(spellings: Iterable[str]) -> re.Pattern[str]:
 
 
 def without_start(segments: Segments, *, keep: int) -> Segments:
-    """Keeps only the prompt's last `keep` characters, and its first special token, such as <bos>."""
+    """Keeps only the prompt's last `keep` characters, and its first segment if that is a Marker, such as <bos>."""
     excess = sum(map(len, segments)) - keep
     if excess <= 0:
         return segments

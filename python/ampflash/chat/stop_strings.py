@@ -11,7 +11,10 @@ class StopStrings:
         self.found: str | None = None
 
     def feed(self, text: str, *, armed: bool = True) -> str:
-        """Returns the text that can no longer be part of a stop string. Unless `armed`, stop strings are ignored."""
+        """Adds `text`, and returns what is safe to send. A suffix that may begin a stop string is held back.
+
+        On a match, sets `found` and cuts the text there. If `armed` is false, no stop string matches in this call.
+        """
         if not self._stops:
             return text
         earlier, text = len(self._held), self._held + text
@@ -31,7 +34,7 @@ class StopStrings:
 
 
 def _start_of_partial(text: str, stop: str) -> int:
-    """The start of the longest suffix of `text` that is a prefix of `stop`, or len(text) if there is none."""
+    """The index in `text` of its longest suffix that is a proper prefix of `stop`, or len(text) if there is none."""
     start = text.find(stop[0], max(len(text) - len(stop) + 1, 0))
     while start >= 0 and not stop.startswith(text[start:]):
         start = text.find(stop[0], start + 1)

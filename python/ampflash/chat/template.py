@@ -49,8 +49,8 @@ class ChatTemplate:
 
     def write(self, conversation: Conversation) -> Segments:
         messages = [_as_variable(message) for message in conversation.messages]
-        # To continue the last message, append a random string to it, and cut the rendered prompt at that string. That
-        # removes the end-of-turn tokens.
+        # With `continue_final_message`, the prompt must stop before the last message's end-of-turn tokens. So append a
+        # random string to that message, and cut the rendered prompt where the string appears.
         mark = secrets.token_hex(16)
         if conversation.continue_final_message:
             last = messages[-1]
@@ -94,7 +94,7 @@ def find_template(source: ModelSource, override: str | None) -> TemplateFile | N
 
 
 class _GenerationTag(Extension):
-    """`{% generation %}` marks the assistant's tokens for training, and changes no text."""
+    """Accepts transformers' `{% generation %}` tag and just renders its body. The tag only matters in training."""
 
     tags = {"generation"}
 
@@ -104,7 +104,7 @@ class _GenerationTag(Extension):
 
 
 def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
-    """Replaces Jinja's `tojson`, which escapes for HTML and sorts keys. No model was trained on such JSON."""
+    """Replaces Jinja's `tojson`, whose HTML escapes and sorted keys differ from what models were trained on."""
     return json.dumps(value, ensure_ascii=ensure_ascii, **options)
 
 

@@ -29,5 +29,5 @@ def _read_switches(variables: Json) -> Json:
     return read
 
 
-Effort = Annotated[str | None, BeforeValidator(_read_effort)]  # every word that means off becomes "none"
+Effort = Annotated[str | None, BeforeValidator(_read_effort)]  # a reasoning effort; any word in _OFF becomes "none"
 TemplateVariables = Annotated[Json, AfterValidator(_read_switches)]

@@ -1,4 +1,4 @@
-"""The chat formats, and the choice among them for a model."""
+"""Lists the supported chat formats, and chooses the one that a model uses."""
 
 from collections.abc import Mapping
 from typing import Any, TypeVar
@@ -53,7 +53,8 @@ def choose_markup(
 def _format_of(template: TemplateFile | None, decoder: DecoderSpec, tokenizer: Tokenizer) -> ChatFormat | None:
     """Detects the chat format from the template, or else from the model family.
 
-    The template comes first, since a fine-tune may use another family's format if it has that format's tokens.
+    The template comes first, because a fine-tune may use another family's format. A match by template counts only if
+    the tokenizer has that format's reasoning tokens or its tool-call tokens.
     """
     by_template = [
         each

@@ -23,7 +23,8 @@ def _forced_grammar(functions: Sequence[Function], tokenizer: Tokenizer) -> str:
 def _free_grammar(functions: Sequence[Function], tokenizer: Tokenizer) -> str | None:
     """The grammar of a tool call that `tool_choice` does not force, or None if no function is strict.
 
-    Other functions' arguments are unconstrained: a call with broken JSON is returned as text.
+    Only strict functions are held to their schemas. Any other function's arguments may be any text, and if they are not
+    valid JSON, the client gets the call as plain text.
     """
     if not (strict := [function for function in functions if function.strict]):
         return None

@@ -1,6 +1,7 @@
 """The chat format of Qwen3.5 and Qwen3-Coder. Its tool calls are XML, which ampflash does not parse.
 
-It uses the same <tool_call> tokens as Qwen3's JSON calls, so only the template tells the two formats apart.
+The XML stands between the same <tool_call> tokens as Qwen3's JSON calls. This format is recognised by its template so
+that those calls are not parsed as JSON.
 """
 
 import re

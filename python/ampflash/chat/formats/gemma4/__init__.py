@@ -14,8 +14,8 @@ from ampflash.specs import DecoderSpec
 
 logger = logging.getLogger(__name__)
 
-# Hashes of Google's published chat templates. The value tells whether, with thinking off, the template ends the prompt
-# with an empty thought block.
+# The `_fingerprint` of each chat template that Google has published, with its date. The value is True if, with thinking
+# off, that template ends the prompt with an empty thought block.
 _PUBLISHED = {
     "625b002dce4b14f237cfc6db4a39ed68": True,  # 2026-04-02
     "ddb09672611e6564b37efe11f15dbc23": True,  # 2026-04-10
@@ -29,9 +29,9 @@ _PUBLISHED = {
 def _own_writer(
     template: TemplateFile | None, decoder: DecoderSpec, tokenizer: Tokenizer, defaults: Json
 ) -> PromptBuilder | None:
-    """The built-in prompt builder that replaces Google's Jinja template.
+    """Returns the built-in prompt builder if the model has one of Google's published templates, or no template.
 
-    None for a custom template, whose author may want different prompts.
+    Returns None for a custom template, which is then used as it is, since its author may want different prompts.
     """
     if decoder.family != "gemma4":
         return None

@@ -1,4 +1,7 @@
-"""Writes a tool's declaration in a Gemma-4 prompt. Unsupported JSON Schema keywords are added to the descriptions."""
+"""Writes a tool's declaration in a Gemma-4 prompt.
+
+JSON Schema keywords that Gemma's format cannot express are appended to the tool's or parameter's description as text.
+"""
 
 import re
 
@@ -42,7 +45,10 @@ def write_declaration(out: list[str], function: Function) -> None:
 
 
 def _of_all_branches(schema: Json) -> Json:
-    """Merges the properties of a schema's `anyOf` and `oneOf` branches, as Gemma's format has no top-level unions."""
+    """Returns the schema's own properties together with those of its `anyOf` and `oneOf` branches.
+
+    Gemma's format declares one flat list of parameters, and cannot express a choice between several lists.
+    """
     branches = [_simplified(branch) for union in _UNIONS for branch in typed(schema.get(union), list)]
     properties: Json = dict(typed(schema.get("properties"), dict))
     options: dict[str, dict[str, object]] = {}
@@ -68,7 +74,7 @@ def _write_properties(out: list[str], properties: Json) -> None:
 
 def _write_property(out: list[str], name: str, schema: Json) -> None:
     kinds = [kind.upper() for kind in type_names(schema)] or _types_of_branches(schema)
-    fields: Json = {}  # inserted in the order in which Google's template writes them
+    fields: Json = {}  # keys are added in the order in which Google's template writes them
     if "STRING" in kinds and typed(schema.get("enum"), list):
         fields["enum"] = schema["enum"]
     if "ARRAY" in kinds and typed(schema.get("items"), dict):
@@ -141,12 +147,15 @@ def _types_of_branches(schema: Json) -> list[str]:
 
 
 def _unsaid(schema: Json, said: tuple[str, ...], name: str) -> Json:
-    """The schema's keywords that have not been written yet (those not in `said`), leaving out uninformative ones."""
+    """The schema's keywords that are not in `said`, the ones already written, and that tell the model something.
+
+    `name` is the name of the function or parameter that the schema describes.
+    """
 
     def is_news(key: str, value: object) -> bool:
         if key in _UNIONS and isinstance(value, list):
             return any(typed(branch, dict).keys() != {"type"} for branch in value)
-        if key == "title":  # schema generators derive a title from the name, which adds nothing
+        if key == "title":  # a generated title usually just repeats `name`, and is then left out
             return _letters(str(value)) not in (_letters(name), _letters(name) + "arguments")
         if key in ("additionalProperties", "items", "properties", "required"):
             return bool(value) and value is not True

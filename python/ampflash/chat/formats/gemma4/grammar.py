@@ -17,9 +17,9 @@ NAME = r"[^\s{}()]+( +[^\s{}()]+)*"
 _MOST_TEXT_KEYS = 2048
 
 # The grammar of Gemma's tool-call arguments, such as {key:value}, without any schema. It is lenient on purpose, and
-# constrains only the function's name, the keys and each value's start. Forcing a comma where a value seems to end
-# could cut that value short. So the rule `astray` accepts any text there, and a call that is then malformed is
-# returned as plain text.
+# constrains only the function's name, the keys and each value's start. In particular, it does not force a comma after a
+# value: what looks like a string's end may be a quote inside it, and a forced comma would cut the string short. So the
+# rule `astray` accepts any text after a value. If that makes the call malformed, the client gets it as plain text.
 _NOTATION = rf"""
 members: (member (COMMA member)* COMMA?)? END_OBJECT
 member: KEY value | odd_member
@@ -37,7 +37,8 @@ BLANKS: /\s+/
 ANY: /(?s:.*)/
 ANY_HEAD: /call:[^\s{{}}()\[\],"'=]+\{{/
 """
-# A variant for parameters that are known to be strings: their value must start with Gemma's quote token, or be null.
+# A variant of `members` for functions with string parameters. After the name of such a parameter (TEXT_KEY), the value
+# must start with Gemma's quote token, or with the "n" of null.
 _TYPED_MEMBERS = r"""
 typed_members: (typed_member (COMMA typed_member)* COMMA?)? END_OBJECT
 typed_member: TEXT_KEY (text | /\s*n[^,}\]]*/) astray? | OTHER_KEY value | odd_member
@@ -53,7 +54,8 @@ def forced_grammar(functions: Sequence[Function], tokenizer: Tokenizer) -> str:
 def free_grammar(functions: Sequence[Function], tokenizer: Tokenizer) -> str:
     """The grammar of a tool call that `tool_choice` does not force.
 
-    It allows undeclared function names, so that the client can report the mistake to the model.
+    It allows names that are not in `functions`. If the model calls an unknown function, the client can then tell it so,
+    whereas a forced name would run a function that the model did not mean.
     """
     strict = [function for function in functions if function.strict]
     loose = [function for function in functions if not function.strict]
@@ -99,7 +101,7 @@ def _properties(function: Function) -> dict[str, object]:
 def _text_keys(functions: Sequence[Function]) -> list[str]:
     """The names of parameters that are strings in every function that has them.
 
-    One list for all functions keeps the grammar small.
+    The grammar uses this one list for all functions, since a list per function would make it much larger.
     """
     is_text: dict[str, bool] = {}
     for function in functions:

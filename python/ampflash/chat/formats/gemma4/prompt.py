@@ -1,6 +1,6 @@
 """Writes a conversation as a Gemma-4 prompt, following Google's chat template of July 2026.
 
-docs/chat-format.md lists the deliberate differences, which are where that template drops input or is malformed.
+It differs on purpose where that template drops input or writes a malformed prompt. See docs/chat-format.md.
 """
 
 from collections.abc import Sequence
@@ -32,14 +32,15 @@ class PromptBuilder:
         messages = _write_opening(out, conversation, thinking)
         last_question = max((index for index, each in enumerate(messages) if each.role == "user"), default=-1)
         turn = "system" if len(out) > 1 else None  # the role of the turn that is open
-        in_tool_loop = False  # true if only system messages have come since the last tool result
+        in_tool_loop = False  # whether a tool result has been written, with at most system messages after it
         for index, message in enumerate(messages):
             if not turn == _TURN_NAMES[message.role] == "model":
                 out += _END_TURN if turn else ()
                 turn = _TURN_NAMES[message.role]
                 out += (tokens.TURN, turn, "\n")
                 if turn == "model" and in_tool_loop and not message.reasoning:
-                    # This turn was generated after an empty thought block. Write that block, so the prefix cache hits.
+                    # When the model generated this turn, its prompt ended with `no_thought`. Write the same tokens
+                    # again, so that this prompt matches the cached prefix.
                     out += no_thought
             if message.reasoning and (
                 index > last_question or (variables.get("preserve_thinking") and message.tool_calls)
@@ -51,7 +52,7 @@ class PromptBuilder:
         if conversation.continue_final_message:
             return out
         if last.tool_calls:
-            out.append(tokens.RESULT)  # the model itself ends its calls with this token
+            out.append(tokens.RESULT)  # the model also writes this token after its last call, to await results
         elif last.role == "tool":
             out += _OPEN_THOUGHT if thinking and conversation.opens_reply else ()
         else:
@@ -61,7 +62,7 @@ class PromptBuilder:
 
 
 def _write_opening(out: list[str], conversation: Conversation, thinking: bool) -> Sequence[Message]:
-    """Writes the system turn, if there is one, but not its end. Returns the remaining messages."""
+    """Writes the system turn, if there is one, without its end-of-turn token. Returns the remaining messages."""
     first, *rest = conversation.messages
     has_system = _TURN_NAMES[first.role] == "system"
     if has_system or thinking or conversation.shows_tools:

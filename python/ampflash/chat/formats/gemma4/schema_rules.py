@@ -15,12 +15,12 @@ MAX_RULES = 25_000  # llguidance allows 65,000 grammar symbols, and a rule uses 
 _NUMBER_BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf")
 _PLAIN_TYPES = ("string", "integer", "number", "boolean")
 _NO_RESTRICTION = ("$ref", "description", "title", "default", "examples", "$schema", *DEFINITIONS)
-_MOST_COUNTED = 4096  # minimum or maximum lengths above this are too costly to enforce
+_MOST_COUNTED = 4096  # length bounds on strings and arrays above this are ignored, as too costly to enforce
 _UNENFORCED = (
     *("not", "if", "contains", "uniqueItems", "patternProperties", "propertyNames", "minProperties", "maxProperties"),
     *("dependentRequired", "dependentSchemas"),
 )
-# The digits of a number are limited, because a model that is forced into a call may otherwise write digits forever.
+# INTEGER and NUMBER limit the count of digits, because a model that is forced into a call may write digits forever.
 _COMMON_RULES = rf"""
 anything: string | NUMBER | BOOLEAN | "null" | "[" (anything ("," anything)*)? "]" | any_object
 any_object: "{{" (key anything ("," key anything)*)? "}}"
@@ -31,8 +31,9 @@ INTEGER: /-?(0|[1-9][0-9]{{0,19}})/
 NUMBER: INTEGER /(\.[0-9]{{1,20}})?([eE][+-]?[0-9]{{1,2}})?/
 """
 # Gemma delimits strings with a special quote token, and sometimes uses it for quotes inside a string too. The grammar
-# must allow that, or it would cut such strings short. When `tool_choice` forces the call, only unambiguous inner quotes
-# are allowed. Otherwise any are, and an ambiguous call is returned as plain text.
+# must allow such inner quotes, or it would cut those strings short. For calls that `tool_choice` forces,
+# _FORCED_STRINGS allows only inner quotes that cannot be mistaken for the string's end. For other calls,
+# _CHOSEN_STRINGS allows ambiguous ones too, and the client gets an ambiguous call as plain text.
 _FORCED_STRINGS = r"""
 string_end: quote
 member_text: string | quote /(?s:.+)/ (quote QUOTATION quote /(?s:.*)/)+ quote
@@ -55,9 +56,10 @@ class SchemaRules:
         self._rules = [_COMMON_RULES, _FORCED_STRINGS if forced else _CHOSEN_STRINGS]
         self._strict = False
         self._root: Json = {}
-        # By id(schema): the schema and its rule's name. Holding the schema stops Python from reusing its id.
+        # Maps id(schema) to (schema, the name of its rule). Keeping the schema alive stops Python from reusing its id.
         self._named: dict[int, tuple[Json, str]] = {}
-        self._targets: dict[int, tuple[object, Json]] = {}  # by id(schema): the schema, and the target of its `$ref`
+        # Maps id(schema) to (schema, that schema with its `$ref` resolved).
+        self._targets: dict[int, tuple[object, Json]] = {}
         self._depth = 0
         self._search_pattern = cache(search_pattern)  # cached, as many properties may share a pattern
 
@@ -81,7 +83,10 @@ class SchemaRules:
         return f"r{len(self._rules) - 1}"
 
     def _terminal(self, body: str) -> str:
-        """Defines a Lark terminal and returns its name. For many alternatives, a terminal is cheaper than a rule."""
+        """Defines a Lark terminal and returns its name.
+
+        llguidance matches a long list of alternatives more cheaply as a terminal than as a rule.
+        """
         self._rules.append(f"T{len(self._rules)}: {body}")
         return f"T{len(self._rules) - 1}"
 
@@ -99,7 +104,8 @@ class SchemaRules:
             return self._of_type(schema["type"], schema)  # most parameters need no rule of their own
         if id(schema) not in self._named:
             place = len(self._rules)
-            self._named[id(schema)] = schema, self._rule()  # name the rule before building it, as it may be recursive
+            # Record the rule's name before building its body, because the schema may refer to itself.
+            self._named[id(schema)] = schema, self._rule()
             self._depth += 1
             body = self._body(schema)
             self._depth -= 1
@@ -162,7 +168,9 @@ class SchemaRules:
                 conditions.append(regex)
             else:
                 self._cannot_enforce(f"`pattern` {pattern!r:.80}")
-        # A pattern or maximum length is checked only up to the next quote token, so such a string gets no inner quotes.
+        # Gemma may also use the quote token inside a string, and `string_end` allows that. But `conditions` apply only
+        # to the text before the first such token, and later text could break a pattern or a maximum length. So with
+        # either of those, the first quote token must end the string.
         end = "quote" if pattern or most is not None else "string_end"
         return f"quote {self._terminal(' & '.join(conditions))} {end}" if conditions else "string"
 
@@ -201,9 +209,9 @@ class SchemaRules:
         return f'"{{" ({member} ("," {member})*)? "}}"'
 
     def _with_optional_anywhere(self, members: list[tuple[str, bool]]) -> str:
-        """The rule for an object whose required keys come in order, with optional keys anywhere between them.
+        """The rule for an object whose required keys come in order, with optional keys anywhere among them.
 
-        This lets an optional key repeat, which the reply's parser then rejects.
+        The rule does not stop an optional key from appearing twice. The reply parser rejects such a call afterwards.
         """
         required = [rule for rule, needed in members if needed]
         if len(required) == len(members):
@@ -217,9 +225,9 @@ class SchemaRules:
         )
 
     def _some_of(self, members: list[tuple[str, bool]]) -> str:
-        """The rule for a non-empty subsequence of an object's `members` that includes all the required ones.
+        """The rule for one or more of an object's `members`, in order, including all the required ones.
 
-        It recurses on halves of the list, which keeps the rules few and shallow.
+        Each member is (its rule, whether it is required). Recursing on halves keeps the rules few and shallow.
         """
         if len(members) == 1:
             return members[0][0]

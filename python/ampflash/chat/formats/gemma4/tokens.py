@@ -12,4 +12,4 @@ RESULT, END_RESULT = Marker("<|tool_response>"), Marker("<tool_response|>")
 QUOTE = Marker('<|"|>')
 IMAGE = Marker("<|image|>")
 
-THOUGHT = "thought\n"  # ordinary text: the name of the channel that holds reasoning
+THOUGHT = "thought\n"  # not a special token: the text after CHANNEL that marks a block as reasoning
