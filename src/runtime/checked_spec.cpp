@@ -7,10 +7,10 @@
 namespace ampflash {
 namespace {
 
-// When the KV cache is nearly full, prefill chunks may shrink to this many tokens. That is still efficient: about 20
-// tokens already keep a 3090's tensor cores busy.
+// When the KV cache is nearly full, prefill chunks may shrink to this many tokens. Such chunks are still efficient,
+// since about 20 tokens already keep an RTX 3090's tensor cores busy.
 constexpr int kMinChunk = 128;
-// The most tokens in a prefill chunk. Longer chunks are no faster, and their activations would take memory from the
+// The most tokens in a prefill chunk. Longer chunks are no faster, and their activations would take memory from the KV
 // cache.
 constexpr int kMaxChunk = 2048;
 

@@ -6,7 +6,7 @@
 
 namespace ampflash {
 
-// One rank's share of the target, the drafter and the vision tower. Nothing reads the checkpoints once it is built.
+// One rank's share of the target, the drafter and the vision tower.
 struct LoadedModels {
   // The tower's matrices go to `tower_weights`, which may be host memory. All other weights go to `weights`.
   LoadedModels(const CheckedSpec& checked, Rank& rank, Arena& weights, Arena& tower_weights, bool tower_on_host,

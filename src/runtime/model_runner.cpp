@@ -79,8 +79,9 @@ Activations ModelRunner::take_logit_activations() {
   return {.residual = scratch_.take<float>(size), .normed = scratch_.take<Bf16>(size), .branch = activations_.branch};
 }
 
-// Uploads a list of the KV cache buffers of all target and drafter layers. After a draft tree is verified, one kernel
-// launch uses the list to move the accepted tokens' keys and values to their final positions.
+// Uploads a list of the KV cache buffers of all target and drafter layers. Verifying a draft tree leaves the accepted
+// tokens' keys and values scattered among the rejected ones. With this list, one kernel launch moves them to
+// consecutive positions in every layer.
 std::span<CachePlane> ModelRunner::upload_path_commits() {
   std::vector<CachePlane> planes;
   for (const Decoder* decoder : models_.decoders()) {
@@ -105,7 +106,8 @@ Prefilled ModelRunner::prefill(const Step& step, std::span<const RoundInput> inp
   const std::optional<VisionSpec>& vision = checked_.spec.vision;
   pass.spans = vision && vision->bidirectional && !images.empty() ? image_spans_ : nullptr;
 
-  // If any prompt ends in this step, the last row of every chunk gets logits. The extra rows cost next to nothing.
+  // Only a chunk that ends its prompt needs logits, for its last row. If there is such a chunk, the last rows of all
+  // chunks get logits, since the extra rows cost next to nothing.
   std::vector<int> last_rows(std::ranges::any_of(step.entries, &Step::Entry::ends_prompt) ? count : 0);
   for (size_t index = 0; index < last_rows.size(); ++index) last_rows[index] = settings.prompt_starts[index + 1] - 1;
   const Pass last = logit_pass(count);
@@ -120,7 +122,7 @@ Prefilled ModelRunner::prefill(const Step& step, std::span<const RoundInput> inp
     target().head.sample(last, 0, buffers_.sample_args(count), needs_all_logits(inputs));
     buffers_.download_choices(0, count);
   }
-  // Set the mark before the drafter's work, so that the host waits only for the target.
+  // The host waits below for the work queued up to this mark. The drafter's work comes after it, and is not waited for.
   rank_.backend->mark(Mark::kNow);
   drafter().observe(pass, buffers_.prompt_tokens.device(), nullptr);
   wait(Mark::kNow);
@@ -160,7 +162,8 @@ void ModelRunner::queue_acceptance(const Round& round) const {
     target().head.sample(pass, 0, sampling, needs_all_logits(round.inputs));
     pass.backend().accept({start, buffers_.tree_rows(), sampling.out});
     drafter().observe(pass, buffers_.tree_rows().tokens, start.acceptances);
-    // Only a branching draft tree needs its KV cache entries compacted. A chain's are already in order.
+    // After a branching draft tree, move the accepted tokens' keys and values to consecutive KV cache positions. After
+    // a chain of drafts, they are consecutive already.
     if (!round.shape.branches) return;
     pass.backend().keep_paths(
         {path_commits_.data(), static_cast<int>(path_commits_.size()), start.acceptances, pass.sequences});
@@ -236,7 +239,8 @@ std::vector<ImageRows> ModelRunner::encode_images(const Step& step) const {
   int encoded = 0;
   for (const auto& [sequence, rows] : step.entries) {
     for (const Image& image : sequence->images_within(rows)) {
-      const int cached = std::max(0, sequence->computed - image.first);  // a reused prefix may end inside the image
+      // The image's tokens that are already in the KV cache. Nonzero if a reused prefix ends inside the image.
+      const int cached = std::max(0, sequence->computed - image.first);
       placed.push_back({first_row + image.first + cached - sequence->computed, image.tokens() - cached,
                         models_.tower->encode(*rank_.backend, image, encoded) + cached * width});
       std::fill_n(spans.begin() + placed.back().first_row, placed.back().rows, KeySpan{image.first, image.end() - 1});

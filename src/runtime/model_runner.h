@@ -10,7 +10,7 @@
 
 namespace ampflash {
 
-// One rank's memory needs apart from the KV cache, and the bytes of weights that it reads in one decoding round.
+// One rank's memory needs in bytes, without the KV cache, and the bytes of weights that it reads in one decoding round.
 struct Footprint {
   size_t weights = 0;
   size_t tower = 0;        // the vision tower's matrices, which may stay in host memory
@@ -21,24 +21,24 @@ struct Footprint {
   size_t drafter_round_bytes = 0;
 };
 
-// One sequence's result from a round of speculative decoding. It refers to one of two alternating host buffers, so it
-// is valid only until the round after the next is queued.
+// One sequence's result from a round of speculative decoding. It points into a host buffer that every second round
+// reuses, so the outcome of round n is valid only until round n + 2 is queued.
 struct Outcome {
   const Acceptance& acceptance;
   std::span<const Sampled> choices;  // the token that the target samples after each row of the sequence's draft tree
 };
 
-// A prefill step's results, with an item for each chunk.
+// A prefill step's results. Both fields have one item for each chunk in the step.
 struct Prefilled {
-  std::span<const Sampled> choices;  // only a prompt's last chunk gets a token
+  std::span<const Sampled> choices;  // the sampled token; valid only for a chunk that ends its prompt
   std::vector<std::vector<PromptScore>> scores;
 };
 
 // Runs steps on one rank. Every rank runs every step and gets the same results, so only rank 0's are read.
 class ModelRunner {
  public:
-  // Finds the footprint by building a runner whose allocators only count bytes. That checks every tensor, but allocates
-  // and loads nothing.
+  // Finds the footprint by building a runner whose allocators only count bytes. This also checks every tensor's name,
+  // shape and type, but allocates no device memory and uploads no weights.
   static Footprint measure(const CheckedSpec& checked, Shard shard);
 
   ModelRunner(const CheckedSpec& checked, Rank& rank, const Footprint& footprint, const MemoryPlan& plan, int threads);
@@ -47,7 +47,7 @@ class ModelRunner {
   // any starts the step.
   void prepare(const Step& step) { memory_.cache.prepare(step.moves); }
 
-  // Runs a prefill step. `inputs` has an item for each chunk.
+  // Runs a prefill step. `inputs` holds the sampling settings for each of the step's chunks.
   Prefilled prefill(const Step& step, std::span<const RoundInput> inputs, const RuleLists& lists);
 
   // A decoding round is queued in two calls: drafting and the target's forward pass, then sampling and acceptance.
@@ -55,15 +55,15 @@ class ModelRunner {
   void queue_verification(const Round& round);
   void queue_acceptance(const Round& round) const;
   // Waits until the host can read the draft tokens, which it needs to compute grammar masks. Call it after
-  // `queue_verification`, and only if the batch has a grammar.
+  // `queue_verification`, and only if `round.has_grammar`.
   void wait_for_drafts() const { wait(Mark::kDrafts); }
   void wait_for_acceptance(const Round& round) const;
   [[nodiscard]] Outcome outcome(const Round& round, int sequence) const;
   [[nodiscard]] std::vector<Draft> traced_drafts(const Round& round, int sequence) const;
 
   void set_draft_embedding_scale(float scale) const;
-  // Sets the kernels' precision and fusion. Call it before decoding starts: a CUDA graph that is already captured keeps
-  // the old settings.
+  // Sets the precision that the kernels use, and whether matmuls are fused. Call it before decoding starts: a CUDA
+  // graph that is already captured keeps the old settings.
   void set_tuning(const Tuning& tuning) { tuning_ = tuning; }
 
   // The members below are public for the autotuner, which times parts of a forward pass.
@@ -71,7 +71,8 @@ class ModelRunner {
   [[nodiscard]] const Drafter& drafter() const { return *models_.drafter; }
   [[nodiscard]] StepBuffers& buffers() { return buffers_; }
   [[nodiscard]] Pass prefill_pass(int sequences, int rows, int max_rows) const;
-  // Queues the step's KV cache page copies and the upload of its inputs. Returns the forward pass over its rows.
+  // Queues the step's KV cache page copies and the upload of its inputs. Returns the description of its forward pass,
+  // which the caller then runs.
   Pass start_prefill(const Step& step);
 
  private:
@@ -89,7 +90,7 @@ class ModelRunner {
   [[nodiscard]] std::span<CachePlane> upload_path_commits();
 
   [[nodiscard]] KvCache cache() const { return {&checked_.layout, memory_.cache.blocks(), buffers_.tables.device()}; }
-  // A pass over the last row of each chunk in the current prefill step.
+  // Describes the pass that computes logits in a prefill step. It has one row for each chunk: the chunk's last.
   [[nodiscard]] Pass logit_pass(int sequences) const;
   [[nodiscard]] Pass round_pass(const Round& round) const;
   [[nodiscard]] std::vector<ImageRows> encode_images(const Step& step) const;

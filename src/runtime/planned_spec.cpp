@@ -16,12 +16,13 @@ PlannedSpec::PlannedSpec(EngineSpec unchecked, int64_t card_bytes) : CheckedSpec
       plan(devices, tower_on_host);
       if (memory.max_model_len == spec.wanted_context()) return;
     } catch (const Error&) {
-      // Try again with a setup that needs less memory. If the final attempt, below, fails too, its error tells the user
-      // how much memory is needed.
+      // Go on to the next attempt, which needs less device memory. The last attempt, after this loop, does not catch
+      // its error, which tells the user how much memory is needed.
       continue;
     }
   }
-  // With chunks of this many tokens, prefill is a little slower, but its activations leave more room for the KV cache.
+  // Last attempt: shorten the prefill chunks. Prefill gets a little slower, but its smaller activations leave more room
+  // for the KV cache.
   constexpr int kShortChunk = 1024;
   limits.max_chunk = std::clamp(kShortChunk, limits.min_chunk, limits.max_chunk);
   measure();

@@ -9,12 +9,12 @@ namespace ampflash {
 // The engine's validated settings and their memory plan. The constructor checks every tensor's name, shape and type,
 // but loads nothing.
 struct PlannedSpec : CheckedSpec {
-  // If the requested context length does not fit, the plan first moves the vision encoder's weights to the host, and
-  // then shortens the prefill chunks. A nonzero `card_bytes` plans for idle cards of that size instead of the real
-  // ones.
+  // If the requested context length does not fit, the plan first moves the vision tower's weights to the host, and then
+  // shortens the prefill chunks. If `card_bytes` is nonzero, the plan is for imaginary idle cards with that much
+  // memory, instead of the real cards.
   explicit PlannedSpec(EngineSpec unchecked, int64_t card_bytes = 0);
 
-  std::vector<Footprint> footprints;  // of each rank
+  std::vector<Footprint> footprints;  // one for each rank
   MemoryPlan memory;
 
  private:

@@ -29,7 +29,8 @@ std::vector<std::vector<PromptScore>> PromptScorer::score(const Pass& pass, cons
   return scores;
 }
 
-// Computes the prompt logprobs of `rows`. The LM head runs on the whole range that they span, gaps included.
+// Computes the prompt logprobs of `rows`. The LM head runs on every row of the pass from the first of `rows` to the
+// last, including any in between that need no logprob.
 void PromptScorer::score_slice(const Pass& pass, std::span<const Row> rows) const {
   Backend& backend = pass.backend();
   const int first = rows.front().index;
@@ -38,8 +39,9 @@ void PromptScorer::score_slice(const Pass& pass, std::span<const Row> rows) cons
   std::vector<SamplingRow> settings(count);
   for (const Row& row : rows) {
     tokens[row.index - first] = row.next_token;
-    // Ask for at least one top logprob. Otherwise an LM head that is stored as two int4 halves would compute only the
-    // likeliest tokens' logits precisely, and the prompt's token may not be among them.
+    // An LM head may be stored as the high and low four bits of 8-bit weights. It then normally uses the low bits only
+    // for the likeliest tokens, and the prompt's token may not be among them. Asking for at least one top logprob turns
+    // that shortcut off.
     settings[row.index - first].top_count = std::max(1, row.top_count);
   }
   backend.copy(tokens_, tokens.data(), count * sizeof(TokenId));

@@ -10,11 +10,11 @@ namespace ampflash {
 // prompt, not a sampled one.
 struct PromptScore {
   Sampled sampled;
-  int rank = 0;  // how many tokens are at least as likely, itself included
+  int rank = 0;  // how many tokens of the vocabulary are at least as likely as the prompt's, itself included
 };
 
 // Computes prompt logprobs on one rank. The logits of a whole prefill chunk would take gigabytes, so they are computed
-// a few tokens at a time, in the buffer that decoding uses.
+// for at most kMaxLogitRows tokens at a time, in the logits buffer that decoding uses.
 class PromptScorer {
  public:
   PromptScorer(Scratch& scratch, const TokenTable& head, const StepBuffers& buffers, int ranks);
@@ -24,7 +24,8 @@ class PromptScorer {
   [[nodiscard]] std::vector<std::vector<PromptScore>> score(const Pass& pass, const Step& step) const;
 
  private:
-  // A row of the pass, the token that follows it, and where its result goes.
+  // A row of the forward pass that needs a prompt logprob, which is the logprob of `next_token` in that row's logits.
+  // The result is appended to `scores`.
   struct Row {
     int index;
     TokenId next_token;

@@ -35,8 +35,8 @@ void StepBuffers::upload_prompts(const Step& step) {
   int row = settings.prompt_starts[0] = 0;
   for (size_t index = 0; index < step.entries.size(); ++index) {
     const auto [sequence, count] = step.entries[index];
-    // The sequence marks an image's positions with negative tokens, which have no embedding, so the pad token stands in
-    // for them.
+    // At an image's positions, the sequence holds negative token ids. Those have no embedding, so upload the pad token
+    // in their place.
     std::ranges::transform(std::span(sequence->tokens()).subspan(sequence->computed, count),
                            prompt_tokens.host(0) + row,
                            [&](TokenId token) { return token < 0 && spec_.vision ? spec_.vision->pad_token : token; });

@@ -1,4 +1,5 @@
-// What a step sends to the device and reads back. The addresses never change, so that CUDA graphs can hold them.
+// The buffers for what a step sends to the device and reads back. Their addresses never change, because captured CUDA
+// graphs contain them.
 #pragma once
 
 #include <array>
@@ -14,14 +15,15 @@ namespace ampflash {
 // them.
 struct RowSettings {
   std::array<int32_t, kMaxLogitRows + 1> prompt_starts;  // the first row of each sequence, in prefill
-  std::array<int32_t, kMaxLogitRows + 1> single_starts;  // 0, 1, 2, ...: the row starts when each sequence has one row
-  std::array<int32_t, kMaxLogitRows> lengths;            // each sequence's length in tokens
+  // 0, 1, 2, ...: replaces `prompt_starts` in a pass that has one row for each sequence.
+  std::array<int32_t, kMaxLogitRows + 1> single_starts;
+  std::array<int32_t, kMaxLogitRows> lengths;  // each sequence's length in tokens
   std::array<SamplingRow, kMaxLogitRows> sampling;
   std::array<RecentTokens, kMaxLogitRows> recent;
 };
 
-// The results of a decoding round. The fields are in the order in which the device writes them, so that the host can
-// download the draft trees alone before the rest is ready.
+// The results of a decoding round. The first three fields describe the draft trees. The device writes them first, and
+// they lie first, so that the host can download them in one copy before the rest is ready.
 struct StepOutputs {
   std::array<int32_t, kMaxLogitRows + 1> tree_starts;
   std::array<TokenId, kMaxLogitRows> tree_tokens;
@@ -34,7 +36,8 @@ class StepBuffers {
  public:
   StepBuffers(Backend& backend, Arena& arena, Scratch& scratch, const CheckedSpec& checked, const TokenTable& head);
 
-  // Uploads the tokens, lengths and page tables of a prefill step, and whatever the caller has put in `rows.host(0)`.
+  // Uploads the tokens, lengths and page tables of a prefill step, along with the sampling settings that the caller has
+  // written to `rows.host(0)`.
   void upload_prompts(const Step& step);
   void upload_round(const Round& round);
   // Uploads the token masks and penalties. Their device buffer is scratch memory that the target's forward pass also

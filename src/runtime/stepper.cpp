@@ -8,8 +8,8 @@
 namespace ampflash {
 namespace {
 
-// The time limit for computing the grammar masks of one sequence's draft tokens, since all other requests wait
-// meanwhile. Draft tokens that are left without a mask are dropped.
+// The time limit for computing the grammar masks of one sequence's draft tokens. It is needed because all other
+// requests wait meanwhile. Draft tokens that have no mask by then are dropped.
 constexpr std::chrono::milliseconds kMaskTime{10};
 
 Token token_of(const Sampled& choice, int top_count) {
@@ -75,8 +75,8 @@ Stepper::Stepper(EngineSpec spec)
   });
 }
 
-// Aborts the collectives first. Freeing a card's memory waits for its queued work, so a stuck collective would hang the
-// destructor.
+// Aborts the collectives before the members free their device memory. Freeing waits for the card's queued work, so a
+// stuck collective would otherwise hang the destructor.
 Stepper::~Stepper() { ranks_.disconnect(); }
 
 Stats Stepper::stats() const {
@@ -186,7 +186,8 @@ std::vector<Event> Stepper::read_round(const Round& round) {
     planner_.note_acceptance(sequence->request().id, rows, acceptance);
     Event event = commit(*sequence, choices);
     scheduler_.advance(*sequence, static_cast<int>(event.tokens.size()));
-    if (event.finish != Finish::kNotYet) planner_.index(*sequence);  // lets later requests draft from this reply
+    // Index the reply's last tokens too, so that prompt lookup can draft from them in later requests.
+    if (event.finish != Finish::kNotYet) planner_.index(*sequence);
     if (sequence->rules.has_refused()) {
       ++totals_.refused_tokens;
       discard_queued_rows(event.request_id);
@@ -200,9 +201,9 @@ std::vector<Event> Stepper::read_round(const Round& round) {
   return events;
 }
 
-// Ignores this request's results from the next decoding round, which is already queued on the device. That round still
-// computes them, harmlessly: it writes to the KV cache only past the sequence's end. No further round is queued until
-// the host has read that one, so the next starts from the right tokens.
+// Ignores this request's results from the next decoding round, if that is already queued on the device. The round still
+// computes them, which is harmless: it writes to the KV cache only past the sequence's end. The round after it is not
+// queued ahead of time, so it starts from the tokens that the host has kept, not from the ignored ones.
 void Stepper::discard_queued_rows(RequestId id) {
   if (!queued_) return;
   for (Step::Entry& entry : queued_->step.entries) {

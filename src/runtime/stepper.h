@@ -23,7 +23,8 @@ struct Stats {
   double round_seconds = 0;
 };
 
-// The engine's synchronous core: it loads the models, and each `step` turns requests into events such as new tokens.
+// The engine's synchronous core. It loads the models. Each call to `step` runs one prefill step or decoding round, and
+// returns the requests' new tokens and errors as events.
 class Stepper : NoCopy {
  public:
   explicit Stepper(EngineSpec spec);
@@ -59,8 +60,8 @@ class Stepper : NoCopy {
   void discard_queued_rows(RequestId id);
   void remove_ended(const std::vector<Event>& events);
 
-  // Declared before `ranks_`, so that memory is planned first. A full card then gives an error, instead of making
-  // NCCL's setup hang.
+  // Declared before `ranks_`, so that memory is planned before NCCL is set up. A card with too little free memory then
+  // causes an error from the planner, instead of a hang in NCCL.
   PlannedSpec planned_;
   Ranks ranks_;
   Scheduler scheduler_;

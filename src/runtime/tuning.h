@@ -20,7 +20,8 @@ struct Tuning {
   bool fuses_matmuls = false;  // in decoding, consecutive matmuls and norms may run as one kernel
 };
 
-// Autotuning's results by name: times in seconds, and KL divergences. Python keeps them for the next start.
+// Autotuning's results by name: times in seconds, and KL divergences. The Python side saves them, so that the next
+// start need not measure them again.
 using Measurements = std::map<std::string, double>;
 
 // python/ampflash/specs/engine.py explains the fields.

@@ -55,7 +55,7 @@ struct Token {
   TokenId id = 0;
   float logprob = 0;
   ScoredTokens top;
-  int rank = 0;  // set only for a prompt's tokens
+  int rank = 0;  // 1 if this is the likeliest token at its position, and so on; set only for a prompt's tokens
 };
 
 enum class Finish : uint8_t { kNotYet, kStop, kLength, kError };

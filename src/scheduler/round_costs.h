@@ -8,18 +8,18 @@ namespace ampflash {
 // The row counts at which autotuning times the matmuls. The scheduler chooses a round's size from among them.
 inline constexpr std::array kTimedRows{1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128};
 
-// The drafter's part in a round.
+// How much the drafter computes in one round.
 struct DraftWork {
   int rows = 0;  // tokens in each of the drafter's forward passes; 0 if it does not run
   int passes = 1;
 };
 
-// What a model's attention layers do in one forward pass, for each token of a sequence's context.
+// The work of a model's attention layers in one forward pass, per token of context that they attend to.
 struct AttentionWork {
-  // In the global layers: bytes read, and multiplications for each query token.
+  // Summed over the global layers: the bytes of KV cache read, and the multiplications for each query token.
   double global_bytes = 0;
   double global_multiplications = 0;
-  // In the sliding-window layers: bytes read, and their longest window.
+  // The bytes of KV cache read, summed over the sliding-window layers, and the longest of their windows in tokens.
   double window_bytes = 0;
   int window = 0;
 };
@@ -27,7 +27,7 @@ struct AttentionWork {
 // A cost model for one round of speculative decoding, used to choose how many draft tokens to verify. Byte counts are
 // for one rank. Until autotuning fills in the fields, all rounds cost the same.
 struct RoundCosts {
-  // Matmul time per byte of weights, for each batch size in kTimedRows.
+  // Matmul time per byte of weights, for each row count in kTimedRows.
   std::array<double, kTimedRows.size()> seconds_per_byte{};
   double weights_per_byte = 0;
   // The bytes of weights that one forward pass reads.

@@ -6,19 +6,21 @@
 namespace ampflash {
 namespace {
 
-// For benchmarks: how many draft tokens to accept in round number `round`, so that the rounds yield `length` tokens on
-// average.
+// For benchmarks: how many draft tokens to accept in round number `round`, so that the mean number of tokens that a
+// round adds to the reply is `length`.
 int forced_drafts(double length, int64_t round) {
   const auto total = [&](int64_t rounds) { return static_cast<int64_t>((length - 1) * static_cast<double>(rounds)); };
   return static_cast<int>(total(round + 1) - total(round));
 }
 
-// An upper bound on the sequences' lengths in this round (256 or 1,024), or 0 for none. With a bound, attention
-// launches fewer idle blocks. Each bound needs its own CUDA graphs, so only large batches, which gain most, get one.
+// An upper bound on the sequences' lengths in this round (256 or 1,024 tokens), or 0 for none. With a bound, attention
+// launches fewer thread blocks that have no keys to read. Each bound needs its own CUDA graphs, so only batches of more
+// than four sequences, which gain most, get one.
 int length_bound(const Step& step) {
   if (step.entries.size() <= 4) return 0;
   int longest = 0;
-  // Count `rows` twice: the previous round may still be running, and may add as many tokens as this one.
+  // Add `rows` twice: once for this round, and once for the previous round, which may still be running and is then not
+  // yet counted in `computed`.
   for (const auto& [sequence, rows] : step.entries) longest = std::max(longest, sequence->computed + 2 * rows);
   return longest <= 256 ? 256 : longest <= 1024 ? 1024 : 0;
 }
@@ -43,7 +45,8 @@ Round RoundPlanner::plan(Step step, bool behind) {
     const auto id = entry.sequence->request().id;
     if (!records_.contains(id)) records_.emplace(id, overall_.fresh());
   }
-  // Put first the sequences that ran longest ago. If the round cannot hold them all, they then take turns.
+  // Sort the sequences that ran longest ago to the front. A round that cannot hold all sequences drops those at the
+  // back, so they take turns.
   std::ranges::stable_sort(step.entries, {}, [&](Step::Entry entry) {
     const Record& record = records_.at(entry.sequence->request().id);
     return std::pair(record.last_round, record.index);
@@ -105,8 +108,8 @@ void RoundPlanner::forget(RequestId id) {
   lookup_.end(id);
 }
 
-// How many of the step's sequences fit in one round, given the limit on their tokens with a penalty or bias. The others
-// skip the round.
+// How many of the step's sequences, counted from the first, fit in one round. Each sequence has a list of the tokens
+// with a penalty or bias, and a round has room for max_seen_tokens() of those in all.
 size_t RoundPlanner::fitting_sequences(const Step& step) const {
   size_t seen = 0;
   const auto first_too_many = std::ranges::find_if(step.entries, [&](Step::Entry entry) {
@@ -134,8 +137,8 @@ TreeShape RoundPlanner::choose_shape(Round& round) {
     all_fixed &= request.tree_rows > 0;
   }
   if (std::ranges::any_of(demands, &RowDemand::max_drafts) && 2 * count <= kMaxLogitRows) {
-    // Two cases skip the cost model and draft full-length chains: autotuning's measurement of the acceptance rate, and
-    // a small batch whose drafter cannot make trees.
+    // Two cases skip the cost model and draft full-length chains. One is the autotuner's requests that measure the
+    // drafter's acceptance rate. The other is a small batch whose drafter cannot make trees.
     const int chain_rows = std::min(1 + drafter_.depth, kMaxLogitRows / count);
     if (round.step.entries[0].sequence->request().judges_drafter ||
         (!drafter_.trees && count * chain_rows <= kMaxTreeRows)) {

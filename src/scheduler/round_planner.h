@@ -18,7 +18,7 @@ struct Round {
   TreeShape shape;
   std::vector<RoundInput> inputs;
   RuleLists lists;
-  bool has_grammar = false;  // a grammar must mask every draft token, so the host must read the drafts
+  bool has_grammar = false;  // some request needs a grammar mask for each draft token, so the host must read the drafts
   bool is_traced = false;    // some request wants the drafter's logits
   int max_length = 0;        // an upper bound on the sequences' lengths in tokens, or 0 for none
   int slot = 0;              // which of two alternating sets of pinned host buffers the round uses
@@ -37,15 +37,15 @@ class RoundPlanner {
 
   void set_costs(const RoundCosts& costs) { costs_ = costs; }
 
-  // Plans a round for the sequences in `step`. `behind` means that the previous round is still running, so the
-  // sequences do not include its tokens yet.
+  // Plans a round for the sequences in `step`. `behind` means that the previous round is still running, so the tokens
+  // that it generates are not yet appended to the sequences.
   Round plan(Step step, bool behind);
   // Whether the next round may be queued before the host has read this round's tokens.
   [[nodiscard]] static bool can_follow(const Round& round);
 
   void note_acceptance(RequestId id, int rows, const Acceptance& acceptance);
-  // Adds more of the sequence's tokens to prompt lookup's n-gram index. `plan` also indexes them, before it looks up a
-  // draft.
+  // Adds the next slice of the sequence's prompt, or its reply's new tokens, to prompt lookup's n-gram index. `plan`
+  // does the same before it looks up a draft.
   void index(const Sequence& sequence);
   void forget(RequestId id);
   void forget_ended_requests() { lookup_.clear(); }
@@ -63,8 +63,8 @@ class RoundPlanner {
     int64_t rounds = 0;
     int64_t last_round = -1;
     int index = 0;  // the sequence's position among those that ran in round number `last_round`
-    // The draft from prompt lookup, and the sequence's length at the time. It is reused while the sequence skips
-    // rounds.
+    // The draft from prompt lookup, and the sequence's length when it was looked up. The draft is reused until that
+    // length changes.
     NgramDraft ngram{};
     int looked_up_length = 0;
   };

@@ -13,13 +13,15 @@ constexpr float kLowestFreshChance = 0.7F;
 constexpr float kBandDecay = 0.55F;
 constexpr float kLearningRate = 0.125F;
 constexpr float kRateAfterRest = 0.5F;
-// While drafting is switched off as too slow, this fraction of the time is spent checking whether it has become faster.
+// While drafting is switched off because it does not pay, an occasional round drafts anyway, to measure the acceptance
+// rate again. Those rounds may waste at most this fraction of the time.
 constexpr double kRetryShare = 0.01;
-// Draft tokens are grouped into bands by their rank in the tree. After a band has been rejected entirely, its estimated
-// acceptance rate recovers at these low learning rates, one for each consecutive failure, to delay the next try.
+// Draft tokens are grouped into bands by their rank in the tree. After n consecutive rounds rejected all of a band's
+// tokens, its estimated acceptance rate rises only at the n-th of these low learning rates. That delays the next
+// attempt to verify the band.
 constexpr std::array kRatesAfterFailures{0.02F, 0.02F, 0.01F, 0.005F, 0.0025F};
-// A rejected band of draft tokens is retried sooner once the likelier band before it gains this much in acceptance
-// rate, since the text has then become easier to predict.
+// A band's failures are forgotten once the acceptance rate of the band before it has risen by this much, since the text
+// has then become easier to predict.
 constexpr float kImprovement = 0.25F;
 // Some requests may skip a round only if that raises throughput by at least this factor, since skipping makes their
 // streaming uneven.
@@ -27,14 +29,16 @@ constexpr double kSitOutGain = 1.02;
 constexpr int kFewestWithSitOuts = 8;
 // A draft token that is at least this likely to be accepted counts as certain.
 constexpr float kCertain = 0.95F;
-// A request's estimated acceptance rate mixes its own with the batch's average. This is the largest weight of its own.
+// A request's estimated acceptance rate is a weighted mean of its own measured rate and the batch's average. Its own
+// rate gets at most this weight.
 constexpr float kOwnWeight = 0.5F;
 
-// Extrapolates the acceptance rate of draft tokens that were not verified, from the rate `chance` of the likelier ones
-// before them. The nearer `chance` is to 1, the smaller the drop, so that the tree grows on predictable text.
+// Guesses the acceptance rate of a band of draft tokens that was not verified, from the rate `chance` of the band
+// before it. The nearer `chance` is to 1, the smaller the drop, so that the tree grows on predictable text.
 float untried_after(float chance) { return chance * std::max(kBandDecay, chance * chance); }
 
-// The batch's mean acceptance rate for the `row`-th likeliest draft token, weighted by each request's recent samples.
+// The batch's mean acceptance rate for the `row`-th likeliest draft token. Each request is weighted by how often it has
+// recently verified draft tokens of about that rank.
 float pooled_chance(std::span<const RowDemand> demands, int row) {
   constexpr float kWeightOfGuess = 1e-3F;
   float sum = 0;
@@ -50,7 +54,7 @@ float pooled_chance(std::span<const RowDemand> demands, int row) {
 struct Forecast {
   // Element n is the expected number of accepted draft tokens if the round verifies the batch's n likeliest ones.
   std::vector<float> accepted{0};
-  int certain_drafts = kMaxDepth;  // every request has this many draft tokens that are almost sure to be accepted
+  int certain_drafts = kMaxDepth;  // every request has at least this many draft tokens with a chance >= kCertain
 };
 
 // Estimates how many draft tokens would be accepted. Each request's rates are pulled towards the batch's average.
@@ -150,9 +154,10 @@ RowChoice choose_rows(std::span<const RowDemand> demands, const DrafterLimits& d
   Option plain;
   Option drafting;
   const auto consider = [&](Option& best, int count, int rows, int drafts) {
-    // Leaving requests out normally must raise throughput by kSitOutGain. That rule is waived if every request that
-    // runs gets the same number of draft tokens, all almost certain to be accepted. Without this exception, the same
-    // requests would get fewer drafts than the others in every round, and would finish last, in a nearly empty batch.
+    // Leaving requests out normally must raise throughput by the factor kSitOutGain. That rule is waived if every
+    // request that runs gets the same number of draft tokens, all almost certain to be accepted. Otherwise the whole
+    // batch would run with its rows shared unevenly: the same requests would get fewer drafts in every round, and would
+    // finish last, in a nearly empty batch.
     const bool is_even = drafts > 0 && rows % count == 0 && rows / count <= 1 + forecast.certain_drafts;
     const bool needs_gain = count < all && !is_even;
     if (needs_gain && count < kFewestWithSitOuts) return;

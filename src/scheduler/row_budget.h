@@ -15,13 +15,13 @@ class DraftRecord {
  public:
   // Starts optimistic, so that the first round uses drafts and measures the real acceptance rates.
   DraftRecord() : DraftRecord(0.9F) {}
-  // The starting record for a new request: a copy of this engine-wide one, with low rates raised to a minimum. A new
-  // request thus tries drafting even if recent requests accepted few drafts.
+  // Call this on the record of all requests, to get a new request's starting record. The rates are copied, but low ones
+  // are raised to a minimum, so that a new request tries drafting even if recent requests accepted few drafts.
   [[nodiscard]] DraftRecord fresh() const;
 
   [[nodiscard]] float chance(int row) const { return chances_[band_of(row)]; }
-  // The share of recent rounds that verified a draft token in the band of `row`. If it is near 0, `chance` is only a
-  // guess.
+  // The share of recent rounds that verified a draft token in the same band as rank `row`. If it is near 0,
+  // `chance(row)` is only a guess.
   [[nodiscard]] float evidence(int row) const { return evidence_[band_of(row)]; }
   // The number of rounds since the last one with drafts.
   [[nodiscard]] int rest() const { return rest_; }
@@ -36,7 +36,7 @@ class DraftRecord {
   // The latest run of rounds in which all of a band's draft tokens were rejected.
   struct Failures {
     int count = 0;
-    float chance_before = 0;  // the acceptance rate of the next likelier band, in the last of those rounds
+    float chance_before = 0;  // the acceptance rate of the band before this one, in the last of those rounds
   };
 
   explicit DraftRecord(float first_chance);
@@ -52,21 +52,22 @@ class DraftRecord {
 // The inputs for estimating how many of one request's draft tokens would be accepted.
 struct RowDemand {
   const DraftRecord* record;
-  int ngram_matched;  // how many of its last tokens prompt lookup matched; 0 if lookup has no draft
+  int ngram_matched;  // how many of the request's last tokens prompt lookup matched; 0 if lookup has no draft
   int context;
   int max_drafts = kMaxDepth;
 };
 
 struct RowChoice {
   int sequences;  // how many requests run, counted from the first; the others skip this round
-  int rows;       // tokens to verify in all; equals `sequences` if drafting would be slower
+  int rows;       // tokens to verify, over all requests; equals `sequences` if the round has no drafts
 };
 
-// What the drafter runs when the target will verify `rows` tokens of `sequences` requests.
+// How much the drafter computes for a round that verifies `rows` tokens in all, for `sequences` requests.
 DraftWork draft_work(const DrafterLimits& drafter, int sequences, int rows);
 
 // Chooses how many requests run in the next round, and how many tokens it verifies. A matmul's time rises in jumps, one
-// every 8 to 32 tokens, so leaving a few requests out can raise throughput. At least a quarter of them always run.
+// every 8 to 32 tokens, so leaving a few requests out to stay below a jump can raise throughput. At least a quarter of
+// the requests always run.
 RowChoice choose_rows(std::span<const RowDemand> demands, const DrafterLimits& drafter, const RoundCosts& costs);
 
 }  // namespace ampflash

@@ -9,12 +9,12 @@ namespace {
 
 // The most tokens in a prefill chunk while other requests decode, since they all wait for it.
 constexpr int kSharedChunk = 512;
-// A request is admitted only if every running one could still grow by this many tokens. That avoids most preemptions,
-// which cost copies to the host or a second prefill.
+// A request is admitted only if the KV cache has room for it and every running request to grow by this many tokens.
+// That avoids most preemptions, which cost copies to the host or a second prefill.
 constexpr int kGrowthTokens = 512;
 // The most waiting requests that a short prompt may overtake.
 constexpr int kMostOvertaken = 8;
-// How many tokens with a penalty or bias one step has room for, whatever the vocabulary's size.
+// Every step has room for at least this many tokens with a penalty or bias, summed over its sequences.
 constexpr size_t kSeenTokensOfAnyStep = max_seen_tokens(0);
 
 bool is_prefilling(const Sequence& sequence) { return !sequence.decoding; }
@@ -65,8 +65,7 @@ std::optional<Step> Scheduler::next() {
       return step;
     }
     if (running() < before) continue;
-    // Nothing could be planned: all running sequences are prompts, and the KV cache has no room for any of their next
-    // chunks.
+    // Nothing could be planned: all running sequences are in prefill, and the next chunk does not fit in the KV cache.
     if (running() == 1) throw std::logic_error("the cache is too small for the advertised length");
     preempt_youngest();
   }
@@ -90,8 +89,8 @@ std::optional<Step> Scheduler::extend(const Step& round) {
   return step;
 }
 
-// This does not release pages that have left the sliding window; planning the next step does. A request that ends now
-// can thus still put those pages in the prefix cache.
+// This does not release the pages that have left the sliding window. They are released when the next step is planned,
+// so a request that ends before then can still put them in the prefix cache.
 void Scheduler::advance(Sequence& sequence, int rows) {
   for (const auto& [point, is_fork] : sequence.resume_points_within(rows))
     keep_prefix(sequence, point == sequence.prompt_length() ? point - kPromptTail : point, point, point, is_fork);
@@ -100,8 +99,8 @@ void Scheduler::advance(Sequence& sequence, int rows) {
   sequence.decoding |= sequence.rows_to_prefill() == 0;
 }
 
-// Whether two requests may share a cached prefix or a prefill step. Sharing slightly changes rounding. So it needs
-// prefix caching to be on and equal cache salts; otherwise a request's output is independent of all other requests.
+// Whether two requests may share a cached prefix or a prefill step. Sharing changes rounding slightly, which lets one
+// request affect another's output. So it is allowed only if prefix caching is on and their cache salts are equal.
 bool Scheduler::may_share(const Sequence& one, const Sequence& other) const {
   return keeps_prefixes_ && one.request().cache_salt == other.request().cache_salt;
 }
@@ -111,9 +110,9 @@ int Scheduler::chunk_limit() const {
                                                       : std::clamp(kSharedChunk, limits_.min_chunk, limits_.max_chunk);
 }
 
-// Whether a request with `rows` tokens to prefill may start while other prompts are being prefilled. It must fit in one
-// step together with all the prompts that need only one more step. It must also be at most half as long as the
-// remainder of each longer prompt.
+// Whether a request with `rows` tokens to prefill may start while other prompts are being prefilled. It must be able to
+// share one step with all the prompts whose remaining tokens fit in a step. For each longer prompt, `rows` must be at
+// most half of that prompt's remaining tokens.
 bool Scheduler::may_join_prompts(const Sequence& newcomer, int rows) const {
   const int limit = chunk_limit();
   int step_rows = rows;
@@ -156,15 +155,16 @@ bool Scheduler::has_room_for(const Sequence& newcomer, const Match& match) const
   int needed = coming_blocks(newcomer, match.pages, 0);
   for (const SequencePages::Run& run : match.pages.groups) {
     needed += static_cast<int>(std::ranges::count(run.pages, 0, &Page::users));
-    // A last page in use by another sequence needs a copy.
+    // The newcomer may write to the prefix's last page. If another sequence uses that page, count a block for a copy.
     needed += !run.pages.empty() && run.pages.back()->users > 0 ? 1 : 0;
   }
   for (const Sequence& sequence : running_) needed += coming_blocks(sequence, sequence.pages, 1);
   return needed <= pool().available_blocks();
 }
 
-// How many more KV cache blocks a sequence needs to grow by kGrowthTokens. Sliding layers reuse the blocks that leave
-// their window, unless another sequence or a cached prefix shares them.
+// How many more KV cache blocks a sequence needs to grow by kGrowthTokens. A sliding-window layer needs fewer, since it
+// reuses the blocks of pages that leave its window, unless another sequence uses them. `own_users` is the user count of
+// a page that no other sequence uses: 1 if this sequence is running, 0 if it is waiting.
 int Scheduler::coming_blocks(const Sequence& sequence, const SequencePages& pages, int own_users) const {
   const int length = std::min(sequence.max_length(), sequence.length() + kGrowthTokens) + limits_.lookahead;
   const int step_rows = sequence.decoding ? limits_.lookahead : limits_.min_chunk;
@@ -200,8 +200,8 @@ void Scheduler::admit(Queue::iterator newcomer) {
   running_.splice(running_.end(), waiting_, newcomer);
 }
 
-// Sends the newest running sequence back to the queue. Its KV pages stay cached, and move to host memory if the card
-// needs the room. If they are evicted from there too, they are recomputed.
+// Sends the newest running sequence back to the waiting queue. Its KV cache pages are kept, and move to host memory if
+// the card needs the room. If they are evicted from there too, the sequence is prefilled again when it resumes.
 void Scheduler::preempt_youngest() {
   Sequence& sequence = running_.back();
   if (sequence.computed > 0) {
@@ -237,8 +237,9 @@ void Scheduler::pack_prompts(Step& step) {
     if (step.entries.size() == kMaxPackedPrompts) break;
     const int rows = sequence.rows_to_prefill();
     if (!is_prefilling(sequence) || &sequence == &first || rows > free_rows || !may_share(sequence, first)) continue;
-    // Skip a prompt that would need the KV cache blocks reserved for temporary pages, or that resumes in the middle of
-    // an image. A step has memory for only one such prompt, so only its first chunk may be one.
+    // Only the step's first chunk may use the KV cache blocks that are reserved for prefill's temporary pages. And only
+    // that chunk may begin inside an image, since the vision tower's output has room for just one extra image. So skip
+    // a prompt that needs either.
     const int blocks = cache_.missing_blocks(sequence.pages, sequence.computed + rows);
     if (blocks > pool().free_blocks() + pool().idle_blocks() || sequence.resumes_inside_image()) continue;
     if (seen + sequence.rules.seen_count() > kSeenTokensOfAnyStep) continue;
@@ -256,8 +257,9 @@ std::optional<Step> Scheduler::plan_chunk(Sequence& sequence) {
   lasting.push_back(sequence.computed + most);
   if (cache_.grow_with_scratch(sequence.pages, lasting)) return Step{Step::Kind::kPrefill, {{&sequence, most}}};
 
-  // The KV cache is too full for `most` tokens, so find the longest chunk that fits. As a last resort, a chunk of up to
-  // `min_chunk` tokens may use the blocks that are reserved for temporary pages.
+  // The KV cache is too full for `most` tokens, so find the longest chunk that fits. The pool reserves some blocks for
+  // pages that are needed only during one chunk. As a last resort, a chunk of up to `min_chunk` tokens may take those
+  // blocks for its ordinary pages.
   const auto sizes = std::views::iota(1, most + 1);
   const auto fits = [&](int rows) {
     const int blocks =

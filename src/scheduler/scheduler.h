@@ -55,8 +55,8 @@ class Scheduler {
   // Removes a finished or cancelled request. Unknown ids are ignored.
   void remove(RequestId id);
 
-  // Plans the next step, or nothing if there are no requests. The caller must run the step, since the KV cache's
-  // bookkeeping already assumes that the step's page copies are done.
+  // Plans the next step, or returns nothing if there are no requests. The caller must run the step, since the KV
+  // cache's bookkeeping already assumes that the page copies in `Step::moves` are done.
   std::optional<Step> next();
   // Plans the next decoding round while `round` is still running, so that the device need not wait for the host.
   // Returns nothing if a prefill step is due, or if a sequence is short of KV cache or near its length limit. The
@@ -71,7 +71,7 @@ class Scheduler {
   [[nodiscard]] int running() const { return static_cast<int>(running_.size()); }
   [[nodiscard]] int waiting() const { return static_cast<int>(waiting_.size()); }
   [[nodiscard]] int64_t preemptions() const { return preemptions_; }
-  // Blocks that hold only cached prefixes count as free.
+  // The fraction of the KV cache's blocks that are in use. Blocks that hold only cached prefixes count as free.
   [[nodiscard]] double cache_usage() const {
     return 1 - static_cast<double>(pool().available_blocks()) / pool().total_blocks();
   }
@@ -81,7 +81,7 @@ class Scheduler {
   using Queue = std::list<Sequence>;
 
   [[nodiscard]] bool may_share(const Sequence& one, const Sequence& other) const;
-  // The most tokens in the next prefill step.
+  // The most tokens that the next prefill step may have.
   [[nodiscard]] int chunk_limit() const;
   [[nodiscard]] bool may_join_prompts(const Sequence& newcomer, int rows) const;
   [[nodiscard]] Queue::iterator choose_newcomer();

@@ -5,7 +5,8 @@
 namespace ampflash {
 namespace {
 
-// Limits on how many prefixes of one prompt are cached, since each may keep a whole sliding window's pages.
+// Limits on how many prefixes of one prompt are cached, since each may keep a whole sliding window's pages. The first
+// limit is for the prefixes that the request asks for (hints), the second for all of them.
 constexpr size_t kMostHints = 8;
 constexpr size_t kMostResumePoints = 16;
 
@@ -45,8 +46,8 @@ void Sequence::choose_resume_points() {
   for (const int hint : request_.resume_points) {
     if (hint >= kShortestPrefix && hint <= prompt_length_) resume_points_.try_emplace(hint, false);
   }
-  // A hint is a prefix length that the request asks to have cached. Keep the first, which is probably the system
-  // prompt's end, and the last ones, which mark the latest turns.
+  // A hint is a prefix length that the request asks to have cached. If there are too many, keep the shortest, which is
+  // probably the system prompt, and the longest ones, which end at the conversation's latest turns.
   while (resume_points_.size() > kMostHints) resume_points_.erase(std::next(resume_points_.begin()));
   // The conversation's next prompt may differ in this prompt's last kPromptTail tokens, so also cache the prefix
   // without them. It needs its own entry: its sliding-window pages may be gone by the time the whole prompt is cached.

@@ -15,13 +15,14 @@ class Sequence {
   Sequence(Request request, int vocab_size, int max_model_len);
 
   [[nodiscard]] const Request& request() const { return request_; }
-  // An image's positions hold negative ids made from its hash, so cached prefixes match only if their images do.
+  // The prompt and the reply so far. An image's positions hold negative ids made from the image's hash, so a cached
+  // prefix matches only if its images are the same.
   [[nodiscard]] const std::vector<TokenId>& tokens() const { return tokens_; }
   [[nodiscard]] int length() const { return static_cast<int>(tokens_.size()); }
   [[nodiscard]] int prompt_length() const { return prompt_length_; }
   // How many tokens are still to be prefilled. After a preemption this includes the reply so far, except its last
-  // token. The last token is left to a decoding round: a grammar may reject the token sampled after it, and only
-  // decoding can sample again.
+  // token, which a decoding round computes instead. The reason is that a grammar may reject the next sampled token, and
+  // only a decoding round can sample a position again.
   [[nodiscard]] int rows_to_prefill() const { return std::max(prompt_length_, length() - 1) - computed; }
   [[nodiscard]] int max_length() const { return max_length_; }
 
@@ -47,26 +48,26 @@ class Sequence {
 
   // The images that overlap the next `rows` positions.
   [[nodiscard]] std::span<const Image> images_within(int rows) const;
-  // Whether the cached positions end inside an image, as a reused prefix may.
+  // Whether the first `computed` tokens end inside an image. That can happen when a cached prefix is reused.
   [[nodiscard]] bool resumes_inside_image() const { return !images_within(0).empty(); }
   // Returns `rows`, reduced if necessary so that the next prefill chunk does not end inside an image. An image's tokens
   // attend to each other in both directions, so they must be in one chunk.
   [[nodiscard]] int rows_before_cut_image(int rows) const;
 
-  // Appends a token to the reply. Returns whether, and why, it is the last.
+  // Appends a token to the reply. Returns why the reply ends with this token, or kNotYet if it goes on.
   Finish append(TokenId token);
 
   TokenRules rules;
   SequencePages pages;
   int cached_tokens = 0;   // prompt tokens that were found in the prefix cache
-  int computed = 0;        // leading tokens whose keys and values are cached
-  int scored;              // the position of the next prompt token to get logprobs, if any are asked for
-  bool decoding = false;   // the prefill is over: only the last token is not cached
+  int computed = 0;        // how many leading tokens have their keys and values in the KV cache
+  int scored;              // with prompt logprobs: the position of the first prompt token that still needs one
+  bool decoding = false;   // prefill is over: every token but the last is in the KV cache
   bool preempted = false;  // it was preempted at least once
 
  private:
   Request request_;
-  std::vector<TokenId> prompt_to_score_;  // the original prompt ids; empty without prompt logprobs
+  std::vector<TokenId> prompt_to_score_;  // the prompt with its images' original ids; empty without prompt logprobs
   std::vector<TokenId> tokens_;
   int prompt_length_;
   int max_length_;

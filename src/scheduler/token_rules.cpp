@@ -9,7 +9,7 @@
 namespace ampflash {
 namespace {
 
-constexpr float kLowestTemperature = 1e-5F;  // as in vLLM, anything lower is greedy
+constexpr float kLowestTemperature = 1e-5F;  // as in vLLM, a lower temperature means greedy sampling
 
 bool is_empty(std::span<const uint32_t> mask) {
   return std::ranges::all_of(mask, [](uint32_t word) { return word == 0; });
@@ -88,13 +88,14 @@ void TokenRules::describe(RoundInput& input, RuleLists& lists) const {
     forbid(std::span(lists.masks).last(mask_words_), stop_tokens_);
     return mask;
   };
-  // If the grammar rejected a token, that position is sampled again with `next_mask_`. `input.behind` means that an
-  // earlier round is still running. That round does the resampling, so this one must not.
+  // If the grammar rejected a token, that position is sampled again with `next_mask_`. If `input.behind`, the previous
+  // round is still running and is the one that resamples it, so this round must not.
   const bool retries = has_refused() && !input.behind;
   const int rows_without_stops = stop_tokens_.empty() ? 0 : first_stop_position_ - next_position_;
   if (retries && rows_without_stops > 1) {
-    // A sequence has only two mask slots in a round. One is for the resampled position, and the other forbids stop
-    // tokens. So limit the draft to the positions before min_tokens, where stop tokens are forbidden.
+    // Three masks would be needed: for the resampled position, for later positions before min_tokens (without stop
+    // tokens), and for the positions after that. A round has only two for each sequence, so shorten the draft until the
+    // third is not needed.
     input.settings.mask = add_mask_without_stops();
     input.max_drafts = std::min(input.max_drafts, rows_without_stops - 1);
   } else if (!allowed_.empty()) {
@@ -163,9 +164,9 @@ bool TokenRules::admits(TokenId token) {
 void TokenRules::mask_next_token() {
   Mask mask(mask_words_);
   grammar_->write_mask(mask);
-  // Drop a mask that allows every token, so that the output matches an unconstrained request's bit for bit. With any
-  // mask, an LM head that is stored as two int4 halves computes more of its logits precisely, which could change the
-  // output.
+  // Drop a mask that allows every token, so that the output matches an unconstrained request's bit for bit. Even such a
+  // mask could change the output: an LM head that is stored as the high and low four bits of 8-bit weights uses the low
+  // bits for more of its logits when there is a mask.
   if (!masks_every_row() && is_full(mask)) return;
   narrow(mask, next_position_);
   next_mask_ = std::move(mask);
@@ -181,7 +182,7 @@ void TokenRules::note(TokenId token) {
 
 bool TokenRules::is_stop(TokenId token) const { return std::ranges::count(stop_tokens_, token) > 0; }
 
-// Appends a mask and returns its index. An empty `mask` stands for one that allows every token.
+// Appends `mask` to `lists.masks`, and returns its index there. If `mask` is empty, appends one that allows all tokens.
 int TokenRules::add_mask(const Mask& mask, RuleLists& lists) const {
   lists.masks.resize(lists.masks.size() + mask_words_, ~0U);
   std::ranges::copy(mask, lists.masks.end() - mask_words_);

@@ -32,7 +32,7 @@ Codec common_codec(Modules modules) {
   return common;
 }
 
-// The group sizes that the matmul kernels support, largest first.
+// The quantization group sizes that the matmul kernels support, largest first.
 std::vector<int> group_sizes(Codec codec, bool has_zeros) {
   switch (codec) {
     case Codec::kInt4:
@@ -58,8 +58,9 @@ std::vector<MatrixFormat> formats_for(Modules modules, Codec codec) {
   return formats;
 }
 
-// For fusing act-order modules: partitions the input channels into sets that share a quantization group in every
-// module.
+// Partitions the input channels into sets, such that the channels of a set share a quantization group in every module.
+// Under act-order (GPTQ's desc_act), a group's channels are scattered, and the fused modules may group them
+// differently.
 std::vector<std::vector<int32_t>> common_groups(Modules modules, Range inputs) {
   std::vector<std::vector<int32_t>> groups(1, std::vector<int32_t>(inputs.count));
   std::iota(groups[0].begin(), groups[0].end(), 0);
@@ -78,8 +79,9 @@ std::vector<std::vector<int32_t>> common_groups(Modules modules, Range inputs) {
   return groups;
 }
 
-// Lists the input channels by quantization group. Under act-order, a rank's shard holds only part of each of the
-// checkpoint's groups, so each part is padded to a multiple of `group_size`.
+// Lists the input channels group by group. The kernels need groups of exactly `group_size` channels, but under
+// act-order a rank's shard holds an arbitrary part of each of the checkpoint's groups. So each part is padded with
+// kNoInput to a multiple of `group_size`.
 std::vector<int32_t> padded_order(const std::vector<std::vector<int32_t>>& groups, int group_size) {
   std::vector<int32_t> order;
   for (const std::vector<int32_t>& group : groups) {
@@ -102,8 +104,8 @@ Arrangement arrange(Modules modules, Range inputs, Codec widest) {
   Arrangement best{rounded_format(widest)};
   const Codec codec = common_codec(modules);
   if (codec == Codec::kBf16 || MatrixFormat{codec}.bits() > best.format.bits()) return best;
-  // Picks the largest group size that the kernels support and that divides the checkpoint's group size. Where the two
-  // differ, each stored scale is repeated for several groups.
+  // Pick the largest group size that the kernels support and that divides the checkpoint's group size. If it is smaller
+  // than the checkpoint's, each stored scale is repeated for several groups.
   const std::vector<MatrixFormat> formats = formats_for(modules, codec);
   for (const MatrixFormat& format : formats) {
     const auto fits = [&](const StoredLinear* module) {

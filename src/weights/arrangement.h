@@ -13,7 +13,8 @@ struct Arrangement {
   MatrixFormat format;
   // True: the checkpoint's quantized values are kept exactly. False: they are read as bf16 and rounded to `format`.
   bool keeps_codes = false;
-  std::vector<int32_t> order;  // the permutation of the input channels, for act-order; empty if there is none
+  // The input channels sorted by quantization group, with kNoInput as padding. Empty if they keep their own order.
+  std::vector<int32_t> order;
 };
 
 // Picks the smallest weight format that represents all the modules exactly, or bf16 if there is none. If that format

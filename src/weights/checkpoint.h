@@ -25,12 +25,14 @@ struct Scheme {
   int block_outputs = 1;  // how many output channels share a scale
 };
 
-// The checkpoint's quantization config. For random weights, it determines the tensors' shapes. For stored weights, it
-// supplies what the tensors' shapes do not tell.
+// The checkpoint's quantization config. For random weights, it determines the tensors' shapes. For weights in files,
+// the tensors' shapes take precedence, and the config supplies what cannot be inferred from them.
 struct Quantization {
   Packing packing = Packing::kGptq;
-  Scheme scheme;                                            // the default for the decoder's layers
-  std::map<std::string, std::optional<Scheme>> exceptions;  // by module name, with any prefix before "layers." removed
+  Scheme scheme;  // the default for the decoder's layers
+  // Modules that differ from `scheme`; nullopt means not quantized. The key is the module's name, without whatever
+  // precedes "layers.".
+  std::map<std::string, std::optional<Scheme>> exceptions;
 
   // How the module is quantized, or nullopt if it is not.
   [[nodiscard]] std::optional<Scheme> scheme_of(const std::string& module) const {
@@ -46,7 +48,7 @@ struct StoredTensor {
   std::string name;
   std::string path;
   int64_t offset = 0;
-  std::string dtype;  // as safetensors spells it
+  std::string dtype;  // safetensors' name for the type, such as "BF16"
   std::vector<int64_t> shape;
   int64_t modified_ns = 0;  // the file's mtime when its header was read; 0 if unknown
 };
@@ -106,7 +108,8 @@ struct TensorView {
 };
 
 // A tensor's role, which decides the dtypes that it may have and the distribution of its random values. kGains is a
-// norm's weight, kCodes is quantized values packed in int32 words, and kGroups is act-order's g_idx.
+// norm's weight, kCodes is quantized values packed in int32 words, kByteCodes is int8 or FP8 values, and kGroups is
+// act-order's g_idx (each input channel's quantization group).
 enum class Content : uint8_t { kWeights, kGains, kScales, kCodes, kByteCodes, kGroups, kIndices };
 
 class Checkpoint : NoCopy {
@@ -122,7 +125,7 @@ class Checkpoint : NoCopy {
   [[nodiscard]] bool has(const std::string& name) const { return shape_of(name).has_value(); }
   [[nodiscard]] virtual bool is_quantized(const std::string& module) const = 0;
 
-  // Throws unless the tensor exists with this shape and a fitting type.
+  // Throws unless the tensor exists, has this shape, and has a dtype that suits `content`.
   [[nodiscard]] virtual TensorView tensor(const std::string& name, const std::vector<int64_t>& shape,
                                           Content content) const = 0;
 
@@ -151,8 +154,8 @@ class Checkpoint : NoCopy {
 std::unique_ptr<Checkpoint> open_mapped_checkpoint(const CheckpointSpec& spec);
 std::unique_ptr<Checkpoint> make_random_checkpoint(const CheckpointSpec& spec);
 
-// Runs `read`, guarding it against checkpoint files that change or become unreadable meanwhile. In that case it throws
-// an error that names the file. All reads of tensor data must happen inside this call. Null checkpoints are skipped.
+// Calls `read`. If a checkpoint file changes or becomes unreadable meanwhile, this throws an error that names the file,
+// instead of crashing. All reads of tensor data must happen inside `read`. Null checkpoints are skipped.
 void read_checkpoints(const std::vector<const Checkpoint*>& checkpoints, const std::function<void()>& read);
 
 inline std::unique_ptr<Checkpoint> open_checkpoint(const CheckpointSpec& spec) {

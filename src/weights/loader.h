@@ -17,8 +17,8 @@ class Loader {
   Loader(Backend& backend, Arena& arena, int threads) : backend_(backend), arena_(arena), threads_(threads) {}
 
   Matrix matrix(const MatrixRecipe& recipe);
-  // Uploads the low four bits of an embedding or LM head that is quantized to 8 bits, for the token ids in `tokens`.
-  // Ids past the table's end get zeros.
+  // An embedding or LM head may be quantized to 8 bits and stored as two halves. This uploads the low four bits (the
+  // remainders) for the token ids in `tokens`. Ids past the table's end get zeros.
   Remainders remainders(const StoredLinear& table, Range tokens);
   const float* gains(const Checkpoint& checkpoint, const std::string& name, int size);
 
@@ -30,7 +30,8 @@ class Loader {
   }
 
  private:
-  // Calls fill(index, item) for `count` items on the thread pool, and uploads the items through the staging buffer.
+  // Uploads `count` items of `item_bytes` each to `destination`. The thread pool calls fill(index, address) to write
+  // each item to the staging buffer, from which it is uploaded.
   void stream(std::byte* destination, int64_t count, int64_t item_bytes,
               const std::function<void(int, std::byte*)>& fill);
 

@@ -18,8 +18,8 @@ namespace {
 
 constexpr const char* kChangedAdvice = "; let whatever writes it finish, and start again";
 
-// Safe to lock in the SIGBUS handler: the fault interrupts a thread that is reading weights, which never holds the
-// lock.
+// The SIGBUS handler may lock this mutex without deadlock: it runs on the thread whose read of the weights failed, and
+// no thread holds the mutex while it reads weights.
 std::mutex mutex;
 std::vector<MappedFile*> open_files;
 int readers = 0;
@@ -34,7 +34,8 @@ void on_bus_error(int signal, siginfo_t* info, void* /*context*/) {
   raise(signal);
 }
 
-// Installs our SIGBUS handler while any thread reads weights, and then restores the host program's own.
+// Our SIGBUS handler is installed while at least one of these objects exists. Destroying the last of them restores the
+// handler that was installed before.
 struct BusErrorHandler : NoCopy {
   BusErrorHandler() {
     struct sigaction action{};
@@ -88,7 +89,8 @@ MappedFile::~MappedFile() {
   close(descriptor_);
 }
 
-// Checks the descriptor, not the path: a file that was deleted or renamed over is still intact for whoever has it open.
+// Checks the open descriptor, not the path. If the path is deleted, or another file is renamed to it, our mapping is
+// still intact.
 void MappedFile::check_intact() const {
   struct stat status{};
   if (fstat(descriptor_, &status) != 0) throw Error(unreadable(path_));

@@ -13,7 +13,8 @@ namespace ampflash {
 // A memory-mapped weights file. Detects when another program truncates or overwrites it, or when its disk fails.
 class MappedFile : NoCopy {
  public:
-  // Throws if the file's mtime is no longer `modified_ns`, the mtime when its header was read. 0 skips this check.
+  // `modified_ns` is the file's mtime when its header was read. Throws if the mtime has changed since, unless
+  // `modified_ns` is 0.
   MappedFile(std::string path, int64_t modified_ns);
   ~MappedFile();
 

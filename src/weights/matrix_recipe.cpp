@@ -12,7 +12,8 @@ namespace {
 
 constexpr int kLargestGroup = 128;
 
-// Reorder a word's packed weights for the matmul kernels: even inputs go to the low 16 bits, odd ones to the high 16.
+// These two reorder the 8-bit or 4-bit weights in a word for the matmul kernels: those of even input channels go to the
+// low 16 bits, and those of odd ones to the high 16.
 constexpr uint32_t spread_bytes(uint32_t word) {
   return (word & 0xff0000ffU) | (word & 0x0000ff00U) << 8 | (word & 0x00ff0000U) >> 8;
 }
@@ -87,7 +88,8 @@ void MatrixRecipe::prefetch() const {
 std::vector<MatrixRecipe::Run> MatrixRecipe::runs_of(int strip) const {
   const int step = join_ == Join::kInterleaved ? static_cast<int>(parts_.size()) : 1;
   std::vector<Run> runs;
-  // Where the current module's first output channel lies, relative to this strip's first channel. It may be negative.
+  // The position in the fused matrix of the current part's first output channel, relative to this strip's first
+  // channel. It is negative if the part begins in an earlier strip.
   int origin = -strip * kStripOutputs;
   for (const auto& [stored, outputs] : parts_) {
     const int begin = std::max(0, ceil_div(-origin, step));

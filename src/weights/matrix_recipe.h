@@ -8,8 +8,8 @@
 
 namespace ampflash {
 
-// A range of one module's output channels. The range may reach past the module's end: the excess rows are zero, so that
-// all vocabulary shards have one size.
+// A range of one module's output channels. The range may reach past the module's end, and the extra channels then get
+// zero weights. This lets all ranks' shards of the vocabulary have the same size.
 struct MatrixPart {
   StoredLinear stored;
   Range outputs;
@@ -19,10 +19,11 @@ enum class Join : uint8_t { kStacked, kInterleaved };
 
 class MatrixRecipe {
  public:
-  // `join` says whether the parts are stacked or interleaved; interleaved parts must have equally many outputs. Weights
-  // with more bits than `float_codec` are quantized to that format.
+  // `join` says whether the parts' output channels follow each other part by part, or alternate. Parts that alternate
+  // must have equally many outputs. Weights with more bits than `float_codec` are quantized to that format.
   MatrixRecipe(std::vector<MatrixPart> parts, Join join, Range inputs, Codec float_codec = Codec::kBf16);
-  // The recipe for the high four bits of an 8-bit embedding or LM head, for the token ids in `tokens`.
+  // An embedding or LM head may be quantized to 8 bits and stored as two halves. This is the recipe for the high four
+  // bits, as an int4 matrix, for the token ids in `tokens`.
   static MatrixRecipe coarse_half(const StoredLinear& table, Range tokens);
 
   // The matrix's dimensions and format. Its device pointers are null; the Loader sets them in its copy.

@@ -34,8 +34,8 @@ Codec QuantizedModule::integer_codec(const char* suffix, const std::vector<int64
   return (stored ? stored == int8_shape : scheme.codec == Codec::kInt8) ? Codec::kInt8 : Codec::kInt4;
 }
 
-// A module's group size may differ from the config's, so infer it from the shape of the scales. If the inferred size is
-// not a power of two that divides the inputs, use the config's. The scales' shape is checked against it later.
+// A module's group size may differ from the config's, so infer it from the shape of the scales. If that gives no power
+// of two that divides `inputs`, use the config's. The caller then checks the scales' shape against the result.
 int QuantizedModule::group_size(const char* scales_suffix, int group_axis) const {
   const auto shape = shape_of(scales_suffix);
   const int groups = shape && shape->size() == 2 ? static_cast<int>((*shape)[group_axis]) : 0;
@@ -45,7 +45,8 @@ int QuantizedModule::group_size(const char* scales_suffix, int group_axis) const
   return has_own ? inputs / groups : configured;
 }
 
-// Quantizers also write zero points for symmetric weights. Dropping those saves device memory and bandwidth.
+// Quantizers write zero points even for symmetric weights, where all are the same. Dropping those saves device memory
+// and bandwidth.
 TensorView QuantizedModule::zeros(const char* suffix, const std::vector<int64_t>& shape, Content content,
                                   uint8_t symmetric_byte) const {
   if (scheme.symmetric && !shape_of(suffix)) return {};
@@ -60,7 +61,8 @@ TensorView QuantizedModule::zeros(const char* suffix, const std::vector<int64_t>
   return is_symmetric ? TensorView{} : stored;
 }
 
-// Returns a copy, so that the checked indices stay in range even if the file is overwritten during the load.
+// Returns a copy rather than a view of the mapped file, so that the indices, once checked, stay in range even if the
+// file is overwritten during the load.
 std::vector<int32_t> QuantizedModule::act_order_groups(const char* suffix, int group_size) const {
   if (!scheme.act_order && !shape_of(suffix)) return {};
   const TensorView stored = tensor(suffix, {inputs}, Content::kGroups);

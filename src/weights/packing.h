@@ -27,7 +27,7 @@ struct QuantizedModule {
   // the format stores the zero points of symmetric weights.
   [[nodiscard]] TensorView zeros(const char* suffix, const std::vector<int64_t>& shape, Content content,
                                  uint8_t symmetric_byte) const;
-  // Each input's group, from a g_idx tensor. Empty if groups are consecutive inputs.
+  // Each input's quantization group, from act-order's g_idx tensor. Empty if every input i is in group i / group_size.
   [[nodiscard]] std::vector<int32_t> act_order_groups(const char* suffix, int group_size) const;
 };
 

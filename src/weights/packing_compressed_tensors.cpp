@@ -22,7 +22,7 @@ class CompressedLinear final : public PackedLinear<CompressedLinear> {
     groups_ = module.act_order_groups(".weight_g_idx", group_size_);
   }
 
-  // Callers expect unsigned values, so add 128 to each signed int8 weight by flipping its sign bit.
+  // Callers expect unsigned values. Unpacked int8 weights are signed, so add 128 to each by flipping its sign bit.
   [[nodiscard]] uint32_t word(int output, int index) const {
     return codes_.at<uint32_t>(output, index) ^ (codes_.type == DType::kInt8 ? 0x80808080U : 0);
   }

@@ -23,13 +23,14 @@ class GptqLinear final : public PackedLinear<GptqLinear> {
   [[nodiscard]] uint32_t word(int output, int index) const { return codes_.at<uint32_t>(index, output); }
   [[nodiscard]] float scale(int output, int group) const override { return scales_.number(group, output); }
 
-  // GPTQ's v1 format stores each zero point minus one. GPTQModel subtracts from all fields of a packed word at once, so
-  // a zero point of 0 borrows from the next field. Adding `zero_offsets_` to the whole word reverses that exactly.
+  // GPTQ's v1 format stores each zero point minus one. The GPTQModel quantizer does that with one subtraction on the
+  // whole packed word, so a zero point of 0 borrows from its neighbour. Adding `zero_offsets_` to the whole word,
+  // before extracting a zero point, reverses that exactly.
   [[nodiscard]] uint32_t stored_zero(int output, int group) const {
     return field(zeros_.at<uint32_t>(group, output * bits() / 32) + zero_offsets_, output);
   }
 
-  // Outputs are contiguous in the file, so copying one row of words at a time reads it in order.
+  // In qweight, word i of all output channels forms one contiguous row, so copying by rows reads the file in order.
   void copy_words(const WordBlock& block, uint32_t* destination, int word_stride, int output_stride) const override {
     for (int row = 0; row < block.words; ++row) {
       PackedLinear::copy_words({block.first_output, block.outputs, block.first_word + row, 1},

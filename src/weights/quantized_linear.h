@@ -15,8 +15,8 @@ struct Range {
   int count = 0;
 };
 
-// A rectangle of a weight matrix, in 32-bit words. A word holds consecutive inputs of one output, the first input in
-// its lowest bits.
+// A rectangle of a weight matrix: a range of output channels, and a range of 32-bit words in each. A word holds the
+// weights of consecutive input channels, the first in its lowest bits.
 struct WordBlock {
   int first_output;
   int outputs;
@@ -24,8 +24,8 @@ struct WordBlock {
   int words;
 };
 
-// Stores the result of word_at for each output o and word r of the block, both counted from the block's start, in
-// destination[r * word_stride + o * output_stride].
+// For each o < block.outputs and w < block.words, sets destination[w * word_stride + o * output_stride] to
+// word_at(block.first_output + o, block.first_word + w).
 template <typename WordAt>
 void fill_words(WordBlock block, uint32_t* destination, int word_stride, int output_stride, const WordAt& word_at) {
   for (int output = 0; output < block.outputs; ++output) {
@@ -49,7 +49,8 @@ class QuantizedLinear {
   [[nodiscard]] bool has_bf16_scales() const { return scales_.type == DType::kBf16; }
 
   [[nodiscard]] int group_of(int input) const { return groups_.empty() ? input / group_size_ : groups_[input]; }
-  // Whether each run of `size` inputs, counted from `first_input`, lies within one quantization group.
+  // Whether the inputs from `first_input` on can be cut into consecutive runs of `size`, each of which lies within one
+  // quantization group.
   [[nodiscard]] bool has_runs_of(int size, int first_input) const {
     return groups_.empty() && (group_size_ >= inputs_ || (group_size_ % size == 0 && first_input % size == 0));
   }

@@ -1,5 +1,5 @@
-// Random weights for --load-format dummy. To save host memory and time, every tensor is a view into a small pool of
-// random values, in which consecutive rows overlap.
+// Random weights for --load-format dummy. To save host memory and time, a tensor is a view into a small pool of random
+// values. Its rows overlap: each starts only kRowStep elements after the previous one.
 #include <algorithm>
 #include <random>
 

@@ -47,14 +47,15 @@ Levels<kCodec> nearest_levels(const Weights<kCodec>& weights) {
   // sign to the lowest bit, so that bf16 values compare by magnitude. The XOR converts unsigned order to signed.
   int16_t largest = INT16_MIN;
   for (const uint16_t bits : weights) largest = std::max(largest, static_cast<int16_t>(std::rotl(bits, 1) ^ 0x8000));
-  // The weight of largest magnitude maps to the most negative level (-8 for int4), so that the whole range is used. The
-  // scale is therefore negative when the weight is positive.
+  // The weight of largest magnitude maps to the most negative level (-8 for int4), since that level has no positive
+  // counterpart and would otherwise go unused. The scale is therefore negative when that weight is positive.
   const float extreme = to_float(Bf16{std::rotr(static_cast<uint16_t>(largest ^ 0x8000), 1)});
   return levels_at<kCodec>(weights, extreme / -kHalfRange, -kHalfRange, kHalfRange - 1);
 }
 
 // Quantizes one group of weights to 8-bit integers, and adds each input channel's pseudo-random offset (0 to 15). The
-// offset makes the low four bits random, so that the error of leaving them out can be bounded.
+// LM head first computes logits from the high four bits alone. The offset makes the low four bits random, so that the
+// error of leaving them out can be bounded.
 Levels<Codec::kInt4> dithered_levels(std::span<const uint32_t> pairs, int group) {
   constexpr int kLowest = INT8_MIN;
   constexpr int kHighest = INT8_MAX - (Remainders::kLowLevels - 1);
@@ -64,7 +65,8 @@ Levels<Codec::kInt4> dithered_levels(std::span<const uint32_t> pairs, int group)
     return all;
   }();
   const Weights<Codec::kInt4> weights = weights_of<Codec::kInt4>(pairs);
-  // Finds the largest weight of each sign by comparing bf16 bits as int16, which works for positive values.
+  // Find the largest magnitude among the positive weights, and among the negative ones. Read as int16, positive bf16
+  // values keep their order and negative ones are below 0. Flipping the sign bit swaps those roles.
   int16_t positive = 0;
   int16_t negative = 0;
   for (const uint16_t bits : weights) {

@@ -14,14 +14,16 @@ struct RoundedGroup {
   Bf16 scale;
 };
 
-// Quantizes one group from the start of `pairs`: 128 weights for int4, 64 for int8. Each word holds two bf16 weights.
+// Quantizes one group from the start of `pairs`: 128 weights for int4, 64 for int8. Each element of `pairs` holds two
+// bf16 weights.
 RoundedGroup round_group(std::span<const uint32_t> pairs, Codec codec);
 
-// Like round_group, but returns the high four bits of an 8-bit quantization. `group` is the group's index in its row.
+// Quantizes a group of 128 weights of an embedding or LM head to 8 bits, and returns the high four bits as int4
+// weights. `group` is the group's index in its row.
 RoundedGroup round_coarse_group(std::span<const uint32_t> pairs, int group);
 
-// Quantizes one token's row of an embedding or LM head to 8 bits, and writes the low four bits to `row`. `pairs` holds
-// the bf16 weights, two to a word, padded with zeros to whole groups.
+// Quantizes one token's row of an embedding or LM head to 8 bits, and writes the low four bits and the scales to `row`.
+// `pairs` holds the bf16 weights, two to a word, padded with zeros to whole groups.
 void round_remainders(std::span<const uint32_t> pairs, const Remainders& shape, std::byte* row);
 
 }  // namespace ampflash
