@@ -22,9 +22,12 @@ class RequestError(Error, ValueError):
 
 
 class ContextOverflowError(RequestError):
-    """The prompt does not fit the context. The message copies vLLM's, which coding agents recognise and act on."""
+    """The prompt plus the requested reply exceeds the context length.
 
-    PARAM = "input_tokens"  # the `param` by which a client tells this error from others in an HTTP response
+    The message copies vLLM's wording, because coding agents look for that wording and then shorten their prompt.
+    """
+
+    PARAM = "input_tokens"  # clients recognise this error by this value of `param` in the HTTP error body
 
     def __init__(self, limit: int, prompt_tokens: int, output_tokens: int, *, counted: bool = True) -> None:
         bound = "" if counted else "at least "

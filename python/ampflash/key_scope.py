@@ -10,6 +10,6 @@ KEY_NUMBER: ContextVar[int | None] = ContextVar("key_number", default=None)
 
 
 def scoped_salt(salt: str) -> str:
-    """Prefixes a cache salt with the API key's index, so that no client can choose a salt that another key uses."""
+    """Prefixes a prefix-cache salt with the API key's index, so that clients of different keys never share a salt."""
     number = KEY_NUMBER.get()
     return salt if number is None else f"{number}:{salt}"

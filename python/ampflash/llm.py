@@ -1,4 +1,4 @@
-"""The engine for Python programs."""
+"""`ampflash.LLM`, which runs the engine inside a Python program, without a server."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ class LLM:
     """
 
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
-        options.pop("trust_remote_code", None)  # common in scripts for vLLM; a checkpoint's code is never run
+        options.pop("trust_remote_code", None)  # accepted for vLLM's scripts, but a checkpoint's code is never run
         known = [field.name for field in dataclasses.fields(EngineOptions)]
         if unknown := [name for name in options if name not in known]:
             raise StartupError(f"LLM has no option {unknown[0]}. It takes {', '.join(known)}.")

@@ -33,7 +33,7 @@ def json_flag(help: str, parse: str = "json_object") -> Mapping[str, Any]:
 
 @dataclass(frozen=True, kw_only=True)
 class ModelOptions:
-    model: str = flag("", "the same, as a flag")  # in --help this follows the positional MODEL
+    model: str = flag("", "the same, as a flag")  # "the same" as the positional MODEL, listed just above in --help
     speculative_config: Mapping[str, Any] | None = flag(
         None, '{"model": DRAFTER} or {"method": "ngram"}', "JSON", parse="json_object", short="-sc"
     )

@@ -26,7 +26,7 @@ SMALL_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 SMALLEST_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 MINIATURE = Path(__file__).parents[2] / "tests" / "miniature"
 
-# The bytes that each card needs to serve Gemma with a 16K context, by tensor-parallel size. A test checks these.
+# Maps a tensor-parallel size to the bytes that each card needs to serve GEMMA with a 16K context. A test checks these.
 GEMMA_NEEDS = {4: 7e9, 2: 12e9, 1: 22e9}
 _SMALL_MODEL_NEEDS = 6e9
 
@@ -41,7 +41,8 @@ def choose_model(given: Mapping[str, Any], cards: Mapping[int, UsableCard]) -> d
         return min(usable, default=0)
 
     def placed(layout: Sequence[int]) -> dict[str, Any]:
-        # If these cards do not match --tensor-parallel-size, set nothing, so that `serve` reports the problem.
+        # If the number of cards differs from the user's --tensor-parallel-size, set no flags, and let `serve` report
+        # it.
         met = given.get("tensor_parallel_size", len(layout)) == len(layout)
         return {"devices": tuple(layout), "tensor_parallel_size": len(layout)} if met else {}
 
@@ -80,8 +81,8 @@ def _demo() -> dict[str, Any]:
         raise StartupError("--demo serves tests/miniature, which is part of the source. Use a checkout's ./run.sh.")
     return {
         "model": str(MINIATURE / "target-autoround"),
-        # Set the draft length. Otherwise the engine may choose not to draft on a CPU, and the demo would show no
-        # speculation.
+        # A fixed draft length forces drafting. Otherwise the engine may choose not to draft on a CPU, and the demo
+        # would show no speculation.
         "speculative_config": {"model": str(MINIATURE / "drafter-zlab"), "num_speculative_tokens": 15},
         "served_model_name": ["gemma-4-miniature"],
     }

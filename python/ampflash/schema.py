@@ -47,17 +47,24 @@ def parse_request(kind: type[_Parsed], data: object) -> _Parsed:
 
 
 def encodable(data: Json) -> Json:
-    """Replaces infinities, which JSON cannot write, by the string "Infinity". They come from numbers such as 1e999."""
+    """Replaces each infinite float by a string such as "Infinity", since JSON cannot represent it.
+
+    Such floats arise when a request holds a number that is too large for a float, such as 1e999.
+    """
     result: Json = from_json(to_json(data, inf_nan_mode="strings"))
     return result
 
 
 def _first_problem(error: ValidationError) -> tuple[str, str]:
-    """The field at fault and a sentence about it. For a union, the error of the branch that got deepest is used."""
+    """Returns the invalid field's path, and a sentence that says what is wrong with it.
+
+    For a union, pydantic reports an error for each member type. The error with the longest path is used.
+    """
     problems = error.errors(include_url=False)
     siblings = [problem for problem in problems if problem["loc"][:1] == problems[0]["loc"][:1]]
     problem = max(siblings, key=lambda problem: len(problem["loc"]))
-    # Pydantic names a union's branch in the path, as in "content.list[Part].0" or "tool_choice._NamedChoice.name".
+    # Drop the type names that pydantic puts in the path for a union, as in "content.list[Part].0" or
+    # "tool_choice._NamedChoice.name".
     field = ".".join(step for step in map(str, problem["loc"]) if not _BRANCH.fullmatch(step))
     if problem["type"] == "missing":
         return field, f"`{field}` is missing"

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from ampflash._native import Event
 
 _WARM_UP_ROUNDS = 8
-# Prose and code: the two workloads for which RTX 3090 owners publish speeds.
+# One question for prose and one for code, so that the results compare with the speeds that RTX 3090 owners publish.
 _QUESTIONS = {
     "prose": "Write an essay of 800 words on how attention works in transformers.",
     "code": "Write quicksort in Python, with comments that explain each step.",
@@ -38,7 +38,7 @@ class Timing:
     rows_per_round: float
     round_ms: float
     round_gb: float  # the gigabytes that one rank must read in a decoding round
-    floor_ms: float | None  # the time to read them at the card's peak bandwidth
+    floor_ms: float | None  # the time to read `round_gb` at the card's peak bandwidth
     tokens_per_round: float
     decode_tokens_per_second: float
     prefill_tokens_per_second: float
@@ -122,9 +122,9 @@ def _sampled_request(prompt: Sequence[int], max_tokens: int, samplers: Generatio
 
 
 def used_bytes(devices: Sequence[int]) -> int | None:
-    """The memory that all programs use on the fullest card.
+    """The bytes in use, by all programs together, on the fullest of these cards.
 
-    The engine allocates only at start-up, so this is also the peak.
+    The engine allocates only at start-up, so a reading taken later includes its peak use.
     """
     if CPU in devices:
         return None
@@ -139,11 +139,15 @@ def _floor_ms(devices: Sequence[int], rank_bytes: int) -> float | None:
 
 
 def run_rounds(runner: Runner, request: Request, rounds: int) -> tuple[list[Event], float, float]:
-    """Runs `rounds` decoding rounds. Returns the engine's events, the seconds a round, and prefill tokens a second."""
+    """Runs the request for at most `rounds` decoding rounds.
+
+    Returns the engine's events, the mean seconds per round, and the prefill speed in tokens per second.
+    """
     before = runner.stats()
     with closing(events_of(runner, request)) as reply:
         events = list(islice(reply, 1 + rounds))
-    while (after := runner.stats()).busy and not runner.failure:  # a cancellation takes effect at the next step
+    # Closing `reply` cancelled the request, but that takes effect only at the engine's next step, so wait for it.
+    while (after := runner.stats()).busy and not runner.failure:
         time.sleep(0.001)
     return (
         events,

@@ -6,8 +6,8 @@
 
 namespace ampflash {
 
-// Adds up the bytes that the decoder's attention reads, and its multiplications, on one of `ranks` ranks. A layer that
-// attends to another layer's keys and values counts their bytes again.
+// The bytes read and the multiplications done by one rank in the decoder's attention layers, for each token of context.
+// `ranks` is the tensor-parallel size. A KV cache that several layers share is counted once for each of them.
 AttentionWork attention_work(const Decoder& decoder, const CacheLayout& layout, int ranks);
 
 }  // namespace ampflash

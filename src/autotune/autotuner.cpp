@@ -13,12 +13,14 @@
 namespace ampflash {
 namespace {
 
-// Less exact arithmetic is used only if it takes less than this fraction of the time. A smaller gain could be noise,
-// since timings vary by a few percent.
+// A less accurate option is chosen only if it takes less than this fraction of the more accurate option's time. A
+// smaller gain could be noise, since timings vary by a few percent.
 constexpr double kWorthwhile = 0.95;
-// Above this KL of bf16 against bf16, rounding noise hides what a shortcut does, and nothing can be checked.
+// A shortcut (a lower-precision mode) is judged by its KL divergence from a bf16 run. The control is the KL between two
+// bf16 runs that add in different orders, so it measures rounding noise alone. If the control exceeds this value, the
+// noise hides a shortcut's effect, and is not subtracted from its KL.
 constexpr double kMaxControl = 0.25;
-// The most by which the control's statistical error may raise the limit on a shortcut's KL.
+// The limit on a shortcut's KL is raised to allow for the control's statistical error, but by no more than this.
 constexpr double kMaxUncertainty = 0.03;
 constexpr int kPrefillRows = 1024;
 constexpr int kRoundRows = 16;
@@ -32,8 +34,9 @@ std::string kl_name(Context context, bool for_rounds) {
   return concat(pass_name(for_rounds), context == Context::kLong ? ": KL at length" : ": KL");
 }
 
-// Returns the fastest of `options` that passes `is_accurate`. They are ordered most accurate first, and the first needs
-// no check. A less accurate option wins only if it is clearly faster. Checks are slow, so only winners are checked.
+// Returns the fastest of `options` that passes `is_accurate`. `options` is ordered most accurate first, and the first
+// needs no check. A less accurate option wins only if it is clearly faster. Checks are slow, so only the current winner
+// is checked; if it fails, it is removed and the choice is repeated.
 template <typename Option, typename Seconds, typename Check>
 Option fastest_accurate(std::vector<Option> options, const Seconds& seconds_of, const Check& is_accurate) {
   while (true) {
@@ -81,8 +84,8 @@ class Autotuner {
   Calibration calibration_;
 };
 
-// Whether the quantized embedding and LM head are accurate enough. Python reads the measurement "tables: excess KL" by
-// that name.
+// Whether the quantized embedding and LM head are accurate enough. Do not rename the measurement "tables: excess KL",
+// which Python looks up by name.
 bool Autotuner::tables_stay_close() {
   const auto excess = log_.result("tables: excess KL", [&]() -> std::optional<double> {
     const std::optional<Divergence> embedding = calibration_.embedding_divergence();
@@ -101,7 +104,9 @@ void Autotuner::check_all_matmuls() {
   }
 }
 
-// Attention's shortcuts are checked together with the chosen matmuls. If they all fail, the matmuls may be at fault.
+// Chooses the matmuls' precision, then attention's shortcuts, which are checked together with those matmuls on a long
+// prompt. If that check fails, the matmuls may be the cause, so they are checked alone on the long prompt. If they fail
+// too, their precision is ruled out and the choice starts again.
 Shortcuts Autotuner::choose_shortcuts(bool for_rounds) {
   std::vector<Arithmetic> options = matmul_options(for_rounds);
   while (true) {
@@ -122,8 +127,8 @@ Shortcuts Autotuner::choose_shortcuts(bool for_rounds) {
 }
 
 Arithmetic Autotuner::choose_matmuls(const std::vector<Arithmetic>& options, bool for_rounds) {
-  // For decoding, this adds up the times of three batch sizes. All sizes must use the same precision, or a token's
-  // result would depend on the batch size.
+  // For decoding, compare the total time of three batch sizes. One precision must serve all sizes, or a token's result
+  // would depend on the batch size.
   const auto seconds_of = [&](Arithmetic arithmetic) {
     if (!for_rounds) return matmul_seconds(std::min(kPrefillRows, planned_.max_rows()), arithmetic, false);
     return matmul_seconds(1, arithmetic, true) + matmul_seconds(kRoundRows, arithmetic, true) +
@@ -150,8 +155,8 @@ std::vector<AttentionShortcuts> Autotuner::attention_options() const {
   return options;
 }
 
-// Whether decoding should fuse consecutive matmuls into one kernel. That should be faster on a card where they are
-// memory-bound, and is slightly slower elsewhere, so both ways are timed.
+// Whether decoding should fuse consecutive matmuls into one kernel. Fusing should be faster on a card where the matmuls
+// are memory-bound, and is slightly slower on other cards, so both ways are timed.
 bool Autotuner::fusing_pays(Arithmetic arithmetic) {
   const Placement& placement = planned_.spec.placement;
   const bool shares_stream = planned_.ranks() > 1 && !placement.uses_nccl();
@@ -180,7 +185,8 @@ RoundCosts Autotuner::measure_costs(Arithmetic arithmetic) {
                    .target_attention = attention_work(runner.target().decoder, planned_.layout, planned_.ranks())};
   if (const Decoder* decoder = runner.drafter().decoder())
     costs.drafter_attention = attention_work(*decoder, planned_.layout, planned_.ranks());
-  // Fewer rows are never slower. A timing that says otherwise is noise, so the timing for more rows replaces it.
+  // A matmul of fewer rows cannot really be slower than one of more rows. So go from the most rows to the fewest, and
+  // cap each timing at the one before, to remove noise.
   double seconds = INFINITY;
   for (size_t index = kTimedRows.size(); index-- > 0;) {
     seconds = std::min(seconds, matmul_seconds(kTimedRows[index], arithmetic, true));
@@ -189,8 +195,8 @@ RoundCosts Autotuner::measure_costs(Arithmetic arithmetic) {
   return costs;
 }
 
-// The layers whose matmuls are timed. On a card, six run long enough that launch overhead and the L2 cache do not
-// distort the time. On a CPU, one is enough.
+// The layers whose matmuls are timed. On a GPU, six layers run long enough that launch overhead and the L2 cache do not
+// distort the time. On a CPU, one layer is enough.
 std::span<const Layer> Autotuner::timed_layers(const ModelRunner& runner) const {
   const std::span<const Layer> layers = runner.target().decoder.layers();
   return layers.first(std::min<size_t>(layers.size(), planned_.spec.placement.devices[0] == kCpuDevice ? 1 : 6));
@@ -225,7 +231,8 @@ double Autotuner::yardstick_seconds() const {
       [&](ModelRunner& runner) { run_feed_forward(runner, timed_layers(runner), 1, {.for_rounds = true}); }, kTries);
 }
 
-// The control is measured only if the KL is too high without it.
+// Whether `mode` is accurate enough: its KL from bf16, less rounding noise, must be at most `max_divergence`. The noise
+// is measured only if the KL alone exceeds that limit.
 Verdict Autotuner::check(Context context, const PassMode& mode) {
   if (spec_.skips_checks) return Verdict::kPasses;
   const std::optional<double> divergence =
@@ -240,8 +247,8 @@ Verdict Autotuner::check(Context context, const PassMode& mode) {
   return *divergence - *noise <= spec_.max_divergence ? Verdict::kPasses : Verdict::kFails;
 }
 
-// How much of a KL may be bf16's own noise: the control's KL, plus two standard errors of the difference between two
-// such KLs. Empty if the control cannot run, or is too high.
+// How much of a measured KL may be mere rounding noise: the control (see kMaxControl), plus two standard errors of the
+// difference between two such measurements. Empty if the control cannot be measured, or exceeds kMaxControl.
 std::optional<double> Autotuner::noise_allowance(Context context, bool for_rounds) {
   std::optional<Divergence> control;
   const auto part = [&](const char* name, double Divergence::* field) {
@@ -256,7 +263,8 @@ std::optional<double> Autotuner::noise_allowance(Context context, bool for_round
   return *mean + std::min(2 * std::numbers::sqrt2 * *error, kMaxUncertainty);
 }
 
-// The best of several runs, because the first loads the kernels, and an idle card takes a while to raise its clocks.
+// The shortest time of several runs of `work`. Early runs are slow, because the first loads the kernels, and an idle
+// card takes a while to raise its clocks.
 double Autotuner::best_seconds(const std::function<void(ModelRunner&)>& work, int most_tries) const {
   constexpr double kEnoughSeconds = 0.02;
   double best = INFINITY;
@@ -287,7 +295,8 @@ AutotuneResult autotune(Stepper& stepper) {
                 spec.prefill ? Shortcuts{*spec.prefill, spec.attention} : autotuner.choose_shortcuts(false)};
   tuning.fuses_matmuls = on_card && autotuner.fusing_pays(tuning.rounds.matmuls);
   stepper.on_each_runner([&](ModelRunner& runner) { runner.set_tuning(tuning); });
-  // The cost model chooses the size of draft trees. On a CPU, drafts that form a chain do not need it.
+  // The scheduler uses a cost model to choose how many tokens to draft. Skip measuring it only on a CPU with a drafter
+  // that makes no trees, as such a drafter can do without it.
   if (stepper.planned().drafter.limits.trees || on_card)
     stepper.set_round_costs(autotuner.measure_costs(tuning.rounds.matmuls));
   return {tuning, autotuner.measurements(), stepper.sums_through_host()};

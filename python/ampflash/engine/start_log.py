@@ -10,7 +10,7 @@ logger = logging.getLogger(__name__)
 
 
 def log_start(spec: EngineSpec, engine: _native.Engine, seconds: float) -> None:
-    """Logs the start-up summary. The first four lines copy vLLM's wording, because scripts for vLLM parse them."""
+    """Logs the start-up summary. The first four lines copy vLLM's wording, for scripts that parse vLLM's log."""
     plan = engine.plan
     logger.info("Model loading took %.2f GiB memory and %.1f seconds", plan.weight_bytes / GIB, seconds)
     logger.info("Available KV cache memory: %.2f GiB", plan.cache_bytes / GIB)

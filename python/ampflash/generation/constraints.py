@@ -37,7 +37,7 @@ def chat_constraint(
 
 
 def without_calls(sampling: Sampling, markup: CallMarkup | None, tokenizer: Tokenizer) -> Sampling:
-    """Forbids tool calls, with a logit bias on their opening token. That is faster than a grammar."""
+    """Forbids tool calls by a negative logit bias on the token that opens a call, which is faster than a grammar."""
     if markup is None:
         return sampling
     barred = {tokenizer.token_id(markup.opener): -STRONGEST_BIAS}

@@ -35,11 +35,11 @@ class Step:
     """What one engine step did for one reply."""
 
     deltas: list[Delta]  # at least one
-    prompt_tokens: int  # this and cached_tokens are 0 after the reply's first step
+    prompt_tokens: int  # `prompt_tokens` and `cached_tokens` are reported in a reply's first step, and 0 later
     cached_tokens: int
     drafted: int
     accepted: int
-    seconds_since_previous: float  # since the previous step, or since the submission for the first step
+    seconds_since_previous: float  # since the reply's previous step; in its first step, since submission
     seconds_since_submission: float
 
     @property
@@ -51,7 +51,7 @@ class Step:
         return self.deltas[-1].finish_reason
 
 
-# A callback for each result, or for the error that ends the generation. It must not block.
+# A callback that receives each result, or the error that ends the generation. It must not block.
 Deliver = Callable[[Step | PromptLogprobs | Error], None]
 
 
@@ -63,7 +63,7 @@ class Generator:
         grammars = Grammars(tokenizer, markup, vocab_size, prepared.stop_tokens)
         with ThreadPoolExecutor(1) as meanwhile:
             if markup.calls:
-                meanwhile.submit(grammars.prepare)  # a warm-up only; any error is raised again on first use
+                meanwhile.submit(grammars.prepare)  # result unused: if this fails, the first grammar retries it
             self.runner = Runner(prepared.spec)
         images = ImagePlacer(prepared.spec.vision, options.allowed_media_domains)
         self.prompts = Prompts(tokenizer, prepared.writer, markup, self.runner.plan.max_model_len, vocab_size, images)
@@ -72,9 +72,9 @@ class Generator:
         self._requests = Requests(self.prompts, grammars, prepared.defaults, prepared.stop_tokens, options.seed)
 
     def start(self, jobs: Sequence[Job], deliver: Deliver) -> Callable[[], None]:
-        """Starts all replies of all jobs, numbered in order, or none if one fails.
+        """Starts the `n` replies of each job. If one cannot start, cancels the others and raises.
 
-        Returns a function that cancels them.
+        The replies are indexed from 0 across all jobs, in order. Returns a function that cancels them all.
         """
         requests = [replace(each, cache_salt=scoped_salt(each.cache_salt)) for each in map(self._requests.of, jobs)]
         ids: list[int] = []
@@ -131,7 +131,7 @@ class _ReplyListener:
             self._deliver_prompt_logprobs(event)
         deltas: list[Delta] = []
         tokens, accepted = event.tokens, event.accepted
-        if not tokens:  # a prefill chunk, which may carry only prompt logprobs
+        if not tokens:  # the event of a prefill chunk, before the reply's first token
             return True
         for count, token in enumerate(tokens, 1):
             ending = finish if count == len(tokens) else None

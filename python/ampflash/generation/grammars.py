@@ -18,8 +18,8 @@ from ampflash.specs.grammar import CallRule, GrammarSpec, ReasoningRule
 
 MAX_GRAMMAR_BYTES = 4 * 2**20
 _KEPT_GRAMMARS = 16  # compiled grammars to cache, since agents send the same tools on every turn
-# The stack of the compiling thread: llguidance uses up to 16 KiB for each level of a schema. Unused stack costs only
-# address space.
+# The stack size of the thread that compiles grammars. llguidance, the grammar library, uses up to 16 KiB of stack for
+# each nesting level of a JSON schema. Unused stack costs only address space.
 _STACK_BYTES = 2**29
 _NO_TEXT = b"\xff"  # llguidance treats a token whose bytes start with this as special
 
@@ -68,7 +68,8 @@ class Grammars:
             gap=gap[0] if len(gap) == 1 else None,
             exits=(*self._stop_tokens, *(self._ids(calls.opener, calls.closer) if calls else ())),
             already_open=already_open,
-            # Ignore a thinking budget that `max_tokens` makes redundant. Claude Code sends max_tokens - 1.
+            # Drop a budget that `max_tokens` already enforces, so that the request needs no grammar for it. Claude
+            # Code, for one, sends a budget of max_tokens - 1.
             budget=budget if budget + 1 < max_tokens else None,
         )
 
@@ -93,8 +94,9 @@ class Grammars:
     def _load_vocabulary(self) -> _native.Vocabulary:
         from llguidance import _lib  # slow to import
 
-        # Declare tokens such as <tool_call> special, so that no text rule of a grammar matches them. In Qwen they are
-        # ordinary tokens, and one inside a JSON string would break the parsing of the reply.
+        # Mark stop tokens and markers such as <tool_call> as special, so that a grammar never accepts them as plain
+        # text. Qwen's markers are ordinary tokens, so the model could otherwise write one inside a JSON string, where
+        # the reply parser would take it for a real marker.
         reserved = {*self._stop_tokens, *self._ids(*self._markup.markers)}
         tokens = [
             _NO_TEXT + b"%d" % token if token in reserved else b"" if text.startswith(_NO_TEXT) else text
@@ -104,6 +106,6 @@ class Grammars:
 
 
 def _reason(error: Exception) -> str:
-    """The error's message without its position in the grammar, which the user did not write."""
+    """The error's message without its line and column. They refer to our generated grammar, which no user sees."""
     reason = " ".join(re.sub(r"\Aat \d+\(\d+\): |\n *\d+ \| (?s:.*)", "", str(error)).split())
     return reason if len(reason) <= 400 else f"{reason[:200]} ... {reason[-200:]}"

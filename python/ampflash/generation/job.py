@@ -13,8 +13,8 @@ ReasoningState = Literal["ahead", "open", "closed"]
 
 @dataclass(frozen=True)
 class Constraint:
-    lark: str  # the grammar of the answer, which follows any reasoning
-    field: str  # the request's field to name in the error if the grammar fails
+    lark: str  # the grammar, in Lark syntax, of the answer: the part of the reply after any reasoning
+    field: str  # the request field that the error message names if the grammar does not compile
     each_call: bool = False  # if true, `lark` governs the body of each tool call instead, and other text is free
 
 
@@ -26,7 +26,7 @@ class Job:
     markup: Markup = field(default_factory=Markup)  # how reasoning and tool calls are marked in the reply
     reasoning_state: ReasoningState = "ahead"
     include_reasoning: bool = True
-    parameter_names: frozenset[str] = frozenset()  # the parameter names of all the tools
+    parameter_names: frozenset[str] = frozenset()  # of all the request's tools; used in parsing a call's arguments
     one_call_only: bool = False
     constraint: Constraint | None = None
     resume_points: tuple[int, ...] = ()

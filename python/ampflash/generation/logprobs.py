@@ -12,19 +12,19 @@ from ampflash.generation.outputs import Logprob
 if TYPE_CHECKING:
     from ampflash._native import Token
 
-_LOWEST_LOGPROB = -9999.0  # JSON has no infinity, and OpenAI sends this value instead
+_LOWEST_LOGPROB = -9999.0  # stands for -infinity, which JSON cannot hold; OpenAI uses the same value
 
 
 @dataclass(frozen=True, kw_only=True)
 class PromptLogprobs:
-    """The logprobs of one stretch of a prompt's tokens. Every stretch arrives before the reply's first token."""
+    """The logprobs of a run of consecutive prompt tokens. All of a prompt's runs arrive before its reply starts."""
 
     index: int  # which reply this belongs to
     first: int  # the position of rows[0] in the prompt
     rows: list[dict[int, Logprob] | None]  # None for the prompt's first token, which nothing predicts
 
     def with_alternatives(self, most: int) -> list[dict[int, Logprob] | None]:
-        """Returns the rows, each cut down to the prompt's own token (its first entry) and the `most` likeliest."""
+        """Returns the rows, each with only the prompt's own token (the first entry) and the `most` likeliest tokens."""
 
         def cut(row: dict[int, Logprob]) -> dict[int, Logprob]:
             own = next(iter(row))

@@ -25,12 +25,13 @@ class Delta:
     token_id: int
     drafted: bool  # the token was an accepted draft
     text: str
-    reasoning: str | None  # None: the token is no part of the reasoning
+    reasoning: str | None  # the text added to the reasoning; None if the token is outside the reasoning
     tool_calls: Sequence[ToolCall]
     logprobs: dict[int, Logprob] | None  # the likeliest tokens, best first, then `token_id` if not among them
     finish_reason: FinishReason | None
     stop_reason: str | int | None  # the request's own stop string or stop token, if one ended the reply
-    withdrawn_call: str | None = None  # the id of a call that turned out to be malformed; `text` has its raw text
+    # The id of a partly streamed tool call that has turned out to be malformed. `text` then holds the call's raw text.
+    withdrawn_call: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,7 +50,7 @@ class CompletionOutput:
 class RequestOutput:
     prompt_token_ids: list[int]
     outputs: list[CompletionOutput]  # one for each of the `n` replies
-    # For each prompt token: its logprob, then the likeliest other tokens'. None for the first token.
+    # For each prompt token, the logprobs of that token and of the likeliest alternatives. The first entry is None.
     prompt_logprobs: list[dict[int, Logprob] | None] | None = None
     num_cached_tokens: int = field(default=0, compare=False)  # prompt tokens found in the prefix cache
 
@@ -65,7 +66,7 @@ def without_withdrawn_calls(deltas: Sequence[Delta]) -> Sequence[Delta]:
 
 
 def join_deltas(deltas: Sequence[Delta]) -> CompletionOutput:
-    """Joins the deltas of one reply. Unstreamed answers are made this way, so they cannot differ from streamed ones."""
+    """Joins the deltas of one reply. Unstreamed replies are built this way, so that they match streamed ones."""
     pieces = (piece for delta in without_withdrawn_calls(deltas) for piece in delta.tool_calls)
     calls = [list(group) for _, group in groupby(pieces, key=lambda piece: piece.index)]
     return CompletionOutput(

@@ -42,7 +42,10 @@ MaxTokens = Annotated[PositiveInt | None, BeforeValidator(lambda limit: None if 
 
 @dataclass(frozen=True, kw_only=True)
 class SamplingParams(DirectSampling):
-    """How to sample a reply. None takes the value from generation_config.json. Bad values raise RequestError."""
+    """How to sample a reply. Invalid values raise RequestError.
+
+    A sampling setting left at None, such as `temperature`, takes its value from the model's generation_config.json.
+    """
 
     max_tokens: int | None = None  # None: up to the end of the context
     min_tokens: int = 0
@@ -57,14 +60,14 @@ class SamplingParams(DirectSampling):
     include_stop_str_in_output: bool = False
     ignore_eos: bool = False
     allowed_token_ids: Sequence[int] | None = None
-    logprobs: int | None = None  # how many alternatives to report beside each token
-    prompt_logprobs: int | None = None  # like `logprobs`, for the prompt; `max_tokens` may then be 0
+    logprobs: int | None = None  # how many of the likeliest tokens to report at each position of the reply
+    prompt_logprobs: int | None = None  # like `logprobs`, for the prompt; if set, `max_tokens` may be 0
     skip_special_tokens: bool = True
     repetition_penalty: float | None = None
     logit_bias: Mapping[int, float] | None = None
-    structured_outputs: Mapping[str, Any] | None = None  # one of `json`, `json_object`, `regex` and `choice`
+    structured_outputs: Mapping[str, Any] | None = None  # with one of the keys json, json_object, regex and choice
     thinking_token_budget: int | None = None
-    truncate_prompt_tokens: int | None = None  # keeps that many of the prompt's last tokens; -1: as many as fit
+    truncate_prompt_tokens: int | None = None  # N keeps only the prompt's last N tokens; -1 keeps as many as fit
     cache_salt: str | None = None  # only requests with the same salt share cached prompts
 
     def __post_init__(self) -> None:
@@ -99,7 +102,7 @@ class Sampling(Schema, DirectSampling):  # type: ignore[misc]  # mypy does not s
     thinking_token_budget: int | None = Field(default=None, ge=-1)
     truncate_prompt_tokens: int | None = Field(default=None, ge=-1)
     cache_salt: str = Field(default="", max_length=MAX_SALT_LENGTH)
-    max_drafts: NonNegativeInt | None = Field(  # a request field from llama.cpp
+    max_drafts: NonNegativeInt | None = Field(  # the most draft tokens in a round, under llama.cpp's name
         default=None, validation_alias=AliasChoices("speculative.n_max", AliasPath("speculative", "n_max"))
     )
 
@@ -121,7 +124,7 @@ class Sampling(Schema, DirectSampling):  # type: ignore[misc]  # mypy does not s
     @field_validator("logit_bias", mode="before")
     @classmethod
     def _few(cls, biases: object) -> object:
-        # Checked first, so that a huge map is not validated entry by entry.
+        # Check the size before pydantic validates the entries, so that a huge map is rejected quickly.
         if isinstance(biases, Mapping) and len(biases) > MAX_BIASED_TOKENS:
             raise ValueError(f"at most {MAX_BIASED_TOKENS} tokens can be biased")
         return biases or {}
@@ -133,6 +136,10 @@ class Sampling(Schema, DirectSampling):  # type: ignore[misc]  # mypy does not s
 
 
 def checked(params: SamplingParams) -> Sampling:
-    """Validates the parameters. `max_tokens=0` with prompt logprobs becomes 1, and the caller drops that token."""
+    """Validates the parameters.
+
+    `max_tokens=0` asks for prompt logprobs only. The engine always generates a token, so 0 becomes 1 here, and the
+    caller discards that token.
+    """
     only_scores = params.max_tokens == 0 and params.prompt_logprobs is not None
     return parse_request(Sampling, vars(params) | ({"max_tokens": 1} if only_scores else {}))

@@ -16,9 +16,9 @@ from ampflash.generation.resume_points import ResumePoints
 from ampflash.images.placement import ImagePlacer
 from ampflash.specs.vision import Image
 
-MAX_IMAGE_COPIES = 128  # limits images times `n`, because each reply holds its own copy of the pixels
-# Agents send a large `max_tokens` whatever the prompt's length. So a chat is served even if `max_tokens` does not fit
-# in the context, as long as this many reply tokens do.
+MAX_IMAGE_COPIES = 128  # the limit on (number of images) * `n`, as each of the `n` replies copies the pixels
+# Coding agents send a large `max_tokens` whatever the prompt's length. So a chat request whose `max_tokens` does not
+# fit in the context is still served, as long as there is room for this many reply tokens.
 SHORTEST_CUT_REPLY = 1024
 
 
@@ -117,7 +117,8 @@ class Prompts:
             raise RequestError("The prompt is empty.", "prompt")
         if len(tokens) + needed > self.context:
             raise ContextOverflowError(self.context, len(tokens), needed)
-        if 1 < len(tokens) < len(prompt) and prompt[0] == self.tokenizer.bos:  # Gemma writes nonsense without BOS
+        # If truncation cut off the BOS token, put it back. Gemma writes nonsense without it.
+        if 1 < len(tokens) < len(prompt) and prompt[0] == self.tokenizer.bos:
             tokens = (prompt[0], *tokens[1:])
         self.check_token_ids(tokens, "prompt")
         return tokens
@@ -125,7 +126,7 @@ class Prompts:
     def _fitted_with_images(
         self, whole: list[int], images: Sequence[Image], sampling: Sampling, needed: int
     ) -> tuple[tuple[int, ...], tuple[Image, ...]]:
-        """Truncates the prompt without cutting through an image."""
+        """Like `_fitted`, but if truncation would cut through an image, drops that whole image."""
         tokens = self._fitted(whole, sampling.truncate_prompt_tokens, needed)
         for image in images:
             if image.first <= len(whole) - len(tokens) < (end := image.first + image.tokens):

@@ -33,7 +33,8 @@ class Requests:
         allowed = set(sampling.allowed_token_ids or ())
         self._prompts.check_token_ids(sorted(allowed), "allowed_token_ids")
         self._prompts.check_token_ids(list(sampling.logit_bias), "logit_bias")
-        # ignore_eos does not apply to structured output, where only a stop token may follow the complete answer.
+        # ignore_eos is disregarded when a grammar governs the whole answer. Once that answer is complete, the grammar
+        # allows only a stop token, so the reply could not go on.
         endless = sampling.ignore_eos and (job.constraint is None or job.constraint.each_call)
         stop_tokens = {*sampling.stop_token_ids, *(() if endless else self._stop_tokens)}
         room = self._prompts.context - len(job.prompt)
@@ -59,8 +60,8 @@ class Requests:
             top_p=defaults.top_p if sampling.top_p is None else sampling.top_p,
             min_p=defaults.min_p if sampling.min_p is None else sampling.min_p,
             seed=self._seeds.getrandbits(64) if sampling.seed is None or sampling.seed == -1 else sampling.seed,
-            # At least 1 if logprobs are wanted: with 0, the int4x2 LM head computes only the top logits exactly, and
-            # the approximate rest would skew the softmax.
+            # Ask for at least 1 if logprobs are wanted. With 0, an LM head stored as two int4 halves computes only the
+            # top logits precisely, and the errors in the others would skew the softmax.
             top_logprobs=0 if sampling.logprobs is None else max(sampling.logprobs, 1),
             prompt_logprobs=sampling.prompt_logprobs,
             logit_bias=tuple(

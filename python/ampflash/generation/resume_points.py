@@ -1,7 +1,7 @@
-"""Predicts where later prompts will diverge from this one.
+"""Predicts the positions at which later prompts will diverge from a given prompt (its resume points).
 
-A sliding-window layer can resume from a cached prefix only if the keys of the window that ends there are still cached.
-So the engine keeps the window at each predicted position.
+A sliding-window layer can reuse a cached prefix only if it still has the keys and values of the window at that prefix's
+end. It normally frees them as the window moves on, so the engine is told to keep them at each resume point.
 """
 
 from itertools import groupby, takewhile
@@ -28,22 +28,23 @@ class ResumePoints:
         self._loop_is_one_turn = markup.calls is not None and markup.calls.loop_is_one_turn
 
     def of(self, prompt: tuple[int, ...], conversation: Conversation) -> tuple[int, ...]:
-        # The prompt's end, or the start of a reasoning block there, which the next turn's prompt will omit.
+        # The prompt's end. If the prompt ends in an empty or just opened reasoning block, use that block's start
+        # instead, because the next turn's prompt will omit the block.
         tail = range(max(len(prompt) - _LONGEST_EMPTY_REASONING, 0), len(prompt))
         points = {next((place for place in tail if prompt[place] == self._reasoning_opener), len(prompt))}
         turns = [place for place, token in enumerate(prompt) if token == self._header[0]] if self._header else []
         # The end of the system turn, which other conversations may share.
         if len(turns) > 1 and (conversation.shows_tools or conversation.messages[0].role in ("system", "developer")):
             points.add(turns[1])
-        # The start of the first reply after the last user message. Once another user message arrives, the template
-        # drops the reasoning from there on.
+        # The start of the first reply after the last user message. Once another user message arrives, the chat template
+        # drops the reasoning from this reply and all later ones, so the next prompt diverges here.
         size = len(self._header)
         replies = [place + size for place in turns if prompt[place : place + size] == self._header]
         points.update(replies[-1 - self._turns_since_user(conversation) :][:1])
         return tuple(sorted(points - {0}))
 
     def _turns_since_user(self, conversation: Conversation) -> int:
-        """The model's turns since the last user message, not counting the turn that it is about to write."""
+        """Counts the model's turns since the last user message, without the turn that it is about to write."""
         roles = list(takewhile("user".__ne__, (message.role for message in reversed(conversation.messages))))
         if not self._loop_is_one_turn:
             return roles.count("assistant")

@@ -19,7 +19,7 @@ _Pattern = Annotated[str, Field(max_length=lark.MAX_PATTERN_LENGTH)]
 
 
 class Structure(Schema):
-    """vLLM's `structured_outputs`."""
+    """The `structured_outputs` field of a request, as vLLM defines it."""
 
     json_schema: _JsonSchema | None = Field(default=None, validation_alias="json")
     json_object: bool = False
@@ -35,7 +35,7 @@ class Structure(Schema):
         return self
 
     def expression(self) -> str:
-        """The body of a Lark rule. Any further lines define the terminals that the body uses."""
+        """This format as Lark grammar text: a rule's right-hand side, then a line for each terminal it defines."""
         if self.choice is not None:
             # A single terminal is much cheaper for the parser than a rule with an alternative for each choice.
             texts = [lark.literal(choice) for choice in self.choice if choice]
@@ -51,7 +51,7 @@ class Structure(Schema):
 
 
 class OutputFormat(Schema):
-    """`response_format`, the Responses API's `text.format`, and Anthropic's `output_config.format`."""
+    """An output format: OpenAI's `response_format` or `text.format`, or Anthropic's `output_config.format`."""
 
     type: Literal["text", "json_object", "json_schema"] = "text"
     json_schema: _JsonSchema | None = Field(
@@ -82,5 +82,5 @@ class OutputFormat(Schema):
     def structure(self) -> Structure | None:
         if self.type == "text":
             return None
-        # llama.cpp's clients send a schema with the type json_object.
+        # Pass the schema on even if the type is json_object, because llama.cpp's clients send that combination.
         return Structure.model_construct(json_schema=self.json_schema)

@@ -52,7 +52,7 @@ def _scaled(file: bytes, vision: VisionSpec) -> Image:
 
 
 def token_grid(width: int, height: int, vision: VisionSpec) -> tuple[int, int]:
-    """The columns and rows of tokens that keep the image's aspect ratio and stay within `vision.max_tokens`."""
+    """The resized image's (columns, rows) in tokens: as large as `vision.max_tokens` allows at its aspect ratio."""
     side = vision.patch_side * vision.pool_side
     factor = math.sqrt(vision.max_tokens * side**2 / (width * height))
     columns, rows = math.floor(factor * width / side), math.floor(factor * height / side)
@@ -71,7 +71,7 @@ def _decode(file: bytes) -> PIL.Image.Image:
         if picture.width * picture.height > MOST_PIXELS:
             raise too_large
         picture = _upright(picture)
-        if picture.mode.startswith("I"):  # 16-bit grey: scale it first, as `convert` would clip it
+        if picture.mode.startswith("I"):  # 16-bit grey: scale to 0-255, as `convert` would clip levels above 255
             picture = picture.point(lambda level: level / 257)
         if picture.has_transparency_data:
             picture = PIL.Image.alpha_composite(PIL.Image.new("RGBA", picture.size, "white"), picture.convert("RGBA"))

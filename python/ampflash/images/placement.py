@@ -1,4 +1,4 @@
-"""Reads a conversation's images, and puts them where its prompt has a placeholder for each."""
+"""Reads a conversation's images, and expands each image placeholder in the prompt into that image's tokens."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -28,8 +28,8 @@ class ImagePlacer:
     def read(self, conversation: Conversation) -> tuple[Conversation, list[Image]]:
         """Decodes the conversation's images, and replaces each unreadable one by a short text note.
 
-        An unreadable image is an error only in a person's newest message. Elsewhere, an error would make every later
-        turn of the conversation fail too.
+        It raises instead if the unreadable image is in the last message, and a person wrote that message. Raising for
+        other messages would fail every later turn too, because clients resend the whole conversation.
         """
         messages = list(conversation.messages)
         images: list[Image] = []

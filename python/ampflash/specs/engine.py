@@ -19,20 +19,21 @@ class AutotuneSpec:
 
     rounds: Literal["auto", "bf16", "fp16", "int8"] = "bf16"
     prefill: Literal["auto", "bf16", "fp16", "int8", "int8_per_token"] = "bf16"
-    # These two force lower-precision attention. They apply to decoding unless `rounds` is "auto", and to prefill unless
-    # `prefill` is "auto". `int8_scores` needs an int8 KV cache.
+    # These two force lower-precision attention: summing the weighted values in fp16, and computing Q.K in int8 (which
+    # needs an int8 KV cache). They apply to decoding unless `rounds` is "auto", and to prefill unless `prefill` is.
     fp16_value_sums: bool = False
     int8_scores: bool = False
     checks_tables: bool = False  # check the accuracy of the embedding and LM head after quantizing them
     skips_checks: bool = False  # skip accuracy checks, as for random weights; "auto" then avoids int8
-    # The most mean KL divergence, in nats, that lower precision may add to that of bf16's own rounding.
-    only_checks: bool = False  # run every check on the short prompts, and choose nothing
+    only_checks: bool = False  # only run the accuracy checks that use `prompts`, and choose no precision
+    # Lower precision passes a check if its mean KL divergence from bf16, less the KL between two bf16 runs (rounding
+    # noise), is at most this many nats a token.
     max_divergence: float = 0.01
-    # Accuracy is checked on the model's replies to these: `long_prompts` for attention, `prompts` for everything else.
+    # Accuracy is checked on the model's replies to these prompts: `long_prompts` for attention, `prompts` for the rest.
     prompts: tuple[tuple[int, ...], ...] = field(default=(), repr=False)
     long_prompts: tuple[tuple[int, ...], ...] = field(default=(), repr=False)
     stop_tokens: tuple[int, ...] = ()
-    # Measurements cached by an earlier start, which this start skips.
+    # Measurements cached by an earlier start. This start reuses them instead of measuring again.
     known: dict[str, float] = field(default_factory=dict)
 
 
@@ -41,14 +42,14 @@ class EngineSpec(DirectOptions):
     target: TargetSpec
     drafter: DrafterSpec | None
     vision: VisionSpec | None = None
-    devices: tuple[int, ...]  # a CUDA ordinal for each rank, or -1 for each on the CPU
+    devices: tuple[int, ...]  # each rank's CUDA ordinal; all -1 to run on the CPU
     # Ranks on different cards all-reduce by NCCL. Ranks that share a card or the CPU use ampflash's own all-reduce.
     nccl_library: str = "libnccl.so.2"
     force_nccl: bool = False  # use NCCL even for ranks that share a card, which needs NCCL 2.30
     try_host_all_reduce: bool = True  # use pinned host memory for decoding's all-reduces, if faster than NCCL
     max_model_len: int = 0  # 0: the longest that fits, up to target.max_positions
     memory_utilization: float = 0.92  # share of each card's total memory; the plan never exceeds what is free
-    memory_limit_bytes: int = 0  # for each rank, everything included; 0: none
+    memory_limit_bytes: int = 0  # the most memory that one rank may use in total; 0: no limit
     kv_cache_bytes: int = 0  # for each rank; 0: all the memory that is left
     prefix_caching: bool = True
     host_cache_bytes: int = 0  # host memory for swapped-out KV cache, for all ranks together
@@ -64,7 +65,7 @@ class EngineSpec(DirectOptions):
 
     @property
     def has_trained_drafter(self) -> bool:
-        """Whether the drafter is a model with real weights, the only case in which low acceptance signals a fault."""
+        """Whether the drafter is a model with real weights. Only then is a low acceptance rate a sign of a fault."""
         return self.drafter is not None and self.drafter.has_weights and self.drafter.checkpoint.tensors is not None
 
 
@@ -81,7 +82,7 @@ class Request(DirectSampling):
     id: int  # unique among unfinished requests
     prompt: tuple[int, ...]
     images: tuple[Image, ...] = ()  # in the prompt's order
-    max_tokens: int  # the reply also ends where the context does
+    max_tokens: int  # the reply ends sooner if the context is full
     min_tokens: int = 0  # stop tokens are masked until the reply has this many tokens
     stop_tokens: tuple[int, ...] = ()
     allowed_tokens: tuple[int, ...] | None = None
@@ -90,15 +91,15 @@ class Request(DirectSampling):
     top_p: float = 1.0
     min_p: float = 0.0
     seed: int = 0  # 64 bits, unsigned
-    top_logprobs: int = 0  # alternatives reported with each token, at most 20
+    top_logprobs: int = 0  # how many of the likeliest tokens to report at each position; at most 20
     prompt_logprobs: int | None = None  # like `top_logprobs`, for the prompt; None: no prompt logprobs
     first_scored: int = 1  # the first position to get prompt logprobs; earlier positions may come from the prefix cache
     trace_drafts: bool = False  # report the drafter's best logits for each position of each round
-    queue_ahead: bool = True  # queue each decoding round before reading the last one's results; off in tests
+    queue_ahead: bool = True  # launch each round before reading the previous one's results; tests can turn it off
     max_drafts: int = 31  # the most draft tokens in one round
     tree_rows: int = 0  # for benchmarks: tokens to verify in each round; 0: the engine chooses
     logit_bias: tuple[tuple[int, float], ...] = ()
-    repetition_penalty: float = 1.0  # counts the prompt's tokens too
+    repetition_penalty: float = 1.0  # applies to tokens of the prompt as well as of the reply
     grammar: object | None = None  # a GrammarSpec of specs/grammar.py
     cache_salt: str = ""  # the prefix cache and prompt lookup are shared only among requests with the same salt
     resume_points: tuple[int, ...] = ()  # prefix lengths to cache, where later prompts will probably diverge

@@ -11,7 +11,7 @@ from ampflash import _native
 class ReasoningRule:
     opener: int
     closer: int
-    gap: int | None  # a token allowed between the end of the reasoning and the answer
+    gap: int | None  # a token, such as a blank line, that may come between `closer` and the answer
     exits: tuple[int, ...]  # tokens forbidden during reasoning, because they would end it without `closer`
     already_open: bool
     budget: int | None  # the most reasoning tokens; after that, the token `closer` is forced
@@ -19,7 +19,7 @@ class ReasoningRule:
 
 @dataclass(frozen=True)
 class CallRule:
-    """Constrains each tool call by a grammar, and leaves the text around calls free. A stop token may end a call."""
+    """Constrains each tool call by a grammar, and leaves the text around calls free."""
 
     opener: int
     closer: int

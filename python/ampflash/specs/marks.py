@@ -1,3 +1,3 @@
-"""`PYTHON_ONLY` marks a dataclass field that C++ does not need. Any other field that C++ ignores is an error."""
+"""`PYTHON_ONLY` marks a spec's field that C++ does not read. The bindings raise an error for any other unread field."""
 
 PYTHON_ONLY = {"python_only": True}

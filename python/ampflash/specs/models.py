@@ -17,7 +17,7 @@ FeedForwardSpec = MlpSpec  # becomes a union when another kind of feed-forward b
 
 @dataclass(frozen=True, kw_only=True)
 class LayerSpec:
-    """The fields before `feed_forward` describe the layer's attention."""
+    """One decoder layer. All fields except `feed_forward` describe its attention."""
 
     heads: int
     kv_heads: int
@@ -25,7 +25,8 @@ class LayerSpec:
     window: int  # the number of keys that a query sees, its own included; 0: all
     causal: bool
     score_scale: float
-    # RoPE rotates dimensions j and j + head_dim / 2 by position * rope_frequencies[j]; 0 leaves that pair alone.
+    # RoPE rotates the pair of dimensions (j, j + head_dim / 2) by the angle position * rope_frequencies[j]. A frequency
+    # of 0 leaves its pair unrotated.
     rope_frequencies: tuple[float, ...]
     rope_magnitude: float = 1.0  # multiplies cosine and sine (YaRN)
     values_from_keys: bool = False  # Gemma's attention_k_eq_v: the layer has no v_proj
@@ -36,14 +37,16 @@ class LayerSpec:
 @dataclass(frozen=True, kw_only=True)
 class DecoderSpec:
     family: Literal["gemma4", "qwen3", "llama"]  # selects an entry of the table in src/models/family.cpp
-    prefix: str  # what precedes `embed_tokens.weight`, `layers.N.` and `norm.weight` in the checkpoint
+    prefix: str  # the start of the checkpoint's tensor names, before `embed_tokens.`, `layers.N.` or `norm.`
     hidden_size: int
     intermediate_size: int
     norm_epsilon: float
     layers: tuple[LayerSpec, ...]
     precision: Literal["stored", "int4"] = "stored"  # "int4" quantizes floating-point weights at load
-    layer_input_size: int = 0  # Gemma's hidden_size_per_layer_input
-    conv_kernel_size: int = 0  # with the next field, the size of DFlash2's convolutions; 0: none
+    layer_input_size: int = 0  # the width of each of Gemma's per-layer embeddings; 0: the model has none
+    # The DFlash2 drafter runs short convolutions across its draft tokens. These are their length in tokens (0: no
+    # convolutions), and the number of channels in each of their groups.
+    conv_kernel_size: int = 0
     conv_group_size: int = 0
 
 
@@ -52,13 +55,13 @@ class TargetSpec:
     checkpoint: Checkpoint
     decoder: DecoderSpec
     vocab_size: int
-    tied_head: bool  # otherwise the head is the module `lm_head`
+    tied_head: bool  # the LM head shares the embedding's weights; if false, it is the module `lm_head`
     embedding_scale: float
     logit_cap: float  # 0: none
     max_positions: int
-    table_precision: Literal["stored", "int8"] = "stored"  # of the embedding and the head
-    # Store the int8 LM head as coarse int4 weights plus an int4 remainder. Most requests read the remainder only for
-    # the likeliest tokens.
+    table_precision: Literal["stored", "int8"] = "stored"  # the precision of the embedding and the LM head
+    # Store each int8 weight of the LM head as two int4 halves: a coarse value and a remainder. Most requests then
+    # compute all logits from the coarse half, and add the remainder only for the likeliest tokens.
     head_in_halves: bool = False
 
 
@@ -83,7 +86,9 @@ class DFlashSpec:
     decoder: DecoderSpec  # family "qwen3", prefix ""
     taps: tuple[int, ...]  # the 0-based target layers whose hidden states are the drafter's input
     block_size: int
-    first_draft_row: int  # the first block position that yields a draft: 1, or 0 with sample_from_anchor
+    # The first position in the drafter's block that yields a draft token. Position 0 holds the reply's last token, so
+    # this is 1, unless the drafter's config sets sample_from_anchor, which makes it 0.
+    first_draft_row: int
     depth: int  # the most draft tokens at a time; at most block_size - first_draft_row
     mask_token: int
     own_embedding: bool
@@ -95,12 +100,15 @@ class DFlashSpec:
     probe_stop_tokens: tuple[int, ...] = ()
     logit_scale: float = 1.0
     logit_cap: float = 0.0
-    # If the drafter shares the target's LM head, "int4" may need a second, quantized copy of it.
+    # The precision of the drafter's LM head. If that is the target's head, "int4" may cost a second, quantized copy.
     head_precision: Literal["stored", "int4"] = "stored"
     drafting: Drafting = "chains"
     method: Literal["DFlash", "DFlash2", "DSpark"] = field(default="DFlash", metadata=PYTHON_ONLY)
-    markov_rank: int = 0  # the rank of DSpark's Markov head; 0: none
-    selector_rank: int = 0  # with the next field, the size of DFlash2's candidate selector; 0: none
+    # DSpark adds a low-rank function of the previous draft token to the logits. This is that rank; 0: not DSpark.
+    markov_rank: int = 0
+    # DFlash2 rescores each position's `selector_top_k` best tokens by a low-rank function of the previous draft token.
+    # `selector_rank` is that rank; 0: no rescoring.
+    selector_rank: int = 0
     selector_top_k: int = 0
 
     @property
@@ -112,7 +120,7 @@ class DFlashSpec:
         return len(self.embedding_scales) > 1
 
     def smallest(self) -> "DFlashSpec":
-        """A best case for memory: this spec, assuming that it shares the target's embedding and LM head."""
+        """This spec as if the drafter shared the target's embedding and LM head, for a lower bound on its memory."""
         return replace(self, own_embedding=False, own_head_size=0, head_precision="stored")
 
 
@@ -123,9 +131,9 @@ class AssistantSpec:
     needs_probe: ClassVar[Literal[False]] = False
 
     checkpoint: Checkpoint
-    decoder: DecoderSpec  # family "gemma4"; every layer has `keys_from`
+    decoder: DecoderSpec  # family "gemma4"; every layer reads a target layer's KV cache (`keys_from`)
     depth: int  # the most consecutive draft tokens; each takes one forward pass
-    tied_head: bool  # otherwise the head is the module `lm_head`
+    tied_head: bool  # the LM head shares the embedding's weights; if false, it is the module `lm_head`
     # The vocabulary is split into this many clusters (0: not split). Drafts come only from the `kept_clusters` clusters
     # that score highest.
     clusters: int

@@ -8,8 +8,8 @@ from ampflash.specs.weights import Checkpoint
 
 @dataclass(frozen=True, kw_only=True)
 class VisionSpec:
-    # The tensors are renamed to: input_proj, columns, rows, layers.N.* (as in a text model), std_bias, std_scale and
-    # embedding_projection.
+    # The vision tower's tensors, under the names that C++ expects: input_proj, columns, rows, layers.N.* (as in a text
+    # model), std_bias, std_scale and embedding_projection.
     checkpoint: Checkpoint
     layers: int
     hidden_size: int
@@ -22,9 +22,9 @@ class VisionSpec:
     pool_side: int  # each pool_side x pool_side square of patches becomes one token
     max_tokens: int  # the most tokens for one image
     standardize: bool
-    clipped: bool  # each matmul of a layer clamps its input and output to stored bounds
-    pad_token: int  # Gemma's per-layer embeddings at an image's positions are those of this token
-    bidirectional: bool  # an image's tokens all see each other in the target's sliding layers
+    clipped: bool  # each matmul of a layer clamps its input and output to bounds from the checkpoint
+    pad_token: int  # the token whose per-layer embeddings Gemma uses at an image's positions
+    bidirectional: bool  # in the target's sliding-window layers, all tokens of one image attend to each other
     # The template's image placeholder, the tokens that enclose an image, and the most images in one prompt.
     image_token: int = field(metadata=PYTHON_ONLY)
     begin_token: int = field(metadata=PYTHON_ONLY)

@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
-# "gptq" stores each zero point minus 1, and "gptq_v2" the zero point itself. FP8 uses "compressed_tensors".
+# How quantized weights are laid out in a checkpoint. "gptq" stores each zero point minus 1, and "gptq_v2" the zero
+# point itself. FP8 checkpoints count as "compressed_tensors".
 Packing = Literal["gptq", "gptq_v2", "awq", "compressed_tensors"]
 
 
@@ -13,7 +14,7 @@ class StoredTensor:
 
     name: str
     path: str
-    offset: int  # from the start of the file
+    offset: int  # in bytes, from the start of the file
     dtype: str  # as safetensors spells it
     shape: tuple[int, ...]
     modified_ns: int = 0  # the file's mtime when its header was read; 0 if unknown
@@ -22,17 +23,18 @@ class StoredTensor:
 @dataclass(frozen=True, kw_only=True)
 class Scheme:
     codec: Literal["int4", "int8", "fp8"] = "int4"
-    group_size: int  # input channels that share a scale; -1: one scale for each output channel
+    group_size: int  # how many input channels share a scale; -1: all of them
     symmetric: bool = True
     act_order: bool = False
-    block_outputs: int = 1  # output channels that share a scale
+    block_outputs: int = 1  # how many output channels share a scale
 
 
 @dataclass(frozen=True, kw_only=True)
 class Quantization:
-    """The quantization config.
+    """A checkpoint's quantization config.
 
-    With real weights, it supplies only what the tensors' shapes do not tell. With random weights, it sets those shapes.
+    With real weights, the tensors' shapes take priority, and this supplies only what they do not reveal. With random
+    weights there are no stored tensors, so this determines the shapes.
     """
 
     packing: Packing

@@ -20,7 +20,7 @@ logger = logging.getLogger(__name__)
 _LONG_CONTEXT = 8192
 AUTOTUNE_REPLY_TOKENS = 128  # the longest reply that an accuracy check generates
 _LONG_PROMPT_TOKENS = _LONG_CONTEXT - AUTOTUNE_REPLY_TOKENS
-_QUESTION_TOKENS = 64  # enough to hold the question at the long prompt's end
+_QUESTION_TOKENS = 64  # trimming the long prompt keeps this many tokens at its end, which hold the question
 _TABLES_KL = "tables: excess KL"
 
 
@@ -72,7 +72,11 @@ def _short_context(spec: EngineSpec) -> int:
 
 
 def _needs_separate_checks(spec: EngineSpec, known: dict[str, float]) -> bool:
-    """A quantized cache amplifies rounding noise until it decides the checks. A short context cannot hold them."""
+    """Whether the accuracy checks have yet to run, and need an engine of their own (see `_check_separately`).
+
+    They need one in two cases: a quantized KV cache amplifies rounding noise until it hides the error being measured,
+    or the context is too short for the checks' prompts and replies.
+    """
     if spec.autotune.skips_checks or not spec.autotune.prompts:
         return False
     if spec.cache_precision == "bf16" and not 0 < spec.max_model_len < _short_context(spec):
@@ -83,7 +87,7 @@ def _needs_separate_checks(spec: EngineSpec, known: dict[str, float]) -> bool:
 
 
 def _check_separately(spec: EngineSpec) -> dict[str, float]:
-    """Runs the checks on the short prompts in an engine of their own: the target alone, with a small 16-bit cache."""
+    """Runs the accuracy checks on the short prompts in a temporary engine: the target alone, with a bf16 KV cache."""
     logger.info("Checking precisions with a 16-bit KV cache first. Later starts skip this.")
     alone = replace(spec, drafter=None, vision=None, autotune=replace(spec.autotune, only_checks=True))
     plain = replace(alone, cache_precision="bf16", unquantized_cache_layers=(), kv_cache_bytes=0, host_cache_bytes=0)

@@ -33,7 +33,7 @@ def measurements_path(spec: EngineSpec) -> Path:
 
 
 def read_measurements(path: Path) -> dict[str, float]:
-    """Reads the cached measurements. Returns none if the file is missing or damaged."""
+    """Reads the cached measurements. Returns an empty dict if the file is missing or damaged."""
     try:
         kept = json.loads(path.read_bytes())
         measurements: dict[str, float] = kept["measurements"]

@@ -11,7 +11,7 @@ QUESTIONS = (
     "Invent five customer orders as JSON, each with an id, a date, an address and a list of items with prices.",
 )
 
-_ENTRIES = 320  # over 8,192 tokens with any tokenizer
+_ENTRIES = 320  # logbook entries in `long_question`: enough for over 8,192 tokens with any tokenizer
 _NAMES = ("Amara", "Bruno", "Chen", "Dalia", "Emil", "Farah", "Goran", "Hana", "Ines", "Jonas", "Kofi", "Leila")
 _PORTS = ("Bergen", "Cadiz", "Durban", "Genoa", "Hobart", "Izmir", "Kochi", "Lagos", "Osaka", "Recife", "Tallinn")
 _GOODS = ("barley", "copper wire", "coffee", "glassware", "olive oil", "paper", "salt", "spare pumps", "timber", "wool")

@@ -1,4 +1,4 @@
-"""Start-up's first stage: the engine's spec from the options and the configs, before any weights are downloaded."""
+"""Start-up's first stage: builds the EngineSpec from the options and the models' configs, without their weights."""
 
 import logging
 import os
@@ -35,7 +35,7 @@ class ConfiguredModel:
     drafter_named_target: bool
 
     def plan(self, card_bytes: int = 0) -> _native.MemoryPlan:
-        """Plans the memory without loading anything. Raises StartupError wherever starting the engine would."""
+        """Plans the memory without loading anything. Raises StartupError if the engine would refuse this spec."""
         try:
             return _native.plan(self.spec, card_bytes)
         except _native.OutOfMemory as error:
@@ -53,7 +53,7 @@ class ConfiguredModel:
             try:
                 _native.plan(_smallest(self.spec))
             except _native.Error:
-                self.plan()  # fails too, but reports the real spec's sizes and not those of `_smallest`
+                self.plan()  # raises too, but its message gives the real spec's sizes, not `_smallest`'s
         return self._with_weights_of(lambda _: True)
 
     def with_weights_at_hand(self) -> EngineSpec:
@@ -121,7 +121,7 @@ def configure(options: EngineOptions, devices: tuple[int, ...]) -> ConfiguredMod
 
 
 def _smallest(spec: EngineSpec) -> EngineSpec:
-    """A best case for memory: assumes that both LM heads and the drafter's embedding share the target's embedding."""
+    """The spec as if all embeddings and LM heads shared one table, which gives a lower bound on its memory."""
     return replace(spec, target=replace(spec.target, tied_head=True), drafter=spec.drafter and spec.drafter.smallest())
 
 

@@ -41,7 +41,10 @@ def prepare_cuda(devices: Iterable[int]) -> None:
 
 
 def visible_cards(options: EngineOptions) -> tuple[list[_native.Card], str]:
-    """Returns the cards, and a reason to show if there are none. Initialises CUDA, but creates no context."""
+    """Returns the visible cards, and an explanation to show if that list is empty.
+
+    This initialises CUDA, but creates no CUDA context.
+    """
     prepare_cuda(options.devices or range(options.tensor_parallel_size))
     try:
         return _native.cards(), "none is visible"
@@ -75,7 +78,7 @@ def choose_devices(options: EngineOptions) -> tuple[int, ...]:
 
 
 def check_cpu_fallback(options: EngineOptions, weight_bytes: int) -> None:
-    """Warns that no GPU was found and the CPU will be used. Raises for a large model, which would seem to hang."""
+    """Warns that no GPU was found, so the CPU is used. Raises if the model is so large that it would seem to hang."""
     absence = visible_cards(options)[1]
     if weight_bytes > _LARGEST_CPU_FALLBACK_BYTES:
         raise StartupError(

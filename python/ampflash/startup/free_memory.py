@@ -1,4 +1,4 @@
-"""Reads the cards' free memory in a child process, because asking creates a CUDA context, which holds memory."""
+"""Reads the cards' free memory in a child process, as the query creates a CUDA context that holds memory until exit."""
 
 import json
 import subprocess
@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 from ampflash import _native
 
-# Subtracted from each card's free memory, as the engine leaves up to 1.5 GiB free for other programs. The other 0.5 GiB
-# is already missing from the reading, because the child process's own CUDA context holds it.
+# The engine leaves up to 1.5 GiB of a card free for other programs, so that much is not usable. Only 1 GiB is
+# subtracted from the measured free memory, because the child process's CUDA context already takes 0.5 GiB out of it.
 _SPARE_BYTES = 2**30
 
 
@@ -28,7 +28,7 @@ def usable_cards(utilization: float, candidates: Collection[int]) -> dict[int, U
 def _report(utilization: float, candidates: Collection[int]) -> None:
     try:
         cards = _native.cards()
-    except _native.Error:  # choose_devices will report the reason
+    except _native.Error:  # report no cards; the engine's start-up tells the user why
         return
     for index, card in enumerate(cards):
         if card.compute_capability < _native.oldest_capability() or (candidates and index not in candidates):

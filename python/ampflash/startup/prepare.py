@@ -22,7 +22,7 @@ from ampflash.startup.prompting import as_prompt
 
 logger = logging.getLogger(__name__)
 
-# vLLM's recipe for Gemma-4 names this file, which comes with vLLM's source and image.
+# The end of the --chat-template path in vLLM's documented command for Gemma-4. That file ships only with vLLM.
 _VLLM_GEMMA_TEMPLATE = ("examples", "tool_chat_template_gemma4.jinja")
 
 
@@ -57,7 +57,8 @@ def prepare_without_weights(
 ) -> PreparedModel:
     """Loads the tokenizer, chat format and sampling defaults.
 
-    `ampflash plan` runs no later stage, so every check of the options that needs no weights belongs here.
+    `ampflash plan` stops after this function. So put here any check of the options that needs no weights, and `plan`
+    will make it too.
     """
     source, target = configured.source, configured.spec.target
     defaults = read_defaults(source, options.generation_config, options.override_generation_config)

@@ -10,8 +10,8 @@ from ampflash.startup.prompting import as_prompt
 
 logger = logging.getLogger(__name__)
 
-# Any chat model answers these predictably. So with the right embedding scale, the drafter's acceptance rate is clearly
-# higher even in a short reply.
+# Any chat model's answers to these are easy to predict. So even in a short reply, the drafter gets clearly more tokens
+# accepted with the right embedding scale than with a wrong one.
 _QUESTIONS = (
     "Count from 17 to 60.",
     "Repeat this text: The quiet teacher passes the old castle in winter, and the lazy river leaves the forest at "

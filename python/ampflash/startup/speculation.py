@@ -18,7 +18,7 @@ from ampflash.specs import DFlashSpec, PromptLookupSpec, TargetSpec
 logger = logging.getLogger(__name__)
 
 _PROMPT_LOOKUP = ("ngram", "[ngram]", "ngram_gpu")
-# These names are all treated alike: the drafter's checkpoint determines the method.
+# The values of "method" that mean a drafter model. Any of them will do, as the checkpoint tells the drafter's kind.
 _MODEL_METHODS = ("dflash", "dflash2", "dspark", "mtp", "gemma4_mtp", "draft_model")
 # Keys that only tune vLLM's drafting. They are accepted and ignored.
 _INERT_KEYS = (

@@ -36,7 +36,7 @@ class Connection:
 
     @contextmanager
     def post(self, path: str, body: Json) -> Iterator[httpx.Response]:
-        # No time-out: a long prompt takes minutes.
+        # No read time-out, because the server may send nothing for minutes while it prefills a long prompt.
         with self._response("POST", path, body, read_seconds=None) as response:
             yield response
 

@@ -57,7 +57,10 @@ class RemotePartner:
 
 
 def _event_data(chunks: Iterator[bytes]) -> Iterator[bytes]:
-    """Yields the data of each server-sent event. Avoids httpx's `iter_lines`, which also splits a reply at U+2028."""
+    """Yields the data of each server-sent event.
+
+    httpx's `iter_lines` would not do: it also splits lines at U+2028, which a reply's text may contain.
+    """
     unfinished = b""
     for chunk in chunks:
         *lines, unfinished = (unfinished + chunk).split(b"\n")

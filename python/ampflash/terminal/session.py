@@ -20,7 +20,10 @@ class Session:
         self._screen = Screen()
 
     def ask(self, question: str) -> str:
-        """Prints the reply and returns a line about its speed. A partial answer stays in the conversation."""
+        """Prints the reply to `question`, and returns a line that reports its speed.
+
+        If the reply is interrupted, the part received so far stays in the conversation.
+        """
         messages = [*self._messages, {"role": "user", "content": question}]
         answer, tokens, cut_off, began = "", 0, False, 0.0
         try:

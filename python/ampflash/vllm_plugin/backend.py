@@ -28,8 +28,8 @@ warn_if_unchecked(__version__)
 
 
 class AmpflashBuilder(AttentionMetadataBuilder[Batch]):
-    # Not ALWAYS, because the kernel launch depends on max_query_len. When a mixed batch's graph is replayed, a query
-    # may be longer than the max_query_len that it was captured with.
+    # CUDA graphs are supported only for batches whose queries all have one length. The kernel launch depends on
+    # max_query_len, and a replayed mixed batch could hold a longer query than its graph was captured with.
     _cudagraph_support: ClassVar[AttentionCGSupport] = AttentionCGSupport.UNIFORM_BATCH
     supports_draft_decode_metadata_update = True
 
@@ -63,7 +63,7 @@ class AmpflashBuilder(AttentionMetadataBuilder[Batch]):
         """
         if not common.mm_req_doc_ranges or not any(common.mm_req_doc_ranges.values()):
             return None
-        lengths = common.seq_lens_cpu_upper_bound  # this upper bound is exact during prefill
+        lengths = common.seq_lens_cpu_upper_bound  # exact during prefill, the only time that queries are image tokens
         # A fresh pinned buffer each step, because an earlier asynchronous copy may still be reading the previous one.
         spans = torch.full(
             (common.num_actual_tokens, 2), -1, dtype=torch.int32, device="cpu", pin_memory=self.device.type == "cuda"

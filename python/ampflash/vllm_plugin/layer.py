@@ -21,10 +21,11 @@ CACHE_TYPES: dict[str, torch.dtype | None] = {
 
 
 def content_bytes(head_size: int) -> int:
-    """The cache bytes for one token and head with 8-bit keys and values: both vectors, their scales, and padding.
+    """The cache bytes for one token and KV head in an 8-bit cache: the key, the value, their scales, and padding.
 
-    The padding keeps keys aligned. It grows with the head size, so that the page sizes of Gemma-4's sliding and global
-    layers stay multiples of one another. Otherwise vLLM would pad the global layers' pages to twice their size.
+    The padding keeps keys aligned. It grows with the head size, so that in Gemma-4 the page size of one kind of layer
+    (sliding or global) stays a multiple of the other's. Otherwise vLLM would pad the global layers' pages to twice
+    their size.
     """
     return 2 * head_size + kernels.VECTOR_BYTES * -(-head_size // 256)
 
@@ -40,8 +41,8 @@ class Batch:
     block_table: Tensor
     slot_mapping: Tensor
     causal: bool
-    # For each query token, the key range of its image. Do not rename: vLLM 0.35 clears this field by name, to keep
-    # Gemma-4's global layers causal.
+    # For each query token that is part of an image, the range of that image's key positions. Do not rename: vLLM 0.35
+    # clears this field by name, to keep Gemma-4's global layers causal.
     mm_prefix_query_range_tensor: Tensor | None = None
 
 
@@ -81,14 +82,15 @@ class PagedLayer:
     def attend(
         self, layer: torch.nn.Module, query: Tensor, kv_cache: Tensor, batch: Batch | None, output: Tensor
     ) -> Tensor:
-        if batch is None:  # vLLM is measuring how much memory a step needs
+        if batch is None:  # vLLM's memory profiling run: allocate the workspace now, so that it is counted
             kernels.workspace(query.device)
             return output.zero_()
         cache = self.views(layer, kv_cache)
         reach = -1 if self.sliding_window is None else self.sliding_window - 1
         rows = batch.num_actual_tokens
         spans = batch.mm_prefix_query_range_tensor
-        if spans is not None and not layer.use_mm_prefix:  # vLLM 0.36 sets this to False on Gemma-4's global layers
+        # vLLM 0.36 keeps Gemma-4's global layers causal within images by setting their `use_mm_prefix` to False.
+        if spans is not None and not layer.use_mm_prefix:
             spans = None
         kernels.attend(
             out=output[:rows],

@@ -4,7 +4,7 @@ import logging
 
 _CHECKED = ("0.35", "0.36")
 
-logger = logging.getLogger("vllm.ampflash")  # vLLM configures only the loggers under its own name
+logger = logging.getLogger("vllm.ampflash")  # named "vllm.*", as vLLM sets up output only for such loggers
 
 
 def warn_if_unchecked(version: str) -> None:
