@@ -8,7 +8,7 @@
 
 namespace ampflash {
 
-// The target model's hidden state at each position, stored in pages like the KV cache.
+// The target model's final hidden state at each position, kept for a drafter in pages like the KV cache's.
 struct CachedStates {
   PagedTensor values;
   PageTable table;
@@ -18,8 +18,8 @@ struct CachedStates {
   }
 };
 
-// Copies a forward pass's hidden states into CachedStates, one element a call.
-// `index` is sequence * max_rows + the token's position among the sequence's new tokens.
+// Copies a forward pass's hidden states into CachedStates. Each call copies dimension `dim` of one token, for which
+// `index` is sequence * sequences.max_rows + the token's index among the sequence's new tokens.
 struct StoreStates {
   CachedStates cache;
   const Bf16* states = nullptr;
@@ -40,17 +40,18 @@ struct StoreStates {
 // One entry in the beam of a drafter's beam search: a draft token and its parent. An entry's index in the beam is
 // called its slot.
 struct BeamNode {
-  int link;       // the parent's index in the previous step's beam, and this token, packed by Proposals::link()
+  int link;       // the parent's slot and this token, packed by Proposals::link()
   bool on_ngram;  // this draft and its ancestors all match what prompt lookup proposes
 };
 
 // Gathers the input of Gemma's assistant (MTP) drafter for one step of beam search: for each beam entry (row), the
-// hidden state that predicted its token. The first step takes that state from the target model, and later steps from
-// `parents`.
+// hidden state that predicted its token. The first step takes the target model's state from `cache`, and later steps
+// take the drafter's own from `parents`.
 //
-// The first step also prepares attention. Every entry of a beam must attend as if it stood at the sequence's last
-// cached position, but the attention kernel puts rows at consecutive positions. So the last token's keys and values are
-// copied to the next beam_width - 1 positions, and a tree mask lets each row see only its own copy.
+// The first step also prepares attention. This drafter reads the target's KV cache, and every row must attend as if it
+// stood at the sequence's last cached position. But the attention kernel puts rows at consecutive positions. So the
+// last cached token's keys and values are copied to the next beam_width - 1 positions, and a tree mask lets each row
+// see only its own copy.
 struct RecallStates {
   static constexpr int kMaxPlanes = 8;  // (keys, values, key scales, value scales) x (sliding, global layer)
 
@@ -62,7 +63,7 @@ struct RecallStates {
   const BeamNode* nodes = nullptr;
   CachedStates cache;
   RoundStart start;
-  int32_t* lengths = nullptr;     // each sequence's KV length, including the copies of its last entry
+  int32_t* lengths = nullptr;     // output: each sequence's KV length, including the copied keys and values
   uint32_t* ancestors = nullptr;  // output: each row's tree mask for attention
   std::array<CachePlane, kMaxPlanes> planes{};
 
@@ -102,7 +103,8 @@ struct Contender {
   float score;
   int index;
 
-  // Higher scores first, then lower indices. NaN counts as the lowest score, so this is a strict order for any input.
+  // A higher score wins, and the lower index breaks a tie. NaN counts as the lowest score, so that all contenders get
+  // distinct ranks even then.
   [[nodiscard]] AMPFLASH_HOST_DEVICE bool outranks(const Contender& other) const {
     const float own = fmaxf(score, -FLT_MAX);
     const float rival = fmaxf(other.score, -FLT_MAX);
@@ -130,9 +132,10 @@ struct RankClusters {
   }
 };
 
-// Lowers the logit of every token outside the row's `kept` best vocabulary clusters, so that it is not drafted.
+// Keeps tokens outside the row's `kept` best vocabulary clusters from being drafted, by lowering their logits.
 struct DemoteTokens {
-  // Not infinity: a vocabulary shard with no token in the best clusters must still have a finite log-sum-exp.
+  // Subtracted from those logits. It is finite so that a vocabulary shard with no token in the best clusters still has
+  // a finite log-sum-exp.
   static constexpr float kHandicap = 1000;
 
   float* logits = nullptr;
@@ -163,7 +166,7 @@ struct ExtendChains {
   Stage stage = Stage::kWeigh;
   TokenId* tokens = nullptr;  // output: each row's token for the drafter's next step
   BeamNodes rows;
-  BeamNodes candidates;           // the possible next drafts: children() of them for each row
+  BeamNodes candidates;           // the contenders for the next beam; shape: [rows][children()]
   const Sampled* step = nullptr;  // the drafter's top tokens in this step, indexed by [vocabulary shard][row]
   Proposals proposals;
   RoundStart start;
@@ -220,11 +223,11 @@ struct ExtendChains {
 };
 
 // The DFlash2 drafter keeps `count` candidate tokens for each draft position, and chooses among them by scoring each
-// against the previous token. Below, `level` indexes (sequence, draft position) pairs.
+// against the previous token. A `level` is one draft position of one sequence: sequence * Proposals::depth + position.
 struct CandidateTable {
-  TokenId* tokens = nullptr;  // `count` tokens for each draft position; `logits` has the same layout
+  TokenId* tokens = nullptr;  // [level][candidate], like `logits`
   float* logits = nullptr;
-  float* scores = nullptr;  // indexed by [draft position][previous position's candidate][this position's candidate]
+  float* scores = nullptr;  // [level][candidate of the previous position][candidate]
   int count = 0;
 };
 
@@ -259,14 +262,15 @@ struct MergeCandidates {
   }
 };
 
-// Scores each candidate token of a draft position (`level`) after each possible previous token, so that the beam search
-// only has to look scores up. `pair` is the previous candidate's index * count + this candidate's index.
+// Fills CandidateTable::scores, so that the beam search only has to look scores up. Each call scores one candidate
+// token of a draft position (`level`), assuming one candidate of the position before. `pair` is that previous
+// candidate's index * count + this candidate's index.
 struct ScoreSuccessors {
   CandidateTable candidates;
   Proposals proposals;
   RoundStart start;
   const Bf16* projected = nullptr;  // each draft position's hidden state, projected to the embeddings' width
-  Matrix predecessors;              // embeds the previous token; `successors` embeds the candidate
+  Matrix predecessors;              // embedding table for the previous token; `successors` is that for the candidate
   Matrix successors;
 
   AMPFLASH_HOST_DEVICE void operator()(int level, int pair) const {

@@ -1,6 +1,6 @@
 // The Hadamard rotation that is applied before quantizing the KV cache. It spreads outlier dimensions over their
-// neighbours, which reduces the quantization error. Each 64 dimensions are rotated separately, so RoPE's dimensions do
-// not mix with the others.
+// neighbours, which reduces the quantization error. Each run of 64 dimensions is rotated separately. Where RoPE affects
+// only part of a head and only that part of a key is cached (PagedCache::compact_keys), the two parts thus never mix.
 //
 // The rotation is orthogonal and its own inverse. So rotating both queries and keys leaves the scores unchanged, and
 // rotating attention's output undoes the rotation of the values.
@@ -17,8 +17,8 @@ inline constexpr float kHadamardGain = 0.125F;  // 1 / sqrt(kHadamardDims)
 // Whether keys get the Hadamard rotation. It helps only integer formats, since fp8 already copes with outliers.
 constexpr bool hadamard_keys(const PagedCache& cache) { return has_integer_codes(cache.codec); }
 
-// Whether values get the Hadamard rotation. Undoing it costs a kernel launch, so an 8-bit cache does it only where the
-// values also serve as keys.
+// Whether values get the Hadamard rotation. Undoing it costs a kernel launch, so an 8-bit cache normally skips it. But
+// with `compact_keys`, attention reads most of a key from the value, so values must be rotated whenever keys are.
 constexpr bool hadamard_values(const PagedCache& cache) {
   return cache.codec == CacheCodec::kInt4 || (cache.compact_keys && hadamard_keys(cache));
 }
@@ -38,7 +38,7 @@ AMPFLASH_HOST_DEVICE inline void hadamard_butterflies(float* values) {
   }
 }
 
-// Applies the Hadamard rotation to each 64 values of each row, in place. Launch it with Backend::for_cells.
+// Applies the Hadamard rotation to each row in place, 64 elements a call. Launch it with Backend::for_cells.
 struct HadamardRows {
   Bf16* x = nullptr;  // aligned to 16 bytes
   int64_t width = 0;

@@ -19,8 +19,8 @@ AMPFLASH_HOST_DEVICE inline float group_peak(float scale, int zero) {
   return fabsf(scale) * static_cast<float>(zero > 7 ? zero : 15 - zero);
 }
 
-// Returns the factor f for one output channel, with which multiplier = f * group scale. It is chosen so that `peak`,
-// the largest magnitude among the channel's weights, becomes 127.
+// Returns 16 / channel scale, the factor that turns a group's scale into its multiplier. The channel scale is `peak` /
+// 127, where `peak` is the largest magnitude among the output channel's weights.
 AMPFLASH_HOST_DEVICE inline float multiplier_factor(float peak) {
   return 127 * kMultiplierUnits / fmaxf(peak, 0x1p-60F);
 }

@@ -1,15 +1,15 @@
 // How Arithmetic::kInt8 quantizes activations (W4A8), on every back end.
 //
-// A row of activations is cut into the same groups as the weights. Each group gets a scale of its own, and each value
-// is rounded to the nearest multiple of that scale.
+// A row of activations is cut into groups of input channels that match the weights' quantization groups. Each group
+// gets a scale of its own, and each value is rounded to the nearest multiple of that scale.
 #pragma once
 
 #include "kernels/operations.h"
 
 namespace ampflash {
 
-// The int8 scale of a group of activations. `peak` is the group's largest magnitude, as bf16 bits. A NaN has larger
-// bits than any number, so a NaN input gives a NaN scale and is not hidden.
+// The int8 scale of a group of activations. `peak` is the bf16 bit pattern of the group's largest magnitude. Compared
+// as integers, a NaN's bits exceed any number's, so a NaN input gives a NaN scale and is not hidden.
 AMPFLASH_HOST_DEVICE inline float int8_scale(uint16_t peak) {
   constexpr uint16_t kLeastPeak = 0x0d80;  // 2^-100, so that the scale is never zero or subnormal
   return to_float(Bf16{peak > kLeastPeak ? peak : kLeastPeak}) / 127;

@@ -32,7 +32,7 @@ struct ScaleRows {
   }
 };
 
-// out[i] = x[rows[i]], for rows of `width` 16-bit units of any type.
+// Copies row rows[i] of `x` to row i of `out`. The elements may have any type: `width` is a row's size in 2-byte units.
 struct GatherRows {
   static constexpr int kMost = 32;
 
@@ -100,17 +100,17 @@ struct GateLayerInputs {
   }
 };
 
-// The DFlash2 drafter's causal 1-D convolution over each sequence's draft tokens (a block), in place. A token's kernel
-// is `coefficients` plus that token's `offsets`. The loop runs backwards, so that it reads each row before overwriting
-// it.
+// The DFlash2 drafter's causal 1-D convolution over each sequence's draft tokens (a block), in place. The filter
+// differs for each token: it is `coefficients` plus that token's `offsets`. The loop runs from the last row to the
+// first, so that a row is overwritten only after all later rows have read it.
 struct ConvolveBlocks {
   Bf16* x = nullptr;  // [block][row][width]
   int block_rows = 0;
   int width = 0;
   int length = 0;
   int group_size = 0;
-  const float* coefficients = nullptr;  // `width` values for each of the convolution's `length` taps
-  const Bf16* offsets = nullptr;        // for each row, one value for every `group_size` coefficients
+  const float* coefficients = nullptr;  // [length][width], where `length` is the number of filter taps
+  const Bf16* offsets = nullptr;        // [row][length][width / group_size]; one for each group of dimensions
   int64_t offset_stride = 0;            // between consecutive rows of `offsets`
 
   AMPFLASH_HOST_DEVICE void operator()(int block, int dim) const {

@@ -8,8 +8,8 @@
 //   scales  16-bit [groups][128]   all codecs but bf16
 //   zeros   codes  [groups][128]   asymmetric integers only
 //
-// To dequantize: weight = scale * (code - zero). Symmetric int4 has the zero point 8. Int8 codes and zero points are
-// signed. For FP8, fp8_level(code) takes the place of code - zero.
+// A code is a weight as stored. To dequantize: weight = scale * (code - zero). Symmetric int4 has the zero point 8.
+// Int8 codes and zero points are signed. For FP8, fp8_level(code) takes the place of code - zero.
 #pragma once
 
 #include <cstddef>
@@ -40,9 +40,12 @@ AMPFLASH_HOST_DEVICE constexpr int code_shift(int bits, int input) { return bits
 
 struct MatrixFormat {
   Codec codec = Codec::kBf16;
-  int group_size = 0;  // 32, 64 or 128 for int4; 32, or 64 without zeros, for int8; 64 for FP8; 0 for bf16
+  // How many inputs share a scale. Int4: 32, 64 or 128. Int8: 32, or also 64 if `has_zeros` is false. FP8: 64. Bf16: 0.
+  int group_size = 0;
   bool has_zeros = false;
-  bool bf16_scales = false;  // false: fp16. Both types exist because converting would lose range or precision
+  // If false, the scales are fp16. Both types are supported because converting a checkpoint's scales from one to the
+  // other would lose range or precision.
+  bool bf16_scales = false;
 
   [[nodiscard]] AMPFLASH_HOST_DEVICE constexpr int bits() const {
     switch (codec) {
@@ -69,7 +72,7 @@ struct MatrixFormat {
   }
 };
 
-// The format used when 16-bit weights are quantized at load: symmetric, with the group size equal to a tile's inputs.
+// The format used when 16-bit weights are quantized at load: symmetric, with one bf16 scale per output in each tile.
 constexpr MatrixFormat rounded_format(Codec codec) {
   return {codec, codec == Codec::kBf16 ? 0 : MatrixFormat{codec}.tile_inputs(), false, true};
 }

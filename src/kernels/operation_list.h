@@ -13,7 +13,7 @@
 #include "kernels/refinement.h"
 #include "kernels/round.h"
 
-// `linear` and `for_cells` have other signatures, and are declared by hand.
+// Backend::linear and Backend::for_cells are not listed: they have other signatures, and are declared by hand.
 #define AMPFLASH_OPERATIONS(X)     \
   X(embed, EmbedArgs)              \
   X(add_norm, AddNormArgs)         \

@@ -15,8 +15,8 @@ namespace ampflash {
 inline constexpr int kMaxHiddenSize = 8192;
 inline constexpr int kMaxRanks = 8;
 
-// Embedding lookup in a table of bf16, or of symmetric int4 or int8 quantized at load. With tensor parallelism a rank
-// holds only the tokens from `first_token` on, and writes zeros for tokens outside its shard.
+// Embedding lookup. The table is in bf16, or was quantized at load to symmetric int4 or int8. With tensor parallelism a
+// rank holds only `table.outputs` tokens, starting at `first_token`, and writes zeros for any other token.
 struct EmbedArgs {
   Bf16* out = nullptr;  // [rows][table.inputs]
   const TokenId* tokens = nullptr;
@@ -43,7 +43,7 @@ AMPFLASH_HOST_DEVICE inline float embedded_value(const EmbedArgs& args, int row,
     case Codec::kInt4:
     case Codec::kBf16:
     case Codec::kFp8:
-      break;  // never FP8: embeddings are loaded only from 16-bit weights
+      break;  // only int4 gets here: bf16 returned above, and embeddings are never FP8
   }
   return Remainders::int4_level(code) * scale + args.remainders.value(output, input);
 }
@@ -56,7 +56,7 @@ enum class Epilogue : uint8_t { kBf16, kFloat, kGatedGelu, kGatedSilu };
 // and int8 four times as fast. See int8_rows.h and int8_per_token.h for the two ways to round to int8.
 enum class Arithmetic : uint8_t { kBf16, kFp16, kInt8, kInt8PerToken };
 
-// A matmul of up to this many rows (tokens) is memory-bound.
+// A matmul of up to this many rows (tokens) is limited by reading its weights, and gets kernels tuned for that.
 inline constexpr int kMaxShortRows = 64;
 
 // Split-K partial sums: a matmul's result is the sum of `count` tensors of its shape, `stride` elements apart. The next
@@ -83,10 +83,12 @@ struct LinearArgs {
   // If positive, the matmul may write split-K partial sums this many elements apart in `out`, which must have room for
   // PartialSums::kMost of them. linear() returns how many it wrote.
   int64_t partial_sum_stride = 0;
-  bool may_fuse = false;  // may share a kernel with neighbouring matmuls and norms; the results are the same
+  // Whether this matmul may be fused into one kernel with the matmuls and norms queued just before and after it. Fusing
+  // does not change the results.
+  bool may_fuse = false;
 
-  // The arithmetic that this call really uses, which may differ from the requested one. kInt8PerToken is less accurate
-  // than kInt8, so it is used only for large prefill matmuls, where it is faster.
+  // The arithmetic that this call really uses, which may differ from the requested one. For example, kInt8PerToken is
+  // less accurate than kInt8 and faster only in large prefill matmuls, so other matmuls use kInt8 in its place.
   [[nodiscard]] Arithmetic effective_arithmetic() const {
     if (weights.format.codec != Codec::kInt4) return Arithmetic::kBf16;
     if (arithmetic == Arithmetic::kBf16 || arithmetic == Arithmetic::kFp16) return arithmetic;
@@ -94,8 +96,8 @@ struct LinearArgs {
     return row_invariant || rows <= kMaxShortRows ? Arithmetic::kInt8 : arithmetic;
   }
 
-  // Whether this matmul may write split-K partial sums instead of the finished result. A gated activation needs the
-  // finished result, and a prefill's output is too large to store several times.
+  // Whether this matmul may write split-K partial sums instead of the finished result. It may not with a gated
+  // epilogue, which needs the finished result, or in prefill, whose output is too large to store once for each split.
   [[nodiscard]] bool may_leave_partial_sums() const {
     return partial_sum_stride > 0 && row_invariant && epilogue == Epilogue::kBf16 && rows <= PartialSums::kMostRows;
   }
@@ -104,7 +106,7 @@ struct LinearArgs {
 // The fused residual add and RMSNorms that follow an attention or MLP block, whose output is `branch`:
 // residual = (residual + branch_norm(branch)) * scale;  normed = next_norm(residual)
 struct AddNormArgs {
-  Bf16* normed = nullptr;  // like `residual` and `branch`, [rows][width]
+  Bf16* normed = nullptr;  // [rows][width], like `residual` and `branch`
   float* residual = nullptr;
   const Bf16* branch = nullptr;
   int rows = 0;
@@ -134,9 +136,9 @@ struct RopeArgs {
   float epsilon = 0;
   const float* frequencies = nullptr;  // [head_dim / 2]
   float magnitude = 1;
-  // With `cache.compact_keys`, only the key dimensions that RoPE rotates are stored, and attention reads the key's
-  // other dimensions from the value. The value lacks the key's `k_norm` weights, so in those dimensions the query is
-  // multiplied by them, which gives the same Q.K.
+  // `cache.compact_keys` is set where keys and values come from one projection. Only the key dimensions that RoPE
+  // rotates are then stored, and attention reads the key's other dimensions from the value. The value has not been
+  // multiplied by the `k_norm` weights, so in those dimensions the query is instead, which gives the same Q.K.
   PagedCache cache;
   Sequences sequences;
   // For draft trees: each row's bit mask of its ancestors, as in AttentionArgs. A row's depth in the tree gives its
@@ -153,7 +155,7 @@ struct RopeArgs {
 // How many pairs of dimensions RoPE rotates in a layer with PagedCache::compact_keys. Only those are cached as keys.
 inline constexpr int kCompactKeyPairs = kCompactKeyDims / 2;
 
-// Where a position of a sequence lies in the cache.
+// The KV cache page that holds one position of a sequence, and that position's index within the page.
 struct CachedToken {
   AMPFLASH_HOST_DEVICE CachedToken(const PageTable& table, int sequence, int position)
       : page(table.pages[sequence * table.stride + (position / table.page_tokens & table.index_mask)]),

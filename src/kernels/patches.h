@@ -1,5 +1,5 @@
-// The two operations that only the vision encoder needs. Each row of its activations is one image patch, in raster
-// order.
+// The two operations that only the vision encoder needs. Each row of the encoder's activations is one image patch, in
+// raster order.
 #pragma once
 
 #include <cmath>
@@ -11,8 +11,8 @@ namespace ampflash {
 
 inline constexpr int kMaxPatchHeadDim = 128;
 
-// Applies RMSNorm to each head in place, and 2D RoPE to queries and keys: the first half of a head is rotated by the
-// patch's column, the second half by its row. Within a half, dimension j is paired with j + head_dim / 4.
+// Applies RMSNorm to each head in place, and 2D RoPE to queries and keys. RoPE's position is the patch's column for the
+// first half of a head, and its row for the second. Within a half, dimension j pairs with j + head_dim / 4.
 struct RopePatchesArgs {
   // The output of the K, V and Q projections. Shape: [patches][3 (keys, values, queries)][heads][head_dim].
   Bf16* kvq = nullptr;
@@ -31,7 +31,7 @@ struct RopePatchesArgs {
     return kvq + (int64_t{patch} * 3 * heads + index) * head_dim;
   }
 
-  // Normalises one pair of a head's dimensions, and applies RoPE if it is a key or query. `factor` is the head's
+  // Normalises one pair of a head's dimensions, and applies RoPE if the head is a key or query. `factor` is the head's
   // inverse RMS.
   AMPFLASH_HOST_DEVICE void norm_and_rope(int patch, int index, int pair, float factor) const {
     const int quarter = head_dim / 4;
@@ -59,7 +59,7 @@ struct PoolPatchesArgs {
   const float* patches = nullptr;  // [patch][width]
   int tokens = 0;
   int columns = 0;  // the image's width in patches
-  int side = 0;     // a square's side in patches
+  int side = 0;     // each token pools `side` x `side` patches
   int width = 0;
   const float* bias = nullptr;  // `bias` and `scale` are both given or both null
   const float* scale = nullptr;

@@ -1,7 +1,7 @@
-// Logit biases, and the presence, frequency and repetition penalties as vLLM defines them. Token counts come from two
-// sources. The host counts the tokens that it has already read back (SeenToken). The device adds the newer ones
-// (RecentTokens): the previous decoding round's output if still unread, and the draft tokens before the sampled
-// position.
+// Logit biases, and the presence, frequency and repetition penalties as vLLM defines them. Penalties depend on how
+// often each token has occurred, and those counts come from two sources. The host counts the tokens that it has already
+// read back (SeenToken). The device adds the newer ones (RecentTokens): the previous decoding round's output if the
+// host has not read it yet, and the draft tokens that precede the position being sampled.
 #pragma once
 
 #include <array>
@@ -52,7 +52,7 @@ class Adjustment {
     return (logit > 0 ? logit / factor_ : logit * factor_) - cost_;
   }
 
-  // The inverse of apply(), since logprobs are reported without biases and penalties.
+  // The inverse of apply(). It recovers the raw logit for logprobs, which are reported without biases and penalties.
   [[nodiscard]] AMPFLASH_HOST_DEVICE float undo(float logit) const {
     logit += cost_;
     return (logit > 0 ? logit * factor_ : logit / factor_) - bias_;

@@ -2,11 +2,12 @@
 // matmul reads only the coarse one, and gives rough logits. Refinement then adds the remainders' contribution to every
 // logit that may be among a row's top k:
 //
-// 1. Refine the highest rough logits (the seeds). The k-th highest result is a lower bound (the floor) on the top k.
+// 1. Refine the highest rough logits (the seeds). The k-th highest result is the floor: no top-k logit is below it.
 // 2. Refine every token whose rough logit, plus a bound on its error (RoughError), reaches the floor.
 //
-// Seeds are found without a sort. Tokens are put in classes by id modulo kTokenClasses, and each class's highest logit
-// is taken. The seeds are the tokens above the (n + 1)-th highest of these maxima, for n = RefineArgs::seeds().
+// Seeds are found without sorting the vocabulary. Tokens are put in classes by id modulo kTokenClasses, and each
+// class's highest logit is taken. The seeds are the tokens whose rough logits exceed the (n + 1)-th highest of these
+// maxima, for n = RefineArgs::seeds().
 //
 // A drafter needs no exact top k, so it does only step 1.
 #pragma once
@@ -20,11 +21,11 @@ inline constexpr int kTokenClasses = 4096;
 inline constexpr int kMaxRefinedTopK = 64;
 inline constexpr int kDrafterSeeds = 64;
 
-// How many of the highest rough logits to refine first. More than `top_k`, because their order may be wrong.
+// How many of the highest rough logits to refine first. This exceeds `top_k` because rough logits may be out of order.
 AMPFLASH_HOST_DEVICE constexpr int seeds_for(int top_k) { return 2 * top_k + 16; }
 
-// Sums over one quantization group of the LM head's input x. d is the pseudo-random offset (dither) that was added to
-// each weight of an input channel before it was split into two int4 values.
+// Two sums over one quantization group of the LM head's input x, from which RoughError computes its bound. d is the
+// input channel's pseudo-random offset (dither), which was added to its weights before they were split in two.
 struct alignas(8) GroupMoments {
   float dither = 0;   // the sum of (d - kMeanLowBits) * x
   float squares = 0;  // the sum of x * x
@@ -62,14 +63,14 @@ struct RefineArgs {
   // The LM head's input. Shape: [rows][remainders.inputs].
   const Bf16* x = nullptr;
   int rows = 0;
-  Matrix coarse;  // `coarse.outputs` must be a multiple of 128, and `remainders` must cover all those tokens
+  Matrix coarse;  // `coarse.outputs` must be a multiple of 128, and `remainders` must hold that many tokens
   Remainders remainders;
   int tokens = 0;
   const SamplingRow* settings = nullptr;  // [rows]; null for a drafter
   float cap = 0;                          // the soft cap that sampling will apply; 0 for none
 
-  // How many of the row's highest logits sampling depends on. Returns 0 if sampling needs every logit: masks and
-  // penalties can bring any token to the top, and logprobs need the sum over the whole vocabulary.
+  // Returns k if sampling depends only on the row's k highest logits. Returns 0 if every logit must be refined: masks
+  // and penalties can bring any token to the top, and logprobs need the sum over the whole vocabulary.
   [[nodiscard]] AMPFLASH_HOST_DEVICE int top_k(int row) const {
     const SamplingRow& of = settings[row];
     if (of.mask != kNoMask || of.penalties.count > 0 || of.top_count > 0) return 0;
@@ -81,8 +82,8 @@ struct RefineArgs {
     return settings == nullptr ? kDrafterSeeds : seeds_for(top_k(row));
   }
 
-  // Returns a logit slightly below `cutoff`, low enough to include every logit that could equal `cutoff` after the soft
-  // cap's rounding. Top-k keeps all such ties.
+  // The soft cap can round slightly different logits to the same float, and top-k keeps all ties. So this lowers
+  // `cutoff` enough to include every logit that could tie with it after the cap.
   [[nodiscard]] AMPFLASH_HOST_DEVICE float floor_under(float cutoff) const {
     if (cap == 0) return cutoff;
     const float capped = tanhf(cutoff / cap) - 0x1p-19F;

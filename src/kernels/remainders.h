@@ -15,7 +15,8 @@ namespace ampflash {
 
 struct Remainders {
   static constexpr int kGroupSize = rounded_format(Codec::kInt4).group_size;
-  static constexpr int kLowLevels = 16;  // also the ratio of the coarse matrix's scales to the remainders'
+  // The number of values of `low`; a coarse scale is this times a remainder scale.
+  static constexpr int kLowLevels = 16;
 
   const std::byte* rows = nullptr;
   int inputs = 0;  // 0 if the table has no remainders

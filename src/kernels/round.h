@@ -17,11 +17,13 @@ static_assert(kMaxLogitRows == PartialSums::kMostRows, "the matmuls of any round
 inline constexpr int kMaxDepth = kMaxTreeRows - 1;
 // How many of its likeliest tokens a drafter reports for each position.
 inline constexpr int kProposedTokens = 8;
-// A special value of SamplingRow::mask, for grammars: row i of the batch uses token mask i.
+// A special value of RoundInput::settings.mask: row i of the batch uses token mask i. A grammar needs this, because the
+// tokens that it allows differ at each node of a draft tree.
 inline constexpr int kMaskOfRow = -2;
 
 // A draft from prompt lookup: the tokens that followed an earlier occurrence of the sequence's last `matched` tokens.
-// It has room for two rounds of tokens, because the previous round may still be running and use up the draft's start.
+// The host may make it while the previous round is still running, and that round's output then uses up the draft's
+// first tokens. So it has room for two rounds of tokens.
 struct NgramDraft {
   int matched = 0;
   int count = 0;
@@ -38,8 +40,9 @@ AMPFLASH_HOST_DEVICE inline float ngram_chance(int matched) {
 // What the host knows about one sequence when it queues a round of speculative decoding.
 struct RoundInput {
   int cached = 0;
-  TokenId anchor = 0;  // the last token, which is not cached yet
-  // True if the previous round was still running. `cached` and `anchor` then lack the tokens that it generates.
+  TokenId anchor = 0;  // the sequence's last token, which is not in the KV cache yet
+  // True if the host had not yet read the previous round's output. `cached` and `anchor` are then out of date, and
+  // RoundStart's methods of the same names give the current values.
   bool behind = false;
   int shift = 0;  // the sequence's index in the previous round, minus its index in this one
   SamplingRow settings;
@@ -80,8 +83,8 @@ struct RoundStart {
   [[nodiscard]] AMPFLASH_HOST_DEVICE TokenId anchor(int sequence) const {
     return unread(sequence) > 0 ? previous(sequence).tokens[unread(sequence) - 1] : inputs[sequence].anchor;
   }
-  // How many tokens of the prompt-lookup draft are still usable. The host made that draft without knowing the previous
-  // round's output, so the draft must start with that output, and only the rest is usable. Otherwise returns 0.
+  // How many tokens of the prompt-lookup draft are still usable. The host made that draft without knowing the unread
+  // output of the previous round. If the draft starts with that output, the rest of it is usable; if not, none is.
   [[nodiscard]] AMPFLASH_HOST_DEVICE int ngram_left(int sequence) const {
     const NgramDraft& ngram = inputs[sequence].ngram;
     if (ngram.count <= unread(sequence)) return 0;
@@ -102,7 +105,8 @@ struct RoundRows {
   uint32_t* ancestors = nullptr;
 };
 
-// The arguments for writing a drafter's input. Each sequence gets `block_rows` tokens: its last token, then `filler`.
+// The arguments for writing a drafter's input. Each sequence gets `block_rows` tokens: its last token, followed by
+// copies of `filler`.
 struct BlockArgs {
   RoundRows out;
   RoundStart start;
@@ -122,7 +126,7 @@ AMPFLASH_HOST_DEVICE inline void open_block(const BlockArgs& args, int sequence)
 // The noise to add to a drafter's logit. The target samples argmax(logit + temperature * Gumbel noise), and the noise
 // depends only on the seed, position and token. Adding the same noise when drafting raises the acceptance rate.
 AMPFLASH_HOST_DEVICE inline float draft_noise(const SamplingRow& settings, int position, TokenId token) {
-  // At higher temperatures the noise dominates the ranking anyway, and exp(logit + noise) could overflow.
+  // Above this temperature the noise dominates the ranking anyway, and exp(logit + noise) could overflow.
   constexpr float kHighestTemperature = 2;
   const float temperature = fminf(settings.temperature, kHighestTemperature);
   return temperature > 0 ? temperature * gumbel_noise(settings.seed, position, token) : 0;
@@ -135,11 +139,12 @@ AMPFLASH_HOST_DEVICE inline float draft_noise(const SamplingRow& settings, int p
 // search, and have `width` lists for each position. Each of those lists has a "link", which identifies the draft token
 // that the list follows.
 struct Proposals {
-  // Marks an unused entry of the beam.
+  // The link of an unused entry of the beam.
   static constexpr int kNoLink = -1;
 
-  // The drafter's top kProposedTokens logits, with the shape [vocabulary shards][sequences][block_rows]. In a beam
-  // search, each element's `token` field is reused to hold the preceding draft token, packed by link().
+  // The lists, each with the top kProposedTokens tokens of one vocabulary shard. Shape:
+  // [shards][sequences][block_rows], where a sequence's lists start at `first_row`. In a beam search, each list's
+  // `token` field holds its link.
   Sampled* best = nullptr;
   int depth = 0;
   int block_rows = 0;
@@ -150,7 +155,7 @@ struct Proposals {
   // The beam search's width; 0 if the drafter runs none.
   int width = 0;
 
-  // Packs a draft token, and its parent's index in the beam (`slot`), into one integer.
+  // Makes a link: packs a draft token, and its parent's index in the beam (`slot`), into one integer.
   [[nodiscard]] AMPFLASH_HOST_DEVICE static int link(int slot, TokenId token) { return slot * kMaxVocabSize + token; }
   [[nodiscard]] AMPFLASH_HOST_DEVICE static int slot_of(int link) { return link / kMaxVocabSize; }
   [[nodiscard]] AMPFLASH_HOST_DEVICE static TokenId token_of(int link) { return link % kMaxVocabSize; }
@@ -163,9 +168,10 @@ struct Proposals {
     return (shard * sequences + sequence) * block_rows + first_row + list;
   }
 
-  // Computes a softmax over one draft position's logits, with draft_noise() added. Calls visit(index, token, weight)
-  // for each top token and returns the denominator, so a token's probability is weight / the returned value.
-  // Vocabulary shard s has its top tokens in `list[s * stride]`, and their indices start at `s * kProposedTokens`.
+  // Computes a softmax over one draft position's logits, with draft_noise() added to those of the top tokens. Calls
+  // visit(index, token, weight) for each top token and returns the denominator, so a token's probability is
+  // weight / the returned value. Vocabulary shard s has its top tokens in `list[s * stride]`, and its j-th token gets
+  // the index s * kProposedTokens + j.
   template <typename Visit>
   AMPFLASH_HOST_DEVICE float weigh(const Sampled* list, int stride, const SamplingRow& settings, int position,
                                    const Visit& visit) const {
@@ -196,8 +202,8 @@ struct TreeShape {
   bool branches = false;  // false: each sequence's drafts form a single chain
 };
 
-// The arguments for building the draft trees. The `shape.rows` tokens to verify are shared among all sequences, and go
-// to the draft tokens that are likeliest to be accepted.
+// The arguments for building the draft trees. All sequences share one budget of `shape.rows` tokens to verify, which is
+// spent on the draft tokens that are likeliest to be accepted.
 struct TreeArgs {
   RoundRows out;
   // Outputs: the sampling settings and the recent tokens (for penalties) of each token in the draft trees.
@@ -268,7 +274,7 @@ struct KeepPathArgs {
 };
 
 // Moves the KV entries of one sequence's accepted drafts into consecutive positions. Entries only move to earlier
-// positions, so going by increasing depth overwrites none that has yet to move.
+// positions, so moving the shallowest draft first never overwrites an entry that has yet to move.
 AMPFLASH_HOST_DEVICE inline void keep_path(const KeepPathArgs& args, const CachePlane& plane, int sequence,
                                            int first_word, int word_step) {
   const Acceptance& acceptance = args.acceptances[sequence];

@@ -33,7 +33,7 @@ struct SamplingRow {
   Penalties penalties;
 
   // Whether tensor-parallel ranks must all-gather this row's logits, instead of exchanging a few candidate tokens. They
-  // must for a large top-k, and for top-p without top-k, where any number of tokens may qualify.
+  // must if top-k exceeds the size of a Shortlist, or if top-p is on without top-k and so keeps arbitrarily many.
   [[nodiscard]] AMPFLASH_HOST_DEVICE bool needs_all_logits() const {
     return temperature > 0 && (top_k > 0 ? top_k > kShortlistTokens : top_p < 1);
   }
@@ -55,9 +55,10 @@ struct Sampled {
 //
 // With top-k, the entries are the shard's top k, highest first.
 //
-// Otherwise entry 0 is the token that would be sampled from this shard alone. Min-p may reject that token if another
-// shard has a much higher logit, so fallbacks follow: entry i + 1 is the token sampled from those with a higher logit
-// than entry i. That makes at most 14 entries on average, and overflows `entries` with a probability below 1e-20.
+// Without top-k, entry 0 is the token that would be sampled from this shard alone. Min-p may reject that token if
+// another shard has a much higher logit, so fallbacks follow: entry i + 1 is the token that would be sampled from those
+// whose logits exceed entry i's. The expected number of entries is at most 14, and the probability that they overflow
+// `entries` is below 1e-20.
 struct Shortlist {
   struct Entry {
     TokenId token;
@@ -69,7 +70,8 @@ struct Shortlist {
   // The log-sum-exp and the top logits of this shard alone.
   Sampled summary;
   int count;
-  // How many tokens tie at the top-k cutoff. Only the one with the highest Gumbel noise is stored, as the last entry.
+  // How many tokens tie at this shard's top-k cutoff. Of those, only the one with the highest Gumbel noise can be
+  // sampled, so only it is stored, as the last entry.
   int last_ties;
   std::array<Entry, kShortlistTokens> entries;
 };
@@ -98,7 +100,7 @@ struct SampleArgs {
   const RecentTokens* recent = nullptr;
   // For tensor parallelism without an all-gather of logits. If set, sampling reads only vocabulary shard `shard`, and
   // writes each row's candidate tokens here, indexed by [shard][row]. MergeShortlists then picks among all shards'
-  // candidates and fills `out`. Rows for which needs_all_logits() holds write `out` directly.
+  // candidates and fills `out`. As an exception, a row that needs_all_logits() is sampled straight into `out`.
   Shortlist* shortlists = nullptr;
   int shard = 0;
 
@@ -155,8 +157,9 @@ AMPFLASH_HOST_DEVICE inline float gumbel_noise(uint64_t seed, int position, Toke
   constexpr uint64_t kGolden = 0x9e3779b97f4a7c15ULL;
   const uint64_t counter = static_cast<uint64_t>(position) << 32 | static_cast<uint32_t>(token);
   const auto bits = static_cast<uint32_t>(mix_bits(mix_bits(seed + kGolden) + counter * kGolden) >> 32);
-  // This is -log(-log(1 - u)). Using 1 - u maps the largest noise to u near 0, where floats are most precise. That
-  // keeps the sampling probabilities of unlikely tokens accurate.
+  // Gumbel noise is -log(-log(1 - u)) for a uniform u. With 1 - u in place of the usual u, the largest noise comes from
+  // u near 0, where floats are most precise. Unlikely tokens need large noise to be sampled, so this keeps their
+  // probabilities accurate.
   const float uniform = fminf((static_cast<float>(bits) + 0.5F) * 0x1p-32F, 1 - 0x1p-24F);
   return -logf(-log1pf(-uniform));
 }

@@ -24,11 +24,12 @@ struct MergeShortlists {
     return args.shortlists[shard * args.rows + row];
   }
 
-  // Merges a descending list from each shard: calls visit(shard, index) from the highest value down, until it returns
-  // false. Ties go to the lower shard, which has the lower ids.
+  // Merges one descending list from each shard: calls visit(shard, index) from the highest value down, until `visit`
+  // returns false. Ties go to the lower shard, which has the lower token ids.
   template <typename Length, typename Value, typename Visit>
   AMPFLASH_HOST_DEVICE void merge(const Length& length, const Value& value, const Visit& visit) const {
-    // Byte s counts the entries consumed from shard s. An array with a variable index could not stay in registers.
+    // Byte s counts the entries consumed from shard s. This is not an array, because the GPU cannot keep an array in
+    // registers if it is indexed by a variable.
     uint64_t taken = 0;
     const auto next = [&](int shard) { return static_cast<int>(taken >> (8 * shard) & 0xff); };
     while (true) {

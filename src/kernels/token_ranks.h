@@ -1,6 +1,6 @@
 // For prompt logprobs: finds a given token's logit in each row, and its rank (1 for the likeliest token). With tensor
 // parallelism the logits are not gathered. PickLogits reads the token's logit from the vocabulary shard that has it,
-// the cards exchange that one value, and `rank_tokens` then counts the logits that are at least as high in each shard.
+// and the cards exchange that one value. In each shard, `rank_tokens` then counts the logits that are at least as high.
 #pragma once
 
 #include "kernels/sampling.h"
@@ -13,9 +13,10 @@ struct TokenRank {
 };
 
 struct RankArgs {
-  TokenRank* out = nullptr;         // [shards][rows]; only the part of `sampled.shard` is written
+  TokenRank* out = nullptr;         // [shards][rows]; only the rows of shard `sampled.shard` are written
   const TokenId* tokens = nullptr;  // [rows]
-  // An earlier `sample` call, whose logits are read; it must not have applied penalties.
+  // The arguments of an earlier `sample` call, whose logits are read. That call must have had no penalties, because
+  // sampling applies them to the logits in place.
   SampleArgs sampled;
 
   [[nodiscard]] AMPFLASH_HOST_DEVICE TokenRange own_tokens() const { return sampled.shard_tokens(sampled.shard); }
@@ -25,7 +26,8 @@ struct RankArgs {
   }
 };
 
-// Copies each row's logit of its given token to `args.out`. Launch it with Backend::for_cells over rows x 1.
+// For each row, copies the logit of `args.tokens[row]` to `args.out` if this shard holds that token. Launch it with
+// Backend::for_cells over a grid of rows x 1.
 struct PickLogits {
   RankArgs args;
 

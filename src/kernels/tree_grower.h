@@ -2,8 +2,8 @@
 // The CPU and the GPU share this code.
 //
 // A node's `chance` of acceptance is its parent's chance times its token's probability. That is normally the drafter's
-// probability p. On the path that prompt lookup proposes, with g = ngram_chance(), it is g + (1 - g) * p for prompt
-// lookup's next token, and (1 - g) * p for other tokens.
+// probability p. But if the path to the parent follows prompt lookup's draft, the two sources are mixed with g =
+// ngram_chance(): prompt lookup's next token gets g + (1 - g) * p, and any other token gets (1 - g) * p.
 #pragma once
 
 #include <algorithm>
@@ -56,7 +56,7 @@ class TreeGrower {
     int max_rows;
     int first_row;
     int cached;
-    // How many tokens, ending with the tree's root, match the earlier text that prompt lookup found.
+    // The length of prompt lookup's match: how many tokens, up to and including the tree's root, repeat earlier text.
     int ngram_matched;
     int ngram_count;
     const TokenId* ngram;  // the tokens that prompt lookup proposes after the root
@@ -157,8 +157,9 @@ class TreeGrower {
     const Proposals& proposals = args.proposals;
     if (parent.list == kNoList || parent.depth + 1 >= proposals.depth) return kNoList;
     const int first = parent.sequence * proposals.lists() + (parent.depth + 1) * proposals.slots();
-    // When drafting a chain, take the best beam entry's top tokens without checking which token they follow. In a near
-    // tie the beam search may have continued from a different token, and checking would then cut the chain short.
+    // Without a beam search, a position has only one list. For a chain, take the best beam entry's list without
+    // checking its link: if two tokens nearly tied, the beam search may have continued from the one that the chain did
+    // not take, and the check would then cut the chain short.
     if (proposals.width == 0 || !args.shape.branches) return first;
     const int link = Proposals::link(parent.list - (first - proposals.width), parent.offered);
     int found = kNoList;
@@ -166,8 +167,8 @@ class TreeGrower {
     return found;
   }
 
-  // Adds a node's best remaining child to the tree. One GPU thread runs this for every row in turn, so it works on
-  // copies of the nodes, which stay in registers.
+  // Adds a node's best remaining child to the tree. A single GPU thread runs this once for every draft token, so
+  // latency matters. It therefore works on local copies of the nodes, which stay in registers.
   AMPFLASH_HOST_DEVICE void add_child(const TreeArgs& args, int parent_index, int child_index) {
     Node parent = nodes_[parent_index];
     const Tree tree = trees_[parent.sequence];

@@ -26,12 +26,13 @@ Attention::Attention(const LayerSource& source, int cached_layer, const Attentio
       source.row_parallel(source.linear(names.attention_output, hidden, spec_.heads * dim), decoder_.float_codec);
   rope_frequencies_ = source.loader.array(spec_.rope_frequencies);
   q_norm_ = source.norm(names.q_norm, dim);
-  // A layer that reads another layer's keys also needs that layer's K-norm weights. If the cache holds only the key
-  // dimensions that RoPE rotates, the K-norm weights of the other dimensions are applied to the queries instead.
+  // A layer that reads another layer's keys also needs that layer's K-norm weights. The reason is
+  // PagedCache::compact_keys: most of a key is then read from the value, which lacks those weights, so they are applied
+  // to the queries instead.
   k_norm_ = key_owner != nullptr ? key_owner->k_norm_ : source.norm(names.k_norm, dim);
 
-  // `kvq_` and `head_outputs_` are taken as one scratch buffer. A lease's first buffer shares its memory with the
-  // logits, which are large enough to hold both.
+  // `kvq_` and `head_outputs_` are taken as one scratch buffer to save memory. A lease's first buffer shares its memory
+  // with the logits buffer, which is large enough to hold both.
   const size_t kvq_size = source.scratch.split_k_rows() * kvq_projection_.outputs;
   kvq_ = source.scratch.lease().take<Bf16>(kvq_size + source.scratch.max_rows() * output_projection_.inputs);
   head_outputs_ = kvq_ != nullptr ? kvq_ + kvq_size : nullptr;
@@ -77,11 +78,11 @@ void Attention::attend(const Pass& pass) const {
                      .spans = spec_.cache_kind() == CacheKind::kWindow ? pass.spans : nullptr,
                      .ancestors = pass.ancestors,
                      .shortcuts = pass.shortcuts.attention};
-  // An int8 KV cache may keep some layers in 16 bits.
+  // Computing Q.K in int8 needs integer keys, and even a quantized KV cache may keep some layers in 16 bits.
   args.shortcuts.int8_scores &= has_integer_codes(args.cache.codec);
   if (pass.cached_lengths != nullptr) {
-    // This layer attends only to keys that are already cached. The sliding window's size includes the query's own
-    // position, which has no key here, so the window is one shorter.
+    // This drafter writes no keys, so each query is placed at the last cached position, one before its true position.
+    // The window must still start at the same key, so it reaches one position less far back.
     args.sequences.lengths = pass.cached_lengths;
     args.window_left = std::max(-1, args.window_left - 1);
   }

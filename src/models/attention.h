@@ -18,7 +18,7 @@ class Attention final : public Block {
 
   // Writes the rows' keys and values to the KV cache, without computing queries or attention.
   void cache_context(const Pass& pass) const;
-  // Runs only the attention kernel, on the queries that the last `forward` computed.
+  // Runs only the attention kernel, on the queries already in this layer's buffer. Used for timing it.
   void attend(const Pass& pass) const;
 
   [[nodiscard]] const LayerSpec& spec() const { return spec_; }

@@ -31,7 +31,7 @@ struct WeightsRead {
 
   size_t bytes = 0;
   int64_t count = 0;
-  // The largest input width of any of the matrices. It sizes the back end's workspace.
+  // The largest input width of any of the matrices, which determines the size of the back end's matmul workspace.
   int max_inputs = 0;
   bool has_fusable_matrix = false;  // some matrix is int4 without act-order, so its matmul can join a fused kernel
 };
@@ -47,8 +47,8 @@ class Block : NoCopy {
 
   [[nodiscard]] virtual WeightsRead weights_read() const = 0;
 
-  // Appends this layer's KV cache buffers to `planes`. After a draft tree is verified, the engine compacts these
-  // buffers by moving the accepted tokens' entries to consecutive positions.
+  // Appends the KV cache buffers that this block writes to `planes`. After a draft tree is verified, the engine
+  // compacts these buffers by moving the accepted tokens' entries to consecutive positions.
   virtual void list_path_commits(const KvCache& /*cache*/, std::vector<CachePlane>& /*planes*/) const {}
 };
 

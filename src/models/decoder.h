@@ -18,15 +18,16 @@ class Decoder {
   // `taps` lists the layers whose hidden states a drafter needs; those are copied to Activations::taps, in that order.
   void forward(const Pass& pass, float embedding_scale, std::span<const int> taps) const;
 
-  // `forward` split in two, to save work in prefill. The "top layers" run from the last layer that writes to the KV
-  // cache to the end. Their outputs are needed only for tokens that get logits. `fill_cache` runs the lower layers and
-  // completes the KV cache, for all tokens. `run_top_layers` can then run on just a few tokens.
+  // `forward` split in two, to save work in prefill. The "top layers" are the last layer that writes to the KV cache
+  // and all layers after it. The cache does not depend on their outputs, so only tokens that get logits need those.
+  // `fill_cache` runs the lower layers and writes the first top layer's keys and values, for all tokens.
+  // `run_top_layers` can then run on just a few tokens.
   void fill_cache(const Pass& pass, float embedding_scale, std::span<const int> taps) const;
   void run_top_layers(Pass pass, std::span<const int> taps) const;
   [[nodiscard]] int first_top_layer() const { return first_top_layer_; }
 
   [[nodiscard]] std::span<const Layer> layers() const { return layers_; }
-  // One past the last KV cache layer that this decoder writes. For a drafter, this counts the target's layers too.
+  // One past the index of the last KV cache layer that this decoder writes. A drafter's indices follow the target's.
   [[nodiscard]] int cached_layers_end() const { return cached_layers_end_; }
   [[nodiscard]] WeightsRead weights_read() const;
 

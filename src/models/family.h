@@ -13,7 +13,7 @@ enum class Family : uint8_t { kGemma4, kQwen3, kLlama };
 struct TensorNames {
   const char* head = "lm_head";
 
-  // In a checkpoint, these names are preceded by DecoderSpec::prefix.
+  // In a checkpoint, the names below are preceded by DecoderSpec::prefix, such as "model.".
   const char* embedding = "embed_tokens";
   const char* final_norm = "norm";
   const char* layers = "layers";
@@ -21,7 +21,8 @@ struct TensorNames {
   const char* layer_input_projection = nullptr;
   const char* layer_input_norm = nullptr;
 
-  // In a checkpoint, these names are preceded by a layer's prefix, such as "model.layers.0.".
+  // In a checkpoint, the names below are preceded by a layer's prefix, such as "model.layers.0.". "Mixer" means
+  // attention, and "layer input" means Gemma-4's per-layer embedding.
   const char* mixer_norm = "input_layernorm";
   const char* q = "self_attn.q_proj";
   const char* k = "self_attn.k_proj";

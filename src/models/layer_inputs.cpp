@@ -28,7 +28,8 @@ class LayerInputBlock final : public Block {
   void forward(ResidualStream& stream) const override {
     const int64_t size = spec_.layer_input_size;
     const int64_t stride = spec_.layer_inputs_width();
-    stream.copy_to(stream.pass().activations.branch, spec_.hidden_size);  // the gate reads the stream with no norm
+    // `gate_` takes the residual stream without a norm, so have a bf16 copy of the stream written to `branch`.
+    stream.copy_to(stream.pass().activations.branch, spec_.hidden_size);
     stream.for_each_micro_batch([&](MicroBatch& batch) {
       batch.matmul(gated_, batch.branch(), gate_);
       batch.backend().for_cells(batch.rows(), spec_.layer_input_size,
@@ -70,8 +71,7 @@ LayerInputs::LayerInputs(const ModelSource& source, const TargetSpec& spec)
 void LayerInputs::make(const Pass& pass, const TokenId* tokens) const {
   const DecoderSpec& decoder = spec_.decoder;
   table_.embed_own(pass, tokens, inputs_);
-  // An all-reduce takes at most hidden_size values for each token, so the wider per-layer embeddings need several
-  // calls.
+  // One all-reduce takes at most hidden_size values per token, so wider per-layer embeddings are reduced in parts.
   const int64_t size = int64_t{pass.rows()} * decoder.layer_inputs_width();
   const int64_t part = int64_t{std::max(pass.rows(), kMaxLogitRows)} * decoder.hidden_size;
   for (int64_t first = 0; first < size; first += part) {

@@ -18,8 +18,8 @@ PartialSums MicroBatch::split_k_matmul(Bf16* out, const Bf16* x, const Matrix& w
 }
 
 void MicroBatch::write_branch(const Bf16* x, const Matrix& weights, int64_t x_stride) {
-  // With one rank, the next norm kernel can add up the split-K partial sums. With more, the all-reduce comes first and
-  // needs finished sums.
+  // With one rank, the next norm kernel can add up the split-K partial sums. With several ranks, an all-reduce runs
+  // before that kernel, and it needs finished sums.
   const bool leaves_sums = may_leave_partial_sums_ && pass_.rank.shard.count == 1;
   branch_sums_ = leaves_sums ? split_k_matmul(branch(), x, weights, x_stride)
                              : backend().linear(matmul_args(branch(), x, weights, x_stride));

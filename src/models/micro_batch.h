@@ -15,7 +15,7 @@ class MicroBatch {
 
   [[nodiscard]] Backend& backend() const { return pass_.backend(); }
   [[nodiscard]] int rows() const { return rows_; }
-  // This micro-batch's part of a buffer that holds all rows of the pass, `stride` values apart.
+  // Returns this micro-batch's first row in `buffer`, which holds all rows of the pass, `stride` elements apart.
   template <typename T>
   [[nodiscard]] T* part_of(T* buffer, int64_t stride) const {
     return buffer + first_row_ * stride;
@@ -23,7 +23,7 @@ class MicroBatch {
   [[nodiscard]] Bf16* normed() const { return part_of(pass_.activations.normed, width_); }
   [[nodiscard]] Bf16* branch() const { return part_of(pass_.activations.branch, width_); }
 
-  // out = x * transpose(weights). A gated epilogue writes half as many values as `weights` has outputs.
+  // out = x * transpose(weights). With a gated epilogue, each row of `out` has only weights.outputs / 2 elements.
   void matmul(Bf16* out, const Bf16* x, const Matrix& weights, Epilogue epilogue = Epilogue::kBf16) const;
   // Like `matmul`, but may leave split-K partial sums for the next kernel to add, so `out` needs room for
   // Scratch::split_k_rows() rows. An `x_stride` of 0 means that the rows of `x` are packed.

@@ -11,7 +11,8 @@ class Mlp final : public FeedForward {
     const int hidden = source.decoder.hidden_size;
     const Codec codec = source.decoder.float_codec;
     const Range share = share_of(width, source.shard);
-    // The two matrices' outputs are interleaved, so that the matmul's epilogue finds each gate beside its up value.
+    // The gate and up matrices are merged with their outputs interleaved, so that the matmul's epilogue finds each gate
+    // value beside its up value.
     const std::vector<MatrixPart> parts{{source.linear(source.names().gate, width, hidden), share},
                                         {source.linear(source.names().up, width, hidden), share}};
     gate_up_ = source.loader.matrix({parts, Join::kInterleaved, {0, hidden}, codec});

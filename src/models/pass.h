@@ -14,7 +14,7 @@ struct Activations {
   float* residual = nullptr;
   Bf16* normed = nullptr;  // the input of attention or an MLP; after the last layer, the model's output
   Bf16* branch = nullptr;  // the output of attention or an MLP, before it is added to `residual`
-  // The outputs of those target layers that a drafter reads. Shape: [rows][layers read][hidden size].
+  // The hidden states that a drafter reads from some of the target's layers. Shape: [rows][those layers][hidden size].
   Bf16* taps = nullptr;
 };
 
@@ -48,7 +48,7 @@ struct Pass {
   bool row_invariant;
   Shortcuts shortcuts;
   const uint32_t* ancestors = nullptr;  // the tree mask; see AttentionArgs
-  const KeySpan* spans = nullptr;       // lets an image's rows see each other in sliding-window layers
+  const KeySpan* spans = nullptr;       // lets an image's tokens attend to each other both ways, in sliding layers
   std::span<const ImageRows> images;
   // Set for a drafter that attends to the target's KV cache and writes no keys itself. Holds the number of cached
   // positions to attend to, for each sequence.
@@ -56,8 +56,8 @@ struct Pass {
   bool keys_are_cached = false;  // an earlier pass has written these rows' keys and values to the KV cache
   bool fuses_matmuls = false;    // consecutive matmuls and norms may run as one kernel
 
-  // Set only by autotuning: the pass's tokens, in host memory. Their embeddings are then read from the checkpoint, for
-  // comparison with the quantized table.
+  // Set only by autotuning: the pass's tokens, in host memory. Their embeddings are then read unquantized from the
+  // checkpoint, which gives a reference for measuring the quantized embedding table's error.
   const TokenId* stored_tokens = nullptr;
 
   [[nodiscard]] Backend& backend() const { return *rank.backend; }
@@ -69,14 +69,16 @@ struct Pass {
   }
 };
 
-// Queues a copy of the listed rows of `from` to the first rows of `to`. `rows` must ascend, so `to` may equal `from`.
+// Queues a copy of the listed rows of `from` to the first rows of `to`. `rows` must be in ascending order. `to` may
+// equal `from`.
 template <typename T>
 void gather_rows(Backend& backend, T* to, const T* from, std::span<const int> rows, int64_t width) {
   const auto units = static_cast<int>(width * sizeof(T) / sizeof(uint16_t));
   const auto end = static_cast<int>(rows.size());
   for (int first = 0; first < end;) {
-    // One launch copies its rows in parallel. So when copying in place, a launch must not write to any of its own
-    // source rows, and its writes stop before the first of them.
+    // One launch copies its rows in parallel, so in place it must not overwrite any row that it reads. It writes from
+    // row `first` on and reads from rows[first] on, which limits it to rows[first] - first rows. If that is 0, the row
+    // is already in place.
     const int count = std::min({end - first, GatherRows::kMost, to == from ? rows[first] - first : end});
     GatherRows task{to + first * width, from, units};
     std::copy_n(&rows[first], count, task.rows.begin());

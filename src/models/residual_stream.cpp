@@ -3,7 +3,8 @@
 namespace ampflash {
 namespace {
 
-// With fewer rows, a micro-batch's matmuls lose more time than is gained by overlapping them with an all-reduce.
+// The fewest rows of a micro-batch. Smaller matmuls are so inefficient that overlapping them with an all-reduce does
+// not pay.
 constexpr int kMinMicroBatch = 128;
 
 std::vector<MicroBatch> split_rows(const Pass& pass, int width) {
@@ -24,8 +25,8 @@ void ResidualStream::start(float embedding_scale) {
   fused_.scale = embedding_scale;
 }
 
-// `next_norm` keeps its previous value on purpose. The fused add-and-norm kernel always needs norm weights, even when
-// nothing reads its normed output.
+// Resets `fused_` except for `next_norm`. The fused add-and-norm kernel always needs norm weights, so if no normalize()
+// call follows, it uses the previous ones and its normed output goes unread.
 void ResidualStream::add_branch(const float* gains) {
   fused_ = {.width = fused_.width, .branch_norm = gains, .next_norm = fused_.next_norm, .epsilon = fused_.epsilon};
   has_notes_ = true;

@@ -11,8 +11,8 @@ namespace ampflash {
 // Fusion. `add_branch`, `scale`, `copy_to` and `normalize` only record what to do. They run as one kernel, always in
 // that order, when the next sublayer (attention or MLP) reads its input.
 //
-// Micro-batches. Prefill on several cards splits its tokens in two, and computes one half during the other's
-// all-reduce.
+// Micro-batches. Prefill on several cards may split its tokens into two halves, so that one half is computed while the
+// other is being all-reduced.
 class ResidualStream {
  public:
   ResidualStream(const Pass& pass, int width, float norm_epsilon);

@@ -27,8 +27,8 @@ class Scratch {
     size_t region_ = 0;
   };
 
-  // If `region_bytes` is empty, this is a dry run: it hands out null buffers and records the sizes requested. Pass its
-  // region_bytes() to a second Scratch to get real buffers.
+  // If `region_bytes` is empty, this Scratch is a dry run: lease() and take_for_pass() give null buffers, and only the
+  // sizes requested are recorded. Pass the dry run's region_bytes() to a second Scratch to get real buffers.
   Scratch(Arena& arena, int max_rows, const std::vector<size_t>& region_bytes) : arena_(arena), max_rows_(max_rows) {
     for (const size_t bytes : region_bytes) regions_.push_back(arena.take<std::byte>(bytes));
   }
@@ -47,7 +47,7 @@ class Scratch {
     return arena_.take<T>(count);
   }
 
-  // The most rows of any pass.
+  // The largest number of rows (tokens) that a forward pass can have.
   [[nodiscard]] size_t max_rows() const { return max_rows_; }
   // How many rows a matmul's output buffer needs in order to also hold split-K partial sums during decoding.
   [[nodiscard]] size_t split_k_rows() const {

@@ -15,14 +15,14 @@ bool rope_covers_only_compact_pairs(const LayerSpec& layer) {
                              [](float frequency) { return frequency == 0; });
 }
 
-// Where keys and values come from one projection, a key equals its value times a gain, except in the dimensions that
-// RoPE rotates. The cache then stores only those dimensions of the key.
+// Where keys and values come from one projection, a key equals its value times the K-norm weights, except in the
+// dimensions that RoPE rotates. The cache then stores only the rotated dimensions of the key ("compact keys").
 bool has_compact_keys(const DecoderSpec& spec, const LayerSpec& layer) {
   return spec.traits().normalises_values && layer.values_from_keys && rope_covers_only_compact_pairs(layer);
 }
 
-// Whether `layer` can share the KV cache of lender.layers[layer.keys_from]. That must be one of the first `owners`
-// layers of `lender`, which are those that run before `layer`.
+// Whether `layer` can attend to the keys and values of lender.layers[layer.keys_from]. Only the first `owners` layers
+// of `lender` run before `layer`, so `keys_from` must be below `owners`.
 bool can_borrow(const LayerSpec& layer, const DecoderSpec& lender, int64_t owners) {
   if (layer.keys_from >= owners || !lender.traits().shares_keys) return false;
   const LayerSpec& owner = lender.layers[layer.keys_from];

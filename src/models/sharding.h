@@ -24,8 +24,8 @@ struct HeadShare {
   Range kv_heads;  // with fewer KV heads than ranks, neighbouring ranks hold the same head
 };
 
-// The shape of one rank's cache for each layer that has keys of its own. The layers whose indices are in `unquantized`
-// keep 16 bits.
+// The shape of one rank's KV cache, for each layer that has keys of its own. Layers whose indices are in `unquantized`
+// are cached in 16 bits, whatever `codec` is.
 std::vector<CachedLayer> cached_layers(const DecoderSpec& spec, int ranks, CacheCodec codec,
                                        std::span<const int> unquantized = {});
 

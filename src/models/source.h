@@ -1,4 +1,4 @@
-// What the parts of a model are loaded from.
+// The arguments that a model's parts (layers, attention, MLPs) take to load their weights and reserve their buffers.
 #pragma once
 
 #include <string>
@@ -9,7 +9,7 @@
 
 namespace ampflash {
 
-// One checkpoint, as one rank loads it.
+// What one rank needs to load its shard of a checkpoint.
 struct ModelSource {
   Loader& loader;
   const Checkpoint& checkpoint;
@@ -20,14 +20,14 @@ struct ModelSource {
   [[nodiscard]] Matrix replicated(const StoredLinear& stored) const {
     return loader.matrix({{{stored, {0, stored.outputs()}}}, Join::kStacked, {0, stored.inputs()}});
   }
-  // Tensor parallelism's row-parallel matrix: each rank loads some of the inputs, and an all-reduce adds the results.
+  // Loads a row-parallel matrix: each rank gets a slice of the input channels, so the matmul needs an all-reduce.
   [[nodiscard]] Matrix row_parallel(const StoredLinear& stored, Codec float_codec) const {
     const MatrixPart all{stored, {0, stored.outputs()}};
     return loader.matrix({{all}, Join::kStacked, share_of(stored.inputs(), shard), float_codec});
   }
 };
 
-// The checkpoint's tensors for one decoder layer. `module` arguments are names without the layer's prefix.
+// A ModelSource for decoder layer `index`. `module` arguments are names without the layer's prefix.
 struct LayerSource : ModelSource {
   const DecoderSpec& decoder;
   int index;

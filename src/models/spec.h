@@ -22,7 +22,7 @@ struct MlpSpec {
   [[nodiscard]] std::unique_ptr<Block> load(const LayerSource& source) const;
 };
 
-// To add a kind of feed-forward block, list its spec here and define the spec's `load` in a new file.
+// To add a kind of feed-forward block, add its spec to this variant and define the spec's `load` in a new file.
 using FeedForwardSpec = std::variant<MlpSpec>;
 
 // One decoder layer's shape. The fields before `feed_forward` describe its attention.

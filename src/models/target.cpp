@@ -26,9 +26,9 @@ void Target::forward(const Pass& pass, const TokenId* tokens, std::span<const in
   decoder.forward(pass, spec.embedding_scale, taps);
 }
 
-// The last layers run on just the tokens that get logits (`logit_pass`). If the drafter needs their output for all
-// tokens, they run twice. Taking the logits from the run over all tokens would make them depend on the drafter, because
-// a prefill matmul's rounding depends on its number of rows.
+// The top layers (see Decoder::fill_cache) run on just the tokens that get logits, as `logit_pass`. If their output is
+// also needed for all tokens, as by some drafters, they run a second time on all of them. The logits never come from
+// that larger run: a prefill matmul's rounding depends on its number of rows, so they would change with the drafter.
 void Target::prefill(const Pass& pass, const TokenId* tokens, const PrefillOutputs& outputs) const {
   embed(pass, tokens);
   decoder.fill_cache(pass, spec.embedding_scale, outputs.taps);

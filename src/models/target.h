@@ -13,8 +13,8 @@ struct PrefillOutputs {
   std::span<const int> taps;
   // Whether to write the final norm's output for every row, to Activations::normed.
   bool hidden_states = false;
-  // The rows that get logits, in ascending order. The last layers run on only these rows, as `logit_pass`, which leaves
-  // their final hidden states in its own activation buffers.
+  // The rows that get logits, in ascending order. The last layers run on only these rows, in a separate pass,
+  // `logit_pass`. The rows' final hidden states end up in that pass's Activations::normed.
   std::span<const int> logit_rows;
   const Pass& logit_pass;
 };

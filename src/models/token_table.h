@@ -12,7 +12,7 @@ namespace ampflash {
 class TokenTable {
  public:
   // With `in_halves`, the table is stored as two int4 matrices: the quantized weights, and their quantization error.
-  // The LM head then reads the second only for the likeliest tokens: see kernels/refinement.h.
+  // The LM head then reads the error matrix only for the likeliest tokens: see kernels/refinement.h.
   TokenTable(const ModelSource& source, const StoredLinear& stored, Codec float_codec, bool in_halves = false);
 
   // Returns `stored`, or throws if the checkpoint holds it quantized, which is not supported for an embedding.
@@ -20,7 +20,7 @@ class TokenTable {
 
   // Looks up the tokens' embeddings and all-reduces them into Activations::branch.
   void embed(const Pass& pass, const TokenId* tokens) const;
-  // Like `embed` without the all-reduce: the rows of tokens that other ranks hold are zero.
+  // Like `embed`, but writes to `out` and skips the all-reduce, so a token in another rank's shard gets a row of zeros.
   void embed_own(const Pass& pass, const TokenId* tokens, Bf16* out) const;
 
   // Computes this rank's logits of `x`, with the shape [rows][shard_size()]. If is_in_halves(), most logits are only
@@ -30,18 +30,18 @@ class TokenTable {
                float cap = 0) const;
 
   // Samples a token for each of `request.rows` rows of Activations::normed, from `first_row` on. `request.logits` needs
-  // room for padded_size() values a row. This function sets the request's shard and vocabulary fields.
+  // room for padded_size() values per row. The caller need not set the request's shard and vocabulary fields.
   //
-  // If `gathers_logits`, the ranks all-gather their logits. That flag may be false only if `request.shortlists` is set
-  // and no row needs_all_logits(). Without it, the ranks exchange just a few candidate tokens each.
+  // If `gathers_logits` is true, the ranks all-gather their logits. If it is false, they exchange just a few candidate
+  // tokens each, which requires that `request.shortlists` is set and that no row needs_all_logits().
   void sample(const Pass& pass, int first_row, SampleArgs request, bool gathers_logits) const;
 
   // Like `sample`, but with the checkpoint's original weights instead of the quantized ones, for accuracy checks. It is
   // slow, and overwrites Activations::residual, which must have room for kStripOutputs rows.
   void sample_as_stored(const Pass& pass, SampleArgs request) const;
 
-  // Waits for the device, and returns one row of the scaled and soft-capped logits. `sample` must have run on `rows`
-  // rows, with a null `request.shortlists`.
+  // Waits for the device, and returns row `row` of the scaled and soft-capped logits that `sample` left in `logits`.
+  // That call must have had `rows` rows and a null `request.shortlists`.
   [[nodiscard]] std::vector<float> read_logits(Backend& backend, float* logits, int row, int rows) const;
 
   // Each rank samples from its own part of the logits, as left by `project`. Only the results are gathered, so no

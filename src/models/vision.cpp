@@ -28,7 +28,8 @@ std::vector<float> rope_table_of(const VisionSpec& spec) {
   return table;
 }
 
-// Cuts the image into patches, with values from -1 to 1. Shape: [patches][patch_side][patch_side][channels].
+// Cuts the image into patches, and scales its pixel values to [-1, 1]. Shape:
+// [patches][patch_side][patch_side][channels].
 std::vector<Bf16> patches_of(const Image& image, const VisionSpec& spec) {
   std::array<Bf16, 256> levels{};
   for (int level = 0; level < 256; ++level) levels[level] = to_bf16(2 * (static_cast<float>(level) / 255 - 0.5F));
@@ -184,8 +185,8 @@ class VisionTower::Run {
     add_branch(layer.mlp_output_norm, next_norm);
   }
 
-  // Runs a matmul, clamping its input and output if `linear` has bounds. `x` is clamped in place, unless it is
-  // `buffers_.normed`, which several matmuls read. Its clamped copy then goes to `buffers_.branch`.
+  // Runs a matmul, clamping its input and output if `linear` has bounds. `x` is normally clamped in place. But several
+  // matmuls with different bounds read `buffers_.normed`, so that input is clamped into `buffers_.branch` instead.
   void apply(const ClampedLinear& linear, Bf16* x, Bf16* out, int64_t out_stride) {
     const Matrix& weights = linear.weights;
     if (!linear.bounds) {
@@ -200,7 +201,8 @@ class VisionTower::Run {
   }
 
   // Runs the paged attention kernel on one image, treating the K and V projections' output as a single page.
-  // `buffers_.indices` holds {0, patch count}, which provides the row starts, the page table and the sequence length.
+  // `buffers_.indices` holds {0, patch count}. The pair serves as the row starts, the 0 also as the page table, and the
+  // patch count also as the sequence length.
   void attend() {
     const int64_t width = int64_t{spec_.heads} * spec_.head_dim;
     backend_.attention({.q = buffers_.kvq + 2 * width,

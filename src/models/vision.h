@@ -29,7 +29,8 @@ struct VisionSpec {
   TokenId pad_token = 0;
 
   [[nodiscard]] int token_side() const { return patch_side * pool_side; }
-  // The most patches along either side of an image, rounded up to a multiple of 8, as a matrix's size must be.
+  // The most patches along either side of an image. It is the number of position embeddings for each axis, and they are
+  // stored as a Matrix, so it is rounded up to a multiple of 8.
   [[nodiscard]] int longest_side() const { return round_up(max_tokens * pool_side, 8); }
 };
 
@@ -55,7 +56,8 @@ class VisionTower {
               int max_tokens);
 
   // Returns the image's features, with the shape [tokens][text_width]. They are written to the output buffer from row
-  // `earlier_tokens` on, after those of earlier images. Running any decoder layer overwrites that buffer.
+  // `earlier_tokens` on, after those of earlier images. That buffer is shared scratch memory, so the features last only
+  // until a decoder layer runs.
   const Bf16* encode(Backend& backend, const Image& image, int earlier_tokens) const;
 
  private:
@@ -89,7 +91,7 @@ class VisionTower {
     Bf16* head_outputs;
     // First holds the patches' positions for the `embed` kernel, and later {0, patch count} for the attention kernel.
     int32_t* indices;
-    std::byte* matrix;  // holds the matrix that was last copied from the host
+    std::byte* matrix;  // with `on_host_`, the device's copy of the weight matrix in use
     Bf16* features;
   };
   class Run;
@@ -101,7 +103,7 @@ class VisionTower {
   int max_tokens_;
   size_t largest_matrix_ = 0;
   Matrix patch_projection_;
-  std::array<Matrix, 2> position_embeddings_;  // by a patch's column, and by its row
+  std::array<Matrix, 2> position_embeddings_;  // one table indexed by a patch's column, one by its row
   const float* rope_table_;
   std::vector<Layer> layers_;
   const float* bias_ = nullptr;
