@@ -1,5 +1,6 @@
 // Autotuning: short measurements at start-up, on the user's cards and weights. They choose the precision of the matmuls
-// and of attention, check the rounded embedding and LM head, and give the scheduler its cost model for decoding.
+// and of attention, check that the quantized embedding and LM head are accurate enough, and give the scheduler its cost
+// model for decoding.
 #pragma once
 
 #include "runtime/stepper.h"

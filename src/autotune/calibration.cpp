@@ -7,11 +7,12 @@ namespace ampflash {
 namespace {
 
 constexpr int kShortReply = 96;
-// The tokens in the reply to a long prompt. A reply's KV pages are all kept so that it can be replayed, and a page
-// table has room for only this many tokens beyond a sliding window.
+// The length in tokens of the reply to a long prompt. Replaying a reply needs the KV pages of the prompt's last sliding
+// window, so no page is released during the reply. A sliding layer's page table is only sure to have room for the
+// window plus this many tokens.
 constexpr int kLongReply = kMaxLogitRows;
-// Stop tokens are ignored until a reply has this many tokens. With fewer, replaying it would not run the per-token int8
-// matmul, whose accuracy must be checked.
+// Stop tokens are ignored until a reply has this many tokens. The per-token int8 matmul runs only on more than
+// kMaxShortRows rows, so a shorter text might not test its accuracy.
 constexpr int kShortestReply = kMaxShortRows + 1;
 constexpr int kChunk = 512;
 constexpr PassMode kReference{.for_rounds = true};
@@ -36,7 +37,8 @@ std::optional<Divergence> Calibration::embedding_divergence() {
   return replay(Context::kShort, {.reads_stored_embeddings = true}, false);
 }
 
-// Reading the unquantized LM head is slow, so it is read once, for up to kMaxLogitRows evenly spaced hidden states.
+// The unquantized LM head is slow to read, so it gets a single pass. That pass takes at most kMaxLogitRows hidden
+// states, chosen at even intervals from the replies.
 std::optional<double> Calibration::head_divergence() {
   std::vector<Bf16> all;
   for (const Text& text : texts(Context::kShort)) std::ranges::copy(text.hidden_states, std::back_inserter(all));
@@ -57,7 +59,8 @@ std::optional<double> Calibration::head_divergence() {
   return sum / static_cast<double>(rows);
 }
 
-// Returns the calibration prompts with their replies, generating those on the first call. Empty if they do not fit.
+// Returns the calibration prompts with their replies, which the first call generates. Returns none if the longest
+// prompt and its reply would exceed max_model_len or the KV cache.
 std::deque<Calibration::Text>& Calibration::texts(Context context) {
   const AutotuneSpec& spec = planned_.spec.autotune;
   const bool is_long = context == Context::kLong;
@@ -106,8 +109,8 @@ void Calibration::write_replies(std::vector<Text*> batch, int reply_tokens) {
   }
 }
 
-// Prefills the prompt in bf16, unless it is still cached. The chunk size differs from `replay`'s on purpose, so that
-// `control` measures real rounding differences.
+// Prefills the prompt in bf16, unless it is still cached. The chunk size differs from `replay`'s on purpose: otherwise
+// `control` would repeat the reference's rounding, and understate bf16's noise.
 void Calibration::cache_prompt(Text& text) {
   Sequence& sequence = text.sequence;
   if (!text.prompt_is_cached) {
@@ -154,7 +157,8 @@ std::optional<Divergence> Calibration::replay(Context context, const PassMode& m
   return Divergence{sum / rows, std::sqrt(std::max(squares - sum * sum / rows, 0.0)) / rows};
 }
 
-// Runs the text through the model up to position `end`, and calls `take` with the logits for each token of the reply.
+// Runs the text's uncomputed positions before `end` through the model, `chunk` at a time. Calls `take` for each row
+// that predicts a token of the reply.
 void Calibration::feed(Text& text, int end, int chunk, const PassMode& mode, const OnRow& take) {
   Sequence& sequence = text.sequence;
   while (sequence.computed < end) {

@@ -14,25 +14,27 @@ namespace ampflash {
 
 enum class Context : uint8_t { kShort, kLong };
 
-// A KL divergence in nats a token, averaged over the tokens of the replies.
+// A KL divergence in nats, averaged over the tokens of the replies.
 struct Divergence {
   double mean;
   double standard_error;
 };
 
-// Generates reference replies in bf16, and replays them in other modes. Each method returns a mean KL divergence in
-// nats a token, or nothing if the calibration texts do not fit in the KV cache. All of them overwrite the KV cache.
+// Generates reference replies in bf16, and replays them in other modes: it feeds the same tokens to the model again,
+// and compares the predictions. Each method returns a mean KL divergence in nats per token, or nothing if the
+// calibration texts do not fit in the KV cache. Each also overwrites the KV cache.
 class Calibration {
  public:
   explicit Calibration(Stepper& stepper);
 
-  // The KL of `mode` from the reference. A decoding mode applies only to the replies; a prefill mode, to the prompts
-  // too.
+  // The KL between the reference and a run in `mode`. If `mode.for_rounds` (decoding), the prompts are still prefilled
+  // in bf16, and only the replies run in `mode`. Otherwise both do.
   std::optional<Divergence> divergence(Context context, const PassMode& mode);
   // The KL of a second bf16 run, which differs from the reference only in the order of its additions. This is the noise
   // floor for `divergence`.
   std::optional<Divergence> control(Context context, bool for_rounds);
-  // The KL between using the checkpoint's embeddings and the quantized ones, bf16's noise included.
+  // The KL between the reference, which uses the quantized embeddings, and a run with the checkpoint's unquantized
+  // ones. It includes the noise that `control` measures.
   std::optional<Divergence> embedding_divergence();
   // The KL between the checkpoint's LM head and the quantized one, on identical hidden states.
   std::optional<double> head_divergence();
@@ -41,7 +43,7 @@ class Calibration {
   struct Text {
     Sequence sequence;
     std::vector<Distribution> reference;
-    std::vector<Bf16> hidden_states;  // the LM head's input for each of `reference`
+    std::vector<Bf16> hidden_states;  // the LM head's input for each entry of `reference`
     bool prompt_is_cached = false;    // the KV cache holds the prompt, computed in bf16
 
     // The position whose row predicts the reply's first token.

@@ -6,7 +6,7 @@
 namespace ampflash {
 namespace {
 
-// Tokens below this probability are lumped together.
+// All tokens with a lower probability than this count together as one outcome.
 constexpr double kUnlikely = 1e-5;
 
 }  // namespace

@@ -7,13 +7,14 @@
 
 namespace ampflash {
 
-// A distribution over the vocabulary, kept small: its unlikely tokens count together as one outcome.
+// A probability distribution over the vocabulary. To save memory, it stores only the likely tokens, and treats all the
+// others together as one outcome.
 class Distribution {
  public:
   // `log_total` is the log-sum-exp of `logits`.
   Distribution(std::span<const float> logits, float log_total);
 
-  // KL(this distribution || the one that `logits` gives), in nats. It is NaN if either is not finite.
+  // KL(this distribution || softmax(logits)), in nats. Returns NaN if either distribution's `log_total` is not finite.
   [[nodiscard]] double divergence_of(std::span<const float> logits, float log_total) const;
 
  private:

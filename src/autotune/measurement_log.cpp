@@ -7,7 +7,8 @@
 namespace ampflash {
 namespace {
 
-// Two times count as different only beyond this ratio, since even an idle card's timings vary by a few percent.
+// One timing counts as slower than another only if their ratio exceeds this, since even an idle card's timings vary by
+// a few percent.
 constexpr double kClearlySlower = 1.1;
 constexpr int kAttempts = 3;
 

@@ -12,19 +12,20 @@ namespace ampflash {
 // Takes each of autotuning's measurements once, and decides which of them later starts may reuse.
 //
 // Other programs can slow a timing down. To detect that, a fixed short workload (the yardstick) is timed before and
-// after each timing. If the yardstick ran slower than usual, the timing is repeated a few times, and is not saved
-// unless one try is undisturbed. If the yardstick ever runs clearly faster than usual, in this start or a later one,
-// then the machine was busy before, and all earlier timings are dropped.
+// after each timing, and compared with its usual time, which is saved across starts. If the yardstick ran slower than
+// usual, the timing is tried again a few times, and is saved only if one try is undisturbed. If the yardstick ever runs
+// clearly faster than usual, then the machine was busy before, and all earlier timings are dropped.
 class MeasurementLog {
  public:
   static constexpr const char* kYardstick = "yardstick: seconds";
 
-  // `known` holds the results of an earlier start. Those with ": seconds" in their names are timings. If `known` lacks
-  // the yardstick's time, they are trusted and never dropped.
+  // `known` holds the results of an earlier start. Those with ": seconds" in their names are timings. If `known` has no
+  // kYardstick entry to check those timings against, they are never dropped.
   MeasurementLog(Measurements known, std::function<double()> time_yardstick);
 
   double timing(const std::string& name, const std::function<double()>& measure);
-  // Like `timing`, for a result that other programs cannot distort. `measure` returns nothing if it cannot run.
+  // Returns the known value for `name`, or else calls `measure`, which returns nothing if it cannot run. This is for
+  // results that other programs cannot distort, such as a KL divergence, so the yardstick is not timed.
   std::optional<double> result(const std::string& name, const std::function<std::optional<double>()>& measure);
 
   [[nodiscard]] Measurements reusable() const;

@@ -8,8 +8,8 @@ namespace ampflash {
 namespace {
 
 constexpr int kProbeTokens = 64;
-// The first candidate for the drafter's embedding scale is kept unless another's acceptance is this many times higher.
-// Over a few dozen rounds, a smaller lead could be chance.
+// The first candidate for the drafter's embedding scale is kept unless another's acceptance length is more than this
+// many times as high. The trial lasts only a few dozen rounds, so a smaller lead could be chance.
 constexpr double kClearLead = 1.1;
 
 void set_scale(Stepper& stepper, float scale) {

@@ -15,8 +15,8 @@ ResidualStream stream_of(const Pass& pass, const Target& target) {
   return {pass, target.spec.decoder.hidden_size, target.spec.decoder.norm_epsilon};
 }
 
-// Gemma-4's default sampling settings. A nonzero `top_count` makes an LM head that is stored as two int4 halves compute
-// every logit precisely.
+// Gemma-4's default sampling settings, plus a request for logprobs (`top_count`). Without that request, a quantized LM
+// head may compute only the top logits precisely, and a KL divergence needs them all.
 constexpr SamplingRow kSampling{.temperature = 1, .top_k = 64, .top_p = 0.95F, .top_count = 1};
 
 SampleArgs full_sampling(const StepBuffers& buffers, int rows) {
@@ -25,7 +25,7 @@ SampleArgs full_sampling(const StepBuffers& buffers, int rows) {
   return sampling;
 }
 
-// Calls `take` with the logits and hidden state of each row that was just sampled, from `first_row` on.
+// On rank 0, calls `take` for each row that was just sampled: the `sampling.rows` rows of `pass` from `first_row` on.
 void report_rows(ModelRunner& runner, const Pass& pass, int first_row, const SampleArgs& sampling, const OnRow& take) {
   if (pass.rank.shard.index != 0) return;
   const size_t width = runner.target().spec.decoder.hidden_size;
@@ -81,7 +81,8 @@ void replay_feed_forward(ModelRunner& runner, int rows, Arithmetic arithmetic, b
   pass.backend().synchronize();
 }
 
-// The caller has cleared the page tables, so every position maps to one block, whose contents do not affect the time.
+// The caller has cleared the page tables, so every KV cache page maps to block 0. That block's contents are arbitrary,
+// which does not affect the timing.
 void run_full_attention(ModelRunner& runner, int rows, int context, const PassMode& mode) {
   const Mirrored<RowSettings>& settings = runner.buffers().rows;
   settings.host(0)->prompt_starts = {0, rows};

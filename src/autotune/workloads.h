@@ -1,4 +1,5 @@
-// The parts of a model that autotuning times or scores. Each function runs on one rank, and waits for the device.
+// Runs parts of a model, so that autotuning can time them or check their accuracy. Each function does one rank's share,
+// and returns when the device has finished.
 #pragma once
 
 #include <functional>
@@ -21,7 +22,7 @@ void embed_any_tokens(ModelRunner& runner, int rows);
 void run_feed_forward(ModelRunner& runner, std::span<const Layer> layers, int rows, const PassMode& mode);
 // Replays a CUDA graph of every layer's feed-forward block, with a norm after each.
 void replay_feed_forward(ModelRunner& runner, int rows, Arithmetic arithmetic, bool fuses_matmuls);
-// Runs the attention kernels of the global layers, for one sequence of `context` positions.
+// Runs the attention kernels of the global layers, for one sequence with `context` cached tokens and `rows` new ones.
 void run_full_attention(ModelRunner& runner, int rows, int context, const PassMode& mode);
 
 struct ScoredRow {
@@ -32,11 +33,11 @@ struct ScoredRow {
 };
 using OnRow = std::function<void(const ScoredRow&)>;
 
-// Runs a prefill step. On rank 0, calls `take` with the logits of each token from `first_row` on. If every sequence has
-// one token, sampling uses each request's seed.
+// Runs a prefill step. On rank 0, calls `take` for each row from `first_row` on. The i-th of those rows is sampled with
+// the i-th sequence's seed, so use ScoredRow::sampled only if every sequence has one row and `first_row` is 0.
 void score_rows(ModelRunner& runner, const Step& step, const PassMode& mode, int first_row, const OnRow& take);
-// Runs only the LM head, on at most kMaxLogitRows hidden states. `as_stored` uses the checkpoint's unquantized weights,
-// uploaded piece by piece because they do not fit on the card.
+// Runs only the LM head, on at most kMaxLogitRows hidden states. With `as_stored`, it uses the checkpoint's unquantized
+// weights, which are uploaded piece by piece because the card has no room for them.
 void score_head(ModelRunner& runner, std::span<const Bf16> hidden_states, bool as_stored, const OnRow& take);
 
 }  // namespace ampflash

@@ -6,8 +6,8 @@
 
 namespace ampflash {
 
-// A bump allocator over one buffer. Without a buffer it returns null and only counts bytes, so that the code that
-// builds a model can also measure it.
+// A bump allocator over one buffer. Without a buffer, `take` returns null and only counts bytes, so that the code that
+// builds a model can also measure how much memory the model needs.
 class Arena {
  public:
   Arena() = default;
@@ -29,7 +29,8 @@ class Arena {
   static constexpr size_t kAlignment = 256;
 
   Buffer buffer_{nullptr, nullptr};
-  // `take` checks this limit, because a checkpoint's files may change after the memory was measured.
+  // The buffer's size in bytes. It was measured from the checkpoint's files, which may have changed since, so `take`
+  // checks it.
   size_t capacity_ = SIZE_MAX;
   size_t used_ = 0;
 };

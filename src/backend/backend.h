@@ -32,7 +32,7 @@ struct GraphKey {
   int max_rows = 0;             // the most tokens of any one sequence
   bool branches = false;        // the drafts form trees rather than chains
   bool gathers_logits = false;  // the ranks exchange all their logits, and not only the top candidates
-  int max_length = 0;           // an upper bound on the sequences' lengths in tokens, or 0 for none
+  int max_length = 0;           // an upper bound on the sequences' lengths in tokens; 0 if none is given
 
   auto operator<=>(const GraphKey&) const = default;
 };
@@ -46,7 +46,7 @@ class Backend : NoCopy {
  public:
   virtual ~Backend() = default;
 
-  // Makes the back end's card the calling thread's current one. Each thread calls this before any other member.
+  // Makes the back end's card the calling thread's current CUDA device. Each thread calls this before any other member.
   virtual void bind_thread() {}
 
   virtual Buffer allocate(size_t bytes) = 0;
@@ -80,8 +80,8 @@ class Backend : NoCopy {
   virtual void replay(const GraphKey& /*key*/, const std::function<void()>& body) { body(); }
   virtual void forget_graphs() {}
 
-  // A matmul. With split-K it may write several partial sums, for the next operation to add up. Returns the layout of
-  // those sums.
+  // Queues a matmul. With split-K it may write several partial sums, for the next operation to add up. Returns the
+  // layout of those sums.
   virtual PartialSums linear(const LinearArgs& args) = 0;
   virtual void for_cells(int rows, int columns, const CellTask& task) = 0;
 #define AMPFLASH_DECLARE(name, Args) virtual void name(const Args& args) = 0;

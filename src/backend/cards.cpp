@@ -46,7 +46,8 @@ std::vector<Card> cards() {
     cuda::check(cudaGetDeviceProperties(&properties, card), "describing a card");
     int memory_kilohertz = 0;
     cuda::check(cudaDeviceGetAttribute(&memory_kilohertz, cudaDevAttrMemoryClockRate, card), "describing a card");
-    int has_watchdog = 0;  // the driver limits a kernel's run time on a card that drives a display
+    // A card that drives a display has a time limit on kernels, so that limit is used to detect a display.
+    int has_watchdog = 0;
     cuda::check(cudaDeviceGetAttribute(&has_watchdog, cudaDevAttrKernelExecTimeout, card), "describing a card");
     found.push_back({properties.name,
                      {properties.major, properties.minor},

@@ -22,22 +22,23 @@ struct Card {
   bool drives_display = false;
 };
 
-// The newest CUDA that the driver runs, as 1000 * major + 10 * minor; 0 where there is no driver.
+// The newest CUDA version that the driver supports, as 1000 * major + 10 * minor; 0 if there is no driver.
 int driver_cuda_version();
 
 // Caps the card's memory and SM count at an RTX 3090's, and renames the card, so that its saved autotuning results are
 // not mixed up with those of the unlimited card.
 Card limited_to_rtx_3090(Card card);
 
-// The visible CUDA cards, by ordinal. Throws, with the reason, when there is no usable driver.
-// With AMPFLASH_EMULATE_RTX_3090=1 in the environment, this and `free_bytes` keep to an RTX 3090's limits.
+// The visible CUDA cards, indexed by ordinal. Throws, with the reason, if there is no usable driver. With
+// AMPFLASH_EMULATE_RTX_3090=1 in the environment, this and `free_bytes` report no more memory or SMs than an RTX 3090
+// has.
 std::vector<Card> cards();
 
 // The card's PCI address, such as 0000:01:00.0. Use it to name the card to NVML and nvidia-smi, whose ordinals may
 // differ from CUDA's.
 std::string pci_address(int card);
 
-// As a side effect, makes the card this thread's current one.
+// As a side effect, makes the card this thread's current CUDA device.
 int64_t free_bytes(int card);
 
 }  // namespace ampflash

@@ -7,17 +7,18 @@
 
 namespace ampflash {
 
-// One rank's end of the collective operations. They are queued like any other work, and can be part of a graph.
+// One rank's interface to the collective operations. They are queued like any other work, and can be captured in a CUDA
+// graph.
 class Collective : NoCopy {
  public:
   virtual ~Collective() = default;
 
-  // Every rank gets the same sums. With `row_invariant`, an element's sum has the same bits whatever its index and
-  // `size` are, so that a token's result does not depend on the batch.
+  // Sums `size` elements over the ranks, in place. Every rank gets the same bits. With `row_invariant`, an element's
+  // sum depends neither on its index nor on `size`, so that a token's result does not depend on the batch.
   virtual void all_reduce(Bf16* data, int64_t size, bool row_invariant) = 0;
 
-  // An asynchronous all-reduce, which may overlap with the work queued between these two calls. Not for use in a graph.
-  // Two can be in flight at once, told apart by `lane` (0 or 1).
+  // An asynchronous all-reduce, which may overlap with the work queued between its `start` and `finish` calls. Not for
+  // use in a CUDA graph. Two can be in flight at once, told apart by `lane` (0 or 1).
   virtual void start_all_reduce(Bf16* data, int64_t size, int /*lane*/) { all_reduce(data, size, false); }
   virtual void finish_all_reduce(int /*lane*/) {}
   // Whether prefill should split its tokens into two micro-batches, and compute one while the other is all-reduced.

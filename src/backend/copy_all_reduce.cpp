@@ -12,7 +12,7 @@ constexpr const char* kAction = "adding across cards";
 
 void record(const CudaEvent& event, cudaStream_t stream) { cuda::check(cudaEventRecord(event.get(), stream), kAction); }
 
-// Makes `stream` wait for the event as it was last recorded. An event that was never recorded causes no wait.
+// Makes `stream` wait for the latest `record` of the event so far. An event that was never recorded causes no wait.
 void await(cudaStream_t stream, const CudaEvent& event) {
   cuda::check(cudaStreamWaitEvent(stream, event.get()), kAction);
 }
@@ -69,14 +69,17 @@ void CopyAllReduce::start_all_reduce(Bf16* data, int64_t size, int lane) {
 
   record(state.computed, backend_.stream());
   await(send_stream_.get(), state.computed);
-  await(send_stream_.get(), peer.received);  // the peer has fetched the previous message from `outgoing`
+  // The peer must have fetched the previous message from `own.outgoing` before this one overwrites it.
+  await(send_stream_.get(), peer.received);
   for (int piece = 0; piece < kPieces; ++piece) {
     copy_piece(own.outgoing.get(), data, bytes, piece, send_stream_.get());
     record(own.sent[piece], send_stream_.get());
   }
   backend_.place().team->meet();
 
-  await(receive_stream_.get(), state.computed);  // the previous all-reduce is done reading `incoming`
+  // The sum kernel of this lane's previous all-reduce reads `incoming`. It was queued before `computed`, so after this
+  // wait `incoming` may be overwritten.
+  await(receive_stream_.get(), state.computed);
   for (int piece = 0; piece < kPieces; ++piece) {
     await(receive_stream_.get(), peer.sent[piece]);
     copy_piece(state.incoming.get(), peer.outgoing.get(), bytes, piece, receive_stream_.get());
@@ -98,7 +101,8 @@ void CopyAllReduce::finish_all_reduce(int lane) {
   backend_.sum_parts({{data, reinterpret_cast<Bf16*>(state.incoming.get())}, 2, state.size});
 }
 
-// Runs two all-reduces with different values through each buffer, so that reading stale host memory fails the test.
+// Each lane runs two all-reduces with different values, so that the test fails if the second reads the first one's data
+// from host memory.
 bool CopyAllReduce::passes_self_test() {
   std::vector<Bf16> values(std::min<int64_t>(buffers_->capacity, 1 << 16));
   const size_t bytes = values.size() * sizeof(Bf16);

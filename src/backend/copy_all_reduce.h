@@ -1,6 +1,7 @@
-// Prefill's all-reduces for two cards without a peer link. A prefill matmul holds every SM until it ends, so NCCL's
-// kernel would have to wait for it. The copy engines need no SM: each card copies its part to pinned host memory and
-// fetches the other card's part from there. A short kernel between two matmuls then adds the parts.
+// Prefill's all-reduces for two cards without peer-to-peer access. They should overlap with matmuls, but a prefill
+// matmul holds every SM until it ends, so NCCL's kernel would have to wait. The copy engines need no SM: each card
+// copies its values to pinned host memory and fetches the other card's from there. A short kernel between two matmuls
+// then adds them.
 #pragma once
 
 #include <array>
@@ -52,7 +53,7 @@ class CopyAllReduce final : public Collective {
 
  private:
   struct Lane {
-    Buffer incoming{nullptr, nullptr};  // the other rank's part, on this card
+    Buffer incoming{nullptr, nullptr};  // a copy of the other rank's values, on this card
     CudaEvent computed;
     Bf16* data = nullptr;  // the array being summed; null if there is none, or if `other_` sums it
     int64_t size = 0;
@@ -64,7 +65,8 @@ class CopyAllReduce final : public Collective {
   Stream send_stream_;
   Stream receive_stream_;
   std::array<Lane, 2> lanes_;
-  // Declared last, so that it is destroyed before the buffers. Otherwise cudaFree would wait for a stuck NCCL call.
+  // Declared last, so that it is destroyed before the buffers. Destroying it aborts any stuck NCCL call, which cudaFree
+  // would otherwise wait for.
   std::unique_ptr<Collective> other_;
 };
 

@@ -6,7 +6,7 @@
 
 namespace ampflash {
 
-// Runs each operation at once, on a pool of `threads` threads.
+// A back end that queues nothing: each operation runs during its call, on a pool of `threads` threads.
 std::unique_ptr<Backend> make_cpu_backend(int threads);
 
 }  // namespace ampflash

@@ -86,7 +86,8 @@ void CudaBackend::mark(Mark mark) {
   check(cudaEventRecord(marks_[static_cast<int>(mark)].get(), stream()), "marking the stream");
 }
 
-// Polls instead of blocking, so that it can throw when another rank fails. A queued collective would then never finish.
+// Polls instead of blocking, so that it can throw if another rank fails. A blocking wait could hang, because a queued
+// collective never finishes without that rank.
 void CudaBackend::wait(Mark mark) {
   cudaEvent_t event = marks_[static_cast<int>(mark)].get();
   cudaError_t status = cudaEventQuery(event);
@@ -102,7 +103,8 @@ void CudaBackend::begin_capture() {
 }
 
 GraphStream::Graph CudaBackend::end_capture() {
-  matmuls_.discard();  // matmuls are still pending only if the captured code threw
+  // Drops matmuls whose launch is still delayed for fusing. There are some only if the captured code threw.
+  matmuls_.discard();
   cudaGraph_t recorded = nullptr;
   check(cudaStreamEndCapture(stream(), &recorded), "recording a graph");
   const std::shared_ptr<CUgraph_st> owner(recorded, cudaGraphDestroy);

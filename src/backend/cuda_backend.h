@@ -14,7 +14,8 @@ namespace ampflash {
 using Stream = std::shared_ptr<CUstream_st>;
 using CudaEvent = std::shared_ptr<CUevent_st>;
 
-// Also makes the card this thread's current one. An urgent stream has high priority: its blocks are scheduled first.
+// Also makes the card this thread's current CUDA device. An urgent stream has high priority: its thread blocks are
+// scheduled first.
 Stream make_stream(int card, bool urgent = false);
 CudaEvent make_event();
 
@@ -52,8 +53,8 @@ class CudaBackend final : public Backend, private GraphStream {
 #undef AMPFLASH_DECLARE
 
   [[nodiscard]] const CudaRank& place() const { return place_; }
-  // Matmul launches may be delayed so that several can be fused. This call first launches the delayed ones. So call it
-  // before each use of the stream: work queued on a saved handle could overtake them.
+  // Matmul launches may be delayed so that several can be fused. This call launches the delayed ones before it returns
+  // the stream. So do not save the result: work queued on a saved handle could run ahead of a delayed matmul.
   [[nodiscard]] cudaStream_t stream() const { return flushed_queue().stream; }
 
  private:

@@ -23,9 +23,9 @@ struct DeferredQueue {
   std::unique_ptr<Backend> cpu;
   std::deque<Task> pending;
   size_t finished = 0;
-  std::shared_ptr<Tasks> capture;  // while set, tasks go here instead of into `pending`
-  // All device and pinned buffers, keyed by end address. They live as long as the queue, since pending tasks may use
-  // them.
+  std::shared_ptr<Tasks> capture;  // the graph being captured, if any; new tasks then go here, not to `pending`
+  // The buffers that stand for device and pinned memory, keyed by end address for `is_pageable`. They live as long as
+  // the queue, since pending tasks may use them.
   std::map<const void*, Buffer> buffers;
 };
 
@@ -97,7 +97,7 @@ class DeferredBackend final : public Backend, private GraphStream {
     return next == queue_->buffers.end() || std::less<>()(address, next->second.get());
   }
 
-  // GraphCache begins and ends a capture while the other ranks wait at a barrier, so neither needs a lock.
+  // These two need no lock, because GraphCache calls them while the other ranks wait at a barrier.
   void begin_capture() override { queue_->capture = std::make_shared<Tasks>(); }
   Graph end_capture() override { return std::exchange(queue_->capture, nullptr); }
   bool launch(const Graph& graph) override {
@@ -112,7 +112,7 @@ class DeferredBackend final : public Backend, private GraphStream {
   std::shared_ptr<DeferredQueue> queue_;
   Backend* cpu_;
   bool use_graphs_;
-  std::array<size_t, kMarks> marks_{};  // for each mark, how many tasks were queued before it
+  std::array<size_t, kMarks> marks_{};  // for each mark, how many tasks had ever been queued when it was last set
   GraphCache graphs_;
 };
 

@@ -15,7 +15,7 @@ namespace {
 Device describe_host() {
   const int64_t total = sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE);
   Device host{"the host", true, total, total};
-  // Unlike the count of free pages, MemAvailable includes the file cache that the kernel would give up.
+  // Use MemAvailable, not MemFree, since it includes the file cache that Linux would give up on demand.
   std::ifstream info("/proc/meminfo");
   std::string name;
   for (int64_t kibibytes = 0; info >> name >> kibibytes; info.ignore(std::numeric_limits<int>::max(), '\n')) {
@@ -52,11 +52,11 @@ int common_multiprocessors(const std::vector<int>& ordinals, const std::vector<C
 
 int64_t spare_bytes(int64_t used_bytes, bool drives_display, bool under_wsl) {
   constexpr int64_t kMiB = 1 << 20;
-  // Leave more under WSL2, where allocations are known to fail while the driver still reports free memory.
+  // WSL2 gets the largest margin, since allocations there are known to fail while the driver still reports free memory.
   if (under_wsl) return 1536 * kMiB;
-  // Leave 1 GiB free on a card that other programs use, since a desktop's usage varies from 0.5 to 1.3 GiB. Our own
-  // CUDA context can exceed kContextBytes on a large card, so allow 256 MiB more before concluding that the card is
-  // shared.
+  // Leave 1 GiB free on a card that other programs use, since a desktop's usage varies from 0.5 to 1.3 GiB.
+  // `used_bytes` includes our own CUDA context, which can exceed kContextBytes on a large card. So only usage more than
+  // 256 MiB above kContextBytes is taken as a sign of other programs.
   const bool is_shared = drives_display || used_bytes > kContextBytes + 256 * kMiB;
   return is_shared ? 1024 * kMiB : 0;
 }

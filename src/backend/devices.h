@@ -24,7 +24,8 @@ struct Device {
   int64_t spare_bytes = 0;  // memory that the plan leaves free, in case other programs need more later
 };
 
-// Throws unless the ranks can run on the cards that `ordinals` names, one for each rank.
+// `ordinals` has a CUDA ordinal for each rank. Throws unless those cards are visible, at least Ampere, and either all
+// different or all the same.
 void check_cards(const std::vector<int>& ordinals, const std::vector<Card>& visible);
 
 // The smallest SM count among the cards. All ranks size their grids for this count, because the grid size affects a
@@ -35,7 +36,8 @@ int common_multiprocessors(const std::vector<int>& ordinals, const std::vector<C
 // after our context was created.
 int64_t spare_bytes(int64_t used_bytes, bool drives_display, bool under_wsl);
 
-// `ordinals` has a CUDA ordinal for each rank, or kCpuDevice for each. Throws unless the ranks can run there.
+// Returns one Device for each distinct entry of `ordinals`, which has a CUDA ordinal for every rank, or kCpuDevice for
+// every rank. Throws if `check_cards` rejects the cards.
 std::vector<Device> describe_devices(const std::vector<int>& ordinals);
 
 Device idle_rtx_3090(int64_t total_bytes);

@@ -22,9 +22,9 @@ void GraphCache::replay(const GraphKey& key, const std::function<void()>& body) 
   body();
 }
 
-// Work for a small batch is captured at once, and for a large batch after kEagerUses runs without a graph. A key whose
-// graph was evicted needs those runs again. Otherwise, with more than kMaxGraphs batch shapes in use, every call could
-// capture a new graph.
+// Work for a small batch is captured at its first use, and for a large batch after kEagerUses runs without a graph. A
+// key's count restarts at its capture, so after an eviction it needs those runs again. Otherwise, with more than
+// kMaxGraphs batch shapes in use, every call could evict one graph and capture another.
 bool GraphCache::is_worth_recording(const GraphKey& key) {
   if (key.sequences <= kFewSequences) return true;
   if (eager_uses_.size() > 8 * kMaxGraphs) eager_uses_.clear();
@@ -51,8 +51,8 @@ std::optional<GraphStream::Graph> GraphCache::record(const std::function<void()>
   }
   bool captured = true;
   if (shares_stream_) {
-    // Unlike `attempt`, let errors propagate. Ranks that share a stream wait for each other inside `body`, so one rank
-    // cannot recover alone.
+    // Errors are not caught with `attempt` here. Ranks that share a stream wait for each other inside `body`, so one
+    // rank cannot recover alone.
     body();
   } else {
     captured = attempt(body);
@@ -87,8 +87,9 @@ void GraphCache::fall_back() {
   team_.meet();
 }
 
-// Returns false if `action` throws. Every error is treated as a lack of memory, because NCCL has no status for that.
-// An error with another cause happens again in the eager launches, and reaches the caller from there.
+// Returns false if `action` throws, so that the caller falls back to eager launches. That is meant for a lack of
+// memory, but NCCL has no status code for it, so every Error is caught. One with another cause happens again in the
+// eager launches, and propagates from there.
 bool GraphCache::attempt(const std::function<void()>& action) {
   try {
     action();

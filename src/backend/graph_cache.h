@@ -22,10 +22,10 @@ class GraphStream : NoCopy {
 
   virtual void finish_queued_work() = 0;
   virtual void begin_capture() = 0;
-  // Ends the capture. The capture is over even if this call throws. The returned graph has been uploaded, so it already
-  // has its device memory.
+  // Ends the capture, even if it throws. The returned graph has been uploaded (cudaGraphUpload), so it already has its
+  // device memory.
   virtual Graph end_capture() = 0;
-  // Returns false, with nothing queued, if memory is short.
+  // Returns false, with nothing queued, if the card has too little memory for the launch.
   virtual bool launch(const Graph& graph) = 0;
   // Resets CUDA's last error, so that a later call does not report a failure that was already handled.
   virtual void clear_error() = 0;
@@ -35,8 +35,8 @@ class GraphStream : NoCopy {
 // all fall back to eager launches.
 class GraphCache {
  public:
-  // Graphs take device memory, so beyond this many the least recently used is dropped. Few batch shapes are in use at
-  // any one time.
+  // The most graphs to keep, since they take device memory. Beyond this, the least recently used is dropped. That is
+  // rarely a loss, since few batch shapes are in use at any one time.
   static constexpr size_t kMaxGraphs = 96;
   // After a graph fails, this many calls of `replay` launch their kernels directly before graphs are tried again. That
   // is about 1,000 decoding rounds.

@@ -8,14 +8,15 @@
 namespace ampflash {
 namespace {
 
-// Windows resets a card whose kernel runs for two seconds, so the self-test gives up sooner. The timeout while serving
-// is much longer, because a healthy rank's host thread may be delayed.
+// How long the all-reduce kernel spin-waits for the other ranks. Windows resets a card whose kernel runs for two
+// seconds, so the self-test gives up before that. The timeout while serving is much longer, because a healthy rank's
+// host thread may be delayed.
 constexpr std::chrono::milliseconds kSelfTestTimeout{500};
 constexpr std::chrono::seconds kTimeout{30};
 constexpr int kTestSums = 32;
 
-// The elements in each all-reduce of the self-test and the timing: the activations of 16 tokens. The buffers have room
-// for 128 tokens.
+// The number of elements in each all-reduce of the self-test and the timing. `capacity` holds the activations of 128
+// tokens, so this is 16 tokens.
 int64_t test_size(const HostAllReduceBuffers& buffers) { return buffers.capacity / 8; }
 
 }  // namespace

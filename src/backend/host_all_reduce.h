@@ -50,7 +50,8 @@ class HostAllReduce final : public Collective {
   Buffer test_data_;
   cuda::HostAllReduceArgs args_;
   bool in_use_ = true;
-  // Declared last, so that it is destroyed before the buffers. Otherwise cudaFree would wait for a stuck NCCL call.
+  // Declared last, so that it is destroyed before the buffers. Destroying it aborts any stuck NCCL call, which cudaFree
+  // would otherwise wait for.
   std::unique_ptr<Collective> other_;
 };
 

@@ -73,7 +73,8 @@ Communicator connect(const NcclGroup& group, int card, int rank) {
   // Unlike ncclCommDestroy, ncclCommAbort does not wait for the other ranks, which may have failed.
   const Communicator communicator(joined, api.abort);
 
-  // This small buffer is leaked: cudaFree synchronizes the whole card, where another rank may be waiting for this one.
+  // The test's small buffer is never freed. cudaFree waits for all work on the card, and would deadlock if another
+  // rank's collective there were waiting for this rank.
   constexpr int kPart = 1 << 16;
   void* memory = nullptr;
   cuda::check(cudaMalloc(&memory, sizeof(Bf16) * kPart * group.size), "trying the link");

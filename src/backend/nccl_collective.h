@@ -21,8 +21,8 @@ struct NcclGroup {
   std::array<char, 128> id{};
 };
 
-// Returns when every rank has joined and a test exchange has given the right values. `invariant_size` is the most
-// elements of any all-reduce that must add the ranks' values in a fixed order (`row_invariant`).
+// Returns when every rank has joined and a test exchange has given the right values. `invariant_size` is the largest
+// `size` that Collective::all_reduce will get with `row_invariant` set.
 std::unique_ptr<Collective> make_nccl_collective(CudaBackend& backend, const NcclGroup& group, int rank,
                                                  int64_t invariant_size);
 

@@ -11,7 +11,7 @@ namespace {
 
 using cuda::check;
 
-// Only the fastest of these copies is reported, since the first also pays for setting up the link.
+// The copy is timed this many times, and the fastest is reported, since the first also pays for setting up the link.
 constexpr int kCopies = 3;
 
 bool enable_peer_access(int source, int destination) {

@@ -7,7 +7,7 @@
 namespace ampflash {
 
 struct PeerCopy {
-  bool direct = false;  // the driver granted peer access; otherwise it carries the bytes through host memory
+  bool direct = false;  // whether the driver granted peer access; if not, the copy went through host memory
   double seconds = 0;
   std::vector<std::byte> arrived;  // the destination buffer, zeroed before the copy and read back after it
 };

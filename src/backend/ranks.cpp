@@ -60,7 +60,8 @@ void Ranks::place_on_cards(const Placement& placement, int64_t invariant_size) {
     rank.collective = make_nccl_collective(backend, group, rank.shard.index, invariant_size);
   });
   if (!placement.try_host_all_reduce) return;
-  // CopyAllReduce is only for two cards without a peer link. Elsewhere NCCL moves fewer bytes through host memory.
+  // CopyAllReduce is only for two cards without peer-to-peer access. With that access, or with more cards, NCCL moves
+  // fewer bytes through host memory than such copies would.
   if (size() == 2 && !grants_peer_access(placement.devices[0], placement.devices[1]))
     add_copy_all_reduce(kRoundsInMicroBatch * invariant_size);
   const auto buffers = std::make_shared<HostAllReduceBuffers>(*ranks_[0].backend, size(), invariant_size);

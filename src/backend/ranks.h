@@ -38,8 +38,7 @@ struct Rank {
 // A tensor-parallel group: a back end, a collective and a thread for each rank.
 class Ranks : NoCopy {
  public:
-  // `invariant_size` is the most elements of any all-reduce that must add the ranks' values in a fixed order
-  // (`row_invariant` in Collective::all_reduce).
+  // `invariant_size` is the largest `size` that Collective::all_reduce will get with `row_invariant` set.
   Ranks(const Placement& placement, int64_t invariant_size);
   ~Ranks();
 
@@ -47,7 +46,8 @@ class Ranks : NoCopy {
   [[nodiscard]] int threads_per_rank() const { return threads_per_rank_; }
   [[nodiscard]] bool sums_through_host() const { return sums_through_host_; }
 
-  // Runs the task for all ranks at once. If one throws, the others stop, and the group is of no further use.
+  // Runs the task for all ranks in parallel, each on its own thread. If one throws, the others stop at their next wait,
+  // the error is rethrown, and the group is of no further use.
   void on_each(const std::function<void(Rank&)>& task);
 
   // Aborts the collectives, even stuck ones. Call it before freeing a card's memory, or cudaFree would wait for them.

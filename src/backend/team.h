@@ -10,7 +10,7 @@
 
 namespace ampflash {
 
-// Thrown on the other ranks when one rank has failed, so that they stop waiting for it.
+// When one rank fails, this is thrown on all the others, so that they stop waiting for it.
 struct TeamAbandoned : Error {
   TeamAbandoned() : Error("another rank has failed") {}
 };

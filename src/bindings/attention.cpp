@@ -1,4 +1,5 @@
-// Attention on raw addresses. python/ampflash/attention checks the tensors before it passes their addresses.
+// Python bindings for the attention kernels. Tensors arrive as raw addresses and strides, which
+// python/ampflash/attention has already checked.
 #include "kernels/cpu/attention.h"
 
 #include <nanobind/stl/array.h>
@@ -80,7 +81,8 @@ void attention(View<2> q, View<2> out, int64_t log_sum_exp, bool is_bf16, std::a
   if (queue) {
     cuda::attention(args, {at<std::byte>(workspace.first), workspace.second}, to_queue(*queue));
   } else {
-    ThreadPool pool(threads);  // a new pool for each call, so that callers may run concurrently or fork
+    // A pool serves one caller at a time, and its threads do not survive a fork, so each call makes its own.
+    ThreadPool pool(threads);
     cpu::attention(args, pool);
   }
 }

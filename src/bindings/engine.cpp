@@ -68,7 +68,8 @@ void bind_events(nb::module_& module) {
                    nb::sig("def finish(self) -> typing.Literal['stop', 'length', 'error'] | None"));
 }
 
-// Plans an engine's memory. With `card_bytes`, assumes an idle RTX 3090 of that size for each rank, and needs no card.
+// Plans an engine's memory. If `card_bytes` is not 0, the plan assumes an idle RTX 3090 with that much memory for each
+// rank, so no real card is needed.
 MemoryPlan plan(nb::handle object, int64_t card_bytes) {
   EngineSpec spec = read_engine_spec(object);
   const nb::gil_scoped_release released;

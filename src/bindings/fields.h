@@ -51,7 +51,7 @@ class Fields {
     return result;
   }
 
-  // The field as a Python object, for a type that the overloads below do not cover.
+  // Returns the field as a Python object, and marks it as read. Use it for a type that `read` does not cover.
   nb::object take(const char* name) {
     unread_.discard(name);
     return object_.attr(name);

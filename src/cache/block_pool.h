@@ -14,7 +14,7 @@ namespace ampflash {
 struct Page {
   Place place;
   int users = 0;                          // how many running sequences use the page; while any do, it stays on the card
-  std::list<Page*>::iterator idle_entry;  // its entry in BlockPool::idle_; valid while on the card with no users
+  std::list<Page*>::iterator idle_entry;  // its entry in BlockPool::idle_; valid only while on the card with no users
 };
 
 // Destroying the last reference to a page frees its block of KV cache memory.
@@ -29,7 +29,7 @@ class BlockPool : NoCopy {
   BlockPool(int blocks, int scratch_blocks, int host_blocks);
 
   [[nodiscard]] int total_blocks() const { return total_; }
-  // How many of the card's KV cache blocks are free, not counting those reserved for prefill's temporary pages.
+  // How many of the card's blocks are free, not counting the reserved `scratch_blocks`.
   [[nodiscard]] int free_blocks() const { return static_cast<int>(free_.size()); }
   // How many of the card's blocks hold a cached prefix that no running sequence uses.
   [[nodiscard]] int idle_blocks() const { return static_cast<int>(idle_.size()); }
@@ -43,14 +43,16 @@ class BlockPool : NoCopy {
     return first_scratch_ < total_ && first_scratch_ + std::ssize(free_scratch_) == total_;
   }
 
-  // Each of these allocates a block on the card, and returns a page that counts as used by one sequence.
+  // Each of these allocates a block on the card, and returns a page whose `users` is 1. `copy` also lists a copy of
+  // `page`'s contents to the new block.
   PageRef create();
   PageRef copy(const Page& page);
 
-  // If the page is on the host, it moves back to the card and takes a free block there.
+  // If the page is on the host, this moves it back to the card, where a block must be free.
   void add_user(Page& page);
   void remove_user(Page& page);
-  // Moves the page that has been idle longest to the host. False if no page is idle, or the host is full.
+  // Moves one page to the host: the one that has had no users for longest. Returns false if every page on the card has
+  // a user, or the host is full.
   bool spill();
 
   CacheMoves take_moves();

@@ -14,9 +14,10 @@ namespace {
 constexpr int kSmallestPage = 32;
 constexpr int kPageMultiple = 16;
 
-// Enlarges the KV cache's block size by up to 2%, if that lets global layers fill their blocks exactly. Otherwise the
-// end of each such block is wasted. Sliding layers cannot use the added bytes, but take about a quarter as many blocks
-// as global layers. So the size grows only if it adds less than four times the bytes that a global block wasted.
+// A page holds a multiple of kPageMultiple tokens, so the global layers may leave the end of each block unused. Returns
+// the block size `bytes`, enlarged by up to 2% if the global layers then fill it exactly. The added bytes are wasted in
+// the sliding layers' blocks, but a long sequence has only about a quarter as many of those. So the size grows only if
+// the growth is less than four times the unused bytes of a global block.
 int64_t fitted_block_bytes(int64_t bytes, const CacheGroup& global) {
   const int64_t step = kPageMultiple * global.token_bytes;
   const int64_t growth = round_up(bytes, step) - bytes;

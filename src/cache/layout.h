@@ -1,12 +1,12 @@
 // The layout of the paged KV cache.
 //
-// The cache is one pool of equal-sized blocks. Layers with the same attention window form a group. A page is a block in
-// use: it holds consecutive tokens of one sequence, for all layers of one group. For Gemma, a block holds 32 tokens of
-// the sliding-window layers, or several hundred tokens of the global layers.
+// The cache is one pool of equal-sized blocks. Layers with the same attention window form a group. A block holds one
+// page: the keys and values of consecutive tokens of one sequence, for all layers of one group. For Gemma, a page has
+// 32 tokens of the sliding-window layers, or several hundred tokens of the global layers.
 //
 // In a long prefill chunk, the early tokens leave the sliding window before the chunk ends. Their keys and values go to
 // temporary "scratch pages", which hold only one layer and are overwritten by the next layer. A scratch page is smaller
-// than a block, so page tables hold offsets in a unit that divides both sizes.
+// than a block, so a page table entry is not a block number, but an offset in a unit that divides both sizes.
 #pragma once
 
 #include <cstddef>
@@ -18,7 +18,7 @@
 
 namespace ampflash {
 
-// What a group of layers keeps of a sequence.
+// Which positions of a sequence a group of layers keeps in the cache.
 enum class CacheKind : uint8_t {
   kFull,    // every position
   kWindow,  // the latest positions only, so older pages are given back as the sequence grows
@@ -47,17 +47,18 @@ struct CacheGroup {
   int page_tokens = 0;
   int64_t token_bytes = 0;
   int table_offset = 0;        // where the group's entries begin in a sequence's page table
-  int table_size = 0;          // how many entries, a power of two; page n uses entry n % table_size
-  int64_t table_unit = 0;      // the size in bytes of the unit in which page table entries give offsets
-  int64_t scratch_stride = 0;  // bytes between the temporary pages of a prefill chunk; 0 if there are none
+  int table_size = 0;          // the group's number of entries, a power of two; page n uses entry n % table_size
+  int64_t table_unit = 0;      // a page table entry times this is the page's byte offset in the cache
+  int64_t scratch_stride = 0;  // bytes from one scratch page to the next; 0 if the group uses none
 
   // How many positions the last token of a sequence of `length` tokens attends to.
   [[nodiscard]] int visible_tokens(int length) const;
-  // The most pages that a sequence of any length holds at once, if it grows by at most `step_rows` rows a step.
+  // The most pages of this group that a sequence of any length holds at once, if it grows by at most `step_rows` tokens
+  // a step. INT_MAX for global layers.
   [[nodiscard]] int page_limit(int step_rows) const;
   // The first page that the token at `position` attends to.
   [[nodiscard]] int first_page(int position) const;
-  // The most pages that a sequence holds at once while it grows to `length`, by at most `step_rows` rows a step.
+  // Like `page_limit`, for a sequence that grows to no more than `length` tokens.
   [[nodiscard]] int peak_pages(int length, int step_rows) const;
 };
 
@@ -72,7 +73,8 @@ class CacheLayout {
   [[nodiscard]] int table_size() const { return groups_.back().table_offset + groups_.back().table_size; }
   [[nodiscard]] int64_t peak_blocks(int length, int step_rows) const;
 
-  // One layer's cache as the kernels take it. `tables` holds a page table of table_size() entries for each sequence.
+  // One layer's cache in the form that the kernels take. `blocks` is the start of the cache's memory. `tables` holds a
+  // page table of table_size() entries for each sequence.
   [[nodiscard]] PagedCache view(int layer, std::byte* blocks, const int32_t* tables) const;
 
  private:

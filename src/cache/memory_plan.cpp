@@ -15,7 +15,7 @@ constexpr int64_t kMiB = 1 << 20;
 constexpr int64_t kDriverGrowthBytes = 256 * kMiB;
 // Kept free for NCCL's kernels and buffers when there are several cards.
 constexpr int64_t kLinkBytes = 384 * kMiB;
-// The cache's default size on the CPU, where other programs need the rest of the memory.
+// The KV cache's default size when the model runs on the CPU, where other programs need the rest of the memory.
 constexpr int64_t kHostCacheBytes = 4096 * kMiB;
 constexpr int kShortestContext = 256;
 
@@ -31,11 +31,12 @@ struct Budget {
 };
 
 Budget budget_of(const Device& device, int64_t reserved, const MemoryOptions& options) {
-  // The driver's figure for free memory already excludes the CUDA context. The user's utilization and memory limit do
-  // not, so the context is subtracted from those.
+  // --gpu-memory-utilization and --gpu-memory-limit must also cover the CUDA context, so its size is subtracted from
+  // both. `device.free_bytes` already excludes it.
   const int64_t context = device.is_host ? 0 : kContextBytes;
   const auto share = static_cast<int64_t>(options.utilization * static_cast<double>(device.total_bytes));
-  // Never leave more free for other programs than --gpu-memory-utilization does. A value of 1 thus uses the whole card.
+  // The margin for other programs is at most the part of the card that --gpu-memory-utilization excludes. A utilization
+  // of 1 thus leaves no margin.
   const int64_t spare = std::min(device.spare_bytes, device.total_bytes - share);
   const std::string kept =
       spare > 0 ? concat(", of which ", spell(spare),
@@ -116,7 +117,7 @@ MemoryPlan plan_memory(const std::vector<Device>& devices, const MemoryOptions& 
                   .max_model_len = options.max_model_len > 0 ? required : std::min(longest, needs.max_positions),
                   .max_running = needs.max_running,
                   .groups = {layout.groups().begin(), layout.groups().end()}};
-  // Cap the cache at what the running requests could ever fill, so that a small model does not take a whole large card.
+  // Cap the cache at max_running + 1 sequences of full length, so that a small model does not take a whole large card.
   const int64_t sequence_blocks = blocks_for(plan.max_model_len, needs, layout);
   plan.blocks = static_cast<int>(std::min(blocks, (needs.max_running + 1) * sequence_blocks));
   plan.cache_bytes = plan.blocks * layout.block_bytes();

@@ -15,7 +15,7 @@ struct MemoryOptions {
   int64_t limit_bytes = 0;  // for each rank; 0: none
   int64_t cache_bytes = 0;  // the KV cache's size on each rank; 0: all the memory that is left
   bool prefix_caching = true;
-  int64_t host_cache_bytes = 0;  // for all ranks together
+  int64_t host_cache_bytes = 0;  // host memory for KV cache pages moved off the cards, for all ranks together
 };
 
 // Byte counts are for one rank, here and in MemoryPlan.
@@ -41,7 +41,7 @@ struct MemoryPlan {
   int cache_tokens = 0;  // the longest sequence that the cache could hold
   int max_model_len = 0;
   int max_running = 0;
-  double concurrency = 0;  // sequences of max_model_len that fit at once
+  double concurrency = 0;  // how many sequences of max_model_len tokens fit in the cache at once
   int64_t round_weight_bytes = 0;
   std::vector<CacheGroup> groups;
 

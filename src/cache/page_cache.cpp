@@ -27,8 +27,9 @@ SequencePages PageCache::resume(Match match) {
   pages.groups.resize(layout_.groups().size());
   pages.first_scratch_block = pool_.first_scratch_block();
 
-  // Full pages are shared with the prefix cache, and a partly filled page is copied. Pages already on the card are
-  // marked as in use first, so that swapping in the others cannot evict them.
+  // Full pages are shared with the prefix cache. A partly filled page is copied, because the sequence will write to it.
+  // Pages already on the card are marked as in use first, so that bringing the others back from the host cannot evict
+  // them.
   std::vector<Page*> on_host;
   std::vector<PageRef*> partial;
   for (size_t index = 0; index < pages.groups.size(); ++index) {
@@ -98,7 +99,8 @@ void PageCache::release(SequencePages& pages) {
   pages.groups.clear();
 }
 
-// Moves one page to the host, or evicts part of a prefix. False if running sequences use every page on the card.
+// Moves one page to the host, or failing that, evicts all or part of a cached prefix. Returns false if running
+// sequences use every page on the card.
 bool PageCache::evict() { return pool_.idle_blocks() > 0 && (pool_.spill() || prefixes_.evict_some()); }
 
 void PageCache::make_room() {
@@ -117,8 +119,8 @@ void PageCache::use(Page& page) {
   pool_.add_user(page);
 }
 
-// Copy-on-write. If the card is full, evicts until a block is free for the copy, or until no other prefix holds the
-// page, which makes the copy unnecessary.
+// Copy-on-write: returns `page` itself if nothing else refers to it, and otherwise a copy. If the card is full, evicts
+// until a block is free for the copy, or until the evictions have removed the page's other references.
 PageRef PageCache::make_writable(PageRef page) {
   while (page.use_count() > 1 && pool_.free_blocks() == 0) {
     if (!evict()) break;

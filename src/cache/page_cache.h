@@ -1,5 +1,5 @@
-// Allocates KV cache pages to sequences. When the card is full, cached prefixes move to host memory. When that is full
-// too, they are evicted.
+// Allocates KV cache pages to sequences. When the card is full, cached prefixes move to host memory. When host memory
+// is full too, prefixes are evicted.
 #pragma once
 
 #include <span>
@@ -29,9 +29,9 @@ class PageCache {
   // Allocates pages until the sequence can hold `length` tokens. Check `can_grow` first.
   void grow(SequencePages& pages, int length);
   // Like `grow`, for a prefill chunk, but saves memory in sliding-window layers. `lasting` lists the sequence lengths
-  // from which it must be possible to continue later; the last is the chunk's end. Only the windows that end at those
-  // lengths get ordinary pages. The chunk's other tokens use temporary scratch memory. Returns false, and changes
-  // nothing, if the pages do not fit.
+  // from which this or a later request must be able to continue; the last is the chunk's end. Only tokens in the
+  // sliding windows that end at those lengths get ordinary pages. The chunk's other tokens get temporary scratch pages
+  // (see layout.h). Returns false, and changes nothing, if the pages do not fit.
   bool grow_with_scratch(SequencePages& pages, std::span<const int> lasting);
 
   // Releases the pages that have left the sliding window of the token at `position`.

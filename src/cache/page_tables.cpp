@@ -6,8 +6,8 @@
 namespace ampflash {
 namespace {
 
-// Changed page table entries that are fewer than this many entries apart go in one upload, along with the entries
-// between them. Sending that many extra entries costs about as much as starting another copy.
+// Two changed page table entries that are closer together than this go in one upload, along with the entries between
+// them. Sending this many extra entries costs about as much as starting another copy.
 constexpr size_t kEntriesPerCopy = 4096;
 
 }  // namespace
@@ -28,7 +28,8 @@ void PageTables::upload(int slot, std::span<const SequencePages* const> sequence
       if (std::exchange(on_device_[place], entry) != entry) changed.push_back(place);
     });
   }
-  std::ranges::sort(changed);  // a sliding window's entries wrap around its table, so may be out of order
+  // A sliding layer's page table is a ring buffer, so its entries may have been visited out of index order.
+  std::ranges::sort(changed);
   for (size_t first = 0, last = 0; last < changed.size(); ++last) {
     if (last + 1 < changed.size() && changed[last + 1] - changed[last] < kEntriesPerCopy) continue;
     upload_range(slot, changed[first], changed[last] + 1);

@@ -43,8 +43,8 @@ Match PrefixIndex::find(const Text& text) const {
   for (const Prefix& prefix : prefixes_) {
     const int length = std::min(shared_length(prefix, text), static_cast<int>(text.tokens.size()) - 1);
     match.known = std::max(match.known, length);
-    // A "parked" prefix holds this request's own KV cache from before a preemption. Prefer it to another prefix of the
-    // same length, whose keys and values may be rounded differently.
+    // A "parked" prefix holds a preempted request's KV cache, and matches only that request. Prefer it to another
+    // prefix of the same length, whose keys and values may be rounded differently.
     const bool better = prefix.parked_request ? length > 0 && length >= match.length
                                               : length >= kShortestPrefix && length > match.length;
     if (!better || !prefix.pages.reach_back_to(layout_, length)) continue;
@@ -58,7 +58,8 @@ Match PrefixIndex::find(const Text& text) const {
 void PrefixIndex::note_use(const Text& text, int length, const ResumePoints& points) {
   for (Prefix& prefix : prefixes_) {
     const int shared = shared_length(prefix, text);
-    // Skip prefixes that the prompt does not match nearly to their end: they belong to other conversations.
+    // Skip parked prefixes. Also skip a prefix if the prompt diverges from it more than 2 * kPromptTail tokens before
+    // its end, since it then belongs to another conversation.
     if (prefix.parked_request || shared < std::max(kShortestPrefix, prefix.length() - 2 * kPromptTail)) continue;
     const auto serves = [&](int point) { return point <= shared && prefix.pages.reach_back_to(layout_, point); };
     const bool is_used = serves(length);
@@ -105,8 +106,8 @@ void PrefixIndex::keep(const Text& text, SequencePages pages, int gain, bool is_
 }
 
 void PrefixIndex::park(const Text& text, SequencePages pages) {
-  // Infinite priority makes these pages the last to be evicted. Ties evict the oldest, so the request that was
-  // preempted last, and will resume first, keeps its pages longest.
+  // Infinite priority makes these pages the last to be evicted. Among parked prefixes the oldest is evicted first, so
+  // the request that was preempted last, and will resume first, keeps its pages longest.
   prefixes_.push_back({.tokens = {text.tokens.begin(), text.tokens.end()},
                        .salt = std::string(text.salt),
                        .pages = std::move(pages),
@@ -138,9 +139,9 @@ int PrefixIndex::shared_length(const Prefix& prefix, const Text& text) {
   return may_share ? common_length(prefix.tokens, text.tokens) : 0;
 }
 
-// A prefix's eviction priority, as in the GreedyDual-Size policy: the prefill tokens that it saves (`gain`) per KV
-// cache block that it occupies, plus `floor_`, which rises with each eviction. Long prefixes score higher, because the
-// blocks of sliding-window layers do not grow with the length.
+// A prefix's eviction priority, as in the GreedyDual-Size policy: the prefill tokens that it saves (`gain`) divided by
+// the KV cache blocks that so many tokens occupy, plus `floor_`, which rises with each eviction. Long prefixes score
+// higher, because sliding-window layers need no more blocks once the window is full.
 double PrefixIndex::priority_for(int gain) const {
   return floor_ + gain / static_cast<double>(std::max<int64_t>(1, layout_.peak_blocks(gain, 1)));
 }

@@ -32,7 +32,7 @@ struct Text {
 using ResumePoints = std::map<int, bool>;
 
 struct Match {
-  int length = 0;  // tokens that can be reused from the cache; at least one is always left to compute
+  int length = 0;  // leading tokens that can be reused from the cache; never the prompt's last token
   // The most leading tokens that match any cached prefix. It exceeds `length` if the sliding-window pages needed to
   // resume from there are gone.
   int known = 0;
@@ -44,9 +44,10 @@ class PrefixIndex {
   explicit PrefixIndex(const CacheLayout& layout) : layout_(layout) {}
 
   [[nodiscard]] Match find(const Text& text) const;
-  // Updates eviction priorities after the prompt `text` has reused `length` cached tokens. `points` are the prefix
-  // lengths that `text` wants cached. A cached prefix gains priority if it covers one of those lengths, or if it has
-  // now been reused more than once. Prefixes from earlier turns of the same conversation otherwise lose priority.
+  // Updates eviction priorities after the prompt `text` has reused `length` cached tokens. `points` are the lengths at
+  // which `text` is to be cached. A cached prefix gains priority if `text` could resume from it at one of those
+  // lengths, or if it has now been reused more than once. Other prefixes from earlier turns of the same conversation
+  // lose priority.
   void note_use(const Text& text, int length, const ResumePoints& points);
 
   // Adds a prefix to the cache. `gain` is how many tokens of prefill a later hit would save. `is_fork` means that two

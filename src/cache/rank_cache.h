@@ -8,7 +8,7 @@
 
 namespace ampflash {
 
-// The memory of one rank's cache. Card memory is allocated at start-up, and host memory when it is first needed.
+// The memory of one rank's KV cache. Card memory is allocated at start-up, and host memory when it is first needed.
 class RankCache {
  public:
   RankCache() = default;
@@ -16,8 +16,9 @@ class RankCache {
 
   [[nodiscard]] std::byte* blocks() const { return blocks_.get(); }
 
-  // Allocates the pinned host memory that `moves` will copy KV blocks to. Pinning may synchronize every card, so no
-  // rank may start a collective until all ranks have called this.
+  // Allocates the pinned host memory that `moves` will copy KV blocks to. Pinning may wait for all work on every card,
+  // which would deadlock with a collective that waits for this rank. So no rank may start a collective until all ranks
+  // have returned from this call.
   void prepare(const CacheMoves& moves);
   // Queues the block copies that `moves` lists.
   void apply(const CacheMoves& moves);

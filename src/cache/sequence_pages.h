@@ -14,8 +14,8 @@ namespace ampflash {
 struct SequencePages {
   struct Run {
     int first_page = 0;
-    // A null entry is a temporary page, needed only during the current prefill chunk. Temporary pages are stored in the
-    // KV cache blocks from `first_scratch_block` on.
+    // A null entry is a scratch page (see layout.h), needed only during the current prefill chunk. Scratch pages are
+    // stored in the KV cache blocks from `first_scratch_block` on.
     std::deque<PageRef> pages;
 
     [[nodiscard]] int end_page() const { return first_page + static_cast<int>(pages.size()); }
@@ -25,7 +25,8 @@ struct SequencePages {
 
   // Whether the sequence can continue from `position`. False if a sliding-window page needed there has been released.
   [[nodiscard]] bool reach_back_to(const CacheLayout& layout, int position) const;
-  // The subset of these pages that attention reads for the tokens at positions `first` to `end`.
+  // The pages needed to continue the sequence from any position in [first, end]. That leaves out the pages wholly at or
+  // after position `end`, and the sliding-window pages before the window of the token at `first`.
   [[nodiscard]] SequencePages part(const CacheLayout& layout, int first, int end) const;
 
   // Calls `visit(index, entry)` for each entry of the sequence's page table that is in use.

@@ -2,7 +2,7 @@
 
 namespace ampflash {
 
-// The base of a class that owns a resource or that others point into, and so can be neither copied nor moved.
+// A base class that forbids copying and moving, for objects that own a resource or that others hold pointers into.
 struct NoCopy {
   NoCopy() = default;
   NoCopy(const NoCopy&) = delete;

@@ -32,7 +32,8 @@ AMPFLASH_HOST_DEVICE inline float to_float(Bf16 value) {
 
 inline float to_float(Fp16 value) {
   const uint32_t magnitude = uint32_t{value.bits & 0x7fffU} << 13;
-  // Multiplying by 2^112 changes the exponent's bias from fp16's to fp32's, and normalises subnormals too.
+  // An all-ones exponent means infinity or NaN. For other values, multiplying by 2^112 changes the exponent's bias from
+  // fp16's 15 to fp32's 127, and normalizes subnormals too.
   const float result = (value.bits & 0x7c00U) == 0x7c00U ? std::bit_cast<float>(magnitude | 0x7f800000U)
                                                          : std::bit_cast<float>(magnitude) * 0x1p112F;
   return (value.bits & 0x8000U) != 0 ? -result : result;

@@ -12,7 +12,7 @@
 
 namespace ampflash {
 
-// The cores that this process may run on.
+// The number of cores that this process may run on.
 int available_cores();
 
 // A fixed number of threads, one of which is the calling thread. Only one thread may call the pool at a time.
@@ -26,7 +26,7 @@ class ThreadPool : NoCopy {
   // Runs task(thread) on every thread at once; the caller is thread 0. Rethrows the first exception.
   void on_each_thread(const std::function<void(int)>& task);
 
-  // Runs task(0) to task(count - 1), in any order.
+  // Runs task(0) to task(count - 1) on the pool's threads, in any order, and returns when all are done.
   void for_each(int64_t count, const std::function<void(int64_t)>& task);
 
  private:

@@ -11,7 +11,7 @@
 
 namespace ampflash {
 
-// python/ampflash/specs explains the fields.
+// The dataclass of the same name in python/ampflash/specs/models.py explains the fields.
 struct AssistantSpec {
   CheckpointSpec checkpoint;
   DecoderSpec decoder;

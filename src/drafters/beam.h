@@ -11,8 +11,8 @@ class Beam {
  public:
   explicit Beam(Scratch& scratch);
 
-  // Queues the kernel that fills the first step's input. Returns the drafter's forward pass for every step of the
-  // search, which has `proposals.width` (the beam width) rows for each sequence.
+  // Queues the kernel that fills the first step's input. Returns the Pass that every step of the search runs with. That
+  // pass has `proposals.width` (the beam width) rows for each sequence.
   [[nodiscard]] Pass open(const Pass& round, const RoundStart& start, const Proposals& proposals) const;
   // Ends the search step for draft position `depth`: saves top_tokens() in `proposals`, and makes the likeliest of
   // those tokens the next step's input.

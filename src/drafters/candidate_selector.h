@@ -7,7 +7,7 @@ namespace ampflash {
 struct DFlashSpec;
 
 // The DFlash2 drafter's extra stage. DFlash predicts all draft positions independently. This stage then rescores each
-// position's top tokens by how well they follow the previous draft token. Every rank holds all of its weights.
+// position's top tokens by how well they follow the previous draft token. Its weights are not sharded across ranks.
 class CandidateSelector {
  public:
   CandidateSelector(const ModelSource& source, const DFlashSpec& spec, int vocab_size);
@@ -17,7 +17,7 @@ class CandidateSelector {
   void rescore(const Pass& blocks, const RoundStart& start, const Proposals& of_blocks,
                const Proposals& proposals) const;
 
-  // The layout of the output of `rescore`: like `proposals`, but with the vocabulary shards merged into one.
+  // Returns `proposals` changed to have a single vocabulary shard, which is the layout that `rescore` writes.
   [[nodiscard]] static Proposals merged(Proposals proposals) {
     proposals.shard_size = proposals.head_size;
     return proposals;

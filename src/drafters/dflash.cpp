@@ -23,8 +23,8 @@ TokenTable load_head(const ModelSource& source, const DFlashSpec& spec, const Ta
                                   ? target.stored_head
                                   : StoredLinear(source.checkpoint, spec.decoder.traits().names.head,
                                                  spec.own_head_size, spec.decoder.hidden_size);
-  // The drafter may get its own int4 copy of the target's LM head. That costs memory, but makes drafting read fewer
-  // bytes.
+  // A quantized `head_codec` asks for the drafter's own copy of the LM head, which costs memory, but makes drafting
+  // read fewer bytes. No such copy is needed if the head is already int4, or the target keeps it as two int4 halves.
   const bool wants_copy = spec.head_codec != Codec::kBf16 && !stored.is_int4() && !target.head.is_in_halves();
   if (!wants_copy && (spec.own_head_size == 0 || stored.same_floats_as(target.stored_head))) return target.head;
   return {source, stored, spec.head_codec};
@@ -91,7 +91,8 @@ DrafterDescription DFlashSpec::describe(const TargetSpec& target, int ranks, Cac
   check_dflash(*this, target, ranks);
   std::vector<CachedLayer> layers = cached_layers(decoder, ranks, codec);
   // A drafter with int4 weights also quantizes the KV cache of its global layers: to int8 if the target's cache has 16
-  // bits, and otherwise to int4. That lowers acceptance less than the int4 weights do, and cannot change the output.
+  // bits, and otherwise to int4. That lowers acceptance less than the int4 weights do, and cannot change the target's
+  // output.
   for (CachedLayer& layer : layers) {
     if (decoder.float_codec == Codec::kInt4 && cache_kind_of(layer.window) == CacheKind::kFull)
       layer.codec = is_scaled(codec) ? CacheCodec::kInt4 : CacheCodec::kInt8;
@@ -124,7 +125,8 @@ void DFlash::propose(const Pass& round, const RoundStart& start) const {
   const Proposals layout = of_blocks(round);
   const Pass block = open_blocks(round, {blocks_, start, layout.block_rows, spec_.mask_token});
   embedding_.embed(block, blocks_.tokens);
-  // This writes temporary keys and values past the sequence's end in the KV cache. `observe` later overwrites them.
+  // This pass writes the block's keys and values past the sequence's end in the drafter's KV cache. They are temporary:
+  // `observe` later overwrites them with ones made from the target's hidden states.
   decoder_.forward(block, embedding_scale_, {});
   float* logits = head_.project(block);
   markov_ ? markov_->propose(block, start, head_, logits, layout, proposals(round))

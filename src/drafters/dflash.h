@@ -1,6 +1,6 @@
-// DFlash (arXiv 2602.06036) drafts a whole block in one pass. Its layers read the sequence's last token followed by
-// mask tokens, and attend to keys and values made from the target's hidden states. DFlash2 and DSpark add a step that
-// makes each draft depend on the one before.
+// DFlash (arXiv 2602.06036) drafts a block of consecutive tokens in one pass. Its layers read the sequence's last token
+// followed by mask tokens, and attend to keys and values made from the target's hidden states. Its variants DFlash2
+// (CandidateSelector) and DSpark (MarkovHead) add a step that makes each draft token depend on the one before.
 #pragma once
 
 #include <optional>
@@ -10,7 +10,7 @@
 
 namespace ampflash {
 
-// python/ampflash/specs explains the fields.
+// The dataclass of the same name in python/ampflash/specs/models.py explains the fields.
 struct DFlashSpec {
   CheckpointSpec checkpoint;
   DecoderSpec decoder;
@@ -32,8 +32,8 @@ struct DFlashSpec {
   int selector_rank = 0;
   int selector_top_k = 0;
 
-  // The weight format of the extra embedding tables in the DFlash2 and DSpark drafters. Int4 is too inaccurate for
-  // them.
+  // The weight format of the extra embedding tables in the DFlash2 and DSpark drafters. If the LM head is quantized,
+  // they get int8, because int4 is too inaccurate for them.
   [[nodiscard]] Codec lookup_codec() const { return head_codec == Codec::kBf16 ? Codec::kBf16 : Codec::kInt8; }
 
   [[nodiscard]] DrafterDescription describe(const TargetSpec& target, int ranks, CacheCodec codec) const;

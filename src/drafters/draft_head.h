@@ -13,7 +13,8 @@ class DraftHead {
     float logit_cap = 0;
   };
 
-  // `target_ids` maps a reduced vocabulary to the target's. If it is empty, the two vocabularies are the same.
+  // Some drafters predict only a subset of the target's vocabulary. `target_ids[i]` is then the target's id for the
+  // drafter's token i. Pass an empty vector if the two vocabularies are the same.
   DraftHead(const ModelSource& source, const TokenTable& table, std::vector<TokenId> target_ids,
             const Settings& settings);
 

@@ -8,16 +8,17 @@
 namespace ampflash {
 
 int drafted_block_rows(int block_rows, int sequences, int rows) {
-  // A block is not cut below this many tokens merely to save time. Its positions all attend to each other, so a
-  // shorter block changes the drafts. In DFlash's paper, a drafter trained on blocks of 16 and run at 8 is about 2%
-  // worse than one trained on 8. Shorter blocks are untested.
+  // Cutting a block to the tokens that the target can verify saves time, but that cut stops at this many tokens. A
+  // block's positions all attend to each other, so a shorter block changes the drafts. In DFlash's paper, a drafter
+  // trained on blocks of 16 and run at 8 is about 2% worse than one trained on 8. Shorter blocks are untested.
   constexpr int kShortest = 8;
   const int verifiable = sequences == 1 ? block_rows : kMostTimesAverageRows * ceil_div(rows, sequences);
   return std::min(fitting_block_rows(block_rows, sequences), std::max(kShortest, verifiable));
 }
 
 int beam_width(int sequences, int rows, int steps) {
-  // Up to this many rows, a matmul on an RTX 3090 takes only as long as reading its weights, so a wider beam is free.
+  // Up to this many rows, a matmul on an RTX 3090 takes only as long as reading its weights. Each beam entry is a row,
+  // so widening the beams costs nothing until all sequences together have this many entries.
   constexpr int kFreeRows = 16;
   // Use one beam entry for every three tokens of the draft tree. The beam can be much smaller than the tree, because it
   // holds only the nodes of one depth that get children.
@@ -29,8 +30,8 @@ int beam_width(int sequences, int rows, int steps) {
 DrafterLimits DrafterLimits::of_model(Drafting drafting, int depth, int block_rows) {
   DrafterLimits limits{.depth = depth, .block_rows = block_rows, .trees = drafting != Drafting::kChains};
   if (drafting == Drafting::kTreesWithLookup) {
-    // A low minimum is safe: drafts from short matches get a low probability, so they rarely displace the model's
-    // drafts.
+    // Matching as few as 3 tokens does little harm: lookup drafts from short matches get a low probability, so they
+    // rarely displace the model's drafts from the tree.
     limits.min_match = 3;
     limits.max_match = 32;
   }

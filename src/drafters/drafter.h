@@ -7,17 +7,17 @@
 
 namespace ampflash {
 
-// No sequence's draft tree may have more than this many times the batch's average number of tokens. Attention's grid is
-// sized for the largest tree allowed, so a higher limit would launch more idle blocks.
+// No sequence's draft tree may have more tokens than this factor times the batch's average tree size. Attention's grid
+// is sized for the largest tree allowed, so a higher limit would launch more idle thread blocks.
 inline constexpr int kMostTimesAverageRows = 2;
 
 // DFlash drafts a block of `block_rows` tokens for each sequence. Returns the block size to use, which is smaller if
 // the whole batch would exceed kMaxLogitRows tokens.
 inline int fitting_block_rows(int block_rows, int sequences) { return std::min(block_rows, kMaxLogitRows / sequences); }
 
-// The block size that DFlash runs when the target will verify `rows` tokens in all. With several sequences it may be
-// less than `fitting_block_rows` allows, since drafting tokens that the target has no room to verify would only cost
-// time.
+// The block size that DFlash uses when the target will verify `rows` tokens over all `sequences`. With several
+// sequences it may be less than `fitting_block_rows` allows, since drafting tokens that the target has no room to
+// verify would only cost time.
 int drafted_block_rows(int block_rows, int sequences, int rows);
 
 // The beam width for a search of `steps` steps, when the target will verify `rows` tokens over all `sequences`.
@@ -65,7 +65,7 @@ class Drafter : NoCopy {
   virtual void propose(const Pass& /*round*/, const RoundStart& /*start*/) const {}
   // The location and layout of the output of `propose`: the drafter's top tokens for each draft position.
   [[nodiscard]] virtual Proposals proposals(const Pass& /*round*/) const { return {}; }
-  // Maps the drafter's token ids to the target's, in host memory. Empty if the two vocabularies are the same.
+  // Element i is the target's id for token i of the drafter's LM head. In host memory; empty if there is no LM head.
   [[nodiscard]] virtual std::span<const TokenId> target_ids() const { return {}; }
 
   // The indices of the target's layers whose hidden states the drafter takes as input.
