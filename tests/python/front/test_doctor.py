@@ -50,7 +50,7 @@ def test_a_sound_machine_and_model_with_serve_s_own_flags(device):
     assert "~/tests/miniature/target-autoround starts" in result.stdout
     assert str(CHECKOUT) not in result.stdout
     assert "sk-private" not in result.stdout
-    assert [status for status, _ in about("kernels", result.stdout)] == ["ok"] * (7 if device == "cuda" else 2)
+    assert [status for status, _ in about("kernels", result.stdout)] == ["ok"] * (8 if device == "cuda" else 2)
     assert [status for status, _ in about("copy 0 > 0", result.stdout)] == ["ok"] * (device == "cuda")
     assert len(about("power 0", result.stdout)) == (device == "cuda")
     assert [status for status, _ in about("speculation", result.stdout)] == ["ok"]

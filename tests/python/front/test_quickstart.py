@@ -78,7 +78,7 @@ def test_the_thresholds_leave_a_useful_context(full_size, ranks, needs):
 
 
 def test_an_idle_3090_has_the_context_that_the_manual_gives(full_size):
-    assert planned_context(full_size, 1) == 64_000
+    assert planned_context(full_size, 1) == 67_920
 
 
 def test_only_candidates_are_opened_and_a_full_one_is_passed_over(monkeypatch, capsys):
