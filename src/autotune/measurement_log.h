@@ -9,7 +9,7 @@
 
 namespace ampflash {
 
-// Takes each of autotuning's measurements once, and decides which of them later starts may reuse.
+// Caches autotuning's measurements by name, and decides which of them later starts may reuse.
 //
 // Other programs can slow a timing down. To detect that, a fixed short workload (the yardstick) is timed before and
 // after each timing, and compared with its usual time, which is saved across starts. If the yardstick ran slower than

@@ -47,8 +47,8 @@ class Block : NoCopy {
 
   [[nodiscard]] virtual WeightsRead weights_read() const = 0;
 
-  // Appends the KV cache buffers that this block writes to `planes`. After a draft tree is verified, the engine
-  // compacts these buffers by moving the accepted tokens' entries to consecutive positions.
+  // Appends to `planes` each KV cache buffer (a plane) that this block writes. After a draft tree is verified, the
+  // engine commits the accepted path: in each plane, it moves the accepted tokens' entries to consecutive positions.
   virtual void list_path_commits(const KvCache& /*cache*/, std::vector<CachePlane>& /*planes*/) const {}
 };
 

@@ -20,7 +20,7 @@ class AutotuneSpec:
     rounds: Literal["auto", "bf16", "fp16", "int8"] = "bf16"
     prefill: Literal["auto", "bf16", "fp16", "int8", "int8_per_token"] = "bf16"
     # These two force lower-precision attention: summing the weighted values in fp16, and computing Q.K in int8 (which
-    # needs an int8 KV cache). They apply to decoding unless `rounds` is "auto", and to prefill unless `prefill` is.
+    # needs an int8 KV cache). They are ignored in a phase whose setting (`rounds` or `prefill`) is "auto".
     fp16_value_sums: bool = False
     int8_scores: bool = False
     checks_tables: bool = False  # check the accuracy of the embedding and LM head after quantizing them

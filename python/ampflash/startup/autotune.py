@@ -27,7 +27,7 @@ _TABLES_KL = "tables: excess KL"
 def with_autotune_prompts(
     spec: EngineSpec, tokenizer: Tokenizer | None, writer: PromptWriter | None, stop_tokens: tuple[int, ...]
 ) -> EngineSpec:
-    """Adds the prompts on whose replies autotuning checks accuracy."""
+    """Adds the calibration prompts. Autotuning checks accuracy on the model's replies to them."""
     autotune = spec.autotune
     if autotune.skips_checks or not (autotune.checks_tables or "auto" in (autotune.rounds, autotune.prefill)):
         return spec
