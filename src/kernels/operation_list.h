@@ -8,6 +8,7 @@
 
 #include "kernels/attention.h"
 #include "kernels/cells.h"
+#include "kernels/delta_net.h"
 #include "kernels/operations.h"
 #include "kernels/patches.h"
 #include "kernels/refinement.h"
@@ -19,6 +20,7 @@
   X(add_norm, AddNormArgs)         \
   X(rope, RopeArgs)                \
   X(attention, AttentionArgs)      \
+  X(delta_net, DeltaNetArgs)       \
   X(sum_parts, SumPartsArgs)       \
   X(rope_patches, RopePatchesArgs) \
   X(pool_patches, PoolPatchesArgs) \
