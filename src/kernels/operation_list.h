@@ -15,19 +15,20 @@
 #include "kernels/round.h"
 
 // Backend::linear and Backend::for_cells are not listed: they have other signatures, and are declared by hand.
-#define AMPFLASH_OPERATIONS(X)     \
-  X(embed, EmbedArgs)              \
-  X(add_norm, AddNormArgs)         \
-  X(rope, RopeArgs)                \
-  X(attention, AttentionArgs)      \
-  X(delta_net, DeltaNetArgs)       \
-  X(sum_parts, SumPartsArgs)       \
-  X(rope_patches, RopePatchesArgs) \
-  X(pool_patches, PoolPatchesArgs) \
-  X(refine_logits, RefineArgs)     \
-  X(sample, SampleArgs)            \
-  X(rank_tokens, RankArgs)         \
-  X(open_blocks, BlockArgs)        \
-  X(grow_trees, TreeArgs)          \
-  X(accept, AcceptArgs)            \
+#define AMPFLASH_OPERATIONS(X)        \
+  X(embed, EmbedArgs)                 \
+  X(add_norm, AddNormArgs)            \
+  X(rope, RopeArgs)                   \
+  X(attention, AttentionArgs)         \
+  X(delta_net, DeltaNetArgs)          \
+  X(sum_parts, SumPartsArgs)          \
+  X(rope_patches, RopePatchesArgs)    \
+  X(pool_patches, PoolPatchesArgs)    \
+  X(add_layer_norm, AddLayerNormArgs) \
+  X(refine_logits, RefineArgs)        \
+  X(sample, SampleArgs)               \
+  X(rank_tokens, RankArgs)            \
+  X(open_blocks, BlockArgs)           \
+  X(grow_trees, TreeArgs)             \
+  X(accept, AcceptArgs)               \
   X(keep_paths, KeepPathArgs)

@@ -1,5 +1,5 @@
-// The two operations that only the vision encoder needs. Each row of the encoder's activations is one image patch, in
-// raster order.
+// The vision towers' operations that reduce over a row. Each row is one patch of an image. RopePatchesArgs and
+// PoolPatchesArgs need the patches in raster order.
 #pragma once
 
 #include <cmath>
@@ -74,6 +74,44 @@ struct PoolPatchesArgs {
     }
     const float mean = sum * sqrtf(static_cast<float>(width)) / static_cast<float>(side * side);
     return bias == nullptr ? mean : (mean - bias[dim]) * scale[dim];
+  }
+};
+
+// A LayerNorm's parameters.
+struct LayerNorm {
+  const float* weight = nullptr;
+  const float* bias = nullptr;
+  float epsilon = 0;
+};
+
+// The fused residual add and LayerNorm: residual += branch + branch_bias;  normed = norm(residual)
+struct AddLayerNormArgs {
+  Bf16* normed = nullptr;  // [rows][width], like `residual` and `branch`; may equal `branch`
+  float* residual = nullptr;
+  const Bf16* branch = nullptr;
+  const float* branch_bias = nullptr;  // optional
+  int rows = 0;
+  int width = 0;
+  LayerNorm norm;
+  bool starts_stream = false;  // ignore the old contents of `residual`
+
+  // Normalises one row. The callers that share the row take every `step`-th dimension each, from `first` on. `total`
+  // returns the sum of a value over those callers.
+  template <typename Total>
+  AMPFLASH_HOST_DEVICE void run_row(int row, int first, int step, const Total& total) const {
+    const int64_t start = int64_t{row} * width;
+    float* values = residual + start;
+    float sum = 0;
+    for (int dim = first; dim < width; dim += step) {
+      const float added = to_float(branch[start + dim]) + (branch_bias != nullptr ? branch_bias[dim] : 0);
+      sum += values[dim] = starts_stream ? added : values[dim] + added;
+    }
+    const float mean = total(sum) / static_cast<float>(width);
+    float squares = 0;
+    for (int dim = first; dim < width; dim += step) squares += (values[dim] - mean) * (values[dim] - mean);
+    const float factor = 1 / sqrtf(total(squares) / static_cast<float>(width) + norm.epsilon);
+    for (int dim = first; dim < width; dim += step)
+      normed[start + dim] = narrowed((values[dim] - mean) * factor * norm.weight[dim] + norm.bias[dim]);
   }
 };
 

@@ -1,4 +1,5 @@
 #include <array>
+#include <functional>
 #include <numeric>
 #include <span>
 
@@ -34,6 +35,10 @@ void pool_patches(const PoolPatchesArgs& args, ThreadPool& threads) {
     const float factor = inverse_rms(std::span(values).first(args.width), args.epsilon);
     for (int dim = 0; dim < args.width; ++dim) args.out[token * args.width + dim] = to_bf16(values[dim] * factor);
   });
+}
+
+void add_layer_norm(const AddLayerNormArgs& args, ThreadPool& threads) {
+  threads.for_each(args.rows, [&](int64_t row) { args.run_row(static_cast<int>(row), 0, 1, std::identity{}); });
 }
 
 }  // namespace ampflash::cpu

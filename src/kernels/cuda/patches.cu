@@ -1,5 +1,5 @@
-// The vision tower's kernels. In RoPE, a warp takes one query, key or value head of one image patch. In pooling, it
-// takes one output token.
+// The vision towers' kernels. In RoPE, a warp takes one query, key or value head of one image patch. In pooling, it
+// takes one output token. In LayerNorm, a block takes one patch.
 #include "kernels/cuda/launch.cuh"
 #include "kernels/cuda/operations.h"
 #include "kernels/cuda/reduce.cuh"
@@ -38,6 +38,11 @@ __global__ void pool_patches_kernel(const __grid_constant__ PoolPatchesArgs args
   }
 }
 
+__global__ void add_layer_norm_kernel(const __grid_constant__ AddLayerNormArgs args) {
+  args.run_row(static_cast<int>(blockIdx.x), static_cast<int>(threadIdx.x), kWarps * kWarpSize,
+               [](float part) { return block_reduce(part, Sum{}, 0.0F); });
+}
+
 }  // namespace
 
 void rope_patches(const RopePatchesArgs& args, const Queue& queue) {
@@ -46,6 +51,10 @@ void rope_patches(const RopePatchesArgs& args, const Queue& queue) {
 
 void pool_patches(const PoolPatchesArgs& args, const Queue& queue) {
   launch(pool_patches_kernel, dim3(ceil_div(args.tokens, kWarps)), kWarps * kWarpSize, queue, args);
+}
+
+void add_layer_norm(const AddLayerNormArgs& args, const Queue& queue) {
+  launch(add_layer_norm_kernel, dim3(args.rows), kWarps * kWarpSize, queue, args);
 }
 
 }  // namespace ampflash::cuda
