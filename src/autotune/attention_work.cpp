@@ -7,6 +7,7 @@ namespace ampflash {
 AttentionWork attention_work(const Decoder& decoder, const CacheLayout& layout, int ranks) {
   AttentionWork work;
   for (const Layer& layer : decoder.layers()) {
+    if (!layer.has_attention()) continue;
     const LayerSpec& spec = layer.attention().spec();
     const auto bytes = static_cast<double>(layout.layer(layer.attention().cached_layer()).token_bytes());
     if (spec.cache_kind() == CacheKind::kFull) {

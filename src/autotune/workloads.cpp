@@ -90,7 +90,8 @@ void run_full_attention(ModelRunner& runner, int rows, int context, const PassMo
   settings.upload(0, 0, 1);
   const Pass pass = in_mode(runner.prefill_pass(1, rows, rows), mode);
   for (const Layer& layer : runner.target().decoder.layers()) {
-    if (layer.attention().spec().cache_kind() == CacheKind::kFull) layer.attention().attend(pass);
+    if (layer.has_attention() && layer.attention().spec().cache_kind() == CacheKind::kFull)
+      layer.attention().attend(pass);
   }
   pass.backend().synchronize();
 }

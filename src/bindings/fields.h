@@ -80,14 +80,12 @@ class Fields {
   // Reads a Python field of type `A | B` into a std::variant, choosing by class name. None becomes std::monostate.
   template <typename... Members, typename... T>
   void read_union(const char* name, std::variant<Members...>& field, Alternative<T>... alternatives) {
-    const nb::object value = take(name);
-    if (value.is_none() && (std::is_same_v<Members, std::monostate> || ...)) return;
-    const std::string type = class_name(value);
-    const auto read_if_named = [&](auto alternative) {
-      if (type == alternative.class_name) field = read_all(value, alternative.reader);
-      return type == alternative.class_name;
-    };
-    if (!(read_if_named(alternatives) || ...)) throw Error(concat("the bindings cannot read ", type, " as ", name));
+    convert_union(take(name), name, field, alternatives...);
+  }
+  // Likewise for a tuple of such values.
+  template <typename Variant, typename... T>
+  void read_union(const char* name, std::vector<Variant>& field, Alternative<T>... alternatives) {
+    for (const nb::handle element : take(name)) convert_union(element, name, field.emplace_back(), alternatives...);
   }
 
   template <typename T>
@@ -107,6 +105,18 @@ class Fields {
   explicit Fields(nb::handle object) : object_(object), unread_(nb::handle(object.attr("__dict__"))) {}
 
   static std::string class_name(nb::handle object) { return nb::cast<std::string>(object.type().attr("__name__")); }
+
+  template <typename... Members, typename... T>
+  static void convert_union(nb::handle value, const char* name, std::variant<Members...>& field,
+                            Alternative<T>... alternatives) {
+    if (value.is_none() && (std::is_same_v<Members, std::monostate> || ...)) return;
+    const std::string type = class_name(value);
+    const auto read_if_named = [&](auto alternative) {
+      if (type == alternative.class_name) field = read_all(value, alternative.reader);
+      return type == alternative.class_name;
+    };
+    if (!(read_if_named(alternatives) || ...)) throw Error(concat("the bindings cannot read ", type, " as ", name));
+  }
 
   void check_all_read() const {
     for (const nb::handle name : unread_) {

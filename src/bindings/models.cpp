@@ -15,6 +15,10 @@ void read_drafting(Fields& fields, Drafting& drafting) {
 
 void read_mlp(Fields& fields, MlpSpec& spec) { fields.read("width_factor", spec.width_factor); }
 
+void read_feed_forward(Fields& fields, FeedForwardSpec& spec) {
+  fields.read_union("feed_forward", spec, Alternative{"MlpSpec", read_mlp});
+}
+
 void read_layer(Fields& fields, LayerSpec& spec) {
   fields.read("heads", spec.heads);
   fields.read("kv_heads", spec.kv_heads);
@@ -26,21 +30,34 @@ void read_layer(Fields& fields, LayerSpec& spec) {
   fields.read("rope_magnitude", spec.rope_magnitude);
   fields.read("values_from_keys", spec.values_from_keys);
   fields.read("keys_from", spec.keys_from);
-  fields.read_union("feed_forward", spec.feed_forward, Alternative{"MlpSpec", read_mlp});
+  fields.read("gated_output", spec.gated_output);
+  read_feed_forward(fields, spec.feed_forward);
+}
+
+void read_delta_net_layer(Fields& fields, DeltaNetLayerSpec& spec) {
+  fields.read("key_heads", spec.key_heads);
+  fields.read("value_heads", spec.value_heads);
+  fields.read("stores_decay_rates", spec.stores_decay_rates);
+  read_feed_forward(fields, spec.feed_forward);
 }
 
 void read_decoder(Fields& fields, DecoderSpec& spec) {
   fields.read("family", spec.family,
-              {{"gemma4", Family::kGemma4}, {"qwen3", Family::kQwen3}, {"llama", Family::kLlama}});
+              {{"gemma4", Family::kGemma4},
+               {"qwen3", Family::kQwen3},
+               {"qwen3_5", Family::kQwen35},
+               {"llama", Family::kLlama}});
   fields.read("prefix", spec.prefix);
   fields.read("hidden_size", spec.hidden_size);
   fields.read("intermediate_size", spec.intermediate_size);
   fields.read("norm_epsilon", spec.norm_epsilon);
+  fields.read("norm_offset", spec.norm_offset);
   fields.read("layer_input_size", spec.layer_input_size);
   fields.read("conv_kernel_size", spec.conv_kernel_size);
   fields.read("conv_group_size", spec.conv_group_size);
   read_precision(fields, "precision", spec.float_codec);
-  fields.read("layers", spec.layers, read_layer);
+  fields.read_union("layers", spec.layers, Alternative{"LayerSpec", read_layer},
+                    Alternative{"DeltaNetLayerSpec", read_delta_net_layer});
 }
 
 void read_dflash(Fields& fields, DFlashSpec& spec) {

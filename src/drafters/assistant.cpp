@@ -16,15 +16,17 @@ TokenTable load_head(const ModelSource& source, const AssistantSpec& spec, int v
 
 std::set<int> key_owners(const AssistantSpec& spec) {
   std::set<int> owners;
-  for (const LayerSpec& layer : spec.decoder.layers) owners.insert(layer.keys_from);
+  for (const AnyLayerSpec& layer : spec.decoder.layers) owners.insert(std::get<LayerSpec>(layer).keys_from);
   return owners;
 }
 
 void check_assistant(const AssistantSpec& spec, const TargetSpec& target, int ranks) {
   const std::string& source = spec.checkpoint.source;
   check_decoder(spec.decoder, source, ranks, &target.decoder);
-  const bool has_keys_to_read = std::ranges::all_of(
-      spec.decoder.layers, [](const LayerSpec& layer) { return layer.borrows_keys() && layer.window != 1; });
+  const bool has_keys_to_read = std::ranges::all_of(spec.decoder.layers, [](const AnyLayerSpec& any) {
+    const auto* layer = std::get_if<LayerSpec>(&any);
+    return layer != nullptr && layer->borrows_keys() && layer->window != 1;
+  });
   if (!has_keys_to_read || key_owners(spec).size() > 2 || spec.decoder.hidden_size > target.decoder.hidden_size) {
     throw Error(concat(source, " does not fit ", target.checkpoint.source,
                        " in its layers or width; use the drafter made for this target"));
@@ -43,9 +45,9 @@ DrafterDescription AssistantSpec::describe(const TargetSpec& target, int ranks, 
   // The drafter needs the target's final hidden states. They are stored as an extra KV cache layer (half as the key,
   // half as the value), so that swapping and prefix caching work for them too. That layer gets the same window as the
   // sliding-window layers, so that it shares their pages and needs no block of its own.
-  const CachedLayer states{.kv_heads = 1,
-                           .head_dim = target.decoder.hidden_size / 2,
-                           .window = std::ranges::max(decoder.layers, {}, &LayerSpec::window).window};
+  int window = 0;
+  for (const AnyLayerSpec& layer : decoder.layers) window = std::max(window, std::get<LayerSpec>(layer).window);
+  const CachedLayer states{.kv_heads = 1, .head_dim = target.decoder.hidden_size / 2, .window = window};
   return {DrafterLimits::of_model(drafting, depth, 0), &checkpoint, {states}};
 }
 

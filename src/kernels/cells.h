@@ -13,8 +13,8 @@
 namespace ampflash {
 
 using CellTask =
-    std::variant<MergeShortlists, ScaleRows, GatherRows, ClampRows, MixLayerInputs, GateLayerInputs, ConvolveBlocks,
-                 HadamardRows, StoreStates, RecallStates, AddLogits, RankClusters, DemoteTokens, ExtendChains,
-                 MergeCandidates, ScoreSuccessors, SelectCandidates, PickLogits>;
+    std::variant<MergeShortlists, ScaleRows, GatherRows, ClampRows, MixLayerInputs, GateLayerInputs, GateHeads,
+                 ConvolveBlocks, HadamardRows, StoreStates, RecallStates, AddLogits, RankClusters, DemoteTokens,
+                 ExtendChains, MergeCandidates, ScoreSuccessors, SelectCandidates, PickLogits>;
 
 }  // namespace ampflash

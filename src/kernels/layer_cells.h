@@ -100,6 +100,32 @@ struct GateLayerInputs {
   }
 };
 
+// Gated attention's last step: x *= sigmoid(gates). A call takes kDims elements.
+struct GateHeads {
+  static constexpr int kDims = 8;
+
+  Bf16* x = nullptr;  // its rows are aligned to 16 bytes, like those of `gates`
+  int64_t width = 0;
+  const Bf16* gates = nullptr;
+  int64_t gate_stride = 0;
+  PartialSums gate_sums;  // `gates` may arrive as split-K partial sums
+
+  AMPFLASH_HOST_DEVICE void operator()(int row, int block) const {
+    struct alignas(16) Block {
+      Bf16 at[kDims];
+    };
+    Block* place = reinterpret_cast<Block*>(x + row * width) + block;
+    Block values = *place;
+    float sums[kDims]{};
+    for (int part = 0; part < gate_sums.count; ++part) {
+      const Block term = reinterpret_cast<const Block*>(gates + part * gate_sums.stride + row * gate_stride)[block];
+      for (int i = 0; i < kDims; ++i) sums[i] += to_float(term.at[i]);
+    }
+    for (int i = 0; i < kDims; ++i) values.at[i] = narrowed(to_float(values.at[i]) / (1 + expf(-sums[i])));
+    *place = values;
+  }
+};
+
 // The DFlash2 drafter's causal 1-D convolution over each sequence's draft tokens (a block), in place. The filter
 // differs for each token: it is `coefficients` plus that token's `offsets`. The loop runs from the last row to the
 // first, so that a row is overwritten only after all later rows have read it.

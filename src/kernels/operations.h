@@ -121,6 +121,16 @@ struct AddNormArgs {
   PartialSums partial_sums;  // `branch` may arrive as split-K partial sums
 };
 
+inline constexpr int kRopeAxes = 3;
+
+// Multimodal RoPE (M-RoPE), as in Qwen3.5: an image's tokens are numbered by their row and column, so they and all
+// later tokens have RoPE positions that differ from their places in the KV cache. Both pointers may be null.
+struct RopePositions {
+  const int32_t* offsets = nullptr;  // for each sequence: added to its rows' positions
+  // [row][kRopeAxes]: each row's time, height and width. Frequency i uses axis i % kRopeAxes. Overrides `offsets`.
+  const int32_t* axes = nullptr;
+};
+
 // Applies RMSNorm and RoPE to each head in one pass. Queries are updated in place; keys and values go to the KV cache.
 struct RopeArgs {
   Bf16* q = nullptr;  // [row][head][head_dim], like k and v
@@ -135,7 +145,7 @@ struct RopeArgs {
   bool normalise_values = false;
   float epsilon = 0;
   const float* frequencies = nullptr;  // [head_dim / 2]
-  float magnitude = 1;
+  float magnitude = 1;                 // multiplies the pairs whose frequency is not 0
   // `cache.compact_keys` is set where keys and values come from one projection. Only the key dimensions that RoPE
   // rotates are then stored, and attention reads the key's other dimensions from the value. The value has not been
   // multiplied by the `k_norm` weights, so in those dimensions the query is instead, which gives the same Q.K.
@@ -145,10 +155,12 @@ struct RopeArgs {
   // RoPE position, while its index in the sequence gives its place in the KV cache.
   const uint32_t* ancestors = nullptr;
   PartialSums partial_sums;  // q, k and v may arrive as split-K partial sums
+  RopePositions positions;
 
-  // The RoPE position of a sequence's index-th row. `word` is the row's entry in `ancestors`, ignored without a tree.
-  [[nodiscard]] AMPFLASH_HOST_DEVICE int position(const SequenceExtent& extent, int index, uint32_t word) const {
-    return extent.prefix() + (ancestors == nullptr ? index : count_bits(word) - 1);
+  // The RoPE position of a sequence's index-th row, unless `positions.axes` gives it.
+  [[nodiscard]] AMPFLASH_HOST_DEVICE int position(int sequence, const SequenceExtent& extent, int index) const {
+    const int depth = ancestors == nullptr ? index : count_bits(ancestors[extent.first_row + index]) - 1;
+    return extent.prefix() + depth + (positions.offsets == nullptr ? 0 : positions.offsets[sequence]);
   }
 };
 

@@ -5,31 +5,78 @@
 #include "kernels/hadamard.h"
 
 namespace ampflash {
+namespace {
+
+// The order in which a query or key head's dimensions are loaded. The RoPE kernel pairs dimension j with
+// j + head_dim / 2, but partial RoPE with n frequencies pairs it with j + n. So the n partners are moved to the start
+// of the head's second half. Reordering queries and keys alike does not change their dot products.
+std::vector<Range> rope_order(const LayerSpec& spec) {
+  const auto pairs = static_cast<int>(spec.rope_frequencies.size());
+  const int rest = spec.head_dim / 2 - pairs;
+  if (rest == 0) return {{0, spec.head_dim}};
+  return {{0, pairs}, {2 * pairs, rest}, {pairs, pairs}, {2 * pairs + rest, rest}};
+}
+
+std::vector<MatrixPart> kvq_parts(const LayerSource& source, const LayerSpec& spec, const HeadShare& share) {
+  const TensorNames& names = source.names();
+  const int dim = spec.head_dim;
+  std::vector<MatrixPart> parts;
+  // Adds the ranges `dims` of each of the heads `own`, which lie `stride` outputs apart.
+  const auto add = [&](const StoredLinear& stored, Range own, int stride, const std::vector<Range>& dims) {
+    if (dims[0].count == stride) return parts.push_back({stored, {own.first * stride, own.count * stride}});
+    for (int head = own.first; head < own.first + own.count; ++head) {
+      for (const Range range : dims) parts.push_back({stored, {head * stride + range.first, range.count}});
+    }
+  };
+  const auto stored = [&](const char* module, int outputs) {
+    return source.linear(module, outputs, source.decoder.hidden_size);
+  };
+  if (!spec.borrows_keys()) {
+    add(stored(names.k, spec.kv_heads * dim), share.kv_heads, dim, rope_order(spec));
+    if (!spec.values_from_keys) add(stored(names.v, spec.kv_heads * dim), share.kv_heads, dim, {{0, dim}});
+  }
+  // With gated attention, each head of q_proj has its query and then its gate.
+  const int stride = spec.gated_output ? 2 * dim : dim;
+  const StoredLinear queries = stored(names.q, spec.heads * stride);
+  add(queries, share.heads, stride, rope_order(spec));
+  if (spec.gated_output) add(queries, share.heads, stride, {{dim, dim}});
+  return parts;
+}
+
+// Loads the weights of the queries' or keys' RMSNorm in `rope_order`. Null if `module` is.
+const float* load_head_norm(const LayerSource& source, const LayerSpec& spec, const char* module) {
+  if (module == nullptr) return nullptr;
+  const TensorView stored = source.checkpoint.tensor(source.path(module) + ".weight", {spec.head_dim}, Content::kGains);
+  std::vector<float> gains;
+  for (const Range range : rope_order(spec)) {
+    for (int i = 0; i < range.count; ++i)
+      gains.push_back(stored.number(0, range.first + i) + source.decoder.norm_offset);
+  }
+  return source.loader.array(gains);
+}
+
+}  // namespace
 
 Attention::Attention(const LayerSource& source, int cached_layer, const Attention* key_owner)
     : decoder_(source.decoder),
-      spec_(decoder_.layers[source.index]),
+      spec_(*decoder_.attention_layer(source.index)),
       share_(spec_, source.shard),
       cached_layer_(key_owner != nullptr ? key_owner->cached_layer_ : cached_layer) {
   const TensorNames& names = source.names();
   const int hidden = decoder_.hidden_size;
   const int dim = spec_.head_dim;
-  std::vector<MatrixPart> parts;
-  const auto add_part = [&](const char* module, int heads, Range own) {
-    parts.push_back({source.linear(module, heads * dim, hidden), {own.first * dim, own.count * dim}});
-  };
-  if (key_owner == nullptr) add_part(names.k, spec_.kv_heads, share_.kv_heads);
-  if (key_owner == nullptr && !spec_.values_from_keys) add_part(names.v, spec_.kv_heads, share_.kv_heads);
-  add_part(names.q, spec_.heads, share_.heads);
-  kvq_projection_ = source.loader.matrix({parts, Join::kStacked, {0, hidden}, decoder_.float_codec});
+  kvq_projection_ =
+      source.loader.matrix({kvq_parts(source, spec_, share_), Join::kStacked, {0, hidden}, decoder_.float_codec});
   output_projection_ =
       source.row_parallel(source.linear(names.attention_output, hidden, spec_.heads * dim), decoder_.float_codec);
-  rope_frequencies_ = source.loader.array(spec_.rope_frequencies);
-  q_norm_ = source.norm(names.q_norm, dim);
+  std::vector<float> frequencies = spec_.rope_frequencies;
+  frequencies.resize(dim / 2);  // a frequency of 0 leaves its pair as it is
+  rope_frequencies_ = source.loader.array(frequencies);
+  q_norm_ = load_head_norm(source, spec_, names.q_norm);
   // A layer that reads another layer's keys also needs that layer's K-norm weights. The reason is
   // PagedCache::compact_keys: most of a key is then read from the value, which lacks those weights, so they are applied
   // to the queries instead.
-  k_norm_ = key_owner != nullptr ? key_owner->k_norm_ : source.norm(names.k_norm, dim);
+  k_norm_ = key_owner != nullptr ? key_owner->k_norm_ : load_head_norm(source, spec_, names.k_norm);
 
   // `kvq_` and `head_outputs_` are taken as one scratch buffer to save memory. A lease's first buffer shares its memory
   // with the logits buffer, which is large enough to hold both.
@@ -43,9 +90,12 @@ void Attention::forward(ResidualStream& stream) const {
   const PartialSums sums = stream.project_input(kvq_, kvq_projection_);
   pass.backend().rope(rope_args(pass, sums));
   attend(pass);
-  if (hadamard_values(pass.cache.layer(cached_layer_))) {
-    const int width = output_projection_.inputs;
+  const int width = output_projection_.inputs;
+  if (hadamard_values(pass.cache.layer(cached_layer_)))
     pass.backend().for_cells(pass.rows(), width / kHadamardDims, HadamardRows{head_outputs_, width});
+  if (spec_.gated_output) {
+    pass.backend().for_cells(pass.rows(), width / GateHeads::kDims,
+                             GateHeads{head_outputs_, width, kvq_ + kv_width() + width, kvq_projection_.outputs, sums});
   }
   stream.write_branch(head_outputs_, output_projection_);
 }
@@ -122,7 +172,8 @@ RopeArgs Attention::rope_args(const Pass& pass, PartialSums sums) const {
           .cache = pass.cache.layer(cached_layer_),
           .sequences = pass.sequences,
           .ancestors = pass.ancestors,
-          .partial_sums = sums};
+          .partial_sums = sums,
+          .positions = pass.rope_positions};
 }
 
 }  // namespace ampflash

@@ -26,14 +26,17 @@ class Attention final : public Block {
   [[nodiscard]] int cached_layer() const { return cached_layer_; }
 
  private:
-  [[nodiscard]] int kv_width() const { return kvq_projection_.outputs - output_projection_.inputs; }
+  [[nodiscard]] int kv_width() const {
+    return kvq_projection_.outputs - output_projection_.inputs * (spec_.gated_output ? 2 : 1);
+  }
   [[nodiscard]] RopeArgs rope_args(const Pass& pass, PartialSums sums) const;
 
   const DecoderSpec& decoder_;
   const LayerSpec& spec_;
   HeadShare share_;
   int cached_layer_;
-  Matrix kvq_projection_;  // keys and values come first, so that `cache_context` can leave the queries out
+  // Keys, values, queries and any output gates, in that order, so that `cache_context` can leave the last two out.
+  Matrix kvq_projection_;
   Matrix output_projection_;
   const float* rope_frequencies_;
   const float* q_norm_;

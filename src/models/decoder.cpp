@@ -8,11 +8,12 @@ Decoder::Decoder(const ModelSource& source, const DecoderSpec& spec, const Decod
     : spec_(spec),
       cached_layers_end_(target != nullptr ? target->cached_layers_end_ : 0),
       final_norm_(source.loader.gains(source.checkpoint, spec.prefix + spec.traits().names.final_norm + ".weight",
-                                      spec.hidden_size)) {
+                                      spec.hidden_size, spec.norm_offset)) {
   const std::vector<Layer>& lenders = target != nullptr ? target->layers_ : layers_;
   for (int index = 0; index < std::ssize(spec.layers); ++index) {
-    const LayerSpec& layer = spec.layers[index];
-    const Attention* key_owner = layer.borrows_keys() ? &lenders[layer.keys_from].attention() : nullptr;
+    const LayerSpec* layer = spec.attention_layer(index);
+    const Attention* key_owner =
+        layer != nullptr && layer->borrows_keys() ? &lenders[layer->keys_from].attention() : nullptr;
     layers_.emplace_back(LayerSource{source, spec, index}, cached_layers_end_, key_owner);
     if (key_owner != nullptr) continue;
     ++cached_layers_end_;

@@ -32,6 +32,7 @@ const FamilyTraits& traits_of(Family family) {
     case Family::kGemma4:
       return kGemma4;
     case Family::kQwen3:
+    case Family::kQwen35:
       return kQwen3;
     case Family::kLlama:
       return kLlama;

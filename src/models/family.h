@@ -7,7 +7,7 @@
 
 namespace ampflash {
 
-enum class Family : uint8_t { kGemma4, kQwen3, kLlama };
+enum class Family : uint8_t { kGemma4, kQwen3, kLlama, kQwen35 };
 
 // The modules' names in a checkpoint. The defaults are Llama's, and null means that the family has no such module.
 struct TensorNames {
@@ -22,7 +22,7 @@ struct TensorNames {
   const char* layer_input_norm = nullptr;
 
   // In a checkpoint, the names below are preceded by a layer's prefix, such as "model.layers.0.". "Mixer" means
-  // attention, and "layer input" means Gemma-4's per-layer embedding.
+  // attention or Gated DeltaNet, and "layer input" means Gemma-4's per-layer embedding.
   const char* mixer_norm = "input_layernorm";
   const char* q = "self_attn.q_proj";
   const char* k = "self_attn.k_proj";
@@ -30,6 +30,7 @@ struct TensorNames {
   const char* q_norm = nullptr;
   const char* k_norm = nullptr;
   const char* attention_output = "self_attn.o_proj";
+  const char* delta_net = "linear_attn";
   const char* mixer_output_norm = nullptr;
   const char* feed_forward_norm = "post_attention_layernorm";
   const char* gate = "mlp.gate_proj";

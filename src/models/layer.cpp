@@ -15,12 +15,15 @@ Layer::Layer(const LayerSource& source, int cached_layer, const Attention* key_o
   if (names.layer_scalar != nullptr)
     scalar_ = source.checkpoint.tensor(source.path(names.layer_scalar), {1}, Content::kGains).number(0, 0);
 
-  auto attention = std::make_unique<Attention>(source, cached_layer, key_owner);
-  attention_ = attention.get();
-  mixer_ = with_convolutions(std::move(attention), source, "attention_conv");
+  if (const auto* delta_net = std::get_if<DeltaNetLayerSpec>(&source.decoder.layers[source.index])) {
+    mixer_ = delta_net->load_mixer(source, cached_layer);
+  } else {
+    auto attention = std::make_unique<Attention>(source, cached_layer, key_owner);
+    attention_ = attention.get();
+    mixer_ = with_convolutions(std::move(attention), source, "attention_conv");
+  }
   const auto load = [&](const auto& spec) { return spec.load(source); };
-  feed_forward_ =
-      with_convolutions(std::visit(load, source.decoder.layers[source.index].feed_forward), source, "mlp_conv");
+  feed_forward_ = with_convolutions(std::visit(load, source.decoder.feed_forward(source.index)), source, "mlp_conv");
   layer_input_ = load_layer_input_block(source);
   if (layer_input_) layer_input_output_norm_ = source.norm(names.layer_input_output_norm, hidden);
 }

@@ -19,6 +19,7 @@ class Layer {
   [[nodiscard]] const float* mixer_norm() const { return mixer_norm_; }
   [[nodiscard]] const Block& mixer() const { return *mixer_; }
   [[nodiscard]] const Block& feed_forward() const { return *feed_forward_; }
+  [[nodiscard]] bool has_attention() const { return attention_ != nullptr; }
   // The layer's attention alone. `mixer()` is the same attention, but wrapped in convolutions in a DFlash2 drafter.
   [[nodiscard]] const Attention& attention() const { return *attention_; }
 
@@ -26,7 +27,7 @@ class Layer {
   // A norm or a block that the model does not have is null.
   const float* mixer_norm_;
   std::unique_ptr<Block> mixer_;
-  const Attention* attention_;
+  const Attention* attention_ = nullptr;
   const float* mixer_output_norm_;
   const float* feed_forward_norm_;
   std::unique_ptr<Block> feed_forward_;

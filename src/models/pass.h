@@ -50,6 +50,7 @@ struct Pass {
   const uint32_t* ancestors = nullptr;  // the tree mask; see AttentionArgs
   const KeySpan* spans = nullptr;       // lets an image's tokens attend to each other both ways, in sliding layers
   std::span<const ImageRows> images;
+  RopePositions rope_positions;
   // Set for a drafter that attends to the target's KV cache and writes no keys itself. Holds the number of cached
   // positions to attend to, for each sequence.
   const int32_t* cached_lengths = nullptr;

@@ -11,6 +11,7 @@ namespace {
 
 bool rope_covers_only_compact_pairs(const LayerSpec& layer) {
   return layer.head_dim == kMaxHeadDim && layer.rope_magnitude == 1 &&
+         std::ssize(layer.rope_frequencies) == layer.head_dim / 2 &&
          std::ranges::all_of(std::span(layer.rope_frequencies).subspan(kCompactKeyPairs),
                              [](float frequency) { return frequency == 0; });
 }
@@ -24,8 +25,9 @@ bool has_compact_keys(const DecoderSpec& spec, const LayerSpec& layer) {
 // Whether `layer` can attend to the keys and values of lender.layers[layer.keys_from]. Only the first `owners` layers
 // of `lender` run before `layer`, so `keys_from` must be below `owners`.
 bool can_borrow(const LayerSpec& layer, const DecoderSpec& lender, int64_t owners) {
-  if (layer.keys_from >= owners || !lender.traits().shares_keys) return false;
-  const LayerSpec& owner = lender.layers[layer.keys_from];
+  if (layer.keys_from >= owners || !lender.traits().shares_keys || lender.attention_layer(layer.keys_from) == nullptr)
+    return false;
+  const LayerSpec& owner = *lender.attention_layer(layer.keys_from);
   return !owner.borrows_keys() && owner.kv_heads == layer.kv_heads && owner.head_dim == layer.head_dim &&
          owner.window == layer.window && (!has_compact_keys(lender, owner) || rope_covers_only_compact_pairs(layer));
 }
@@ -35,14 +37,28 @@ void check_layer(const LayerSpec& layer, const std::string& source, int ranks) {
     throw Error(concat(source, " has heads of size ", layer.head_dim, "; only 64, 128, 256 and 512 are supported"));
   }
   if (layer.kv_heads < 1 || layer.heads < layer.kv_heads || layer.heads % layer.kv_heads != 0 || layer.window < 0 ||
-      std::ssize(layer.rope_frequencies) != layer.head_dim / 2) {
+      (layer.values_from_keys && std::ssize(layer.rope_frequencies) != layer.head_dim / 2)) {
     throw Error(concat(source, " has ", layer.heads, " query heads over ", layer.kv_heads, " KV heads and a window of ",
                        layer.window, ", which is no valid layer; check its config.json"));
+  }
+  if (const int64_t rotated = 2 * std::ssize(layer.rope_frequencies);
+      rotated > layer.head_dim || rotated % 16 != 0 || rotated == 0) {
+    throw Error(concat(source, " applies RoPE to ", rotated, " of a head's ", layer.head_dim,
+                       " dimensions; only multiples of 16 are supported"));
   }
   if (layer.heads % ranks != 0 || (layer.kv_heads % ranks != 0 && ranks % layer.kv_heads != 0)) {
     throw Error(concat(source, " has ", layer.heads, " query heads and ", layer.kv_heads, " KV heads, which ", ranks,
                        " ranks cannot share; choose a --tensor-parallel-size that divides them"));
   }
+}
+
+void check_layer(const DeltaNetLayerSpec& layer, const std::string& source, int ranks) {
+  const std::string heads = concat(source, " has ", layer.value_heads, " value heads over ", layer.key_heads,
+                                   " key heads in its linear attention, which ");
+  if (layer.key_heads < 1 || layer.value_heads < layer.key_heads || layer.value_heads % layer.key_heads != 0)
+    throw Error(heads + "is no valid layer; check its config.json");
+  if (layer.key_heads % ranks != 0)
+    throw Error(concat(heads, ranks, " ranks cannot share; choose a --tensor-parallel-size that divides them"));
 }
 
 }  // namespace
@@ -57,14 +73,23 @@ void check_decoder(const DecoderSpec& spec, const std::string& source, int ranks
     throw Error(concat(source, " has per-layer inputs, which its family does not have; check its config.json"));
   }
   for (int index = 0; index < std::ssize(spec.layers); ++index) {
-    const LayerSpec& layer = spec.layers[index];
-    check_layer(layer, source, ranks);
+    std::visit([&](const auto& layer) { check_layer(layer, source, ranks); }, spec.layers[index]);
+    if (spec.attention_layer(index) == nullptr) continue;
+    const LayerSpec& layer = *spec.attention_layer(index);
     if (!layer.borrows_keys()) continue;
     if (target != nullptr ? can_borrow(layer, *target, std::ssize(target->layers)) : can_borrow(layer, spec, index))
       continue;
     throw Error(concat(source, ": layer ", index, " reads the keys of the target's layer ", layer.keys_from,
                        ", whose heads, window or RoPE differ from its own; check its config.json"));
   }
+  // Prefill runs the last layer that has a cache twice for some tokens (see Decoder::fill_cache), which a recurrent
+  // state does not allow.
+  const auto has_cache = [](const AnyLayerSpec& layer) {
+    return !std::holds_alternative<LayerSpec>(layer) || !std::get<LayerSpec>(layer).borrows_keys();
+  };
+  const auto top = std::find_if(spec.layers.rbegin(), spec.layers.rend(), has_cache);
+  if (top != spec.layers.rend() && !std::holds_alternative<LayerSpec>(*top))
+    throw Error(concat(source, " ends with linear attention; only models that end with full attention are supported"));
   if (spec.conv_kernel_size > 0 && (spec.conv_group_size < 1 || spec.hidden_size % spec.conv_group_size != 0)) {
     throw Error(concat(source, " has a conv_group_size of ", spec.conv_group_size,
                        ", which does not divide its hidden size; check its config.json"));
@@ -87,7 +112,8 @@ std::vector<CachedLayer> cached_layers(const DecoderSpec& spec, int ranks, Cache
   // little.
   const CacheCodec window_codec = codec == CacheCodec::kInt4 ? CacheCodec::kInt8 : codec;
   for (int index = 0; index < std::ssize(spec.layers); ++index) {
-    const LayerSpec& layer = spec.layers[index];
+    if (spec.attention_layer(index) == nullptr) continue;
+    const LayerSpec& layer = *spec.attention_layer(index);
     if (layer.borrows_keys()) continue;
     layers.push_back({HeadShare(layer, {0, ranks}).kv_heads.count, layer.head_dim, layer.window,
                       has_compact_keys(spec, layer), layer.cache_kind() == CacheKind::kWindow ? window_codec : codec});

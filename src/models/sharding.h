@@ -24,6 +24,10 @@ struct HeadShare {
   Range kv_heads;  // with fewer KV heads than ranks, neighbouring ranks hold the same head
 };
 
+inline DeltaNetShape delta_net_share(const DeltaNetLayerSpec& layer, int ranks) {
+  return {layer.key_heads / ranks, layer.value_heads / ranks};
+}
+
 // The shape of one rank's KV cache, for each layer that has keys of its own. Layers whose indices are in `unquantized`
 // are cached in 16 bits, whatever `codec` is.
 std::vector<CachedLayer> cached_layers(const DecoderSpec& spec, int ranks, CacheCodec codec,

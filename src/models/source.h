@@ -41,7 +41,7 @@ struct LayerSource : ModelSource {
   }
   // Loads an RMSNorm's weights. Returns null if `module` is null, which means that the model has no such norm.
   [[nodiscard]] const float* norm(const char* module, int size) const {
-    return module == nullptr ? nullptr : loader.gains(checkpoint, path(module) + ".weight", size);
+    return module == nullptr ? nullptr : loader.gains(checkpoint, path(module) + ".weight", size, decoder.norm_offset);
   }
 };
 

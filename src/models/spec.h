@@ -25,7 +25,7 @@ struct MlpSpec {
 // To add a kind of feed-forward block, add its spec to this variant and define the spec's `load` in a new file.
 using FeedForwardSpec = std::variant<MlpSpec>;
 
-// One decoder layer's shape. The fields before `feed_forward` describe its attention.
+// A decoder layer whose mixer is attention.
 struct LayerSpec {
   int heads = 0;
   int kv_heads = 0;
@@ -37,11 +37,25 @@ struct LayerSpec {
   float rope_magnitude = 1;
   bool values_from_keys = false;
   int keys_from = -1;
+  bool gated_output = false;
   FeedForwardSpec feed_forward;
 
   [[nodiscard]] bool borrows_keys() const { return keys_from >= 0; }
   [[nodiscard]] CacheKind cache_kind() const { return cache_kind_of(window); }
 };
+
+// A decoder layer whose mixer is Gated DeltaNet.
+struct DeltaNetLayerSpec {
+  int key_heads = 0;
+  int value_heads = 0;
+  bool stores_decay_rates = false;
+  FeedForwardSpec feed_forward;
+
+  // `cached_layer` is the layer's index in the KV cache.
+  [[nodiscard]] std::unique_ptr<Block> load_mixer(const LayerSource& source, int cached_layer) const;
+};
+
+using AnyLayerSpec = std::variant<LayerSpec, DeltaNetLayerSpec>;
 
 struct DecoderSpec {
   Family family = Family::kLlama;
@@ -49,13 +63,19 @@ struct DecoderSpec {
   int hidden_size = 0;
   int intermediate_size = 0;
   float norm_epsilon = 0;
-  std::vector<LayerSpec> layers;
+  std::vector<AnyLayerSpec> layers;
   Codec float_codec = Codec::kBf16;
   int layer_input_size = 0;
   int conv_kernel_size = 0;
   int conv_group_size = 0;
+  float norm_offset = 0;
 
   [[nodiscard]] const FamilyTraits& traits() const { return traits_of(family); }
+  // Null if that layer's mixer is not attention.
+  [[nodiscard]] const LayerSpec* attention_layer(int index) const { return std::get_if<LayerSpec>(&layers[index]); }
+  [[nodiscard]] const FeedForwardSpec& feed_forward(int index) const {
+    return std::visit([](const auto& layer) -> const FeedForwardSpec& { return layer.feed_forward; }, layers[index]);
+  }
   [[nodiscard]] int layer_inputs_width() const { return static_cast<int>(layers.size()) * layer_input_size; }
 };
 

@@ -53,10 +53,10 @@ void Loader::stream(std::byte* destination, int64_t count, int64_t item_bytes,
   }
 }
 
-const float* Loader::gains(const Checkpoint& checkpoint, const std::string& name, int size) {
+const float* Loader::gains(const Checkpoint& checkpoint, const std::string& name, int size, float offset) {
   const TensorView stored = checkpoint.tensor(name, {size}, Content::kGains);
   std::vector<float> values(size);
-  for (int i = 0; i < size; ++i) values[i] = stored.number(0, i);
+  for (int i = 0; i < size; ++i) values[i] = stored.number(0, i) + offset;
   return array(values);
 }
 

@@ -20,7 +20,8 @@ class Loader {
   // An embedding or LM head may be quantized to 8 bits and stored as two halves. This uploads the low four bits (the
   // remainders) for the token ids in `tokens`. Ids past the table's end get zeros.
   Remainders remainders(const StoredLinear& table, Range tokens);
-  const float* gains(const Checkpoint& checkpoint, const std::string& name, int size);
+  // Uploads a norm's weights in fp32, with `offset` added to each.
+  const float* gains(const Checkpoint& checkpoint, const std::string& name, int size, float offset = 0);
 
   template <typename T>
   const T* array(const std::vector<T>& values) {

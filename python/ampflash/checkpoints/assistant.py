@@ -27,7 +27,8 @@ def read_assistant(origin: str, config: Json, checkpoint: Checkpoint, target: Ta
     assistant = parse(_AssistantConfig, config, origin)
     text = assistant.text_config.model_copy(update={"num_kv_shared_layers": 0, "hidden_size_per_layer_input": 0})
     decoder = text.decoder(origin, prefix="model.")
-    owners = [kv_source_layer(layer, target.decoder.layers) for layer in decoder.layers]
+    own_layers, target_layers = decoder.attention_layers().values(), target.decoder.attention_layers()
+    owners = [kv_source_layer(layer, target_layers) for layer in own_layers]
     refuse_misfit(
         checkpoint.source,
         target,
@@ -39,8 +40,8 @@ def read_assistant(origin: str, config: Json, checkpoint: Checkpoint, target: Ta
         ["it reads the keys of a sliding layer, and the target has none"] if -1 in owners else [],
     )
     layers = tuple(
-        replace(layer, keys_from=owner, window=target.decoder.layers[owner].window)
-        for layer, owner in zip(decoder.layers, owners, strict=True)
+        replace(layer, keys_from=owner, window=target_layers[owner].window)
+        for layer, owner in zip(own_layers, owners, strict=True)
     )
     return AssistantSpec(
         checkpoint=checkpoint,

@@ -1,6 +1,6 @@
 """Reads the config of a Qwen3 or Llama decoder. DFlash drafters use it too, as they have the same kind of layers."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Annotated, Literal
 
 from pydantic import Field, PositiveFloat
@@ -10,8 +10,8 @@ from ampflash.errors import StartupError
 from ampflash.schema import Json, Schema, parse
 from ampflash.specs import Checkpoint, DecoderSpec, LayerSpec, TargetSpec
 
-WHAT_RUNS = "It runs dense Gemma-4 models such as the 31B, Qwen3 and Llama."
-FamilyName = Literal["gemma4", "qwen3", "llama"]
+WHAT_RUNS = "It runs dense Gemma-4 models such as the 31B, Qwen3.5 and its successors, Qwen3 and Llama."
+FamilyName = Literal["gemma4", "qwen3", "qwen3_5", "llama"]
 LayerType = Literal["full_attention", "sliding_attention"]
 # Limits far above any real model's, so that a typo in a config gives an error message, not an overflow or a hang.
 Size = Annotated[int, Field(gt=0, le=2**24)]
@@ -28,7 +28,7 @@ class StackConfig(Schema):
     num_attention_heads: Count
     max_position_embeddings: Size
     rms_norm_eps: PositiveFloat = 1e-6
-    layer_types: list[LayerType] | None = None
+    layer_types: Sequence[str] | None = None
     attention_bias: bool = False
     mlp_bias: bool = False
 
@@ -46,15 +46,11 @@ class StackConfig(Schema):
             )
 
 
-class DecoderConfig(StackConfig):
-    model_type: str = "qwen3"
-    num_key_value_heads: Count | None = None
-    head_dim: Count | None = None
+class LlamaLikeConfig(StackConfig):
+    """The config keys of the families that have one RoPE setting for all layers, and no scales or soft caps."""
+
     hidden_act: str = "silu"
     tie_word_embeddings: bool = False
-    use_sliding_window: bool = False
-    sliding_window: Size | None = None
-    max_window_layers: int = 28
     rope_theta: float = 10_000.0
     partial_rotary_factor: float = 1.0
     rope_scaling: Json = {}
@@ -68,17 +64,30 @@ class DecoderConfig(StackConfig):
         }
         return parse(Rope, inherited | self.rope_parameters | self.rope_scaling, f"{origin} (RoPE)")
 
-    def target(self, origin: str, checkpoint: Checkpoint, family: FamilyName, prefix: str) -> TargetSpec:
-        causal: dict[LayerType, bool] = {"full_attention": True, "sliding_attention": True}
+    def target_of(self, origin: str, checkpoint: Checkpoint, decoder: DecoderSpec) -> TargetSpec:
         return TargetSpec(
             checkpoint=checkpoint,
-            decoder=self.decoder(origin, family=family, prefix=prefix, causal=causal),
+            decoder=decoder,
             vocab_size=self.vocab_size,
             tied_head=self.tie_word_embeddings,
             embedding_scale=1.0,
             logit_cap=0.0,
             max_positions=max(self.max_position_embeddings, self.rope(origin).scaled_context()),
         )
+
+
+class DecoderConfig(LlamaLikeConfig):
+    model_type: str = "qwen3"
+    num_key_value_heads: Count | None = None
+    head_dim: Count | None = None
+    layer_types: list[LayerType] | None = None
+    use_sliding_window: bool = False
+    sliding_window: Size | None = None
+    max_window_layers: int = 28
+
+    def target(self, origin: str, checkpoint: Checkpoint, family: FamilyName, prefix: str) -> TargetSpec:
+        causal: dict[LayerType, bool] = {"full_attention": True, "sliding_attention": True}
+        return self.target_of(origin, checkpoint, self.decoder(origin, family=family, prefix=prefix, causal=causal))
 
     def decoder(self, origin: str, *, family: FamilyName, prefix: str, causal: Mapping[LayerType, bool]) -> DecoderSpec:
         rope = self.rope(origin)

@@ -4,11 +4,12 @@ from dataclasses import dataclass
 
 from ampflash.checkpoints.decoder import DecoderConfig, FamilyName
 from ampflash.checkpoints.gemma4 import Gemma4Config
+from ampflash.checkpoints.qwen3_5 import Qwen35Config
 
 
 @dataclass(frozen=True, kw_only=True)
 class FamilyTraits:
-    config: type[DecoderConfig | Gemma4Config]
+    config: type[DecoderConfig | Gemma4Config | Qwen35Config]
     text_type: str  # the `model_type` of a text-only checkpoint
     multimodal_type: str | None = None  # the `model_type` of a checkpoint with `text_config` and a vision tower
     # Tokens that end a text, a turn or a tool call. They are listed here because the configs of converted and
@@ -26,6 +27,12 @@ FAMILIES: dict[FamilyName, FamilyTraits] = {
         needs_bos=True,
     ),
     "qwen3": FamilyTraits(config=DecoderConfig, text_type="qwen3", end_tokens=("<|endoftext|>", "<|im_end|>")),
+    "qwen3_5": FamilyTraits(
+        config=Qwen35Config,
+        text_type="qwen3_5_text",
+        multimodal_type="qwen3_5",
+        end_tokens=("<|endoftext|>", "<|im_end|>"),
+    ),
     "llama": FamilyTraits(
         config=DecoderConfig,
         text_type="llama",

@@ -1,7 +1,7 @@
 """Reads the config of Gemma-4's text decoder. Missing keys default as in transformers' Gemma4TextConfig."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 
 from pydantic import ConfigDict, Field, NonNegativeFloat, NonNegativeInt
@@ -20,9 +20,9 @@ _DEFAULT_ROPE: dict[LayerType, Json] = {
 _BF16_SIGNIFICANT_BITS = 8
 
 
-def kv_source_layer(layer: LayerSpec, layers: Sequence[LayerSpec]) -> int:
+def kv_source_layer(layer: LayerSpec, layers: Mapping[int, LayerSpec]) -> int:
     """The index of the last layer that has its own KV cache and is of `layer`'s kind (sliding or global), or -1."""
-    owners = (i for i, other in enumerate(layers) if other.keys_from < 0 and bool(other.window) == bool(layer.window))
+    owners = (i for i, other in layers.items() if other.keys_from < 0 and bool(other.window) == bool(layer.window))
     return max(owners, default=-1)
 
 
@@ -34,6 +34,7 @@ class _LayerOverride(Schema):
 
 
 class Gemma4Config(StackConfig):
+    layer_types: list[LayerType] | None = None
     num_key_value_heads: Count
     head_dim: Count = 256
     sliding_window: Size = 512
@@ -89,7 +90,7 @@ class Gemma4Config(StackConfig):
         )
 
     def _layers(self, origin: str) -> tuple[LayerSpec, ...]:
-        layers: list[LayerSpec] = []
+        layers: dict[int, LayerSpec] = {}
         for index in range(self.num_hidden_layers):
             layer = self._layer(index, origin)
             if index >= self.num_hidden_layers - self.num_kv_shared_layers:
@@ -100,8 +101,8 @@ class Gemma4Config(StackConfig):
                         f"{origin}: layer {index} is a shared KV layer, but no earlier layer of its kind has keys. "
                         "Lower num_kv_shared_layers."
                     )
-            layers.append(layer)
-        return tuple(layers)
+            layers[index] = layer
+        return tuple(layers.values())
 
     def _layer(self, index: int, origin: str) -> LayerSpec:
         is_global = self.layer_types[index] == "full_attention" if self.layer_types else index % 6 == 5

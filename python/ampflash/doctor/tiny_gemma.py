@@ -57,7 +57,7 @@ def tiny_gemma(devices: tuple[int, ...]) -> EngineSpec:
     drafter = read_dflash(_NAME, _DRAFTER, Checkpoint(source=_NAME, tensors=None, quantization=None), target)
     # Raise the drafter's attention score scale. With random weights its attention would otherwise be almost uniform,
     # and a wrong mask would barely change the output.
-    layers = tuple(replace(layer, score_scale=1.0) for layer in drafter.decoder.layers)
+    layers = tuple(replace(layer, score_scale=1.0) for layer in drafter.decoder.attention_layers().values())
     return EngineSpec(
         target=target,
         drafter=replace(drafter, decoder=replace(drafter.decoder, layers=layers), drafting="trees_with_lookup"),

@@ -17,7 +17,7 @@ FeedForwardSpec = MlpSpec  # becomes a union when another kind of feed-forward b
 
 @dataclass(frozen=True, kw_only=True)
 class LayerSpec:
-    """One decoder layer. All fields except `feed_forward` describe its attention."""
+    """A decoder layer whose mixer is attention. All fields except `feed_forward` describe that."""
 
     heads: int
     kv_heads: int
@@ -25,29 +25,50 @@ class LayerSpec:
     window: int  # the number of keys that a query sees, its own included; 0: all
     causal: bool
     score_scale: float
-    # RoPE rotates the pair of dimensions (j, j + head_dim / 2) by the angle position * rope_frequencies[j]. A frequency
-    # of 0 leaves its pair unrotated.
+    # With n frequencies, RoPE rotates the pair of dimensions (j, j + n) by the angle position * rope_frequencies[j]. A
+    # frequency of 0 leaves its pair as it is. Partial RoPE has n below head_dim / 2.
     rope_frequencies: tuple[float, ...]
     rope_magnitude: float = 1.0  # multiplies cosine and sine (YaRN)
     values_from_keys: bool = False  # Gemma's attention_k_eq_v: the layer has no v_proj
     keys_from: int = -1  # the target model's layer whose KV cache this layer shares; -1: it has its own
+    gated_output: bool = False  # q_proj also gives a gate for each head, whose sigmoid multiplies the head's output
     feed_forward: FeedForwardSpec = MlpSpec()
 
 
 @dataclass(frozen=True, kw_only=True)
+class DeltaNetLayerSpec:
+    """A decoder layer whose mixer is Gated DeltaNet, a linear attention with a state of fixed size."""
+
+    head_dim: ClassVar[int] = 128
+
+    key_heads: int
+    value_heads: int
+    stores_decay_rates: bool = False  # the tensor `A_log` holds -exp(A_log), as in GGUF files
+    feed_forward: FeedForwardSpec = MlpSpec()
+
+
+AnyLayerSpec = LayerSpec | DeltaNetLayerSpec
+
+
+@dataclass(frozen=True, kw_only=True)
 class DecoderSpec:
-    family: Literal["gemma4", "qwen3", "llama"]  # selects an entry of the table in src/models/family.cpp
+    family: Literal["gemma4", "qwen3", "qwen3_5", "llama"]  # selects an entry of the table in src/models/family.cpp
     prefix: str  # the start of the checkpoint's tensor names, before `embed_tokens.`, `layers.N.` or `norm.`
     hidden_size: int
     intermediate_size: int
     norm_epsilon: float
-    layers: tuple[LayerSpec, ...]
+    norm_offset: float = 0.0  # added to the stored weights of every RMSNorm, except the one inside Gated DeltaNet
+    layers: tuple[AnyLayerSpec, ...]
     precision: Literal["stored", "int4"] = "stored"  # "int4" quantizes floating-point weights at load
     layer_input_size: int = 0  # the width of each of Gemma's per-layer embeddings; 0: the model has none
     # The DFlash2 drafter runs short convolutions across its draft tokens. These are their length in tokens (0: no
     # convolutions), and the number of channels in each of their groups.
     conv_kernel_size: int = 0
     conv_group_size: int = 0
+
+    def attention_layers(self) -> dict[int, LayerSpec]:
+        """The layers whose mixer is attention, by index."""
+        return {index: layer for index, layer in enumerate(self.layers) if isinstance(layer, LayerSpec)}
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,7 +1,7 @@
 """Chooses which weights to quantize at load. Each choice is logged with the flag that turns it off."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Literal
 
@@ -57,7 +57,7 @@ def with_precisions(spec: EngineSpec, options: EngineOptions) -> EngineSpec:
 
 
 def _with_cache_precision(spec: EngineSpec, options: EngineOptions) -> EngineSpec:
-    layers = spec.target.decoder.layers
+    layers = spec.target.decoder.attention_layers()
     skipped = sorted({index for name in options.kv_cache_dtype_skip_layers for index in _layers_named(name, layers)})
     if (precision := _CACHE_PRECISIONS.get(options.kv_cache_dtype)) is None:
         return spec
@@ -72,12 +72,12 @@ def _with_cache_precision(spec: EngineSpec, options: EngineOptions) -> EngineSpe
     return replace(spec, cache_precision=precision, unquantized_cache_layers=tuple(skipped))
 
 
-def _cached(layers: Sequence[LayerSpec]) -> list[tuple[int, LayerSpec]]:
+def _cached(layers: Mapping[int, LayerSpec]) -> list[tuple[int, LayerSpec]]:
     """The layers that have a KV cache of their own, each with its index."""
-    return [(index, layer) for index, layer in enumerate(layers) if layer.keys_from < 0]
+    return [(index, layer) for index, layer in layers.items() if layer.keys_from < 0]
 
 
-def _layers_named(name: str, layers: Sequence[LayerSpec]) -> list[int]:
+def _layers_named(name: str, layers: Mapping[int, LayerSpec]) -> list[int]:
     if name == "sliding_window":
         return [index for index, layer in _cached(layers) if layer.window]
     if named := [index for index, _ in _cached(layers) if str(index) == str(name)]:

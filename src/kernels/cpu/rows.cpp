@@ -44,11 +44,14 @@ class RowRope {
     const SequenceExtent extent = sequence_extent(args.sequences, sequence);
     const int index = row - extent.first_row;
     slot_ = extent.prefix() + index;
-    const int position = args.position(extent, index, args.ancestors != nullptr ? args.ancestors[row] : 0);
+    const int32_t* axes = args.positions.axes;
     for (int pair = 0; pair < half_; ++pair) {
+      const int position =
+          axes != nullptr ? axes[row * kRopeAxes + pair % kRopeAxes] : args.position(sequence, extent, index);
       const float angle = static_cast<float>(position) * args.frequencies[pair];
-      cosines_[pair] = std::cos(angle) * args.magnitude;
-      sines_[pair] = std::sin(angle) * args.magnitude;
+      const float magnitude = args.frequencies[pair] != 0 ? args.magnitude : 1;
+      cosines_[pair] = std::cos(angle) * magnitude;
+      sines_[pair] = std::sin(angle) * magnitude;
     }
   }
 

@@ -117,7 +117,7 @@ class RopeHead {
     Pack<float, kDims> frequencies;
     Head gains;
     Head key_gains;
-    uint32_t ancestors;
+    int position;
     int64_t cache_offset;
     int64_t scales_offset;
   };
@@ -147,16 +147,16 @@ class RopeHead {
                            : is_value() ? nullptr
                                         : args_.k_norm),
             Head::of_gains(takes_key_norm ? args_.k_norm : nullptr),
-            args_.ancestors != nullptr ? args_.ancestors[extent_.first_row + index_] : 0,
+            args_.position(sequence_, extent_, index_),
             place.offset(tensor(), head()),
             place.offset(scales(), head())};
   }
 
-  // Transforms the head and stores it. With kAnyCodec false, only bf16 and int8 caches are compiled in, for smaller
-  // code.
-  template <bool kAnyCodec>
+  // Transforms the head and stores it. With kGeneral false, the code is smaller: it has only bf16 and int8 caches, and
+  // ignores RopePositions::axes.
+  template <bool kGeneral>
   __device__ __forceinline__ void finish(const Input& input, const Constants& constants) const {
-    const Head values = transformed({input.low.sum(), input.high.sum()}, constants);
+    const Head values = transformed<kGeneral>({input.low.sum(), input.high.sum()}, constants);
     // Discards the split-K partial sums from L2, so that they are never written back to memory. Skipped if another warp
     // may still read the same cache line: at head size 64, or if k and v are the same tensor.
     if (kPartialSums > 1 && kDims > 1 && (is_query() || args_.k != args_.v)) {
@@ -170,10 +170,10 @@ class RopeHead {
       return values.store(pairs, static_cast<Bf16*>(tensor().data) + constants.cache_offset);
     uint8_t* bytes = static_cast<uint8_t*>(tensor().data) + constants.cache_offset;
     float* head_scales = scales().data + constants.scales_offset;
-    if constexpr (kAnyCodec) {
+    if constexpr (kGeneral) {
       if (args_.cache.codec == CacheCodec::kInt4) return store_int4(values.low, values.high, pairs, bytes, head_scales);
     }
-    values.store_bytes(pairs, kAnyCodec ? args_.cache.codec : CacheCodec::kInt8, bytes, head_scales);
+    values.store_bytes(pairs, kGeneral ? args_.cache.codec : CacheCodec::kInt8, bytes, head_scales);
   }
 
  private:
@@ -193,18 +193,23 @@ class RopeHead {
     return (is_query() ? args_.q : is_value() ? args_.v : args_.k) + offset() + Head::first_dim();
   }
 
+  template <bool kGeneral>
   [[nodiscard]] __device__ __forceinline__ Head transformed(Head values, const Constants& constants) const {
     const bool normalise = is_value() ? args_.normalise_values : args_.k_norm != nullptr;
     const float factor = normalise ? rsqrtf(fmaf(values.sum_of_squares(), 0.5F / Head::kHalf, args_.epsilon)) : 1;
-    const auto position = static_cast<float>(args_.position(extent_, index_, constants.ancestors));
 #pragma unroll
     for (int i = 0; i < kDims; ++i) {
       float& low = values.low.at[i];
       float& high = values.high.at[i];
       low = __fmul_rn(low, factor * constants.gains.low.at[i] * constants.key_gains.low.at[i]);
       high = __fmul_rn(high, factor * constants.gains.high.at[i] * constants.key_gains.high.at[i]);
+      if (is_value()) continue;
+      int position = constants.position;
+      if (kGeneral && args_.positions.axes != nullptr)
+        position = args_.positions.axes[(extent_.first_row + index_) * kRopeAxes + (Head::first_dim() + i) % kRopeAxes];
+      const float frequency = constants.frequencies.at[i];
       // The angle is rounded to fp32 on purpose, to match Hugging Face transformers.
-      if (!is_value()) apply_rope(low, high, __fmul_rn(position, constants.frequencies.at[i]), args_.magnitude);
+      apply_rope(low, high, __fmul_rn(static_cast<float>(position), frequency), frequency != 0 ? args_.magnitude : 1);
     }
     if (is_value() ? hadamard_values(args_.cache) : hadamard_keys(args_.cache)) values.apply_hadamard();
     return values;

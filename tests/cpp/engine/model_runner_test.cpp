@@ -36,7 +36,7 @@ EngineSpec with_shared_keys(EngineSpec spec) {
   DecoderSpec& decoder = spec.target.decoder;
   decoder.layer_input_size = 32;
   decoder.layers.push_back(decoder.layers[0]);
-  decoder.layers.back().keys_from = 0;
+  std::get<LayerSpec>(decoder.layers.back()).keys_from = 0;
   return spec;
 }
 

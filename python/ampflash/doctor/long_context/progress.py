@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ampflash.specs import TargetSpec
+from ampflash.specs.models import AnyLayerSpec, DeltaNetLayerSpec
 
 _BAR_WIDTH = 15
 
@@ -22,16 +23,22 @@ class Progress(NamedTuple):
         return f"about {minutes:,} minutes" if minutes > 1 else "a minute or so"
 
 
+def _mixer_width(layer: AnyLayerSpec) -> int:
+    """The number of weights in the mixer's projections, divided by the hidden size."""
+    if isinstance(layer, DeltaNetLayerSpec):
+        return (2 * layer.key_heads + 3 * layer.value_heads) * layer.head_dim
+    return ((2 + layer.gated_output) * layer.heads + 2 * layer.kv_heads) * layer.head_dim
+
+
 class Workload:
     """Measures progress in multiplications, not tokens: attention makes a late token cost several times as much."""
 
     def __init__(self, target: TargetSpec, lengths: Sequence[int]) -> None:
         decoder = target.decoder
-        widths = (
-            3 * decoder.intermediate_size + 2 * (each.heads + each.kv_heads) * each.head_dim for each in decoder.layers
-        )
+        widths = (3 * decoder.intermediate_size + _mixer_width(layer) for layer in decoder.layers)
         self._per_token = decoder.hidden_size * (sum(widths) + target.vocab_size)
-        self._per_key = sum(2 * layer.heads * layer.head_dim for layer in decoder.layers if not layer.window)
+        attention = decoder.attention_layers().values()
+        self._per_key = sum(2 * layer.heads * layer.head_dim for layer in attention if not layer.window)
         self._runs = [self._work(length) for length in lengths]
 
     def progress(self, run: int, position: int, loading_seconds: float, reading_seconds: float) -> Progress:
