@@ -15,6 +15,8 @@ namespace {
 
 using cuda::check;
 
+constexpr size_t kCounterBytes = cuda::kCounters * sizeof(uint32_t);
+
 size_t scratch_bytes(const Workload& workload, int multiprocessors) {
   return std::max({cuda::sample_workspace_bytes(workload.sampled_rows, workload.vocab_size),
                    cuda::refine_workspace_bytes(workload.sampled_rows, workload.vocab_size),
@@ -25,7 +27,7 @@ size_t scratch_bytes(const Workload& workload, int multiprocessors) {
 }  // namespace
 
 size_t cuda_workspace_bytes(const Workload& workload, int multiprocessors) {
-  return cuda::linear_workspace_bytes(multiprocessors) + scratch_bytes(workload, multiprocessors);
+  return cuda::linear_workspace_bytes(multiprocessors) + kCounterBytes + scratch_bytes(workload, multiprocessors);
 }
 
 Stream make_stream(int card, bool urgent) {
@@ -74,7 +76,9 @@ void CudaBackend::allocate_workspace(const Workload& workload) {
   matmuls_.flush();
   workspace_ = allocate(bytes);
   matmuls_.set_workspace(workspace_.get());
-  queue_.scratch = std::span(workspace_.get(), bytes).subspan(cuda::linear_workspace_bytes(queue_.multiprocessors));
+  const auto rest = std::span(workspace_.get(), bytes).subspan(cuda::linear_workspace_bytes(queue_.multiprocessors));
+  queue_.counters = reinterpret_cast<uint32_t*>(rest.data());
+  queue_.scratch = rest.subspan(kCounterBytes);
   check(cudaMemsetAsync(workspace_.get(), 0, bytes, stream()), "clearing the workspace");
 }
 

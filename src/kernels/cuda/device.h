@@ -12,6 +12,8 @@ namespace ampflash::cuda {
 // The most shared memory that a block may have on sm_86. No kernel uses more, even on a card that allows it.
 inline constexpr int kMaxSharedBytes = 101376;
 
+inline constexpr int kCounters = 1024;
+
 // A stream and its launch options. Grids are sized from `multiprocessors` and not by querying the card, so that tests
 // on any GPU can launch the grids of an RTX 3090, which has 82 SMs.
 struct Queue {
@@ -20,6 +22,7 @@ struct Queue {
   bool cooperative = false;             // start a kernel only when all its blocks can run at once
   std::span<const std::byte> streamed;  // memory that is read once, and should not evict other data from L2
   std::span<std::byte> scratch;         // device memory that an operation may use until it ends
+  uint32_t* counters = nullptr;         // kCounters words of device memory, which are zero before and after a kernel
 };
 
 // An attribute of the calling thread's current CUDA device.

@@ -62,13 +62,6 @@ __device__ __forceinline__ void load_words(uint32_t (&words)[4], uint32_t addres
                : "r"(address));
 }
 
-// Loads four 8 x 8 matrices of 16-bit elements, transposed. Each lane gives the shared-memory address of one row.
-__device__ __forceinline__ void load_transposed(uint32_t (&words)[4], uint32_t address) {
-  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0,%1,%2,%3}, [%4];"
-               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
-               : "r"(address));
-}
-
 // A barrier for kThreads of the block's threads.
 template <int kThreads>
 __device__ __forceinline__ void sync_named(int barrier) {

@@ -1,0 +1,76 @@
+// Where one sequence's data lies in a call of Gated DeltaNet, for the CPU and CUDA kernels.
+#pragma once
+
+#include "kernels/delta_net.h"
+
+namespace ampflash {
+
+// A token's "index" counts from the sequence's first row in this call, so the tokens in the log have negative ones.
+struct DeltaSequence {
+  AMPFLASH_HOST_DEVICE DeltaSequence(const DeltaNetArgs& args, int sequence)
+      : args(args),
+        extent(sequence_extent(args.sequences, sequence)),
+        first(args.advances[sequence].from - extent.prefix()),
+        stored_end(args.advances[sequence].to - extent.prefix()),
+        state(args.cache.state(sequence)) {}
+
+  [[nodiscard]] AMPFLASH_HOST_DEVICE bool exists(int index) const { return extent.prefix() + index >= 0; }
+  [[nodiscard]] AMPFLASH_HOST_DEVICE bool has_stored_matrices() const { return exists(first - 1); }
+  // The first row that a later call will need from the log.
+  [[nodiscard]] AMPFLASH_HOST_DEVICE int first_logged_row() const { return std::max(0, stored_end - kDeltaHistory); }
+
+  [[nodiscard]] AMPFLASH_HOST_DEVICE float* matrix(int head) const {
+    return reinterpret_cast<float*>(state) + head * kDeltaHeadDim * kDeltaHeadDim;
+  }
+  [[nodiscard]] AMPFLASH_HOST_DEVICE Bf16* log_entry(int index) const {
+    const int entry = (extent.prefix() + index) % args.cache.table.page_tokens;
+    return reinterpret_cast<Bf16*>(state + args.shape.matrix_bytes()) + entry * args.shape.log_width();
+  }
+  // A token's q, k and v before the convolution. In a row, but not in the log, z follows them.
+  [[nodiscard]] AMPFLASH_HOST_DEVICE const Bf16* inputs(int index) const {
+    return index < 0 ? log_entry(index) : args.inputs + row(index) * (args.shape.channels() + args.shape.value_width());
+  }
+  [[nodiscard]] AMPFLASH_HOST_DEVICE const Bf16* gates(int index) const {
+    return index < 0 ? log_entry(index) + args.shape.channels() : args.gates + row(index) * args.shape.gate_width();
+  }
+  [[nodiscard]] AMPFLASH_HOST_DEVICE Bf16* out(int index) const {
+    return args.out + row(index) * args.shape.value_width();
+  }
+  // Bit j is set if row j is row `index` or one of its ancestors. Only for rounds.
+  [[nodiscard]] AMPFLASH_HOST_DEVICE uint32_t path(int index) const {
+    return args.ancestors == nullptr ? low_bits(index + 1) : args.ancestors[row(index)];
+  }
+
+  const DeltaNetArgs& args;
+  SequenceExtent extent;
+  int first;       // the first token that the stored S lacks before the call
+  int stored_end;  // the first that it lacks afterwards
+  std::byte* state;
+
+ private:
+  [[nodiscard]] AMPFLASH_HOST_DEVICE int64_t row(int index) const { return extent.first_row + index; }
+};
+
+// The columns of one value head: q, k, v and z among a token's inputs, a and b among its gates.
+struct DeltaColumns {
+  constexpr DeltaColumns(DeltaNetShape shape, int head)
+      : key_head(head / (shape.value_heads / shape.key_heads)),
+        is_first_of_key_head(head % (shape.value_heads / shape.key_heads) == 0),
+        q(key_head * kDeltaHeadDim),
+        k(q + shape.key_heads * kDeltaHeadDim),
+        v((2 * shape.key_heads + head) * kDeltaHeadDim),
+        z(v + shape.value_width()),
+        a(head),
+        b(shape.value_heads + head) {}
+
+  int key_head;
+  bool is_first_of_key_head;
+  int q;
+  int k;
+  int v;
+  int z;
+  int a;
+  int b;
+};
+
+}  // namespace ampflash
