@@ -127,7 +127,7 @@ inline constexpr int kRopeAxes = 3;
 // later tokens have RoPE positions that differ from their places in the KV cache. Both pointers may be null.
 struct RopePositions {
   const int32_t* offsets = nullptr;  // for each sequence: added to its rows' positions
-  // [row][kRopeAxes]: each row's time, height and width. Frequency i uses axis i % kRopeAxes. Overrides `offsets`.
+  // If given, a position p is replaced by axes[p], a time, height and width. Frequency i uses axis i % kRopeAxes.
   const int32_t* axes = nullptr;
 };
 
@@ -157,7 +157,7 @@ struct RopeArgs {
   PartialSums partial_sums;  // q, k and v may arrive as split-K partial sums
   RopePositions positions;
 
-  // The RoPE position of a sequence's index-th row, unless `positions.axes` gives it.
+  // The RoPE position of a sequence's index-th row, or with `positions.axes` its index in that table.
   [[nodiscard]] AMPFLASH_HOST_DEVICE int position(int sequence, const SequenceExtent& extent, int index) const {
     const int depth = ancestors == nullptr ? index : count_bits(ancestors[extent.first_row + index]) - 1;
     return extent.prefix() + depth + (positions.offsets == nullptr ? 0 : positions.offsets[sequence]);

@@ -173,7 +173,7 @@ RopeArgs Attention::rope_args(const Pass& pass, PartialSums sums) const {
           .sequences = pass.sequences,
           .ancestors = pass.ancestors,
           .partial_sums = sums,
-          .positions = pass.rope_positions};
+          .positions = decoder_.traits().multimodal_rope ? pass.rope_positions : RopePositions{}};
 }
 
 }  // namespace ampflash

@@ -9,6 +9,8 @@ constexpr FamilyTraits kLlama;
 
 constexpr FamilyTraits kQwen3{.names = {.q_norm = "self_attn.q_norm", .k_norm = "self_attn.k_norm"}};
 
+constexpr FamilyTraits kQwen35{.multimodal_rope = true, .names = kQwen3.names};
+
 constexpr FamilyTraits kGemma4{.activation = Epilogue::kGatedGelu,
                                .normalises_values = true,
                                .shares_keys = true,
@@ -32,8 +34,9 @@ const FamilyTraits& traits_of(Family family) {
     case Family::kGemma4:
       return kGemma4;
     case Family::kQwen3:
-    case Family::kQwen35:
       return kQwen3;
+    case Family::kQwen35:
+      return kQwen35;
     case Family::kLlama:
       return kLlama;
   }

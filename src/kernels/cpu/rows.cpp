@@ -45,9 +45,9 @@ class RowRope {
     const int index = row - extent.first_row;
     slot_ = extent.prefix() + index;
     const int32_t* axes = args.positions.axes;
+    const int own = args.position(sequence, extent, index);
     for (int pair = 0; pair < half_; ++pair) {
-      const int position =
-          axes != nullptr ? axes[row * kRopeAxes + pair % kRopeAxes] : args.position(sequence, extent, index);
+      const int position = axes != nullptr ? axes[own * kRopeAxes + pair % kRopeAxes] : own;
       const float angle = static_cast<float>(position) * args.frequencies[pair];
       const float magnitude = args.frequencies[pair] != 0 ? args.magnitude : 1;
       cosines_[pair] = std::cos(angle) * magnitude;

@@ -206,7 +206,7 @@ class RopeHead {
       if (is_value()) continue;
       int position = constants.position;
       if (kGeneral && args_.positions.axes != nullptr)
-        position = args_.positions.axes[(extent_.first_row + index_) * kRopeAxes + (Head::first_dim() + i) % kRopeAxes];
+        position = args_.positions.axes[position * kRopeAxes + (Head::first_dim() + i) % kRopeAxes];
       const float frequency = constants.frequencies.at[i];
       // The angle is rounded to fp32 on purpose, to match Hugging Face transformers.
       apply_rope(low, high, __fmul_rn(static_cast<float>(position), frequency), frequency != 0 ? args_.magnitude : 1);
