@@ -93,8 +93,8 @@ class DeltaNet : public EveryBackend {
     weights_.biases = random_floats(kShape.value_heads);
     weights_.norm = random_floats(kDim, 1, 0.3F);
     // All bits set is a NaN, which shows up if a kernel reads what was never written.
-    states_ = put(std::vector(kPages * kShape.state_bytes(kLogTokens), std::byte{0xff}));
-    workspace_ = put(std::vector(delta_net_workspace_bytes(kShape, kMostRows, kPages), std::byte{0xff}));
+    states_ = put(std::vector(kPages * kShape.state_bytes(kLogTokens), std::byte{0xff})).buffer;
+    workspace_ = put(std::vector(delta_net_workspace_bytes(kShape, kMostRows, kPages), std::byte{0xff})).buffer;
   }
 
   // Tokens share a component, as real ones do. Similar keys make a chunk's triangular system matter.
@@ -163,14 +163,15 @@ class DeltaNet : public EveryBackend {
          .shape = kShape,
          .weights = {keep(weights_.convolution), keep(weights_.rates), keep(weights_.biases), keep(weights_.norm),
                      1e-6F},
-         .cache = {states_->get(), kShape.state_bytes(kLogTokens), {keep(pages), 1, kLogTokens, 0}},
+         .cache = {states_.get(), kShape.state_bytes(kLogTokens), {keep(pages), 1, kLogTokens, 0}},
          .sequences = {keep(starts), keep(lengths), static_cast<int>(parts.size()), starts.back(), max_rows},
          .advances = keep(advances),
          .row_invariant = is_round,
          .ancestors = paths.empty() ? nullptr : keep(paths),
-         .workspace = workspace_->get()});
+         .workspace = workspace_.get()});
     const std::vector<Bf16> all = out.read();
     std::vector<std::vector<Bf16>> results;
+    results.reserve(parts.size());
     for (size_t index = 0; index < parts.size(); ++index)
       results.emplace_back(all.begin() + starts[index] * kShape.value_width(),
                            all.begin() + starts[index + 1] * kShape.value_width());
@@ -195,8 +196,8 @@ class DeltaNet : public EveryBackend {
 
  private:
   std::vector<float> common_;
-  std::optional<DeviceArray<std::byte>> states_;
-  std::optional<DeviceArray<std::byte>> workspace_;
+  Buffer states_{nullptr, nullptr};
+  Buffer workspace_{nullptr, nullptr};
 };
 
 // The chunked form rounds q, k, S, the errors, the updates and both triangular matrices to bf16.

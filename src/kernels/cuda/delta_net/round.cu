@@ -386,7 +386,7 @@ __global__ void __launch_bounds__(Block::kThreads, 1)
 template <int kBlocksPerHead>
 void launch_round(const DeltaNetArgs& args, const Queue& queue) {
   using Block = RoundBlock<kBlocksPerHead>;
-  launch<sizeof(typename Block::Memory)>(delta_round_kernel<Block>,
+  launch<sizeof(Shared<Block::kValues>)>(delta_round_kernel<Block>,
                                          dim3(args.shape.value_heads * kBlocksPerHead, args.sequences.count),
                                          Block::kThreads, queue, args, queue.counters);
 }
