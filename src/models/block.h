@@ -26,6 +26,9 @@ struct WeightsRead {
     count += other.count;
     max_inputs = std::max(max_inputs, other.max_inputs);
     has_fusable_matrix |= other.has_fusable_matrix;
+    expert_bytes += other.expert_bytes;
+    experts = std::max(experts, other.experts);
+    chosen_experts = std::max(chosen_experts, other.chosen_experts);
     return *this;
   }
 
@@ -34,6 +37,11 @@ struct WeightsRead {
   // The largest input width of any of the matrices, which determines the size of the back end's matmul workspace.
   int max_inputs = 0;
   bool has_fusable_matrix = false;  // some matrix is int4 without act-order, so its matmul can join a fused kernel
+  // With experts, `bytes` and `count` are for one row, and include `chosen_experts` of a layer's `experts`. Other rows
+  // choose others. One more expert in every layer adds `expert_bytes`.
+  size_t expert_bytes = 0;
+  int experts = 0;
+  int chosen_experts = 0;
 };
 
 // A sublayer, such as attention or an MLP. Its constructor loads the weights and reserves all buffers. `forward` must

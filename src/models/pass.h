@@ -39,6 +39,9 @@ struct ImageRows {
   const Bf16* features = nullptr;
 };
 
+// How many layers have an entry in Pass::distinct_experts.
+inline constexpr int kCountedLayers = 64;
+
 struct Pass {
   Rank& rank;
   Activations activations;
@@ -56,6 +59,8 @@ struct Pass {
   const int32_t* cached_lengths = nullptr;
   bool keys_are_cached = false;  // an earlier pass has written these rows' keys and values to the KV cache
   bool fuses_matmuls = false;    // consecutive matmuls and norms may run as one kernel
+  // If not null, each layer with experts writes here, at its index, how many distinct experts a round's rows chose.
+  int32_t* distinct_experts = nullptr;
 
   // Set only by autotuning: the pass's tokens, in host memory. Their embeddings are then read unquantized from the
   // checkpoint, which gives a reference for measuring the quantized embedding table's error.
