@@ -132,3 +132,10 @@ class Gemma4Config(StackConfig):
             return _LayerOverride()
         kv_heads = self.num_global_key_value_heads if self.attention_k_eq_v else None
         return _LayerOverride(head_dim=self.global_head_dim, num_key_value_heads=kv_heads)
+
+
+class Gemma4UnifiedConfig(Gemma4Config):
+    """The 12B's decoder, which differs only in its defaults."""
+
+    sliding_window: Size = 1024
+    hidden_size_per_layer_input: int = Field(default=0, ge=0, le=0)

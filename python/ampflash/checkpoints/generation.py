@@ -8,14 +8,21 @@ from pydantic import ConfigDict, Field, NonNegativeFloat, PositiveInt
 from ampflash.checkpoints.files import read_json, user_path
 from ampflash.checkpoints.source import ModelSource, Section
 from ampflash.errors import StartupError
-from ampflash.schema import Json, Schema, parse
+from ampflash.schema import Json, Many, Schema, parse
 
 RepetitionPenalty = Annotated[float, Field(ge=0.01, le=100)]
 
 _OVERRIDE_FLAG = "--override-generation-config"
+# Gemma-4-12B writes <image|> and <audio|> into its text unless they are suppressed. Its own generation config lists
+# them, but a quantized copy's may not.
+_STRAY_TOKENS = {"gemma4_unified": [258882, 258883], "gemma4_unified_text": [258882, 258883]}
 
 
-class GenerationDefaults(Schema):
+class _Suppressed(Schema):
+    suppress_tokens: Many[int] = Field(default=[], max_length=2**12)  # never sampled, unless a logit_bias names them
+
+
+class GenerationDefaults(_Suppressed):
     temperature: NonNegativeFloat = 1.0
     top_k: int = Field(default=0, ge=-1)
     top_p: float = Field(default=1.0, gt=0, le=1)
@@ -48,6 +55,10 @@ class _Overrides(GenerationDefaults, _EndOfText):
 def read_defaults(source: ModelSource, choice: str, overrides: Mapping[str, Any]) -> GenerationDefaults:
     """Reads the default sampling parameters. `choice` is the value of --generation-config."""
     stored = GenerationDefaults() if choice == "vllm" else parse(GenerationDefaults, *_chosen_config(source, choice))
+    if "suppress_tokens" not in stored.model_fields_set:  # these are no matter of taste, so `choice` cannot drop them
+        own = parse(_Suppressed, *source.generation_config()).suppress_tokens
+        stray = _STRAY_TOKENS.get(str(source.config().get("model_type")), [])
+        stored = stored.model_copy(update={"suppress_tokens": own or stray})
     typed = parse(_Overrides, dict(overrides), _OVERRIDE_FLAG)
     return stored.model_copy(update=typed.model_dump(include=set(GenerationDefaults.model_fields), exclude_unset=True))
 

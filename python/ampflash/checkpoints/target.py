@@ -30,15 +30,18 @@ def read_target(source: ModelSource, config: Json) -> TargetSpec:
     outline = parse(Outline, config, source.config_origin)
     name = outline.architectures[0] if outline.architectures else outline.model_type
     generates = not outline.architectures or name.endswith(("ForCausalLM", "ForConditionalGeneration"))
-    families = (key for key, row in FAMILIES.items() if outline.model_type in (row.text_type, row.multimodal_type))
+    multimodal = any(f"{outline.model_type}_text" in row.configs for row in FAMILIES.values())
+    text_type = f"{outline.model_type}_text" if multimodal else outline.model_type
+    families = (key for key, row in FAMILIES.items() if text_type in row.configs)
     if not generates or (family := next(families, None)) is None:
         raise StartupError(
             f"{source.name} is a {name} (model_type {outline.model_type}), which ampflash does not implement. "
             f"{WHAT_RUNS}"
         )
     checkpoint = Checkpoint(source=source.name, tensors=None, quantization=read_quantization(source, config))
-    multimodal = outline.model_type == FAMILIES[family].multimodal_type
-    text = parse(FAMILIES[family].config, outline.text_config if multimodal else config, source.config_origin)
+    text = parse(
+        FAMILIES[family].configs[text_type], outline.text_config if multimodal else config, source.config_origin
+    )
     target = text.target(source.config_origin, checkpoint, family, "model.language_model." if multimodal else "model.")
     return target if outline.tie_word_embeddings is None else replace(target, tied_head=outline.tie_word_embeddings)
 

@@ -9,7 +9,6 @@ from typing import Literal
 from pydantic import ConfigDict, Field, NonNegativeInt, PositiveFloat
 
 from ampflash.checkpoints.decoder import Count, Size
-from ampflash.checkpoints.families import FAMILIES
 from ampflash.checkpoints.safetensors import ITEM_BYTES
 from ampflash.checkpoints.source import ModelSource
 from ampflash.errors import StartupError
@@ -84,7 +83,7 @@ def read_vision(source: ModelSource, config: Json, target: TargetSpec, options: 
     processing = parse(_Processing, dict(options.mm_processor_kwargs), "--mm-processor-kwargs")
     if processing.model_extra:
         logger.info("These keys of --mm-processor-kwargs have no effect here: %s.", ", ".join(processing.model_extra))
-    multimodal = config["model_type"] == FAMILIES[target.decoder.family].multimodal_type
+    multimodal = config["model_type"] == "gemma4"
     if options.language_model_only or max_images == 0 or not multimodal:
         return None
     wrapper = parse(_Wrapper, config, source.config_origin)

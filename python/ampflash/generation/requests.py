@@ -24,6 +24,9 @@ class Requests:
         self._prompts = prompts
         self._defaults = defaults
         self._stop_tokens = stop_tokens
+        self._suppressed = {
+            token: -STRONGEST_BIAS for token in defaults.suppress_tokens if 0 <= token < prompts.vocab_size
+        }
         self._grammars = grammars
         self._seeds = random.Random(seed)
 
@@ -65,7 +68,8 @@ class Requests:
             top_logprobs=0 if sampling.logprobs is None else max(sampling.logprobs, 1),
             prompt_logprobs=sampling.prompt_logprobs,
             logit_bias=tuple(
-                (token, min(max(bias, -STRONGEST_BIAS), STRONGEST_BIAS)) for token, bias in sampling.logit_bias.items()
+                (token, min(max(bias, -STRONGEST_BIAS), STRONGEST_BIAS))
+                for token, bias in (self._suppressed | sampling.logit_bias).items()
             ),
             repetition_penalty=sampling.repetition_penalty or defaults.repetition_penalty,
             grammar=self._grammars.of(job, max_tokens),
