@@ -17,6 +17,12 @@ constexpr int kShortestReply = kMaxShortRows + 1;
 constexpr int kChunk = 512;
 constexpr PassMode kReference{.for_rounds = true};
 
+// The most tokens of a sequence in a pass that runs a round's kernels. A recurrent state's log must hold two such
+// passes.
+int round_rows(const CacheLayout& layout) {
+  return layout.has_state() ? std::min(kMaxTreeRows, (layout.state().log_tokens - kDeltaHistory) / 2) : kMaxTreeRows;
+}
+
 }  // namespace
 
 Calibration::Calibration(Stepper& stepper)
@@ -138,7 +144,8 @@ std::optional<Divergence> Calibration::replay(Context context, const PassMode& m
   double squares = 0;
   double rows = 0;
   for (Text& text : texts(context)) {
-    clear_cache(keeps_prompt && text.prompt_is_cached ? &text : nullptr);
+    // A recurrent state cannot go back to the prompt's end, so such a model prefills the prompt again.
+    clear_cache(keeps_prompt && text.prompt_is_cached && !planned_.layout.has_state() ? &text : nullptr);
     if (keeps_prompt) {
       cache_prompt(text);
     } else {
@@ -146,12 +153,13 @@ std::optional<Divergence> Calibration::replay(Context context, const PassMode& m
       text.sequence.computed = 0;
     }
     size_t index = 0;
-    feed(text, text.sequence.length() - 1, mode.for_rounds ? kMaxTreeRows : chunk_, mode, [&](const ScoredRow& row) {
-      const double value = text.reference[index++].divergence_of(row.logits, row.log_total);
-      sum += value;
-      squares += value * value;
-      ++rows;
-    });
+    feed(text, text.sequence.length() - 1, mode.for_rounds ? round_rows(planned_.layout) : chunk_, mode,
+         [&](const ScoredRow& row) {
+           const double value = text.reference[index++].divergence_of(row.logits, row.log_total);
+           sum += value;
+           squares += value * value;
+           ++rows;
+         });
   }
   if (rows == 0) return std::nullopt;
   return Divergence{sum / rows, std::sqrt(std::max(squares - sum * sum / rows, 0.0)) / rows};
@@ -170,7 +178,8 @@ void Calibration::feed(Text& text, int end, int chunk, const PassMode& mode, con
 
 void Calibration::run(std::vector<Step::Entry> entries, const PassMode& mode, int first_row, const OnRow& take) {
   for (const auto& [sequence, rows] : entries) cache_.grow(sequence->pages, sequence->computed + rows);
-  const Step step{Step::Kind::kPrefill, std::move(entries), cache_.take_moves()};
+  Step step{Step::Kind::kPrefill, std::move(entries), cache_.take_moves()};
+  step.advance_states(planned_.layout, mode.for_rounds);
   stepper_.on_each_runner([&](ModelRunner& runner) { score_rows(runner, step, mode, first_row, take); });
   for (const auto& [sequence, rows] : step.entries) sequence->computed += rows;
 }

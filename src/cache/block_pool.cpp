@@ -20,7 +20,9 @@ PageRef BlockPool::create() {
 
 PageRef BlockPool::copy(const Page& page) {
   PageRef twin = create();
-  moves_.copies.push_back({page.place, twin->place});
+  // If the page has just moved out of the twin's block to make room, that block still has its contents.
+  const bool is_there = !moves_.copies.empty() && moves_.copies.back() == CacheMoves::Copy{twin->place, page.place};
+  if (!is_there) moves_.copies.push_back({page.place, twin->place});
   return twin;
 }
 

@@ -4,6 +4,7 @@
 #include <bit>
 #include <limits>
 #include <numeric>
+#include <ranges>
 #include <utility>
 
 #include "core/numbers.h"
@@ -13,6 +14,10 @@ namespace {
 
 constexpr int kSmallestPage = 32;
 constexpr int kPageMultiple = 16;
+constexpr int64_t kStateAlignment = 128;
+// Writing a recurrent state costs about as much as replaying ten logged tokens, so it pays to write it only every
+// fourth token or so.
+constexpr int kMostDeferredTokens = 3;
 
 // A page holds a multiple of kPageMultiple tokens, so the global layers may leave the end of each block unused. Returns
 // the block size `bytes`, enlarged by up to 2% if the global layers then fill it exactly. The added bytes are wasted in
@@ -52,17 +57,25 @@ int CacheGroup::peak_pages(int length, int step_rows) const {
   return std::min(ceil_div(length, page_tokens), page_limit(step_rows));
 }
 
-CacheLayout::CacheLayout(std::vector<CachedLayer> layers, int max_length, int max_step_rows)
+CacheLayout::CacheLayout(std::vector<CachedLayer> layers, int max_length, int max_step_rows, int lookahead)
     : layers_(std::move(layers)) {
+  int recurrent_layers = 0;
   for (const CachedLayer& layer : layers_) {
+    if (layer.is_recurrent()) {
+      parts_.push_back({.states_before = recurrent_layers++});
+      continue;
+    }
     auto group = std::ranges::find(groups_, layer.window, &CacheGroup::window);
     if (group == groups_.end()) group = groups_.insert(group, {cache_kind_of(layer.window), layer.window});
     parts_.push_back({static_cast<int>(group - groups_.begin()), group->token_bytes});
     group->token_bytes += layer.token_bytes();
     block_bytes_ = std::max(block_bytes_, kSmallestPage * group->token_bytes);
   }
-  if (const auto global = std::ranges::find(groups_, CacheKind::kFull, &CacheGroup::kind); global != groups_.end())
-    block_bytes_ = fitted_block_bytes(block_bytes_, *global);
+  if (recurrent_layers > 0) {
+    plan_state(recurrent_layers, lookahead);
+  } else if (const auto full = std::ranges::find(groups_, CacheKind::kFull, &CacheGroup::kind); full != groups_.end()) {
+    block_bytes_ = fitted_block_bytes(block_bytes_, *full);
+  }
   int table_offset = 0;
   for (CacheGroup& group : groups_) {
     group.page_tokens = static_cast<int>(block_bytes_ / group.token_bytes / kPageMultiple * kPageMultiple);
@@ -71,6 +84,33 @@ CacheLayout::CacheLayout(std::vector<CachedLayer> layers, int max_length, int ma
     table_offset += group.table_size;
     plan_scratch(group, max_step_rows);
   }
+  state_.table_offset = table_offset;
+}
+
+void CacheLayout::plan_state(int layers, int lookahead) {
+  // A round is queued while the previous one runs, and that one could advance S only over the tokens confirmed before
+  // its own predecessor. So the log must hold three rounds. It must also hold a prompt's tail and the first round.
+  static_assert(kDeltaHistory + 3 * kMaxTreeRows <= kMaxLoggedTokens);
+  const int pending = std::max(3 * lookahead, 2 * kStateTail);
+  state_.log_tokens = kDeltaHistory + pending;
+  state_.most_deferred = std::min(kMostDeferredTokens, pending - 3 * lookahead);
+  for (const CachedLayer& layer : layers_) {
+    const int64_t bytes = layer.matrix_bytes + state_.log_tokens * layer.log_entry_bytes;
+    state_.layer_stride = std::max(state_.layer_stride, round_up(bytes, kStateAlignment));
+    state_.matrix_bytes += layer.matrix_bytes;
+  }
+
+  // The global layers' pages fill a block exactly, since a long sequence has hundreds of them. Among such sizes, take
+  // the one with which a short sequence, with its state and one page of each group, needs the fewest bytes.
+  const auto global = std::ranges::find(groups_, CacheKind::kFull, &CacheGroup::kind);
+  const int64_t step = global != groups_.end() ? kPageMultiple * global->token_bytes : kStateAlignment;
+  const auto block_for = [&](int count) { return round_up(std::max(block_bytes_, count * state_.layer_stride), step); };
+  const auto short_sequence_bytes = [&](int count) {
+    return (ceil_div(layers, count) + std::ssize(groups_)) * block_for(count);
+  };
+  state_.layers_per_block = std::ranges::min(std::views::iota(1, layers + 1), {}, short_sequence_bytes);
+  state_.blocks = ceil_div(layers, state_.layers_per_block);
+  block_bytes_ = block_for(state_.layers_per_block);
 }
 
 void CacheLayout::plan_scratch(CacheGroup& group, int max_step_rows) {
@@ -87,7 +127,7 @@ void CacheLayout::plan_scratch(CacheGroup& group, int max_step_rows) {
 }
 
 int64_t CacheLayout::peak_blocks(int length, int step_rows) const {
-  int64_t blocks = 0;
+  int64_t blocks = state_.blocks;
   for (const CacheGroup& group : groups_) blocks += group.peak_pages(length, step_rows);
   return blocks;
 }
@@ -121,6 +161,13 @@ PagedCache CacheLayout::view(int layer, std::byte* blocks, const int32_t* tables
     cache.v_scales = take_scales(shape.head_dim);
   }
   return cache;
+}
+
+RecurrentCache CacheLayout::state_view(int layer, std::byte* blocks, const int32_t* tables) const {
+  const int index = parts_[layer].states_before;
+  return {blocks + index % state_.layers_per_block * state_.layer_stride,
+          block_bytes_,
+          {tables + state_.table_offset + index / state_.layers_per_block, table_size(), state_.log_tokens, 0}};
 }
 
 }  // namespace ampflash

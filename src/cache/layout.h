@@ -7,6 +7,9 @@
 // In a long prefill chunk, the early tokens leave the sliding window before the chunk ends. Their keys and values go to
 // temporary "scratch pages", which hold only one layer and are overwritten by the next layer. A scratch page is smaller
 // than a block, so a page table entry is not a block number, but an offset in a unit that divides both sizes.
+//
+// Recurrent layers keep a state of fixed size for each sequence, in place of keys and values. A block holds the states
+// of one or more such layers.
 #pragma once
 
 #include <cstddef>
@@ -15,6 +18,7 @@
 #include <vector>
 
 #include "kernels/attention.h"
+#include "kernels/delta_net.h"
 
 namespace ampflash {
 
@@ -26,14 +30,26 @@ enum class CacheKind : uint8_t {
 
 constexpr CacheKind cache_kind_of(int window) { return window > 0 ? CacheKind::kWindow : CacheKind::kFull; }
 
-// The shape of one layer's keys and values on one rank.
+// Prefill leaves a prompt's last tokens in the recurrent state's log, so that a later prompt may differ in this many.
+// It is the same with every drafter, since a logged token is rounded differently from one that prefill adds to S.
+inline constexpr int kStateTail = 8;
+
+// The shape of one layer's keys and values, or of its recurrent state, on one rank.
 struct CachedLayer {
   int kv_heads = 0;
   int head_dim = 0;
   int window = 0;
   bool compact_keys = false;
   CacheCodec codec = CacheCodec::kHalf;
+  // Only for a recurrent layer, which has no KV heads: the size of its S, and of one token in its log.
+  int64_t matrix_bytes = 0;
+  int64_t log_entry_bytes = 0;
 
+  static CachedLayer recurrent(DeltaNetShape shape) {
+    return {.matrix_bytes = shape.matrix_bytes(), .log_entry_bytes = shape.state_bytes(1) - shape.matrix_bytes()};
+  }
+
+  [[nodiscard]] bool is_recurrent() const { return matrix_bytes > 0; }
   [[nodiscard]] int key_dims() const { return compact_keys ? kCompactKeyDims : head_dim; }
   [[nodiscard]] int64_t token_bytes() const {
     const int words = scale_words(codec, key_dims()) + scale_words(codec, head_dim);
@@ -62,32 +78,51 @@ struct CacheGroup {
   [[nodiscard]] int peak_pages(int length, int step_rows) const;
 };
 
+// One sequence's recurrent state (see kernels/delta_net.h). All zero for a model without recurrent layers.
+struct StateLayout {
+  int blocks = 0;
+  int layers_per_block = 0;
+  int64_t layer_stride = 0;  // bytes from one layer's state to the next within a block
+  int64_t matrix_bytes = 0;  // the size of all layers' S
+  int log_tokens = 0;
+  int most_deferred = 0;  // a round need not advance S while it lacks at most this many confirmed tokens
+  int table_offset = 0;   // where the blocks' numbers begin in a sequence's page table
+};
+
 class CacheLayout {
  public:
-  CacheLayout(std::vector<CachedLayer> layers, int max_length, int max_step_rows);
+  // `lookahead` is the most rows that one sequence has in a decoding round.
+  CacheLayout(std::vector<CachedLayer> layers, int max_length, int max_step_rows, int lookahead = 1);
 
   [[nodiscard]] std::span<const CacheGroup> groups() const { return groups_; }
+  [[nodiscard]] const StateLayout& state() const { return state_; }
+  [[nodiscard]] bool has_state() const { return state_.blocks > 0; }
   [[nodiscard]] const CachedLayer& layer(int index) const { return layers_[index]; }
   [[nodiscard]] int64_t block_bytes() const { return block_bytes_; }
   [[nodiscard]] int scratch_blocks() const { return scratch_blocks_; }
-  [[nodiscard]] int table_size() const { return groups_.back().table_offset + groups_.back().table_size; }
+  [[nodiscard]] int table_size() const { return state_.table_offset + state_.blocks; }
   [[nodiscard]] int64_t peak_blocks(int length, int step_rows) const;
 
   // One layer's cache in the form that the kernels take. `blocks` is the start of the cache's memory. `tables` holds a
   // page table of table_size() entries for each sequence.
   [[nodiscard]] PagedCache view(int layer, std::byte* blocks, const int32_t* tables) const;
+  // The same for a recurrent layer.
+  [[nodiscard]] RecurrentCache state_view(int layer, std::byte* blocks, const int32_t* tables) const;
 
  private:
   struct Part {
-    int group;
-    int64_t token_bytes_before;
+    int group = 0;
+    int64_t token_bytes_before = 0;
+    int states_before = 0;  // for a recurrent layer, its index among those
   };
 
+  void plan_state(int layers, int lookahead);
   void plan_scratch(CacheGroup& group, int max_step_rows);
 
   std::vector<CachedLayer> layers_;
   std::vector<Part> parts_;  // where each layer lies within its group's pages
   std::vector<CacheGroup> groups_;
+  StateLayout state_;
   int64_t block_bytes_ = 0;
   int scratch_blocks_ = 0;
 };

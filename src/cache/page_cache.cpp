@@ -47,7 +47,16 @@ SequencePages PageCache::resume(Match match) {
   }
   for (Page* page : on_host) use(*page);
   for (PageRef* page : partial) *page = make_writable(std::move(*page));
+  pages.state.pages.resize(layout_.state().blocks);
+  for (PageRef& page : pages.state.pages) page = page ? make_writable(std::move(page)) : new_page();
   return pages;
+}
+
+void PageCache::unshare_state(SequencePages& pages) {
+  for (PageRef& page : pages.state.pages) {
+    pool_.remove_user(*page);
+    page = make_writable(std::move(page));
+  }
 }
 
 int PageCache::missing_blocks(const SequencePages& pages, int length) const {
@@ -96,12 +105,15 @@ void PageCache::release(SequencePages& pages) {
       if (page) pool_.remove_user(*page);
     }
   }
-  pages.groups.clear();
+  for (const PageRef& page : pages.state.pages) pool_.remove_user(*page);
+  pages = {};
 }
 
-// Moves one page to the host, or failing that, evicts all or part of a cached prefix. Returns false if running
-// sequences use every page on the card.
-bool PageCache::evict() { return pool_.idle_blocks() > 0 && (pool_.spill() || prefixes_.evict_some()); }
+// Drops a recurrent state that is not worth moving to the host, or else moves one page there, or else evicts all or
+// part of a cached prefix. Returns false if running sequences use every page on the card.
+bool PageCache::evict() {
+  return pool_.idle_blocks() > 0 && (prefixes_.evict_cheap_state() || pool_.spill() || prefixes_.evict_some());
+}
 
 void PageCache::make_room() {
   while (pool_.free_blocks() == 0) {

@@ -18,9 +18,12 @@ class PageCache {
   [[nodiscard]] PrefixIndex& prefixes() { return prefixes_; }
   [[nodiscard]] const PrefixIndex& prefixes() const { return prefixes_; }
 
-  // Gives a new sequence the pages of the cached prefix in `match`, if any. A partly filled page is copied. The caller
-  // must have checked that the pool has enough available blocks.
+  // Gives a new sequence the pages of the cached prefix in `match`, if any. A partly filled page is copied, and so is
+  // the recurrent state. The caller must have checked that the pool has enough available blocks.
   SequencePages resume(Match match);
+  // Call after putting a running sequence's recurrent state in the prefix cache. Gives the sequence a copy to go on
+  // with. If there is no room for one, even on the host, the cached prefix is evicted instead.
+  void unshare_state(SequencePages& pages);
 
   [[nodiscard]] int missing_blocks(const SequencePages& pages, int length) const;
   [[nodiscard]] bool can_grow(const SequencePages& pages, int length) const {

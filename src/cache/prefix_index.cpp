@@ -12,15 +12,19 @@ constexpr size_t kMostPrefixes = 512;
 // A prefix that was reused this many times is assumed to be shared by several conversations, like a system prompt. It
 // keeps its eviction priority when one of those conversations grows past it.
 constexpr int kForkUses = 2;
+// Moving a recurrent state to the host takes about as long as prefilling 30 tokens, and most are never used again.
+constexpr int kLeastGainToSpill = 128;
 
 bool has_unused_page(const SequencePages& pages) {
-  return std::ranges::any_of(pages.groups, [](const SequencePages::Run& run) {
-    return std::ranges::any_of(run.pages, [](const PageRef& page) { return page->users == 0; });
-  });
+  const auto has_unused = [](const auto& part) {
+    return std::ranges::any_of(part.pages, [](const PageRef& page) { return page->users == 0; });
+  };
+  return has_unused(pages.state) || std::ranges::any_of(pages.groups, has_unused);
 }
 
 bool starts_no_later(const SequencePages& one, const SequencePages& other) {
-  return std::ranges::equal(one.groups, other.groups, std::less_equal{}, &SequencePages::Run::first_page,
+  return one.state.length <= other.state.length &&
+         std::ranges::equal(one.groups, other.groups, std::less_equal{}, &SequencePages::Run::first_page,
                             &SequencePages::Run::first_page);
 }
 
@@ -82,13 +86,15 @@ void PrefixIndex::keep(const Text& text, SequencePages pages, int gain, bool is_
               .salt = std::string(text.salt),
               .pages = std::move(pages),
               .priority = priority_for(gain),
-              .uses = is_fork ? kForkUses : 0};
+              .uses = is_fork ? kForkUses : 0,
+              .gain = gain};
   if (kept.length() < kShortestPrefix || !kept.pages.reach_back_to(layout_, kept.length())) return;
   for (auto old = prefixes_.begin(); old != prefixes_.end();) {
     const int shared = old->parked_request ? 0 : shared_length(*old, text);
     if (shared == kept.length() && starts_no_later(old->pages, kept.pages)) {
       old->priority = std::max(old->priority, kept.priority);
       old->uses = std::max(old->uses, kept.uses);
+      old->gain = std::max(old->gain, kept.gain);
       return;
     }
     if (shared == old->length() && starts_no_later(kept.pages, old->pages)) {
@@ -130,6 +136,17 @@ bool PrefixIndex::evict_some() {
   return true;
 }
 
+bool PrefixIndex::evict_cheap_state() {
+  if (!layout_.has_state()) return false;
+  const auto cheap = std::ranges::find_if(prefixes_, [](const Prefix& prefix) {
+    return !prefix.parked_request && prefix.gain < kLeastGainToSpill && prefix.uses < kForkUses &&
+           !prefix.pages.state.pages.back()->place.on_host;
+  });
+  if (cheap == prefixes_.end()) return false;
+  prefixes_.erase(cheap);
+  return true;
+}
+
 void PrefixIndex::clear() {
   prefixes_.remove_if([](const Prefix& prefix) { return !prefix.parked_request; });
 }
@@ -148,6 +165,7 @@ double PrefixIndex::priority_for(int gain) const {
 
 void PrefixIndex::renew(Prefix& prefix) const {
   prefix.priority = std::max(prefix.priority, priority_for(prefix.length()));
+  prefix.gain = prefix.length();
 }
 
 // Each eviction raises `floor_`, the base of new priorities, but only halfway to the evicted priority. If it rose all
@@ -157,8 +175,8 @@ void PrefixIndex::evict(std::list<Prefix>::iterator prefix) {
   prefixes_.erase(prefix);
 }
 
-// Cuts the prefix's last page off. Returns false instead if the rest would be too short, or if the sliding window at
-// the new end needs pages that were already released.
+// Cuts the prefix's last page off. Returns false instead if the rest would be too short, or if a sequence could not
+// resume from the new end.
 bool PrefixIndex::shorten(Prefix& prefix) const {
   int length = 0;
   for (const CacheGroup& group : layout_.groups())

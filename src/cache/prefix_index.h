@@ -27,14 +27,20 @@ struct Text {
   int64_t request = 0;
 };
 
-// Which prefixes of a prompt to put in the prefix cache. Each key is a prefix's length in tokens. Its value is true if
-// another prompt is known to diverge from this one there.
-using ResumePoints = std::map<int, bool>;
+// Why a prefix of a prompt is put in the prefix cache.
+enum class Reason : uint8_t {
+  kExpected,  // the conversation's next prompt, or the client, is likely to resume there
+  kFork,      // another prompt is known to diverge from this one there
+  kFallback,  // a prompt that diverges anywhere after it need not start from the beginning
+};
+
+// Which prefixes of a prompt to put in the prefix cache, by their lengths in tokens.
+using ResumePoints = std::map<int, Reason>;
 
 struct Match {
   int length = 0;  // leading tokens that can be reused from the cache; never the prompt's last token
-  // The most leading tokens that match any cached prefix. It exceeds `length` if the sliding-window pages needed to
-  // resume from there are gone.
+  // The most leading tokens that match any cached prefix. It exceeds `length` if the sliding-window pages or the
+  // recurrent state needed to resume from there are gone.
   int known = 0;
   SequencePages pages;
 };
@@ -60,6 +66,9 @@ class PrefixIndex {
   // Frees some KV cache memory by shortening or evicting the lowest-priority prefix. Returns false if nothing can be
   // freed, because running sequences use all cached pages.
   bool evict_some();
+  // Evicts the oldest prefix that has a recurrent state on the card, and saves too few tokens to pay for moving that to
+  // the host. Returns false if there is none.
+  bool evict_cheap_state();
   // Evicts every prefix except those of preempted requests.
   void clear();
 
@@ -71,6 +80,7 @@ class PrefixIndex {
     std::optional<int64_t> parked_request;
     double priority = 0;  // the lowest is evicted first
     int uses = 0;
+    int gain = 0;
 
     [[nodiscard]] int length() const { return static_cast<int>(tokens.size()); }
   };

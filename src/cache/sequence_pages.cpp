@@ -7,13 +7,14 @@
 namespace ampflash {
 
 bool SequencePages::reach_back_to(const CacheLayout& layout, int position) const {
-  return std::ranges::equal(groups, layout.groups(), [&](const Run& run, const CacheGroup& group) {
-    return run.first_page <= group.first_page(position);
-  });
+  return state.length <= position &&
+         std::ranges::equal(groups, layout.groups(), [&](const Run& run, const CacheGroup& group) {
+           return run.first_page <= group.first_page(position);
+         });
 }
 
 SequencePages SequencePages::part(const CacheLayout& layout, int first, int end) const {
-  SequencePages part;
+  SequencePages part{.state = state};
   for (size_t index = 0; index < groups.size(); ++index) {
     const CacheGroup& group = layout.groups()[index];
     const Run& whole = groups[index];

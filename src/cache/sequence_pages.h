@@ -20,10 +20,18 @@ struct SequencePages {
 
     [[nodiscard]] int end_page() const { return first_page + static_cast<int>(pages.size()); }
   };
+  // The recurrent layers' state. Its S includes the first `length` tokens, and its log holds all later ones. Unlike a
+  // page of keys it is overwritten, so a running sequence never shares it.
+  struct State {
+    int length = 0;
+    std::vector<PageRef> pages;
+  };
   std::vector<Run> groups;
+  State state;
   int first_scratch_block = 0;
 
-  // Whether the sequence can continue from `position`. False if a sliding-window page needed there has been released.
+  // Whether the sequence can continue from `position`. False if a sliding-window page needed there has been released,
+  // or the recurrent state has advanced past it.
   [[nodiscard]] bool reach_back_to(const CacheLayout& layout, int position) const;
   // The pages needed to continue the sequence from any position in [first, end]. That leaves out the pages wholly at or
   // after position `end`, and the sliding-window pages before the window of the token at `first`.
@@ -44,6 +52,7 @@ struct SequencePages {
         visit(group.table_offset + number++ % group.table_size, static_cast<int32_t>(entry));
       }
     }
+    for (int at = layout.state().table_offset; const PageRef& page : state.pages) visit(at++, page->place.block);
   }
 };
 

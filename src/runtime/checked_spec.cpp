@@ -43,7 +43,7 @@ CacheLayout layout_of(const EngineSpec& spec, const DrafterDescription& drafter,
   if (longest < 2 || longest > 1 << 24) {
     throw Error(concat("the context length is ", longest, " but must be from 2 to ", 1 << 24, "; set --max-model-len"));
   }
-  return {layers, longest + drafter.limits.lookahead(), max_rows};
+  return {layers, longest + drafter.limits.lookahead(), max_rows, drafter.limits.lookahead()};
 }
 
 }  // namespace

@@ -20,6 +20,7 @@ StepBuffers::StepBuffers(Backend& backend, Arena& arena, Scratch& scratch, const
     : rows(backend, arena),
       prompt_tokens(backend, arena, checked.max_rows()),
       tables(backend, arena, checked.layout, checked.limits.max_running),
+      advances(backend, arena, checked.limits.max_running),
       outputs(backend, arena),
       spec_(checked.spec),
       round_inputs_(backend, arena, checked.limits.max_running),
@@ -96,6 +97,8 @@ void StepBuffers::upload_tables(int slot, const Step& step) {
   std::vector<const SequencePages*> pages(step.entries.size());
   std::ranges::transform(step.entries, pages.begin(), [](const Step::Entry& entry) { return &entry.sequence->pages; });
   tables.upload(slot, pages);
+  std::ranges::copy(step.advances, advances.host(slot));
+  advances.upload(slot, 0, step.advances.size());
 }
 
 }  // namespace ampflash

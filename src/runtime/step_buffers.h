@@ -59,6 +59,7 @@ class StepBuffers {
   Mirrored<RowSettings> rows;
   Mirrored<TokenId> prompt_tokens;
   PageTables tables;
+  Mirrored<StateAdvance> advances;
   Mirrored<StepOutputs> outputs;
 
  private:

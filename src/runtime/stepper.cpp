@@ -106,6 +106,7 @@ std::vector<Event> Stepper::step() {
     std::optional<Step> step = scheduler_.next();
     if (!step) return {};
     if (!step->is_round()) {
+      step->advance_states(planned_.layout, false);
       std::vector<Event> events = prefill(*step);
       totals_.prefill_seconds += lap();
       totals_.prefill_tokens += step->rows();
@@ -156,6 +157,7 @@ Round Stepper::queue_round(Step step, bool behind) {
   prepare(step);
   totals_.rounds_ahead += behind ? 1 : 0;
   Round round = planner_.plan(std::move(step), behind);
+  round.step.advance_states(planned_.layout, true);
   on_each_runner([&](ModelRunner& runner) {
     runner.queue_verification(round);
     round.has_grammar ? runner.wait_for_drafts() : runner.queue_acceptance(round);
@@ -202,8 +204,9 @@ std::vector<Event> Stepper::read_round(const Round& round) {
 }
 
 // Ignores this request's results from the next decoding round, if that is already queued on the device. The round still
-// computes them, which is harmless: it writes to the KV cache only past the sequence's end. The round after it is not
-// queued ahead of time, so it starts from the tokens that the host has kept, not from the ignored ones.
+// computes them, which is harmless: it writes to the KV cache only past the sequence's end, and advances recurrent
+// states only up to there. The round after it is not queued ahead of time, so it starts from the tokens that the host
+// has kept, not from the ignored ones.
 void Stepper::discard_queued_rows(RequestId id) {
   if (!queued_) return;
   for (Step::Entry& entry : queued_->step.entries) {

@@ -16,14 +16,33 @@ constexpr int kGrowthTokens = 512;
 constexpr int kMostOvertaken = 8;
 // Every step has room for at least this many tokens with a penalty or bias, summed over its sequences.
 constexpr size_t kSeenTokensOfAnyStep = max_seen_tokens(0);
+// A fallback point is ranked as if one prompt in this many resumed from it.
+constexpr int kFallbackOdds = 16;
 
 bool is_prefilling(const Sequence& sequence) { return !sequence.decoding; }
 
 }  // namespace
 
+// A round never advances S past `computed`, the tokens that the host has read and kept. So a round that was queued
+// before the host saw a stop, a cancellation or a refused token leaves a state that can still resume from there.
+void Step::advance_states(const CacheLayout& layout, bool as_round) {
+  if (!layout.has_state()) return;
+  for (const auto& [sequence, rows] : entries) {
+    const int from = sequence->pages.state.length;
+    int to = sequence->computed;
+    if (!as_round) {
+      const bool may_be_saved = to + rows == sequence->prompt_length() || !sequence->resume_points_within(rows).empty();
+      to = std::max(from, to + rows - (may_be_saved ? kStateTail : 0));
+    } else if (to - from <= layout.state().most_deferred) {
+      to = from;
+    }
+    advances.push_back({from, sequence->pages.state.length = to});
+  }
+}
+
 void Scheduler::add(Sequence sequence) {
   if (keeps_prefixes_) {
-    sequence.choose_resume_points();
+    sequence.choose_resume_points(cache_.layout().has_state() ? kStateTail : kPromptTail);
     // The new prompt may share a prefix with an earlier one that is not yet prefilled. Have the earlier one cache that
     // prefix, so that the new one can reuse it.
     const auto compare = [&](Sequence& other) {
@@ -41,9 +60,7 @@ void Scheduler::remove(RequestId id) {
   if (const auto found = std::ranges::find_if(running_, has_id); found != running_.end()) {
     // Never cache the last token: a request that reuses this prefix must compute at least one token to get logits.
     const int length = std::min(found->computed, found->length() - 1);
-    const int reply_length = length - found->prompt_length();
-    if (keeps_prefixes_)
-      keep_prefix(*found, length - kPromptTail, length, reply_length > 0 ? reply_length : length, false);
+    if (keeps_prefixes_) keep_prefix(*found, length - kPromptTail, length, final_gain(*found, length), false);
     cache_.release(found->pages);
     running_.erase(found);
   } else if (const auto queued = std::ranges::find_if(waiting_, has_id); queued != waiting_.end()) {
@@ -92,8 +109,13 @@ std::optional<Step> Scheduler::extend(const Step& round) {
 // This does not release the pages that have left the sliding window. They are released when the next step is planned,
 // so a request that ends before then can still put them in the prefix cache.
 void Scheduler::advance(Sequence& sequence, int rows) {
-  for (const auto& [point, is_fork] : sequence.resume_points_within(rows))
-    keep_prefix(sequence, point == sequence.prompt_length() ? point - kPromptTail : point, point, point, is_fork);
+  for (const auto& [point, reason] : sequence.resume_points_within(rows)) {
+    if (point < sequence.pages.state.length) continue;
+    keep_prefix(sequence, point == sequence.prompt_length() ? point - kPromptTail : point, point,
+                reason == Reason::kFallback ? point / kFallbackOdds : point, reason == Reason::kFork);
+    sequence.saved = point;
+  }
+  if (sequence.saved > sequence.computed) cache_.unshare_state(sequence.pages);
   sequence.scored += static_cast<int>(sequence.tokens_to_score(rows).size());
   sequence.computed += rows;
   sequence.decoding |= sequence.rows_to_prefill() == 0;
@@ -108,6 +130,10 @@ bool Scheduler::may_share(const Sequence& one, const Sequence& other) const {
 int Scheduler::chunk_limit() const {
   return std::ranges::all_of(running_, is_prefilling) ? limits_.max_chunk
                                                       : std::clamp(kSharedChunk, limits_.min_chunk, limits_.max_chunk);
+}
+
+int Scheduler::uncut_rows(const Sequence& sequence) const {
+  return cache_.layout().has_state() ? sequence.rows_to_next_saved_state() : sequence.rows_to_prefill();
 }
 
 // Whether a request with `rows` tokens to prefill may start while other prompts are being prefilled. It must be able to
@@ -152,7 +178,7 @@ bool Scheduler::awaits_prefix(const Sequence& newcomer, const Match& match) cons
 }
 
 bool Scheduler::has_room_for(const Sequence& newcomer, const Match& match) const {
-  int needed = coming_blocks(newcomer, match.pages, 0);
+  int needed = coming_blocks(newcomer, match.pages, 0) + static_cast<int>(match.pages.state.pages.size());
   for (const SequencePages::Run& run : match.pages.groups) {
     needed += static_cast<int>(std::ranges::count(run.pages, 0, &Page::users));
     // The newcomer may write to the prefix's last page. If another sequence uses that page, count a block for a copy.
@@ -187,7 +213,7 @@ void Scheduler::admit(Queue::iterator newcomer) {
   Sequence& sequence = *newcomer;
   PrefixIndex& prefixes = cache_.prefixes();
   Match match = prefixes.find(sequence.reusable_text());
-  sequence.computed = match.length;
+  sequence.computed = sequence.saved = match.length;
   sequence.decoding = sequence.rows_to_prefill() == 0;
   if (sequence.preempted) {
     prefixes.unpark(sequence.request().id);
@@ -195,6 +221,7 @@ void Scheduler::admit(Queue::iterator newcomer) {
     sequence.cached_tokens = match.length;
     if (match.known >= match.length + kShortestPrefix) sequence.note_fork(match.known);
     prefixes.note_use(sequence.reusable_text(), match.length, sequence.resume_points());
+    if (keeps_prefixes_ && cache_.layout().has_state()) sequence.add_fallback_points();
   }
   sequence.pages = cache_.resume(std::move(match));
   running_.splice(running_.end(), waiting_, newcomer);
@@ -235,7 +262,7 @@ void Scheduler::pack_prompts(Step& step) {
   size_t seen = first.rules.seen_count();
   for (Sequence& sequence : running_) {
     if (step.entries.size() == kMaxPackedPrompts) break;
-    const int rows = sequence.rows_to_prefill();
+    const int rows = uncut_rows(sequence);
     if (!is_prefilling(sequence) || &sequence == &first || rows > free_rows || !may_share(sequence, first)) continue;
     // Only the step's first chunk may use the KV cache blocks that are reserved for prefill's temporary pages. And only
     // that chunk may begin inside an image, since the vision tower's output has room for just one extra image. So skip
@@ -251,7 +278,7 @@ void Scheduler::pack_prompts(Step& step) {
 }
 
 std::optional<Step> Scheduler::plan_chunk(Sequence& sequence) {
-  const int most = sequence.rows_before_cut_image(std::min(sequence.rows_to_prefill(), chunk_limit()));
+  const int most = sequence.rows_before_cut_image(std::min(uncut_rows(sequence), chunk_limit()));
   std::vector<int> lasting;
   std::ranges::copy(sequence.resume_points_within(most) | std::views::keys, std::back_inserter(lasting));
   lasting.push_back(sequence.computed + most);
@@ -287,6 +314,13 @@ std::optional<Step> Scheduler::plan_round() {
     step.entries.push_back({&sequence, limits_.lookahead});
   }
   return step.entries.empty() ? std::nullopt : std::optional(step);
+}
+
+// How many tokens of prefill are saved by caching the first `length` tokens of a sequence that has ended. Its prompt is
+// normally cached already, but there may have been no room for a copy of the recurrent state.
+int Scheduler::final_gain(const Sequence& sequence, int length) const {
+  if (cache_.layout().has_state()) return length - cache_.prefixes().find(sequence.text(length + 1)).length;
+  return length > sequence.prompt_length() ? length - sequence.prompt_length() : length;
 }
 
 // Puts the sequence's first `length` tokens in the prefix cache. Enough sliding-window pages are kept, if they still

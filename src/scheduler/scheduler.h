@@ -27,6 +27,11 @@ struct Step {
   Kind kind = Kind::kRound;
   std::vector<Entry> entries;
   CacheMoves moves;
+  std::vector<StateAdvance> advances;  // for each entry; empty for a model without recurrent layers
+
+  // Fills `advances`, and records in each sequence how far its recurrent state will then have advanced. Call it once,
+  // when the entries are final. `as_round` says whether the step runs a round's kernels or prefill's.
+  void advance_states(const CacheLayout& layout, bool as_round);
 
   [[nodiscard]] bool is_round() const { return kind == Kind::kRound; }
   [[nodiscard]] int rows() const {
@@ -83,6 +88,8 @@ class Scheduler {
   [[nodiscard]] bool may_share(const Sequence& one, const Sequence& other) const;
   // The most tokens that the next prefill step may have.
   [[nodiscard]] int chunk_limit() const;
+  // The most tokens that the sequence's next chunk could have, if steps had no limit.
+  [[nodiscard]] int uncut_rows(const Sequence& sequence) const;
   [[nodiscard]] bool may_join_prompts(const Sequence& newcomer, int rows) const;
   [[nodiscard]] Queue::iterator choose_newcomer();
   [[nodiscard]] bool awaits_prefix(const Sequence& newcomer, const Match& match) const;
@@ -96,6 +103,7 @@ class Scheduler {
   void pack_prompts(Step& step);
   std::optional<Step> plan_round();
 
+  [[nodiscard]] int final_gain(const Sequence& sequence, int length) const;
   void keep_prefix(const Sequence& sequence, int first, int length, int gain, bool is_fork);
 
   PageCache cache_;

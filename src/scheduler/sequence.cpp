@@ -9,6 +9,11 @@ namespace {
 // limit is for the prefixes that the request asks for (hints), the second for all of them.
 constexpr size_t kMostHints = 8;
 constexpr size_t kMostResumePoints = 16;
+// Fallback points lie about 512, 2,048, 8,192... tokens before a prompt's end. The first serves another question about
+// the same document. With the others, an edit re-reads at most four times as many tokens as follow it.
+constexpr int kNearestFallback = 512;
+constexpr int kFallbackRatio = 4;
+constexpr int kFallbackMultiple = 128;  // chunks of such lengths fill the matmuls' tiles
 
 }  // namespace
 
@@ -42,22 +47,42 @@ int Sequence::rows_before_cut_image(int rows) const {
   return images.empty() || images.back().end() <= computed + rows ? rows : std::max(0, images.back().first - computed);
 }
 
-void Sequence::choose_resume_points() {
+void Sequence::choose_resume_points(int tail) {
+  tail_ = tail;
   for (const int hint : request_.resume_points) {
-    if (hint >= kShortestPrefix && hint <= prompt_length_) resume_points_.try_emplace(hint, false);
+    if (hint >= kShortestPrefix && hint <= prompt_length_) resume_points_.try_emplace(hint, Reason::kExpected);
   }
   // A hint is a prefix length that the request asks to have cached. If there are too many, keep the shortest, which is
   // probably the system prompt, and the longest ones, which end at the conversation's latest turns.
   while (resume_points_.size() > kMostHints) resume_points_.erase(std::next(resume_points_.begin()));
-  // The conversation's next prompt may differ in this prompt's last kPromptTail tokens, so also cache the prefix
+  // The conversation's next prompt may differ in this prompt's last `tail` tokens, so also cache the prefix
   // without them. It needs its own entry: its sliding-window pages may be gone by the time the whole prompt is cached.
-  resume_points_.try_emplace(prompt_length_ - kPromptTail, false);
-  resume_points_.try_emplace(prompt_length_, false);
+  resume_points_.try_emplace(prompt_length_ - tail_, Reason::kExpected);
+  resume_points_.try_emplace(prompt_length_, Reason::kExpected);
 }
 
 void Sequence::note_fork(int length) {
-  if (length >= kShortestPrefix && length < prompt_length_ - kPromptTail && resume_points_.size() < kMostResumePoints)
-    resume_points_[length] = true;
+  if (length >= kShortestPrefix && length < prompt_length_ - tail_ && resume_points_.size() < kMostResumePoints)
+    resume_points_[length] = Reason::kFork;
+}
+
+void Sequence::add_fallback_points() {
+  for (int distance = kNearestFallback; computed + 2 * kNearestFallback + distance <= prompt_length_;
+       distance *= kFallbackRatio) {
+    const int rows = (prompt_length_ - distance - computed) / kFallbackMultiple * kFallbackMultiple;
+    const int point = computed + rows_before_cut_image(rows);
+    const bool has_neighbour = resume_points_.lower_bound(point - distance / 2)->first <= point + kShortestPrefix;
+    if (!has_neighbour) resume_points_.emplace(point, Reason::kFallback);
+  }
+}
+
+int Sequence::rows_to_next_saved_state() const {
+  // A point in the last kStateTail tokens needs no chunk of its own, since the state at the end can resume from there.
+  for (const int point : resume_points_within(std::max(0, rows_to_prefill() - kStateTail - 1)) | std::views::keys) {
+    const int rows = point - computed;
+    if (point >= saved + kShortestPrefix && rows_before_cut_image(rows) == rows) return rows;
+  }
+  return rows_to_prefill();
 }
 
 Finish Sequence::append(TokenId token) {

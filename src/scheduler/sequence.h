@@ -41,10 +41,15 @@ class Sequence {
     return {resume_points_.upper_bound(computed), resume_points_.upper_bound(computed + rows)};
   }
   // Chooses which prefixes of the prompt go into the prefix cache: those that the request asks for, and the whole
-  // prompt.
-  void choose_resume_points();
+  // prompt, from which a later one may differ in the last `tail` tokens.
+  void choose_resume_points(int tail);
   // Asks for the prefix of `length` tokens to be cached, because another prompt diverges from this one there.
   void note_fork(int length);
+  // Adds a few resume points to a long stretch of uncomputed prompt, further apart the further they are from its end.
+  void add_fallback_points();
+  // Like `rows_to_prefill`, but stops at the next resume point at which a recurrent state is to be saved. A state can
+  // be saved only at a chunk's end.
+  [[nodiscard]] int rows_to_next_saved_state() const;
 
   // The images that overlap the next `rows` positions.
   [[nodiscard]] std::span<const Image> images_within(int rows) const;
@@ -61,6 +66,7 @@ class Sequence {
   SequencePages pages;
   int cached_tokens = 0;   // prompt tokens that were found in the prefix cache
   int computed = 0;        // how many leading tokens have their keys and values in the KV cache
+  int saved = 0;           // the length at which the sequence last entered or left the prefix cache
   int scored;              // with prompt logprobs: the position of the first prompt token that still needs one
   bool decoding = false;   // prefill is over: every token but the last is in the KV cache
   bool preempted = false;  // it was preempted at least once
@@ -71,6 +77,7 @@ class Sequence {
   std::vector<TokenId> tokens_;
   int prompt_length_;
   int max_length_;
+  int tail_ = 0;
   ResumePoints resume_points_;
 };
 
