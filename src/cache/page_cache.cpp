@@ -27,17 +27,17 @@ SequencePages PageCache::resume(Match match) {
   pages.groups.resize(layout_.groups().size());
   pages.first_scratch_block = pool_.first_scratch_block();
 
-  // Full pages are shared with the prefix cache. A partly filled page is copied, because the sequence will write to it.
-  // Pages already on the card are marked as in use first, so that bringing the others back from the host cannot evict
-  // them.
+  // Pages are shared with the prefix cache, except the last: the sequence appends to it, and a drafter may rewrite its
+  // last token's entry. Pages already on the card are marked as in use first, so that bringing the others back from
+  // the host cannot evict them.
   std::vector<Page*> on_host;
-  std::vector<PageRef*> partial;
+  std::vector<PageRef*> last_pages;
   for (size_t index = 0; index < pages.groups.size(); ++index) {
     SequencePages::Run& run = pages.groups[index];
     int number = run.first_page;
     for (PageRef& page : run.pages) {
-      if (++number * layout_.groups()[index].page_tokens > match.length) {
-        partial.push_back(&page);
+      if (++number * layout_.groups()[index].page_tokens >= match.length) {
+        last_pages.push_back(&page);
       } else if (page->place.on_host) {
         on_host.push_back(page.get());
       } else {
@@ -46,7 +46,7 @@ SequencePages PageCache::resume(Match match) {
     }
   }
   for (Page* page : on_host) use(*page);
-  for (PageRef* page : partial) *page = make_writable(std::move(*page));
+  for (PageRef* page : last_pages) *page = make_writable(std::move(*page));
   pages.state.pages.resize(layout_.state().blocks);
   for (PageRef& page : pages.state.pages) page = page ? make_writable(std::move(page)) : new_page();
   return pages;

@@ -18,7 +18,7 @@ class PageCache {
   [[nodiscard]] PrefixIndex& prefixes() { return prefixes_; }
   [[nodiscard]] const PrefixIndex& prefixes() const { return prefixes_; }
 
-  // Gives a new sequence the pages of the cached prefix in `match`, if any. A partly filled page is copied, and so is
+  // Gives a new sequence the pages of the cached prefix in `match`, if any. Each group's last page is copied, and so is
   // the recurrent state. The caller must have checked that the pool has enough available blocks.
   SequencePages resume(Match match);
   // Call after putting a running sequence's recurrent state in the prefix cache. Gives the sequence a copy to go on

@@ -24,6 +24,7 @@ struct KvCache {
   const int32_t* tables = nullptr;
 
   [[nodiscard]] PagedCache layer(int index) const { return layout->view(index, blocks, tables); }
+  [[nodiscard]] RecurrentCache recurrent(int index) const { return layout->state_view(index, blocks, tables); }
 };
 
 // The lower-precision modes that matmuls and attention may use for speed. Autotuning or the user's flags choose them.
@@ -50,8 +51,9 @@ struct Pass {
   // Batch invariance: a token's result must not depend on the rest of the batch. True in decoding, false in prefill.
   bool row_invariant;
   Shortcuts shortcuts;
-  const uint32_t* ancestors = nullptr;  // the tree mask; see AttentionArgs
-  const KeySpan* spans = nullptr;       // lets an image's tokens attend to each other both ways, in sliding layers
+  const StateAdvance* advances = nullptr;  // for each sequence, how far to advance its recurrent state
+  const uint32_t* ancestors = nullptr;     // the tree mask; see AttentionArgs
+  const KeySpan* spans = nullptr;          // lets an image's tokens attend to each other both ways, in sliding layers
   std::span<const ImageRows> images;
   RopePositions rope_positions;
   // Set for a drafter that attends to the target's KV cache and writes no keys itself. Holds the number of cached

@@ -112,7 +112,10 @@ std::vector<CachedLayer> cached_layers(const DecoderSpec& spec, int ranks, Cache
   // little.
   const CacheCodec window_codec = codec == CacheCodec::kInt4 ? CacheCodec::kInt8 : codec;
   for (int index = 0; index < std::ssize(spec.layers); ++index) {
-    if (spec.attention_layer(index) == nullptr) continue;
+    if (const auto* delta_net = std::get_if<DeltaNetLayerSpec>(&spec.layers[index])) {
+      layers.push_back(CachedLayer::recurrent(delta_net_share(*delta_net, ranks)));
+      continue;
+    }
     const LayerSpec& layer = *spec.attention_layer(index);
     if (layer.borrows_keys()) continue;
     layers.push_back({HeadShare(layer, {0, ranks}).kv_heads.count, layer.head_dim, layer.window,

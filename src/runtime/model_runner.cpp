@@ -201,7 +201,8 @@ Pass ModelRunner::prefill_pass(int sequences, int rows, int max_rows) const {
           .cache = cache(),
           .sequences = {settings.prompt_starts.data(), settings.lengths.data(), sequences, rows, max_rows},
           .row_invariant = false,
-          .shortcuts = tuning_.prefill};
+          .shortcuts = tuning_.prefill,
+          .advances = buffers_.advances.device()};
 }
 
 Pass ModelRunner::start_prefill(const Step& step) {
@@ -227,6 +228,7 @@ Pass ModelRunner::round_pass(const Round& round) const {
                         round.max_length},
           .row_invariant = true,
           .shortcuts = tuning_.rounds,
+          .advances = buffers_.advances.device(),
           .ancestors = round.shape.branches ? rows.ancestors : nullptr,
           .fuses_matmuls = tuning_.fuses_matmuls};
 }
