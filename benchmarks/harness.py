@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from ampflash import _native
+from ampflash.checkpoints.locate import open_model
 from ampflash.cli.engine_flags import add_engine_flags, take_engine_options
 from ampflash.cli.parser import Parser
 from ampflash.doctor.report import without_private_parts
@@ -69,13 +70,14 @@ class Run:
         add_engine_flags(parser)
         return parser.read([*self.engine_flags, *flags.split()])
 
-    def with_default_model(self) -> "Run":
+    def with_default_model(self, target: str = TARGET, drafter: str = DRAFTER) -> "Run":
+        """Unless the user names a model, takes these dummy checkpoints, or on a CPU the miniature."""
         given, default = self._given(), []
         if "model" not in given and given.get("device") == "cpu":
             default = [str(MINIATURE / "target-autoround"), "-sc", json.dumps(MINIATURE_DRAFTER)]
         elif "model" not in given:
-            drafter = json.dumps({"model": str(self.folder / DRAFTER)})
-            default = [str(self.folder / TARGET), "-sc", drafter, "--load-format", "dummy"]
+            speculation = json.dumps({"model": str(self.folder / drafter)})
+            default = [str(self.folder / target), "-sc", speculation, "--load-format", "dummy"]
         run = replace(self, engine_flags=[*default, *self.engine_flags])
         take_engine_options(run._given())  # refuses a bad flag before any section starts
         return run
@@ -84,6 +86,10 @@ class Run:
         """The engine options from the user's command line plus `flags`. Also records the model's name."""
         self._describe_model(take_engine_options(self._given()))
         return take_engine_options(self._given(flags))
+
+    def config(self) -> Json:
+        options = self.options()
+        return open_model(options.model, options.revision, options.download_dir).config()
 
     def miniature(self) -> EngineOptions:
         """The engine options for the tiny trained test model, in bf16, on the user's devices."""

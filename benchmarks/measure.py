@@ -19,6 +19,7 @@ from pathlib import Path
 
 from ampflash.errors import Error
 from dummy_checkpoints import write_all
+from dummy_qwen import QWEN_DRAFTER, QWEN_TARGET
 from harness import CHECKOUT, Json, Run, output_of
 
 # Each section's module and function, the most important first. A module may import packages that are not installed.
@@ -41,8 +42,13 @@ SECTIONS = {
     "drafting": "drafting.drafting",
     "lookup": "lookup.replayed",
     "lookup-time": "lookup.host_time",
+    "qwen": "qwen.rounds",
+    "qwen-memory": "qwen.memory",
+    "qwen-llama.cpp": "qwen.beside_llama_cpp",
 }
-DEFAULT_SECTIONS = list(SECTIONS)[:-5]
+DEFAULT_SECTIONS = list(SECTIONS)[: list(SECTIONS).index("long-context")]
+# The target and drafter of the sections that do not take Gemma-4-31B by default.
+OWN_MODELS = dict.fromkeys(("qwen", "qwen-memory", "qwen-llama.cpp"), (QWEN_TARGET, QWEN_DRAFTER))
 
 
 def run_section(name: str, run: Run) -> None:
@@ -76,7 +82,7 @@ def measure(given: argparse.Namespace, base: Run) -> bool:
         print(f"== {name}", flush=True)
         record = {"source": "measure.py", "date": time.strftime("%Y-%m-%d", time.gmtime()), "commit": commit}
         record |= {"quick": given.quick, "rows": {}, "skipped": {}, "failed": {}}
-        section = in_own_process(name, replace(base, section=record))
+        section = in_own_process(name, replace(base, section=record).with_default_model(*OWN_MODELS.get(name, ())))
         if name == "checks":
             checks = "failed" if section["failed"] else "incomplete" if section["skipped"] else "passed"
         done.append(section | {"checks": checks})
@@ -94,7 +100,13 @@ def main() -> int:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter, allow_abbrev=False
     )
     flag = parser.add_argument
-    flag("--sections", nargs="+", choices=[*SECTIONS, "all"], default=DEFAULT_SECTIONS, help="default: all but five")
+    flag(
+        "--sections",
+        nargs="+",
+        choices=[*SECTIONS, "all"],
+        default=DEFAULT_SECTIONS,
+        help="default: those before long-context",
+    )
     flag("--output", type=Path, default=Path("measurements.json"), help="default: %(default)s")
     flag("--quick", action="store_true", help="tiny lengths, whose figures mean nothing")
     flag("--commit", help="to record, where there is no git checkout")
@@ -104,8 +116,9 @@ def main() -> int:
         parser.error(f"there is no folder {given.output.parent}")
     with tempfile.TemporaryDirectory() as folder:
         write_all(Path(folder))
+        base = Run(engine_flags, given.quick, given.matmul_benchmark.absolute(), Path(folder))
         try:
-            base = Run(engine_flags, given.quick, given.matmul_benchmark.absolute(), Path(folder)).with_default_model()
+            base.with_default_model()
         except Error as error:
             parser.error(str(error))
         return 0 if measure(given, base) else 1

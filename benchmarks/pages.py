@@ -20,7 +20,8 @@ PROJECTIONS = {
     "projection-bounds": ("Milliseconds, projected", projection.bounds),
     "projection-prefill": ("Tokens a second, projected", projection.prefill),
 }
-FIRST_HEADINGS = dict.fromkeys(("rounds", "long-context"), "Context") | {"streams": "Streams", "memory": "Cache"}
+FIRST_HEADINGS = dict.fromkeys(("rounds", "long-context", "qwen"), "Context") | {"streams": "Streams"}
+FIRST_HEADINGS |= dict.fromkeys(("memory", "qwen-memory"), "Cache")
 FIRST_HEADINGS |= {"drafting": "16 rows as a", "attention": "Microseconds", "attention-variants": "Microseconds"}
 FIRST_HEADINGS |= dict.fromkeys(("matmul", "marlin", "humming"), "Microseconds, by rows")
 

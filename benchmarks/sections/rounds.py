@@ -1,6 +1,7 @@
 """Measures one request at a time: the speed of decoding and prefill, and memory use."""
 
 import random
+from collections.abc import Mapping
 from contextlib import closing
 from typing import Any
 
@@ -16,25 +17,26 @@ from harness import CONTEXT, MEMORY_OF_A_3090, SAMPLERS, Run, Skip
 ROUNDS = 64
 INT8_PREFILL, INT8_CACHE = "--prefill-arithmetic int8", "--kv-cache-dtype int8_per_token_head"
 INT4_CACHE = "--kv-cache-dtype int4_per_token_head"
+CACHES = {"16 bits": "", "int8": INT8_CACHE, "int4": INT4_CACHE}
 DEFAULT_SHARE_OF_A_3090 = "--gpu-memory-limit 22195MiB"  # the default 0.92 of 24,126 MiB
 
 
-def timings(run: Run, runner: Runner, contexts: list[int], **samplers: Any) -> list[Timing]:
+def timings(run: Run, runner: Runner, contexts: list[int], rows: int | None = None, **samplers: Any) -> list[Timing]:
     count = run.scaled(ROUNDS)
-    found = time_requests(runner, contexts, count, None, GenerationDefaults(**SAMPLERS | samplers))
+    found = time_requests(runner, contexts, count, rows, GenerationDefaults(**SAMPLERS | samplers))
     if any(timing.rounds < count for timing in found):
         raise ValueError("A request ended early: its context was full, or its logits were not finite.")
     return found
 
 
-def record_contexts(run: Run, runner: Runner, contexts: list[int], setting: str = "") -> None:
+def record_contexts(run: Run, runner: Runner, contexts: list[int], setting: str = "", rows: int | None = None) -> None:
     labels, limit = {}, runner.plan.max_model_len
     for context in map(run.scaled, contexts):
         with run.attempt(label := (f"{context / 1024:.0f}K" if context >= 1024 else str(context)) + setting):
             if context + 16 * (run.scaled(ROUNDS) + 2) > limit:
                 raise Skip(f"The context holds {limit:,} tokens.")
             labels[context] = label
-    for timing in timings(run, runner, list(labels)) if labels else ():
+    for timing in timings(run, runner, list(labels), rows) if labels else ():
         figures = {"Round, ms": timing.round_ms, "GB read": timing.round_gb, "Floor, ms": timing.floor_ms}
         run.record(labels[timing.context], figures | {"Prefill, tokens/s": timing.prefill_tokens_per_second})
 
@@ -83,9 +85,8 @@ def filled_length(run: Run, runner: Runner) -> int:
     return len(prompt) + len(tokens_in(events_of(runner, Request(id=0, prompt=tuple(prompt), max_tokens=ROUNDS))))
 
 
-def memory(run: Run) -> None:
-    two_ranks = f"-tp 2 --devices {run.card()},{run.card()}"
-    settings = {"16 bits": "", "int8": INT8_CACHE, "int4": INT4_CACHE, "16 bits, two ranks on one card": two_ranks}
+def memory(run: Run, one_card: Mapping[str, str] = CACHES) -> None:
+    settings = {**one_card, "16 bits, two ranks on one card": f"-tp 2 --devices {run.card()},{run.card()}"}
     for label, flags in settings.items():
         with run.attempt(label), run.engine(f"{DEFAULT_SHARE_OF_A_3090} {flags}") as runner:
             figures = {"Longest context": runner.plan.max_model_len, "Filled to": filled_length(run, runner)}
