@@ -1,6 +1,7 @@
 // Random weights for --load-format dummy. To save host memory and time, a tensor is a view into a small pool of random
 // values. Its rows overlap: each starts only kRowStep elements after the previous one.
 #include <algorithm>
+#include <numeric>
 #include <random>
 
 #include "core/errors.h"
@@ -36,7 +37,7 @@ class RandomCheckpoint final : public Checkpoint {
 
   [[nodiscard]] TensorView tensor(const std::string& name, const std::vector<int64_t>& shape,
                                   Content content) const override {
-    const int64_t rows = shape.size() == 2 ? shape[0] : 1;
+    const int64_t rows = std::accumulate(shape.begin(), shape.end() - 1, int64_t{1}, std::multiplies{});
     const int64_t slack = kPoolSize - rows * kRowStep - shape.back();
     if (slack <= 0) throw Error(concat(name, " is too large for --load-format dummy"));
     const auto first = static_cast<int64_t>(std::hash<std::string>{}(name) % slack);

@@ -1,4 +1,4 @@
-"""Writes the folders beside this file: one tiny random Llama, quantized and saved by each format's own tool.
+"""Writes the folders beside this file: a tiny random Llama or Qwen3.5, quantized and saved by each format's own tool.
 
     python tests/formats/make.py [NAME ...]
 
@@ -28,18 +28,40 @@ Json = dict[str, Any]
 Weights = dict[str, torch.Tensor]
 
 
-def save_original(folder: Path) -> torch.nn.Module:
-    """Saves the unquantized model. down_proj has 192 inputs, so that two ranks split a quantization group of 64."""
-    torch.manual_seed(0)
-    sizes = {"hidden_size": 64, "intermediate_size": 192, "head_dim": 64, "vocab_size": VOCABULARY}
-    config = transformers.LlamaConfig(num_hidden_layers=1, num_attention_heads=2, num_key_value_heads=1, **sizes)
-    model = transformers.LlamaForCausalLM(config)
+def randomise(model: torch.nn.Module) -> None:
     for tensor in model.parameters():
         tensor.data = torch.rand_like(tensor) + 0.5 if tensor.ndim == 1 else torch.randn_like(tensor)
         if tensor.ndim == 2:
             tensor.data *= (torch.rand(len(tensor), 1) + 0.5) * tensor.shape[1] ** -0.5
+
+
+def llama() -> torch.nn.Module:
+    """down_proj has 192 inputs, so that two ranks split a quantization group of 64."""
+    sizes = {"hidden_size": 64, "intermediate_size": 192, "head_dim": 64, "vocab_size": VOCABULARY}
+    config = transformers.LlamaConfig(num_hidden_layers=1, num_attention_heads=2, num_key_value_heads=1, **sizes)
+    model = transformers.LlamaForCausalLM(config)
+    randomise(model)
     # An all-positive group has the zero point 0. GPTQ v1 stores that as -1, which borrows from the next field.
     model.model.layers[0].mlp.down_proj.weight.data[2].abs_()
+    return model
+
+
+def qwen3_5() -> torch.nn.Module:
+    sizes = {"hidden_size": 64, "intermediate_size": 64, "head_dim": 64, "vocab_size": VOCABULARY}
+    heads = {"num_attention_heads": 2, "num_key_value_heads": 1, "linear_num_key_heads": 2, "linear_num_value_heads": 2}
+    config = transformers.Qwen3_5TextConfig(num_hidden_layers=2, full_attention_interval=2, **sizes, **heads)
+    model = transformers.Qwen3_5ForCausalLM(config)
+    randomise(model)
+    for name, tensor in model.named_parameters():
+        if name.endswith("norm.weight") and "linear_attn" not in name:
+            tensor.data -= 1  # these norms multiply by 1 + w
+    model.model.layers[0].linear_attn.A_log.data -= 4  # a long memory
+    return model
+
+
+def save_original(folder: Path, make: Callable[[], torch.nn.Module]) -> torch.nn.Module:
+    torch.manual_seed(0)
+    model = make()
     copy.deepcopy(model).bfloat16().save_pretrained(folder)
     words = tokenizers.Tokenizer(tokenizers.models.WordLevel({str(i): i for i in range(VOCABULARY)}, "0"))
     transformers.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="0", eos_token="2").save_pretrained(folder)
@@ -47,7 +69,7 @@ def save_original(folder: Path) -> torch.nn.Module:
 
 
 def linears(model: torch.nn.Module) -> dict[str, Any]:
-    return {name: module for name, module in model.named_modules() if name.endswith("_proj")}
+    return {name: module for name, module in model.named_modules() if "_proj" in name.rpartition(".")[2]}
 
 
 def by_awq_reader(dequantize: Callable[..., torch.Tensor], module: Any) -> torch.Tensor:
@@ -160,6 +182,23 @@ FORMATS: dict[str, Callable[[Path, Path], Weights]] = {
             f"{LAYER}mlp.down_proj": {"group_size": 32},
         },
     ),
+    "autoround-qwen3.5": partial(
+        by_auto_round,
+        layout="auto_round",
+        bits=4,
+        group_size=64,
+        layer_config={
+            "linear_attn.in_proj_a": {"bits": 16},
+            "linear_attn.in_proj_b": {"bits": 16},
+            "linear_attn.out_proj": {"bits": 8},
+            "self_attn.v_proj": {"bits": 8},
+        },
+    ),
+    "ct-qwen3.5": partial(
+        by_compressed_tensors,
+        groups={"re:.*in_proj_z": w8a8("float", "block", block_structure=[128, 64]), "Linear": integers(4, 32)},
+        ignore=["lm_head", "re:.*in_proj_a$"],
+    ),
     "autoround-awq": partial(by_auto_round, layout="auto_round:auto_awq", bits=4, group_size=32, sym=False),
     "autoround-v2": partial(by_auto_round, layout="auto_round:gptqmodel", bits=4, group_size=32, sym=False),
     "gptq-v1": partial(by_gptqmodel, bits=4, group_size=32, sym=False, desc_act=False, dynamic={r"-:.*\.v_proj": {}}),
@@ -185,7 +224,7 @@ TOOLS = {"autoround": "auto-round", "gptq": "gptqmodel", "awq": "gptqmodel", "ct
 
 
 def load(folder: Path) -> torch.nn.Module:
-    return transformers.LlamaForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
 
 
 def expectations(model: torch.nn.Module, folder: Path, weights: Weights) -> Weights:
@@ -194,7 +233,7 @@ def expectations(model: torch.nn.Module, folder: Path, weights: Weights) -> Weig
     for name, parameter in model.named_parameters():
         parameter.copy_(weights[name.removesuffix(".weight")] if "_proj" in name else stored[name])
     torch.manual_seed(1)
-    probes = torch.randn(PROBES, 192).bfloat16().float()
+    probes = torch.randn(PROBES, max(module.in_features for module in linears(model).values())).bfloat16().float()
     expected = {"probes": probes, "prompt": torch.randint(3, VOCABULARY, (max(PROMPT_LENGTHS),))}
     for name, module in linears(model).items():
         rows = probes[:, : module.in_features]
@@ -213,7 +252,7 @@ def write(name: str) -> None:
     folder.mkdir(exist_ok=True)
     with tempfile.TemporaryDirectory() as scratch:
         original, out = Path(scratch, "original"), Path(scratch, "quantized")
-        model = save_original(original)
+        model = save_original(original, qwen3_5 if name.endswith("qwen3.5") else llama)
         weights = FORMATS[name](original, out)
         for file in ("config.json", "model.safetensors"):
             shutil.copyfile(next(out.rglob(file)), folder / file)

@@ -85,6 +85,7 @@ TEST_P(EveryBackend, FusedRopeEqualsItsOwnKernel) {
   constexpr int kInputs = 768;
   backend().allocate_workspace({.max_rows = kMaxShortRows, .max_inputs = kInputs});
   const auto lengths = put(std::vector<int32_t>{40, 200'000});
+  const auto offsets = put(std::vector<int32_t>{-7, -300});
   const auto tables = put(std::vector<int32_t>{2, 0, 3, 1});
   for (const int dim : {128, 256, 512}) {
     const bool compact = dim == 512;
@@ -119,7 +120,8 @@ TEST_P(EveryBackend, FusedRopeEqualsItsOwnKernel) {
                       layout.view(0, cache.buffer.get(), tables.get()),
                       {starts.get(), lengths.get(), 2, rows, first_rows},
                       nullptr,
-                      sums});
+                      sums,
+                      {.offsets = dim == 256 ? offsets.get() : nullptr}});
       std::vector<uint16_t> queries = projected.read();
       queries.resize(size_t{1} * rows * outputs);  // keep only the first partial sum, which holds the result
       return std::pair(queries, cache.read());

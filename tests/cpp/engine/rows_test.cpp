@@ -152,6 +152,8 @@ void expect_cached(const Row& row, const PagedCache& cache, bool is_key, const C
     ASSERT_NEAR(found[i], wanted[i], absolute + std::abs(wanted[i]) * relative);
 }
 
+enum class Numbering : uint8_t { kBySlot, kWithOffsets, kOnThreeAxes };
+
 struct RopeCase {
   int head_dim;
   bool normalised;
@@ -159,25 +161,40 @@ struct RopeCase {
   float magnitude;
   CacheCodec codec = CacheCodec::kHalf;
   int partial_sums = 1;
+  Numbering numbering = Numbering::kBySlot;
 };
 
-constexpr auto kRopeCases = std::to_array<RopeCase>({{64, false, false, 1.25F},
-                                                     {128, true, false, 1},
-                                                     {256, true, false, 1},
-                                                     {512, true, true, 1},
-                                                     {64, true, false, 1, CacheCodec::kFp8},
-                                                     {256, true, false, 1, CacheCodec::kInt8},
-                                                     {512, true, true, 1, CacheCodec::kInt8},
-                                                     {64, false, false, 1, CacheCodec::kInt8},
-                                                     {64, false, false, 1, CacheCodec::kInt4},
-                                                     {128, true, false, 1, CacheCodec::kInt4, 2},
-                                                     {256, true, false, 1, CacheCodec::kInt4},
-                                                     {512, true, false, 1, CacheCodec::kInt4},
-                                                     {512, true, true, 1, CacheCodec::kInt4, 5},
-                                                     {64, true, false, 1, CacheCodec::kHalf, 2},
-                                                     {128, true, false, 1, CacheCodec::kHalf, 8},
-                                                     {256, true, false, 1, CacheCodec::kHalf, 3},
-                                                     {512, true, true, 1, CacheCodec::kHalf, 5}});
+constexpr auto kRopeCases =
+    std::to_array<RopeCase>({{64, false, false, 1.25F},
+                             {128, true, false, 1},
+                             {256, true, false, 1},
+                             {512, true, true, 1},
+                             {64, true, false, 1, CacheCodec::kFp8},
+                             {256, true, false, 1, CacheCodec::kInt8},
+                             {512, true, true, 1, CacheCodec::kInt8},
+                             {64, false, false, 1, CacheCodec::kInt8},
+                             {64, false, false, 1, CacheCodec::kInt4},
+                             {128, true, false, 1, CacheCodec::kInt4, 2},
+                             {256, true, false, 1, CacheCodec::kInt4},
+                             {512, true, false, 1, CacheCodec::kInt4},
+                             {512, true, true, 1, CacheCodec::kInt4, 5},
+                             {64, true, false, 1, CacheCodec::kHalf, 2},
+                             {128, true, false, 1, CacheCodec::kHalf, 8},
+                             {256, true, false, 1, CacheCodec::kHalf, 3},
+                             {512, true, true, 1, CacheCodec::kHalf, 5},
+                             {256, true, false, 1, CacheCodec::kHalf, 1, Numbering::kOnThreeAxes},
+                             {256, true, false, 1, CacheCodec::kInt4, 1, Numbering::kOnThreeAxes},
+                             {256, true, false, 1, CacheCodec::kInt8, 3, Numbering::kWithOffsets}});
+
+// Multimodal RoPE: pair j turns by the position on axis j % 3.
+Row rotated_on_axes(Row row, const std::vector<float>& frequencies, const int32_t* positions) {
+  for (int axis = 0; axis < kRopeAxes; ++axis) {
+    std::vector<float> own(frequencies.size());
+    for (size_t pair = axis; pair < own.size(); pair += kRopeAxes) own[pair] = frequencies[pair];
+    row = rotated(row, own, positions[axis], 1);
+  }
+  return row;
+}
 
 TEST_P(EveryBackend, HadamardRowsMatchesTheMatrix) {
   constexpr int kRows = 3;
@@ -188,13 +205,40 @@ TEST_P(EveryBackend, HadamardRowsMatchesTheMatrix) {
   EXPECT_TRUE(rounds_to(times_hadamard(added_up(rows, {}, 0, kRows * kWidth)), device_rows.read().data()));
 }
 
+TEST_P(EveryBackend, GateHeadsMultipliesByTheSigmoidOfThePartialSums) {
+  constexpr int kRows = 3;
+  constexpr int kWidth = 1032;
+  constexpr int64_t kStride = 2 * int64_t{kWidth};
+  const PartialSums sums{3, kRows * kStride};
+  const std::vector<Bf16> rows = random_bf16(size_t{kRows} * kWidth);
+  const std::vector<Bf16> gates = random_bf16(sums.count * sums.stride, 2);
+  const auto device_rows = put(rows);
+  const auto device_gates = put(gates);
+  backend().for_cells(kRows, kWidth / GateHeads::kDims,
+                      GateHeads{device_rows.get(), kWidth, device_gates.get(), kStride, sums});
+  const std::vector<Bf16> found = device_rows.read();
+  for (int64_t row = 0; row < kRows; ++row) {
+    Row wanted = added_up(gates, sums, row * kStride, kWidth);
+    for (int i = 0; i < kWidth; ++i) wanted[i] = to_float(rows[row * kWidth + i]) * (1 + std::tanh(wanted[i] / 2)) / 2;
+    EXPECT_TRUE(rounds_to(wanted, &found[row * kWidth]));
+  }
+}
+
 TEST_P(EveryBackend, RopeMatchesReferenceAcrossPageEdgesAndAtFullDepth) {
   constexpr int kHeads = 3;
   constexpr int kKvHeads = 2;
   const std::vector<int32_t> row_starts{0, 5, 6};
   const std::vector<int32_t> lengths{34, 262144};
   const std::vector<int> positions{29, 30, 31, 32, 33, 262143};
-  for (const auto [dim, normalised, compact, magnitude, codec, count] : kRopeCases) {
+  const std::vector<int32_t> offsets{-17, -1000};
+  const std::vector<int32_t> table_offsets{-29, 5 - 262143};  // these make each row's position its index in `axes`
+  const std::vector<int32_t> axes{29, 29, 29, 30, 30, 31, 30, 31, 30, 30, 31, 31, 32, 32, 32, 9, 700, 80000};
+  const auto device_offsets = put(offsets);
+  const auto device_table_offsets = put(table_offsets);
+  const auto device_axes = put(axes);
+  const auto numberings =
+      std::to_array<RopePositions>({{}, {device_offsets.get()}, {device_table_offsets.get(), device_axes.get()}});
+  for (const auto [dim, normalised, compact, magnitude, codec, count, numbering] : kRopeCases) {
     SCOPED_TRACE(concat("head size ", dim));
     const int64_t stride = int64_t{kHeads + 2 * kKvHeads} * dim;
     const PartialSums partial_sums{count, std::ssize(positions) * stride};
@@ -229,7 +273,8 @@ TEST_P(EveryBackend, RopeMatchesReferenceAcrossPageEdgesAndAtFullDepth) {
                     layout.view(0, device_cache.buffer.get(), device_tables.get()),
                     {device_starts.get(), device_lengths.get(), 2, 6, 5},
                     nullptr,
-                    partial_sums});
+                    partial_sums,
+                    numberings.at(static_cast<size_t>(numbering))});
 
     const std::vector<Bf16> queries = device_projected.read();
     std::vector<Bf16> blocks = device_cache.read();
@@ -239,13 +284,19 @@ TEST_P(EveryBackend, RopeMatchesReferenceAcrossPageEdgesAndAtFullDepth) {
         const Row values = added_up(projected, partial_sums, row * stride + slot * dim, dim);
         return normalised ? rms_normed(values, norm) : values;
       };
+      const auto with_rope = [&](const Row& values) {
+        if (numbering == Numbering::kOnThreeAxes)
+          return rotated_on_axes(values, frequencies, &axes[size_t{kRopeAxes} * row]);
+        const int offset = numbering == Numbering::kWithOffsets ? offsets[row < row_starts[1] ? 0 : 1] : 0;
+        return rotated(values, frequencies, positions[row] + offset, magnitude);
+      };
       for (int64_t head = 0; head < kHeads; ++head) {
-        Row query = rotated(input(head, gains.data()), frequencies, positions[row], magnitude);
+        Row query = with_rope(input(head, gains.data()));
         for (int i = 0; compact && i < dim; ++i) query[i] *= i % 256 < 64 ? 1 : gains[dim + i];
         EXPECT_TRUE(rounds_to(as_cached(query, cache, true), &queries[row * stride + head * dim]));
       }
       for (int head = 0; head < kKvHeads; ++head) {
-        Row key = rotated(input(kHeads + head, &gains[dim]), frequencies, positions[row], magnitude);
+        Row key = with_rope(input(kHeads + head, &gains[dim]));
         if (compact) {
           key.erase(key.begin() + 64, key.begin() + 256);
           key.resize(128);

@@ -61,7 +61,7 @@ def save_quantized(model, folder, packing, group, symmetric, scale_type=torch.fl
     """Gives the model random int4 weights, with scales of both signs and every zero point."""
     tensors = load_file(save(model, folder) / "model.safetensors")
     for name, module in model.named_modules():
-        if not name.endswith("_proj") or name == FLOAT_MODULE:
+        if not name.endswith(("_proj", "_proj_qkv", "_proj_z")) or name == FLOAT_MODULE:
             continue
         outputs, inputs = module.weight.shape
         group_of = torch.arange(inputs) // (inputs if group == -1 else group)

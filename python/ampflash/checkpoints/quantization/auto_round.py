@@ -25,6 +25,8 @@ class AutoRound(Schema):
     data_type: str = "int"
     act_bits: int = 16
     packing_format: str = "auto_round:auto_gptq"
+    # The lists of layers that were quantized, as names or as one string with commas. Qwen's MTP layer may be left out.
+    block_name_to_quantize: str | list[str | list[str]] = ""
     extra_config: dict[str, Override] = {}
 
     def packing(self) -> Packing:
@@ -49,7 +51,8 @@ class AutoRound(Schema):
         for pattern in self.extra_config:
             if re.search(pattern, module) if _PATTERN_SIGNS.search(pattern) else pattern in module:
                 return self._overridden(pattern)
-        return self.scheme() if "layers." in module else None
+        is_left_out = module.startswith("mtp.") and "mtp" not in str(self.block_name_to_quantize)
+        return self.scheme() if "layers." in module and not is_left_out else None
 
     def _overridden(self, pattern: str) -> Scheme | None:
         own = self.model_copy(update=self.extra_config[pattern].model_dump(exclude_none=True))
