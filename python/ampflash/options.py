@@ -39,7 +39,9 @@ class ModelOptions:
     )
     revision: str | None = flag(None, "a branch, tag or commit on the hub")
     download_dir: str | None = flag(None, "where hub models are kept", "FOLDER")
-    load_format: Literal["auto", "safetensors", "dummy"] = flag("auto", "dummy: random weights, from the configs alone")
+    load_format: Literal["auto", "safetensors", "gguf", "dummy"] = flag(
+        "auto", "dummy: random weights, from the configs alone"
+    )
     hf_overrides: Mapping[str, Any] = json_flag("laid over the model's config.json")
     dtype: Literal["auto", "bfloat16", "half", "float16", "float", "float32"] = flag("auto", None)
     quantization: str | None = flag(None, None, short="-q")
@@ -135,7 +137,7 @@ class EngineOptions(
 ):
     def __post_init__(self) -> None:
         if not self.model:
-            raise StartupError("No model was named. Pass a folder or a hub name as --model.")
+            raise StartupError("No model was named. Pass a folder, a GGUF file or a hub name as --model.")
         for option in fields(self):
             value, largest = getattr(self, option.name), option.metadata["flag"].largest
             if (choices := choices_of(option.type)) and value not in choices:

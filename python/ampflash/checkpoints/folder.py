@@ -32,7 +32,7 @@ class ModelFolder:
         if not self.has("config.json"):
             raise StartupError(
                 f"{self.name} has no config.json. Name a folder or hub repository with config.json and "
-                "safetensors weights; GGUF files are not supported."
+                "safetensors weights, or a GGUF file."
             )
         return read_json(self.path / "config.json")
 
@@ -72,6 +72,9 @@ class ModelFolder:
         if self._snapshot and (uncached := self._uncached_files()):
             self._snapshot.fetch(uncached)
         return read_headers(self._weights_path / file for file in self._weight_files())
+
+    def for_planning(self) -> None:
+        return None
 
     def has_tokenizer(self) -> bool:
         return self.has("tokenizer.json")

@@ -2,12 +2,24 @@
 
 import logging
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent import futures
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import IO
 
-from huggingface_hub import HfApi, constants, errors, get_cached_repo_tree, hf_hub_download, snapshot_download
+from huggingface_hub import (
+    HfApi,
+    HfFileSystem,
+    constants,
+    errors,
+    get_cached_repo_tree,
+    get_hf_file_metadata,
+    hf_hub_download,
+    hf_hub_url,
+    snapshot_download,
+)
 
 from ampflash.checkpoints.partial_files import remove_abandoned_partial_files
 from ampflash.errors import StartupError
@@ -51,7 +63,7 @@ class Snapshot:
         if self.hub_failure:
             raise StartupError(f"The cached copy of {self.name} lacks {', '.join(files)}. {self.hub_failure}")
         wanted = [file for file in files if file in self.listed]
-        if has_weights := any(file.endswith(".safetensors") for file in wanted):
+        if has_weights := any(file.endswith((".safetensors", ".gguf")) for file in wanted):
             logger.info("Downloading the weights of %s to %s", self.name, self.path)
         try:
             _download(self.name, wanted, self.path, self.download_dir)
@@ -63,14 +75,29 @@ class Snapshot:
                 "start downloads the others from their beginning."
             ) from None
 
+    @contextmanager
+    def opened(self, file: str) -> Iterator[tuple[IO[bytes], int]]:
+        """Opens a file on the hub, of which only what is read is downloaded. Also gives the file's size."""
+        try:
+            size = get_hf_file_metadata(hf_hub_url(self.name, file, revision=self.path.name)).size or 0
+            hub = HfFileSystem(skip_instance_cache=True)
+            with hub.open(f"{self.name}/{file}", revision=self.path.name, size=size, cache_type="none") as stream:
+                yield stream, size
+        except StartupError:
+            raise
+        except Exception as error:
+            raise StartupError(f"Reading {file} of {self.name} failed. {_explain(error, self.name)}") from None
 
-def open_snapshot(name: str, revision: str | None, download_dir: str | None, no_folder: str) -> Snapshot:
-    """Downloads a model's small files, but not its weights.
+
+def open_snapshot(
+    name: str, revision: str | None, download_dir: str | None, no_folder: str, *, only_list: bool = False
+) -> Snapshot:
+    """Downloads a model's small files, but not its weights. With `only_list`, downloads nothing.
 
     `name` may also be a mistyped local path, so some errors start with `no_folder`, which says why it is not a folder.
     """
     try:
-        return _from_hub(name, revision, download_dir)
+        return _from_hub(name, revision, download_dir, () if only_list else _SMALL_FILES)
     except errors.HFValidationError:
         raise StartupError(f"{no_folder}. Check the path.") from None
     except errors.RevisionNotFoundError:
@@ -85,13 +112,13 @@ def open_snapshot(name: str, revision: str | None, download_dir: str | None, no_
     return snapshot
 
 
-def _from_hub(name: str, revision: str | None, download_dir: str | None) -> Snapshot:
+def _from_hub(name: str, revision: str | None, download_dir: str | None, wanted: Sequence[str]) -> Snapshot:
     commit, listed = _list_files(name, revision or constants.DEFAULT_REVISION)
     cache = Path(download_dir or constants.HF_HUB_CACHE).expanduser().resolve()
     repository = cache / f"models--{name.replace('/', '--')}"
     remove_abandoned_partial_files(repository)
     path = repository / "snapshots" / commit
-    if small := [file for file in _SMALL_FILES if file in listed]:
+    if small := [file for file in wanted if file in listed]:
         _download(name, small, path, download_dir)
         if _cached_folder(name, revision, download_dir) is None:
             _record_branch(name, small[0], revision, download_dir)

@@ -23,6 +23,7 @@ class Qwen35Config(LlamaLikeConfig):
     linear_value_head_dim: Count = DeltaNetLayerSpec.head_dim
     linear_conv_kernel_dim: Count = _CONVOLUTION_TAPS
     output_gate_type: str = "swish"
+    folded_constants: bool = False  # as in GGUF files, norms hold 1 + w, and A_log holds -exp(A_log)
 
     def target(self, origin: str, checkpoint: Checkpoint, family: FamilyName, prefix: str) -> TargetSpec:
         return self.target_of(origin, checkpoint, self.decoder(origin, family=family, prefix=prefix))
@@ -45,6 +46,7 @@ class Qwen35Config(LlamaLikeConfig):
         delta_net = DeltaNetLayerSpec(
             key_heads=self.linear_num_key_heads,
             value_heads=self.linear_num_value_heads,
+            stores_decay_rates=self.folded_constants,
             feed_forward=self.feed_forward(),
         )
         return DecoderSpec(
@@ -53,7 +55,7 @@ class Qwen35Config(LlamaLikeConfig):
             hidden_size=self.hidden_size,
             intermediate_size=self.intermediate_size,
             norm_epsilon=self.rms_norm_eps,
-            norm_offset=1.0,
+            norm_offset=0.0 if self.folded_constants else 1.0,
             layers=tuple(attention if self._has_attention(i) else delta_net for i in range(self.num_hidden_layers)),
         )
 

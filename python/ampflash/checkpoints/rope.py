@@ -1,6 +1,7 @@
 """Converts a config's RoPE settings into one frequency for each pair of dimensions."""
 
 import math
+from itertools import chain, repeat
 from typing import Literal
 
 from pydantic import AliasChoices, Field, PositiveFloat, PositiveInt
@@ -16,6 +17,7 @@ class Rope(Schema):
     partial_rotary_factor: float = Field(default=1.0, gt=0, le=1)
     factor: PositiveFloat = 1.0
     original_max_position_embeddings: PositiveInt
+    divisors: tuple[PositiveFloat, ...] = ()  # one for each frequency. GGUF files store llama3's scaling in this form.
     # Only for rope_type llama3
     low_freq_factor: PositiveFloat = 1.0
     high_freq_factor: PositiveFloat = 4.0
@@ -32,7 +34,8 @@ class Rope(Schema):
         rotated = int(self.partial_rotary_factor * pairs) if self.rope_type == "proportional" else pairs
         unscaled = [self.rope_theta ** (-pair / pairs) if pair < rotated else 0.0 for pair in range(pairs)]
         shares = (self._interpolated_share(pair, frequency, pairs) for pair, frequency in enumerate(unscaled))
-        return tuple(f * (1 - share + share / self.factor) for f, share in zip(unscaled, shares, strict=True))
+        scaled = (f * (1 - share + share / self.factor) for f, share in zip(unscaled, shares, strict=True))
+        return tuple(f / divisor for f, divisor in zip(scaled, chain(self.divisors, repeat(1.0)), strict=False))
 
     def magnitude(self) -> float:
         if self.rope_type != "yarn":

@@ -56,6 +56,12 @@ class ModelSource(Protocol):
     def tensors(self) -> tuple[StoredTensor, ...]:
         """Lists the model's tensors, downloading the weights first if necessary."""
 
+    def for_planning(self) -> "ModelSource | None":
+        """A source that lists the tensors without their data, so that memory can be planned before any download.
+
+        None if the config alone gives the tensors' sizes.
+        """
+
     def has_tokenizer(self) -> bool: ...
 
     def tokenizer(self) -> StoredTokenizer: ...

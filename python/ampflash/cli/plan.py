@@ -35,8 +35,8 @@ def main(arguments: Sequence[str]) -> None:
     parser = Parser(
         prog="ampflash plan",
         usage="%(prog)s MODEL [flags]",
-        description="Says what fits on these cards, from the configs alone. No weights are downloaded or "
-        "loaded. It refuses what `serve` would refuse.",
+        description="Says what fits on these cards, from the configs or a GGUF file's header alone. No weights are "
+        "downloaded or loaded. It refuses what `serve` would refuse.",
     )
     plan = parser.add_argument_group("plan").add_argument
     plan(
@@ -109,7 +109,8 @@ def _checked_as_by_serve(configured: ConfiguredModel, options: EngineOptions) ->
         return configured
     for each in (source, *([configured.drafter.source] if configured.drafter else [])):
         if not (each.from_hub or each.has_weights()):
-            logger.warning("%s has no weights, which `serve` will need.", each.name)
+            lack = "is truncated, and lacks" if each.for_planning() else "has no"
+            logger.warning("%s %s weights, which `serve` will need.", each.name, lack)
     return replace(configured, spec=configured.with_weights_at_hand())
 
 

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from itertools import product
 from typing import Any, get_args, get_type_hints
 
+from ampflash.checkpoints.quantization import is_quantized
 from ampflash.options import EngineOptions
 from ampflash.specs import EngineSpec
 from ampflash.startup.devices import CPU
@@ -34,7 +35,7 @@ def target_options(spec: EngineSpec) -> list[Changes]:
 
     The arithmetic options affect only quantized weights, and the CPU has no fp16 arithmetic.
     """
-    arithmetics = _lossy("prefill_arithmetic", "decode_arithmetic") if spec.target.checkpoint.quantization else []
+    arithmetics = _lossy("prefill_arithmetic", "decode_arithmetic") if is_quantized(spec.target.checkpoint) else []
     effective = [each for each in arithmetics if CPU not in spec.devices or "fp16" not in each.values()]
     return _lossy("embedding_precision", "kv_cache_dtype") + effective
 

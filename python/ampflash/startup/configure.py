@@ -8,7 +8,9 @@ from dataclasses import dataclass, fields, replace
 from ampflash import _native
 from ampflash.checkpoints.drafter import Drafter, find_target, is_drafter, refuse_other_drafters
 from ampflash.checkpoints.files import merged
+from ampflash.checkpoints.gguf.companions import Companions
 from ampflash.checkpoints.locate import open_model
+from ampflash.checkpoints.quantization import is_quantized
 from ampflash.checkpoints.source import ModelSource
 from ampflash.checkpoints.target import Outline, read_target, with_target_weights
 from ampflash.checkpoints.vision import read_vision, with_vision_weights
@@ -28,7 +30,7 @@ _BOUNDLESS_BYTES = 2**44
 
 @dataclass(frozen=True)
 class ConfiguredModel:
-    spec: EngineSpec  # has no weight files yet, so it would run with random weights
+    spec: EngineSpec  # fit only for planning: it has random weights, or tensors whose data may be missing
     source: ModelSource
     config: Json
     drafter: Drafter | None
@@ -54,25 +56,38 @@ class ConfiguredModel:
                 _native.plan(_smallest(self.spec))
             except _native.Error:
                 self.plan()  # raises too, but its message gives the real spec's sizes, not `_smallest`'s
-        return self._with_weights_of(lambda _: True)
+        return self._with_weights_from(lambda source: source)
 
     def with_weights_at_hand(self) -> EngineSpec:
         """Like `with_weights`, but downloads nothing. A model with no local weights gets random ones."""
-        return self._with_weights_of(lambda source: source.has_weights())
+        return self._with_weights_from(lambda source: source if source.has_weights() else None)
 
-    def _with_weights_of(self, wanted: Callable[[ModelSource], bool]) -> EngineSpec:
+    def for_planning(self, options: EngineOptions) -> EngineSpec:
+        """Lists the tensors of GGUF files, whose sizes follow from their types and not from the config."""
+
+        def planned(source: ModelSource) -> ModelSource | None:
+            if (found := source.for_planning()) and options.load_format == "dummy":
+                raise StartupError(
+                    f"--load-format dummy cannot imitate a GGUF file such as {source.name}. Leave the flag out; "
+                    "`ampflash plan` needs only the file's header."
+                )
+            return found
+
+        return self._with_weights_from(planned)
+
+    def _with_weights_from(self, reader: Callable[[ModelSource], ModelSource | None]) -> EngineSpec:
+        """`reader` gives the source that lists a model's tensors, or None to leave that model's spec as it is."""
         drafter = self.spec.drafter
-        if self.drafter and drafter and drafter.has_weights and wanted(self.drafter.source):
-            drafter = replace(self.drafter, spec=drafter).with_weights()
-        if not wanted(self.source):
+        if self.drafter and drafter and drafter.has_weights and (source := reader(self.drafter.source)):
+            drafter = replace(self.drafter, spec=drafter, source=source).with_weights()
+        if not (source := reader(self.source)):
             return replace(self.spec, drafter=drafter)
-        target = with_target_weights(self.spec.target, self.source)
+        target = with_target_weights(self.spec.target, source)
         vision = self.spec.vision and with_vision_weights(self.spec.vision, target.checkpoint)
         return replace(self.spec, drafter=drafter, target=target, vision=vision)
 
     def _advice_to_quantize(self) -> str:
-        quantized = self.spec.target.checkpoint.quantization is not None
-        if not (self.drafter and self.drafter_named_target) or quantized:
+        if not (self.drafter and self.drafter_named_target) or is_quantized(self.spec.target.checkpoint):
             return ""
         return (
             f". The drafter names {self.source.name}, which is not quantized: pass an int4 checkpoint of it as --model "
@@ -96,7 +111,6 @@ def configure(options: EngineOptions, devices: tuple[int, ...]) -> ConfiguredMod
     source, speculation = _open_target(options, speculation)
     config = merged(source.config(), options.hf_overrides)
     target = _with_context_limit(read_target(source, config), options.max_model_len)
-    _note_number_formats(options, target, parse(Outline, config, source.name).dtype)
     drafter = choose_drafter(speculation, target, options) if speculation else None
     spec = EngineSpec(
         target=target,
@@ -115,9 +129,11 @@ def configure(options: EngineOptions, devices: tuple[int, ...]) -> ConfiguredMod
         use_graphs=not options.enforce_eager,
         **{field.name: getattr(options, field.name) for field in fields(DirectOptions)},
     )
-    spec = with_precisions(spec, options)
     found = drafter if isinstance(drafter, Drafter) else None
-    return ConfiguredModel(spec, source, config, found, drafter_named_target=source.name != options.model)
+    configured = ConfiguredModel(spec, source, config, found, drafter_named_target=source.name != options.model)
+    spec = configured.for_planning(options)
+    _note_number_formats(options, spec.target, parse(Outline, config, source.name).dtype)
+    return replace(configured, spec=with_precisions(spec, options))
 
 
 def _smallest(spec: EngineSpec) -> EngineSpec:
@@ -133,7 +149,8 @@ def _open_target(
     If --model is a drafter in the `speculators` format, the target is the model that its config names, and the returned
     speculative config has --model as the drafter.
     """
-    source = open_model(options.model, options.revision, options.download_dir)
+    companions = Companions(mtp=speculation is not None and (speculation.method, speculation.model) == ("mtp", None))
+    source = open_model(options.model, options.revision, options.download_dir, companions)
     config = source.config()
     if not is_drafter(source, config):
         return source, speculation
@@ -172,7 +189,7 @@ def _note_number_formats(options: EngineOptions, target: TargetSpec, stored_dtyp
         logger.info("The checkpoint is %s; the engine computes in bfloat16.", stored_dtype)
     if options.quantization is None:
         return
-    if target.checkpoint.quantization is None:
+    if not is_quantized(target.checkpoint):
         raise StartupError(
             f"--quantization {options.quantization} was given, but {target.checkpoint.source} is not quantized, and "
             "ampflash does not quantize its layers. Leave the flag out, or use an int4 checkpoint."

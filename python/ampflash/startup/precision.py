@@ -1,17 +1,21 @@
 """Chooses which weights to quantize at load. Each choice is logged with the flag that turns it off."""
 
 import logging
+import re
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Literal
 
+from ampflash.checkpoints.gguf.tensor_types import is_in_blocks
+from ampflash.checkpoints.quantization import is_quantized
 from ampflash.errors import StartupError
 from ampflash.options import EngineOptions
-from ampflash.specs import AutotuneSpec, EngineSpec, LayerSpec
+from ampflash.specs import AutotuneSpec, DFlashSpec, EngineSpec, LayerSpec
 
 logger = logging.getLogger(__name__)
 
 _LARGE_TABLE_WEIGHTS = 2**29  # an embedding table with this many weights (1 GiB in bf16) counts as large
+_TABLE = re.compile(r"(embed_tokens\w*|lm_head)\.weight$")
 _CACHE_PRECISIONS: dict[str, Literal["int8", "int4", "fp8"]] = {
     "int8_per_token_head": "int8",
     "int4_per_token_head": "int4",
@@ -24,10 +28,9 @@ def with_precisions(spec: EngineSpec, options: EngineOptions) -> EngineSpec:
     target, drafter = spec.target, spec.drafter
     # "auto" quantizes the embedding, LM head and drafter only if the target is large and quantized. Only then are these
     # 16-bit weights a large share of the memory traffic in decoding.
-    pays = (
-        target.checkpoint.quantization is not None
-        and target.vocab_size * target.decoder.hidden_size >= _LARGE_TABLE_WEIGHTS
-    )
+    pays = is_quantized(target.checkpoint) and target.vocab_size * target.decoder.hidden_size >= _LARGE_TABLE_WEIGHTS
+    tables = [tensor for tensor in target.checkpoint.tensors or () if _TABLE.search(tensor.name)]
+    tables_in_blocks = bool(tables) and all(map(is_in_blocks, tables))  # a GGUF file has rounded them already
     autotunes = pays and spec.devices[0] >= 0  # a CPU would take minutes to autotune
 
     def quantizes(choice: str) -> bool:
@@ -36,15 +39,18 @@ def with_precisions(spec: EngineSpec, options: EngineOptions) -> EngineSpec:
     # In Gemma-4 E2B and E4B, the per-layer embeddings are half of the model. Quantize them so that it fits small cards.
     layer_table = target.vocab_size * target.decoder.layer_input_size * len(target.decoder.layers)
     crowds = options.embedding_precision == "auto" and spec.devices[0] >= 0 and layer_table >= _LARGE_TABLE_WEIGHTS
-    checks_tables = options.embedding_precision == "auto" and (crowds or autotunes)
-    if checks_tables or options.embedding_precision not in ("auto", "stored"):
+    checks_tables = options.embedding_precision == "auto" and (crowds or autotunes) and not tables_in_blocks
+    if checks_tables or (options.embedding_precision not in ("auto", "stored") and not tables_in_blocks):
         in_halves = options.embedding_precision == "int4x2" or (options.embedding_precision == "auto" and pays)
         logger.info("The embedding and the head are rounded to 8 bits; --embedding-precision stored keeps them.")
         target = replace(target, table_precision="int8", head_in_halves=in_halves)
     if drafter and drafter.has_weights and quantizes(options.drafter_precision):
         logger.info("The drafter is rounded to 4 bits, which changes no answer; --drafter-precision stored keeps it.")
         drafter = replace(drafter, decoder=replace(drafter.decoder, precision="int4"))
-    if drafter and drafter.has_weights and quantizes(options.drafter_head_precision):
+    # A 4-bit copy of a head in blocks would cost the cache much memory, and DFlash reads the head only once a round.
+    borrows_blocks = tables_in_blocks and isinstance(drafter, DFlashSpec) and not drafter.own_head_size
+    keeps_head = borrows_blocks and options.drafter_head_precision == "auto"
+    if drafter and drafter.has_weights and quantizes(options.drafter_head_precision) and not keeps_head:
         logger.info("The drafter's head is rounded to 4 bits; --drafter-head-precision stored keeps it.")
         drafter = replace(drafter, head_precision="int4")
     autotune = AutotuneSpec(

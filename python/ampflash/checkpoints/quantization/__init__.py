@@ -2,6 +2,7 @@
 
 import re
 
+from ampflash.checkpoints.gguf.tensor_types import is_in_blocks
 from ampflash.checkpoints.quantization.auto_round import AutoRound
 from ampflash.checkpoints.quantization.awq import Awq
 from ampflash.checkpoints.quantization.compressed_tensors import CompressedTensors
@@ -12,7 +13,7 @@ from ampflash.checkpoints.quantization.settings import Settings, UnsupportedErro
 from ampflash.checkpoints.source import ModelSource, Section
 from ampflash.errors import StartupError
 from ampflash.schema import Json, Schema, parse
-from ampflash.specs import Quantization
+from ampflash.specs import Checkpoint, Quantization
 
 _METHODS: dict[str, type[Settings]] = {
     "auto-round": AutoRound,
@@ -26,6 +27,10 @@ _METHODS: dict[str, type[Settings]] = {
 
 class _Method(Schema):
     quant_method: str
+
+
+def is_quantized(checkpoint: Checkpoint) -> bool:
+    return checkpoint.quantization is not None or any(map(is_in_blocks, checkpoint.tensors or ()))
 
 
 def read_quantization(source: ModelSource, config: Json) -> Quantization | None:

@@ -1,0 +1,41 @@
+"""Lists the GGUF architectures that ampflash reads, and refuses the others by name."""
+
+from collections.abc import Callable
+
+from ampflash.checkpoints.gguf.contents import Contents
+from ampflash.checkpoints.gguf.decoder import Translation
+from ampflash.checkpoints.gguf.dflash import translate_dflash
+from ampflash.checkpoints.gguf.gemma4 import translate_assistant, translate_gemma4
+from ampflash.checkpoints.gguf.llama import translate_llama, translate_qwen3
+from ampflash.checkpoints.gguf.qwen3_5 import translate_qwen3_5
+from ampflash.errors import StartupError
+
+# By the value of `general.architecture`.
+_ARCHITECTURES: dict[str, Callable[[Contents], Translation]] = {
+    "gemma4": translate_gemma4,
+    "qwen35": translate_qwen3_5,
+    "qwen35moe": translate_qwen3_5,
+    "qwen3": translate_qwen3,
+    "llama": translate_llama,
+    "gemma4-assistant": translate_assistant,
+    "dflash": translate_dflash,
+}
+
+
+def translate(contents: Contents) -> Translation:
+    origin, architecture = contents.origin, contents.architecture
+    if architecture == "clip":
+        raise StartupError(f"{origin} is a vision tower (an mmproj file). Name the model that it goes with.")
+    if contents.kind in ("adapter", "imatrix"):
+        raise StartupError(f"{origin} is an {contents.kind} file, not a model.")
+    if architecture not in _ARCHITECTURES:
+        raise StartupError(
+            f"{origin} has the architecture {architecture!r:.80}, which ampflash does not implement. It reads GGUF "
+            f"files of {', '.join(_ARCHITECTURES)}."
+        )
+    if any(key.startswith("prism.hadamard.") for key in contents.metadata):
+        raise StartupError(
+            f"{origin} has Hadamard-rotated weights (prism.hadamard), which ampflash does not implement."
+        )
+    contents.check_types()
+    return _ARCHITECTURES[architecture](contents)

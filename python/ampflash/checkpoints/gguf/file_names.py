@@ -1,0 +1,71 @@
+"""Tells from their names which GGUF files belong together: a model's parts, quantizations and companions."""
+
+import re
+from collections.abc import Iterable
+from pathlib import PurePosixPath
+
+from ampflash.errors import StartupError
+
+_PART = re.compile(r"(?P<stem>.+)-(?P<number>\d{5})-of-(?P<count>\d{5})\.gguf")
+_QUANTIZATION = re.compile(
+    r"(?i)(?<![a-z0-9])(?:UD-)?(?:[IT]?Q\d(?:_[a-z0-9]+)*|B?F16|F32|[MN][XV]FP4(?:_MOE)?)(?=[-.])"
+)
+_DEFAULT_QUANTIZATION = "Q4_K_M"  # as in llama.cpp
+_DRAFTER_PREFIXES = ("mtp-", "dflash-", "dspark-", "eagle3-")
+
+
+def part_name(file: str, number: int, count: int) -> str | None:
+    """The name of part `number`, counted from 1. None if `file` is not named as one of `count` parts."""
+    part = _PART.fullmatch(file)
+    return f"{part['stem']}-{number:05}-of-{count:05}.gguf" if part and int(part["count"]) == count else None
+
+
+def first_part(file: str) -> str:
+    part = _PART.fullmatch(file)
+    return f"{part['stem']}-00001-of-{part['count']}.gguf" if part else file
+
+
+def choose_model(source: str, files: Iterable[str], wanted: str | None) -> str:
+    """Chooses a model's file. `wanted` is a quantization such as Q4_K_M, a file's name, or None for the default."""
+    firsts = sorted({first_part(file) for file in files})
+    if named := [file for file in firsts if first_part(wanted or "") in (file, _base(file))]:
+        return named[0]
+    models = [file for file in firsts if not re.search("mmproj|imatrix", _base(file).lower())]
+    models = [file for file in models if not _base(file).startswith(_DRAFTER_PREFIXES)] or models
+    if not models:
+        raise StartupError(f"{source} has no GGUF model. Check the name, or leave out the part after the colon.")
+    tag = rf"(?i)(?<![a-z0-9]){re.escape(wanted or _DEFAULT_QUANTIZATION)}[-.]"
+    matches = models if wanted is None and len(models) == 1 else [f for f in models if re.search(tag, _base(f))]
+    # Q4_K_M also matches Unsloth's UD-Q4_K_M, which is meant only if there is no plain one.
+    matches = [file for file in matches if "UD-" not in _base(file)] or matches
+    if len(matches) == 1:
+        return matches[0]
+    if matches:
+        raise StartupError(f"{source} has several such files: {', '.join(matches)}. Name one, as in {source}:FILE.")
+    choices = sorted({found[-1] if (found := _QUANTIZATION.findall(_base(file))) else file for file in models})
+    raise StartupError(
+        f"{source} has no {wanted or _DEFAULT_QUANTIZATION} file, only {', '.join(choices)}. Name one, as in "
+        f"{source}:{choices[0]}."
+    )
+
+
+def projectors(files: Iterable[str], model: str) -> list[str]:
+    """The mmproj files that may go with `model`, the likeliest first. The engine needs a vision tower in floats."""
+    found = [file for file in files if "mmproj" in _base(file).lower()]
+    return sorted(found, key=lambda file: (_unlikeness(file, model), not re.search(r"(?i)f16", _base(file)), file))
+
+
+def mtp_files(files: Iterable[str], model: str) -> list[str]:
+    """The files that may hold an MTP drafter for `model`, the likeliest first."""
+    found = {first_part(file) for file in files if _base(file).startswith("mtp-")}
+    return sorted(found, key=lambda file: (_unlikeness(file, model), "Q8_0" not in file.upper(), file))
+
+
+def _base(file: str) -> str:
+    return PurePosixPath(file).name
+
+
+def _unlikeness(companion: str, model: str) -> tuple[int, int]:
+    """A sort key: first the companion's words that the model's name lacks, then the words that they share."""
+    own, models = (set(re.split(r"[-._ ]+", _QUANTIZATION.sub("", _base(file)).lower())) for file in (companion, model))
+    return len(own - models - {"mmproj", "mtp", "model", ""}), -len(own & models)
