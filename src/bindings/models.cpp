@@ -15,8 +15,14 @@ void read_drafting(Fields& fields, Drafting& drafting) {
 
 void read_mlp(Fields& fields, MlpSpec& spec) { fields.read("width_factor", spec.width_factor); }
 
+void read_experts(Fields& fields, ExpertsSpec& spec) {
+  fields.read("experts", spec.experts);
+  fields.read("chosen", spec.chosen);
+  fields.read("width", spec.width);
+}
+
 void read_feed_forward(Fields& fields, FeedForwardSpec& spec) {
-  fields.read_union("feed_forward", spec, Alternative{"MlpSpec", read_mlp});
+  fields.read_union("feed_forward", spec, Alternative{"MlpSpec", read_mlp}, Alternative{"ExpertsSpec", read_experts});
 }
 
 void read_layer(Fields& fields, LayerSpec& spec) {

@@ -9,6 +9,7 @@
 #include "kernels/attention.h"
 #include "kernels/cells.h"
 #include "kernels/delta_net.h"
+#include "kernels/experts.h"
 #include "kernels/operations.h"
 #include "kernels/patches.h"
 #include "kernels/refinement.h"
@@ -21,6 +22,9 @@
   X(rope, RopeArgs)                   \
   X(attention, AttentionArgs)         \
   X(delta_net, DeltaNetArgs)          \
+  X(experts, ExpertsArgs)             \
+  X(sum_experts, SumExpertsArgs)      \
+  X(expert_norm, ExpertNormArgs)      \
   X(sum_parts, SumPartsArgs)          \
   X(rope_patches, RopePatchesArgs)    \
   X(pool_patches, PoolPatchesArgs)    \

@@ -23,11 +23,29 @@ void MicroBatch::write_branch(const Bf16* x, const Matrix& weights, int64_t x_st
   const bool leaves_sums = may_leave_partial_sums_ && pass_.rank.shard.count == 1;
   branch_sums_ = leaves_sums ? split_k_matmul(branch(), x, weights, x_stride)
                              : backend().linear(matmul_args(branch(), x, weights, x_stride));
+  all_reduce(branch(), width_);
+}
+
+void MicroBatch::write_branch(const ExpertOutputs& outputs, Bf16* both_sums) {
+  if (pass_.rank.shard.count == 1) {
+    expert_outputs_ = outputs;
+    return;
+  }
+  const bool has_norms = outputs.routed_norm != nullptr;
+  const int width = has_norms ? 2 * width_ : width_;
+  Bf16* sums = has_norms ? part_of(both_sums, width) : branch();
+  backend().sum_experts({sums, outputs, rows_, width_});
+  all_reduce(sums, width);
+  if (has_norms)
+    expert_outputs_ = {sums, width, 1, sums + width_, width, nullptr, outputs.routed_norm, outputs.shared_norm};
+}
+
+void MicroBatch::all_reduce(Bf16* data, int width) {
   is_reducing_ = rows_ < pass_.rows();
   if (is_reducing_) {
-    pass_.rank.collective->start_all_reduce(branch(), int64_t{rows_} * width_, lane());
+    pass_.rank.collective->start_all_reduce(data, int64_t{rows_} * width, lane());
   } else {
-    pass_.all_reduce_branch(width_);
+    pass_.rank.collective->all_reduce(data, int64_t{rows_} * width, pass_.row_invariant);
   }
 }
 

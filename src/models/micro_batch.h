@@ -1,5 +1,7 @@
 #pragma once
 
+#include <utility>
+
 #include "models/pass.h"
 
 namespace ampflash {
@@ -13,6 +15,7 @@ class MicroBatch {
   MicroBatch(const Pass& pass, int width, int first_row, int rows)
       : pass_(pass), width_(width), first_row_(first_row), rows_(rows) {}
 
+  [[nodiscard]] const Pass& pass() const { return pass_; }
   [[nodiscard]] Backend& backend() const { return pass_.backend(); }
   [[nodiscard]] int rows() const { return rows_; }
   // Returns this micro-batch's first row in `buffer`, which holds all rows of the pass, `stride` elements apart.
@@ -34,15 +37,24 @@ class MicroBatch {
   void write_branch(const Bf16* x, const Matrix& weights, int64_t x_stride = 0);
   // Like `write_branch`, for a matrix that every rank holds whole, so that no all-reduce is needed.
   void write_replicated_branch(const Bf16* x, const Matrix& weights);
+  // Like `write_branch`, for the sum of the experts' outputs, which is left to the next norm if possible. With several
+  // ranks, sums that have norms of their own are all-reduced in `both_sums`, which holds two rows for each of the
+  // pass's.
+  void write_branch(const ExpertOutputs& outputs, Bf16* both_sums);
+
   // Makes later kernels wait for the all-reduce that `write_branch` started. Returns the layout of any split-K partial
   // sums that branch() still holds.
   PartialSums finish_branch();
+  // The experts' outputs that the next norm must add up in place of branch(). Their pointers are null if there are
+  // none.
+  ExpertOutputs take_expert_outputs() { return std::exchange(expert_outputs_, {}); }
 
   // Makes write_branch() write finished sums, for callers whose next kernel cannot add up split-K partial sums.
   void forbid_partial_sums() { may_leave_partial_sums_ = false; }
 
  private:
   [[nodiscard]] LinearArgs matmul_args(Bf16* out, const Bf16* x, const Matrix& weights, int64_t x_stride) const;
+  void all_reduce(Bf16* data, int width);
   [[nodiscard]] int lane() const { return first_row_ == 0 ? 0 : 1; }
 
   const Pass& pass_;
@@ -52,6 +64,7 @@ class MicroBatch {
   bool may_leave_partial_sums_ = true;
   bool is_reducing_ = false;
   PartialSums branch_sums_;
+  ExpertOutputs expert_outputs_;
 };
 
 }  // namespace ampflash

@@ -54,13 +54,18 @@ void ResidualStream::write_branch(const Bf16* x, const Matrix& weights) {
 void ResidualStream::prepare_input(MicroBatch& batch) const {
   AddNormArgs args = fused_;
   args.partial_sums = batch.finish_branch();
+  const ExpertOutputs experts = batch.take_expert_outputs();
   if (!has_notes_) return;
   args.normed = batch.normed();
   args.residual = batch.part_of(pass_.activations.residual, args.width);
   args.branch = batch.branch();
   args.rows = batch.rows();
   if (args.tap != nullptr) args.tap = batch.part_of(args.tap, args.tap_stride);
-  batch.backend().add_norm(args);
+  if (experts.routed != nullptr || copies_[0].normed != nullptr) {
+    batch.backend().expert_norm({args, experts, copies_});
+  } else {
+    batch.backend().add_norm(args);
+  }
 }
 
 }  // namespace ampflash

@@ -29,6 +29,8 @@ class ResidualStream {
   void copy_to(Bf16* out, int64_t stride);
   // Makes the next sublayer's input the RMSNorm of the stream, with the weights `gains`.
   void normalize(const float* gains) { fused_.next_norm = gains; }
+  // Gives the next sublayer two more inputs, normed with other weights. Each micro-batch writes them from their start.
+  void also_normalize(const std::array<NormedCopy, 2>& copies) { copies_ = copies; }
 
   // For each micro-batch, runs the pending residual add and norm, and then calls `work(batch)`.
   template <typename Work>
@@ -38,6 +40,7 @@ class ResidualStream {
       work(batch);
     }
     has_notes_ = false;
+    copies_ = {};
   }
   // Runs the pending add and norm now, so that Activations::normed is ready for all rows.
   void flush() {
@@ -54,6 +57,7 @@ class ResidualStream {
   const Pass& pass_;
   std::vector<MicroBatch> batches_;
   AddNormArgs fused_;
+  std::array<NormedCopy, 2> copies_{};
   bool has_notes_ = false;
 };
 

@@ -22,8 +22,16 @@ struct MlpSpec {
   [[nodiscard]] std::unique_ptr<Block> load(const LayerSource& source) const;
 };
 
+struct ExpertsSpec {
+  int experts = 0;
+  int chosen = 0;
+  int width = 0;
+
+  [[nodiscard]] std::unique_ptr<Block> load(const LayerSource& source) const;
+};
+
 // To add a kind of feed-forward block, add its spec to this variant and define the spec's `load` in a new file.
-using FeedForwardSpec = std::variant<MlpSpec>;
+using FeedForwardSpec = std::variant<MlpSpec, ExpertsSpec>;
 
 // A decoder layer whose mixer is attention.
 struct LayerSpec {

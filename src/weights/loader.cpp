@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "core/errors.h"
 #include "weights/rounding.h"
 
 namespace ampflash {
@@ -22,6 +23,40 @@ Matrix Loader::matrix(const MatrixRecipe& recipe) {
   stream(tiles, int64_t{matrix.strips()} * matrix.steps(), matrix.format.tile_bytes(),
          [&](int index, std::byte* tile) { recipe.pack_tile(index / matrix.steps(), index % matrix.steps(), tile); });
   return matrix;
+}
+
+Matrix Loader::stack(const std::vector<std::vector<MatrixPart>>& experts, Join join, Range inputs, Codec float_codec) {
+  std::vector<MatrixRecipe> recipes;
+  for (const std::vector<MatrixPart>& parts : experts) recipes.emplace_back(parts, join, inputs, float_codec);
+  Matrix first = recipes[0].shape();
+  std::vector<int32_t> orders;
+  for (const MatrixRecipe& recipe : recipes) {
+    if (recipe.shape().bytes() != first.bytes()) throw Error("a layer's experts differ in format");
+    orders.insert(orders.end(), recipe.order().begin(), recipe.order().end());
+  }
+  auto* tiles = arena_.take<std::byte>(recipes.size() * first.bytes());
+  first.tiles = tiles;
+  if (!orders.empty()) first.order = array(orders);
+  if (arena_.only_counts()) return first;
+
+  for (const MatrixRecipe& recipe : recipes) recipe.prefetch();
+  const int steps = first.steps();
+  const int each = first.strips() * steps;
+  stream(tiles, std::ssize(recipes) * each, first.format.tile_bytes(), [&](int index, std::byte* tile) {
+    recipes[index / each].pack_tile(index % each / steps, index % steps, tile);
+  });
+  return first;
+}
+
+const Bf16* Loader::bf16_rows(std::span<const StoredLinear> modules) {
+  std::vector<uint32_t> pairs;
+  for (const StoredLinear& module : modules) {
+    const int words = module.inputs() / 2;
+    const size_t first = pairs.size();
+    pairs.resize(first + size_t{1} * module.outputs() * words);
+    if (!arena_.only_counts()) module.copy_bf16({0, module.outputs(), 0, words}, &pairs[first], 1, words);
+  }
+  return reinterpret_cast<const Bf16*>(array(pairs));
 }
 
 Remainders Loader::remainders(const StoredLinear& table, Range tokens) {

@@ -17,6 +17,11 @@ class Loader {
   Loader(Backend& backend, Arena& arena, int threads) : backend_(backend), arena_(arena), threads_(threads) {}
 
   Matrix matrix(const MatrixRecipe& recipe);
+  // Uploads a matrix for each of a layer's experts, one after another and all in one format. Returns the first. The
+  // arguments are MatrixRecipe's.
+  Matrix stack(const std::vector<std::vector<MatrixPart>>& experts, Join join, Range inputs, Codec float_codec);
+  // Uploads the modules' weights as one plain matrix of bf16, dequantized if need be: a row for each output channel.
+  const Bf16* bf16_rows(std::span<const StoredLinear> modules);
   // An embedding or LM head may be quantized to 8 bits and stored as two halves. This uploads the low four bits (the
   // remainders) for the token ids in `tokens`. Ids past the table's end get zeros.
   Remainders remainders(const StoredLinear& table, Range tokens);
@@ -28,6 +33,12 @@ class Loader {
     T* destination = arena_.take<T>(values.size());
     if (!arena_.only_counts()) backend_.copy(destination, values.data(), values.size() * sizeof(T));
     return destination;
+  }
+
+  // Memory that starts as zeros, and that kernels may write.
+  template <typename T>
+  T* zeros(size_t count) {
+    return const_cast<T*>(array(std::vector<T>(count)));
   }
 
  private:

@@ -10,7 +10,7 @@ from ampflash.errors import StartupError
 from ampflash.schema import Json, Schema, parse
 from ampflash.specs import Checkpoint, DecoderSpec, LayerSpec, TargetSpec
 
-WHAT_RUNS = "It runs dense Gemma-4 models such as the 31B, Qwen3.5 and its successors, Qwen3 and Llama."
+WHAT_RUNS = "It runs Gemma-4, Qwen3.5 and its successors, Qwen3 and Llama."
 FamilyName = Literal["gemma4", "qwen3", "qwen3_5", "llama"]
 LayerType = Literal["full_attention", "sliding_attention"]
 # Limits far above any real model's, so that a typo in a config gives an error message, not an overflow or a hang.

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from ampflash.checkpoints.decoder import DecoderConfig, FamilyName
 from ampflash.checkpoints.gemma4 import Gemma4Config, Gemma4UnifiedConfig
 from ampflash.checkpoints.qwen3_5 import Qwen35Config
+from ampflash.checkpoints.qwen3_5_moe import Qwen35MoeConfig
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,7 +28,7 @@ FAMILIES: dict[FamilyName, FamilyTraits] = {
     ),
     "qwen3": FamilyTraits(configs={"qwen3": DecoderConfig}, end_tokens=("<|endoftext|>", "<|im_end|>")),
     "qwen3_5": FamilyTraits(
-        configs={"qwen3_5_text": Qwen35Config},
+        configs={"qwen3_5_text": Qwen35Config, "qwen3_5_moe_text": Qwen35MoeConfig},
         end_tokens=("<|endoftext|>", "<|im_end|>"),
     ),
     "llama": FamilyTraits(

@@ -11,7 +11,7 @@ from ampflash.checkpoints.rope import Rope
 from ampflash.errors import StartupError
 from ampflash.schema import Json, Schema, parse
 from ampflash.specs import Checkpoint, DecoderSpec, LayerSpec, TargetSpec
-from ampflash.specs.models import MlpSpec
+from ampflash.specs.models import ExpertsSpec, FeedForwardSpec, MlpSpec
 
 _DEFAULT_ROPE: dict[LayerType, Json] = {
     "sliding_attention": {"rope_theta": 1e4},
@@ -52,6 +52,9 @@ class Gemma4Config(StackConfig):
     num_kv_shared_layers: NonNegativeInt = 0
     use_double_wide_mlp: bool = False
     enable_moe_block: bool = False
+    num_experts: Count | None = None
+    top_k_experts: Count | None = None
+    moe_intermediate_size: Size | None = None
     use_bidirectional_attention: str = ""
 
     def embedding_scale(self) -> float:
@@ -74,7 +77,7 @@ class Gemma4Config(StackConfig):
         self.check(
             origin,
             {
-                "a mixture of experts (enable_moe_block)": self.enable_moe_block,
+                "experts beside a use_double_wide_mlp": self.enable_moe_block and self.use_double_wide_mlp,
                 "bidirectional text attention": self.use_bidirectional_attention == "all",
                 f"the activation {self.hidden_activation!r}": self.hidden_activation != "gelu_pytorch_tanh",
             },
@@ -94,7 +97,7 @@ class Gemma4Config(StackConfig):
         for index in range(self.num_hidden_layers):
             layer = self._layer(index, origin)
             if index >= self.num_hidden_layers - self.num_kv_shared_layers:
-                mlp = MlpSpec(width_factor=2 if self.use_double_wide_mlp else 1)
+                mlp = MlpSpec(width_factor=2) if self.use_double_wide_mlp else layer.feed_forward
                 layer = replace(layer, keys_from=kv_source_layer(layer, layers), feed_forward=mlp)
                 if layer.keys_from < 0:
                     raise StartupError(
@@ -123,7 +126,17 @@ class Gemma4Config(StackConfig):
             rope_frequencies=rope.frequencies(head_dim),
             rope_magnitude=rope.magnitude(),
             values_from_keys=is_global and self.attention_k_eq_v,
+            feed_forward=self._feed_forward(origin),
         )
+
+    def _feed_forward(self, origin: str) -> FeedForwardSpec:
+        if not self.enable_moe_block:
+            return MlpSpec()
+        if not (self.num_experts and self.top_k_experts and self.moe_intermediate_size):
+            raise StartupError(
+                f"{origin} sets enable_moe_block, which needs num_experts, top_k_experts and moe_intermediate_size."
+            )
+        return ExpertsSpec(experts=self.num_experts, chosen=self.top_k_experts, width=self.moe_intermediate_size)
 
     def _override(self, index: int, is_global: bool) -> _LayerOverride:
         if self.per_layer_config is not None:

@@ -5,6 +5,7 @@ from dataclasses import replace
 from pydantic import AliasChoices, Field
 
 from ampflash.checkpoints.decoder import WHAT_RUNS
+from ampflash.checkpoints.experts import per_expert
 from ampflash.checkpoints.families import FAMILIES
 from ampflash.checkpoints.quantization import read_quantization
 from ampflash.checkpoints.source import ModelSource
@@ -47,7 +48,7 @@ def read_target(source: ModelSource, config: Json) -> TargetSpec:
 
 
 def with_target_weights(target: TargetSpec, source: ModelSource) -> TargetSpec:
-    tensors = source.tensors()
+    tensors = per_expert(source.tensors(), source.name)
     names = {tensor.name for tensor in tensors}
     prefix = next((prefix for prefix in _PREFIXES if f"{prefix}embed_tokens.weight" in names), target.decoder.prefix)
     return replace(

@@ -12,7 +12,16 @@ class MlpSpec:
     width_factor: int = 1  # multiplies DecoderSpec.intermediate_size
 
 
-FeedForwardSpec = MlpSpec  # becomes a union when another kind of feed-forward block is added
+@dataclass(frozen=True, kw_only=True)
+class ExpertsSpec:
+    """A mixture of experts. Every token also passes a shared expert, of width DecoderSpec.intermediate_size."""
+
+    experts: int
+    chosen: int  # how many of them each token is routed to
+    width: int
+
+
+FeedForwardSpec = MlpSpec | ExpertsSpec
 
 
 @dataclass(frozen=True, kw_only=True)

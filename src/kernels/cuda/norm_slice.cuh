@@ -27,10 +27,16 @@ class NormSlice {
     return gains != nullptr ? load_as<Values>(gains + column_) : Values{{1, 1, 1, 1, 1, 1, 1, 1}};
   }
 
-  template <int kPartialSums>
-  __device__ __forceinline__ void load(int row) {
+  // For a kernel that computes the branch itself, these two replace load().
+  __device__ __forceinline__ void load_residual(int row) {
     index_ = row * args_.width + column_;
     residual_ = args_.starts_stream ? Values{} : load_as<Values>(args_.residual + index_);
+  }
+  __device__ __forceinline__ void set_branch(const Values& branch) { branch_ = branch; }
+
+  template <int kPartialSums>
+  __device__ __forceinline__ void load(int row) {
+    load_residual(row);
     branch_ = PendingSum<kSliceColumns, kPartialSums>(args_.branch + index_, args_.partial_sums).sum();
   }
 
@@ -51,20 +57,22 @@ class NormSlice {
     return warp_sums(inside_ ? own : float4{});
   }
 
+  // The RMSNorm factor of a row whose squares have this sum.
+  [[nodiscard]] __device__ __forceinline__ float factor_of(float squares) const {
+    return rsqrtf(fmaf(squares, __frcp_rn(static_cast<float>(args_.width)), args_.epsilon));
+  }
+
   // Writes the new residual and the normed output. `dots` is warp_dots() summed over the whole row, and `normed` comes
   // in as the next norm's weights. Returns the normed values in bf16, or zeros for a thread past the row's end.
   __device__ __forceinline__ uint4 store(int row, float4 dots, Values normed) {
     const auto [bb, rr, rg, gg] = dots;
-    const auto factor_of = [&](float squares) {
-      return rsqrtf(fmaf(squares, __frcp_rn(static_cast<float>(args_.width)), args_.epsilon));
-    };
     const float factor = args_.branch_norm != nullptr ? factor_of(bb) : 1;
     const float squares = fabsf(fmaf(factor, fmaf(factor, gg, 2 * rg), rr));
-    const float next_factor = factor_of(squares * args_.scale * args_.scale);
+    next_factor_ = factor_of(squares * args_.scale * args_.scale);
 #pragma unroll
     for (int i = 0; i < kSliceColumns; ++i) {
       residual_.at[i] = fmaf(factor, branch_.at[i], residual_.at[i]) * args_.scale;
-      normed.at[i] *= residual_.at[i] * next_factor;
+      normed.at[i] *= residual_.at[i] * next_factor_;
     }
     if (!inside_) return {};
     const uint4 pairs{narrow_pair(normed.at[0], normed.at[1]), narrow_pair(normed.at[2], normed.at[3]),
@@ -76,11 +84,19 @@ class NormSlice {
     return pairs;
   }
 
+  // After store(), writes the new residual's norm again, with other weights.
+  __device__ __forceinline__ void store_copy(Bf16* out, Values normed) const {
+#pragma unroll
+    for (int i = 0; i < kSliceColumns; ++i) normed.at[i] *= residual_.at[i] * next_factor_;
+    if (inside_) store_bf16(out + index_, normed);
+  }
+
  private:
   const AddNormArgs& args_;
   bool inside_;
   int column_;
   int index_ = 0;
+  float next_factor_ = 0;
   Values residual_;
   Values branch_;
 };

@@ -148,7 +148,7 @@ def test_other_decoders_are_refused_by_name(tmp_path, changes, named):
 @pytest.mark.parametrize(
     ("source", "changes", "named"),
     [
-        (TARGET, {"text_config__enable_moe_block": True}, "mixture of experts"),
+        (TARGET, {"text_config__enable_moe_block": True}, "needs num_experts"),
         (TARGET, {"text_config__num_hidden_layers": 5}, "6 layer_types for 5 layers"),
         (TARGET, {"quantization_config": {"quant_method": "bitsandbytes"}}, "bitsandbytes"),
         (TARGET, {"quantization_config__bits": 3}, "3-bit int"),

@@ -1,0 +1,77 @@
+"""Gives the engine one module for each expert, however a checkpoint stores a layer's experts."""
+
+import math
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+
+from ampflash.checkpoints.safetensors import ITEM_BYTES
+from ampflash.errors import StartupError
+from ampflash.specs import StoredTensor
+
+# The tensors that the engine reads of a linear module, and those that hold nothing it needs: the module's shape, and
+# settings for activations, whose precision the engine picks itself.
+_PARTS = (
+    r"(?:weight(?:_packed|_scale|_scale_inv|_zero_point|_g_idx|_shape)?|qweight|qzeros|scales|g_idx|bias"
+    r"|input_scale|input_zero_point)"
+)
+_MOST_TENSORS = 500_000  # four times as many as the largest model has; bounds what a damaged header can cost
+_IN_BLOCK = re.compile(r"layers\.\d+\.(?:mlp\.)?(?:experts|router|moe|shared_expert|shared_expert_gate|gate)\.")
+_UNDERSTOOD = re.compile(
+    rf"(?:experts\.\d+|shared_expert)\.(?:gate|up|down)_proj\.{_PARTS}$"
+    rf"|(?:router\.proj|mlp\.gate|shared_expert_gate)\.{_PARTS}$|router\.(?:per_expert_)?scale$"
+)
+_STACKED = re.compile(
+    r"(?P<experts>.*\.experts)\.(?P<matrix>gate_up|gate|up|down)_proj(?:\.weight)?"
+    r"(?P<part>|_packed|_scale|_scale_inv|_zero_point|_g_idx|_shape)"
+)
+
+
+def per_expert(tensors: Iterable[StoredTensor], source: str) -> tuple[StoredTensor, ...]:
+    """Replaces each stack of experts by views of its parts, named as in `experts.0.gate_proj.weight`.
+
+    Any other tensor of an expert block that the engine would not read is an error, as the model would be wrong without.
+    """
+    listed: dict[str, StoredTensor] = {}
+    for tensor in tensors:
+        views: Iterable[StoredTensor] = (tensor,)
+        if stacked := _STACKED.fullmatch(tensor.name) if "_proj" in tensor.name else None:
+            views = _views(tensor, stacked, source)
+        elif _IN_BLOCK.search(tensor.name) and not _UNDERSTOOD.search(tensor.name):
+            raise StartupError(
+                f"{source} has the tensor {tensor.name}, which ampflash does not understand. "
+                "Use a checkpoint in one of the formats of docs/formats.md."
+            )
+        for view in views:
+            if listed.setdefault(view.name, view) is not view:
+                raise StartupError(f"{source} stores {view.name} both alone and in a stack. Download it again.")
+            if len(listed) > _MOST_TENSORS:
+                raise StartupError(f"{source} has more than {_MOST_TENSORS:,} tensors, counting each expert's.")
+    return tuple(listed.values())
+
+
+def _views(stack: StoredTensor, name: re.Match[str], source: str) -> Iterator[StoredTensor]:
+    part = name["part"]
+    if part == "_shape":
+        return
+    matrices = name["matrix"].split("_")
+    experts, *shape = stack.shape or (0,)
+    # Gate's rows come before up's. They share what has no rows: the act-order, or one scale for the whole matrix.
+    is_halved = len(matrices) == 2 and len(shape) == 2 and shape[0] > 1
+    is_valid = len(shape) == 2 or part in ("_g_idx", "_scale", "_scale_inv")
+    if not is_valid or stack.dtype not in ITEM_BYTES or (is_halved and shape[0] % 2):
+        raise StartupError(
+            f"{source} has the tensor {stack.name} of type {stack.dtype} and shape {list(stack.shape)}, "
+            "which is no stack of experts' matrices."
+        )
+    expert_bytes = math.prod(shape) * ITEM_BYTES[stack.dtype]
+    if is_halved:
+        shape[0] //= 2
+    for expert in range(experts):
+        for index, matrix in enumerate(matrices):
+            yield replace(
+                stack,
+                name=f"{name['experts']}.{expert}.{matrix}_proj.weight{part}",
+                offset=stack.offset + expert * expert_bytes + (index * expert_bytes // 2 if is_halved else 0),
+                shape=tuple(shape),
+            )

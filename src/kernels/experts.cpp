@@ -1,0 +1,42 @@
+#include "kernels/expert_workspace.h"
+
+namespace ampflash {
+namespace {
+
+size_t input_bytes(const Matrix& matrix, size_t rows, size_t pairs) {
+  if (matrix.ordered_inputs > 0) return pairs * matrix.ordered_inputs * sizeof(Bf16);
+  return matrix.format.codec == Codec::kInt4 ? rows * matrix.steps() * sizeof(Int8Inputs) : 0;
+}
+
+}  // namespace
+
+ExpertWorkspace::ExpertWorkspace(const ExpertsArgs& args)
+    : is_round(args.rows <= PartialSums::kMostRows && args.arithmetic == Arithmetic::kBf16),
+      score_stride(round_up(args.router.scores(), 8)) {
+  const auto take = [&]<typename T>(T*& buffer, size_t count) {
+    buffer = args.workspace != nullptr ? reinterpret_cast<T*>(args.workspace + bytes) : nullptr;
+    bytes += round_up(count * sizeof(T), size_t{256});
+  };
+  const int pairs = args.rows * args.router.chosen;
+  // Each expert in use starts a batch with one pair. Only a full batch makes it start another.
+  const int used = std::min(pairs, args.router.experts);
+  const auto batches_of = [&](int size) { return used + (args.rows > size ? (pairs - used) / size : 0); };
+  most_batches = batches_of(is_round ? ExpertBatch::kRoundRows : ExpertBatch::kMostRows);
+  take(scores, size_t{1} * args.rows * score_stride);
+  take(chosen, args.rows);
+  take(batches, batches_of(ExpertBatch::kRoundRows));
+  take(inputs,
+       std::max(input_bytes(args.routed.gate_up, args.rows, pairs), input_bytes(args.routed.down, pairs, pairs)));
+}
+
+size_t ExpertsArgs::workspace_bytes() const { return ExpertWorkspace(*this).bytes; }
+
+size_t ExpertsArgs::counter_count() const { return 1 + ceil_div(rows, kRouterRows); }
+
+// A batch has too few rows for per-token int8, which rounds the weights anew in each matmul.
+Arithmetic ExpertsArgs::arithmetic_of(const Matrix& matrix) const {
+  if (matrix.format.codec != Codec::kInt4) return Arithmetic::kBf16;
+  return LinearArgs{.weights = matrix, .row_invariant = true, .arithmetic = arithmetic}.effective_arithmetic();
+}
+
+}  // namespace ampflash
