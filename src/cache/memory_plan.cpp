@@ -69,7 +69,7 @@ int longest_sequence(int64_t blocks, const MemoryNeeds& needs, const CacheLayout
 }  // namespace
 
 int64_t MemoryPlan::round_bytes(int context) const {
-  int64_t bytes = round_weight_bytes;
+  int64_t bytes = round_weight_bytes + state.matrix_bytes;
   for (const CacheGroup& group : groups) bytes += group.token_bytes * group.visible_tokens(context);
   return bytes;
 }
@@ -116,10 +116,14 @@ MemoryPlan plan_memory(const std::vector<Device>& devices, const MemoryOptions& 
                   .activation_bytes = needs.activation_bytes,
                   .max_model_len = options.max_model_len > 0 ? required : std::min(longest, needs.max_positions),
                   .max_running = needs.max_running,
-                  .groups = {layout.groups().begin(), layout.groups().end()}};
-  // Cap the cache at max_running + 1 sequences of full length, so that a small model does not take a whole large card.
+                  .state_bytes = layout.state().blocks * layout.block_bytes(),
+                  .groups = {layout.groups().begin(), layout.groups().end()},
+                  .state = layout.state()};
+  // Cap the cache at max_running + 1 sequences of full length, each with the two recurrent states that a turn saves, so
+  // that a small model does not take a whole large card.
   const int64_t sequence_blocks = blocks_for(plan.max_model_len, needs, layout);
-  plan.blocks = static_cast<int>(std::min(blocks, (needs.max_running + 1) * sequence_blocks));
+  const int64_t saved_blocks = int64_t{2} * layout.state().blocks;
+  plan.blocks = static_cast<int>(std::min(blocks, (needs.max_running + 1) * (sequence_blocks + saved_blocks)));
   plan.cache_bytes = plan.blocks * layout.block_bytes();
   int ranks = 0;
   for (const Device& device : devices) ranks += device.ranks;
@@ -128,6 +132,8 @@ MemoryPlan plan_memory(const std::vector<Device>& devices, const MemoryOptions& 
   plan.prefix_caching = options.prefix_caching;
   plan.cache_tokens = longest_sequence(plan.blocks, needs, layout);
   plan.concurrency = static_cast<double>(plan.blocks) / static_cast<double>(sequence_blocks);
+  plan.short_concurrency =
+      static_cast<int>(plan.blocks / blocks_for(std::min(kShortestContext, plan.max_model_len), needs, layout));
   return plan;
 }
 

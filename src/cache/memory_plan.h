@@ -41,11 +41,14 @@ struct MemoryPlan {
   int cache_tokens = 0;  // the longest sequence that the cache could hold
   int max_model_len = 0;
   int max_running = 0;
-  double concurrency = 0;  // how many sequences of max_model_len tokens fit in the cache at once
+  double concurrency = 0;     // how many sequences of max_model_len tokens fit in the cache at once
+  int short_concurrency = 0;  // the same for very short sequences, each of which still needs a whole recurrent state
+  int64_t state_bytes = 0;    // the part of the cache that one recurrent state takes
   int64_t round_weight_bytes = 0;
   std::vector<CacheGroup> groups;
+  StateLayout state;
 
-  // The bytes of weights and KV cache that one decoding round reads, for one sequence of `context` tokens.
+  // The bytes of weights, KV cache and state that one decoding round reads, for one sequence of `context` tokens.
   [[nodiscard]] int64_t round_bytes(int context) const;
 };
 

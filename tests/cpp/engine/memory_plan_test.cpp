@@ -35,6 +35,27 @@ TEST(CacheLayout, KindsOfLayerShareOneBlockSize) {
   EXPECT_EQ(layout.groups()[0].peak_pages(kPositions, 1), 33);
 }
 
+// Qwen3.5-27B with DFlash2's windows or with its MTP layer.
+TEST(CacheLayout, RecurrentStatesAndLongContextsWasteLittle) {
+  for (const CacheCodec codec : {CacheCodec::kHalf, CacheCodec::kInt8, CacheCodec::kInt4}) {
+    for (const int ranks : {1, 2}) {
+      for (const int lookahead : {1, 4, 8, 32}) {
+        SCOPED_TRACE(concat(static_cast<int>(codec), ", ", ranks, " ranks, lookahead ", lookahead));
+        const DeltaNetShape shape{16 / ranks, 48 / ranks};
+        const CachedLayer full{4 / ranks, 256, 0, false, codec};
+        std::vector layers(48, CachedLayer::recurrent(shape));
+        layers.insert(layers.end(), lookahead == 4 ? 17 : 16, full);
+        if (lookahead > 4) layers.insert(layers.end(), 5, {8 / ranks, 128, 2048});
+        const CacheLayout layout(layers, kPositions, 2048, lookahead);
+        EXPECT_EQ(layout.groups()[0].page_tokens * layout.groups()[0].token_bytes, layout.block_bytes());
+        EXPECT_LT(layout.state().blocks * layout.block_bytes(),
+                  1.08 * 48 * shape.state_bytes(layout.state().log_tokens));
+        EXPECT_LT(layout.peak_blocks(1, 1) * layout.block_bytes(), (lookahead < 32 ? 200 : 270) * (1 << 20) / ranks);
+      }
+    }
+  }
+}
+
 TEST(MemoryPlan, TakesTheLongestContextThatFits) {
   const MemoryPlan found = plan({.utilization = 0.92});
   EXPECT_LE(found.weight_bytes + found.activation_bytes + found.cache_bytes, found.budget_bytes);

@@ -10,7 +10,8 @@ namespace {
 // Random traffic for a very small KV cache: conversation turns, retries, unrelated prompts, bursts and disconnects.
 class RandomTraffic {
  public:
-  explicit RandomTraffic(uint32_t seed) : random_(seed), has_bursts_(seed % 3 != 1), engine(random_setup(seed)) {}
+  explicit RandomTraffic(uint32_t seed, bool has_state = false)
+      : random_(seed), has_bursts_(seed % 3 != 1), has_state_(has_state), engine(random_setup(seed)) {}
 
   void run(int requests) {
     for (int steps = 0; sent_ < requests && !::testing::Test::HasFailure(); ++steps) {
@@ -38,13 +39,19 @@ class RandomTraffic {
       layers.insert(layers.end(), {hashing_layer(2, window), hashing_layer(3, window), hashing_layer(3, window),
                                    hashing_layer(1, between(131, 200))});
     }
+    if (has_state_) {
+      layers.resize(std::min<size_t>(layers.size(), 2));
+      const int states = between(1, 7);
+      layers.insert(layers.begin(), states, hashing_state(between(1, 200)));
+    }
     return {.layers = layers,
-            .limits = {between(1, 6), between(40, 400), between(1, 40), between(1, 16)},
+            .limits = {between(1, 6), between(40, 400), between(1, 40), std::clamp(between(-3, 24), 1, 20)},
             .max_length = kMaxLength,
             .spare_blocks = std::max(0, between(-10, 30)),
             .host_blocks = std::max(0, between(-15, 40)),
             .prefix_caching = seed % 7 != 0,
             .refuses = seed % 2 == 0,
+            .sits_out = seed % 4 == 1,
             .seed = seed};
   }
 
@@ -58,6 +65,9 @@ class RandomTraffic {
       prompt.push_back(between(0, 999));
     prompt.resize(std::min<size_t>(prompt.size(), kMaxLength - 1));
     for (int hints = between(0, 3); hints > 0; --hints) request.resume_points.push_back(between(-5, kMaxLength));
+    // Replies without a limit get no stop tokens either, since only long replies cause preemptions.
+    for (int stops = request.max_tokens < kMaxLength ? between(-10, 20) : 0; stops > 0; --stops)
+      request.stop_tokens.push_back(between(0, 999));
     if (sent_ % 3 == 0) request.prompt_logprobs = 0;
     if (sent_ % 2 == 0) request.first_scored = 150;
     return request;
@@ -65,17 +75,18 @@ class RandomTraffic {
 
   std::mt19937 random_;
   bool has_bursts_;
+  bool has_state_;
   RequestId sent_ = 0;
 
  public:
   SimulatedEngine engine;
 };
 
-TEST(Scheduler, MixedRequestsReadOnlyTheirOwnStateAndLeaveEveryPageFreeOrCached) {
+void check_random_traffic(bool has_state) {
   std::map<std::string, int64_t> seen;
-  for (uint32_t seed = 0; seed < 50 && !HasFailure(); ++seed) {
+  for (uint32_t seed = 0; seed < 50 && !::testing::Test::HasFailure(); ++seed) {
     SCOPED_TRACE(seed);
-    RandomTraffic traffic(seed);
+    RandomTraffic traffic(seed, has_state);
     traffic.run(40);
     traffic.engine.scheduler().forget_prefixes();
     EXPECT_EQ(traffic.engine.scheduler().pool().idle_blocks() + traffic.engine.scheduler().pool().used_host_blocks(),
@@ -87,9 +98,14 @@ TEST(Scheduler, MixedRequestsReadOnlyTheirOwnStateAndLeaveEveryPageFreeOrCached)
     seen["chunks with scratch"] += traffic.engine.scratch_chunks;
     seen["packed steps"] += traffic.engine.packed_steps;
     seen["extended rounds"] += traffic.engine.extended_rounds;
+    seen["discarded rounds"] += traffic.engine.discarded_rounds;
   }
   for (const auto& [what, count] : seen) EXPECT_GT(count, 20) << what;
 }
+
+TEST(Scheduler, MixedRequestsReadOnlyTheirOwnKeysAndLeaveEveryPageFreeOrCached) { check_random_traffic(false); }
+
+TEST(Scheduler, MixedRequestsReadOnlyTheirOwnRecurrentStates) { check_random_traffic(true); }
 
 TEST(Scheduler, MemoryIsFlatOverTwoThousandRequests) {
   RandomTraffic traffic(1);
@@ -369,6 +385,115 @@ TEST(PrefixReuse, AnAbandonedConversationMakesWayInTheEnd) {
   engine.complete(request);
   for (int side = 1; side <= 100; ++side) engine.complete(ask(text(100, side), 1));
   EXPECT_EQ(engine.complete(request).cached_tokens, 0);
+}
+
+// The proportions of Qwen3.5-27B's cache in 4 bits, with a drafter's window: a recurrent state is as large as 13,000
+// tokens' keys and values. `states` is how many more fit on the card beside a sequence of `max_length`.
+constexpr int kStateBlocks = 12;
+SimulatedSetup hybrid(int max_length, int states, int host_states = 0) {
+  std::vector layers(kStateBlocks, hashing_state(2100));
+  layers.insert(layers.end(), {hashing_layer(1, 0), hashing_layer(1, 256)});
+  return {.layers = layers,
+          .limits = {32, 2048, 128, 32},
+          .max_length = max_length,
+          .spare_blocks = states * kStateBlocks,
+          .host_blocks = host_states * kStateBlocks};
+}
+
+TEST(SavedStates, ResumeAtTheEndOfAReplyThatStopsOrIsCancelledWhileARoundIsQueued) {
+  SimulatedEngine engine(hybrid(3000, 20));
+  for (int turn = 0; turn < 20; ++turn) {
+    Request request = ask(text(200, turn), 2000);
+    if (turn % 2 == 0) request.stop_tokens = text(20, turn);
+    const RequestId id = engine.submit(request);
+    for (int steps = 0; engine.open() > 0 && (turn % 2 == 0 || steps < 5); ++steps) engine.step();
+    engine.cancel(id);
+    const Tokens whole = engine.record(id).tokens;
+    EXPECT_EQ(engine.complete(ask(whole + text(50, 99), 1)).cached_tokens, whole.size() - 1);
+  }
+  EXPECT_GT(engine.discarded_rounds, 10);
+}
+
+TEST(SavedStates, ResumeAtHintsAndInAPromptsLastTokens) {
+  SimulatedEngine engine(hybrid(3000, 20));
+  const Tokens start = text(501, 0);
+  const Tokens prompt = start + text(499, 1);
+  engine.submit(ask(prompt, 100, {501, 998}));
+  EXPECT_EQ(engine.step().rows(), 501);
+  EXPECT_EQ(engine.step().rows(), 499);
+  engine.finish_all();
+  EXPECT_EQ(engine.copies, 2 * kStateBlocks);
+  EXPECT_EQ(engine.complete(ask(prompt, 1)).cached_tokens, 999);
+  EXPECT_EQ(engine.complete(ask(Tokens(prompt.begin(), prompt.end() - 8) + text(99, 3), 1)).cached_tokens, 992);
+  EXPECT_EQ(engine.complete(ask(start + text(50, 4), 1)).cached_tokens, 501);
+}
+
+TEST(SavedStates, LearnWherePromptsPart) {
+  SimulatedEngine engine(hybrid(3000, 20));
+  for (int user = 1; user <= 4; ++user)
+    EXPECT_EQ(engine.complete(ask(text(603, 0) + text(20, user), 1)).cached_tokens, user <= 2 ? 0 : 603);
+}
+
+TEST(SavedStates, LetSeveralChoicesReadTheirPromptOnce) {
+  SimulatedEngine engine(hybrid(3000, 20));
+  for (int choice = 0; choice < 4; ++choice) engine.submit(ask(text(900, 0), 50));
+  EXPECT_EQ(engine.step().rows(), 900);
+  EXPECT_EQ(engine.step().entries.size(), 1);
+  EXPECT_EQ(engine.step().rows(), 3);
+  engine.finish_all();
+}
+
+TEST(SavedStates, BoundWhatAnEditOfALongPromptReadsAgain) {
+  const Tokens prompt = text(12'000, 0);
+  for (const int after_edit : {30, 600, 2500}) {
+    SimulatedEngine engine(hybrid(13'000, 6));
+    engine.complete(ask(prompt, 2));
+    EXPECT_EQ(engine.copies, 4 * kStateBlocks) << "three fallback points and the prompt's end";
+    const Tokens edited = Tokens(prompt.begin(), prompt.end() - after_edit) + text(after_edit, 1);
+    EXPECT_LE(engine.complete(ask(edited, 1)).prefilled_rows, std::max(512, 4 * after_edit) + 128);
+  }
+}
+
+TEST(SavedStates, NeverCutAnImage) {
+  SimulatedEngine engine(hybrid(3000, 20));
+  Request request = ask(text(2000, 0), 1, {120});
+  request.images = {{.first = 100, .columns = 8, .rows = 8}, {.first = 1380, .columns = 8, .rows = 8}};
+  engine.submit(request);
+  EXPECT_EQ(engine.step().rows(), 1380);
+  EXPECT_EQ(engine.step().rows(), 620);
+}
+
+TEST(SavedStates, OfShortRequestsAreDroppedRatherThanMovedToTheHost) {
+  SimulatedEngine engine(hybrid(3000, 2, 20));
+  const Tokens history = engine.complete(ask(text(1000, 0), 1)).tokens;
+  for (int side = 1; side <= 20; ++side) engine.complete(ask(text(100, side), 20));
+  EXPECT_EQ(engine.spills, 0);
+  EXPECT_EQ(engine.complete(ask(history, 1)).cached_tokens, 1000);
+}
+
+TEST(SavedStates, ServeAConversationThatFillsTheCard) {
+  for (const int host_states : {0, 3}) {
+    SimulatedEngine engine(hybrid(4000, 0, host_states));
+    const Tokens prompt = text(3700, 0);
+    const Tokens whole = engine.complete(ask(prompt, 100)).tokens;
+    EXPECT_EQ(engine.loads, 0);
+    EXPECT_EQ(engine.complete(ask(whole + text(50, 1), 20)).cached_tokens, whole.size() - 1);
+    // Only the host has room for the state at the first prompt's end.
+    EXPECT_EQ(engine.complete(ask(prompt, 1)).cached_tokens, host_states > 0 ? 3699 : 0);
+  }
+}
+
+TEST(SavedStates, LetAConversationThatDropsItsReasoningOutlastSideRequests) {
+  SimulatedEngine engine(hybrid(12'000, 1, 4));
+  Tokens history;
+  for (int turn = 0; turn < 8 && !HasFailure(); ++turn) {
+    const auto known = static_cast<int>(history.size());
+    history = history + text(1400, turn);
+    const Request request = ask(history + text(2, 99), 200, {static_cast<int>(history.size())});
+    EXPECT_EQ(engine.complete(request).cached_tokens, known) << "turn " << turn;
+    for (int side = 0; side < 4; ++side) engine.complete(ask(text(300, 100 + 10 * turn + side), 10));
+  }
+  EXPECT_GT(engine.spills, 10 * kStateBlocks);
 }
 
 }  // namespace

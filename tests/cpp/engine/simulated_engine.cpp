@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <functional>
 #include <set>
 
 #include "backend/cpu_backend.h"
@@ -52,13 +53,34 @@ std::pair<uint64_t*, uint64_t*> first_key_and_last_value(const PagedCache& cache
   return {locate(cache.k, 0), locate(cache.v, heads - 1)};
 }
 
+using Content = std::function<uint64_t(int position)>;
+
+// Runs the rows from `first` to `end` through one recurrent layer, as kernels/delta_net.h specifies. S holds the hash
+// of its last token, at both of its ends. Returns false if S or the log holds anything but the expected content.
+bool run_state(const RecurrentCache& cache, int64_t matrix_bytes, StateAdvance advance, int first, int end,
+               bool is_round, const Content& content) {
+  const std::span matrix(reinterpret_cast<uint64_t*>(cache.state(0)), matrix_bytes / sizeof(uint64_t));
+  const auto entry = [&](int at) -> uint64_t& { return matrix.data()[matrix.size() + at % cache.table.page_tokens]; };
+  const auto resumes = [&](int length, int log_end) {
+    return (length == 0 || (matrix.front() == content(length - 1) && matrix.back() == matrix.front())) &&
+           std::ranges::all_of(std::views::iota(std::max(0, length - kDeltaHistory), log_end),
+                               [&](int at) { return entry(at) == content(at); });
+  };
+  if (advance.from > std::min(first, advance.to) || advance.to > (is_round ? first : end)) return false;
+  if (!resumes(advance.from, first)) return false;
+  for (int at = std::max(first, advance.to - kDeltaHistory); at < end; ++at) entry(at) = content(at);
+  if (is_round && !resumes(advance.from, end)) return false;
+  if (advance.to > advance.from) matrix.front() = matrix.back() = content(advance.to - 1);
+  return resumes(advance.to, end);
+}
+
 }  // namespace
 
 SimulatedEngine::SimulatedEngine(SimulatedSetup setup)
     : setup_(std::move(setup)),
       random_(setup_.seed),
       layout_(setup_.layers, setup_.max_length + setup_.limits.lookahead,
-              std::max(setup_.limits.max_chunk, 2 * setup_.limits.lookahead)),
+              std::max(setup_.limits.max_chunk, 2 * setup_.limits.lookahead), setup_.limits.lookahead),
       plan_(plan_for(setup_, layout_)),
       backend_(make_cpu_backend(1)),
       memory_(*backend_, plan_),
@@ -78,22 +100,35 @@ RequestId SimulatedEngine::submit(Request request) {
 }
 
 void SimulatedEngine::cancel(RequestId id) {
+  discard_queued_rows(id);
   scheduler_.remove(id);
   hashes_.erase(id);
 }
 
 Step SimulatedEngine::step() {
-  Step step = scheduler_.next().value_or(Step{});
-  EXPECT_EQ(step.entries.empty(), open() == 0);
-  check_accounts(step);
-  count(step);
-  memory_.apply(step.moves);
-  step.is_round() ? run_round(step) : run_prefill(step);
-  return step;
+  std::optional<Round> round = std::exchange(queued_, std::nullopt);
+  if (!round) {
+    Step step = scheduler_.next().value_or(Step{});
+    EXPECT_EQ(step.entries.empty(), open() == 0);
+    if (step.entries.empty()) return step;
+    if (!step.is_round()) {
+      start(step);
+      run_prefill(step);
+      return step;
+    }
+    round = queue_round(std::move(step), nullptr);
+  }
+  const bool may_follow = std::ranges::all_of(round->step.entries, &Step::Entry::sequence) && random_() % 4 != 0;
+  if (std::optional<Step> next = may_follow ? scheduler_.extend(round->step) : std::nullopt) {
+    queued_ = queue_round(std::move(*next), &*round);
+    ++extended_rounds;
+  }
+  read_round(*round);
+  return round->step;
 }
 
 void SimulatedEngine::finish_all() {
-  for (int steps = 0; open() > 0 && !::testing::Test::HasFailure(); ++steps) {
+  for (int steps = 0; (open() > 0 || queued_) && !::testing::Test::HasFailure(); ++steps) {
     ASSERT_LT(steps, 100'000) << "no progress";
     step();
   }
@@ -112,7 +147,12 @@ void SimulatedEngine::drop_recorded_tokens() {
   }
 }
 
-void SimulatedEngine::count(const Step& step) {
+void SimulatedEngine::start(Step& step) {
+  check_accounts(step);
+  if (setup_.sits_out && step.is_round() && step.entries.size() > 1 && random_() % 2 == 0)
+    step.entries.erase(step.entries.begin() + static_cast<int>(random_() % step.entries.size()));
+  step.advance_states(layout_, step.is_round());
+  memory_.apply(step.moves);
   for (const auto& [from, to] : step.moves.copies) ++(to.on_host ? spills : from.on_host ? loads : copies);
   for (const auto& [sequence, most_rows] : step.entries) {
     for (const SequencePages::Run& run : sequence->pages.groups)
@@ -123,24 +163,51 @@ void SimulatedEngine::count(const Step& step) {
   }
 }
 
-// Simulates a decoding round. It also writes junk to every KV position that rejected drafts could touch, including
-// those of a next round that is queued early.
-void SimulatedEngine::run_round(const Step& step) {
-  const int rows = setup_.limits.lookahead;
-  const std::optional<Step> next = !step.entries.empty() && random_() % 2 == 0 ? scheduler_.extend(step) : std::nullopt;
-  if (next) memory_.apply(next->moves);
-  const bool extended = next.has_value();
-  extended_rounds += extended ? 1 : 0;
-  std::vector<int> accepted;
-  for (const auto& [sequence, most_rows] : step.entries) {
-    // A grammar may refuse even the first token.
-    accepted.push_back(std::uniform_int_distribution(setup_.refuses ? 0 : 1, rows)(random_));
+// Does the device's part of a round. `running` is the previous round, if its tokens are still unread.
+SimulatedEngine::Round SimulatedEngine::queue_round(Step step, const Round* running) {
+  start(step);
+  Round round{std::move(step)};
+  for (const auto& [sequence, count] : round.step.entries) {
+    // Accepting every row is the worst case for a recurrent state's log, so it is made common.
+    Rows rows{sequence->computed, count, std::min(count, std::uniform_int_distribution(1, count * 3 / 2)(random_))};
+    rows.good_end = rows.first;
+    for (size_t index = 0; running != nullptr && index < running->rows.size(); ++index) {
+      if (running->step.entries[index].sequence != sequence) continue;
+      rows.first += running->rows[index].accepted;
+      rows.good_end = running->rows[index].good_end;
+    }
+    // A grammar may refuse even the first token. A round that follows a refused token is wrong altogether.
+    const bool refuses = setup_.refuses && random_() % 8 == 0;
+    if (rows.good_end == rows.first)
+      rows.good_end += refuses ? static_cast<int>(random_() % rows.accepted) : rows.accepted;
     std::vector<uint64_t>& hashes = hashes_.at(sequence->request().id);
-    while (std::ssize(hashes) < sequence->computed + accepted.back())
-      hashes.push_back(mix(hashes.back(), token_after(hashes.back())));
-    forward(*sequence, accepted.back(), extended ? 2 * rows : rows);
+    while (std::ssize(hashes) < rows.good_end) hashes.push_back(mix(hashes.back(), token_after(hashes.back())));
+    forward(round.step, round.rows.size(), rows);
+    round.rows.push_back(rows);
   }
-  for (size_t index = 0; index < accepted.size(); ++index) commit(*step.entries[index].sequence, accepted[index]);
+  return round;
+}
+
+void SimulatedEngine::read_round(const Round& round) {
+  for (size_t index = 0; index < round.rows.size(); ++index) {
+    Sequence* sequence = round.step.entries[index].sequence;
+    if (sequence == nullptr) continue;
+    const Rows& rows = round.rows[index];
+    const RequestId id = sequence->request().id;
+    while (sequence->length() <= rows.good_end && !records_[id].finished) generate(*sequence);
+    scheduler_.advance(*sequence, sequence->length() - 1 - rows.first);
+    if (rows.good_end < rows.first + rows.accepted) discard_queued_rows(id);
+    remove_if_finished(*sequence);
+  }
+}
+
+void SimulatedEngine::discard_queued_rows(RequestId id) {
+  if (!queued_) return;
+  for (Step::Entry& entry : queued_->step.entries) {
+    if (entry.sequence == nullptr || entry.sequence->request().id != id) continue;
+    entry.sequence = nullptr;
+    ++discarded_rounds;
+  }
 }
 
 void SimulatedEngine::run_prefill(const Step& step) {
@@ -162,24 +229,38 @@ void SimulatedEngine::run_prefill(const Step& step) {
     }
   }
   // Run the first chunk last. If its temporary pages wrongly overlap another chunk's pages, it then corrupts them.
-  for (const auto& [sequence, rows] : step.entries | std::views::reverse) forward(*sequence, rows, rows);
-  for (const auto& [sequence, rows] : step.entries) commit(*sequence, rows);
+  for (size_t index = step.entries.size(); index-- > 0;) {
+    const auto [sequence, rows] = step.entries[index];
+    forward(step, index, {sequence->computed, rows, rows, sequence->computed + rows});
+  }
+  for (const auto& [sequence, rows] : step.entries) {
+    scheduler_.advance(*sequence, rows);
+    if (sequence->computed == sequence->length()) generate(*sequence);
+    remove_if_finished(*sequence);
+  }
 }
 
-void SimulatedEngine::forward(const Sequence& sequence, int good_rows, int rows) {
+void SimulatedEngine::forward(const Step& step, size_t entry, Rows rows) {
+  const Sequence& sequence = *step.entries[entry].sequence;
   const std::vector<uint64_t>& hashes = hashes_.at(sequence.request().id);
+  const int end = rows.first + rows.count;
   tables_.upload(0, std::array{&sequence.pages});
   for (int layer = 0; layer < std::ssize(setup_.layers); ++layer) {
     const CachedLayer& shape = setup_.layers[layer];
+    const auto content = [&](int at) { return at < rows.good_end ? hashes[at] + layer : kJunk; };
+    if (shape.is_recurrent()) {
+      ASSERT_TRUE(run_state(layout_.state_view(layer, memory_.blocks(), tables_.device()), shape.matrix_bytes,
+                            step.advances.at(entry), rows.first, end, step.is_round(), content))
+          << "request " << sequence.request().id << ", layer " << layer << ", position " << rows.first;
+      continue;
+    }
     const PagedCache cache = layout_.view(layer, memory_.blocks(), tables_.device());
-    const auto content = [&](int at) { return at < sequence.computed + good_rows ? hashes[at] + layer : kJunk; };
-    for (int at = sequence.computed; at < sequence.computed + rows; ++at) {
+    for (int at = rows.first; at < end; ++at) {
       const auto [key, value] = first_key_and_last_value(cache, shape.kv_heads, at);
       ASSERT_LT(reinterpret_cast<std::byte*>(value), memory_.blocks() + plan_.cache_bytes);
       *key = *value = content(at);
     }
-    const int first = shape.window == 0 ? 0 : std::max(0, sequence.computed - shape.window + 1);
-    for (int at = first; at < sequence.computed + rows; ++at) {
+    for (int at = shape.window == 0 ? 0 : std::max(0, rows.first - shape.window + 1); at < end; ++at) {
       const auto [key, value] = first_key_and_last_value(cache, shape.kv_heads, at);
       if (*key != content(at) || *value != content(at))
         FAIL() << "request " << sequence.request().id << ", layer " << layer << ", position " << at;
@@ -187,17 +268,18 @@ void SimulatedEngine::forward(const Sequence& sequence, int good_rows, int rows)
   }
 }
 
-void SimulatedEngine::commit(Sequence& sequence, int rows) {
-  const RequestId id = sequence.request().id;
-  Record& record = records_[id];
-  std::vector<uint64_t>& hashes = hashes_.at(id);
+void SimulatedEngine::generate(Sequence& sequence) {
+  Record& record = records_[sequence.request().id];
+  std::vector<uint64_t>& hashes = hashes_.at(sequence.request().id);
   record.cached_tokens = sequence.cached_tokens;
-  scheduler_.advance(sequence, rows);
-  while (sequence.length() <= sequence.computed && !record.finished) {
-    record.tokens.push_back(token_after(hashes[sequence.length() - 1]));
-    if (std::ssize(hashes) == sequence.length()) hashes.push_back(mix(hashes.back(), record.tokens.back()));
-    record.finished = sequence.append(record.tokens.back()) != Finish::kNotYet;
-  }
+  record.tokens.push_back(token_after(hashes[sequence.length() - 1]));
+  if (std::ssize(hashes) == sequence.length()) hashes.push_back(mix(hashes.back(), record.tokens.back()));
+  record.finished = sequence.append(record.tokens.back()) != Finish::kNotYet;
+}
+
+void SimulatedEngine::remove_if_finished(const Sequence& sequence) {
+  const RequestId id = sequence.request().id;
+  const Record& record = records_[id];
   if (!record.finished) return;
   const int first = sequence.request().prompt_logprobs ? sequence.request().first_scored : sequence.prompt_length();
   EXPECT_TRUE(std::ranges::equal(record.scored,
@@ -217,6 +299,10 @@ void SimulatedEngine::check_accounts(const Step& step) const {
       for (const PageRef& page : run.pages) {
         if (page) used.insert(page->place.block);
       }
+    }
+    for (const PageRef& page : sequence->pages.state.pages) {
+      EXPECT_EQ(page.use_count(), 1) << "a state that is overwritten must not be shared";
+      used.insert(page->place.block);
     }
   }
   EXPECT_EQ(std::ssize(used) + pool.available_blocks(), pool.total_blocks());
