@@ -100,6 +100,14 @@ void check_decoder(const DecoderSpec& spec, const std::string& source, int ranks
   }
 }
 
+// Gemma norms the outputs of its routed and its shared experts apart, so ranks must sum both.
+int all_reduced_width(const DecoderSpec& spec) {
+  for (int index = 0; index < std::ssize(spec.layers) && spec.family == Family::kGemma4; ++index) {
+    if (std::holds_alternative<ExpertsSpec>(spec.feed_forward(index))) return 2 * spec.hidden_size;
+  }
+  return spec.hidden_size;
+}
+
 HeadShare::HeadShare(const LayerSpec& layer, Shard shard)
     : heads(share_of(layer.heads, shard)),
       kv_heads{layer.kv_heads * shard.index / shard.count, std::max(1, layer.kv_heads / shard.count)} {}

@@ -17,6 +17,9 @@ void check_decoder(const DecoderSpec& spec, const std::string& source, int ranks
 
 inline Range share_of(int size, Shard shard) { return {size / shard.count * shard.index, size / shard.count}; }
 
+// The most values that one token adds to an all-reduce.
+int all_reduced_width(const DecoderSpec& spec);
+
 struct HeadShare {
   HeadShare(const LayerSpec& layer, Shard shard);
 

@@ -63,7 +63,7 @@ Event commit(Sequence& sequence, const std::vector<const Sampled*>& choices) {
 
 Stepper::Stepper(EngineSpec spec)
     : planned_(std::move(spec)),
-      ranks_(planned_.spec.placement, int64_t{kMaxLogitRows} * planned_.spec.target.decoder.hidden_size),
+      ranks_(planned_.spec.placement, int64_t{kMaxLogitRows} * all_reduced_width(planned_.spec.target.decoder)),
       scheduler_(planned_.layout, plan(), planned_.limits),
       runners_(ranks_.size()),
       planner_(planned_.drafter.limits, planned_.spec.target.vocab_size, planned_.spec.forced_acceptance,

@@ -46,8 +46,8 @@ def read_quantization(source: ModelSource, config: Json) -> Quantization | None:
             raise UnsupportedError(f"the method {method}")
         settings = parse(kind, found.content, origin)
         packing, usual = settings.packing(), settings.scheme()
-        modules = parse(Layers, config, source.config_origin).modules()
-        schemes = [(name, settings.scheme_of(full_name)) for name, full_name in modules]
+        layers = parse(Layers, config, source.config_origin)
+        schemes = [(name, settings.scheme_of(full_name)) for name, full_name in layers.modules()]
     except re.error as error:
         raise StartupError(f"{origin}: {error.pattern!r} is no regular expression: {error}.") from None
     except UnsupportedError as scheme:
@@ -55,5 +55,10 @@ def read_quantization(source: ModelSource, config: Json) -> Quantization | None:
             f"{source.name} is quantized with {scheme}, which is not supported. Use a checkpoint of int4, int8, FP8 or "
             "16-bit weights, such as Intel/gemma-4-31B-it-int4-AutoRound."
         ) from None
-    exceptions = tuple((name, own) for name, own in schemes if own != (usual if name.startswith("layers.") else None))
+    exceptions = tuple(
+        (alike, own)
+        for name, own in schemes
+        if own != (usual if name.startswith("layers.") else None)
+        for alike in layers.alike(name)
+    )
     return Quantization(packing=packing, scheme=usual, exceptions=exceptions)
