@@ -25,7 +25,7 @@ void read_reasoning(Fields& fields, ReasoningRule& rule) {
 
 void read_calls(Fields& fields, CallRule& rule) {
   fields.read("opener", rule.opener);
-  fields.read("closer", rule.closer);
+  fields.read("closers", rule.closers);
   rule.body = nb::cast<const Matcher&>(fields.take("body")).clone();
 }
 

@@ -7,18 +7,17 @@
 
 namespace ampflash {
 
-// The tokens that open and close a tool call. `body` is the grammar from after `opener` up to and including `closer`.
+// The tokens that open and close a tool call. `body` is the grammar from after `opener` up to and including a closer.
 struct CallRule {
   TokenId opener = 0;
-  TokenId closer = 0;
+  std::vector<TokenId> closers;  // may include `opener`, which then also opens the next call
   std::unique_ptr<const llguidance::Matcher> body;
 };
 
-// Constrains each tool call by a grammar, from the token after its opener up to its closer.
+// Constrains each tool call by a grammar, from the token after its opener up to a closer.
 class CallGrammar final : public Grammar {
  public:
-  // `text` is the grammar for the tokens outside tool calls; a call's opener counts as outside. If `text` is null,
-  // those tokens are unconstrained.
+  // `text` sees every token, and constrains all but those of an unfinished call. It may be null.
   CallGrammar(CallRule rule, std::unique_ptr<Grammar> text);
 
   void write_mask(std::span<uint32_t> mask) override;
@@ -33,12 +32,13 @@ class CallGrammar final : public Grammar {
     bool in_call;
   };
 
-  [[nodiscard]] Grammar* current() const { return call_ ? call_.get() : text_.get(); }
+  [[nodiscard]] bool text_applies();
+  [[nodiscard]] bool is_closer(TokenId token) const;
   void reopen_call();
 
   CallRule rule_;
   std::unique_ptr<Grammar> text_;
-  std::unique_ptr<Grammar> call_;  // the grammar state of the current tool call; null outside a call
+  std::unique_ptr<llguidance::Matcher> call_;  // the grammar state of the current tool call; null outside a call
   std::vector<Taken> taken_;
 };
 

@@ -114,6 +114,7 @@ struct Library {
   int32_t (*validate_tokens)(void*, const uint32_t*, size_t) = find("llg_matcher_validate_tokens");
   int32_t (*consume_token)(void*, uint32_t) = find("llg_matcher_consume_token");
   int32_t (*rollback)(void*, size_t) = find("llg_matcher_rollback");
+  bool (*is_accepting)(void*) = find("llg_matcher_is_accepting");
 };
 
 Matcher::Matcher(std::shared_ptr<const Library> library, std::shared_ptr<void> handle, bool borrowed)
@@ -152,6 +153,8 @@ void Matcher::retreat() {
   check(library_->rollback(own_handle(), 1));
   has_retreated_ = true;
 }
+
+bool Matcher::may_end() { return library_->is_accepting(own_handle()); }
 
 void Matcher::check(int status) const {
   if (status == 0) return;

@@ -25,6 +25,8 @@ class Matcher final : public Grammar {
   bool allows(TokenId token) override;
   void advance(TokenId token) override;
   void retreat() override;
+  // Whether the text so far is a whole match.
+  [[nodiscard]] bool may_end();
 
  private:
   void* own_handle();

@@ -91,6 +91,7 @@ class _Thinking(Schema):
 
 class _OutputConfig(Schema):
     format: OutputFormat | None = None
+    effort: Effort = None
 
 
 class MessagesRequest(Schema):
@@ -116,13 +117,15 @@ class MessagesRequest(Schema):
                 tools.append({"function": tool.in_openai_form()})
             else:
                 warn_of_hidden_tool(tool.type)
+        # Unlike OpenAI's, this effort does not turn thinking on. Claude Code sends it with every request.
+        effort = {"reasoning_effort": self.output_config.effort} if self.output_config.effort else {}
         fields = {
             "messages": messages,
             "tools": tools,
             "tool_choice": self.tool_choice.in_openai_form(),
             "parallel_tool_calls": not self.tool_choice.disable_parallel_tool_use,
             "enable_thinking": self.thinking and self.thinking.type != "none",
-            "chat_template_kwargs": self.chat_template_kwargs,
+            "chat_template_kwargs": effort | self.chat_template_kwargs,
             "continue_final_message": messages[-1]["role"] == "assistant",
         }
         return parse_request(TranslatedConversation, fields)

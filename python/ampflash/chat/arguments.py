@@ -2,9 +2,12 @@
 
 import json
 import re
-from collections.abc import Set
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Literal
+
+from ampflash.chat.conversation import Function
+from ampflash.chat.json_schema import typed
 
 _SCALAR = re.compile(r"true|false|null|-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]+)?")
 _WHOLE_ESCAPE = re.compile(r'\\(["\\/bfnrt]|u[0-9a-fA-F]{4})')
@@ -37,15 +40,17 @@ class _Container:
 
 
 class ArgumentWriter:
-    """Incrementally converts a tool call's arguments to JSON, from JSON or from Gemma's notation.
+    """An ArgumentReader for JSON and for Gemma's notation.
 
     Gemma's notation has unquoted keys, and delimits strings with a special quote token. The input starts after the
     arguments' opening brace. Only `close` writes the closing brace, and only for well-formed input, so that malformed
     or truncated arguments never parse as JSON.
     """
 
-    def __init__(self, parameter_names: Set[str] = frozenset()) -> None:
-        self._parameter_names = parameter_names
+    def __init__(self, tail: re.Pattern[str], functions: Collection[Function] = ()) -> None:
+        """`tail` is the text allowed between the arguments' closing brace and the call's closing token."""
+        self._tail = tail
+        self._functions = functions
         self._repeats_key = False
         self._state: _State = "before key"
         self._open = [_Container("}")]
@@ -56,8 +61,11 @@ class ArgumentWriter:
         self._string_is_empty = True
 
     @property
-    def in_string(self) -> bool:
-        return self._state in ("token string", "JSON string", "quotation")
+    def is_broken(self) -> bool:
+        return self._state == "broken"
+
+    def quotes_marker(self, *, is_closer: bool) -> bool:
+        return not is_closer and self._state in ("token string", "JSON string", "quotation")
 
     def feed(self, text: str) -> None:
         for letter in text:
@@ -76,12 +84,8 @@ class ArgumentWriter:
             case _:
                 self._state = "broken"
 
-    def close(self, tail: re.Pattern[str]) -> bool:
-        """Writes the closing brace if the arguments are complete and the text after them matches `tail`.
-
-        Returns whether it did.
-        """
-        whole = self._state == "done" and not self._repeats_key and tail.fullmatch(self._take_held()) is not None
+    def close(self) -> bool:
+        whole = self._state == "done" and not self._repeats_key and self._tail.fullmatch(self._take_held()) is not None
         self._output.append("}" if whole else "")
         return whole
 
@@ -194,7 +198,8 @@ class ArgumentWriter:
         """
         text = self._take_held()
         word = text.strip(_BLANKS + ";")
-        could_be_next_value = self._open[-1].closer == "]" or word.endswith((":", "=")) or word in self._parameter_names
+        is_key = any(word in typed((each.parameters or {}).get("properties"), dict) for each in self._functions)
+        could_be_next_value = self._open[-1].closer == "]" or word.endswith((":", "=")) or is_key
         if could_be_next_value or self._string_is_empty or not any(letter.isalnum() for letter in text):
             self._state = "broken"
         else:

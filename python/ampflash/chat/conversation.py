@@ -6,7 +6,6 @@ from typing import Annotated, Literal
 from pydantic import AfterValidator, AliasChoices, AliasPath, Field, ValidationInfo, field_validator
 
 from ampflash.chat.history import with_results_in_place
-from ampflash.chat.json_schema import typed
 from ampflash.chat.lark import within_limits
 from ampflash.chat.messages import MAX_NAME_LENGTH, Message
 from ampflash.chat.thinking import Effort, TemplateVariables
@@ -114,11 +113,6 @@ class Conversation(Schema):
     def callable_functions(self) -> list[Function]:
         choice = self.tool_choice
         return [tool.function for tool in self.tools if isinstance(choice, str) or tool.function.name == choice.name]
-
-    @property
-    def parameter_names(self) -> frozenset[str]:
-        schemas = (tool.function.parameters or {} for tool in self.tools)
-        return frozenset(name for schema in schemas for name in typed(schema.get("properties"), dict))
 
     def with_thinking_switch_read(self, switch: str) -> "Conversation":
         """If the system message starts with the token `switch`, removes it and sets `enable_thinking` instead.

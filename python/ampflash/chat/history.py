@@ -3,6 +3,7 @@
 from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import groupby
 
 from ampflash.chat.content import Part
 from ampflash.chat.messages import Message
@@ -79,6 +80,26 @@ def with_results_in_place(messages: Sequence[Message], *, leave_last_open: bool)
     return ordered
 
 
+def with_one_result_per_call(messages: Sequence[Message]) -> list[Message]:
+    """Gives each call exactly one result, in the calls' order, for prompts in which results carry no function name.
+
+    `messages` come from `with_results_in_place`.
+    """
+    ordered: list[Message] = []
+    for are_results, group in groupby(messages, key=lambda message: message.role == "tool"):
+        if not are_results:
+            ordered += group
+            continue
+        by_call: dict[int, list[Message]] = defaultdict(list)
+        for result in group:
+            by_call[result.call_index].append(result)
+        for index, call in enumerate(ordered[-1].tool_calls):
+            results = by_call[index] or [Message(role="tool", content=NO_RESULT, name=call.function.name)]
+            parts = [part for result in results for part in result.parts]
+            ordered.append(results[0].with_parts(parts) if len(results) > 1 else results[0])
+    return ordered
+
+
 def _with_native_results_apart(messages: Sequence[Message]) -> Iterator[Message]:
     for message in messages:
         if not message.tool_responses:
@@ -122,4 +143,4 @@ def _results(step: _Step) -> Iterator[Message]:
         by_name[names[pair[0]]].append(pair)
     for slot, _ in results:
         index, result = by_name[names[slot]].popleft()
-        yield result.model_copy(update={"name": names[index], "tool_call_id": calls[index].id})
+        yield result.model_copy(update={"name": names[index], "tool_call_id": calls[index].id, "call_index": index})

@@ -1,5 +1,6 @@
 """Helpers for the JSON schemas that clients send. They tolerate unknown and malformed keywords."""
 
+from collections.abc import Callable
 from typing import Any
 from urllib.parse import unquote
 
@@ -13,11 +14,22 @@ _MOST_GROWTH = 8
 _MERGEABLE = ("properties", "required", "description", "title")
 DATA_KEYWORDS = ("const", "default", "enum", "examples")  # keywords whose values are data, not schemas
 MAP_KEYWORDS = ("properties", "patternProperties", "dependentSchemas")  # keywords that map names to schemas
+UNENFORCED_KEYWORDS = (  # by the grammars of tool calls
+    *("not", "if", "contains", "uniqueItems", "patternProperties", "propertyNames", "minProperties", "maxProperties"),
+    *("dependentRequired", "dependentSchemas"),
+)
+_MOST_COUNTED = 4096  # length bounds on strings and arrays above this are ignored, as too costly to enforce
 
 
 def typed(value: Any, kind: type) -> Any:
     """Returns `value` if it is a `kind`, and otherwise an empty `kind`."""
     return value if isinstance(value, kind) else kind()
+
+
+def bounds(schema: Json, lower: str, upper: str) -> tuple[int, int | None]:
+    """The least and the greatest length that the keywords `lower` and `upper` allow."""
+    fewest, most = (n if type(n) is int and 0 <= n <= _MOST_COUNTED else None for n in map(schema.get, (lower, upper)))
+    return fewest or 0, None if most is None else max(most, fewest or 0)
 
 
 def target_of(pointer: str, root: Json) -> object:
@@ -67,6 +79,40 @@ def type_names(schema: Json) -> list[str]:
 def _type_of(value: object) -> str:
     names = {str: "string", bool: "boolean", int: "integer", float: "number", list: "array", dict: "object"}
     return names.get(type(value), "null")
+
+
+def standalone(part: Json, root: Json, on_dangling: Callable[[str], None]) -> Json:
+    """Makes a part of the schema `root` a schema of its own, with all that it refers to under `$defs`."""
+    numbers: dict[str, int] = {}
+    targets: list[object] = []
+
+    def copy(schema: Any) -> Any:
+        if not isinstance(schema, dict):
+            return list(map(copy, schema)) if isinstance(schema, list) else schema
+        result = _with_subschemas({key: schema[key] for key in schema if key not in (*DEFINITIONS, "$id")}, copy)
+        if not isinstance(pointer := result.pop("$ref", None), str):
+            return result
+        if (target := target_of(pointer, root)) is None:
+            on_dangling(f"`$ref` {pointer!r:.80}")
+            return result
+        if numbers.setdefault(pointer, len(numbers)) == len(targets):
+            targets.append(target)
+        return result | {"$ref": f"#/$defs/{numbers[pointer]}"}
+
+    whole: Json = copy(part)
+    definitions = {str(number): copy(target) for number, target in enumerate(targets)}  # `targets` grows meanwhile
+    return whole | {"$defs": definitions} if definitions else whole
+
+
+def _with_subschemas(schema: Json, change: Callable[[Any], Any]) -> Json:
+    """A copy of `schema` with `change` applied to each keyword's schema, or list of schemas."""
+    result = {}
+    for key, value in schema.items():
+        if key in MAP_KEYWORDS and isinstance(value, dict):
+            result[key] = {name: change(each) for name, each in value.items()}
+        else:
+            result[key] = value if key in DATA_KEYWORDS else change(value)
+    return result
 
 
 def inlined(root: Json) -> Json:

@@ -21,6 +21,11 @@ MAX_OPTIONAL_PROPERTIES = 2048
 MAX_PROPERTIES = 8192  # llguidance allows a grammar 65,000 symbols, and each property needs up to six
 # At most 64 characters, because a model that is allowed unlimited white space sometimes never stops writing it.
 SOME_WHITESPACE = r"[ \t\r\n]{1,64}"
+# These limit the count of digits, because a model that is forced into a call may write digits forever.
+NUMBER_RULES = r"""
+INTEGER: /-?(0|[1-9][0-9]{0,19})/
+NUMBER: INTEGER /(\.[0-9]{1,20})?([eE][+-]?[0-9]{1,2})?/
+"""
 
 
 def literal(text: str) -> str:
@@ -47,6 +52,10 @@ def json_value(schema: Json, **options: object) -> str:
     own = schema.get("x-guidance")
     schema = with_writable_numbers(schema)
     return "%json " + json.dumps(schema | {"x-guidance": options | (own if isinstance(own, dict) else {})})
+
+
+def cannot_enforce(what: str) -> RequestError:
+    return RequestError(f"A strict tool's {what} cannot be enforced. Remove it, or `strict`.", "tools")
 
 
 def within_limits(schema: Json) -> Json:

@@ -1,7 +1,7 @@
 """The interface of a chat format: how it writes prompts, and how its replies mark reasoning and tool calls."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -25,7 +25,31 @@ class ReasoningMarkup:
     label: str = ""  # ordinary text after the opening token, such as Gemma's "thought\n"
     gap: str = ""  # ordinary text after the closing token
     switch: str | None = None  # a token that turns thinking on if the system message starts with it
+    quotable: bool = False  # the model also writes these tokens in prose, as ordinary words
 
+
+class ArgumentReader(Protocol):
+    """Incrementally converts a tool call's arguments to JSON. Malformed or truncated ones never parse as JSON."""
+
+    @property
+    def is_broken(self) -> bool:
+        """Whether the arguments are malformed, whatever follows."""
+
+    def feed(self, text: str) -> None: ...
+
+    def feed_quote_token(self) -> None: ...
+
+    def quotes_marker(self, *, is_closer: bool) -> bool:
+        """Whether a marker at this point is part of a value. If not, it ends the call."""
+
+    def close(self) -> bool:
+        """Completes the JSON if the arguments are whole and well-formed, and returns whether it did."""
+
+    def take(self) -> str:
+        """Returns the JSON text written since the last `take`."""
+
+
+Functions = Mapping[str, Function]  # a request's functions, by name
 
 # Builds the Lark grammar of a tool call. The grammar's rule `body` matches everything after the call's opening token,
 # up to and including its closing token.
@@ -36,23 +60,33 @@ CallGrammar = Callable[[Sequence[Function], Tokenizer], str | None]
 class CallMarkup:
     opener: str
     closer: str
-    # Matches a call up to its arguments' opening brace. Group 1 is the function's name.
-    head: re.Pattern[str]
-    tail: re.Pattern[str]  # the text allowed between the arguments' closing brace and the closing token
-    # A fallback parser for a finished call that `head` did not match. It takes the text between the call's opening and
-    # closing tokens, and returns (function name, text after the arguments' opening brace), or None if it fails too.
-    recover: Callable[[str], tuple[str, str] | None]
+    head: re.Pattern[str]  # matches a call up to where its ArgumentReader begins; group 1 is the function's name
+    arguments: Callable[[str, Functions], ArgumentReader]  # makes the reader for a call of the named function
     forced_grammar: CallGrammar  # for calls that `tool_choice` forces; enforces each function's schema
     free_grammar: CallGrammar  # for calls that the model chooses to make; returns None if they need no grammar
+    # A fallback parser for a finished call that `head` did not match. It takes the text between the call's opening and
+    # closing tokens, and returns (function name, text for the ArgumentReader), or None if it fails too.
+    recover: Callable[[str], tuple[str, str] | None] | None = None
     separator: str = ""  # the text between two calls
     quote: str | None = None
     loop_is_one_turn: bool = False  # calls, their results and the final answer all lie in one turn of the model
+    # For a model that also writes `opener` in prose: matches the text after it for as long as that may become a call.
+    partial_head: re.Pattern[str] | None = None
+    start_without_opener: str | None = None  # a line that starts so may be a call whose `opener` the model left out
+
+    @property
+    def quotable(self) -> bool:
+        return self.partial_head is not None
 
 
 @dataclass(frozen=True)
 class Markup:
     reasoning: ReasoningMarkup | None = None
     calls: CallMarkup | None = None
+
+    @property
+    def quotable(self) -> bool:
+        return any(each.quotable for each in (self.reasoning, self.calls) if each)
 
     @property
     def markers(self) -> list[str]:
@@ -68,6 +102,6 @@ class ChatFormat:
     # Model families that use this format if their template matches no format's signature.
     families: tuple[str, ...] = ()
     markup: Markup
-    # Returns a built-in prompt builder to use instead of the model's Jinja template, or None to use the template. The
-    # last argument holds the template variables.
+    # Returns the format's own prompt writer, or None to run the model's Jinja template as it is. The last argument
+    # holds the template variables.
     own_writer: Callable[[TemplateFile | None, DecoderSpec, Tokenizer, Json], PromptWriter | None] | None = None

@@ -77,6 +77,7 @@ class Message(Schema):
     # For a result that came from `tool_responses`: the result as a dict, which Gemma's prompt writes field by field.
     # `content` then holds the same result as text.
     result_fields: Json | None = None
+    call_index: int = 0  # for a tool result, once matched: the place of its call in that message's `tool_calls`
 
     @model_validator(mode="before")
     @classmethod

@@ -1,13 +1,31 @@
-"""Turns a JSON schema's `pattern`, which may match anywhere in a string, into a regex for the whole string."""
+"""Turns a JSON schema's rules for a string into regexes for the whole string."""
 
 import re
+from collections.abc import Callable
+
+from ampflash.chat.json_schema import bounds, typed
+from ampflash.schema import Json
 
 _ANY = "(?s:.*)"
 _TOKEN = re.compile(r"\\.|\[\^?\]?(?:\\.|[^\]\\])*\]|.", re.DOTALL)
 
 
+def string_conditions(
+    schema: Json, to_regex: Callable[[str], str | None], on_unenforced: Callable[[str], None]
+) -> list[str]:
+    """The Lark regexes for a string's length and `pattern`. `to_regex` is `search_pattern`, with the caller's cache."""
+    fewest, most = bounds(schema, "minLength", "maxLength")
+    conditions = [f"/(?s:.){{{fewest},{'' if most is None else most}}}/"] if fewest or most is not None else []
+    if pattern := typed(schema.get("pattern"), str):
+        if regex := to_regex(pattern):
+            conditions.append(regex)
+        else:
+            on_unenforced(f"`pattern` {pattern!r:.80}")
+    return conditions
+
+
 def search_pattern(pattern: str) -> str | None:
-    """Converts `pattern` to a Lark regex. Returns None if llguidance has no equivalent, as for look-around."""
+    """Converts `pattern`, which may match anywhere, to a Lark regex. None if there is none, as for look-around."""
     from llguidance import LLMatcher, regex_to_lark  # imported late: only requests with a grammar need it
 
     branches: list[list[str]] = [[]]

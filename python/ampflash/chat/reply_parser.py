@@ -1,11 +1,9 @@
 """Incrementally splits a reply into reasoning, content and tool calls."""
 
 import secrets
-from collections.abc import Set
 from dataclasses import dataclass, field
 
-from ampflash.chat.arguments import ArgumentWriter
-from ampflash.chat.markup import CallMarkup, Markup
+from ampflash.chat.markup import ArgumentReader, CallMarkup, Functions, Markup
 
 _LONGEST_HEAD = 256  # give up looking for a tool call's name after this many text fragments
 
@@ -35,7 +33,8 @@ class _OpenCall:
     body: list[str] = field(default_factory=list)
     id: str = field(default_factory=lambda: f"call_{secrets.token_hex(12)}")
     name: str = ""
-    arguments: ArgumentWriter | None = None
+    arguments: ArgumentReader | None = None
+    announced: bool = False  # a fragment of it has been returned
 
 
 class ReplyParser:
@@ -44,11 +43,11 @@ class ReplyParser:
     Special tokens go to `feed_marker` and text to `feed`, so text that merely spells a special token stays text.
     """
 
-    def __init__(self, markup: Markup, parameter_names: Set[str] = frozenset(), *, in_reasoning: bool = False) -> None:
+    def __init__(self, markup: Markup, functions: Functions, *, in_reasoning: bool = False) -> None:
         self._markup = markup
-        self._parameter_names = parameter_names
+        self._functions = functions
         self._parsed = Parsed()
-        self._in_reasoning = in_reasoning
+        self.in_reasoning = in_reasoning
         self._label = ""  # text to strip from the start of the reasoning, such as "thought\n"
         # Reasoning text not yet returned, because it may be the start of `_label`, or line breaks that end the
         # reasoning. Both of those are dropped.
@@ -58,10 +57,14 @@ class ReplyParser:
         self._next_index = 0
         self.finished_calls = 0
 
+    @property
+    def in_call(self) -> bool:
+        return self._call is not None
+
     def feed(self, text: str) -> None:
-        if self._call is not None:
-            self._feed_call(self._call, text)
-        elif self._in_reasoning:
+        if self._call and self._markup.calls:
+            self._feed_call(self._call, self._markup.calls, text)
+        elif self.in_reasoning:
             self._feed_reasoning(text)
         else:
             self._parsed.content += self._without_leading_breaks(text)
@@ -74,15 +77,15 @@ class ReplyParser:
                 call.arguments.feed_quote_token()
             else:
                 self.feed('"')
-        elif calls and call and call.arguments and call.arguments.in_string and marker != calls.closer:
+        elif calls and call and call.arguments and call.arguments.quotes_marker(is_closer=marker == calls.closer):
             self.feed(marker)
         else:
-            self._end_span(complete=True)
             self._after_marker = True
+            self._end_span(complete=True, closer=marker if calls and marker == calls.closer else "")
             if calls and marker == calls.opener:
                 self._call = _OpenCall()
             elif reasoning and marker == reasoning.opener:
-                self._in_reasoning, self._label = True, reasoning.label
+                self.in_reasoning, self._label = True, reasoning.label
                 self._add_reasoning("")
 
     def finish(self, *, complete: bool) -> None:
@@ -113,46 +116,48 @@ class ReplyParser:
     def _add_reasoning(self, text: str) -> None:
         self._parsed.reasoning = (self._parsed.reasoning or "") + text
 
-    def _feed_call(self, call: _OpenCall, text: str) -> None:
+    def _feed_call(self, call: _OpenCall, markup: CallMarkup, text: str) -> None:
         call.body.append(text)
+        is_prose = False
         if call.arguments is not None:
             call.arguments.feed(text)
-        elif self._markup.calls and len(call.body) <= _LONGEST_HEAD:
+        elif len(call.body) <= _LONGEST_HEAD:
             body = "".join(call.body)
-            if head := self._markup.calls.head.match(body):
-                self._begin_arguments(call, head[1], body[head.end() :])
+            if head := markup.head.match(body):
+                self._begin_arguments(call, markup, head[1], body[head.end() :])
+            else:
+                is_prose = markup.partial_head is not None and not markup.partial_head.match(body)
+        # If the opener was only quoted, no closer will come, so do not hold the text back for one.
+        if is_prose or (markup.quotable and call.arguments and call.arguments.is_broken):
+            self._end_span(complete=True)
 
     def _emit_arguments(self, call: _OpenCall) -> None:
         if call.arguments is not None and (arguments := call.arguments.take()):
             self._parsed.calls.append(ToolCall(self._next_index, call.id, call.name, arguments))
+            call.announced = True
 
-    def _end_span(self, complete: bool) -> None:
-        if self._in_reasoning:
+    def _end_span(self, complete: bool, closer: str = "") -> None:
+        if self.in_reasoning:
             self._add_reasoning("")
-            self._in_reasoning, self._label, self._held = False, "", ""
+            self.in_reasoning, self._label, self._held = False, "", ""
         call, self._call = self._call, None
         if call is not None and self._markup.calls is not None:
-            self._end_call(call, self._markup.calls, complete)
+            self._end_call(call, self._markup.calls, complete, closer)
+            self._next_index += call.announced
 
-    def _end_call(self, call: _OpenCall, markup: CallMarkup, complete: bool) -> None:
+    def _end_call(self, call: _OpenCall, markup: CallMarkup, complete: bool, closer: str) -> None:
         body = "".join(call.body)
-        if call.arguments is None and complete and (found := markup.recover(body)):
-            self._begin_arguments(call, *found)
-        if call.arguments is None:
-            # No function name could be read, so return the call as plain text. But drop it if the reply was cut off
-            # while the name could still have come.
-            self._parsed.content += body if complete or len(call.body) > _LONGEST_HEAD else ""
-            return
-        if not complete:
+        if call.arguments is None and complete and markup.recover and (found := markup.recover(body)):
+            self._begin_arguments(call, markup, *found)
+        if call.arguments and (not complete or call.arguments.close()):
             self._emit_arguments(call)
-        elif call.arguments.close(markup.tail):
-            self._emit_arguments(call)
-            self.finished_calls += 1
-        else:
-            self._parsed.content += body
-            self._parsed.withdrawn_call = call.id
-        self._next_index += 1
+            self.finished_calls += complete
+        # Return a malformed call as plain text. But drop it if the reply was cut off while its name could still come.
+        elif complete or len(call.body) > _LONGEST_HEAD:
+            self._parsed.content += markup.opener + body + closer if markup.quotable else body
+            self._parsed.withdrawn_call = call.id if call.announced else self._parsed.withdrawn_call
+            self._after_marker &= not markup.quotable
 
-    def _begin_arguments(self, call: _OpenCall, name: str, text: str) -> None:
-        call.name, call.arguments = name, ArgumentWriter(self._parameter_names)
+    def _begin_arguments(self, call: _OpenCall, markup: CallMarkup, name: str, text: str) -> None:
+        call.name, call.arguments = name, markup.arguments(name, self._functions)
         call.arguments.feed(text)

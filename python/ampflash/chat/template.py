@@ -16,12 +16,16 @@ from ampflash.chat.conversation import Conversation
 from ampflash.chat.early_exits import add_early_exits
 from ampflash.chat.escaping import Escaping
 from ampflash.chat.messages import Message
+from ampflash.chat.notes import warn_once
 from ampflash.chat.segments import Segments
+from ampflash.chat.thinking import nearest_efforts
 from ampflash.chat.tokenizer import Tokenizer
 from ampflash.checkpoints.files import read_text, user_path
 from ampflash.checkpoints.source import ModelSource, TemplateFile
 from ampflash.errors import RequestError, StartupError
 from ampflash.schema import Json
+
+_EFFORT = "reasoning_effort"
 
 
 class ChatTemplate:
@@ -44,6 +48,7 @@ class ChatTemplate:
             raise StartupError(
                 f"The chat template in {file.source} has a mistake on line {error.lineno}: {error.message}"
             ) from None
+        self._named_tokens: Json = tokenizer.named_tokens
         self._defaults = {**tokenizer.named_tokens, **defaults}
         self._escaping = Escaping(tokenizer.special_spellings)
 
@@ -61,13 +66,39 @@ class ChatTemplate:
             "tools": tools if conversation.shows_tools else None,
             "add_generation_prompt": conversation.opens_reply,
         }
-        try:
-            text = self._template.render(self._defaults | self._escaping.escaped(variables))
-        except Exception as error:  # a template can raise anything on input that it did not expect
-            raise RequestError(f"The chat template cannot render this conversation: {error}", "messages") from None
+        text = self._render(self._with_known_effort(self._defaults | self._escaping.escaped(variables)))
         if conversation.continue_final_message and mark not in text:
             raise RequestError("The chat template drops the text of the last message.", "continue_final_message")
         return self._escaping.segments(text.partition(mark)[0])
+
+    def _render(self, variables: Json) -> str:
+        try:
+            return self._template.render(variables)
+        except Exception as error:  # a template can raise anything on input that it did not expect
+            raise RequestError(f"The chat template cannot render this conversation: {error}", "messages") from None
+
+    def _trial(self, messages: list[Json], variables: Json | None = None) -> str | None:
+        """The template's own text for a sample conversation, or None if it raises."""
+        sample = {"messages": messages, "tools": None, "add_generation_prompt": True}
+        try:
+            return ChatTemplate._render(self, (variables or self._named_tokens) | sample)
+        except RequestError:
+            return None
+
+    def _with_known_effort(self, variables: Json) -> Json:
+        """Replaces a reasoning effort that the template raises on, as Qwen3.8's does on "high"."""
+        if _EFFORT not in variables:
+            return variables
+        asked, default = variables[_EFFORT], self._defaults.get(_EFFORT)
+        others = {name: value for name, value in variables.items() if name != _EFFORT}
+        efforts = [asked, *nearest_efforts(asked), *nearest_efforts(default)]
+        for choice in [*({_EFFORT: effort} for effort in efforts), {}]:
+            if self._trial([{"role": "user", "content": "?"}], others | choice) is not None:
+                if choice != {_EFFORT: asked}:
+                    used = choice.get(_EFFORT, "its default")
+                    warn_once(f"The chat template has no reasoning effort {asked!r:.40}, so {used} is used.")
+                return others | choice
+        return variables
 
 
 def _as_variable(message: Message) -> Json:

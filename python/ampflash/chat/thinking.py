@@ -8,6 +8,7 @@ from ampflash.schema import Json
 
 _OFF = ("none", "off", "no", "false", "disabled", "disable", "0", "null")
 _SWITCHES = ("enable_thinking", "preserve_thinking")
+_EFFORTS = ("max", "xhigh", "high", "medium", "low", "minimal")
 _BOOLEAN = TypeAdapter(bool)
 
 
@@ -26,7 +27,16 @@ def _read_switches(variables: Json) -> Json:
             read[name] = _BOOLEAN.validate_python(read[name])
         except ValidationError:
             raise ValueError(f"`{name}` must be true or false, not {read[name]!r:.40}") from None
+    if _read_effort(read.get("reasoning_effort")) == "none":
+        read.setdefault("enable_thinking", False)
     return read
+
+
+def nearest_efforts(effort: object) -> list[str]:
+    """The usual reasoning efforts, the nearest to `effort` first, and the higher of two as near. Empty if unknown."""
+    if (word := _read_effort(effort)) not in _EFFORTS:
+        return []
+    return sorted(_EFFORTS, key=lambda each: abs(_EFFORTS.index(each) - _EFFORTS.index(word)))
 
 
 Effort = Annotated[str | None, BeforeValidator(_read_effort)]  # a reasoning effort; any word in _OFF becomes "none"

@@ -49,7 +49,9 @@ class Grammars:
         budget = reasoning if reasoning and reasoning.budget is not None else None
         if constraint and calls:
             opener, closer = self._ids(calls.opener, calls.closer)
-            return GrammarSpec(None, budget, CallRule(opener, closer, self._compiled(constraint, KEY_NUMBER.get())))
+            # After a quoted opener, the call's grammar covers the prose up to the next marker.
+            closers = (*self._ids(*self._markup.markers), *self._stop_tokens) if calls.quotable else (closer,)
+            return GrammarSpec(None, budget, CallRule(opener, closers, self._compiled(constraint, KEY_NUMBER.get())))
         return GrammarSpec(None, budget) if budget else None
 
     def _reasoning(self, job: Job, max_tokens: int) -> ReasoningRule | None:
@@ -62,11 +64,13 @@ class Grammars:
         label = 0 if already_open else len(self._tokenizer.encode(markup.label))
         asked = job.sampling.thinking_token_budget
         budget = max_tokens if asked is None or asked < 0 else label + asked
+        # Reasoning goes on after a quoted or drafted call, unless a grammar prescribes what must follow the reasoning.
+        call_is_exit = calls and (not calls.quotable or (job.constraint and not job.constraint.each_call))
         return ReasoningRule(
             opener=opener,
             closer=closer,
             gap=gap[0] if len(gap) == 1 else None,
-            exits=(*self._stop_tokens, *(self._ids(calls.opener, calls.closer) if calls else ())),
+            exits=(*self._stop_tokens, *(self._ids(calls.opener, calls.closer) if calls and call_is_exit else ())),
             already_open=already_open,
             # Drop a budget that `max_tokens` already enforces, so that the request needs no grammar for it. Claude
             # Code, for one, sends a budget of max_tokens - 1.

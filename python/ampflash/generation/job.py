@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from ampflash.chat.markup import Markup
+from ampflash.chat.markup import Functions, Markup
 from ampflash.generation.params import Sampling
 from ampflash.specs.vision import Image
 
@@ -26,7 +26,7 @@ class Job:
     markup: Markup = field(default_factory=Markup)  # how reasoning and tool calls are marked in the reply
     reasoning_state: ReasoningState = "ahead"
     include_reasoning: bool = True
-    parameter_names: frozenset[str] = frozenset()  # of all the request's tools; used in parsing a call's arguments
+    functions: Functions = field(default_factory=dict)  # their schemas guide the parsing of a call's arguments
     one_call_only: bool = False
     constraint: Constraint | None = None
     resume_points: tuple[int, ...] = ()

@@ -42,7 +42,7 @@ class Prompts:
         calls = self.markup.calls
         if conversation.offers_tools and calls is None:
             raise RequestError(
-                "This model writes tool calls in no format that ampflash reads (Gemma-4's and Qwen3's). "
+                "This model writes tool calls in no format that ampflash reads (Gemma-4's and Qwen's). "
                 'Leave out `tools`, or set `tool_choice` to "none".',
                 "tools",
             )
@@ -61,7 +61,7 @@ class Prompts:
             markup=self.markup if conversation.offers_tools else Markup(self.markup.reasoning),
             reasoning_state=self._reasoning_state(segments),
             include_reasoning=conversation.include_reasoning,
-            parameter_names=conversation.parameter_names,
+            functions={tool.function.name: tool.function for tool in conversation.tools},
             one_call_only=not conversation.parallel_tool_calls,
             constraint=chat_constraint(conversation, sampling, calls, self.tokenizer),
             resume_points=self._resume_points.of(tokens, conversation),
@@ -138,6 +138,6 @@ class Prompts:
         markup = self.markup.reasoning
         last = max((index for index, segment in enumerate(prompt) if isinstance(segment, Marker)), default=None)
         marker, text = ("", "") if last is None else (prompt[last], "".join(prompt[last + 1 :]).strip())
-        if markup is None or (marker, text) == (markup.closer, ""):
+        if markup is None or marker == markup.closer:
             return "closed"
         return "open" if (marker, text) == (markup.opener, markup.label.strip()) else "ahead"

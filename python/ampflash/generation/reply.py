@@ -3,6 +3,7 @@
 import codecs
 from collections.abc import Sequence
 
+from ampflash.chat.quoting import QuotingParser
 from ampflash.chat.reply_parser import ReplyParser
 from ampflash.chat.stop_strings import StopStrings
 from ampflash.chat.tokenizer import Tokenizer
@@ -23,7 +24,7 @@ class Reply:
         self._tokenizer = tokenizer
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._stops = StopStrings(job.sampling.stop, keep_stop=job.sampling.include_stop_str_in_output)
-        self._parser = ReplyParser(job.markup, job.parameter_names, in_reasoning=job.reasoning_state == "open")
+        self._parser = _parser_for(job)
         self._markers = {tokenizer.token_id(marker): marker for marker in job.markup.markers}
         self._length = 0
 
@@ -84,3 +85,10 @@ class Reply:
 
     def _flush_bytes(self) -> None:
         self._parser.feed(self._decoder.decode(b"", final=True))
+
+
+def _parser_for(job: Job) -> ReplyParser | QuotingParser:
+    in_reasoning = job.reasoning_state == "open"
+    if job.markup.quotable:
+        return QuotingParser(job.markup, job.functions, in_reasoning=in_reasoning, one_call_only=job.one_call_only)
+    return ReplyParser(job.markup, job.functions, in_reasoning=in_reasoning)

@@ -1,7 +1,7 @@
 """Predicts the positions at which later prompts will diverge from a given prompt (its resume points).
 
-A sliding-window layer can reuse a cached prefix only if it still has the keys and values of the window at that prefix's
-end. It normally frees them as the window moves on, so the engine is told to keep them at each resume point.
+A cached prefix can be reused only where the engine has kept what each layer needs to go on from its end: a sliding
+window's keys and values, or a recurrent state. Both are normally overwritten, so the engine is told where to keep them.
 """
 
 from itertools import groupby, takewhile
@@ -14,6 +14,7 @@ from ampflash.chat.tokenizer import Tokenizer
 from ampflash.errors import RequestError
 
 _LONGEST_EMPTY_REASONING = 8  # the most tokens in an empty reasoning block at a prompt's end
+_SHORTEST_OWN_SYSTEM_TEXT = 512  # tokens after the tools; fewer are cheaper to read again than to keep a point for
 
 
 class ResumePoints:
@@ -23,7 +24,12 @@ class ResumePoints:
     """
 
     def __init__(self, tokenizer: Tokenizer, writer: PromptWriter, markup: Markup) -> None:
-        self._header = tuple(tokenizer.encode(_model_header(writer)))
+        header = _model_header(writer)
+        # Some templates open a reasoning block in every reply, but the tokens after its opener vary.
+        self._header = tuple(
+            tokenizer.encode(header.partition(markup.reasoning.opener)[0] if markup.reasoning else header)
+        )
+        self._call_closer = tokenizer.token_id(markup.calls.closer) if markup.calls else None
         self._reasoning_opener = tokenizer.token_id(markup.reasoning.opener) if markup.reasoning else None
         self._loop_is_one_turn = markup.calls is not None and markup.calls.loop_is_one_turn
 
@@ -33,15 +39,23 @@ class ResumePoints:
         tail = range(max(len(prompt) - _LONGEST_EMPTY_REASONING, 0), len(prompt))
         points = {next((place for place in tail if prompt[place] == self._reasoning_opener), len(prompt))}
         turns = [place for place, token in enumerate(prompt) if token == self._header[0]] if self._header else []
-        # The end of the system turn, which other conversations may share.
-        if len(turns) > 1 and (conversation.shows_tools or conversation.messages[0].role in ("system", "developer")):
-            points.add(turns[1])
+        points.update(self._shared_starts(prompt, turns, conversation))
         # The start of the first reply after the last user message. Once another user message arrives, the chat template
         # drops the reasoning from this reply and all later ones, so the next prompt diverges here.
         size = len(self._header)
         replies = [place + size for place in turns if prompt[place : place + size] == self._header]
         points.update(replies[-1 - self._turns_since_user(conversation) :][:1])
         return tuple(sorted(points - {0}))
+
+    def _shared_starts(self, prompt: tuple[int, ...], turns: list[int], conversation: Conversation) -> list[int]:
+        """The ends of the prompt's opening parts, which other conversations share. `turns` are where turns start."""
+        system_turns = len(list(takewhile(lambda each: each.role in ("system", "developer"), conversation.messages)))
+        if (count := min(max(system_turns, conversation.shows_tools), len(turns) - 1)) <= 0:
+            return []
+        # Qwen3.5's template puts the tools, ending in a sample call, before a system text that may change.
+        before_text = range(turns[1] - _SHORTEST_OWN_SYSTEM_TEXT, 0, -1) if conversation.shows_tools else ()
+        after_tools = next((place + 1 for place in before_text if prompt[place] == self._call_closer), turns[1])
+        return [after_tools, turns[1], turns[count]]
 
     def _turns_since_user(self, conversation: Conversation) -> int:
         """Counts the model's turns since the last user message, without the turn that it is about to write."""

@@ -22,8 +22,8 @@ class CallRule:
     """Constrains each tool call by a grammar, and leaves the text around calls free."""
 
     opener: int
-    closer: int
-    body: _native.Matcher  # the grammar of a call, from after `opener` up to and including `closer`
+    closers: tuple[int, ...]  # may include `opener`, which then also opens the next call
+    body: _native.Matcher  # the grammar of a call, from after `opener` up to and including a closer
 
 
 @dataclass(frozen=True)

@@ -30,7 +30,7 @@ class Calls:
         self._kinds[opener], self._kinds[closer], self._kinds[STOP] = "O", "C", "S"
         texts = [(b"\xff" if kind.isupper() else b"") + f"{kind}{n};".encode() for n, kind in enumerate(self._kinds)]
         lark = f"start: A{{4,12}} B A{{0,6}} <[{closer}]>\nA: /a[0-9]+;/\nB: /b[0-9]+;/"
-        self.rule = CallRule(opener, closer, _native.Vocabulary(_lib.__file__, texts, [STOP]).compile(lark))
+        self.rule = CallRule(opener, (closer,), _native.Vocabulary(_lib.__file__, texts, [STOP]).compile(lark))
         self.spec = GrammarSpec(None, None, self.rule)
 
     def allowed(self, reply):

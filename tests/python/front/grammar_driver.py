@@ -28,7 +28,8 @@ class Model:
     def start(self, fields):
         fields = {"messages": user("Hi")} | fields
         job = self.prompts.chat(parse_request(Conversation, fields), parse_request(Sampling, fields))
-        return job, _native.read_grammar(self._grammars.of(job, 1000))
+        spec = self._grammars.of(job, 1000)
+        return job, spec and _native.read_grammar(spec)
 
     def allowed(self, grammar):
         size = self.prompts.vocab_size
@@ -42,14 +43,15 @@ class Model:
             grammar.advance(token)
         return self.stop in self.allowed(grammar)
 
-    def random_reply(self, fields, seed):
-        """Samples a random reply from the grammar.
+    def random_reply(self, fields, seed, phrases=()):
+        """Samples a random reply from the grammar, which often tries to write one of the `phrases`.
 
         Before each token it also advances and rolls back the grammar, as rejected drafts do. That must have no effect.
         """
         choose = random.Random(seed)
         job, grammar = self.start(fields)
         reply, deltas = Reply(job, 0, self.prompts.tokenizer), []
+        phrase = []
 
         def pick():
             allowed = self.allowed(grammar)
@@ -64,7 +66,10 @@ class Model:
             for _ in range(drafts):
                 grammar.retreat()
             assert grammar.mask(self.prompts.vocab_size) == before
-            if (token := pick()) != self.stop:
+            if phrases and not phrase and choose.random() < 0.7:
+                phrase = self.encode(choose.choice(phrases))
+            token, *phrase = phrase if phrase and grammar.allows(phrase[0]) else [pick()]
+            if token != self.stop:
                 grammar.advance(token)
             deltas.append(reply.add(token, 0.0, [], "stop" if token == self.stop else None))
         return join_deltas(deltas)

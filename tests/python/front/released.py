@@ -1,4 +1,4 @@
-"""Finds Gemma-4's released tokenizer and templates. They are not in this repository, so tests skip without them."""
+"""Finds Gemma-4's and Qwen3.5's released tokenizers and templates. They are not shipped, so tests skip without them."""
 
 import json
 import lzma
@@ -13,6 +13,10 @@ TEMPLATES = FILES / "templates"
 INTEL_TEMPLATE = TEMPLATES / "2026-04-28-intel.jinja"
 
 needs_released_files = pytest.mark.skipif(not FILES.is_dir(), reason="AMPFLASH_TEST_GEMMA_FILES names no folder")
+
+QWEN_FILES = Path(os.environ.get("AMPFLASH_TEST_QWEN_FILES") or CHECKOUT.parent / "shared/reference/configs")
+QWEN_TEMPLATES = sorted(QWEN_FILES.glob("**/*.jinja"))
+QWEN_TOKENIZER = QWEN_FILES / "tokenizer.json"
 
 
 def with_released_tokenizer(folder, template=INTEL_TEMPLATE):

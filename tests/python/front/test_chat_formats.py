@@ -3,7 +3,7 @@
 from types import SimpleNamespace
 
 import pytest
-from ampflash.chat.formats import choose_markup
+from ampflash.chat.formats import TOOL_CALL_PARSERS, choose_markup
 from ampflash.checkpoints.source import TemplateFile
 from ampflash.errors import StartupError
 
@@ -13,10 +13,14 @@ JSON_CALLS = '<|im_start|>assistant <tool_call>{"name": "{{ name }}"}</tool_call
 XML_CALLS = "<|im_start|>assistant <tool_call><function={{ name }}>\n<parameter={{ key }}>"
 
 
-def openers(family, template, tokens, **parsers):
+def markup_of(family, template, tokens, **parsers):
     tokenizer = SimpleNamespace(token_id={token: index for index, token in enumerate(tokens)}.get)
     file = template and TemplateFile(template, "the file")
-    markup = choose_markup(file, SimpleNamespace(family=family), tokenizer, **parsers)
+    return choose_markup(file, SimpleNamespace(family=family), tokenizer, **parsers)
+
+
+def openers(*model, **parsers):
+    markup = markup_of(*model, **parsers)
     return tuple(part and part.opener for part in (markup.reasoning, markup.calls))
 
 
@@ -31,7 +35,6 @@ def openers(family, template, tokens, **parsers):
         pytest.param("llama", JSON_CALLS, HERMES, (None, "<tool_call>"), id="hermes fine-tune"),
         pytest.param("llama", "{{ messages }}", THINK, ("<think>", None), id="reasoning fine-tune"),
         pytest.param("llama", "<|start_header_id|>", (), (None, None), id="llama"),
-        pytest.param("qwen3", XML_CALLS, THINK + HERMES, ("<think>", None), id="xml calls are not hermes"),
         pytest.param("unknown", "{{ messages }}", THINK + HERMES, (None, None), id="tokens alone decide nothing"),
     ],
 )
@@ -39,8 +42,15 @@ def test_the_template_or_else_the_family_decides(family, template, tokens, expec
     assert openers(family, template, tokens) == expected
 
 
-def test_a_named_parser_wins_if_the_model_has_its_tokens():
-    assert openers("qwen3", XML_CALLS, THINK + HERMES, tool_call_parser="hermes") == ("<think>", "<tool_call>")
+def test_xml_calls_are_told_from_json_calls_between_the_same_tokens():
+    assert markup_of("qwen3", XML_CALLS, THINK + HERMES).calls is TOOL_CALL_PARSERS["qwen3_xml"]
+    assert markup_of("qwen3_5", JSON_CALLS, THINK + HERMES).calls is TOOL_CALL_PARSERS["hermes"]
+    assert markup_of("qwen3_5", None, THINK + HERMES).calls is TOOL_CALL_PARSERS["qwen3_coder"]
+
+
+def test_a_named_parser_wins_if_the_model_has_its_tokens(caplog):
+    assert markup_of("qwen3", XML_CALLS, THINK + HERMES, tool_call_parser="hermes").calls is TOOL_CALL_PARSERS["hermes"]
+    assert "another format than --tool-call-parser hermes" in caplog.text
     with pytest.raises(StartupError, match="--reasoning-parser qwen3 does not fit"):
         openers("gemma4", None, GEMMA, reasoning_parser="qwen3")
     with pytest.raises(StartupError, match="--tool-call-parser pythonic is unknown"):

@@ -120,7 +120,7 @@ def test_the_most_properties(gemma):
 def test_a_long_call_that_is_only_checked_does_not_run_out_of_fuel(gemma):
     opener, closer = gemma.encode("<|tool_call><tool_call|>")
     body = gemma.vocabulary.compile(rf"start: /[\w\s]{{0,100000}}/ <[{closer}]>")
-    grammar = _native.read_grammar(GrammarSpec(None, None, CallRule(opener, closer, body)))
+    grammar = _native.read_grammar(GrammarSpec(None, None, CallRule(opener, (closer,), body)))
     for token in (opener, *gemma.encode(phrases(1, 12_000)[0]), closer):
         assert grammar.allows(token)
         grammar.advance(token)

@@ -4,9 +4,9 @@ import json
 import re
 
 import pytest
-from ampflash.chat.arguments import ArgumentWriter
 from ampflash.chat.formats import REASONING_PARSERS, TOOL_CALL_PARSERS
 from ampflash.chat.markup import Markup
+from ampflash.chat.quoting import QuotingParser
 from ampflash.chat.reply_parser import ReplyParser
 from ampflash.chat.stop_strings import StopStrings
 from ampflash.generation.job import Job
@@ -55,7 +55,7 @@ def pieces_of(text, size):
 
 def parsed(markup, text, size):
     """Parses a reply into content, reasoning and calls, feeding its text in pieces of `size` characters."""
-    parser = ReplyParser(markup)
+    parser = ReplyParser(markup, {})
     results = []
     for part in re.split(f"({'|'.join(map(re.escape, markup.markers))})", text):
         for piece in [part] if part in markup.markers else pieces_of(part, size):
@@ -138,10 +138,10 @@ def test_qwen_calls_read_back_as_json_wrote_them(arguments, ascii_only, indent, 
 @settings(max_examples=1000)
 @given(st.lists(st.sampled_from([None, None, *'{}[],:"\\ u0a\n', "a:", "true", "-1.5", "NaN", "\\u00e9"]), max_size=12))
 def test_whatever_a_model_writes_its_arguments_parse_exactly_if_they_are_whole(pieces):
-    writer = ArgumentWriter()
+    writer = GEMMA.calls.arguments("f", {})
     for piece in [*pieces, "}"]:
         writer.feed(piece) if piece else writer.feed_quote_token()
-    if writer.close(GEMMA.calls.tail):
+    if writer.close():
         assert isinstance(json.loads(writer.take(), parse_constant=pytest.fail), dict)
     else:
         with pytest.raises(json.JSONDecodeError):
@@ -196,11 +196,12 @@ def test_any_other_slip_is_returned_as_text_and_spares_the_next_call(first):
 
 @pytest.mark.parametrize("arguments", ['{"code": "print("hi")"}', '{"a": 1}, "b": 2', "{'a': 1}", '{"a": "x}'])
 def test_a_qwen_call_with_broken_json_is_returned_as_text(arguments):
-    parser, body = ReplyParser(QWEN), f'{{"name": "f", "arguments": {arguments}}}'
+    call = f'<tool_call>{{"name": "f", "arguments": {arguments}}}</tool_call>'
+    parser = QuotingParser(QWEN, {}, in_reasoning=False, one_call_only=False)
     parser.feed_marker("<tool_call>")
-    parser.feed(body)
+    parser.feed(call.removeprefix("<tool_call>").removesuffix("</tool_call>"))
     parser.feed_marker("</tool_call>")
-    assert (parser.take().content, parser.finished_calls) == (body, 0)
+    assert (parser.take().content, parser.finished_calls) == (call, 0)
 
 
 def test_stop_strings_apply_to_the_answer_alone():

@@ -38,6 +38,71 @@ QWEN_TEMPLATE = """
     {{- '<|im_start|>assistant\n' + ('<think>\n\n</think>\n\n' if enable_thinking is false else '') }}
 {%- endif %}"""
 
+# Like Qwen3.5's and 3.8's templates: XML calls, a reply that starts inside its reasoning, and the same refusals.
+QWEN_XML_TEMPLATE = """
+{%- set effort = reasoning_effort | default('xhigh') %}
+{%- if effort not in ('low', 'medium', 'xhigh') %}{{ raise_exception('No such effort.') }}{% endif %}
+{%- set last = namespace(question=0) %}
+{%- for message in messages %}
+    {%- if message.role == 'user' and not (message.content | string).startswith('<tool_response>') %}
+        {%- set last.question = loop.index %}
+    {%- endif %}
+{%- endfor %}
+{%- if not last.question %}{{ raise_exception('No question.') }}{% endif %}
+{{- '<|im_start|>system
+' + effort + '
+' }}
+{%- if tools %}{{ tools | tojson + '<tool_call><function=f><parameter=a></tool_call>
+' }}{% endif %}
+{{- (messages[0].content if messages[0].role == 'system' else '') + '<|im_end|>
+' }}
+{%- for message in messages %}
+    {%- if message.role == 'system' %}
+        {%- if not loop.first %}{{ raise_exception('A late system message.') }}{% endif %}
+        {%- continue %}
+    {%- elif message.role == 'tool' %}
+        {{- '<|im_start|>user
+<tool_response>
+' + message.content + '
+</tool_response>' }}
+    {%- elif message.role == 'assistant' and (preserve_thinking or loop.index > last.question) %}
+        {{- '<|im_start|>assistant
+<think>
+' ~ message.reasoning_content ~ '
+</think>
+
+' + message.content }}
+    {%- else %}
+        {{- '<|im_start|>' + message.role + '
+' + message.content }}
+    {%- endif %}
+    {%- for call in message.tool_calls %}
+        {{- ('' if loop.first else '
+') + '<tool_call>
+<function=' + call.function.name + '>
+' }}
+        {%- for key, value in call.function.arguments.items() %}
+            {%- set text = value | tojson if value is iterable and value is not string else value | string %}
+            {{- '<parameter=' + key + '>
+' + text + '
+</parameter>
+' }}
+        {%- endfor %}
+        {{- '</function>
+</tool_call>' }}
+    {%- endfor %}
+    {{- '<|im_end|>
+' }}
+{%- endfor %}
+{%- if add_generation_prompt %}
+    {{- '<|im_start|>assistant
+<think>
+' + ('
+</think>
+
+' if enable_thinking is false else '') }}
+{%- endif %}"""
+
 
 def prompts_of(path, vocab_size, family="gemma4"):
     folder = open_model(str(path), download_dir=None)
@@ -52,8 +117,12 @@ def text_of(writer, messages, **fields):
     return "".join(writer.write(parse_request(Conversation, {"messages": messages, **fields})))
 
 
-def qwen_like(parent):
-    """A byte-level tokenizer like Qwen's: markers are added tokens but not special ones, and some ids are unused."""
+def qwen_like(parent, template=QWEN_TEMPLATE):
+    return prompts_of(with_qwen_like_tokenizer(parent, template), 500, "qwen3")
+
+
+def with_qwen_like_tokenizer(parent, template):
+    """The test model with a byte-level tokenizer like Qwen's: markers are added tokens but not special ones."""
     from tokenizers import trainers  # imported late, as tokenizers 1.0 lacks it
 
     folder = copy_of(TARGET, parent)
@@ -68,8 +137,8 @@ def qwen_like(parent):
     tokenizer.add_tokens(["<think>", "</think>", "<tool_call>", "</tool_call>"])
     tokenizer.save(str(folder / "tokenizer.json"))
     (folder / "tokenizer_config.json").write_text(json.dumps({"eos_token": "<|im_end|>"}))
-    (folder / "chat_template.jinja").write_text(QWEN_TEMPLATE)
-    return prompts_of(folder, 500, "qwen3")
+    (folder / "chat_template.jinja").write_text(template)
+    return folder
 
 
 def gemma_sized(parent):

@@ -1,5 +1,6 @@
 """Lists the supported chat formats, and chooses the one that a model uses."""
 
+import logging
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
@@ -13,10 +14,17 @@ from ampflash.errors import StartupError
 from ampflash.schema import parse
 from ampflash.specs import DecoderSpec
 
+logger = logging.getLogger(__name__)
+
 # The first format whose `template_signature` is found in the chat template wins, so more specific ones come first.
 FORMATS = (gemma4.FORMAT, qwen3_xml.FORMAT, qwen3.FORMAT)
 REASONING_PARSERS = {"gemma4": gemma4.REASONING, "qwen3": qwen3.REASONING, "deepseek_r1": qwen3.REASONING}
-TOOL_CALL_PARSERS = {"gemma4": gemma4.CALLS, "hermes": qwen3.CALLS}
+TOOL_CALL_PARSERS = {
+    "gemma4": gemma4.CALLS,
+    "hermes": qwen3.CALLS,
+    "qwen3_coder": qwen3_xml.CALLS,
+    "qwen3_xml": qwen3_xml.CALLS,
+}
 
 _MarkupT = TypeVar("_MarkupT", ReasoningMarkup, CallMarkup)
 
@@ -44,10 +52,17 @@ def choose_markup(
     """Chooses how reasoning and tool calls are recognised in replies: as the flags say, or else by the chat format."""
     chat_format = _format_of(template, decoder, tokenizer)
     own = chat_format.markup if chat_format else Markup()
-    return Markup(
+    markup = Markup(
         _choose(own.reasoning, REASONING_PARSERS, tokenizer, reasoning_parser, "--reasoning-parser"),
         _choose(own.calls, TOOL_CALL_PARSERS, tokenizer, tool_call_parser, "--tool-call-parser"),
     )
+    if tool_call_parser and own.calls not in (None, markup.calls):
+        logger.warning(
+            "The chat template has another format than --tool-call-parser %s, so calls may come back as text. Leave "
+            "the flag out to follow the template.",
+            tool_call_parser,
+        )
+    return markup
 
 
 def _format_of(template: TemplateFile | None, decoder: DecoderSpec, tokenizer: Tokenizer) -> ChatFormat | None:

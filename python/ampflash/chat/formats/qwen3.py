@@ -4,20 +4,38 @@ import json
 import re
 from collections.abc import Sequence
 
+from ampflash.chat.arguments import ArgumentWriter
 from ampflash.chat.conversation import Function
+from ampflash.chat.formats import chatml
 from ampflash.chat.json_schema import NO_ARGUMENTS
 from ampflash.chat.lark import either, json_value, literal, token
 from ampflash.chat.markup import CallMarkup, ChatFormat, Markup, ReasoningMarkup
 from ampflash.chat.tokenizer import Tokenizer
 from ampflash.errors import RequestError
 
+JSON_SPACING = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}  # as in the prompts
 _OPENER, _CLOSER = "<tool_call>", "</tool_call>"
-_BEFORE_NAME, _AFTER_NAME, _END = '\n{"name": "', '", "arguments": ', "}\n"
+_BEFORE_NAME, _AFTER_NAME, _END = '{"name": "', '", "arguments": ', "}\n"
 _NAME = r'[^"\\\x00-\x1f]+'
 
 
+def call_or_prose(calls: str, unchecked: str, tokenizer: Tokenizer) -> str:
+    """The rule `body` of a call that the model chooses to make, given a Lark expression for the strict `calls`.
+
+    The model may have only quoted the opening token. So any text that matches the regex expression `unchecked` may
+    follow instead, up to the next marker or the reply's end.
+    """
+    ids = map(tokenizer.token_id, Markup(REASONING, CALLS).markers)
+    markers = either([token(each) for each in ids if each is not None])
+    return (
+        f"body: {calls} {token(tokenizer.token_id(_CLOSER))} | UNCHECKED? {markers}?\n"
+        f"UNCHECKED: /(?s:.+)/ & ({unchecked})"
+    )
+
+
 def _forced_grammar(functions: Sequence[Function], tokenizer: Tokenizer) -> str:
-    return f"body: {either(list(map(_held_to_schema, functions)))} {token(tokenizer.token_id(_CLOSER))}"
+    calls = either([f"{_head(function)} {_arguments(function)}" for function in functions])
+    return rf'body: "\n" {calls} {token(tokenizer.token_id(_CLOSER))}'
 
 
 def _free_grammar(functions: Sequence[Function], tokenizer: Tokenizer) -> str | None:
@@ -28,12 +46,11 @@ def _free_grammar(functions: Sequence[Function], tokenizer: Tokenizer) -> str | 
     """
     if not (strict := [function for function in functions if function.strict]):
         return None
-    calls = either([*map(_held_to_schema, strict), "OTHER_HEAD /(?s:.*)/"])
-    any_head = f"{literal(_BEFORE_NAME)} /{_NAME}/ {literal(_AFTER_NAME)}"
-    return (
-        f"body: {calls} {token(tokenizer.token_id(_CLOSER))}\n"
-        f"OTHER_HEAD: ({any_head}) & ~{either(list(map(_head, strict)))}"
-    )
+    calls = either([f"HEAD{index} {_arguments(function)}" for index, function in enumerate(strict)])
+    heads = [rf"HEAD{index}: /\s*/ {_head(function)}" for index, function in enumerate(strict)]
+    other_head = f"({literal(_BEFORE_NAME)} /{_NAME}/ {literal(_AFTER_NAME)}) & ~{either(list(map(_head, strict)))}"
+    unchecked = rf"~/\s*\{{(?s:.*)/ | /\s*/ ({other_head}) /(?s:.*)/"
+    return "\n".join([call_or_prose(calls, unchecked, tokenizer), *heads])
 
 
 def _head(function: Function) -> str:
@@ -42,10 +59,9 @@ def _head(function: Function) -> str:
     return literal(_BEFORE_NAME + function.name + _AFTER_NAME)
 
 
-def _held_to_schema(function: Function) -> str:
-    spacing = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
+def _arguments(function: Function) -> str:
     schema = (function.parameters or NO_ARGUMENTS) | {"type": "object"}
-    return f"{_head(function)} {json_value(schema, lenient=not function.strict, **spacing)} {literal(_END)}"
+    return f"{json_value(schema, lenient=not function.strict, **JSON_SPACING)} {literal(_END)}"
 
 
 def _call_in_another_order(body: str) -> tuple[str, str] | None:
@@ -60,19 +76,21 @@ def _call_in_another_order(body: str) -> tuple[str, str] | None:
     return (name, json.dumps(arguments)[1:]) if usable else None
 
 
-REASONING = ReasoningMarkup("<think>", "</think>", gap="\n\n")
+REASONING = ReasoningMarkup("<think>", "</think>", gap="\n\n", quotable=True)
 CALLS = CallMarkup(
     _OPENER,
     _CLOSER,
     head=re.compile(rf'\s*\{{\s*"name"\s*:\s*"({_NAME})"\s*,\s*"arguments"\s*:\s*\{{'),
-    tail=re.compile(r"[\s}]*"),
+    arguments=lambda *_: ArgumentWriter(re.compile(r"[\s}]*")),
     recover=_call_in_another_order,
     forced_grammar=_forced_grammar,
     free_grammar=_free_grammar,
     separator="\n",
+    partial_head=re.compile(r"\s*(\{|\Z)"),
 )
 FORMAT = ChatFormat(
     template_signature=re.compile(r"<\|im_start\|>|<tool_call>|</think>"),
     families=("qwen3", "llama"),  # Llama fine-tunes with reasoning or tools mostly use this format
     markup=Markup(REASONING, CALLS),
+    own_writer=chatml.own_writer,
 )

@@ -5,9 +5,19 @@ from functools import cache
 from typing import Any
 
 from ampflash.chat.formats.gemma4.notation import BARE_KEY, is_bare, sorted_keys
-from ampflash.chat.json_schema import DEFINITIONS, MAX_SCHEMA_DEPTH, agree, merged, target_of, type_names, typed
-from ampflash.chat.lark import check_size, either, json_value, literal
-from ampflash.chat.patterns import search_pattern
+from ampflash.chat.json_schema import (
+    DEFINITIONS,
+    MAX_SCHEMA_DEPTH,
+    UNENFORCED_KEYWORDS,
+    agree,
+    bounds,
+    merged,
+    target_of,
+    type_names,
+    typed,
+)
+from ampflash.chat.lark import NUMBER_RULES, cannot_enforce, check_size, either, json_value, literal
+from ampflash.chat.patterns import search_pattern, string_conditions
 from ampflash.errors import RequestError
 from ampflash.schema import Json
 
@@ -15,20 +25,13 @@ MAX_RULES = 25_000  # llguidance allows 65,000 grammar symbols, and a rule uses 
 _NUMBER_BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf")
 _PLAIN_TYPES = ("string", "integer", "number", "boolean")
 _NO_RESTRICTION = ("$ref", "description", "title", "default", "examples", "$schema", *DEFINITIONS)
-_MOST_COUNTED = 4096  # length bounds on strings and arrays above this are ignored, as too costly to enforce
-_UNENFORCED = (
-    *("not", "if", "contains", "uniqueItems", "patternProperties", "propertyNames", "minProperties", "maxProperties"),
-    *("dependentRequired", "dependentSchemas"),
-)
-# INTEGER and NUMBER limit the count of digits, because a model that is forced into a call may write digits forever.
 _COMMON_RULES = rf"""
 anything: string | NUMBER | BOOLEAN | "null" | "[" (anything ("," anything)*)? "]" | any_object
 any_object: "{{" (key anything ("," key anything)*)? "}}"
 key: /{BARE_KEY}:/ | quote /(?s:.+)/ quote ":"
 string: quote /(?s:.*)/ string_end
 BOOLEAN: "true" | "false"
-INTEGER: /-?(0|[1-9][0-9]{{0,19}})/
-NUMBER: INTEGER /(\.[0-9]{{1,20}})?([eE][+-]?[0-9]{{1,2}})?/
+{NUMBER_RULES}
 """
 # Gemma delimits strings with a special quote token, and sometimes uses it for quotes inside a string too. The grammar
 # must allow such inner quotes, or it would cut those strings short. For calls that `tool_choice` forces,
@@ -92,7 +95,7 @@ class SchemaRules:
 
     def _cannot_enforce(self, what: str) -> None:
         if self._strict:
-            raise RequestError(f"A strict tool's {what} cannot be enforced. Remove it, or `strict`.", "tools")
+            raise cannot_enforce(what)
 
     def _value(self, schema: object) -> str:
         if id(schema) not in self._targets:
@@ -123,7 +126,7 @@ class SchemaRules:
         return schema if isinstance(schema, dict) else {}
 
     def _body(self, schema: Json) -> str:
-        for keyword in filter(schema.get, _UNENFORCED):
+        for keyword in filter(schema.get, UNENFORCED_KEYWORDS):
             self._cannot_enforce(f"`{keyword}`")
         if "const" in schema:
             return self._constant(schema["const"])
@@ -152,8 +155,8 @@ class SchemaRules:
             case "string":
                 return self._string(schema)
             case "integer" | "number":
-                bounds = {key: schema[key] for key in _NUMBER_BOUNDS if type(schema.get(key)) in (int, float)}
-                return json_value({"type": kind, **bounds}, whitespace_flexible=False) if bounds else kind.upper()
+                limits = {key: schema[key] for key in _NUMBER_BOUNDS if type(schema.get(key)) in (int, float)}
+                return json_value({"type": kind, **limits}, whitespace_flexible=False) if limits else kind.upper()
             case "boolean":
                 return "BOOLEAN"
             case "null":
@@ -161,24 +164,19 @@ class SchemaRules:
         return "anything"
 
     def _string(self, schema: Json) -> str:
-        fewest, most = _bounds(schema, "minLength", "maxLength")
-        conditions = [f"/(?s:.){{{fewest},{'' if most is None else most}}}/"] if fewest or most is not None else []
-        if pattern := typed(schema.get("pattern"), str):
-            if regex := self._search_pattern(pattern):
-                conditions.append(regex)
-            else:
-                self._cannot_enforce(f"`pattern` {pattern!r:.80}")
+        conditions = string_conditions(schema, self._search_pattern, self._cannot_enforce)
         # Gemma may also use the quote token inside a string, and `string_end` allows that. But `conditions` apply only
         # to the text before the first such token, and later text could break a pattern or a maximum length. So with
         # either of those, the first quote token must end the string.
-        end = "quote" if pattern or most is not None else "string_end"
+        most = bounds(schema, "minLength", "maxLength")[1]
+        end = "quote" if typed(schema.get("pattern"), str) or most is not None else "string_end"
         return f"quote {self._terminal(' & '.join(conditions))} {end}" if conditions else "string"
 
     def _member_value(self, schema: object) -> str:
         return "member_text" if (rule := self._value(schema)) == "string" else rule
 
     def _array(self, schema: Json) -> str:
-        fewest, most = _bounds(schema, "minItems", "maxItems")
+        fewest, most = bounds(schema, "minItems", "maxItems")
         if prefix := typed(schema.get("prefixItems"), list):
             items = [self._value(item) for item in prefix]
             if schema.get("items") and (most is None or most > len(prefix)):
@@ -246,11 +244,6 @@ class SchemaRules:
             names = sorted_keys(value)
             return _listed("{", [f"{_key(name)} {self._constant(value[name])}" for name in names], "}")
         return literal(json.dumps(value))
-
-
-def _bounds(schema: Json, lower: str, upper: str) -> tuple[int, int | None]:
-    fewest, most = (n if type(n) is int and 0 <= n <= _MOST_COUNTED else None for n in map(schema.get, (lower, upper)))
-    return fewest or 0, None if most is None else max(most, fewest or 0)
 
 
 def _key(name: str) -> str:

@@ -1,0 +1,57 @@
+"""Runs a ChatML template, such as Qwen's, on conversations that it would otherwise refuse or misrepresent."""
+
+import re
+import secrets
+from collections.abc import Mapping
+from typing import Any
+
+from ampflash.chat.conversation import Conversation
+from ampflash.chat.history import with_one_result_per_call
+from ampflash.chat.segments import Segments
+from ampflash.chat.template import ChatTemplate
+from ampflash.chat.tokenizer import Tokenizer
+from ampflash.checkpoints.source import TemplateFile
+from ampflash.schema import Json
+from ampflash.specs import DecoderSpec
+
+
+def own_writer(
+    template: TemplateFile | None, _decoder: DecoderSpec, tokenizer: Tokenizer, defaults: Json
+) -> ChatTemplate | None:
+    return ChatMLTemplate(template, tokenizer, defaults) if template and "<|im_start|>" in template.text else None
+
+
+class ChatMLTemplate(ChatTemplate):
+    """Where the template cannot take a message, it gets a placeholder, which is replaced in its output."""
+
+    def __init__(self, file: TemplateFile, tokenizer: Tokenizer, defaults: Mapping[str, Any]) -> None:
+        super().__init__(file, tokenizer, defaults)
+        self._mark = secrets.token_hex(16)
+        question, system = {"role": "user", "content": "?"}, {"role": "system", "content": self._mark}
+        answer = {"role": "assistant", "content": "!"}
+        # Qwen3.5's template raises on a system message after the first, and some of its variants skip that message.
+        self._shows_late_system = self._mark in (self._trial([question, answer, system, question]) or "")
+        self._needs_question = self._trial([system]) is None
+
+    def write(self, conversation: Conversation) -> Segments:
+        messages = with_one_result_per_call(conversation.messages)
+        return super().write(conversation.model_copy(update={"messages": messages}))
+
+    def _render(self, variables: Json) -> str:
+        original: list[Json] = variables["messages"]
+        messages = [self._as_shown(index, message) for index, message in enumerate(original)]
+        if self._needs_question and not any(message["role"] == "user" for message in original):
+            messages.insert(messages[0]["role"] == "system", {"role": "user", "content": self._mark})
+        text = super()._render(variables | {"messages": messages})
+        return re.sub(
+            rf"(user\n)?<tool_response>{self._mark}(\d+)</tool_response>",
+            lambda found: ("system\n" if found[1] else "") + original[int(found[2])]["content"].strip(),
+            text.replace(f"<|im_start|>user\n{self._mark}<|im_end|>\n", ""),
+        )
+
+    def _as_shown(self, index: int, message: Json) -> Json:
+        if self._shows_late_system or index == 0 or message["role"] != "system":
+            return message
+        # Disguised as a tool's result, it does not count as a new question. A new question would make the template
+        # drop the reasoning before it, so that the prompt no longer extends the cached one.
+        return {"role": "user", "content": f"<tool_response>{self._mark}{index}</tool_response>"}

@@ -1,0 +1,106 @@
+"""Rewrites the XML arguments of Qwen's tool calls as JSON while the model is still writing them."""
+
+import json
+import re
+
+from ampflash.chat.conversation import Function
+from ampflash.chat.formats.qwen3_xml.notation import NAME, Values, any_start_of, exact_values, loose_values
+from ampflash.chat.formats.qwen3_xml.value_types import ParameterTypes
+
+_FIRST_KEY = re.compile(rf"\s*<parameter=({NAME})>")
+_NEXT_KEY = re.compile(rf"\n</parameter>\n<parameter=({NAME})>")
+_NO_ARGUMENTS = re.compile(r"\s*</function>\s*")
+_BEFORE_FIRST_KEY = re.compile(rf"\s*(<parameter={NAME}|</function>\s*|{any_start_of('<parameter=', '</function>')})")
+_TAGS = ("<parameter=", "</parameter>", "</function>")
+# The first tag in a value, or what may become one as the text grows, with the line break before it.
+_POSSIBLE_END = re.compile(rf"(\n[ \t]*)?({'|'.join(_TAGS)}|({any_start_of(*_TAGS)})\Z)")
+
+
+class XmlArguments:
+    """An ArgumentReader for the text after `<function=NAME>`.
+
+    A string streams up to the first tag in it. Unless that tag plainly ends the value, the rest of the call is held
+    back, and read as a whole at its end.
+    """
+
+    def __init__(self, function: Function | None) -> None:
+        self._types = ParameterTypes((function and function.parameters) or {})
+        self._keys: list[str] = []
+        self._text = ""  # the input since the latest parameter's opening tag
+        self._plain = 0  # the length of the start of `_text` that certainly belongs to that parameter's value
+        self._sent = 0  # characters of that value already written to `_output`
+        self._output: list[str] = []
+
+    @property
+    def is_broken(self) -> bool:
+        return not self._keys and not _BEFORE_FIRST_KEY.fullmatch(self._text)
+
+    def feed(self, text: str) -> None:
+        self._text += text
+        while key := self._next_key():
+            self._begin_value(key[1])
+            self._text, self._plain = self._text[key.end() :], 0
+        if self._keys and (self._sent or self._types.of(self._keys[-1]).begins_string(self._plain_value)):
+            self._write_string(self._plain_value)
+
+    def feed_quote_token(self) -> None:
+        self.feed('"')
+
+    def quotes_marker(self, *, is_closer: bool) -> bool:
+        if not self._keys or exact_values(self._keys[-1], self._text):
+            return False
+        # The text may be a malformed call, or a value that quotes the end of one. Only what follows can tell: the next
+        # call, or the reply's end, shows that it was the former.
+        return is_closer or "<function=" in self._text or not self._text.rstrip().endswith(("</function>", "_call>"))
+
+    def close(self) -> bool:
+        if not self._keys:
+            self._output.append("{}" if (whole := bool(_NO_ARGUMENTS.fullmatch(self._text))) else "")
+            return whole
+        values = self._remaining_values()
+        keys = self._keys[:-1] + [key for key, _ in values]
+        if not values or len(set(keys)) < len(keys):
+            return False
+        for index, (key, value) in enumerate(values):
+            if index:
+                self._begin_value(key)
+            self._end_value(value)
+        self._output.append("}")
+        return True
+
+    def take(self) -> str:
+        text, self._output = "".join(self._output), []
+        return text
+
+    @property
+    def _plain_value(self) -> str:
+        return self._text[: self._plain].removeprefix("\n")
+
+    def _next_key(self) -> re.Match[str] | None:
+        """If the next parameter has plainly begun, ends the current one and returns the match of the new tag."""
+        if not self._keys:
+            return _FIRST_KEY.match(self._text)
+        end = _POSSIBLE_END.search(self._text, self._plain)
+        self._plain = end.start() if end else len(self._text)
+        if key := _NEXT_KEY.match(self._text, self._plain):
+            self._end_value(self._plain_value)
+        return key
+
+    def _remaining_values(self) -> Values:
+        key = self._keys[-1]
+        return exact_values(key, self._text) or loose_values(key, self._text, self._types.declared) or []
+
+    def _begin_value(self, key: str) -> None:
+        self._output.append(f"{', ' if self._keys else '{'}{json.dumps(key, ensure_ascii=False)}: ")
+        self._keys.append(key)
+        self._sent = 0
+
+    def _write_string(self, value: str) -> None:
+        if len(value) > self._sent:
+            self._output.append(json.dumps(value[self._sent :], ensure_ascii=False)[bool(self._sent) : -1])
+            self._sent = len(value)
+
+    def _end_value(self, value: str) -> None:
+        if self._sent:
+            self._write_string(value)
+        self._output.append('"' if self._sent else self._types.of(self._keys[-1]).to_json(value))
