@@ -1,13 +1,15 @@
 // Times the four matmuls of a Gemma-4-31B sliding-window layer in a CUDA graph, and compares that with the time to read
 // their weights. The runs cycle through several copies of the weights, so that none is in L2. sections/matmul.py parses
-// the printed table.
+// the printed table. An argument keeps only the formats whose names contain it.
 #include <algorithm>
 #include <chrono>
 #include <cstdio>
 #include <span>
+#include <string_view>
 #include <vector>
 
 #include "backend/cuda_backend.h"
+#include "weights/ggml_types.h"
 #include "weights/loader.h"
 
 namespace ampflash {
@@ -75,11 +77,22 @@ void time_format(Backend& backend, const char* name, const std::optional<Quantiz
   };
   const auto* x =
       reinterpret_cast<const Bf16*>(load("inputs", kMostRows, kMostInputs).tiles);  // any random bf16 will do
+  // For one of ggml's types, the bytes of random bf16 weights stand in for its tiles.
+  const GgmlType* ggml = quantization ? nullptr : find_ggml_type(name);
+  const std::byte* random_bytes = ggml != nullptr ? load("bytes", 32768, 4096).tiles : nullptr;
+  const auto make = [&](const Matmul& matmul) {
+    if (ggml == nullptr) return load("layers.0", matmul.outputs, matmul.inputs);
+    Matrix matrix{nullptr, matmul.outputs, matmul.inputs, {.codec = Codec::kGgml, .ggml = ggml->format}};
+    auto* tiles = arena.take<std::byte>(matrix.bytes());
+    backend.copy(tiles, random_bytes, matrix.bytes());
+    matrix.tiles = tiles;
+    return matrix;
+  };
   Bf16* out = arena.take<Bf16>(size_t{kMostRows} * 43008);
   std::vector<std::array<Matrix, kCopies>> weights(kMatmuls.size());
   double bytes = 0;
   for (size_t index = 0; index < kMatmuls.size(); ++index) {
-    for (Matrix& matrix : weights[index]) matrix = load("layers.0", kMatmuls[index].outputs, kMatmuls[index].inputs);
+    for (Matrix& matrix : weights[index]) matrix = make(kMatmuls[index]);
     bytes += static_cast<double>(weights[index][0].bytes());
   }
   for (const Sweep& sweep : sweeps) {
@@ -105,7 +118,7 @@ void time_format(Backend& backend, const char* name, const std::optional<Quantiz
   }
 }
 
-void run() {
+void run(std::string_view filter) {
   Team team(1);
   CudaBackend backend({.stream = make_stream(0), .team = &team});
   backend.allocate_workspace({.max_rows = kMostRows, .max_inputs = kMostInputs});
@@ -121,20 +134,32 @@ void run() {
                                   {"fp16", Arithmetic::kFp16, all_rows},
                                   {"int8", Arithmetic::kInt8, all_rows},
                                   {"int8_per_token", Arithmetic::kInt8PerToken, {512, kMostRows}}};
-  time_format(backend, "int4, group 128", Quantization{Packing::kGptq, {Codec::kInt4, 128}}, sweeps, bandwidth);
-  time_format(backend, "int4, group 32, zeros", Quantization{Packing::kCompressedTensors, {Codec::kInt4, 32, false}},
-              sweeps, bandwidth);
+  const auto time = [&](const char* name, const std::optional<Quantization>& quantization,
+                        std::span<const Sweep> some) {
+    if (std::string_view(name).find(filter) != std::string_view::npos)
+      time_format(backend, name, quantization, some, bandwidth);
+  };
+  time("int4, group 128", Quantization{Packing::kGptq, {Codec::kInt4, 128}}, sweeps);
+  time("int4, group 32, zeros", Quantization{Packing::kCompressedTensors, {Codec::kInt4, 32, false}}, sweeps);
   const std::vector<Sweep> few{{"bf16", Arithmetic::kBf16, {1, 16, 32, kMostRows}}};
-  time_format(backend, "int4, group 128, act-order", Quantization{Packing::kGptq, {Codec::kInt4, 128, true, true}}, few,
-              bandwidth);
-  time_format(backend, "FP8", Quantization{Packing::kCompressedTensors, {Codec::kFp8}}, few, bandwidth);
-  time_format(backend, "bf16", std::nullopt, std::span(sweeps).first(1), bandwidth);
+  time("int4, group 128, act-order", Quantization{Packing::kGptq, {Codec::kInt4, 128, true, true}}, few);
+  time("FP8", Quantization{Packing::kCompressedTensors, {Codec::kFp8}}, few);
+  time("bf16", std::nullopt, std::span(sweeps).first(1));
+  const std::vector<int> some_rows{1, 16, 32, 64, kMostRows};
+  const std::vector<Sweep> for_ggml{{"bf16", Arithmetic::kBf16, some_rows},
+                                    {"int8", Arithmetic::kInt8, some_rows},
+                                    {"int8_per_token", Arithmetic::kInt8PerToken, {kMostRows}}};
+  time("Q4_0", Quantization{Packing::kCompressedTensors, {Codec::kInt4, 32}}, for_ggml);
+  for (const char* type : {"Q4_K", "Q5_K", "Q6_K", "IQ4_XS"}) time(type, std::nullopt, for_ggml);
+  for (const char* type : {"Q4_1", "Q5_0", "Q8_0", "IQ4_NL"}) time(type, std::nullopt, few);
 }
 
 }  // namespace
 }  // namespace ampflash
 
-int main() try { ampflash::run(); } catch (const std::exception& error) {
+int main(int count, char** arguments) try {
+  ampflash::run(count > 1 ? arguments[1] : "");
+} catch (const std::exception& error) {
   std::fprintf(stderr, "%s\n", error.what());
   return 1;
 }

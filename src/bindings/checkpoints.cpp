@@ -29,6 +29,8 @@ void read_tensor(Fields& fields, StoredTensor& tensor) {
   fields.read("dtype", tensor.dtype);
   fields.read("shape", tensor.shape);
   fields.read("modified_ns", tensor.modified_ns);
+  fields.read("row_order", tensor.row_order);
+  fields.read("column_order", tensor.column_order);
 }
 
 }  // namespace

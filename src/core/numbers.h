@@ -30,7 +30,7 @@ AMPFLASH_HOST_DEVICE inline float to_float(Bf16 value) {
 #endif
 }
 
-inline float to_float(Fp16 value) {
+AMPFLASH_HOST_DEVICE inline float to_float(Fp16 value) {
   const uint32_t magnitude = uint32_t{value.bits & 0x7fffU} << 13;
   // An all-ones exponent means infinity or NaN. For other values, multiplying by 2^112 changes the exponent's bias from
   // fp16's 15 to fp32's 127, and normalizes subnormals too.

@@ -34,4 +34,25 @@ AMPFLASH_HOST_DEVICE inline int folded_code(int level, int multiplier) {
   return (level * multiplier + kMultiplierUnits / 2) >> 4;
 }
 
+AMPFLASH_HOST_DEVICE inline float group_peak(const GgmlFormat& format, const GgmlGroup& group) {
+  return fmaxf(fabsf(group.minimum), fabsf(fmaf(group.scale, format.reach, group.minimum)));
+}
+
+// Requantizes a group of weights in one of ggml's block types. Their levels are larger than int4's, so the multiplier
+// counts in 256ths. `factor` is from multiplier_factor().
+struct GgmlFolding {
+  AMPFLASH_HOST_DEVICE GgmlFolding(const GgmlGroup& group, float factor)
+      : multiplier(group_multiplier(group.scale, 16 * factor)),
+        addend(group_multiplier(group.minimum, 16 * factor) + 128) {}
+
+  // The int8 weight. `Integer` may be a vector.
+  template <typename Integer>
+  [[gnu::always_inline]] static Integer code(const Integer& level, const Integer& multiplier, const Integer& addend) {
+    return (level * multiplier + addend) >> 8;
+  }
+
+  int multiplier;
+  int addend;
+};
+
 }  // namespace ampflash

@@ -10,21 +10,26 @@
 //
 // A code is a weight as stored. To dequantize: weight = scale * (code - zero). Symmetric int4 has the zero point 8.
 // Int8 codes and zero points are signed. For FP8, fp8_level(code) takes the place of code - zero.
+//
+// Tiles of Codec::kGgml have another layout, in kernels/ggml_tile.h.
 #pragma once
 
+#include <algorithm>
+#include <array>
 #include <cstddef>
 #include <cstdint>
 
 #include "core/numbers.h"
+#include "kernels/ggml_tile.h"
 
 namespace ampflash {
 
-inline constexpr int kStripOutputs = 128;
+inline constexpr int kStripOutputs = GgmlFormat::kOutputs;
 inline constexpr int kTileWordRows = 16;
 inline constexpr int kTileCodeBytes = kStripOutputs * kTileWordRows * 4;
 inline constexpr int kSymmetricInt4Zero = 8;
 
-enum class Codec : uint8_t { kInt4, kInt8, kBf16, kFp8 };
+enum class Codec : uint8_t { kInt4, kInt8, kBf16, kFp8, kGgml };
 
 // FP8 (E4M3) weights are decoded by shifting their bits into an fp16, which gives the true value / 256. The stored
 // scales are multiplied by 256 to compensate. That also keeps very small scales from becoming fp16 subnormals.
@@ -46,6 +51,8 @@ struct MatrixFormat {
   // If false, the scales are fp16. Both types are supported because converting a checkpoint's scales from one to the
   // other would lose range or precision.
   bool bf16_scales = false;
+  GgmlFormat
+      ggml;  // Codec::kGgml uses only this, and of the functions below only bits(), tile_inputs() and tile_bytes()
 
   [[nodiscard]] AMPFLASH_HOST_DEVICE constexpr int bits() const {
     switch (codec) {
@@ -53,6 +60,8 @@ struct MatrixFormat {
         return 4;
       case Codec::kBf16:
         return 16;
+      case Codec::kGgml:
+        return ggml.bits;
       case Codec::kInt8:
       case Codec::kFp8:
         break;
@@ -60,7 +69,9 @@ struct MatrixFormat {
     return 8;
   }
   [[nodiscard]] AMPFLASH_HOST_DEVICE constexpr int word_inputs() const { return 32 / bits(); }
-  [[nodiscard]] AMPFLASH_HOST_DEVICE constexpr int tile_inputs() const { return kTileWordRows * word_inputs(); }
+  [[nodiscard]] AMPFLASH_HOST_DEVICE constexpr int tile_inputs() const {
+    return codec == Codec::kGgml ? ggml.tile_inputs() : kTileWordRows * word_inputs();
+  }
   [[nodiscard]] AMPFLASH_HOST_DEVICE constexpr int groups() const {
     return group_size == 0 ? 0 : tile_inputs() / group_size;
   }
@@ -68,6 +79,7 @@ struct MatrixFormat {
     return kTileCodeBytes + groups() * kStripOutputs * 2;
   }
   [[nodiscard]] AMPFLASH_HOST_DEVICE constexpr int tile_bytes() const {
+    if (codec == Codec::kGgml) return ggml.tile_bytes();
     return zeros_offset() + (has_zeros ? groups() * kStripOutputs * bits() / 8 : 0);
   }
 };
@@ -89,6 +101,17 @@ struct Matrix {
   // is the length of `order`, and 0 without act-order. Act-order matrices never use int8 activations.
   int ordered_inputs = 0;
   const int32_t* order = nullptr;
+  // In a GGUF file, the modules that are fused into a matrix may have different types. The matrix then consists of
+  // `part_count` matrices, stored one after another, and its own `format` and tiles have no meaning.
+  struct Part {
+    int outputs = 0;
+    MatrixFormat format;
+  };
+  static constexpr int kMostParts = 4;
+  std::array<Part, kMostParts> parts{};
+  uint8_t part_count = 0;
+  // The two parts stand for interleaved gate and up projections, so only a gated epilogue can follow.
+  bool parts_are_gate_and_up = false;
 
   [[nodiscard]] AMPFLASH_HOST_DEVICE int tiled_inputs() const { return ordered_inputs > 0 ? ordered_inputs : inputs; }
   [[nodiscard]] AMPFLASH_HOST_DEVICE int strips() const { return ceil_div(outputs, kStripOutputs); }
@@ -99,8 +122,29 @@ struct Matrix {
   [[nodiscard]] AMPFLASH_HOST_DEVICE const std::byte* tile(int strip, int step) const {
     return tiles + strip * strip_bytes() + static_cast<size_t>(step) * format.tile_bytes();
   }
-  [[nodiscard]] size_t bytes() const { return strips() * strip_bytes(); }
-  [[nodiscard]] Matrix first_outputs(int count) const { return {tiles, count, inputs, format, ordered_inputs, order}; }
+  [[nodiscard]] size_t bytes() const {
+    size_t sum = part_count == 0 ? strips() * strip_bytes() : 0;
+    for (int index = 0; index < part_count; ++index) sum += part(index).strips() * part(index).strip_bytes();
+    return sum;
+  }
+  [[nodiscard]] Matrix first_outputs(int count) const {
+    Matrix first = *this;
+    first.outputs = count;
+    return first;
+  }
+  // Part `index`, cut off at `outputs`. A matrix without parts is its own part 0.
+  [[nodiscard]] Matrix part(int index) const {
+    if (part_count == 0) return *this;
+    size_t offset = 0;
+    int left = outputs;
+    for (int before = 0; before < index; ++before) {
+      const Matrix skipped{nullptr, parts[before].outputs, inputs, parts[before].format};
+      offset += skipped.strips() * skipped.strip_bytes();
+      left -= skipped.outputs;
+    }
+    return {tiles == nullptr ? nullptr : tiles + offset, std::clamp(left, 0, parts[index].outputs), inputs,
+            parts[index].format};
+  }
   // The matrix to use once the activations have been permuted by `order`.
   [[nodiscard]] Matrix without_order() const { return {tiles, outputs, tiled_inputs(), format}; }
 };

@@ -15,7 +15,7 @@ namespace ampflash {
 inline constexpr int kMaxHiddenSize = 8192;
 inline constexpr int kMaxRanks = 8;
 
-// Embedding lookup. The table is in bf16, or was quantized at load to symmetric int4 or int8. With tensor parallelism a
+// Embedding lookup. The table is in bf16, symmetric int4 or int8, or one of ggml's types. With tensor parallelism a
 // rank holds only `table.outputs` tokens, starting at `first_token`, and writes zeros for any other token.
 struct EmbedArgs {
   Bf16* out = nullptr;  // [rows][table.inputs]
@@ -23,7 +23,7 @@ struct EmbedArgs {
   int rows = 0;
   Matrix table;
   TokenId first_token = 0;
-  Remainders remainders;  // if `table` is int4: its quantization error, also in int4, which is added back
+  Remainders remainders;  // optional for an int4 `table`: its quantization error, in int4, which is added back
 };
 
 AMPFLASH_HOST_DEVICE inline float embedded_value(const EmbedArgs& args, int row, int input) {
@@ -32,20 +32,24 @@ AMPFLASH_HOST_DEVICE inline float embedded_value(const EmbedArgs& args, int row,
   const MatrixFormat& format = args.table.format;
   const std::byte* tile = args.table.tile(output / kStripOutputs, input / format.tile_inputs());
   const int column = output % kStripOutputs;
+  if (format.codec == Codec::kGgml) return ggml_weight(format.ggml, tile, column, input % format.tile_inputs());
   const int word_row = input % format.tile_inputs() / format.word_inputs();
   const uint32_t code = reinterpret_cast<const uint32_t*>(tile)[word_row * kStripOutputs + column] >>
                         code_shift(format.bits(), input % format.word_inputs());
   if (format.codec == Codec::kBf16) return to_float(Bf16{static_cast<uint16_t>(code)});
-  const float scale = to_float(reinterpret_cast<const Bf16*>(tile + kTileCodeBytes)[column]);
+  const int group = input % format.tile_inputs() / format.group_size;
+  const uint16_t bits = reinterpret_cast<const uint16_t*>(tile + kTileCodeBytes)[group * kStripOutputs + column];
+  const float scale = format.bf16_scales ? to_float(Bf16{bits}) : to_float(Fp16{bits});
   switch (format.codec) {
     case Codec::kInt8:
       return static_cast<float>(static_cast<int8_t>(code)) * scale;
     case Codec::kInt4:
     case Codec::kBf16:
     case Codec::kFp8:
-      break;  // only int4 gets here: bf16 returned above, and embeddings are never FP8
+    case Codec::kGgml:
+      break;  // only int4 gets here: bf16 and ggml returned above, and embeddings are never FP8
   }
-  return Remainders::int4_level(code) * scale + args.remainders.value(output, input);
+  return Remainders::int4_level(code) * scale + (args.remainders.inputs > 0 ? args.remainders.value(output, input) : 0);
 }
 
 // A matmul's output step. The gated kinds treat outputs 2i and 2i + 1 as an MLP's gate and up projections, and write
@@ -55,6 +59,9 @@ enum class Epilogue : uint8_t { kBf16, kFloat, kGatedGelu, kGatedSilu };
 // The type that the tensor cores multiply in. On GeForce cards, fp16 with fp16 accumulation runs twice as fast as bf16,
 // and int8 four times as fast. See int8_rows.h and int8_per_token.h for the two ways to round to int8.
 enum class Arithmetic : uint8_t { kBf16, kFp16, kInt8, kInt8PerToken };
+
+// For a gated matmul whose gate and up projections run apart: which of the two its output holds beforehand, in bf16.
+enum class OutHolds : uint8_t { kNothing, kGate, kUp };
 
 // A matmul of up to this many rows (tokens) is limited by reading its weights, and gets kernels tuned for that.
 inline constexpr int kMaxShortRows = 64;
@@ -79,18 +86,21 @@ struct LinearArgs {
   Matrix weights;
   Epilogue epilogue = Epilogue::kBf16;
   bool row_invariant = false;                 // batch invariance: a row's result does not depend on other rows
-  Arithmetic arithmetic = Arithmetic::kBf16;  // applies only to int4 weights; other formats use bf16
+  Arithmetic arithmetic = Arithmetic::kBf16;  // applies to int4 and ggml weights; other formats use bf16
   // If positive, the matmul may write split-K partial sums this many elements apart in `out`, which must have room for
   // PartialSums::kMost of them. linear() returns how many it wrote.
   int64_t partial_sum_stride = 0;
   // Whether this matmul may be fused into one kernel with the matmuls and norms queued just before and after it. Fusing
   // does not change the results.
   bool may_fuse = false;
+  OutHolds out_holds = OutHolds::kNothing;  // set by split_by_part()
 
   // The arithmetic that this call really uses, which may differ from the requested one. For example, kInt8PerToken is
   // less accurate than kInt8 and faster only in large prefill matmuls, so other matmuls use kInt8 in its place.
   [[nodiscard]] Arithmetic effective_arithmetic() const {
-    if (weights.format.codec != Codec::kInt4) return Arithmetic::kBf16;
+    if (weights.part_count > 0) return arithmetic;  // each part decides for itself
+    const bool is_ggml = weights.format.codec == Codec::kGgml;
+    if (is_ggml ? arithmetic == Arithmetic::kFp16 : weights.format.codec != Codec::kInt4) return Arithmetic::kBf16;
     if (arithmetic == Arithmetic::kBf16 || arithmetic == Arithmetic::kFp16) return arithmetic;
     if (weights.ordered_inputs > 0) return Arithmetic::kBf16;
     return row_invariant || rows <= kMaxShortRows ? Arithmetic::kInt8 : arithmetic;

@@ -21,7 +21,7 @@ TokenTable::TokenTable(const ModelSource& source, const StoredLinear& stored, Co
 }
 
 StoredLinear TokenTable::require_floats(const StoredLinear& stored) {
-  if (!stored.is_quantized()) return stored;
+  if (stored.quantized() == nullptr) return stored;
   throw Error(concat(stored.checkpoint().source(), ": ", stored.module(),
                      " is quantized, which is not supported; use a checkpoint whose embedding is in 16 bits"));
 }

@@ -15,7 +15,7 @@ class TokenTable {
   // The LM head then reads the error matrix only for the likeliest tokens: see kernels/refinement.h.
   TokenTable(const ModelSource& source, const StoredLinear& stored, Codec float_codec, bool in_halves = false);
 
-  // Returns `stored`, or throws if the checkpoint holds it quantized, which is not supported for an embedding.
+  // Returns `stored`, or throws if it is quantized in a way that is not supported for an embedding: any but ggml's.
   static StoredLinear require_floats(const StoredLinear& stored);
 
   // Looks up the tokens' embeddings and all-reduces them into Activations::branch.

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <numeric>
 
+#include "weights/ggml_packing.h"
+
 namespace ampflash {
 namespace {
 
@@ -16,6 +18,7 @@ bool holds_int4(Codec codec) {
     case Codec::kFp8:
       return true;
     case Codec::kBf16:
+    case Codec::kGgml:
       break;
   }
   return false;
@@ -26,6 +29,7 @@ bool holds_int4(Codec codec) {
 Codec common_codec(Modules modules) {
   Codec common = Codec::kInt4;
   for (const StoredLinear* module : modules) {
+    if (module->codec() == Codec::kGgml) return Codec::kBf16;
     if (module->codec() == Codec::kInt4 || module->codec() == common) continue;
     common = common == Codec::kInt4 && holds_int4(module->codec()) ? module->codec() : Codec::kBf16;
   }
@@ -42,6 +46,7 @@ std::vector<int> group_sizes(Codec codec, bool has_zeros) {
     case Codec::kFp8:
       return {64};
     case Codec::kBf16:
+    case Codec::kGgml:
       break;
   }
   return {};
@@ -100,7 +105,19 @@ size_t strip_bytes(const Arrangement& arrangement, Range inputs) {
 
 }  // namespace
 
-Arrangement arrange(Modules modules, Range inputs, Codec widest) {
+bool keeps_ggml_type(const StoredLinear& module, Codec widest) {
+  return module.ggml() != nullptr && module.bits() <= MatrixFormat{widest}.bits();
+}
+
+bool have_one_ggml_type(const StoredLinear& first, const StoredLinear& second) {
+  return first.ggml() != nullptr && second.ggml() != nullptr && first.ggml()->ggml == second.ggml()->ggml &&
+         std::ranges::equal(first.ggml()->column_order.runs, second.ggml()->column_order.runs);
+}
+
+Arrangement arrange(Modules modules, Range inputs, Codec widest, Q40As q4_0) {
+  const auto is_like_first = [&](const StoredLinear* module) { return have_one_ggml_type(*modules[0], *module); };
+  if (keeps_ggml_type(*modules[0], widest) && std::ranges::all_of(modules, is_like_first))
+    return arrange_ggml(*modules[0]->ggml(), inputs, q4_0);
   Arrangement best{rounded_format(widest)};
   const Codec codec = common_codec(modules);
   if (codec == Codec::kBf16 || MatrixFormat{codec}.bits() > best.format.bits()) return best;

@@ -1,4 +1,5 @@
-// A model's tensors by name, from memory-mapped safetensors files or, for --load-format dummy, with random values.
+// A model's tensors by name, from memory-mapped safetensors or GGUF files or, for --load-format dummy, with random
+// values.
 #pragma once
 
 #include <cstring>
@@ -7,6 +8,7 @@
 #include <memory>
 #include <mutex>
 #include <optional>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -37,7 +39,8 @@ struct Quantization {
   // How the module is quantized, or nullopt if it is not.
   [[nodiscard]] std::optional<Scheme> scheme_of(const std::string& module) const {
     const size_t layers = module.find("layers.");
-    const bool is_in_layer = layers != std::string::npos;
+    // The layers of a multi-token prediction head are not the decoder's. They go by their whole names.
+    const bool is_in_layer = layers != std::string::npos && !module.starts_with("mtp.");
     const auto found = exceptions.find(is_in_layer ? module.substr(layers) : module);
     if (found != exceptions.end()) return found->second;
     return is_in_layer ? std::optional(scheme) : std::nullopt;
@@ -48,9 +51,12 @@ struct StoredTensor {
   std::string name;
   std::string path;
   int64_t offset = 0;
-  std::string dtype;  // safetensors' name for the type, such as "BF16"
+  std::string dtype;  // safetensors' or ggml's name for the type, such as "BF16" or "Q4_K"
   std::vector<int64_t> shape;
   int64_t modified_ns = 0;  // the file's mtime when its header was read; 0 if unknown
+  // If the file has the rows or columns in another order: see AxisOrder. Empty otherwise.
+  std::vector<int32_t> row_order;
+  std::vector<int32_t> column_order;
 };
 
 struct CheckpointSpec {
@@ -59,12 +65,13 @@ struct CheckpointSpec {
   std::optional<Quantization> quantization;
 };
 
-enum class DType : uint8_t { kBf16, kFp16, kFp32, kInt32, kInt64, kInt8, kFp8 };
+enum class DType : uint8_t { kBf16, kFp16, kFp32, kInt32, kInt64, kInt8, kFp8, kGgml };
 
 constexpr int64_t element_bytes(DType type) {
   switch (type) {
     case DType::kInt8:
     case DType::kFp8:
+    case DType::kGgml:
       return 1;
     case DType::kBf16:
     case DType::kFp16:
@@ -78,13 +85,31 @@ constexpr int64_t element_bytes(DType type) {
   return 4;
 }
 
-// A matrix, or a vector viewed as one row. Elements are read with memcpy, since a file need not align them.
+// Maps an index along a tensor's axis to the file's. The axis is cut into equal runs, and run i is the file's runs[i].
+struct AxisOrder {
+  std::span<const int32_t> runs;  // empty if the file has the same order
+  int64_t run_size = 0;
+
+  int64_t operator()(int64_t index) const {
+    return runs.empty() ? index : runs[index / run_size] * run_size + index % run_size;
+  }
+};
+
+struct GgmlType;
+
+// A matrix, or a vector viewed as one row. Elements are read with memcpy, since a file need not align them. address()
+// and at() take positions in the file; only number() applies the orders.
 struct TensorView {
   const std::byte* data = nullptr;
   DType type = DType::kBf16;
   int64_t rows = 0;
   int64_t columns = 0;
   int64_t row_bytes = 0;
+  const GgmlType* ggml = nullptr;  // the block type, for DType::kGgml
+  AxisOrder row_order;
+  AxisOrder column_order;
+
+  [[nodiscard]] bool is_reordered() const { return !row_order.runs.empty() || !column_order.runs.empty(); }
 
   [[nodiscard]] const std::byte* address(int64_t row, int64_t column) const {
     return data + row * row_bytes + column * element_bytes(type);
@@ -102,9 +127,14 @@ struct TensorView {
   }
 
   [[nodiscard]] float number(int64_t row, int64_t column) const {
+    row = row_order(row);
+    column = column_order(column);
+    if (type == DType::kGgml) return ggml_number(row, column);
     if (type == DType::kFp32) return at<float>(row, column);
     return type == DType::kBf16 ? to_float(at<Bf16>(row, column)) : to_float(at<Fp16>(row, column));
   }
+
+  [[nodiscard]] float ggml_number(int64_t row, int64_t column) const;
 };
 
 // A tensor's role, which decides the dtypes that it may have and the distribution of its random values. kGains is a

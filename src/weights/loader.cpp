@@ -20,8 +20,12 @@ Matrix Loader::matrix(const MatrixRecipe& recipe) {
   if (arena_.only_counts()) return matrix;
 
   recipe.prefetch();
-  stream(tiles, int64_t{matrix.strips()} * matrix.steps(), matrix.format.tile_bytes(),
-         [&](int index, std::byte* tile) { recipe.pack_tile(index / matrix.steps(), index % matrix.steps(), tile); });
+  for (const MatrixRecipe& section : recipe.sections()) {
+    const Matrix& shape = section.shape();
+    stream(tiles, int64_t{shape.strips()} * shape.steps(), shape.format.tile_bytes(),
+           [&](int index, std::byte* tile) { section.pack_tile(index / shape.steps(), index % shape.steps(), tile); });
+    tiles += shape.bytes();
+  }
   return matrix;
 }
 

@@ -3,10 +3,12 @@
 
 #include <algorithm>
 #include <map>
+#include <numeric>
 #include <span>
 
 #include "core/errors.h"
 #include "weights/checkpoint.h"
+#include "weights/ggml_types.h"
 #include "weights/mapped_file.h"
 
 namespace ampflash {
@@ -26,7 +28,19 @@ std::optional<DType> fitting_type(const std::string& dtype, Content content) {
   if (dtype == "BF16") return DType::kBf16;
   if (dtype == "F16") return DType::kFp16;
   if (dtype == "F32") return DType::kFp32;
+  if (content == Content::kWeights && find_ggml_type(dtype) != nullptr) return DType::kGgml;
   return std::nullopt;
+}
+
+AxisOrder order_of(const StoredTensor& tensor, const std::vector<int32_t>& runs, int64_t size) {
+  if (runs.empty()) return {};
+  std::vector<int32_t> sorted = runs;
+  std::ranges::sort(sorted);
+  if (size % std::ssize(runs) != 0 || sorted.front() != 0 || sorted.back() != std::ssize(runs) - 1 ||
+      std::ranges::adjacent_find(sorted) != sorted.end()) {
+    throw Error(concat(tensor.path, ": the order given for ", tensor.name, " is no permutation of an axis of ", size));
+  }
+  return {runs, size / std::ssize(runs)};
 }
 
 std::string spell(const std::vector<int64_t>& shape) {
@@ -71,14 +85,28 @@ class MappedCheckpoint final : public Checkpoint {
                          spell(shape), content == Content::kCodes ? " (only 4 and 8 bits are supported)" : "",
                          "; the config and the weights must come from one model"));
     }
-    const int64_t rows = shape.size() == 2 ? shape[0] : 1;
+    const int64_t rows =
+        shape.empty() ? 1 : std::accumulate(shape.begin(), shape.end() - 1, int64_t{1}, std::multiplies{});
     const int64_t columns = shape.empty() ? 1 : shape.back();
-    const int64_t row_bytes = columns * element_bytes(*type);
+    const GgmlType* ggml = find_ggml_type(stored.dtype);
+    if (ggml != nullptr && columns % ggml->block_inputs() != 0) {
+      throw Error(concat(stored.path, ": ", name, " has rows of ", columns, ", but blocks of ", stored.dtype, " hold ",
+                         ggml->block_inputs()));
+    }
+    const int64_t row_bytes =
+        ggml != nullptr ? columns / ggml->block_inputs() * ggml->block_bytes : columns * element_bytes(*type);
     const std::span<const std::byte> file = files_.at(stored.path).bytes();
     if (stored.offset < 0 || stored.offset + rows * row_bytes > std::ssize(file)) {
       throw Error(concat(stored.path, " ends inside ", name, "; download the file again"));
     }
-    return {file.data() + stored.offset, *type, rows, columns, row_bytes};
+    return {file.data() + stored.offset,
+            *type,
+            rows,
+            columns,
+            row_bytes,
+            ggml,
+            order_of(stored, stored.row_order, rows),
+            order_of(stored, stored.column_order, columns)};
   }
 
   void prefetch(const TensorView& tensor) const override {

@@ -2,9 +2,12 @@
 
 #include <algorithm>
 #include <array>
+#include <numeric>
 #include <span>
 
 #include "core/errors.h"
+#include "weights/ggml_packing.h"
+#include "weights/ggml_types.h"
 #include "weights/rounding.h"
 
 namespace ampflash {
@@ -38,6 +41,7 @@ void to_tile_order(std::span<uint32_t> words, Codec codec) {
       convert([](uint32_t word) { return spread_bytes(word); });
       break;
     case Codec::kBf16:
+    case Codec::kGgml:
       break;
   }
 }
@@ -52,27 +56,86 @@ void store_zero(std::byte* zeros, int index, uint32_t zero, Codec codec) {
       break;
     case Codec::kFp8:
     case Codec::kBf16:
+    case Codec::kGgml:
       break;
   }
+}
+
+int outputs_of(std::span<const MatrixPart> parts) {
+  return std::transform_reduce(parts.begin(), parts.end(), 0, std::plus{},
+                               [](const MatrixPart& part) { return part.outputs.count; });
+}
+
+// Divides stacked parts into sections that each take one format: a run of one ggml type, or a run of anything else. A
+// section's outputs must be a multiple of 8. Where that forces types together, they count as "anything else".
+std::vector<std::vector<MatrixPart>> sections_of(std::span<const MatrixPart> parts, Codec widest) {
+  std::vector<std::vector<MatrixPart>> sections;
+  const StoredLinear* last_type = nullptr;
+  for (size_t first = 0, end = 0; first < parts.size(); first = end) {
+    const StoredLinear* type = keeps_ggml_type(parts[first].stored, widest) ? &parts[first].stored : nullptr;
+    for (int outputs = 0; end == first || outputs % 8 != 0; ++end) {
+      outputs += parts[end].outputs.count;
+      if (type != nullptr && !have_one_ggml_type(*type, parts[end].stored)) type = nullptr;
+    }
+    const bool continues =
+        type != nullptr && last_type != nullptr ? have_one_ggml_type(*type, *last_type) : type == last_type;
+    if (sections.empty() || !continues) sections.emplace_back();
+    sections.back().insert(sections.back().end(), parts.begin() + std::ptrdiff_t(first),
+                           parts.begin() + std::ptrdiff_t(end));
+    last_type = type;
+  }
+  return sections;
 }
 
 }  // namespace
 
 MatrixRecipe::MatrixRecipe(std::vector<MatrixPart> parts, Join join, Range inputs, Codec float_codec)
-    : parts_(std::move(parts)), join_(join), inputs_(inputs), shape_{.inputs = inputs.count} {
-  std::vector<const StoredLinear*> modules;
-  for (const MatrixPart& part : parts_) {
-    if (part.outputs.count % 8 != 0 || inputs.count % 8 != 0) {
-      throw Error(concat(part.stored.checkpoint().source(), ": a rank's share of ", part.stored.module(), " is ",
-                         part.outputs.count, " x ", inputs.count,
-                         ", but both must be multiples of 8; try a smaller --tensor-parallel-size"));
-    }
-    shape_.outputs += part.outputs.count;
-    modules.push_back(&part.stored);
+    : parts_(std::move(parts)),
+      join_(join),
+      inputs_(inputs),
+      shape_{.outputs = outputs_of(parts_), .inputs = inputs.count} {
+  if (shape_.outputs % 8 != 0 || inputs.count % 8 != 0) {
+    throw Error(concat(parts_[0].stored.checkpoint().source(), ": a rank's share of ", parts_[0].stored.module(),
+                       " is ", shape_.outputs, " x ", inputs.count,
+                       ", but both must be multiples of 8; try a smaller --tensor-parallel-size"));
   }
-  arrangement_ = arrange(modules, inputs, float_codec);
+  if (std::vector sections = sections_of(parts_, float_codec); sections.size() > 1) {
+    divide(std::move(sections), float_codec);
+  } else {
+    arrange_parts(float_codec, Q40As::kInt4);
+  }
+}
+
+MatrixRecipe::MatrixRecipe(std::vector<MatrixPart> parts, Range inputs, Codec float_codec, Q40As q4_0)
+    : parts_(std::move(parts)),
+      join_(Join::kStacked),
+      inputs_(inputs),
+      shape_{.outputs = outputs_of(parts_), .inputs = inputs.count} {
+  arrange_parts(float_codec, q4_0);
+}
+
+void MatrixRecipe::arrange_parts(Codec float_codec, Q40As q4_0) {
+  std::vector<const StoredLinear*> modules;
+  modules.reserve(parts_.size());
+  for (const MatrixPart& part : parts_) modules.push_back(&part.stored);
+  arrangement_ = arrange(modules, inputs_, float_codec, q4_0);
   shape_.format = arrangement_.format;
   shape_.ordered_inputs = static_cast<int>(order().size());
+}
+
+void MatrixRecipe::divide(std::vector<std::vector<MatrixPart>> sections, Codec float_codec) {
+  shape_.parts_are_gate_and_up = join_ == Join::kInterleaved;
+  for (std::vector<MatrixPart>& section : sections) {
+    // Gate and up need a kernel for Codec::kGgml to combine them: see split_by_part().
+    sections_.push_back(
+        {std::move(section), inputs_, float_codec, shape_.parts_are_gate_and_up ? Q40As::kGgml : Q40As::kInt4});
+    const Matrix& shape = sections_.back().shape();
+    if (shape_.part_count == Matrix::kMostParts || shape.ordered_inputs > 0) {
+      throw Error(concat(parts_[0].stored.checkpoint().source(), ": ", parts_[0].stored.module(),
+                         " cannot be fused with its neighbours, whose types or orders of columns differ too much"));
+    }
+    shape_.parts[shape_.part_count++] = {shape.outputs, shape.format};
+  }
 }
 
 MatrixRecipe MatrixRecipe::coarse_half(const StoredLinear& table, Range tokens) {
@@ -82,7 +145,10 @@ MatrixRecipe MatrixRecipe::coarse_half(const StoredLinear& table, Range tokens) 
 }
 
 void MatrixRecipe::prefetch() const {
-  for (const MatrixPart& part : parts_) part.stored.prefetch();
+  for (size_t index = 0; index < parts_.size(); ++index) {
+    if (index == 0 || parts_[index].stored.module() != parts_[index - 1].stored.module())
+      parts_[index].stored.prefetch();
+  }
 }
 
 std::vector<MatrixRecipe::Run> MatrixRecipe::runs_of(int strip) const {
@@ -114,6 +180,10 @@ WordBlock MatrixRecipe::words_of(const Run& run, int step) const {
 void MatrixRecipe::pack_tile(int strip, int step, std::byte* tile) const {
   const Codec codec = shape_.format.codec;
   std::fill_n(tile, shape_.format.tile_bytes(), std::byte{0});
+  if (!arrangement_.slabs.empty()) {
+    pack_ggml_tile(strip, step, tile);
+    return;
+  }
   const std::span codes(reinterpret_cast<uint32_t*>(tile), kTileCodeBytes / sizeof(uint32_t));
   for (const Run& run : runs_of(strip)) {
     uint32_t* words = &codes[run.first_column];
@@ -129,6 +199,17 @@ void MatrixRecipe::pack_tile(int strip, int step, std::byte* tile) const {
     if (arrangement_.keeps_codes) pack_groups(run, step, tile);
   }
   if (arrangement_.keeps_codes) to_tile_order(codes, codec);
+}
+
+void MatrixRecipe::pack_ggml_tile(int strip, int step, std::byte* tile) const {
+  const size_t most = shape_.format.tile_inputs() / GgmlSlab::kInputs;
+  const std::span left = std::span(arrangement_.slabs).subspan(step * most);
+  for (const Run& run : runs_of(strip)) {
+    for (int i = 0; i < run.outputs.count; ++i) {
+      pack_ggml_row(*run.stored->ggml(), run.outputs.first + i, left.first(std::min(most, left.size())), shape_.format,
+                    run.first_column + i * run.column_step, tile);
+    }
+  }
 }
 
 void MatrixRecipe::gather_codes(const Run& run, int step, uint32_t* words) const {

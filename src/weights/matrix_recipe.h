@@ -2,6 +2,7 @@
 // into the tiles that the matmul kernels read.
 #pragma once
 
+#include <span>
 #include <vector>
 
 #include "weights/arrangement.h"
@@ -30,6 +31,11 @@ class MatrixRecipe {
   [[nodiscard]] const Matrix& shape() const { return shape_; }
   [[nodiscard]] const std::vector<int32_t>& order() const { return arrangement_.order; }
 
+  // The recipes that pack the tiles: one for each of shape()'s parts, or else just this one.
+  [[nodiscard]] std::span<const MatrixRecipe> sections() const {
+    return sections_.empty() ? std::span(this, 1) : sections_;
+  }
+
   void prefetch() const;
   void pack_tile(int strip, int step, std::byte* tile) const;
 
@@ -43,11 +49,16 @@ class MatrixRecipe {
     int column_step;
   };
 
+  MatrixRecipe(std::vector<MatrixPart> parts, Range inputs, Codec float_codec, Q40As q4_0);
+  void arrange_parts(Codec float_codec, Q40As q4_0);
+  void divide(std::vector<std::vector<MatrixPart>> sections, Codec float_codec);
+
   [[nodiscard]] std::vector<Run> runs_of(int strip) const;
   // Repacking may reorder and pad the input channels. Returns the module's input channel that ends up at `position`, or
   // kNoInput for padding.
   [[nodiscard]] int input_at(int position) const;
   [[nodiscard]] WordBlock words_of(const Run& run, int step) const;
+  void pack_ggml_tile(int strip, int step, std::byte* tile) const;
   void gather_codes(const Run& run, int step, uint32_t* words) const;
   void round_run(const Run& run, int step, std::byte* tile) const;
   void pack_groups(const Run& run, int step, std::byte* tile) const;
@@ -57,6 +68,7 @@ class MatrixRecipe {
   Range inputs_;
   Arrangement arrangement_;
   Matrix shape_;
+  std::vector<MatrixRecipe> sections_;
   bool is_coarse_half_ = false;
 };
 

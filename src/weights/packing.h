@@ -95,9 +95,10 @@ class PackedLinear : public QuantizedLinear {
       case Codec::kFp8:
         return fp8_level(code);
       case Codec::kBf16:
+      case Codec::kGgml:
         break;
     }
-    throw std::logic_error("bf16 weights have no levels");
+    throw std::logic_error("this codec is not packed with separate scales");
   }
 
   // Encodes an int4 weight exactly as int8 or FP8. `level` is the weight's stored value minus its zero point.
@@ -111,6 +112,7 @@ class PackedLinear : public QuantizedLinear {
       }
       case Codec::kInt4:
       case Codec::kBf16:
+      case Codec::kGgml:
         break;
     }
     throw std::logic_error("int4 codes widen only to 8 bits");

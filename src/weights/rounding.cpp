@@ -106,6 +106,7 @@ RoundedGroup round_group(std::span<const uint32_t> pairs, Codec codec) {
       return packed(nearest_levels<Codec::kInt8>(weights_of<Codec::kInt8>(pairs)));
     case Codec::kFp8:
     case Codec::kBf16:
+    case Codec::kGgml:
       break;
   }
   throw std::logic_error("weights are rounded only to int4 or int8");

@@ -17,14 +17,19 @@ class StoredLinear {
   [[nodiscard]] const Checkpoint& checkpoint() const { return *checkpoint_; }
   [[nodiscard]] int outputs() const { return outputs_; }
   [[nodiscard]] int inputs() const { return inputs_; }
-  [[nodiscard]] Codec codec() const { return quantized_ ? quantized_->codec() : Codec::kBf16; }
-  [[nodiscard]] bool is_int4() const { return codec() == Codec::kInt4; }
-  [[nodiscard]] bool is_quantized() const { return quantized_ != nullptr; }
-  // Null if the module is not quantized.
+  [[nodiscard]] Codec codec() const {
+    return quantized_ ? quantized_->codec() : ggml() != nullptr ? Codec::kGgml : Codec::kBf16;
+  }
+  [[nodiscard]] int bits() const;
+  [[nodiscard]] bool is_int4() const { return bits() == 4; }
+  [[nodiscard]] bool is_quantized() const { return codec() != Codec::kBf16; }
+  // Null unless the weights are in one of ggml's block types.
+  [[nodiscard]] const TensorView* ggml() const { return weights_.ggml != nullptr ? &weights_ : nullptr; }
+  // Null unless the module is quantized in the manner of safetensors checkpoints, with its scales in other tensors.
   [[nodiscard]] const QuantizedLinear* quantized() const { return quantized_.get(); }
 
   void prefetch() const;
-  // Whether both modules are unquantized and byte for byte equal, so that one copy on the device can serve both.
+  // Whether both modules are single tensors and byte for byte equal, so that one copy on the device can serve both.
   [[nodiscard]] bool same_floats_as(const StoredLinear& other) const;
 
   // Copies a rectangle of weights as bf16, dequantizing if needed. The strides count 32-bit words of `destination`.
@@ -36,7 +41,7 @@ class StoredLinear {
   int outputs_;
   int inputs_;
   std::shared_ptr<const QuantizedLinear> quantized_;
-  TensorView floats_;
+  TensorView weights_;  // unless `quantized_` has them
 };
 
 }  // namespace ampflash

@@ -10,14 +10,18 @@ Packing = Literal["gptq", "gptq_v2", "awq", "compressed_tensors"]
 
 @dataclass(frozen=True, kw_only=True)
 class StoredTensor:
-    """One tensor of a safetensors file. Its bytes have been checked to lie within the file."""
+    """One tensor of a safetensors or GGUF file. Its bytes have been checked to lie within the file."""
 
     name: str
     path: str
     offset: int  # in bytes, from the start of the file
-    dtype: str  # as safetensors spells it
+    dtype: str  # as safetensors or ggml spells it
     shape: tuple[int, ...]
     modified_ns: int = 0  # the file's mtime when its header was read; 0 if unknown
+    # For a file that has the rows or columns in another order. The axis is cut into as many equal runs as the order has
+    # entries, and the model's run i is the file's run order[i]. A vector is one row.
+    row_order: tuple[int, ...] = ()
+    column_order: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -2,13 +2,17 @@
 // weights one tile at a time; kernels/matrix.h describes the tiles.
 #include <algorithm>
 #include <array>
+#include <span>
 #include <vector>
 
 #include "kernels/activations.h"
+#include "kernels/cpu/linear_ggml.h"
 #include "kernels/cpu/linear_int8.h"
 #include "kernels/cpu/linear_per_token.h"
 #include "kernels/cpu/operations.h"
 #include "kernels/cpu/vectorised.h"
+#include "kernels/int8_rows.h"
+#include "kernels/matrix_parts.h"
 
 namespace ampflash::cpu {
 namespace {
@@ -91,7 +95,9 @@ using BandWeights = std::array<Band, MatrixFormat{Codec::kInt4}.tile_inputs()>;
   }
 }
 
-AMPFLASH_VECTORISED void multiply_band(const Matrix& matrix, int first_output, const float* x, int rows, Band* sums) {
+// `factors` is as for dequantize_ggml().
+AMPFLASH_VECTORISED void multiply_band(const Matrix& matrix, int first_output, const float* factors, const float* x,
+                                       int rows, Band* sums) {
   BandWeights weights;
   const int tile_inputs = matrix.format.tile_inputs();
   for (int step = 0; step < matrix.steps(); ++step) {
@@ -109,6 +115,9 @@ AMPFLASH_VECTORISED void multiply_band(const Matrix& matrix, int first_output, c
         break;
       case Codec::kBf16:
         widen_bf16(tile, column, weights);
+        break;
+      case Codec::kGgml:
+        dequantize_ggml(tile, matrix.format.ggml, column, factors, weights.data());
         break;
     }
     const int inputs = std::min(tile_inputs, matrix.inputs - step * tile_inputs);
@@ -140,6 +149,14 @@ void store_band(const LinearArgs& args, int64_t row, int first_output, const Ban
     case Epilogue::kGatedSilu:
       break;
   }
+  if (args.out_holds != OutHolds::kNothing) {
+    Bf16* held = static_cast<Bf16*>(args.out) + first + first_output;
+    for (int i = 0; i < count; ++i) {
+      held[i] = to_bf16(args.out_holds == OutHolds::kGate ? gated(args.epilogue, to_float(held[i]), sums[i])
+                                                          : gated(args.epilogue, sums[i], to_float(held[i])));
+    }
+    return;
+  }
   Bf16* out = static_cast<Bf16*>(args.out) + first + first_output / 2;
   for (int i = 0; i < count; i += 2) out[i / 2] = to_bf16(gated(args.epilogue, sums[i], sums[i + 1]));
 }
@@ -157,9 +174,26 @@ void for_each_band(const LinearArgs& args, int first_row, int rows, ThreadPool& 
   });
 }
 
+// Rounds activations to the values that they have in int8, with one scale for each `group_size` of them.
+void round_to_int8(std::span<float> row, size_t group_size) {
+  for (size_t first = 0; first < row.size(); first += group_size) {
+    const std::span group = row.subspan(first, std::min(group_size, row.size() - first));
+    uint16_t peak = 0;
+    for (const float value : group) peak = std::max<uint16_t>(peak, to_bf16(value).bits & 0x7fffU);
+    const float scale = int8_scale(peak);
+    for (float& value : group) value = static_cast<float>(static_cast<int8_t>(int8_code(value, scale))) * scale;
+  }
+}
+
 }  // namespace
 
 void linear(const LinearArgs& args, ThreadPool& threads) {
+  if (args.weights.part_count > 0) {
+    for (const LinearArgs& part : split_by_part(args)) linear(part, threads);
+    return;
+  }
+  const Arithmetic arithmetic = args.effective_arithmetic();
+  const bool is_per_token = arithmetic == Arithmetic::kInt8PerToken;
   const int64_t inputs = args.weights.tiled_inputs();
   const int32_t* order = args.weights.order;
   std::vector<float> x;
@@ -170,7 +204,8 @@ void linear(const LinearArgs& args, ThreadPool& threads) {
       for_each_band(args, first_row, rows, threads,
                     [&](int output, Band* sums) { rounded.multiply_band(output, sums); });
     };
-    switch (args.effective_arithmetic()) {
+    // Only int4 has integer kernels here. For ggml's types, floats stand in for the rounded values.
+    switch (args.weights.format.codec == Codec::kInt4 ? arithmetic : Arithmetic::kBf16) {
       case Arithmetic::kInt8:
         multiply(Int8Rows(first, args.x_stride, rows, args.weights, threads));
         continue;
@@ -191,9 +226,14 @@ void linear(const LinearArgs& args, ThreadPool& threads) {
         std::transform(order, order + inputs, destination,
                        [source](int32_t input) { return input == kNoInput ? 0 : to_float(source[input]); });
       }
+      if (arithmetic == Arithmetic::kInt8 || is_per_token)
+        round_to_int8({destination, destination + inputs}, is_per_token ? inputs : GgmlFormat::kInt8GroupSize);
     }
     for_each_band(args, first_row, rows, threads, [&](int output, Band* sums) {
-      multiply_band(args.weights.without_order(), output, x.data(), rows, sums);
+      const std::vector<float> factors =
+          is_per_token ? ggml_multiplier_factors(args.weights, output) : std::vector<float>{};
+      multiply_band(args.weights.without_order(), output, is_per_token ? factors.data() : nullptr, x.data(), rows,
+                    sums);
     });
   }
 }

@@ -34,7 +34,8 @@ void launch_single(const LinearArgs& args, const Launch& where) {
              dim3(ceil_div(args.weights.inputs, 2 * kWarpInputs), ceil_div(part.rows, kTileRows)),
              kTileRows * kWarpSize, queue, part, queue.scratch.data());
     }
-    const WorkSplit split = split_of(part, StageT::kRows, queue.multiprocessors);
+    WorkSplit split = split_of(part, StageT::kRows, queue.multiprocessors);
+    split.most_sharers = std::max(split.most_sharers, where.partial_sums);
     // If all rows fit in one tile, each weight is read only once. Marking the weights as read-once stops them from
     // evicting the activations from L2.
     if (row_blocks == 1) queue.streamed = {args.weights.tiles, args.weights.bytes()};
@@ -91,6 +92,18 @@ void launch_calls(std::span<const MatmulCall> calls, const Launch& where) {
   launch_rope(where);
 }
 
+// Divides a matmul's rows among launches, and calls `launch` with each. A batch-invariant launch has at most
+// `most_in_round` rows. Otherwise a launch takes all blocks of `tall` rows, and a short remainder gets its own.
+template <typename LaunchPart>
+void for_each_launch(const LinearArgs& args, int most_in_round, int tall, const LaunchPart& launch) {
+  for (int row = 0; row < args.rows;) {
+    LinearArgs part = rows_of(args, row, args.row_invariant ? most_in_round : args.rows);
+    if (part.rows > tall && part.rows % tall <= kMaxShortRows) part.rows -= part.rows % tall;
+    launch(part);
+    row += part.rows;
+  }
+}
+
 template <Codec kCodec, int kGroupSize, bool kMayHaveZeros, Arithmetic kArithmetic = Arithmetic::kBf16>
 struct Kernels {
   template <int kRows>
@@ -128,13 +141,10 @@ struct Kernels {
   static void launch(std::span<const MatmulCall> calls, const Launch& where) {
     const LinearArgs& args = calls[0].matmul;
     if (args.rows <= kMaxFusedRows) return few_rows_launcher(args.rows)(calls, where);
-    for (int row = 0; row < args.rows;) {
-      LinearArgs part = rows_of(args, row, args.row_invariant ? kMostInRound : args.rows);
-      if (part.rows > kTall && part.rows % kTall <= kMaxShortRows) part.rows -= part.rows % kTall;
+    for_each_launch(args, kMostInRound, kTall, [&](const LinearArgs& part) {
       part.rows <= kMaxFusedRows ? few_rows_launcher(part.rows)(std::array{MatmulCall{part}}, where)
                                  : single_launcher(part)(part, where);
-      row += part.rows;
-    }
+    });
   }
 };
 

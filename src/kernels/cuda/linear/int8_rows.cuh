@@ -4,8 +4,8 @@
 // order in which lanes read them, then its scales. Inputs past a row's end are zero. Padding rows are left unwritten.
 #pragma once
 
+#include "kernels/cuda/linear/ggml_stage.cuh"
 #include "kernels/cuda/linear/magnitudes.cuh"
-#include "kernels/cuda/linear/stage.cuh"
 #include "kernels/int8_rows.h"
 
 namespace ampflash::cuda {
@@ -38,6 +38,21 @@ __device__ __forceinline__ uint4 load_inputs(const LinearArgs& args, int row, in
   return input < args.weights.inputs ? load_as<uint4>(args.x + row * args.x_stride + input) : uint4{};
 }
 
+// Loads the eight activations that store_codes() takes for `input`. For ggml tiles they are not consecutive, but two of
+// each eight in the slab.
+template <typename StageT>
+__device__ __forceinline__ uint4 load_own_inputs(const LinearArgs& args, int row, int input) {
+  if constexpr (HoldsGgml<StageT>) {
+    const auto pair = [&](int eight) {
+      const int first = (input & -kSlabInputs) + 8 * eight + (input & (kSlabInputs - 1)) / 4;
+      return first < args.weights.inputs ? load_as<uint32_t>(args.x + row * args.x_stride + first) : 0;
+    };
+    return {pair(0), pair(2), pair(1), pair(3)};
+  } else {
+    return load_inputs(args, row, input);
+  }
+}
+
 template <typename StageT>
 __device__ __forceinline__ std::byte* int8_stage(std::byte* quantized, int steps, unsigned row, unsigned input) {
   return quantized + (row / StageT::kRows * steps + input / StageT::kInputs) * kInt8RowsBytes<StageT>;
@@ -54,13 +69,32 @@ __device__ __forceinline__ void store_codes(std::byte* quantized, int steps, uns
   store_as(int8_stage<StageT>(quantized, steps, row, input) + tile * kTileRows * StageT::kRowBytes + place * 8, codes);
 }
 
+// Writes the sum of a quantization group's rounded activations, which ggml's minimums multiply. The four lanes that
+// hold the group must call it.
+template <typename StageT>
+__device__ __forceinline__ void store_group_sum(std::byte* stage, unsigned row, unsigned input, uint2 codes,
+                                                float scale) {
+  int sum = __dp4a(static_cast<int>(codes.x), 0x01010101, __dp4a(static_cast<int>(codes.y), 0x01010101, 0));
+  const uint32_t lanes = 0xfU << (threadIdx.x % kWarpSize / 4 * 4);
+  sum += __shfl_xor_sync(lanes, sum, 1);
+  sum += __shfl_xor_sync(lanes, sum, 2);
+  const unsigned index = row % StageT::kRows * StageT::kSlabs + input % StageT::kInputs / kSlabInputs;
+  store_as(stage + (StageT::kRowSumsOffset - StageT::kRowsOffset) + 4 * index,
+           split_in_bf16(static_cast<float>(sum) * scale));
+}
+
 // Quantizes eight inputs, and writes their int8 values and their quantization group's scale. The whole warp must call
 // it, with lane l + 1 holding the eight inputs that follow lane l's.
 template <typename StageT>
 __device__ __forceinline__ void store_int8(std::byte* quantized, int steps, unsigned row, unsigned input, uint4 pairs) {
   const float scale = int8_scale(greatest_of_lanes<StageT::kGroupSize / 8>(greatest_magnitude(pairs)));
   if (static_cast<int>(input) >= steps * StageT::kInputs) return;
-  store_codes<StageT>(quantized, steps, row, input, int8_codes(pairs, scale));
+  const uint2 codes = int8_codes(pairs, scale);
+  store_codes<StageT>(quantized, steps, row, input, codes);
+  if constexpr (HoldsGgml<StageT>) {
+    if constexpr (StageT::kMayAddMinimums)
+      store_group_sum<StageT>(int8_stage<StageT>(quantized, steps, row, input), row, input, codes, scale);
+  }
   if (input % StageT::kGroupSize != 0) return;
   const unsigned group = input % StageT::kInputs / StageT::kGroupSize;
   const unsigned place =
@@ -74,8 +108,8 @@ __global__ void __launch_bounds__(kTileRows* kWarpSize) int8_rows_kernel(LinearA
   const auto row = static_cast<int>(blockIdx.y * kTileRows + threadIdx.x / kWarpSize);
   const auto input = static_cast<int>(blockIdx.x * 2 * kWarpInputs + threadIdx.x % kWarpSize * 8);
   if (row >= args.rows) return;
-  const uint4 first = load_inputs(args, row, input);
-  const uint4 second = load_inputs(args, row, input + kWarpInputs);
+  const uint4 first = load_own_inputs<StageT>(args, row, input);
+  const uint4 second = load_own_inputs<StageT>(args, row, input + kWarpInputs);
   const int steps = ceil_div(args.weights.inputs, StageT::kInputs);
   store_int8<StageT>(quantized, steps, row, input, first);
   store_int8<StageT>(quantized, steps, row, input + kWarpInputs, second);

@@ -4,6 +4,7 @@
 
 #include "kernels/activations.h"
 #include "kernels/cuda/launch.cuh"
+#include "kernels/cuda/linear/ggml_matmul.cuh"
 #include "kernels/cuda/linear/int8_matmul.cuh"
 #include "kernels/cuda/linear/per_token.cuh"
 #include "kernels/cuda/linear/prefetcher.cuh"
@@ -54,6 +55,29 @@ __device__ __forceinline__ void store_job(const LinearArgs& args, const TileSums
   }
 }
 
+// Replaces an output tile's sums with activation(gate) * up, where `args.out` holds one of the two and the sums are the
+// other.
+template <typename StageT>
+__device__ __forceinline__ void gate_with_out(const LinearArgs& args, TileSums* sums, Job job) {
+  const Lane lane;
+  const int output = StageT::strip_in(job.panel) * kStripOutputs + 4 * lane.column;
+  const int first_row = job.row_block * StageT::kRows + 2 * lane.quarter;
+  const int rows = output < args.weights.outputs ? args.rows - first_row : 0;
+  const Bf16* first = static_cast<const Bf16*>(args.out) + first_row * args.out_stride + output;
+  const bool holds_gate = args.out_holds == OutHolds::kGate;
+#pragma unroll
+  for (int i = 0; i < 2 * StageT::kRowTiles; ++i) {
+    const int row = i / 2 * kTileRows + i % 2;
+    const auto held = row < rows ? load_as<Pack<Bf16, 4>>(first + row * args.out_stride) : Pack<Bf16, 4>{};
+#pragma unroll
+    for (int column = 0; column < 4; ++column) {
+      float& own = sums[i / 2].of(column, i % 2);
+      const float other = to_float(held.at[column]);
+      own = gated(args.epilogue, holds_gate ? other : own, holds_gate ? own : other);
+    }
+  }
+}
+
 // Zeroes split-K partial sums `first` to `end` - 1 of a strip (128 output channels). The kernel that reads the output
 // adds the same number of partial sums for every strip, even for one that was split among fewer blocks.
 __device__ inline void clear_partial_sums(const LinearArgs& args, int strip, int first, int end) {
@@ -74,7 +98,9 @@ __device__ inline void clear_partial_sums(const LinearArgs& args, int strip, int
 template <typename StageT>
 __device__ __forceinline__ auto start_matmul(const PerTokenScales& scales, Job job) {
   if constexpr (StageT::kArithmetic == Arithmetic::kInt8PerToken) {
-    return PerTokenMatmul<StageT>(scales, job);
+    return std::conditional_t<HoldsGgml<StageT>, GgmlPerTokenMatmul<StageT>, PerTokenMatmul<StageT>>(scales, job);
+  } else if constexpr (HoldsGgml<StageT>) {
+    return GgmlMatmul<StageT>();
   } else if constexpr (StageT::kArithmetic == Arithmetic::kInt8) {
     return Int8Matmul<StageT>();
   } else {
@@ -103,15 +129,15 @@ struct Schedule {
   // keep_order() is called once in this many parts of a stage. That limits how far the compiler can move instructions,
   // and so how many registers it uses.
   static constexpr int kWindow = [] {
-    if (kCrowded && StageT::kTall && StageT::kGroupSize == 64) return 2;
+    if (kCrowded && StageT::kTall && (StageT::kGroupSize == 64 || HoldsGgml<StageT>)) return 2;
     return kInt8 || kCrowded ? 4 : kReads;
   }();
 };
 
 // Multiplies the current pipeline stage. The barrier for the next stage comes before the last few mma instructions,
 // whose operands are already in registers, so that the tensor cores stay busy across it.
-template <typename StageT, typename Matmul>
-__device__ __forceinline__ void multiply_stage(Matmul& matmul, Prefetcher<StageT>& stages, Operands<StageT>& operands) {
+template <typename StageT, typename Matmul, typename Stages>
+__device__ __forceinline__ void multiply_stage(Matmul& matmul, Stages& stages, Operands<StageT>& operands) {
   using Order = Schedule<StageT, Matmul::kReads>;
   // refill() must come before each release() and wait(). In a stage of one part, the loop below starts with those two
   // calls, so refill here.
@@ -175,9 +201,13 @@ __device__ __forceinline__ void multiply_share(Prefetcher<StageT>& stages, const
     } else {
       fixup.collect(matmul.sums, own_share<StageT>(split) + 1, done.last_share);
     }
+    const bool gates_with_out = HoldsGgml<StageT> && args.out_holds != OutHolds::kNothing;
+    if constexpr (HoldsGgml<StageT>) {
+      if (gates_with_out) gate_with_out<StageT>(args, matmul.sums, done.job);
+    }
     if (args.epilogue == Epilogue::kFloat) {
       store_job<4, StageT>(args, matmul.sums, done.job);
-    } else if (args.epilogue == Epilogue::kBf16) {
+    } else if (args.epilogue == Epilogue::kBf16 || gates_with_out) {
       store_job<2, StageT>(args, matmul.sums, done.job, partial_sum);
     } else {
       store_job<1, StageT>(args, matmul.sums, done.job);

@@ -13,6 +13,7 @@ struct Launch {
   float4* slots;
   Queue queue;
   const RopeArgs* rope;  // to apply after the last matmul, or null
+  int partial_sums = 0;  // if partial sums are left, the fewest; all parts of a matrix must leave equally many
 };
 
 // Narrows a matmul's arguments to at most `most` rows, from row `first` on.
@@ -27,5 +28,7 @@ template <int kGroupSize, bool kMayHaveZeros = true>
 void launch_int4(std::span<const MatmulCall> calls, const Launch& where);
 template <Codec kCodec, int kGroupSize, bool kMayHaveZeros = false>
 void launch_wide(std::span<const MatmulCall> calls, const Launch& where);
+template <bool kWide>
+void launch_ggml(const LinearArgs& args, const Launch& where);
 
 }  // namespace ampflash::cuda

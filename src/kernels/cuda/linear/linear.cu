@@ -2,6 +2,7 @@
 #include "kernels/cuda/linear/launchers.cuh"
 #include "kernels/cuda/linear/ordered_rows.cuh"
 #include "kernels/cuda/operations.h"
+#include "kernels/matrix_parts.h"
 
 namespace ampflash::cuda {
 namespace {
@@ -30,6 +31,9 @@ void launch_by_format(std::span<const MatmulCall> calls, const Launch& where) {
     case Codec::kBf16:
       launch_wide<Codec::kBf16, 0>(calls, where);
       break;
+    case Codec::kGgml:
+      (format.ggml.is_wide() ? launch_ggml<true> : launch_ggml<false>)(calls[0].matmul, where);
+      break;
   }
 }
 
@@ -52,6 +56,11 @@ void launch_ordered(const LinearArgs& args, const Launch& where) {
     part.weights = args.weights.without_order();
     launch_by_format(std::array{MatmulCall{part}}, where);
   }
+}
+
+void launch_parts(const LinearArgs& args, Launch where) {
+  if (args.partial_sum_stride > 0) where.partial_sums = partial_sum_count(args, where.queue.multiprocessors);
+  for (const LinearArgs& part : split_by_part(args)) launch_by_format(std::array{MatmulCall{part}}, where);
 }
 
 }  // namespace
@@ -81,7 +90,8 @@ WorkSplit split_of(const LinearArgs& args, int block_rows, int multiprocessors) 
 void launch_norm(const MatmulCall& call, const Queue& queue) {
   if (call.norm.rows == 0) return;
   if (call.matmul.row_invariant) {
-    add_norm(call.norm, call.matmul.weights, round_split_of(call.matmul, queue.multiprocessors), queue);
+    const LinearArgs first = call.matmul.weights.part_count > 0 ? split_by_part(call.matmul)[0] : call.matmul;
+    add_norm(call.norm, first.weights, round_split_of(first, queue.multiprocessors), queue);
   } else {
     add_norm(call.norm, queue);  // prefill's matmuls are not bound by memory, so they get no prefetch
   }
@@ -115,13 +125,24 @@ size_t linear_scratch_bytes(int max_rows, int max_inputs) {
 }
 
 int partial_sum_count(const LinearArgs& args, int multiprocessors) {
-  return round_split_of(args, multiprocessors).most_sharers;
+  if (args.weights.part_count == 0) return round_split_of(args, multiprocessors).most_sharers;
+  int most = 1;
+  for (const LinearArgs& part : split_by_part(args))
+    most = std::max(most, round_split_of(part, multiprocessors).most_sharers);
+  return most;
 }
 
 void launch_matmuls(std::span<const MatmulCall> calls, const RopeArgs* rope, std::byte* workspace, const Queue& queue) {
   const Launch where{reinterpret_cast<Signals*>(workspace), reinterpret_cast<float4*>(workspace + sizeof(Signals)),
                      queue, rope};
-  calls[0].matmul.weights.ordered_inputs > 0 ? launch_ordered(calls[0].matmul, where) : launch_by_format(calls, where);
+  const LinearArgs& first = calls[0].matmul;
+  if (first.weights.part_count > 0) {
+    launch_parts(first, where);
+  } else if (first.weights.ordered_inputs > 0) {
+    launch_ordered(first, where);
+  } else {
+    launch_by_format(calls, where);
+  }
 }
 
 }  // namespace ampflash::cuda

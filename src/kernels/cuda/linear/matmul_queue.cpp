@@ -39,6 +39,7 @@ void MatmulQueue::set_workspace(std::byte* workspace) {
 
 PartialSums MatmulQueue::linear(LinearArgs args) {
   if (args.rows == 0) return {};
+  if (args.weights.part_count > 0 || args.weights.format.codec == Codec::kGgml) args.may_fuse = false;
   args.arithmetic = args.effective_arithmetic();
   if (!args.may_leave_partial_sums()) args.partial_sum_stride = 0;
   const bool can_join =

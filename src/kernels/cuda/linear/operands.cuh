@@ -25,21 +25,22 @@ __device__ __forceinline__ uint32_t multiply_add_pairs(uint32_t a, uint32_t b, u
   return a;
 }
 
-__device__ __forceinline__ uint32_t add_pairs(uint32_t a, uint32_t b) {
-  constexpr uint32_t kBf16Ones = 0x3f803f80U;
-  return multiply_add_pairs(a, kBf16Ones, b);
-}
+__device__ __forceinline__ uint32_t add_pairs(uint32_t a, uint32_t b) { return multiply_add_pairs(a, kBf16Ones, b); }
 
 // In bf16 an int4 weight is dequantized to (code - zero) / kBf16LevelDivisor, a side effect of int4_bf16_pair().
 // TileMatmul::finish() undoes the division.
 inline constexpr float kBf16LevelDivisor = 64;
 
-// Converts the low or the high int4 code in bytes 0 and 2 to bf16. The bits of an integer v below 256, read as a bf16,
-// mean v * 2^-133, so one multiply-add converts either nibble without a shift. Each 16-bit half of `offset` holds -zero
-// / kBf16LevelDivisor in bf16.
+// Converts two integers below 256, one in each half of `bytes`, to bf16. The bits of such an integer v, read as a bf16,
+// mean v * 2^-133, so one multiply-add converts it. Each half of `offset` holds -zero / kBf16LevelDivisor in bf16.
+__device__ __forceinline__ uint32_t bytes_bf16_pair(uint32_t bytes, uint32_t offset) {
+  return multiply_add_pairs(bytes, 0x7f007f00U, offset);  // 2^127
+}
+
+// Likewise for the low or the high int4 code in bytes 0 and 2. A smaller factor saves shifting the high one.
 __device__ __forceinline__ uint32_t int4_bf16_pair(uint32_t codes, bool high, uint32_t offset) {
-  return high ? multiply_add_pairs(codes & 0x00f000f0U, 0x7d007d00U, offset)   // 2^123
-              : multiply_add_pairs(codes & 0x000f000fU, 0x7f007f00U, offset);  // 2^127
+  return high ? multiply_add_pairs(codes & 0x00f000f0U, 0x7d007d00U, offset)  // 2^123
+              : bytes_bf16_pair(codes & 0x000f000fU, offset);
 }
 
 // Converts the low or high int4 value in bytes 0 and 2 to fp16, minus the zero point. ORing the nibble into the

@@ -22,6 +22,7 @@ inline constexpr int kPerTokenThreads = 256;
 // The factor depends on the channel's largest weight. To find that, a thread scans the scales of eight channels in
 // every 16th quantization group.
 template <typename StageT>
+  requires(!HoldsGgml<StageT>)
 __device__ __forceinline__ void find_multiplier_factors(const Matrix& weights, int strip, float* factors) {
   constexpr int kGroupThreads = kStripOutputs / 8;
   constexpr int kGroupsAtOnce = kPerTokenThreads / kGroupThreads;
@@ -62,6 +63,29 @@ __device__ __forceinline__ void find_multiplier_factors(const Matrix& weights, i
   factors[strip * kStripOutputs + threadIdx.x] = multiplier_factor(peak);
 }
 
+// The same for ggml tiles. A thread scans one channel in every other tile.
+template <HoldsGgml StageT>
+__device__ __forceinline__ void find_multiplier_factors(const Matrix& weights, int strip, float* factors) {
+  __shared__ float peaks[kPerTokenThreads];
+  const GgmlFormat format = StageT::known(weights.format);
+  const auto output = static_cast<int>(threadIdx.x % kStripOutputs);
+  const int steps = ceil_div(weights.inputs, StageT::kInputs);
+  const int tile_bytes = format.tile_bytes();
+  const std::byte* tiles = weights.tiles + int64_t{strip} * steps * tile_bytes;
+  float peak = 0;
+#pragma unroll 2
+  for (auto step = static_cast<int>(threadIdx.x / kStripOutputs); step < steps; step += 2) {
+#pragma unroll
+    for (int group = 0; group < 4; ++group)
+      peak = fmaxf(peak, group_peak(format, ggml_group(format, tiles + step * tile_bytes, output,
+                                                       group & (format.groups() - 1))));
+  }
+  peaks[threadIdx.x] = peak;
+  __syncthreads();
+  if (threadIdx.x < kStripOutputs)
+    factors[strip * kStripOutputs + output] = multiplier_factor(fmaxf(peak, peaks[kStripOutputs + output]));
+}
+
 // Prepares a per-token int8 matmul. The first `strips` blocks compute the weights' per-channel factors, which is cheap
 // enough to repeat on every call. Each other block quantizes one row of activations.
 template <typename StageT>
@@ -79,13 +103,13 @@ __global__ void __launch_bounds__(kPerTokenThreads)
   if (threadIdx.x == 0) scales.of_rows[row] = scale;
 #pragma unroll 2
   for (int input = first; input < steps * StageT::kInputs; input += kPerTokenThreads * 8)
-    store_codes<StageT>(quantized, steps, row, input, int8_codes(load_inputs(args, row, input), scale));
+    store_codes<StageT>(quantized, steps, row, input, int8_codes(load_own_inputs<StageT>(args, row, input), scale));
 }
 
-// Multiplies pipeline stages in int8, requantizing the int4 weights as it reads them. Scales are applied only once, in
-// finish(). The interface is described in tile_matmul.cuh.
+// The int32 totals of a per-token int8 matmul. Scales are applied only once, in finish(). A derived class fills
+// `weights_` and `inputs_`.
 template <typename StageT>
-class PerTokenMatmul {
+class PerTokenTotals {
   static constexpr int kTiles = StageT::kRowTiles;
 
  public:
@@ -93,31 +117,9 @@ class PerTokenMatmul {
 
   TileSums sums[StageT::kRowTiles];
 
-  __device__ PerTokenMatmul(const PerTokenScales& scales, Job job)
+  __device__ PerTokenTotals(const PerTokenScales& scales, Job job)
       : factors_(load_as<Pack<float, 4>>(scales.multiplier_factors + StageT::strip_in(job.panel) * kStripOutputs +
                                          4 * Lane().column)) {}
-
-  __device__ __forceinline__ void read(const Operands<StageT>& stage, int index) {
-    const int first = index / kTiles * 2;
-    const int tile = index % kTiles;
-#pragma unroll
-    for (int slab = first; slab < first + 2; ++slab) {
-      if (tile == 0 && slab % StageT::kGroupSlabs == 0) groups_[slab] = stage.group(slab / StageT::kGroupSlabs);
-      if (tile == 0) slabs_[slab] = stage.slab(slab);
-    }
-    inputs_[index] = stage.int8_inputs(tile, first);
-  }
-
-  __device__ __forceinline__ void multiply(const Operands<StageT>& stage, int index) {
-    const int first = index / kTiles * 2;
-    const int tile = index % kTiles;
-    if (tile == 0) prepare(stage, first);
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const uint2 inputs = inputs_[index].at[i / 2];
-      mma_int8(totals_[tile][i % 2], weights_[first + i / 2][i % 2], inputs.x, inputs.y);
-    }
-  }
 
   __device__ __forceinline__ void finish(const PerTokenScales& scales, Job job) {
     const float* of_rows = scales.of_rows + job.row_block * StageT::kRows + 2 * Lane().quarter;
@@ -133,6 +135,51 @@ class PerTokenMatmul {
         sums[tile].at[i / 4][i % 4] = static_cast<float>(total) * steps[i / 2] * row_scales.at[i % 2];
       }
     }
+  }
+
+ protected:
+  __device__ __forceinline__ void add_part(int index) {
+    const int first = index / kTiles * 2;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const uint2 inputs = inputs_[index].at[i / 2];
+      mma_int8(totals_[index % kTiles][i % 2], weights_[first + i / 2][i % 2], inputs.x, inputs.y);
+    }
+  }
+
+  Pack<float, 4> factors_;
+  Pack<uint2, 2> inputs_[kReads];
+  uint32_t weights_[StageT::kSlabs][2][4];
+
+ private:
+  uint32_t totals_[StageT::kRowTiles][2][4] = {};
+};
+
+// Multiplies pipeline stages in int8, requantizing the int4 weights as it reads them. The interface is described in
+// tile_matmul.cuh.
+template <typename StageT>
+class PerTokenMatmul : public PerTokenTotals<StageT> {
+  using Totals = PerTokenTotals<StageT>;
+  using Totals::factors_, Totals::inputs_, Totals::weights_;
+  static constexpr int kTiles = StageT::kRowTiles;
+
+ public:
+  using Totals::Totals;
+
+  __device__ __forceinline__ void read(const Operands<StageT>& stage, int index) {
+    const int first = index / kTiles * 2;
+    const int tile = index % kTiles;
+#pragma unroll
+    for (int slab = first; slab < first + 2; ++slab) {
+      if (tile == 0 && slab % StageT::kGroupSlabs == 0) groups_[slab] = stage.group(slab / StageT::kGroupSlabs);
+      if (tile == 0) slabs_[slab] = stage.slab(slab);
+    }
+    inputs_[index] = stage.int8_inputs(tile, first);
+  }
+
+  __device__ __forceinline__ void multiply(const Operands<StageT>& stage, int index) {
+    if (index % kTiles == 0) prepare(stage, index / kTiles * 2);
+    this->add_part(index);
   }
 
  private:
@@ -177,13 +224,9 @@ class PerTokenMatmul {
     }
   }
 
-  Pack<float, 4> factors_;
   PackedGroup groups_[StageT::kSlabs];  // indexed by the group's first slab
   PackedSlab<StageT> slabs_[StageT::kSlabs];
-  Pack<uint2, 2> inputs_[kReads];
   Folding folding_;
-  uint32_t weights_[StageT::kSlabs][2][4];
-  uint32_t totals_[StageT::kRowTiles][2][4] = {};
 };
 
 }  // namespace ampflash::cuda

@@ -3,8 +3,22 @@
 #include "kernels/cuda/linear/fp16_rows.cuh"
 #include "kernels/cuda/linear/int8_rows.cuh"
 #include "kernels/cuda/linear/stream_k.cuh"
+#include "kernels/cuda/linear/tile_copier.cuh"
 
 namespace ampflash::cuda {
+
+// Does what work the activations in a pipeline stage need before they are multiplied. Call it once this thread's copies
+// have arrived, before the barrier.
+template <typename StageT>
+__device__ __forceinline__ void prepare_rows(int stage, const MatrixFormat& format) {
+  if constexpr (StageT::kArithmetic == Arithmetic::kFp16) {
+    narrow_rows<StageT>(shared_pointer(ring_address() + stage));
+  } else if constexpr (HoldsGgml<StageT>) {
+    if constexpr (StageT::kMayAddMinimums && !StageT::kInt8Rows) {
+      if (StageT::known(format).has_minimums) sum_groups<StageT>(shared_pointer(ring_address() + stage));
+    }
+  }
+}
 
 // Fills the GEMM's cp.async pipeline, a ring buffer of stages in shared memory. While one stage is multiplied, all the
 // others are being filled. The copies continue straight into the block's next output tile.
@@ -13,16 +27,7 @@ class Prefetcher {
  public:
   // `quantized` holds the activations, if they are multiplied in int8.
   __device__ Prefetcher(const LinearArgs& args, const WorkSplit& split, const std::byte* quantized)
-      : args_(args), split_(split), quantized_(quantized) {
-    constexpr int kRowChunks = StageT::kWordRowBytes / kChunkBytes;
-    const int tile = ring_address() + own_strip() * StageT::kTileBytes;
-#pragma unroll
-    for (int i = 0; i < StageT::kWordsPerEight; ++i) {
-      const int chunk = i * kStripThreads + own_tile_chunk();
-      codes_places_[i] =
-          kept(tile + StageT::codes_offset(chunk / kRowChunks, chunk % kRowChunks) - i * kCodeBytesAtOnce);
-    }
-    scales_place_ = kept(tile + kTileCodeBytes + own_tile_chunk() * kChunkBytes);
+      : args_(args), split_(split), quantized_(quantized), tiles_(args.weights.format) {
     rows_place_ = kept(ring_address() + (kInt8Rows ? StageT::kRowsOffset + own_int8_byte()
                                                    : StageT::row_offset(own_row(), own_input() / 8)));
     if constexpr (!StageT::kTall) x_stride_ = kept(static_cast<int>(args.x_stride));
@@ -44,7 +49,7 @@ class Prefetcher {
   [[nodiscard]] __device__ __forceinline__ int wait() const {
     const int stage = next_stage();
     wait_copies<StageT::kCount - 2>();
-    if constexpr (StageT::kArithmetic == Arithmetic::kFp16) narrow_rows<StageT>(shared_pointer(ring_address() + stage));
+    prepare_rows<StageT>(stage, args_.weights.format);
     __syncthreads();
     return stage;
   }
@@ -52,7 +57,7 @@ class Prefetcher {
   // Starts the copies into the free pipeline stage. They are issued all together, not spread among the reads of shared
   // memory, because ptxas puts three idle instructions before each cp.async that follows such a read.
   __device__ __forceinline__ void refill() const {
-    copy_weights();
+    tiles_.copy(free_stage_, weights_, steps_left_ > 0);
     if constexpr (kInt8Rows) {
       copy_int8_rows();
     } else {
@@ -81,37 +86,13 @@ class Prefetcher {
   static constexpr bool kInt8Rows = StageT::kInt8Rows;
   static constexpr int kLastStage = (StageT::kCount - 1) * StageT::kBytes;
   static constexpr int kRowsAtOnce = StageT::kThreads / StageT::kRowChunks;
-  static constexpr int kCodeBytesAtOnce = kStripThreads * kChunkBytes;
 
-  __device__ static int own_strip() { return StageT::kStrips == 1 ? 0 : static_cast<int>(threadIdx.x / kStripThreads); }
-  __device__ static int own_tile_chunk() { return static_cast<int>(threadIdx.x % kStripThreads); }
   __device__ static int own_int8_byte() { return static_cast<int>(threadIdx.x * kChunkBytes); }
   __device__ static int own_row() { return static_cast<int>(threadIdx.x / StageT::kRowChunks); }
   __device__ static int own_input() { return static_cast<int>(threadIdx.x % StageT::kRowChunks) * 8; }
 
   [[nodiscard]] __device__ int next_stage() const {
     return free_stage_ == kLastStage ? 0 : free_stage_ + StageT::kBytes;
-  }
-
-  [[nodiscard]] __device__ int tile_bytes() const {
-    return StageT::kMayHaveZeros && args_.weights.format.has_zeros ? StageT::kTileBytes : StageT::kZerosOffset;
-  }
-
-  // A predicated cp.async. Without a branch, the compiler can interleave the copies with the arithmetic.
-  __device__ void copy_if(bool wanted, int place, const std::byte* source) const {
-    asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p cp.async.cg.shared.global [%0], [%1], 16; }" ::"r"(
-                     free_stage_ + place),
-                 "l"(source), "r"(static_cast<int>(wanted && steps_left_ > 0)));
-  }
-
-  __device__ void copy_weights() const {
-#pragma unroll
-    for (int i = 0; i < kTileCodeBytes / kCodeBytesAtOnce; ++i) {
-      copy_if(true, codes_places_[i % StageT::kWordsPerEight] + i * kCodeBytesAtOnce, weights_ + i * kCodeBytesAtOnce);
-    }
-    if constexpr (StageT::kGroups > 0) {
-      copy_if(kTileCodeBytes + own_tile_chunk() * kChunkBytes < tile_bytes(), scales_place_, weights_ + kTileCodeBytes);
-    }
   }
 
   // Rows and inputs past the end of the activations are filled with zeros.
@@ -132,7 +113,8 @@ class Prefetcher {
     constexpr int kBytesAtOnce = StageT::kThreads * kChunkBytes;
 #pragma unroll
     for (int first = 0; first < kBytes; first += kBytesAtOnce) {
-      copy_if(first + kBytesAtOnce <= kBytes || first + own_int8_byte() < kBytes, rows_place_ + first, rows_ + first);
+      const bool exists = first + kBytesAtOnce <= kBytes || first + own_int8_byte() < kBytes;
+      copy_async_if(exists && steps_left_ > 0, free_stage_ + (rows_place_ + first), rows_ + first);
     }
   }
 
@@ -145,7 +127,8 @@ class Prefetcher {
     // An SM takes two strips of 128 output channels. If the matrix has an odd number of strips, the last one is loaded
     // twice, and the second copy's results are dropped.
     const int strip = min(StageT::strip_in(panel), args_.weights.strips() - 1);
-    const std::byte* tile = args_.weights.tiles + (int64_t{strip} * split_.steps + stretch.first_step) * tile_bytes();
+    const std::byte* tile =
+        args_.weights.tiles + (int64_t{strip} * split_.steps + stretch.first_step) * tiles_.tile_bytes();
     weights_ = tile + own_tile_chunk() * kChunkBytes;
     if constexpr (kInt8Rows) {
       rows_ = quantized_ + own_int8_byte() +
@@ -160,7 +143,7 @@ class Prefetcher {
   }
 
   __device__ __forceinline__ void advance() {
-    weights_ += tile_bytes();
+    weights_ += tiles_.tile_bytes();
     rows_ += kInt8Rows ? kInt8RowsBytes<StageT> : StageT::kRowBytes;
     --steps_left_;
   }
@@ -168,6 +151,7 @@ class Prefetcher {
   const LinearArgs& args_;
   const WorkSplit& split_;
   const std::byte* quantized_;
+  TileCopier<StageT> tiles_;
   int next_position_ = 0;
   int steps_left_ = 0;  // the steps along K that remain to be copied for the current output tile
   // 1 if this thread's activations in the last step along K lie past the row's end, and otherwise 0.
@@ -178,10 +162,7 @@ class Prefetcher {
   int rows_left_ = 0;  // the number of activation rows from this thread's first row to the end
   const std::byte* weights_ = nullptr;
   const std::byte* rows_ = nullptr;
-  // The shared-memory addresses, in pipeline stage 0, to which this thread copies weight codes, scales and activations.
-  int codes_places_[StageT::kWordsPerEight] = {};  // one address for each swizzle pattern among the thread's chunks
-  int scales_place_ = 0;
-  int rows_place_ = 0;
+  int rows_place_ = 0;  // the shared-memory address, in pipeline stage 0, to which this thread copies activations
 };
 
 }  // namespace ampflash::cuda

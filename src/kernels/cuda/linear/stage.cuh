@@ -18,22 +18,16 @@ inline constexpr int kWarpOutputs = 32;
 inline constexpr int kStripThreads = kStripOutputs / kWarpOutputs * kWarpSize;
 inline constexpr int kPanelStrips = 2;
 inline constexpr int kPanelThreads = kPanelStrips * kStripThreads;
+inline constexpr uint32_t kBf16Ones = 0x3f803f80U;
 
-// A warp computes 32 outputs for all of the block's rows. With kMayHaveZeros the stage has room for zero points, and
-// MatrixFormat::has_zeros says at run time whether there are any.
-template <Codec kCodecOf, int kGroupSizeOf, bool kMayHaveZerosOf, Arithmetic kArithmeticOf, int kRowsOf,
-          bool kFusedOf = false>
-struct Stage {
-  static constexpr Codec kCodec = kCodecOf;
-  static constexpr int kGroupSize = kGroupSizeOf;
-  static constexpr bool kMayHaveZeros = kMayHaveZerosOf;
+// A thread block's shape, which is the same for all weight formats. A warp computes 32 outputs for all of its rows.
+template <Arithmetic kArithmeticOf, int kRowsOf, bool kFusedOf>
+struct StageShape {
   static constexpr Arithmetic kArithmetic = kArithmeticOf;
   static constexpr bool kInt8Rows = kArithmetic == Arithmetic::kInt8 || kArithmetic == Arithmetic::kInt8PerToken;
   static constexpr int kRows = kRowsOf;
   static constexpr int kRowTiles = kRows / kTileRows;
-
   static constexpr bool kFused = kFusedOf;
-  using Fused = Stage<kCodec, kGroupSize, kMayHaveZeros, kArithmetic, kRows, true>;  // the fused kernel's variant
 
   static constexpr bool kTall = kRows > kMaxShortRows;
   // Each SM computes 256 output channels at a time. With up to 32 rows, two thread blocks take 128 each, so that one
@@ -48,6 +42,33 @@ struct Stage {
   __device__ static int panel_thread() { return static_cast<int>(blockIdx.x % kResident * kThreads + threadIdx.x); }
   __device__ static int worker() { return static_cast<int>(blockIdx.x / kResident); }
   __device__ static int strip_in(int panel) { return panel * kPanelStrips + panel_thread() / kStripThreads; }
+
+  // The number of pipeline stages: as many as fit in a block's share of shared memory, from 2 to 6. Where two blocks
+  // share an SM, CUDA reserves 1 KiB for the second. If two stages exceed the share, those blocks run one at a time.
+  static constexpr int count_for(int stage_bytes) {
+    return std::clamp((kMaxSharedBytes - 1024 * (kResident - 1)) / kResident / stage_bytes, 2, 6);
+  }
+
+  // The index of a row's fp32 activation scale. A thread needs two rows' scales from each 8-row tile. In int8, those of
+  // two consecutive tiles are adjacent, so that one load fetches all four.
+  __device__ static int row_scale_index(unsigned row) {
+    constexpr bool kPaired = kArithmetic == Arithmetic::kInt8;
+    return static_cast<int>(kPaired ? row / 16 * 16 + row % 8 / 2 * 4 + row % 16 / 8 * 2 + row % 2 : row);
+  }
+};
+
+// With kMayHaveZeros the stage has room for zero points, and MatrixFormat::has_zeros says at run time whether there are
+// any.
+template <Codec kCodecOf, int kGroupSizeOf, bool kMayHaveZerosOf, Arithmetic kArithmeticOf, int kRowsOf,
+          bool kFusedOf = false>
+struct Stage : StageShape<kArithmeticOf, kRowsOf, kFusedOf> {
+  using Shape = StageShape<kArithmeticOf, kRowsOf, kFusedOf>;
+  using Shape::kArithmetic, Shape::kInt8Rows, Shape::kRows, Shape::kStrips, Shape::kTall;
+
+  static constexpr Codec kCodec = kCodecOf;
+  static constexpr int kGroupSize = kGroupSizeOf;
+  static constexpr bool kMayHaveZeros = kMayHaveZerosOf;
+  using Fused = Stage<kCodec, kGroupSize, kMayHaveZeros, kArithmetic, kRows, true>;  // the fused kernel's variant
 
   static constexpr int kInputs = MatrixFormat{kCodec}.tile_inputs();
   static constexpr int kSlabs = kInputs / kSlabInputs;
@@ -74,9 +95,7 @@ struct Stage {
                                     : kArithmetic == Arithmetic::kFp16 ? 1
                                                                        : 0;
   static constexpr int kBytes = kRowScalesOffset + kRowScales * kRows * 4;
-  // The number of pipeline stages: as many as fit in a block's share of shared memory, from 2 to 6. Where two blocks
-  // share an SM, CUDA reserves 1 KiB for the second. If two stages exceed the share, those blocks run one at a time.
-  static constexpr int kCount = std::clamp((kMaxSharedBytes - 1024 * (kResident - 1)) / kResident / kBytes, 2, 6);
+  static constexpr int kCount = Shape::count_for(kBytes);
   static_assert(kTileBytes - kTileCodeBytes <= kStripThreads * kChunkBytes, "one copy a thread moves the scales");
 
   // Swizzle for the packed weights, which are rows of 128 words, one word for each output. Eight lanes read two
@@ -91,13 +110,7 @@ struct Stage {
     return kRowsOffset + (row * kRowChunks + (kRowChunks >= 8 ? chunk ^ (row % 2 * 4) : chunk)) * kChunkBytes;
   }
 
-  // The offset of a row's fp32 activation scale. A thread needs two rows' scales from each 8-row tile. In int8, those
-  // of two consecutive tiles are adjacent, so that one load fetches all four.
-  __device__ static int row_scale_offset(unsigned row) {
-    constexpr bool kPaired = kArithmetic == Arithmetic::kInt8;
-    return kRowScalesOffset +
-           4 * static_cast<int>(kPaired ? row / 16 * 16 + row % 8 / 2 * 4 + row % 16 / 8 * 2 + row % 2 : row);
-  }
+  __device__ static int row_scale_offset(unsigned row) { return kRowScalesOffset + 4 * Shape::row_scale_index(row); }
 };
 
 // A thread's place in the mma fragments. The thread

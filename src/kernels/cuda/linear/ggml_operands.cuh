@@ -1,0 +1,185 @@
+// Reads a pipeline stage of weights in ggml's block types from shared memory, and decodes them. kernels/ggml_tile.h
+// has the layout.
+#pragma once
+
+#include "kernels/cuda/linear/ggml_stage.cuh"
+#include "kernels/cuda/linear/operands.cuh"
+
+namespace ampflash::cuda {
+
+using FourWords = Pack<uint32_t, 4>;  // one for each of a thread's outputs
+
+// A thread's share of the stored codes for 32 inputs (a slab): its words in two planes. With four bits, one is unused.
+struct GgmlWords {
+  FourWords first;
+  FourWords second;
+};
+
+// A thread's weights for 32 inputs, each as the unsigned byte level + Operands::bias(). at[h][o] holds output o's for
+// the first or second 16 inputs. Bytes 0 and 2 are consecutive inputs, and so are bytes 1 and 3.
+struct LevelBytes {
+  uint32_t at[2][4];
+};
+
+// The scales and minimums of a thread's four outputs, in the group that its quarter decodes.
+struct OwnGroups {
+  float scales[4];
+  float minimums[4];
+};
+
+// The value that the thread of quarter `group` holds, among the four threads that share outputs.
+template <typename T>
+__device__ __forceinline__ T from_group(T own, int group) {
+  return __shfl_sync(kAllLanes, own, group, 4);
+}
+
+__device__ __forceinline__ uint32_t even_bytes(uint32_t bytes) { return bytes & 0x00ff00ffU; }
+__device__ __forceinline__ uint32_t odd_bytes(uint32_t bytes) { return __byte_perm(bytes, 0, 0x4341); }
+
+// Looks up the IQ4 levels of the four codes in the low half of `codes`, and adds 128. prmt picks from eight bytes.
+// Where a code's top bit is set, it gives that byte's sign instead, so a table of magnitudes gives 0 for the other's
+// codes.
+__device__ __forceinline__ uint32_t iq4_bytes(uint32_t codes) {
+  const auto look_up = [](uint64_t table, uint32_t selectors) {
+    asm("prmt.b32 %0, %1, %2, %0;"
+        : "+r"(selectors)
+        : "r"(static_cast<uint32_t>(table)), "r"(static_cast<uint32_t>(table >> 32)));
+    return selectors;
+  };
+  constexpr uint64_t kNegated = ~kIq4NegativeLevels + 0x0101010101010101;
+  return 0x80808080U + look_up(kIq4PositiveLevels, codes ^ 0x8888U) - look_up(kNegated, codes);
+}
+
+template <HoldsGgml StageT>
+class Operands<StageT> {
+ public:
+  __device__ explicit Operands(const MatrixFormat& format) : format_(StageT::known(format)) {
+    const Lane lane;
+    const auto in_warp = static_cast<int>(threadIdx.x % kWarpSize);
+    const auto in_strip = static_cast<int>(threadIdx.x % kStripThreads);
+    const int ring = ring_address();
+    const int tile = ring + (StageT::kStrips == 1 ? 0 : lane.strip * StageT::kTileBytes);
+    codes_ = kept(tile + in_strip * kChunkBytes);
+    scales_ =
+        kept(tile + format_.scales_offset() + (format_.two_levels ? lane.column : in_strip * format_.groups() / 4) * 8);
+    factors_ = kept(tile + format_.factors_offset() + in_strip * 4);
+    if constexpr (StageT::kLargest.has_minimums)
+      minimum_factors_ = kept(tile + format_.minimum_factors_offset() + in_strip * 2);
+    if constexpr (StageT::kMayAddMinimums) row_sums_ = kept(ring + StageT::kRowSumsOffset + in_warp * 4);
+    if constexpr (StageT::kArithmetic == Arithmetic::kInt8)
+      row_scales_ = kept(ring + StageT::row_scale_offset(2 * lane.quarter));
+    if constexpr (StageT::kInt8Rows) {
+      inputs_[0] = kept(ring + StageT::kRowsOffset + in_warp * 8 * StageT::kInt8Slabs);
+    } else {
+      inputs_[0] = kept(ring + StageT::row_offset(in_warp % 8, in_warp / 8));
+      inputs_[1] = kept(ring + StageT::row_offset(in_warp % 8, 4 + in_warp / 8));
+    }
+  }
+
+  __device__ void move_to(int stage) { stage_ = stage; }
+
+  [[nodiscard]] __device__ const GgmlFormat& format() const { return format_; }
+  [[nodiscard]] __device__ int bias() const { return format_.has_table ? 128 : format_.zero(); }
+
+  // Reads the codes of slab `index` into slabs[index]. The slabs must be read in order.
+  __device__ __forceinline__ void read(GgmlWords (&slabs)[StageT::kSlabs], int index) const {
+    const auto plane = [&](int which) { return load_as<FourWords>(at(codes_) + which * GgmlFormat::kPlaneBytes); };
+    if constexpr (StageT::kWide) {
+      const bool in_bytes = format_.bits == 8;
+      slabs[index] = {plane(in_bytes ? 2 * index : index),
+                      StageT::kHasOneFormat && index > 0 ? slabs[0].second : plane(in_bytes ? 2 * index + 1 : 2)};
+    } else {
+      // With four bits, the second word is not used.
+      slabs[index] = {plane(index), index > 0 ? slabs[index - 1].second : plane(StageT::kSlabs)};
+    }
+  }
+
+  [[nodiscard]] __device__ __forceinline__ LevelBytes decode(const GgmlWords& slab, int index) const {
+    LevelBytes bytes;
+    const auto fill = [&](const auto& word_of) {
+#pragma unroll
+      for (int i = 0; i < 8; ++i) bytes.at[i / 4][i % 4] = word_of(i / 4, slab.first.at[i % 4], slab.second.at[i % 4]);
+    };
+    if (StageT::kWide && format_.bits == 8) {
+      fill([](int half, uint32_t first, uint32_t second) { return half == 0 ? first : second; });
+    } else if (StageT::kWide || format_.bits == 5) {
+      fill([index](int half, uint32_t low, uint32_t high) {
+        const int shift = (2 * index + half) * (StageT::kWide ? 2 : 1) - 4;
+        return mask_into(shift < 0 ? high << -shift : high >> shift, StageT::kWide ? 0x30303030U : 0x10101010U,
+                         low >> (4 * half) & 0x0f0f0f0fU);
+      });
+    } else if (format_.has_table) {
+      fill([](int half, uint32_t codes, uint32_t) { return iq4_bytes(codes >> (16 * half)); });
+    } else {
+      fill([](int half, uint32_t codes, uint32_t) { return codes >> (4 * half) & 0x0f0f0f0fU; });
+    }
+    return bytes;
+  }
+
+  [[nodiscard]] __device__ __forceinline__ OwnGroups groups() const {
+    const auto halves_at = [&](int offset, float (&values)[4]) {
+      const auto halves = load_as<Pack<__half, 4>>(at(scales_) + offset);
+#pragma unroll
+      for (int output = 0; output < 4; ++output) values[output] = __half2float(halves.at[output]);
+    };
+    const auto multiply = [](float (&values)[4], uint32_t factors) {
+#pragma unroll
+      for (int output = 0; output < 4; ++output)
+        values[output] *= static_cast<float>(static_cast<int8_t>(factors >> (8 * output)));
+    };
+    // Two levels leave room for the factors between the scales and the minimums.
+    constexpr int kToMinimums = kQ4K.minimums_offset() - kQ4K.scales_offset();
+    OwnGroups own{};
+    halves_at(0, own.scales);
+    if (format_.has_minimums) halves_at(format_.two_levels ? kToMinimums : kStripOutputs * 4 * 2, own.minimums);
+    if (!format_.two_levels) return own;
+    const auto factors = load_as<uint32_t>(at(factors_));
+    multiply(own.scales, format_.has_minimums ? factors & 0x3f3f3f3fU : factors);
+    if (format_.has_minimums) {
+      const uint32_t nibbles = load_as<uint16_t>(at(minimum_factors_));
+      multiply(own.minimums, mask_into(factors >> 2, 0x30303030U, (nibbles | nibbles << 12) & 0x0f0f0f0fU));
+    }
+    return own;
+  }
+
+  // The thread's bf16 activations: inputs 2 * quarter and 2 * quarter + 1 of each eight in the slab.
+  [[nodiscard]] __device__ __forceinline__ FourWords inputs(int row_tile, int slab) const {
+    FourWords pairs;
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(pairs.at[0]), "=r"(pairs.at[1]), "=r"(pairs.at[2]), "=r"(pairs.at[3])
+                 : "r"(stage_ + (slab % 2 == 0 ? inputs_[0] : inputs_[1]) + slab / 2 * 8 * kChunkBytes +
+                       row_tile * kTileRows * StageT::kRowBytes));
+    return pairs;
+  }
+
+  [[nodiscard]] __device__ __forceinline__ Pack<uint2, StageT::kInt8Slabs> int8_inputs(int row_tile, int slab) const {
+    return load_as<Pack<uint2, StageT::kInt8Slabs>>(at(inputs_[0]) +
+                                                    (row_tile * StageT::kSlabs + slab) * kTileRows * kSlabInputs);
+  }
+
+  // The int8 activations' scales, for the thread's two rows in an even 8-row tile and its two in the next.
+  [[nodiscard]] __device__ __forceinline__ Pack<float, 4> row_scales(int row_tile, int slab) const {
+    return load_as<Pack<float, 4>>(at(row_scales_) + (slab * StageT::kRows + row_tile * kTileRows) * 4);
+  }
+
+  // The sum of the activations in the thread's own group and row `line` of the tile, split in two bf16 values.
+  [[nodiscard]] __device__ __forceinline__ uint32_t row_sum(int row_tile) const {
+    return load_as<uint32_t>(at(row_sums_) + row_tile * kWarpSize * 4);
+  }
+
+ private:
+  [[nodiscard]] __device__ const std::byte* at(int place) const { return shared_pointer(stage_ + place); }
+
+  GgmlFormat format_;
+  int stage_ = 0;  // the current pipeline stage's offset in shared memory
+  // The shared-memory addresses of this thread's first reads from pipeline stage 0. at() adds `stage_` to them.
+  int codes_ = 0;
+  int scales_ = 0;
+  int factors_ = 0;
+  int minimum_factors_ = 0;
+  int row_sums_ = 0;
+  int row_scales_ = 0;
+  int inputs_[2] = {};  // the activations of even and of odd slabs, which are swizzled differently
+};
+
+}  // namespace ampflash::cuda

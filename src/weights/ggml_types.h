@@ -1,0 +1,49 @@
+// ggml's block types, as GGUF files store them. They are read 32 weights at a time, into one common form.
+#pragma once
+
+#include <array>
+#include <string_view>
+
+#include "kernels/ggml_tile.h"
+
+namespace ampflash {
+
+using Codes16 = uint8_t __attribute__((vector_size(16)));
+
+// 32 consecutive weights of one output channel, in the terms of kernels/ggml_tile.h.
+struct GgmlSlab {
+  static constexpr int kInputs = 32;
+
+  std::array<Codes16, 2> codes;
+  Fp16 scale;
+  Fp16 minimum{};
+  std::array<int8_t, 2> factors{1, 1};  // for each 16 weights
+  uint8_t minimum_factor = 1;
+
+  [[nodiscard]] float weight(const GgmlFormat& format, int input) const {
+    return to_float(scale) * static_cast<float>(factors[input / 16] * format.level(codes[input / 16][input % 16])) +
+           to_float(minimum) * static_cast<float>(minimum_factor);
+  }
+};
+
+struct GgmlType {
+  std::string_view name;
+  int block_bytes;
+  GgmlFormat format;
+  GgmlSlab (*read)(const uint8_t* block, int index);
+
+  [[nodiscard]] int block_inputs() const { return format.two_levels ? 256 : GgmlSlab::kInputs; }
+  // Inputs 32 * index to 32 * index + 31 of the output channel that starts at `row`.
+  [[nodiscard]] GgmlSlab slab(const std::byte* row, int64_t index) const {
+    const int64_t block = format.two_levels ? index / 8 : index;
+    return read(reinterpret_cast<const uint8_t*>(row) + block * block_bytes, static_cast<int>(index % 8));
+  }
+};
+
+// Q4_0 is plain symmetric int4 in groups of 32.
+inline constexpr GgmlFormat kQ40{.bits = 4, .reach = 8};
+
+// Null unless `name` is a supported block type, such as "Q4_K".
+const GgmlType* find_ggml_type(std::string_view name);
+
+}  // namespace ampflash
