@@ -114,7 +114,7 @@ def time_image(run: Run, client: Client) -> None:
     if not (vision := client.runner.spec.vision):
         return
     columns = max(side for side in range(1, math.isqrt(vision.max_tokens) + 1) if vision.max_tokens % side == 0)
-    pixels = random.Random(0).randbytes(3 * vision.max_tokens * (vision.patch_side * vision.pool_side) ** 2)
+    pixels = random.Random(0).randbytes(3 * vision.max_tokens * vision.token_side**2)
     image = Image(first=64, columns=columns, rows=vision.max_tokens // columns, pixels=pixels, digest=(0,) * 8)
     without = min(client.ask([client.text(128)], 1)[0].wait for _ in range(3))
     wait = min(client.ask([client.text(128 + image.tokens)], 1, images=(image,))[0].wait for _ in range(3))

@@ -25,22 +25,48 @@ void read_autotune(Fields& fields, AutotuneSpec& spec) {
   fields.read("known", spec.known);
 }
 
+void read_vit(Fields& fields, VitShape& shape) {
+  fields.read("layers", shape.layers);
+  fields.read("hidden_size", shape.hidden_size);
+  fields.read("intermediate_size", shape.intermediate_size);
+  fields.read("heads", shape.heads);
+  fields.read("head_dim", shape.head_dim);
+  fields.read("norm_epsilon", shape.norm_epsilon);
+  fields.read("rope_theta", shape.rope_theta);
+}
+
+void read_gemma_tower(Fields& fields, GemmaTowerSpec& spec) {
+  read_vit(fields, spec);
+  fields.read("standardize", spec.standardize);
+  fields.read("clipped", spec.clipped);
+}
+
+void read_qwen_tower(Fields& fields, QwenTowerSpec& spec) {
+  read_vit(fields, spec);
+  fields.read("frames", spec.frames);
+  fields.read("table_side", spec.table_side);
+}
+
+void read_patch_embedder(Fields& fields, PatchEmbedderSpec& spec) {
+  fields.read("hidden_size", spec.hidden_size);
+  fields.read("norm_epsilon", spec.norm_epsilon);
+  fields.read("positions", spec.positions);
+  fields.read("axes_first", spec.axes_first);
+}
+
 void read_vision(Fields& fields, VisionSpec& spec) {
   fields.read("checkpoint", spec.checkpoint, read_checkpoint);
-  fields.read("layers", spec.layers);
-  fields.read("hidden_size", spec.hidden_size);
-  fields.read("intermediate_size", spec.intermediate_size);
-  fields.read("heads", spec.heads);
-  fields.read("head_dim", spec.head_dim);
-  fields.read("norm_epsilon", spec.norm_epsilon);
-  fields.read("rope_theta", spec.rope_theta);
+  fields.read_union("tower", spec.tower, Alternative{"GemmaTowerSpec", read_gemma_tower},
+                    Alternative{"QwenTowerSpec", read_qwen_tower},
+                    Alternative{"PatchEmbedderSpec", read_patch_embedder});
   fields.read("patch_side", spec.patch_side);
   fields.read("pool_side", spec.pool_side);
   fields.read("max_tokens", spec.max_tokens);
-  fields.read("standardize", spec.standardize);
-  fields.read("clipped", spec.clipped);
-  fields.read("pad_token", spec.pad_token);
+  fields.read("channels_first", spec.channels_first);
+  fields.read("mean", spec.mean);
+  fields.read("deviation", spec.deviation);
   fields.read("bidirectional", spec.bidirectional);
+  fields.read("pad_token", spec.pad_token);
 }
 
 void read_image(Fields& fields, Image& image) {

@@ -24,6 +24,7 @@ Stats Engine::stats() const {
 void Engine::submit(Request request) {
   check_request(request, vocab_size_, plan_.max_model_len);
   check_images(request, vision_);
+  for (Image& image : request.images) image.bidirectional = vision_ && vision_->bidirectional;
   // Build the Sequence here, on the caller's thread: for a long prompt that is slow, and would delay decoding.
   Sequence sequence(std::move(request), vocab_size_, plan_.max_model_len);
   const std::scoped_lock lock(mutex_);

@@ -22,12 +22,11 @@ EngineSpec checked(EngineSpec spec) {
   if (ranks > kMaxRanks) throw Error(concat("--tensor-parallel-size must be at most ", kMaxRanks));
   check_decoder(spec.target.decoder, spec.target.checkpoint.source, ranks);
   if (std::ssize(spec.token_texts) > spec.target.vocab_size) throw Error("token_texts is longer than the vocabulary");
-  if (spec.vision) check_vision(*spec.vision);
   return spec;
 }
 
 SchedulerLimits limits_of(const EngineSpec& spec, const DrafterLimits& drafter) {
-  const int image_rows = spec.vision ? spec.vision->max_tokens : 0;
+  const int image_rows = spec.vision && spec.vision->bidirectional ? spec.vision->max_tokens : 0;
   const int max_chunk = std::max(image_rows, std::min(spec.max_num_batched_tokens, kMaxChunk));
   return {.max_running = std::min(spec.max_num_seqs, kMaxLogitRows),
           .max_chunk = max_chunk,

@@ -14,11 +14,9 @@ LoadedModels::LoadedModels(const CheckedSpec& checked, Rank& rank, Arena& weight
     drafter = load_drafter(spec.drafter, source(checked.drafter_weights), *target);
     Loader tower_loader(*rank.backend, tower_weights, threads);
     if (spec.vision) {
-      // A prefill chunk may begin inside an image, but the vision tower outputs that whole image, including the tokens
-      // before the chunk. So its output needs room for one extra image. No image has more than `min_chunk` tokens.
-      const int max_tokens = checked.max_rows() + checked.limits.min_chunk;
-      tower = std::make_unique<VisionTower>(source(checked.vision_weights), tower_loader, tower_on_host, *spec.vision,
-                                            spec.target.decoder.hidden_size, max_tokens);
+      const TowerSource own{source(checked.vision_weights), *spec.vision, *rank.backend, tower_loader, tower_on_host,
+                            spec.target.decoder.hidden_size};
+      tower = std::visit([&](const auto& kind) { return kind.load(own); }, spec.vision->tower);
     }
     rank.backend->synchronize();  // queued uploads may still be reading the loaders' staging buffers
   });

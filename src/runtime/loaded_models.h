@@ -2,6 +2,7 @@
 
 #include <memory>
 
+#include "models/vision_tower.h"
 #include "runtime/checked_spec.h"
 
 namespace ampflash {

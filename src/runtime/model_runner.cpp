@@ -58,12 +58,14 @@ ModelRunner::ModelRunner(const CheckedSpec& checked, Rank& rank, Memory memory, 
       models_(checked, rank, memory_.weights, memory_.tower, memory_.tower_on_host, scratch_, threads),
       activations_(take_activations()),
       logit_activations_(take_logit_activations()),
-      image_spans_(scratch_.take<KeySpan>(scratch_.max_rows())),
       buffers_(*rank.backend, memory_.activations, scratch_, checked, target().head),
       scorer_(scratch_, target().head, buffers_, checked.ranks()),
       path_commits_(upload_path_commits()),
       traced_proposals_(*rank.backend, models_.drafter->proposals({.rank = rank}).best,
-                        size_t{kMaxLogitRows} * checked.ranks()) {}
+                        size_t{kMaxLogitRows} * checked.ranks()) {
+  if (const std::optional<VisionSpec>& vision = checked.spec.vision)
+    images_.emplace(*rank.backend, memory_.activations, scratch_, checked, *vision, *models_.tower);
+}
 
 Activations ModelRunner::take_activations() {
   const size_t hidden = checked_.spec.target.decoder.hidden_size;
@@ -101,16 +103,14 @@ Prefilled ModelRunner::prefill(const Step& step, std::span<const RoundInput> inp
     settings.recent[index] = {};
   }
   Pass pass = start_prefill(step);
-  const std::vector<ImageRows> images = encode_images(step);
-  pass.images = images;
-  const std::optional<VisionSpec>& vision = checked_.spec.vision;
-  pass.spans = vision && vision->bidirectional && !images.empty() ? image_spans_ : nullptr;
+  if (images_) images_->add_to_prefill(step, pass);
 
   // Only a chunk that ends its prompt needs logits, for its last row. If there is such a chunk, the last rows of all
   // chunks get logits, since the extra rows cost next to nothing.
   std::vector<int> last_rows(std::ranges::any_of(step.entries, &Step::Entry::ends_prompt) ? count : 0);
   for (size_t index = 0; index < last_rows.size(); ++index) last_rows[index] = settings.prompt_starts[index + 1] - 1;
-  const Pass last = logit_pass(count);
+  Pass last = logit_pass(count);
+  last.rope_positions = pass.rope_positions;
   const bool scores_prompts = std::ranges::any_of(
       step.entries, [](const Step::Entry& entry) { return !entry.sequence->tokens_to_score(entry.rows).empty(); });
   target().prefill(pass, buffers_.prompt_tokens.device(),
@@ -132,6 +132,7 @@ Prefilled ModelRunner::prefill(const Step& step, std::span<const RoundInput> inp
 void ModelRunner::queue_verification(const Round& round) {
   memory_.cache.apply(round.step.moves);
   buffers_.upload_round(round);
+  if (images_) images_->upload_round(round.step, round.slot);
 
   const Pass pass = round_pass(round);
   const Proposals proposals = round.drafts() ? drafter().proposals(pass) : Proposals{};
@@ -230,28 +231,8 @@ Pass ModelRunner::round_pass(const Round& round) const {
           .shortcuts = tuning_.rounds,
           .advances = buffers_.advances.device(),
           .ancestors = round.shape.branches ? rows.ancestors : nullptr,
+          .rope_positions = images_ ? images_->round_positions() : RopePositions{},
           .fuses_matmuls = tuning_.fuses_matmuls};
-}
-
-std::vector<ImageRows> ModelRunner::encode_images(const Step& step) const {
-  const int64_t width = checked_.spec.target.decoder.hidden_size;
-  std::vector<ImageRows> placed;
-  std::vector<KeySpan> spans(step.rows());
-  int first_row = 0;
-  int encoded = 0;
-  for (const auto& [sequence, rows] : step.entries) {
-    for (const Image& image : sequence->images_within(rows)) {
-      // The image's tokens that are already in the KV cache. Nonzero if a reused prefix ends inside the image.
-      const int cached = std::max(0, sequence->computed - image.first);
-      placed.push_back({first_row + image.first + cached - sequence->computed, image.tokens() - cached,
-                        models_.tower->encode(*rank_.backend, image, encoded) + cached * width});
-      std::fill_n(spans.begin() + placed.back().first_row, placed.back().rows, KeySpan{image.first, image.end() - 1});
-      encoded += image.tokens();
-    }
-    first_row += rows;
-  }
-  if (!placed.empty()) rank_.backend->copy(image_spans_, spans.data(), spans.size() * sizeof(KeySpan));
-  return placed;
 }
 
 void ModelRunner::queue(const Round& round, int part, const std::function<void()>& work) const {

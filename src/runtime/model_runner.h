@@ -1,10 +1,12 @@
 #pragma once
 
 #include <functional>
+#include <optional>
 #include <span>
 #include <vector>
 
 #include "cache/rank_cache.h"
+#include "runtime/image_inputs.h"
 #include "runtime/loaded_models.h"
 #include "runtime/prompt_scorer.h"
 
@@ -93,7 +95,6 @@ class ModelRunner {
   // Describes the pass that computes logits in a prefill step. It has one row for each chunk: the chunk's last.
   [[nodiscard]] Pass logit_pass(int sequences) const;
   [[nodiscard]] Pass round_pass(const Round& round) const;
-  [[nodiscard]] std::vector<ImageRows> encode_images(const Step& step) const;
   void queue(const Round& round, int part, const std::function<void()>& work) const;
   void wait(Mark mark) const;
 
@@ -104,7 +105,7 @@ class ModelRunner {
   LoadedModels models_;
   Activations activations_;
   Activations logit_activations_;
-  KeySpan* image_spans_;
+  std::optional<ImageInputs> images_;  // empty for a model that serves only text
   StepBuffers buffers_;
   PromptScorer scorer_;
   std::span<CachePlane> path_commits_;

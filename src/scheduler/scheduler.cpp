@@ -264,11 +264,9 @@ void Scheduler::pack_prompts(Step& step) {
     if (step.entries.size() == kMaxPackedPrompts) break;
     const int rows = uncut_rows(sequence);
     if (!is_prefilling(sequence) || &sequence == &first || rows > free_rows || !may_share(sequence, first)) continue;
-    // Only the step's first chunk may use the KV cache blocks that are reserved for prefill's temporary pages. And only
-    // that chunk may begin inside an image, since the vision tower's output has room for just one extra image. So skip
-    // a prompt that needs either.
+    // Only the step's first chunk may use the KV cache blocks that are reserved for prefill's temporary pages.
     const int blocks = cache_.missing_blocks(sequence.pages, sequence.computed + rows);
-    if (blocks > pool().free_blocks() + pool().idle_blocks() || sequence.resumes_inside_image()) continue;
+    if (blocks > pool().free_blocks() + pool().idle_blocks()) continue;
     if (seen + sequence.rules.seen_count() > kSeenTokensOfAnyStep) continue;
     cache_.grow(sequence.pages, sequence.computed + rows);
     step.entries.push_back({&sequence, rows});

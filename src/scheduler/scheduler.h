@@ -46,7 +46,7 @@ struct SchedulerLimits {
   int max_running = 0;
   int max_chunk = 0;
   // A prefill chunk of this many tokens always fits in the KV cache if no other sequence is running. It is at least the
-  // token count of the largest image.
+  // token count of the largest image that a chunk may not cut.
   int min_chunk = 0;
   int lookahead = 0;  // how many KV cache positions one round of speculative decoding may write
 };

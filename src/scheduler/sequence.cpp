@@ -44,7 +44,8 @@ std::span<const Image> Sequence::images_within(int rows) const {
 
 int Sequence::rows_before_cut_image(int rows) const {
   const std::span<const Image> images = images_within(rows);
-  return images.empty() || images.back().end() <= computed + rows ? rows : std::max(0, images.back().first - computed);
+  const bool may_end = images.empty() || !images.back().bidirectional || images.back().end() <= computed + rows;
+  return may_end ? rows : std::max(0, images.back().first - computed);
 }
 
 void Sequence::choose_resume_points(int tail) {

@@ -53,10 +53,8 @@ class Sequence {
 
   // The images that overlap the next `rows` positions.
   [[nodiscard]] std::span<const Image> images_within(int rows) const;
-  // Whether the first `computed` tokens end inside an image. That can happen when a cached prefix is reused.
-  [[nodiscard]] bool resumes_inside_image() const { return !images_within(0).empty(); }
-  // Returns `rows`, reduced if necessary so that the next prefill chunk does not end inside an image. An image's tokens
-  // attend to each other in both directions, so they must be in one chunk.
+  // Returns `rows`, reduced if necessary so that the next prefill chunk does not end inside an image whose tokens
+  // attend to each other in both directions.
   [[nodiscard]] int rows_before_cut_image(int rows) const;
 
   // Appends a token to the reply. Returns why the reply ends with this token, or kNotYet if it goes on.

@@ -1,8 +1,7 @@
-"""Decodes and resizes an image for the vision encoder, as Gemma's own image processor does."""
+"""Decodes and resizes an image for the vision encoder, as the model's own image processor does."""
 
 import hashlib
 import io
-import math
 import struct
 from functools import lru_cache
 
@@ -10,6 +9,7 @@ import PIL.Image
 from PIL.Image import Transpose
 
 from ampflash.errors import RequestError
+from ampflash.images.sizes import Sizing
 from ampflash.key_scope import KEY_NUMBER
 from ampflash.specs.vision import Image, VisionSpec
 
@@ -29,11 +29,10 @@ _UPRIGHT = {
 
 def read_image(file: bytes, vision: VisionSpec) -> Image:
     """Decodes and resizes an image. Results are cached, because each turn of a conversation resends its images."""
-    known = _remembered(
-        KEY_NUMBER.get(), hashlib.sha256(file).digest(), vision.max_tokens, vision.patch_side * vision.pool_side
-    )
+    sizing = Sizing(vision.token_side, vision.max_tokens, vision.pixel_range)
+    known = _remembered(KEY_NUMBER.get(), hashlib.sha256(file).digest(), sizing)
     if not known:
-        known.append(_scaled(file, vision))
+        known.append(_scaled(file, sizing))
     return known[0]
 
 
@@ -42,25 +41,13 @@ def _remembered(*_key: object) -> list[Image]:
     return []
 
 
-def _scaled(file: bytes, vision: VisionSpec) -> Image:
+def _scaled(file: bytes, sizing: Sizing) -> Image:
     picture = _decode(file)
-    columns, rows = token_grid(*picture.size, vision)
-    side = vision.patch_side * vision.pool_side
+    columns, rows = sizing.grid(*picture.size)
+    side = sizing.token_side
     pixels = picture.resize((columns * side, rows * side), PIL.Image.Resampling.BICUBIC).tobytes()
     digest = hashlib.sha256(struct.pack("2i", columns, rows) + pixels).digest()
     return Image(columns=columns, rows=rows, pixels=pixels, digest=struct.unpack("8I", digest))
-
-
-def token_grid(width: int, height: int, vision: VisionSpec) -> tuple[int, int]:
-    """The resized image's (columns, rows) in tokens: as large as `vision.max_tokens` allows at its aspect ratio."""
-    side = vision.patch_side * vision.pool_side
-    factor = math.sqrt(vision.max_tokens * side**2 / (width * height))
-    columns, rows = math.floor(factor * width / side), math.floor(factor * height / side)
-    if rows == 0:
-        return min(width // height, vision.max_tokens), 1
-    if columns == 0:
-        return 1, min(height // width, vision.max_tokens)
-    return columns, rows
 
 
 def _decode(file: bytes) -> PIL.Image.Image:

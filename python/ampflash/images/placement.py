@@ -59,14 +59,16 @@ class ImagePlacer:
                 "without --chat-template, or with one that shows images in user messages and tool results.",
                 "messages",
             )
+        enclosing = vision.enclosing_tokens or ()
         expanded: list[int] = []
         placed: list[Image] = []
         for token in tokens:
             if token != vision.image_token:
                 expanded.append(token)
                 continue
-            placed.append(replace(images[len(placed)], first=len(expanded) + 1))
-            expanded += (vision.begin_token, *[token] * placed[-1].tokens, vision.end_token)
+            expanded += enclosing[:1]
+            placed.append(replace(images[len(placed)], first=len(expanded)))
+            expanded += (*[token] * placed[-1].tokens, *enclosing[1:])
         return expanded, placed
 
     def _read(self, part: Part, role: str, already_read: int) -> Image:

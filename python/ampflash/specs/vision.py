@@ -1,16 +1,17 @@
-"""Gemma-4's vision tower, and the images that it is given."""
+"""The vision towers, and the images that they are given."""
 
 from dataclasses import dataclass, field
 
 from ampflash.specs.marks import PYTHON_ONLY
 from ampflash.specs.weights import Checkpoint
 
+Colour = tuple[float, float, float]
+# With a `pixel_range`, an image's longer side may be at most this many times its shorter one.
+MOST_ASPECT_RATIO = 200
+
 
 @dataclass(frozen=True, kw_only=True)
-class VisionSpec:
-    # The vision tower's tensors, under the names that C++ expects: input_proj, columns, rows, layers.N.* (as in a text
-    # model), std_bias, std_scale and embedding_projection.
-    checkpoint: Checkpoint
+class VitShape:
     layers: int
     hidden_size: int
     intermediate_size: int
@@ -18,18 +19,58 @@ class VisionSpec:
     head_dim: int
     norm_epsilon: float
     rope_theta: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class GemmaTowerSpec(VitShape):
+    """Its tensors: input_proj, columns, rows, layers.N.*, std_bias, std_scale and embedding_projection."""
+
+    standardize: bool
+    clipped: bool  # each matmul of a layer clamps its input and output to bounds from the checkpoint
+
+
+@dataclass(frozen=True, kw_only=True)
+class QwenTowerSpec(VitShape):
+    """Its tensors are named as below transformers' `visual`."""
+
+    frames: int  # a patch spans this many frames of a video, so a still image is repeated
+    table_side: int  # the position embeddings form a square of this many on each side
+
+
+@dataclass(frozen=True, kw_only=True)
+class PatchEmbedderSpec:
+    """Gemma-4-12B's. Its tensors: patch_ln1, patch_dense, patch_ln2, pos_embedding, pos_norm, embedding_projection."""
+
+    hidden_size: int
+    norm_epsilon: float
+    positions: int  # for each of x and y
+    axes_first: bool = False  # pos_embedding is [x or y][position][hidden], not [position][x or y][hidden]
+
+
+@dataclass(frozen=True, kw_only=True)
+class VisionSpec:
+    # The tower's tensors under their short names, each with at most two dimensions. A bias is named MODULE_bias, since
+    # the loader refuses a matrix that has a MODULE.bias.
+    checkpoint: Checkpoint
+    tower: GemmaTowerSpec | QwenTowerSpec | PatchEmbedderSpec
     patch_side: int  # in pixels
     pool_side: int  # each pool_side x pool_side square of patches becomes one token
     max_tokens: int  # the most tokens for one image
-    standardize: bool
-    clipped: bool  # each matmul of a layer clamps its input and output to bounds from the checkpoint
-    pad_token: int  # the token whose per-layer embeddings Gemma uses at an image's positions
+    channels_first: bool  # the tower reads a patch as [channel][y][x], not as [y][x][channel]
+    mean: Colour  # the tower reads (level / 255 - mean) / deviation
+    deviation: Colour
     bidirectional: bool  # in the target's sliding-window layers, all tokens of one image attend to each other
-    # The template's image placeholder, the tokens that enclose an image, and the most images in one prompt.
-    image_token: int = field(metadata=PYTHON_ONLY)
-    begin_token: int = field(metadata=PYTHON_ONLY)
-    end_token: int = field(metadata=PYTHON_ONLY)
-    max_images: int = field(metadata=PYTHON_ONLY)
+    pad_token: int  # takes the place of an image's tokens wherever an id is needed, as for per-layer embeddings
+    # An image keeps its size if its pixel count is within this range. With None, each is scaled to `max_tokens`.
+    pixel_range: tuple[int, int] | None = field(metadata=PYTHON_ONLY)
+    image_token: int = field(metadata=PYTHON_ONLY)  # the template's placeholder for an image
+    # The tokens to put before and after an image's own. None if the template writes them.
+    enclosing_tokens: tuple[int, int] | None = field(metadata=PYTHON_ONLY)
+    max_images: int = field(metadata=PYTHON_ONLY)  # in one prompt
+
+    @property
+    def token_side(self) -> int:
+        return self.patch_side * self.pool_side
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,19 +1,14 @@
 """Prompts with images, against transformers' whole Gemma-4 on small random weights."""
 
-import io
 from dataclasses import replace
 
-import numpy as np
-import PIL.Image
 import pytest
 import torch
-import transformers
 from ampflash import _native
-from ampflash.images.pixels import read_image
 from dflash_reference import random_weights
 from driver import generate, generate_together, request, running, spec_of
-from random_models import random_prompt, save, with_weights_in
-from seeing_model import BEGIN, BUDGET, END, IMAGE, seeing_gemma
+from random_models import save
+from seeing_model import BEGIN, TEXT_ONLY, assert_sees_as_well_as_bf16, picture, prompt_with, seeing_gemma
 from test_dflash import HIDDEN, TAPS, save_drafter, zlab
 
 
@@ -23,43 +18,7 @@ def seeing(tmp_path_factory):
     return model, save(model, tmp_path_factory.mktemp("seeing"))
 
 
-def picture(width, height, seed=0):
-    """A random image of smooth blotches, so that neighbouring patches differ and resizing matters."""
-    coarse = np.random.default_rng(seed).integers(0, 256, (height // 9, width // 9, 3), dtype=np.uint8)
-    return PIL.Image.fromarray(coarse).resize((width, height))
-
-
-def prompt_with(spec, *parts):
-    """Builds a prompt and its images. Each part is a picture, or a number of random text tokens."""
-    tokens, images = [], []
-    for part in parts:
-        if isinstance(part, int):
-            tokens += random_prompt(part, BEGIN, seed=len(tokens))
-            continue
-        part.save(file := io.BytesIO(), "PNG")
-        images.append(replace(read_image(file.getvalue(), spec.vision), first=len(tokens) + 1))
-        tokens += [BEGIN, *[IMAGE] * (images[-1].columns * images[-1].rows), END]
-    return tokens, tuple(images)
-
-
-def reference_logprobs(model, prompt, pictures, reply):
-    inputs = transformers.Gemma4ImageProcessorPil(max_soft_tokens=BUDGET)(pictures, return_tensors="pt")
-    tokens = torch.tensor([prompt + reply.ids[:-1]])
-    with torch.no_grad():
-        logits = model(
-            tokens,
-            pixel_values=inputs["pixel_values"],
-            image_position_ids=inputs["image_position_ids"],
-            mm_token_type_ids=(tokens == IMAGE).long(),
-            logits_to_keep=len(reply.ids),
-        ).logits[0]
-    return logits.float().log_softmax(-1).gather(1, torch.tensor([[id for id, _ in each.top] for each in reply.tokens]))
-
-
-TEXT_ONLY = {"allowed_tokens": tuple(range(BEGIN)), "top_logprobs": 20}
-
-
-@pytest.mark.parametrize(("small", "ranks", "chunk"), [(False, 1, 2048), (False, 2, 100), (True, 2, 2048)])
+@pytest.mark.parametrize(("small", "ranks", "chunk"), [(False, 1, 2048), (False, 2, 100), (True, 2, 50)])
 def test_logprobs_match_transformers(seeing, tmp_path, device, small, ranks, chunk):
     model, folder = (model := seeing_gemma(small=True), save(model, tmp_path)) if small else seeing
     spec = spec_of(folder, device, ranks=ranks, max_num_batched_tokens=chunk)
@@ -67,10 +26,7 @@ def test_logprobs_match_transformers(seeing, tmp_path, device, small, ranks, chu
     prompt, images = prompt_with(spec, 60, pictures[0], 3, pictures[1], 5)
     with running(spec) as engine:
         reply = generate(engine, prompt, 6, images=images, **TEXT_ONLY)
-    found = torch.tensor([[logprob for _, logprob in token.top] for token in reply.tokens])
-    exact = reference_logprobs(model, prompt, pictures, reply)
-    rough = reference_logprobs(with_weights_in(model, torch.bfloat16), prompt, pictures, reply)
-    assert (found - exact).abs().max() <= 2 * (rough - exact).abs().max() < 0.25
+    assert_sees_as_well_as_bf16(model, prompt, pictures, reply)
 
 
 def test_a_dflash_drafter_reads_the_image_s_rows_and_changes_nothing(seeing, tmp_path, device):

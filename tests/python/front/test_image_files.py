@@ -3,21 +3,23 @@
 import base64
 import io
 import struct
-from types import SimpleNamespace
 
 import numpy as np
 import PIL.Image
 import PIL.ImageOps
 import pytest
 import transformers
+from ampflash.checkpoints.vision.qwen3_5 import most_tokens
 from ampflash.errors import RequestError
-from ampflash.images.pixels import read_image, token_grid
+from ampflash.images.pixels import read_image
+from ampflash.images.sizes import Sizing
 from ampflash.images.sources import read_url
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 from transformers.models.gemma4.image_processing_pil_gemma4 import get_aspect_ratio_preserving_size
+from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import smart_resize
 
-VISION = SimpleNamespace(patch_side=16, pool_side=3, max_tokens=280)
+VISION = Sizing(token_side=48, max_tokens=280)
 # Four quarters of flat colour, which even lossy formats keep nearly unchanged.
 UPRIGHT = PIL.Image.fromarray(
     np.array([[[255, 0, 0], [0, 255, 0]], [[0, 0, 255], [255, 255, 255]]], np.uint8).repeat(32, 0).repeat(64, 1)
@@ -37,7 +39,23 @@ def pixels_of(file):
 @given(st.integers(1, 30000), st.integers(1, 30000), st.sampled_from([70, 140, 280, 560, 1120]))
 def test_token_counts_are_the_processor_s(width, height, budget):
     rows, columns = (side // 48 for side in get_aspect_ratio_preserving_size(height, width, 16, 9 * budget, 3))
-    assert token_grid(width, height, SimpleNamespace(patch_side=16, pool_side=3, max_tokens=budget)) == (columns, rows)
+    assert Sizing(48, budget).grid(width, height) == (columns, rows)
+
+
+@given(st.integers(1, 9000), st.integers(1, 9000), st.integers(1, 2**21), st.integers(1, 2**22))
+@example(1920, 1080, 2**16, 2**21)
+@example(6400, 32, 2**10, 2**12)
+@example(200, 1, 2**20, 2**20)
+def test_qwen_s_token_counts_are_its_processor_s_and_within_the_plan(width, height, least, most):
+    sizing = Sizing(32, most_tokens(least / 32**2, most / 32**2), (least, most))
+    try:
+        rows, columns = (side // 32 for side in smart_resize(height, width, 32, least, most))
+    except ValueError:
+        with pytest.raises(RequestError, match="too thin"):
+            sizing.grid(width, height)
+        return
+    assert sizing.grid(width, height) == (columns, rows)
+    assert 1 <= columns * rows <= sizing.max_tokens
 
 
 @pytest.mark.parametrize("size", [(640, 480), (37, 1500), (2100, 900)])
