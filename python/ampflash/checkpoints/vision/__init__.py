@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from pydantic import NonNegativeInt
 
+from ampflash.checkpoints.gguf.tensor_types import BY_NAME
 from ampflash.checkpoints.source import ModelSource
 from ampflash.checkpoints.vision import gemma4, qwen3_5
 from ampflash.checkpoints.vision.reading import TowerKind, VisionInputs, flattened
@@ -16,7 +17,8 @@ from ampflash.specs.vision import VisionSpec
 logger = logging.getLogger(__name__)
 
 _MOST_IMAGES = 64
-_READABLE_TYPES = ("BF16", "F16", "F32")
+# A GGUF tensor's type says all about its quantization. A safetensors tower would need a quantization config of its own.
+_READABLE_TYPES = BY_NAME.keys()
 _KINDS: dict[str, TowerKind] = {
     "gemma4": gemma4.TOWER,
     "gemma4_unified": gemma4.PATCH_EMBEDDER,
