@@ -98,6 +98,14 @@ class MemoryPlan:
     def concurrency(self) -> float:
         """Sequences of max_model_len that fit at once."""
 
+    @property
+    def short_concurrency(self) -> int:
+        """Very short sequences that fit at once."""
+
+    @property
+    def state_bytes(self) -> int:
+        """One sequence's recurrent state; 0 if the model has none."""
+
     def round_bytes(self, context: int) -> int:
         """Bytes that one sequence's round reads."""
 

@@ -21,6 +21,8 @@ void bind_reports(nb::module_& module) {
       .def_ro("max_model_len", &MemoryPlan::max_model_len)
       .def_ro("max_running", &MemoryPlan::max_running)
       .def_ro("concurrency", &MemoryPlan::concurrency, "Sequences of max_model_len that fit at once.")
+      .def_ro("short_concurrency", &MemoryPlan::short_concurrency, "Very short sequences that fit at once.")
+      .def_ro("state_bytes", &MemoryPlan::state_bytes, "One sequence's recurrent state; 0 if the model has none.")
       .def("round_bytes", &MemoryPlan::round_bytes, nb::arg("context"), "Bytes that one sequence's round reads.");
   nb::class_<Probe>(module, "Probe")
       .def_ro("embedding_scale", &Probe::embedding_scale)

@@ -28,7 +28,7 @@ _SIZES = {
     "activation_bytes": "activations",
     "cache_bytes": "KV cache",
 }
-_COUNTS = ("cache_tokens", "max_model_len", "max_running", "concurrency")
+_COUNTS = ("cache_tokens", "max_model_len", "max_running", "concurrency", "short_concurrency", "state_bytes")
 
 
 def main(arguments: Sequence[str]) -> None:
@@ -117,6 +117,10 @@ def _checked_as_by_serve(configured: ConfiguredModel, options: EngineOptions) ->
 def _table(report: dict[str, Any]) -> str:
     memory = report["memory"]
     drafter = f" with {report['drafter']}" if report["drafter"] else ""
+    state = (
+        f"Every request takes {memory['state_bytes'] / 2**20:.0f} MiB a rank for its recurrent state, "
+        f"so the cache holds at most {memory['short_concurrency']} short ones."
+    )
     return "\n".join(
         [
             f"{report['model']}{drafter}",
@@ -127,5 +131,6 @@ def _table(report: dict[str, Any]) -> str:
             "",
             f"Context: {memory['max_model_len']:,} of the model's {report['model_positions']:,} tokens. "
             f"The cache holds {memory['concurrency']:.2f} requests of that length.",
+            *([state] if memory["state_bytes"] else []),
         ]
     )

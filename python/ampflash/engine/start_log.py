@@ -16,6 +16,12 @@ def log_start(spec: EngineSpec, engine: _native.Engine, seconds: float) -> None:
     logger.info("Available KV cache memory: %.2f GiB", plan.cache_bytes / GIB)
     logger.info("GPU KV cache size: %s tokens", f"{plan.cache_tokens:,}")
     logger.info("Maximum concurrency for %s tokens per request: %.2fx", f"{plan.max_model_len:,}", plan.concurrency)
+    if plan.state_bytes:
+        logger.info(
+            "Each request and each cached prefix takes %.0f MiB a rank for its recurrent state, so the cache holds at "
+            "most %d.",
+            *(plan.state_bytes / 2**20, plan.short_concurrency),
+        )
     if plan.host_weight_bytes:
         logger.info("The vision tower waits in host memory (%.2f GiB a rank).", plan.host_weight_bytes / GIB)
     if plan.max_chunk != spec.max_num_batched_tokens:
