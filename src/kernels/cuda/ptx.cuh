@@ -81,11 +81,20 @@ __device__ __forceinline__ void mma_int8(uint32_t (&sum)[4], const uint32_t (&a)
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
 }
 
-// sum (16 x 8, int32) += a (16 x 16, int8) * b (16 x 8, int8)
-__device__ __forceinline__ void mma_int8_k16(uint32_t (&sum)[4], uint32_t a0, uint32_t a1, uint32_t b) {
-  asm("mma.sync.aligned.m16n8k16.row.col.s32.s8.s8.s32 {%0,%1,%2,%3}, {%4,%5}, {%6}, {%0,%1,%2,%3};"
-      : "+r"(sum[0]), "+r"(sum[1]), "+r"(sum[2]), "+r"(sum[3])
-      : "r"(a0), "r"(a1), "r"(b));
+// sum (16 x 8, int32) = start + a (16 x 32, int8) * b (32 x 8, int8)
+__device__ __forceinline__ void mma_int8_from(uint32_t (&sum)[4], const uint32_t (&start)[4], const uint32_t (&a)[4],
+                                              uint2 b) {
+  asm("mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%10,%11,%12,%13};"
+      : "=r"(sum[0]), "=r"(sum[1]), "=r"(sum[2]), "=r"(sum[3])
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b.x), "r"(b.y), "r"(start[0]), "r"(start[1]), "r"(start[2]),
+        "r"(start[3]));
+}
+
+// The same with a (16 x 16) and b (16 x 8).
+__device__ __forceinline__ void mma_int8_from(uint32_t (&sum)[4], const uint32_t (&start)[4], uint2 a, uint32_t b) {
+  asm("mma.sync.aligned.m16n8k16.row.col.s32.s8.s8.s32 {%0,%1,%2,%3}, {%4,%5}, {%6}, {%7,%8,%9,%10};"
+      : "=r"(sum[0]), "=r"(sum[1]), "=r"(sum[2]), "=r"(sum[3])
+      : "r"(a.x), "r"(a.y), "r"(b), "r"(start[0]), "r"(start[1]), "r"(start[2]), "r"(start[3]));
 }
 
 __device__ __forceinline__ float fast_inverse(float x) {

@@ -7,8 +7,8 @@ namespace ampflash::cuda {
 
 template <bool kWide, Arithmetic kArithmetic>
 struct GgmlKernels {
-  // With 128 inputs in bf16, two pipeline stages of more rows would not fit in shared memory.
-  static constexpr int kTall = !kWide && kArithmetic == Arithmetic::kBf16 ? 96 : kTallRows;
+  // With 128 inputs in a tile, more rows would not fit: in shared memory for bf16, or in registers for int8.
+  static constexpr int kTall = kWide ? kTallRows : 96;
 
   template <int kRows, GgmlFormat kOnly = GgmlFormat{}>
   static constexpr auto kLauncher = launch_single<GgmlStage<kWide, kArithmetic, kRows, kOnly>>;

@@ -19,10 +19,10 @@ __device__ __forceinline__ void add_minimums(TileSums (&sums)[StageT::kRowTiles]
 #pragma unroll
     for (int output = 0; output < 4; ++output) {
       const float minimum = own.minimums[output];
-      const uint32_t high = narrow_pair(minimum, minimum);
+      const uint32_t high = twice_in_bf16(minimum);
       const float rest = minimum - widen_pair(high).y;
       fragments[output / 2][output % 2] = high;
-      fragments[output / 2][2 + output % 2] = narrow_pair(rest, rest);
+      fragments[output / 2][2 + output % 2] = twice_in_bf16(rest);
     }
 #pragma unroll
     for (int tile = 0; tile < StageT::kRowTiles; ++tile) {
@@ -43,6 +43,12 @@ class GgmlMatmul {
   static constexpr int kReads = StageT::kSlabs * kTiles;  // how many parts a stage has; each is 8 rows by 32 inputs
 
   TileSums sums[kTiles] = {};
+
+  __device__ GgmlMatmul() {
+    // As constants, the compiler would load these again for every mma.
+#pragma unroll
+    for (int i = 0; i < 4 && kInt8; ++i) start_[i] = kept(std::bit_cast<int>(kIntegerShift));
+  }
 
   __device__ __forceinline__ void read(const Operands<StageT>& stage, int index) {
     const int slab = index / kTiles;
@@ -129,14 +135,13 @@ class GgmlMatmul {
     const uint2 inputs = int8_inputs_[index];
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      constexpr auto kStart = std::bit_cast<uint32_t>(kIntegerShift);
-      uint32_t shifted[4] = {kStart, kStart, kStart, kStart};
+      uint32_t shifted[4];
       const uint32_t (&even)[4] = weights_.pairs[2 * half];
       const uint32_t (&odd)[4] = weights_.pairs[2 * half + 1];
       if constexpr (StageT::kWide) {
-        mma_int8_k16(shifted, even[2 * group], odd[2 * group], group == 0 ? inputs.x : inputs.y);
+        mma_int8_from(shifted, start_, uint2{even[2 * group], odd[2 * group]}, group == 0 ? inputs.x : inputs.y);
       } else {
-        mma_int8(shifted, {even[0], odd[0], even[2], odd[2]}, inputs.x, inputs.y);
+        mma_int8_from(shifted, start_, {even[0], odd[0], even[2], odd[2]}, inputs);
       }
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
@@ -151,6 +156,7 @@ class GgmlMatmul {
   FourWords inputs_[kReads];
   uint2 int8_inputs_[kReads];
   Pack<float, 4> row_scales_[kReads / 2];
+  uint32_t start_[4];
   float own_scales_[4];
   float scales_[kSlabGroups][4];
   SlabWeights weights_;  // in int8, pairs 0 and 2 each hold four weights, and the others are unused

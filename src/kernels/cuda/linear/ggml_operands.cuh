@@ -36,24 +36,39 @@ __device__ __forceinline__ T from_group(T own, int group) {
 __device__ __forceinline__ uint32_t even_bytes(uint32_t bytes) { return bytes & 0x00ff00ffU; }
 __device__ __forceinline__ uint32_t odd_bytes(uint32_t bytes) { return __byte_perm(bytes, 0, 0x4341); }
 
-// Looks up the IQ4 levels of the four codes in the low half of `codes`, and adds 128. prmt picks from eight bytes.
-// Where a code's top bit is set, it gives that byte's sign instead, so a table of magnitudes gives 0 for the other's
-// codes.
-__device__ __forceinline__ uint32_t iq4_bytes(uint32_t codes) {
-  const auto look_up = [](uint64_t table, uint32_t selectors) {
-    asm("prmt.b32 %0, %1, %2, %0;"
-        : "+r"(selectors)
-        : "r"(static_cast<uint32_t>(table)), "r"(static_cast<uint32_t>(table >> 32)));
+// Looks up IQ4's levels with prmt, which picks from eight bytes. Where a code's top bit is set, prmt gives that byte's
+// sign instead. So a table of the positive levels gives 0 for a negative one, and a table of the negated ones likewise.
+class Iq4Table {
+ public:
+  // 128 + the levels of the four codes in the low half of `codes`.
+  [[nodiscard]] __device__ __forceinline__ uint32_t bytes(uint32_t codes) const {
+    return 0x80808080U + look_up(first_positive_, kIq4PositiveLevels >> 32, codes ^ 0x8888U) -
+           look_up(first_negated_, kNegated >> 32, codes);
+  }
+
+  // prmt takes one constant. Without this, the compiler would load the other again for each use.
+  __device__ void keep_in_registers() {
+    first_positive_ = kept(first_positive_);
+    first_negated_ = kept(first_negated_);
+  }
+
+ private:
+  static constexpr uint64_t kNegated = ~kIq4NegativeLevels + 0x0101010101010101;
+
+  __device__ __forceinline__ static uint32_t look_up(int first, uint32_t second, uint32_t selectors) {
+    asm("prmt.b32 %0, %1, %2, %0;" : "+r"(selectors) : "r"(first), "r"(second));
     return selectors;
-  };
-  constexpr uint64_t kNegated = ~kIq4NegativeLevels + 0x0101010101010101;
-  return 0x80808080U + look_up(kIq4PositiveLevels, codes ^ 0x8888U) - look_up(kNegated, codes);
-}
+  }
+
+  int first_positive_ = static_cast<int>(kIq4PositiveLevels);
+  int first_negated_ = static_cast<int>(kNegated);
+};
 
 template <HoldsGgml StageT>
 class Operands<StageT> {
  public:
   __device__ explicit Operands(const MatrixFormat& format) : format_(StageT::known(format)) {
+    if constexpr (StageT::kSmallest.has_table && !StageT::kTall) table_.keep_in_registers();
     const Lane lane;
     const auto in_warp = static_cast<int>(threadIdx.x % kWarpSize);
     const auto in_strip = static_cast<int>(threadIdx.x % kStripThreads);
@@ -89,8 +104,7 @@ class Operands<StageT> {
       slabs[index] = {plane(in_bytes ? 2 * index : index),
                       StageT::kHasOneFormat && index > 0 ? slabs[0].second : plane(in_bytes ? 2 * index + 1 : 2)};
     } else {
-      // With four bits, the second word is not used.
-      slabs[index] = {plane(index), index > 0 ? slabs[index - 1].second : plane(StageT::kSlabs)};
+      slabs[index] = {plane(index), index > 0 && !StageT::kTall ? slabs[index - 1].second : plane(StageT::kSlabs)};
     }
   }
 
@@ -109,7 +123,7 @@ class Operands<StageT> {
                          low >> (4 * half) & 0x0f0f0f0fU);
       });
     } else if (format_.has_table) {
-      fill([](int half, uint32_t codes, uint32_t) { return iq4_bytes(codes >> (16 * half)); });
+      fill([this](int half, uint32_t codes, uint32_t) { return table_.bytes(codes >> (16 * half)); });
     } else {
       fill([](int half, uint32_t codes, uint32_t) { return codes >> (4 * half) & 0x0f0f0f0fU; });
     }
@@ -171,6 +185,7 @@ class Operands<StageT> {
   [[nodiscard]] __device__ const std::byte* at(int place) const { return shared_pointer(stage_ + place); }
 
   GgmlFormat format_;
+  Iq4Table table_;
   int stage_ = 0;  // the current pipeline stage's offset in shared memory
   // The shared-memory addresses of this thread's first reads from pipeline stage 0. at() adds `stage_` to them.
   int codes_ = 0;

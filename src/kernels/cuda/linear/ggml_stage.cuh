@@ -59,9 +59,15 @@ struct GgmlStage : StageShape<kArithmeticOf, kRowsOf, false> {
 template <typename StageT>
 concept HoldsGgml = StageT::kCodec == Codec::kGgml;
 
+__device__ __forceinline__ uint32_t twice_in_bf16(float value) {
+  uint32_t pair = 0;
+  asm("cvt.rn.bf16x2.f32 %0, %1, %1;" : "=r"(pair) : "f"(value));
+  return pair;
+}
+
 // Two bf16 values whose sum is `value`, to 17 significant bits.
 __device__ __forceinline__ uint32_t split_in_bf16(float value) {
-  return narrow_pair(value, value - widen_pair(narrow_pair(0, value)).y);
+  return narrow_pair(value, value - widen_pair(twice_in_bf16(value)).y);
 }
 
 // Sums the bf16 activations of each quantization group in a pipeline stage. Each thread reads the chunks that it copied

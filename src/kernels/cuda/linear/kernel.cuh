@@ -68,6 +68,7 @@ __device__ __forceinline__ void gate_with_out(const LinearArgs& args, TileSums* 
 #pragma unroll
   for (int i = 0; i < 2 * StageT::kRowTiles; ++i) {
     const int row = i / 2 * kTileRows + i % 2;
+    if (i % 8 == 0) keep_order();
     const auto held = row < rows ? load_as<Pack<Bf16, 4>>(first + row * args.out_stride) : Pack<Bf16, 4>{};
 #pragma unroll
     for (int column = 0; column < 4; ++column) {
@@ -129,7 +130,7 @@ struct Schedule {
   // keep_order() is called once in this many parts of a stage. That limits how far the compiler can move instructions,
   // and so how many registers it uses.
   static constexpr int kWindow = [] {
-    if (kCrowded && StageT::kTall && (StageT::kGroupSize == 64 || HoldsGgml<StageT>)) return 2;
+    if (kCrowded && StageT::kTall && (StageT::kGroupSize == 64 || (HoldsGgml<StageT> && StageT::kRows > 96))) return 2;
     return kInt8 || kCrowded ? 4 : kReads;
   }();
 };

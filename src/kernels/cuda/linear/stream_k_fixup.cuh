@@ -40,7 +40,7 @@ class StreamKFixup {
 
  private:
   // How many float4 partial sums a thread polls for together: as many as fit in its registers.
-  static constexpr int kChunksAtOnce = StageT::kTall ? kChunks / 2 : kChunks;
+  static constexpr int kChunksAtOnce = StageT::kTall ? kChunks / (StageT::kCodec == Codec::kGgml ? 4 : 2) : kChunks;
   static constexpr int kSharesAtOnce = StageT::kTall ? 1 : std::clamp(16 / kChunks, 1, 4);
   static constexpr int kAtOnce = kSharesAtOnce * kChunksAtOnce;
 
