@@ -311,7 +311,7 @@ TEST_P(EveryBackend, LinearRowDoesNotDependOnTheOtherRows) {
 TEST_P(EveryBackend, LinearLeavesPartialSumsThatAddUpAlikeForAnyRowCount) {
   constexpr int kMostRows = 100;
   for (const MatrixFormat& format : {kFormats[0], kFormats[1], kFormats[5], kFormats[8]}) {
-    for (const auto& [outputs, inputs] : {std::pair{8, 8}, {136, 5376}, {5376, 1288}, {34'000, 264}}) {
+    for (const auto& [outputs, inputs] : {std::pair{8, 8}, {136, 5376}, {96, 6152}, {5376, 1288}, {34'000, 264}}) {
       SCOPED_TRACE(concat("group ", format.group_size, ", ", outputs, " x ", inputs));
       const RandomMatrix matrix(outputs, inputs, format, random_);
       const std::vector<Bf16> x = random_bf16(size_t{kMostRows} * inputs);

@@ -3,6 +3,7 @@
 #include <tuple>
 #include <utility>
 
+#include "kernels/cuda/linear/narrow.h"
 #include "kernels/cuda/operations.h"
 
 namespace ampflash::cuda {
@@ -42,6 +43,10 @@ PartialSums MatmulQueue::linear(LinearArgs args) {
   if (args.weights.part_count > 0 || args.weights.format.codec == Codec::kGgml) args.may_fuse = false;
   args.arithmetic = args.effective_arithmetic();
   if (!args.may_leave_partial_sums()) args.partial_sum_stride = 0;
+  if (is_narrow(args)) {
+    flush();
+    return narrow_linear(args, queue_);
+  }
   const bool can_join =
       args.may_fuse && may_hold_back_ && args.rows <= kMaxFusedRows && args.weights.ordered_inputs == 0;
   if (!can_join || (norm_ && !makes_input(*norm_, args))) {
