@@ -23,7 +23,10 @@ std::vector<MatrixPart> kvq_parts(const LayerSource& source, const LayerSpec& sp
   std::vector<MatrixPart> parts;
   // Adds the ranges `dims` of each of the heads `own`, which lie `stride` outputs apart.
   const auto add = [&](const StoredLinear& stored, Range own, int stride, const std::vector<Range>& dims) {
-    if (dims[0].count == stride) return parts.push_back({stored, {own.first * stride, own.count * stride}});
+    if (dims[0].count == stride) {
+      parts.push_back({stored, {own.first * stride, own.count * stride}});
+      return;
+    }
     for (int head = own.first; head < own.first + own.count; ++head) {
       for (const Range range : dims) parts.push_back({stored, {head * stride + range.first, range.count}});
     }

@@ -61,15 +61,15 @@ def _examine_copies(devices: tuple[int, ...]) -> Check[None]:
 
 
 def _examine_kernels(devices: tuple[int, ...], try_host_all_reduce: bool) -> Check[None]:
-    reference = yield from isolated("kernels", self_test.reference_outputs(), _ENGINE_TIMEOUT_SECONDS)
-    if reference is None:
+    references = yield from isolated("kernels", self_test.reference_outputs(), _ENGINE_TIMEOUT_SECONDS)
+    if references is None:
         return
     # Test each card alone, then tensor parallelism. Without a card, tensor parallelism is tested on two CPU ranks.
     singles = [(card,) for card in dict.fromkeys(devices) if card != CPU]
     ranks = (CPU, CPU) if CPU in devices else devices[: 1 << len(devices).bit_length() - 1]
     runs = [(single, variant) for single in singles for variant in self_test.VARIANTS]
     for place, variant in runs + [(ranks, self_test.PLAIN)] * (len(ranks) > 1):
-        check = self_test.check_kernels(place, reference, variant, try_host_all_reduce)
+        check = self_test.check_kernels(place, references[variant.model], variant, try_host_all_reduce)
         yield from isolated("kernels", check, _ENGINE_TIMEOUT_SECONDS, _STUCK_CARD)
 
 

@@ -2,7 +2,7 @@
 
 import math
 import random
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -10,21 +10,26 @@ from typing import Any, NamedTuple
 from ampflash.doctor.comparison import TOP_LOGPROBS, TREE_ROWS, Choice, choices_in, distance, led_along
 from ampflash.doctor.findings import Check, Finding, Status
 from ampflash.doctor.tiny_gemma import VOCABULARY, WINDOW, tiny_gemma
+from ampflash.doctor.tiny_qwen import tiny_qwen
 from ampflash.engine.replies import events_of
 from ampflash.engine.runner import Runner
 from ampflash.specs import AutotuneSpec, EngineSpec, Request
 from ampflash.startup.devices import CPU, prepare_cuda
+
+Model = Callable[[tuple[int, ...]], EngineSpec]  # builds a test model for these devices
 
 
 class Variant(NamedTuple):
     name: str
     changes: dict[str, Any]
     limit: float  # the largest allowed RMS difference from the CPU's bf16 logprobs
+    model: Model = tiny_gemma
 
 
 # Each limit lies between rounding noise and a real bug. Rounding alone gives differences of about 0.005 in bf16, 0.02
 # with the int8 cache, and 0.04 with fp8 or int4. A bug as small as a sliding window that is one key short gives 0.08.
 PLAIN = Variant("bf16", {}, 0.02)
+DELTA_NET = Variant("Qwen3.5's layers", {}, PLAIN.limit, tiny_qwen)
 VARIANTS = (
     PLAIN,
     Variant("fp16 matmuls", {"autotune": AutotuneSpec(rounds="fp16", prefill="fp16")}, 0.025),
@@ -36,6 +41,7 @@ VARIANTS = (
     Variant("per-token int8 prefill", {"autotune": AutotuneSpec(prefill="int8_per_token")}, 0.05),
     Variant("fp8 cache", {"cache_precision": "fp8"}, 0.07),
     Variant("int4 cache", {"cache_precision": "int4"}, 0.07),
+    DELTA_NET,
 )
 
 _PROMPT = tuple(random.Random(0).choices(range(VOCABULARY), k=2 * WINDOW + 13))
@@ -65,9 +71,10 @@ class Outputs(NamedTuple):
     through_host: bool
 
 
-def reference_outputs() -> Check[Outputs]:
-    outputs = _run(tiny_gemma((CPU,)), None)
-    yield Finding(Status.OK, "kernels", "The CPU ran the reference: two layers with the 31B's heads, and a drafter")
+def reference_outputs() -> Check[dict[Model, Outputs]]:
+    outputs = {model: _run(model((CPU,)), None) for model in (PLAIN.model, DELTA_NET.model)}
+    text = "The CPU ran the references: two layers each of Gemma-4 and Qwen3.5, with a drafter"
+    yield Finding(Status.OK, "kernels", text)
     return outputs
 
 
@@ -75,7 +82,7 @@ def check_kernels(
     devices: tuple[int, ...], reference: Outputs, variant: Variant, try_host_all_reduce: bool
 ) -> Check[None]:
     prepare_cuda(devices)
-    spec = replace(tiny_gemma(devices), try_host_all_reduce=try_host_all_reduce, **variant.changes)
+    spec = replace(variant.model(devices), try_host_all_reduce=try_host_all_reduce, **variant.changes)
     outputs = _run(spec, reference)
     distances = {
         "decoding": _worst(reference.decoded, outputs.decoded),

@@ -1,12 +1,14 @@
 """Compares Qwen3.5's hybrid of Gated DeltaNet and gated attention with transformers."""
 
 import json
+from dataclasses import replace
 
 import pytest
 import torch
 from ampflash import _native
+from ampflash.specs import AutotuneSpec
 from dflash_reference import random_weights
-from driver import generate, generate_together, request, started
+from driver import generate, generate_together, request, running, spec_of, started
 from qwen3_5_models import FULL, LINEAR, qwen3_5
 from random_models import assert_as_close_as_bf16, logprobs_of, random_prompt, save
 from safetensors.torch import save_file
@@ -128,6 +130,16 @@ def test_scales_of_both_signs_work_with_int8_activations(tmp_path, device):
         assert_as_close_as_bf16(model, prompt, generate(engine, prompt, 8, top_logprobs=20))
     with started(tmp_path, device, prefill_arithmetic="int8", decode_arithmetic="int8") as engine:
         assert mean_error(model, prompt, generate(engine, prompt, 8, top_logprobs=20)) < 0.06
+
+
+def test_autotuning_s_checks_see_int8_s_error_and_not_a_stale_state(tmp_path, device):
+    """Each check reads the same text again, so a recurrent state that was left over would show as a large KL."""
+    save_quantized(qwen3_5(layer_types=[LINEAR, FULL]), tmp_path, "auto_round:auto_gptq", 128, symmetric=True)
+    checks = AutotuneSpec(only_checks=True, prompts=(tuple(random_prompt(40)),))
+    with running(replace(spec_of(tmp_path, device), autotune=checks)) as engine:
+        found = [value for name, value in engine.measurements.items() if "KL with int8" in name]
+    assert len(found) == 3
+    assert all(0 < divergence < 0.005 for divergence in found)
 
 
 def test_fp8_blocks_with_a_quantized_head_under_the_released_names(tmp_path, device):

@@ -50,7 +50,7 @@ def test_a_sound_machine_and_model_with_serve_s_own_flags(device):
     assert "~/tests/miniature/target-autoround starts" in result.stdout
     assert str(CHECKOUT) not in result.stdout
     assert "sk-private" not in result.stdout
-    assert [status for status, _ in about("kernels", result.stdout)] == ["ok"] * (8 if device == "cuda" else 2)
+    assert [status for status, _ in about("kernels", result.stdout)] == ["ok"] * (9 if device == "cuda" else 2)
     assert [status for status, _ in about("copy 0 > 0", result.stdout)] == ["ok"] * (device == "cuda")
     assert len(about("power 0", result.stdout)) == (device == "cuda")
     assert [status for status, _ in about("speculation", result.stdout)] == ["ok"]
@@ -157,6 +157,15 @@ def test_the_self_test_notices_wrong_attention(reference, device, part, layer, f
     wrong = with_layer(getattr(tiny_gemma(devices), part), layer, **fault)
     (finding,) = self_test.check_kernels(devices, reference, self_test.PLAIN._replace(changes={part: wrong}), True)
     assert (finding.status, "wrong results" in finding.text) == (Status.FAILED, True)
+
+
+def test_the_self_test_passes_qwen_s_layers_and_notices_a_wrong_decay(device):
+    devices, variant = (0 if device == "cuda" else CPU,), self_test.DELTA_NET
+    reference = self_test._run(variant.model((CPU,)), None)
+    wrong = with_layer(variant.model(devices).target, 0, stores_decay_rates=True)
+    for changes, status in (({}, Status.OK), ({"target": wrong}, Status.FAILED)):
+        (finding,) = self_test.check_kernels(devices, reference, variant._replace(changes=changes), True)
+        assert finding.status == status, finding.text
 
 
 def test_logprobs_that_are_no_numbers_fail(reference):
