@@ -1,9 +1,9 @@
-"""Writes dummy checkpoints of Gemma-4-31B, Qwen3.8-27B and their drafters: real shapes and formats, random values.
+"""Writes dummy checkpoints of Gemma-4 and Qwen models and their drafters: real shapes and formats, random values.
 
     python benchmarks/dummy_checkpoints.py models             # configs alone, for --load-format dummy
-    python benchmarks/dummy_checkpoints.py models --weights   # and 30 GB of safetensors, for Gemma
+    python benchmarks/dummy_checkpoints.py models --weights   # and 30 GB of safetensors, for Gemma-4-31B
 
-Gemma's tokenizer is the miniature's, so it can be served; the replies are noise. To fill a folder that holds a
+The 31B's tokenizer is the miniature's, so it can be served; the replies are noise. To fill a folder that holds a
 release's own config and tokenizer, use random_weights.py.
 """
 
@@ -13,6 +13,7 @@ import shutil
 from pathlib import Path
 from typing import Any
 
+from dummy_experts import expert_configs
 from dummy_qwen import QWEN_CONFIGS
 from random_weights import Json, Tensor, drafter_tensors, target_tensors, write_weights
 
@@ -123,6 +124,7 @@ OTHER_FORMATS = {
     FP8_TARGET: compressed("float-quantized", num_bits=8, type="float", strategy="channel"),
     "gemma-4-31B-it-FP8-block": compressed("float-quantized", num_bits=8, type="float", strategy="block"),
 }
+CONFIGS_ALONE = QWEN_CONFIGS | expert_configs(target()[0])
 
 
 def write_configs(folder: Path, config: Json, *, with_tokenizer: bool) -> None:
@@ -141,7 +143,7 @@ def write_all(folder: Path, *, with_weights: bool = False) -> None:
             write_weights(folder / name, tensors)
     for name, settings in OTHER_FORMATS.items():
         write_configs(folder / name, target()[0] | {"quantization_config": settings}, with_tokenizer=True)
-    for name, config in QWEN_CONFIGS.items():
+    for name, config in CONFIGS_ALONE.items():
         write_configs(folder / name, config, with_tokenizer=False)
 
 
@@ -150,7 +152,7 @@ def main() -> None:
     parser.add_argument("folder", type=Path)
     parser.add_argument("--weights", action="store_true")
     arguments = parser.parse_args()
-    if taken := [name for name in (*MODELS, *OTHER_FORMATS, *QWEN_CONFIGS) if (arguments.folder / name).exists()]:
+    if taken := [name for name in (*MODELS, *OTHER_FORMATS, *CONFIGS_ALONE) if (arguments.folder / name).exists()]:
         parser.error(f"{arguments.folder / taken[0]} exists and may be the real model; choose another folder")
     write_all(arguments.folder, with_weights=arguments.weights)
 

@@ -1,14 +1,13 @@
 // Times the four matmuls of a Gemma-4-31B sliding-window layer in a CUDA graph, and compares that with the time to read
 // their weights. The runs cycle through several copies of the weights, so that none is in L2. sections/matmul.py parses
 // the printed table. An argument keeps only the formats whose names contain it.
-#include <algorithm>
-#include <chrono>
 #include <cstdio>
 #include <span>
 #include <string_view>
 #include <vector>
 
 #include "backend/cuda_backend.h"
+#include "timing.h"
 #include "weights/ggml_types.h"
 #include "weights/loader.h"
 
@@ -36,36 +35,6 @@ constexpr int kCopies = 8;
 constexpr int kMostRows = 2048;
 constexpr int kMostInputs = 21504;
 constexpr size_t kArenaBytes = 10UL << 30;
-
-// The median of several repeats, in microseconds.
-double time_of(Backend& backend, const std::function<void()>& body) {
-  constexpr int kBodiesAtOnce = 4;
-  std::vector<double> times;
-  for (int repeat = 0; repeat < 8; ++repeat) {
-    const auto start = std::chrono::steady_clock::now();
-    for (int i = 0; i < kBodiesAtOnce; ++i) body();
-    backend.synchronize();
-    const std::chrono::duration<double, std::micro> elapsed = std::chrono::steady_clock::now() - start;
-    times.push_back(elapsed.count() / kBodiesAtOnce);
-  }
-  std::ranges::sort(times);
-  return times[times.size() / 2];
-}
-
-double replayed_time_of(Backend& backend, const std::function<void()>& body) {
-  backend.forget_graphs();
-  return time_of(backend, [&] { backend.replay({}, body); });
-}
-
-// Measures memory bandwidth. The copies are not put in a CUDA graph, which would run them on the slower copy engines.
-double copied_bytes_per_microsecond(Backend& backend) {
-  constexpr size_t kBytes = 1UL << 30;
-  const Buffer buffer = backend.allocate(2 * kBytes);
-  const auto copies = [&] {
-    for (int i = 0; i < kCopies; ++i) backend.copy(buffer.get(), buffer.get() + kBytes, kBytes);
-  };
-  return 2 * kBytes * kCopies / time_of(backend, copies);
-}
 
 void time_format(Backend& backend, const char* name, const std::optional<Quantization>& quantization,
                  std::span<const Sweep> sweeps, double bandwidth) {

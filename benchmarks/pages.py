@@ -20,10 +20,11 @@ PROJECTIONS = {
     "projection-bounds": ("Milliseconds, projected", projection.bounds),
     "projection-prefill": ("Tokens a second, projected", projection.prefill),
 }
-FIRST_HEADINGS = dict.fromkeys(("rounds", "long-context", "qwen"), "Context") | {"streams": "Streams"}
-FIRST_HEADINGS |= dict.fromkeys(("memory", "qwen-memory"), "Cache")
+FIRST_HEADINGS = dict.fromkeys(("rounds", "long-context", "qwen", "26b", "35b"), "Context") | {"streams": "Streams"}
+FIRST_HEADINGS |= dict.fromkeys(("memory", "qwen-memory", "26b-memory", "35b-memory"), "Cache")
 FIRST_HEADINGS |= {"drafting": "16 rows as a", "attention": "Microseconds", "attention-variants": "Microseconds"}
 FIRST_HEADINGS |= dict.fromkeys(("matmul", "marlin", "humming"), "Microseconds, by rows")
+FIRST_HEADINGS |= dict.fromkeys(("expert-matmul", "expert-humming"), "Microseconds, by model and rows")
 
 
 def cell(value: float | str | Json) -> str:

@@ -11,10 +11,22 @@ Kind = gguf.GGMLQuantizationType
 Tensors = Iterator[tuple[str, tuple[int, ...], Kind]]
 
 
+def mlp_width(config: Json) -> int:
+    return int(config.get("shared_expert_intermediate_size") or config["intermediate_size"])
+
+
 def attention_shape(config: Json, layer_type: str) -> tuple[int, int]:
     if layer_type == "full_attention":
         return config["num_global_key_value_heads"], config["global_head_dim"]
     return config["num_key_value_heads"], config["head_dim"]
+
+
+def expert_tensors(config: Json, prefix: str, kind: Kind) -> Tensors:
+    """Gate and up are one tensor, which is llama.cpp's faster layout."""
+    experts, width, hidden = config["num_experts"], config["moe_intermediate_size"], config["hidden_size"]
+    yield f"{prefix}ffn_gate_inp", (experts, hidden), Kind.F32
+    yield f"{prefix}ffn_gate_up_exps", (experts, 2 * width, hidden), kind
+    yield f"{prefix}ffn_down_exps", (experts, hidden, width), kind
 
 
 def gemma_tensors(config: Json, kind: Kind) -> Tensors:
@@ -37,6 +49,10 @@ def gemma_tensors(config: Json, kind: Kind) -> Tensors:
             del matrices["attn_v"]
         vectors = dict.fromkeys(("attn_norm", "post_attention_norm", "ffn_norm", "post_ffw_norm"), hidden)
         vectors |= {"attn_q_norm": size, "attn_k_norm": size, "layer_output_scale": 1}
+        if config.get("enable_moe_block"):
+            yield from expert_tensors(config, f"blk.{index}.", kind)
+            vectors |= dict.fromkeys(("pre_ffw_norm_2", "post_ffw_norm_1", "post_ffw_norm_2"), hidden)
+            vectors |= {"ffn_gate_inp.scale": hidden, "ffn_down_exps.scale": config["num_experts"]}
         yield from ((f"blk.{index}.{name}", shape, kind) for name, shape in matrices.items())
         yield from ((f"blk.{index}.{name}", (length,), Kind.F32) for name, length in vectors.items())
 
@@ -55,7 +71,7 @@ def describe_gemma(writer: gguf.GGUFWriter, config: Json) -> None:
 
 def qwen_tensors(config: Json, kind: Kind) -> Tensors:
     """The head has 4 bits too, since that is all that ampflash reads of its own in most rounds."""
-    hidden, width, size = config["hidden_size"], config["intermediate_size"], config["head_dim"]
+    hidden, width, size = config["hidden_size"], mlp_width(config), config["head_dim"]
     attended, cached = config["num_attention_heads"] * size, config["num_key_value_heads"] * size
     heads, linear_size = config["linear_num_value_heads"], config["linear_key_head_dim"]
     channels = (2 * config["linear_num_key_heads"] + heads) * linear_size
@@ -85,11 +101,16 @@ def qwen_tensors(config: Json, kind: Kind) -> Tensors:
             "ssm_a": (heads,),
         },
     }
+    if "num_experts" in config:
+        mlp = {f"{name}_shexp": shape for name, shape in mlp.items()}
+        norms["ffn_gate_inp_shexp"] = (hidden,)
     yield from ((name, (config["vocab_size"], hidden), kind) for name in ("token_embd", "output"))
     yield "output_norm", (hidden,), Kind.F32
     for index, layer_type in enumerate(config["layer_types"]):
         yield from ((f"blk.{index}.{name}", shape, kind) for name, shape in (matrices[layer_type] | mlp).items())
         yield from ((f"blk.{index}.{name}", shape, Kind.F32) for name, shape in (floats[layer_type] | norms).items())
+        if "num_experts" in config:
+            yield from expert_tensors(config, f"blk.{index}.", kind)
 
 
 def describe_qwen(writer: gguf.GGUFWriter, config: Json) -> None:
@@ -112,8 +133,9 @@ def describe_qwen(writer: gguf.GGUFWriter, config: Json) -> None:
 ARCHITECTURES = {
     "gemma4": ("gemma4", describe_gemma, gemma_tensors),
     "qwen3_5": ("qwen35", describe_qwen, qwen_tensors),
+    "qwen3_5_moe": ("qwen35moe", describe_qwen, qwen_tensors),
 }
-SUFFIXES = {"ssm_dt": ".bias", "ssm_a": ""}  # all other tensors' names end in ".weight"
+SUFFIXES = {"ssm_dt": ".bias", "ssm_a": "", "scale": ""}  # all other tensors' names end in ".weight"
 
 
 def random_pool(kind: Kind) -> memoryview:
@@ -137,19 +159,29 @@ def write_gguf(path: Path, whole_config: Json, kind: Kind) -> None:
     writer.add_context_length(config["max_position_embeddings"])
     writer.add_block_count(len(config["layer_types"]))
     writer.add_embedding_length(config["hidden_size"])
-    writer.add_feed_forward_length(config["intermediate_size"])
+    writer.add_feed_forward_length(mlp_width(config))
+    if config.get("num_experts"):
+        writer.add_expert_count(config["num_experts"])
+        writer.add_expert_used_count(config.get("top_k_experts") or config["num_experts_per_tok"])
+        writer.add_expert_feed_forward_length(config["moe_intermediate_size"])
+        writer.add_expert_shared_feed_forward_length(mlp_width(config))
     writer.add_head_count(config["num_attention_heads"])
     writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
     describe(writer, config)
-    pools = {pooled: random_pool(pooled) for pooled in (kind, Kind.Q8_0, Kind.F32)}
+    pools = {pooled: random_pool(pooled) for pooled in (kind, Kind.Q4_0, Kind.Q8_0, Kind.F32)}
     # `ssm_a` scales the logarithm of each decay. It must be negative, or the recurrent state overflows.
     decays = memoryview((-np.frombuffer(pools[Kind.F32], "<f4")).tobytes())
+    # With only positive weights, a router would send all tokens to the same few experts.
+    routers = memoryview((np.frombuffer(pools[Kind.F32], "<f4") - np.float32(0.5)).tobytes())
+    own_pools = {"ssm_a": decays, "ffn_gate_inp": routers}
     contents = []
-    for name, shape, tensor_kind in tensors(config, kind):
+    for name, shape, wanted in tensors(config, kind):
+        # Q4_K's blocks of 256 do not divide the 26B's widths.
+        tensor_kind = wanted if shape[-1] % gguf.GGML_QUANT_SIZES[wanted][0] == 0 else Kind.Q4_0
         size = int(np.prod(gguf.quant_shape_to_byte_shape(shape, tensor_kind)))
         module = name.rpartition(".")[2]
         writer.add_tensor_info(name + SUFFIXES.get(module, ".weight"), shape, np.dtype("<f4"), size, tensor_kind)
-        contents.append((decays if module == "ssm_a" else pools[tensor_kind], size))
+        contents.append((own_pools.get(module, pools[tensor_kind]), size))
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_ti_data_to_file()

@@ -9,20 +9,25 @@ SHAPES = ((5376, 16384), (8192, 5376), (5376, 43008), (21504, 5376))  # inputs a
 GROUP, COPIES = 128, 8
 
 
-def our_times(run: Run) -> dict[str, dict[str, float]]:
-    """Runs linear.cpp's benchmark. Returns microseconds by weight format and precision, then by batch size."""
+def table_of(run: Run, program: str, number_column: int) -> list[list[str]]:
+    """Runs linear_benchmark or a program beside it. Returns the rows of its table that have a number in that column."""
     card = run.card()
-    if not run.matmul_benchmark.is_file():
-        raise Skip("linear_benchmark is not built. Run `scripts/install.sh --tests`, or pass --matmul-benchmark.")
+    path = run.matmul_benchmark if program == "linear_benchmark" else run.matmul_benchmark.with_name(program)
+    if not path.is_file():
+        raise Skip(f"{program} is not built. Run `scripts/install.sh --tests`, or pass --matmul-benchmark.")
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     environment = os.environ | {"CUDA_VISIBLE_DEVICES": visible.split(",")[card] if visible else str(card)}
+    lines = subprocess.check_output([path], text=True, env=environment).splitlines()
+    table = [line.strip("| ").split(" | ") for line in lines]
+    return [cells for cells in table if len(cells) > number_column and cells[number_column].isdigit()]
+
+
+def our_times(run: Run) -> dict[str, dict[str, float]]:
+    """Runs linear.cpp's benchmark. Returns microseconds by weight format and precision, then by batch size."""
     times: dict[str, dict[str, float]] = {}
-    for line in subprocess.check_output([run.matmul_benchmark], text=True, env=environment).splitlines():
-        cells = line.strip("| ").split(" | ")
-        if len(cells) > 3 and cells[2].isdigit():
-            weights, arithmetic, rows, reading, *_, total = cells
-            row = times.setdefault(f"{weights}, in {arithmetic}", {"Reading them": int(reading)})
-            row[f"{int(rows):,}"] = float(total)
+    for weights, arithmetic, rows, reading, *_, total in table_of(run, "linear_benchmark", number_column=2):
+        row = times.setdefault(f"{weights}, in {arithmetic}", {"Reading them": int(reading)})
+        row[f"{int(rows):,}"] = float(total)
     return times
 
 

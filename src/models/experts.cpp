@@ -47,9 +47,10 @@ ExpertNames expert_names(const LayerSource& source) {
 
 void check_sizes(const ExpertsSpec& spec, const LayerSource& source) {
   const std::string& name = source.checkpoint.source();
-  if (spec.chosen < 1 || spec.chosen > std::min(spec.experts, kMaxChosenExperts) || spec.experts > kMaxExperts) {
+  if (spec.experts < 2 || spec.chosen < 1 || spec.chosen > std::min(spec.experts, kMaxChosenExperts) ||
+      spec.experts > kMaxExperts) {
     throw Error(concat(name, " chooses ", spec.chosen, " of ", spec.experts, " experts; only up to ", kMaxChosenExperts,
-                       " of up to ", kMaxExperts, " are supported"));
+                       " of 2 to ", kMaxExperts, " are supported"));
   }
   if (source.decoder.hidden_size > kMaxExpertHiddenSize) {
     throw Error(concat(name, " has a hidden size of ", source.decoder.hidden_size, "; with experts, only up to ",
@@ -187,7 +188,9 @@ class Experts final : public FeedForward {
     // In a round the shared expert joins the routed ones' launches. With prefill's many rows, the dense matmul is
     // faster.
     const GatedMlp& shared = args_.shared;
-    if (pass.row_invariant && shared.gate_up.ordered_inputs == 0 && shared.down.ordered_inputs == 0) {
+    const auto is_plain = [](const Matrix& matrix) { return matrix.ordered_inputs == 0 && matrix.part_count == 0; };
+    if (pass.row_invariant && args.rows <= PartialSums::kMostRows && is_plain(shared.gate_up) &&
+        is_plain(shared.down)) {
       args.shared.x = batch.normed();
     } else {
       batch.matmul(shared.activated, batch.normed(), shared.gate_up, args.activation);

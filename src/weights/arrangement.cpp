@@ -115,12 +115,19 @@ bool have_one_ggml_type(const StoredLinear& first, const StoredLinear& second) {
 }
 
 Arrangement arrange(Modules modules, Range inputs, Codec widest, Q40As q4_0) {
+  return arrange_alike({&modules, 1}, inputs, widest, q4_0)[0];
+}
+
+std::vector<Arrangement> arrange_alike(std::span<const Modules> matrices, Range inputs, Codec widest, Q40As q4_0) {
+  const auto for_all = [&](const Arrangement& arrangement) { return std::vector(matrices.size(), arrangement); };
+  std::vector<const StoredLinear*> modules;
+  for (const Modules own : matrices) modules.insert(modules.end(), own.begin(), own.end());
   const auto is_like_first = [&](const StoredLinear* module) { return have_one_ggml_type(*modules[0], *module); };
   if (keeps_ggml_type(*modules[0], widest) && std::ranges::all_of(modules, is_like_first))
-    return arrange_ggml(*modules[0]->ggml(), inputs, q4_0);
-  Arrangement best{rounded_format(widest)};
+    return for_all(arrange_ggml(*modules[0]->ggml(), inputs, q4_0));
+  std::vector<Arrangement> best = for_all({rounded_format(widest)});
   const Codec codec = common_codec(modules);
-  if (codec == Codec::kBf16 || MatrixFormat{codec}.bits() > best.format.bits()) return best;
+  if (codec == Codec::kBf16 || MatrixFormat{codec}.bits() > best[0].format.bits()) return best;
   // Pick the largest group size that the kernels support and that divides the checkpoint's group size. If it is smaller
   // than the checkpoint's, each stored scale is repeated for several groups.
   const std::vector<MatrixFormat> formats = formats_for(modules, codec);
@@ -128,13 +135,20 @@ Arrangement arrange(Modules modules, Range inputs, Codec widest, Q40As q4_0) {
     const auto fits = [&](const StoredLinear* module) {
       return module->quantized()->has_runs_of(format.group_size, inputs.first);
     };
-    if (std::ranges::all_of(modules, fits)) return {format, true};
+    if (std::ranges::all_of(modules, fits)) return for_all({format, true});
   }
-  const auto groups = common_groups(modules, inputs);
+  std::vector<std::vector<std::vector<int32_t>>> groups;
+  for (const Modules own : matrices) groups.push_back(common_groups(own, inputs));
   size_t fewest_bytes = strip_bytes({rounded_format(Codec::kBf16)}, inputs);
   for (const MatrixFormat& format : formats) {
-    Arrangement sorted{format, true, padded_order(groups, format.group_size)};
-    if (const size_t bytes = strip_bytes(sorted, inputs); bytes < fewest_bytes) {
+    std::vector<Arrangement> sorted = for_all({format, true});
+    size_t longest = 0;
+    for (size_t index = 0; index < sorted.size(); ++index) {
+      sorted[index].order = padded_order(groups[index], format.group_size);
+      longest = std::max(longest, sorted[index].order.size());
+    }
+    for (Arrangement& each : sorted) each.order.resize(longest, kNoInput);
+    if (const size_t bytes = strip_bytes(sorted[0], inputs); bytes < fewest_bytes) {
       fewest_bytes = bytes;
       best = std::move(sorted);
     }

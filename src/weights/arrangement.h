@@ -31,5 +31,8 @@ bool have_one_ggml_type(const StoredLinear& first, const StoredLinear& second);
 // has more bits than `widest`, the weights are quantized to `widest` instead.
 Arrangement arrange(std::span<const StoredLinear* const> modules, Range inputs, Codec widest,
                     Q40As q4_0 = Q40As::kInt4);
+// The same for several matrices that must have one format and one size. Each may have an order of its own.
+std::vector<Arrangement> arrange_alike(std::span<const std::span<const StoredLinear* const>> matrices, Range inputs,
+                                       Codec widest, Q40As q4_0 = Q40As::kInt4);
 
 }  // namespace ampflash

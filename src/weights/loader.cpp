@@ -2,7 +2,6 @@
 
 #include <algorithm>
 
-#include "core/errors.h"
 #include "weights/rounding.h"
 
 namespace ampflash {
@@ -30,14 +29,11 @@ Matrix Loader::matrix(const MatrixRecipe& recipe) {
 }
 
 Matrix Loader::stack(const std::vector<std::vector<MatrixPart>>& experts, Join join, Range inputs, Codec float_codec) {
-  std::vector<MatrixRecipe> recipes;
-  for (const std::vector<MatrixPart>& parts : experts) recipes.emplace_back(parts, join, inputs, float_codec);
+  if (experts.size() == 1) return matrix({experts[0], join, inputs, float_codec});
+  const std::vector<MatrixRecipe> recipes = MatrixRecipe::alike(experts, join, inputs, float_codec);
   Matrix first = recipes[0].shape();
   std::vector<int32_t> orders;
-  for (const MatrixRecipe& recipe : recipes) {
-    if (recipe.shape().bytes() != first.bytes()) throw Error("a layer's experts differ in format");
-    orders.insert(orders.end(), recipe.order().begin(), recipe.order().end());
-  }
+  for (const MatrixRecipe& recipe : recipes) orders.insert(orders.end(), recipe.order().begin(), recipe.order().end());
   auto* tiles = arena_.take<std::byte>(recipes.size() * first.bytes());
   first.tiles = tiles;
   if (!orders.empty()) first.order = array(orders);

@@ -102,7 +102,7 @@ MatrixRecipe::MatrixRecipe(std::vector<MatrixPart> parts, Join join, Range input
   if (std::vector sections = sections_of(parts_, float_codec); sections.size() > 1) {
     divide(std::move(sections), float_codec);
   } else {
-    arrange_parts(float_codec, Q40As::kInt4);
+    adopt(arrange(modules(), inputs, float_codec));
   }
 }
 
@@ -111,14 +111,35 @@ MatrixRecipe::MatrixRecipe(std::vector<MatrixPart> parts, Range inputs, Codec fl
       join_(Join::kStacked),
       inputs_(inputs),
       shape_{.outputs = outputs_of(parts_), .inputs = inputs.count} {
-  arrange_parts(float_codec, q4_0);
+  adopt(arrange(modules(), inputs, float_codec, q4_0));
 }
 
-void MatrixRecipe::arrange_parts(Codec float_codec, Q40As q4_0) {
+std::vector<MatrixRecipe> MatrixRecipe::alike(const std::vector<std::vector<MatrixPart>>& experts, Join join,
+                                              Range inputs, Codec float_codec) {
+  std::vector<MatrixRecipe> recipes;
+  recipes.reserve(experts.size());
+  std::vector<std::vector<const StoredLinear*>> modules;
+  for (const std::vector<MatrixPart>& parts : experts) {
+    modules.push_back(recipes.emplace_back(parts, join, inputs, float_codec).modules());
+    if (recipes.back().shape_.part_count == 0) continue;
+    throw Error(concat(parts[0].stored.checkpoint().source(), " stores ", parts[0].stored.module(), " and ",
+                       parts.back().stored.module(), " in different types, which is not supported for experts"));
+  }
+  const std::vector<std::span<const StoredLinear* const>> matrices(modules.begin(), modules.end());
+  std::vector<Arrangement> arrangements = arrange_alike(matrices, inputs, float_codec);
+  for (size_t index = 0; index < recipes.size(); ++index) recipes[index].adopt(std::move(arrangements[index]));
+  return recipes;
+}
+
+std::vector<const StoredLinear*> MatrixRecipe::modules() const {
   std::vector<const StoredLinear*> modules;
   modules.reserve(parts_.size());
   for (const MatrixPart& part : parts_) modules.push_back(&part.stored);
-  arrangement_ = arrange(modules, inputs_, float_codec, q4_0);
+  return modules;
+}
+
+void MatrixRecipe::adopt(Arrangement arrangement) {
+  arrangement_ = std::move(arrangement);
   shape_.format = arrangement_.format;
   shape_.ordered_inputs = static_cast<int>(order().size());
 }

@@ -26,6 +26,9 @@ class MatrixRecipe {
   // An embedding or LM head may be quantized to 8 bits and stored as two halves. This is the recipe for the high four
   // bits, as an int4 matrix, for the token ids in `tokens`.
   static MatrixRecipe coarse_half(const StoredLinear& table, Range tokens);
+  // A recipe for each of a layer's experts, all with one format and size.
+  static std::vector<MatrixRecipe> alike(const std::vector<std::vector<MatrixPart>>& experts, Join join, Range inputs,
+                                         Codec float_codec);
 
   // The matrix's dimensions and format. Its device pointers are null; the Loader sets them in its copy.
   [[nodiscard]] const Matrix& shape() const { return shape_; }
@@ -50,7 +53,8 @@ class MatrixRecipe {
   };
 
   MatrixRecipe(std::vector<MatrixPart> parts, Range inputs, Codec float_codec, Q40As q4_0);
-  void arrange_parts(Codec float_codec, Q40As q4_0);
+  [[nodiscard]] std::vector<const StoredLinear*> modules() const;
+  void adopt(Arrangement arrangement);
   void divide(std::vector<std::vector<MatrixPart>> sections, Codec float_codec);
 
   [[nodiscard]] std::vector<Run> runs_of(int strip) const;

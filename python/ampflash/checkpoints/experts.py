@@ -22,8 +22,8 @@ _UNDERSTOOD = re.compile(
     rf"|(?:router\.proj|mlp\.gate|shared_expert_gate)\.{_PARTS}$|router\.(?:per_expert_)?scale$"
 )
 _STACKED = re.compile(
-    r"(?P<experts>.*\.experts)\.(?P<matrix>gate_up|gate|up|down)_proj(?:\.weight)?"
-    r"(?P<part>|_packed|_scale|_scale_inv|_zero_point|_g_idx|_shape)"
+    r"(?P<experts>.*\.experts)\.(?P<matrix>gate_up|gate|up|down)_proj(?:\.weight)?(?:"
+    r"(?P<part>|_packed|_scale|_scale_inv|_zero_point|_g_idx)|_shape|[._](?:input|activation)_(?:scale|zero_point))"
 )
 
 
@@ -51,14 +51,13 @@ def per_expert(tensors: Iterable[StoredTensor], source: str) -> tuple[StoredTens
 
 
 def _views(stack: StoredTensor, name: re.Match[str], source: str) -> Iterator[StoredTensor]:
-    part = name["part"]
-    if part == "_shape":
+    if (part := name["part"]) is None:
         return
     matrices = name["matrix"].split("_")
     experts, *shape = stack.shape or (0,)
-    # Gate's rows come before up's. They share what has no rows: the act-order, or one scale for the whole matrix.
-    is_halved = len(matrices) == 2 and len(shape) == 2 and shape[0] > 1
-    is_valid = len(shape) == 2 or part in ("_g_idx", "_scale", "_scale_inv")
+    # Gate's half comes before up's, unless both share one scale.
+    is_halved = len(matrices) == 2 and shape[:1] > [1]
+    is_valid = experts > 0 and (len(shape) == 2 or part in ("_g_idx", "_scale", "_scale_inv"))
     if not is_valid or stack.dtype not in ITEM_BYTES or (is_halved and shape[0] % 2):
         raise StartupError(
             f"{source} has the tensor {stack.name} of type {stack.dtype} and shape {list(stack.shape)}, "

@@ -51,13 +51,18 @@ void run_expert(const ExpertsArgs& args, int expert, const std::vector<int>& pai
   const int64_t hidden = all.gate_up.inputs;
   const auto rows = static_cast<int>(pairs.size());
   std::vector<Bf16> values(rows * hidden);  // the expert's input, and then its output
+  const int64_t width = all.down.inputs;
+  std::vector<Bf16> activated(rows * width);
   for (int i = 0; i < rows; ++i)
     std::copy_n(all.x + pairs[i] / args.router.chosen * hidden, hidden, &values[i * hidden]);
   run_mlp(args,
-          {values.data(), matrix_of_expert(all.gate_up, expert), matrix_of_expert(all.down, expert), all.activated,
+          {values.data(), matrix_of_expert(all.gate_up, expert), matrix_of_expert(all.down, expert), activated.data(),
            values.data()},
           rows, threads);
-  for (int i = 0; i < rows; ++i) std::copy_n(&values[i * hidden], hidden, all.out + pairs[i] * hidden);
+  for (int i = 0; i < rows; ++i) {
+    std::copy_n(&activated[i * width], width, all.activated + pairs[i] * width);
+    std::copy_n(&values[i * hidden], hidden, all.out + pairs[i] * hidden);
+  }
 }
 
 struct RowSums {

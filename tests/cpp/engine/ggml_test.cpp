@@ -345,5 +345,51 @@ TEST_P(EveryBackend, GgmlGateAndUpMayDifferInType) {
   }
 }
 
+// A router of zeros sends every row to both experts, in order. Each row's outputs must be the dense matmul's.
+TEST_P(EveryBackend, ExpertsRunInEveryGgmlType) {
+  constexpr int kSize = 256;
+  backend().allocate_workspace({.max_rows = 140, .max_inputs = kSize});
+  for (const char* type : kTypes) {
+    const Modules modules(std::vector(4, Module{type, kSize, kSize}));
+    const std::vector<MatrixPart>& parts = modules.parts;
+    Arena arena(backend().allocate(4 << 20));
+    Loader loader(backend(), arena, 1);
+    ExpertsArgs args{.rows = 140, .router = {loader.zeros<Bf16>(size_t{2} * kSize), 2, 2}};
+    const size_t size = size_t{2} * args.rows * kSize;
+    const auto activated = put(std::vector(size, kBf16Nan));
+    const auto out = put(std::vector(size, kBf16Nan));
+    const auto dense = put(std::vector(size, kBf16Nan));
+    args.routed = {
+        args.router_x = loader.array(random_bf16(size / 2)),
+        loader.stack({{parts[0], parts[1]}, {parts[2], parts[3]}}, Join::kInterleaved, {0, kSize}, Codec::kBf16),
+        loader.stack({{parts[3]}, {parts[0]}}, Join::kStacked, {0, kSize}, Codec::kBf16), activated.get(), out.get()};
+    args.weights = arena.take<ExpertWeights>(args.rows);
+    args.workspace = arena.take<std::byte>(args.workspace_bytes());
+    args.counters = loader.zeros<uint32_t>(args.counter_count());
+    const auto expect_dense = [&](const DeviceArray<Bf16>& found, const Matrix& first, const Bf16* x, bool by_pair) {
+      for (int expert = 0; expert < 2; ++expert) {
+        backend().linear({dense.get() + expert * kSize, 2 * kSize, by_pair ? x + expert * kSize : x,
+                          by_pair ? 2 * kSize : kSize, args.rows, matrix_of_expert(first, expert),
+                          by_pair ? Epilogue::kBf16 : args.activation});
+      }
+      const std::vector<Bf16> got = found.read();
+      const std::vector<Bf16> wanted = dense.read();
+      double errors = 0;
+      double squares = 0;
+      for (int i = 0; i < 2 * args.rows * kSize; ++i) {
+        errors += std::pow(to_float(got[i]) - to_float(wanted[i]), 2);
+        squares += std::pow(to_float(wanted[i]), 2);
+      }
+      EXPECT_LT(std::sqrt(errors / squares), kBf16Rounding / 4) << type << ", " << args.rows << " rows";
+    };
+    for (const int rows : {19, 140}) {
+      args.rows = rows;
+      backend().experts(args);
+      expect_dense(activated, args.routed.gate_up, args.routed.x, false);
+      expect_dense(out, args.routed.down, activated.get(), true);
+    }
+  }
+}
+
 }  // namespace
 }  // namespace ampflash::testing

@@ -37,7 +37,7 @@ class Layers(_Depth):
     def modules(self) -> Iterator[tuple[str, str]]:
         """Yields each linear module's name in the engine, paired with its name in the quantizer's config.
 
-        Of a layer's experts it yields only the first, since matching a config's patterns against all would take minutes.
+        Of a layer's experts it yields only the first, since matching patterns against them all would take minutes.
         """
         is_drafter = self.transformer_layer_config or self.dflash_config
         prefix = "model.language_model." if self.text_config else "" if is_drafter else "model."

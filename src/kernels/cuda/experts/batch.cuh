@@ -1,0 +1,62 @@
+// The arguments of a grouped matmul, and one thread block's share of it: one strip (128 outputs) of one expert's
+// weights, over all inputs, for a batch of up to 32 of that expert's rows. There is no split-K, and batches of every
+// size add a row's terms in the same order, so a row's bits do not depend on the other rows.
+#pragma once
+
+#include "kernels/cuda/linear/stage.cuh"
+#include "kernels/expert_workspace.h"
+
+namespace ampflash::cuda {
+
+inline constexpr int kExpertThreads = kStripThreads;
+inline constexpr int kExpertWarps = kExpertThreads / kWarpSize;
+// Half of an RTX 3090's SM, where CUDA reserves 1 KiB for a second block.
+inline constexpr int kExpertSharedBytes = (kMaxSharedBytes - 1024) / 2;
+
+struct GroupedMatmul {
+  Matrix weights;                        // the first expert's
+  const void* x = nullptr;               // bf16, or Int8Inputs for int8 arithmetic
+  int pairs_in_row = 1;                  // how many consecutive pairs read the same row of `x`
+  Bf16* out = nullptr;                   // one row for each pair
+  Epilogue epilogue = Epilogue::kBf16;   // not kFloat
+  const ExpertBatch* batches = nullptr;  // null: there is one expert, and its pairs are 0 to `rows` - 1
+  int rows = 0;
+  // The host works these out, to spare each block the divisions.
+  int blocks = 0;
+  int strips = 0;
+  int steps = 0;
+  size_t strip_bytes = 0;
+};
+
+class BlockBatch {
+ public:
+  __device__ __forceinline__ BlockBatch(const GroupedMatmul& matmul, unsigned block) {
+    static_assert(ExpertBatch::kMostRows == kWarpSize, "each lane holds one pair");
+    const auto index = static_cast<int>(block / matmul.strips);
+    const auto lane = static_cast<int>(threadIdx.x % kWarpSize);
+    int expert = 0;
+    if (matmul.batches != nullptr) {
+      const ExpertBatch& batch = matmul.batches[index];
+      expert = batch.expert;
+      rows = batch.rows;
+      own_pair_ = batch.pairs[lane];
+    } else {
+      rows = min(matmul.rows - index * ExpertBatch::kRoundRows, ExpertBatch::kRoundRows);
+      own_pair_ = index * ExpertBatch::kRoundRows + lane;
+    }
+    strip = static_cast<int>(block) - index * matmul.strips;
+    tiles = matmul.weights.tiles + (int64_t{expert} * matmul.strips + strip) * matmul.strip_bytes;
+  }
+
+  // The pair in the batch's `row`-th row, or any value if there is none. The whole warp must call it.
+  [[nodiscard]] __device__ int pair(int row) const { return __shfl_sync(kAllLanes, own_pair_, row); }
+
+  int rows;
+  int strip;
+  const std::byte* tiles;
+
+ private:
+  int own_pair_;
+};
+
+}  // namespace ampflash::cuda

@@ -1,0 +1,52 @@
+// The grouped matmul in fp16 and int8, for prefill, where a GeForce card's bf16 tensor cores would be the limit.
+#include "kernels/cuda/experts/grouped_matmul.cuh"
+#include "kernels/cuda/experts/launchers.cuh"
+
+namespace ampflash::cuda {
+namespace {
+
+template <Arithmetic kArithmetic>
+__global__ void __launch_bounds__(kExpertThreads, 3) grouped_kernel(const __grid_constant__ GroupedMatmul matmul) {
+  const BlockBatch batch(matmul, blockIdx.x);
+  if (batch.rows > 0) multiply_int4<kArithmetic, ExpertBatch::kMostRows>(matmul, batch);
+}
+
+// A warp quantizes kWarpInputs inputs of one row, and stores them in the order in which the matmul's lanes read them.
+template <int kGroupSize>
+__global__ void __launch_bounds__(kExpertThreads)
+    quantize_kernel(const __grid_constant__ LinearArgs args, int steps, Int8Inputs* quantized) {
+  using StageT = Stage<Codec::kInt4, kGroupSize, true, Arithmetic::kInt8, ExpertBatch::kMostRows>;
+  const auto row = static_cast<int>(blockIdx.x * kExpertWarps + threadIdx.x / kWarpSize);
+  const auto input = static_cast<int>(blockIdx.y * kWarpInputs + threadIdx.x % kWarpSize * 8);
+  if (row >= args.rows) return;
+  const uint4 pairs = load_inputs(args, row, input);
+  const float scale = int8_scale(greatest_of_lanes<kGroupSize / 8>(greatest_magnitude(pairs)));
+  if (input >= steps * StageT::kInputs) return;
+  Int8Inputs& out = quantized[int64_t{row} * steps + input / StageT::kInputs];
+  const int slab = input % StageT::kInputs / kSlabInputs;
+  const int quarter = input % kSlabInputs / 8;
+  const int place = (slab / StageT::kInt8Slabs * 4 + quarter) * StageT::kInt8Slabs + slab % StageT::kInt8Slabs;
+  store_as(&out.codes[8 * place], int8_codes(pairs, scale));
+  if (input % kGroupSize == 0) out.scales[input % StageT::kInputs / kGroupSize] = scale;
+}
+
+}  // namespace
+
+void launch_fp16(const GroupedMatmul& matmul, const Queue& queue) {
+  launch<kExpertSharedBytes>(grouped_kernel<Arithmetic::kFp16>, dim3(matmul.blocks), kExpertThreads, queue, matmul);
+}
+
+void launch_int8(GroupedMatmul matmul, int x_rows, Int8Inputs* quantized, const Queue& queue) {
+  const Matrix& weights = matmul.weights;
+  const int group_size = weights.format.group_size;
+  launch(group_size == 128  ? quantize_kernel<128>
+         : group_size == 64 ? quantize_kernel<64>
+                            : quantize_kernel<32>,
+         dim3(ceil_div(x_rows, kExpertWarps), ceil_div(weights.inputs, kWarpInputs)), kExpertThreads, queue,
+         {.x = static_cast<const Bf16*>(matmul.x), .x_stride = weights.inputs, .rows = x_rows, .weights = weights},
+         matmul.steps, quantized);
+  matmul.x = quantized;
+  launch<kExpertSharedBytes>(grouped_kernel<Arithmetic::kInt8>, dim3(matmul.blocks), kExpertThreads, queue, matmul);
+}
+
+}  // namespace ampflash::cuda

@@ -1,0 +1,25 @@
+// The launchers of the grouped matmul's kernels, which are compiled apart.
+#pragma once
+
+#include "kernels/cuda/experts/router.cuh"
+
+namespace ampflash::cuda {
+
+using RoundRouter = RouterBlock<1, ExpertBatch::kRoundRows>;
+
+// Work that may run side by side, for one launch. Blocks start in this order, and any part may have none.
+struct RoundWork {
+  Routing routing;
+  int router_blocks = 0;
+  std::array<GroupedMatmul, 2> matmuls;
+};
+
+// For batches of up to ExpertBatch::kRoundRows rows, in bf16.
+void launch_round(const RoundWork& work, const Queue& queue);
+void launch_bf16(const GroupedMatmul& matmul, const Queue& queue);
+// For int4 weights, multiplied in fp16 or int8.
+void launch_fp16(const GroupedMatmul& matmul, const Queue& queue);
+// `matmul.x` holds `x_rows` rows in bf16, which are first quantized into `quantized`.
+void launch_int8(GroupedMatmul matmul, int x_rows, Int8Inputs* quantized, const Queue& queue);
+
+}  // namespace ampflash::cuda
