@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from dummy_experts import expert_configs
+from dummy_gemma_12b import CONFIGS_12B
 from dummy_qwen import QWEN_CONFIGS
 from random_weights import Json, Tensor, drafter_tensors, target_tensors, write_weights
 
@@ -124,7 +125,7 @@ OTHER_FORMATS = {
     FP8_TARGET: compressed("float-quantized", num_bits=8, type="float", strategy="channel"),
     "gemma-4-31B-it-FP8-block": compressed("float-quantized", num_bits=8, type="float", strategy="block"),
 }
-CONFIGS_ALONE = QWEN_CONFIGS | expert_configs(target()[0])
+CONFIGS_ALONE = CONFIGS_12B | QWEN_CONFIGS | expert_configs(target()[0])
 
 
 def write_configs(folder: Path, config: Json, *, with_tokenizer: bool) -> None:

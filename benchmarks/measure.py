@@ -20,6 +20,7 @@ from pathlib import Path
 from ampflash.errors import Error
 from dummy_checkpoints import write_all
 from dummy_experts import GEMMA_26B, GEMMA_26B_DRAFTER, QWEN_35B, QWEN_35B_DRAFTER
+from dummy_gemma_12b import ASSISTANT_12B, INT4_12B
 from dummy_qwen import QWEN_DRAFTER, QWEN_TARGET
 from harness import CHECKOUT, Json, Run, output_of
 
@@ -46,6 +47,8 @@ SECTIONS = {
     "qwen": "qwen.rounds",
     "qwen-memory": "qwen.memory",
     "qwen-llama.cpp": "qwen.beside_llama_cpp",
+    "qwen-image": "images.qwen",
+    "12b": "images.gemma_12b",
     "26b": "experts.rounds",
     "26b-memory": "experts.memory",
     "26b-llama.cpp": "experts.beside_llama_cpp",
@@ -57,7 +60,8 @@ SECTIONS = {
 }
 DEFAULT_SECTIONS = list(SECTIONS)[: list(SECTIONS).index("long-context")]
 # The target and drafter of the sections that do not take Gemma-4-31B by default.
-OWN_MODELS = dict.fromkeys(("qwen", "qwen-memory", "qwen-llama.cpp"), (QWEN_TARGET, QWEN_DRAFTER))
+OWN_MODELS = dict.fromkeys(("qwen", "qwen-memory", "qwen-llama.cpp", "qwen-image"), (QWEN_TARGET, QWEN_DRAFTER))
+OWN_MODELS |= {"12b": (INT4_12B, ASSISTANT_12B)}
 OWN_MODELS |= dict.fromkeys(("26b", "26b-memory", "26b-llama.cpp"), (GEMMA_26B, GEMMA_26B_DRAFTER))
 OWN_MODELS |= dict.fromkeys(("35b", "35b-memory", "35b-llama.cpp"), (QWEN_35B, QWEN_35B_DRAFTER))
 

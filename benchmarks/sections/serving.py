@@ -109,7 +109,7 @@ def time_last_tokens(client: Client, depth: int, count: int) -> float:
     return count * (after.prefill_seconds - before.prefill_seconds) / (after.prefill_tokens - before.prefill_tokens)
 
 
-def time_image(run: Run, client: Client) -> None:
+def time_image(run: Run, client: Client, goal: float | None = 100) -> None:
     """Measures how much the largest image adds to the time to first token, including its tokens' prefill."""
     if not (vision := client.runner.spec.vision):
         return
@@ -120,7 +120,7 @@ def time_image(run: Run, client: Client) -> None:
     wait = min(client.ask([client.text(128 + image.tokens)], 1, images=(image,))[0].wait for _ in range(3))
     place = "in host memory" if client.runner.plan.host_weight_bytes else "on the card"
     run.record(
-        f"An image of {image.tokens} tokens, the tower {place}, ms", {"Measured": 1000 * (wait - without), "Goal": 100}
+        f"An image of {image.tokens} tokens, the tower {place}, ms", {"Measured": 1000 * (wait - without), "Goal": goal}
     )
 
 

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Mapping, Sequence
 from itertools import combinations
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from ampflash.api.options import ServerOptions
 from ampflash.cli import serve
@@ -20,14 +20,26 @@ from ampflash.startup.free_memory import UsableCard, usable_cards
 
 logger = logging.getLogger("ampflash.quickstart")
 
-GEMMA = "Intel/gemma-4-31B-it-int4-AutoRound"
-GEMMA_DRAFTER = "z-lab/gemma-4-31B-it-DFlash"
+
+class Choice(NamedTuple):
+    model: str
+    drafter: str
+    download_gb: int
+    # Maps a tensor-parallel size to the bytes that each card needs for a 16K context. A test checks these.
+    needs: Mapping[int, float]
+
+
+GEMMA_31B = Choice("Intel/gemma-4-31B-it-int4-AutoRound", "z-lab/gemma-4-31B-it-DFlash", 22, {4: 7e9, 2: 12e9, 1: 22e9})
+GEMMA_12B_INT8 = Choice(
+    "Intel/gemma-4-12B-it-int8-AutoRound", "google/gemma-4-12B-it-assistant", 14, {2: 8.5e9, 1: 14.5e9}
+)
+GEMMA_12B_INT4 = Choice(
+    "google/gemma-4-12B-it-qat-w4a16-ct", "google/gemma-4-12B-it-qat-q4_0-unquantized-assistant", 11, {2: 6e9, 1: 9.5e9}
+)
+CHOICES = (GEMMA_31B, GEMMA_12B_INT8, GEMMA_12B_INT4)  # the best first
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 SMALLEST_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 MINIATURE = Path(__file__).parents[2] / "tests" / "miniature"
-
-# Maps a tensor-parallel size to the bytes that each card needs to serve GEMMA with a 16K context. A test checks these.
-GEMMA_NEEDS = {4: 7e9, 2: 12e9, 1: 22e9}
 _SMALL_MODEL_NEEDS = 6e9
 
 
@@ -48,9 +60,10 @@ def choose_model(given: Mapping[str, Any], cards: Mapping[int, UsableCard]) -> d
 
     layouts = _layouts(given, sorted(cards, key=lambda card: -cards[card].usable_bytes))
     limit = given.get("gpu_memory_limit", math.inf)
-    if fitting := [each for each in layouts if min(share(each), limit) >= GEMMA_NEEDS.get(len(each), math.inf)]:
-        fastest = min(fitting, key=lambda layout: _round_seconds([cards[card] for card in layout]))
-        return {"model": GEMMA, "speculative_config": {"model": GEMMA_DRAFTER}} | placed(fastest)
+    for choice in CHOICES:
+        if fitting := [each for each in layouts if min(share(each), limit) >= choice.needs.get(len(each), math.inf)]:
+            fastest = min(fitting, key=lambda layout: _round_seconds([cards[card] for card in layout]))
+            return {"model": choice.model, "speculative_config": {"model": choice.drafter}} | placed(fastest)
     return {"model": SMALL_MODEL if share(layouts[0]) >= _SMALL_MODEL_NEEDS else SMALLEST_MODEL} | placed(layouts[0])
 
 
@@ -72,8 +85,19 @@ def _usable_cards(given: Mapping[str, Any]) -> dict[int, UsableCard]:
         return {}
     # Validate these two flags before using them, by building an EngineOptions.
     checked = given.keys() & {"gpu_memory_utilization", "tensor_parallel_size"}
-    options = EngineOptions(model=GEMMA, **{key: given[key] for key in checked})
+    options = EngineOptions(model=GEMMA_31B.model, **{key: given[key] for key in checked})
     return usable_cards(options.gpu_memory_utilization, given.get("devices", ()))
+
+
+def _explain(model: str) -> None:
+    choice = next((choice for choice in CHOICES if choice.model == model), None)
+    if choice is not GEMMA_31B:
+        name, needs = ("Gemma-4-31B", GEMMA_31B.needs) if choice else ("Gemma-4-12B", GEMMA_12B_INT4.needs)
+        logger.info("%s needs %g GB to use on one card, or %g GB on each of two.", name, needs[1] / 1e9, needs[2] / 1e9)
+    if choice:
+        logger.info("Serving %s with %s. The first start downloads %d GB.", model, choice.drafter, choice.download_gb)
+    else:
+        logger.info("Serving the small %s instead.", model)
 
 
 def _demo() -> dict[str, Any]:
@@ -113,13 +137,7 @@ def main(arguments: Sequence[str]) -> None:
         logger.info("The miniature knows a few tasks only; %s lists them.", MINIATURE / "README.md")
     elif "model" not in given:
         given = choose_model(given, _usable_cards(given)) | given
-        if given["model"] == GEMMA:
-            logger.info("Serving %s with %s. The first start downloads 22 GB.", GEMMA, GEMMA_DRAFTER)
-        else:
-            logger.info(
-                "Gemma-4-31B needs %d GB to use on one card, or %d GB on each of two. Serving the small %s instead.",
-                *(GEMMA_NEEDS[1] / 1e9, GEMMA_NEEDS[2] / 1e9, given["model"]),
-            )
+        _explain(given["model"])
     serve.run(given, lambda url, options, _: _print_request(url, options, question))
 
 

@@ -136,6 +136,24 @@ TEST_P(OnEveryDevice, EveryKernelWithSpecializedWarpsMatchesTheReference) {
   }
 }
 
+// Gemma-4-12B's global layers. With one KV head, decoding gets all of its parallelism from splitting the keys.
+TEST_P(OnEveryDevice, SixteenQueryHeadsShareOneKvHead) {
+  for (const CacheCodec codec : {kHalf, kInt8, kInt4}) {
+    for (const bool decodes : {true, false}) {
+      Problem problem{.sequences = {{1, 700, 1}, {.rows = 5, .length = 150, .id = 2, .parents = {-1, 0, 0, 1, 2}}},
+                      .group = 16,
+                      .head_dim = 512,
+                      .codec = codec,
+                      .compact_keys = true,
+                      .row_invariant = decodes,
+                      .shortcuts = {.int8_scores = codec == kInt8},
+                      .int8_queries = codec == kInt8};
+      if (!decodes) problem.sequences = {{1, 200, 1}, {35, 60, 2}};
+      EXPECT_TRUE(matches_reference(GetParam(), problem));
+    }
+  }
+}
+
 TEST_P(OnEveryDevice, EightBitValuesKeepTheirPrecisionAtAnyScale) {
   for (const CacheCodec codec : {kInt8, kFp8}) {
     for (const float size : {1e-12F, 1e-4F, 1e12F}) {

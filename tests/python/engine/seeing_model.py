@@ -52,7 +52,7 @@ def gemma_12b_config(**changes):
 def seeing_gemma_12b(*, tower=None, **changes):
     sizes = {"mm_embed_dim": 136, "output_proj_dims": 136, "mm_posemb_size": 75} | (tower or {})
     config = transformers.Gemma4UnifiedConfig(
-        text_config=gemma_12b_config(**changes), vision_config=sizes, audio_config={}, **_GEMMA_TOKENS
+        text_config=gemma_12b_config(**changes), vision_config=sizes, audio_config={"audio_embed_dim": 8}, **_GEMMA_TOKENS
     )
     return _randomised_gemma(transformers.Gemma4UnifiedForConditionalGeneration, config)
 

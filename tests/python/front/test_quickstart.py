@@ -5,6 +5,7 @@ from types import SimpleNamespace
 import pytest
 from ampflash import _native, quickstart
 from ampflash.options import EngineOptions
+from ampflash.quickstart import GEMMA_12B_INT4, GEMMA_12B_INT8, GEMMA_31B
 from ampflash.startup import free_memory
 from ampflash.startup.configure import configure
 from ampflash.startup.free_memory import UsableCard
@@ -14,15 +15,19 @@ from ampflash.startup.free_memory import UsableCard
     ("given", "free_gb", "model", "devices"),
     [
         ({}, [], quickstart.SMALLEST_MODEL, None),
-        ({}, [25], quickstart.GEMMA, (0,)),
-        ({}, [24, 25], quickstart.GEMMA, (1, 0)),
-        ({}, [11, 25], quickstart.GEMMA, (1,)),
-        ({}, [20], quickstart.SMALL_MODEL, (0,)),
+        ({}, [25], GEMMA_31B.model, (0,)),
+        ({}, [24, 25], GEMMA_31B.model, (1, 0)),
+        ({}, [11, 25], GEMMA_31B.model, (1,)),
+        ({}, [20], GEMMA_12B_INT8.model, (0,)),
+        ({}, [15.4], GEMMA_12B_INT8.model, (0,)),
+        ({}, [11.5], GEMMA_12B_INT4.model, (0,)),
+        ({}, [7.5, 7.5], GEMMA_12B_INT4.model, (0, 1)),
+        ({}, [7.5], quickstart.SMALL_MODEL, (0,)),
         ({}, [3], quickstart.SMALLEST_MODEL, (0,)),
-        ({"tensor_parallel_size": 1}, [25, 25], quickstart.GEMMA, (0,)),
-        ({"devices": (0,)}, [11, 25], quickstart.SMALL_MODEL, (0,)),
-        ({"tensor_parallel_size": 2}, [11], quickstart.SMALL_MODEL, None),
-        ({"gpu_memory_limit": 10**10}, [80], quickstart.SMALL_MODEL, (0,)),
+        ({"tensor_parallel_size": 1}, [25, 25], GEMMA_31B.model, (0,)),
+        ({"devices": (0,)}, [11, 25], GEMMA_12B_INT4.model, (0,)),
+        ({"tensor_parallel_size": 2}, [11], GEMMA_12B_INT4.model, None),
+        ({"gpu_memory_limit": 10**10}, [80], GEMMA_12B_INT4.model, (0,)),
     ],
 )
 def test_quickstart_picks_what_the_cards_can_hold(given, free_gb, model, devices):
@@ -30,7 +35,7 @@ def test_quickstart_picks_what_the_cards_can_hold(given, free_gb, model, devices
         given, {card: UsableCard(free * 10**9, 936e9) for card, free in enumerate(free_gb)}
     )
     assert (chosen["model"], chosen.get("devices")) == (model, devices)
-    assert ("speculative_config" in chosen) == (model == quickstart.GEMMA)
+    assert ("speculative_config" in chosen) == ("gemma" in model)
 
 
 # Each card's memory at the default --gpu-memory-utilization, and its data sheet's memory bandwidth.
@@ -63,22 +68,27 @@ CARDS = {
 )
 def test_cards_are_paired_only_where_that_is_faster_or_needed(given, names, devices):
     chosen = quickstart.choose_model(given, {index: CARDS[name] for index, name in enumerate(names)})
-    assert (chosen["model"], chosen["devices"]) == (quickstart.GEMMA, devices)
+    assert (chosen["model"], chosen["devices"]) == (GEMMA_31B.model, devices)
 
 
-def planned_context(full_size, ranks, **options):
-    drafter = {"model": str(full_size.zlab)}
-    options = EngineOptions(model=str(full_size.target), speculative_config=drafter, **options)
+def planned_context(full_size, choice, ranks, **options):
+    """Plans with the dummy checkpoints of the same names. Both assistants of the 12B have one shape."""
+    model, drafter = (
+        str(full_size.target.with_name(name.partition("/")[2].replace("-qat-q4_0-unquantized", "")))
+        for name in (choice.model, choice.drafter)
+    )
+    options = EngineOptions(model=model, speculative_config={"model": drafter}, **options)
     return configure(options, tuple(range(ranks))).plan(24126 * 2**20).max_model_len
 
 
-@pytest.mark.parametrize(("ranks", "needs"), quickstart.GEMMA_NEEDS.items())
-def test_the_thresholds_leave_a_useful_context(full_size, ranks, needs):
-    assert planned_context(full_size, ranks, gpu_memory_limit=int(needs)) >= 16384
+@pytest.mark.parametrize("choice", quickstart.CHOICES, ids=lambda choice: choice.model)
+def test_the_thresholds_leave_a_useful_context(full_size, choice):
+    for ranks, needs in choice.needs.items():
+        assert planned_context(full_size, choice, ranks, gpu_memory_limit=int(needs)) >= 16384
 
 
 def test_an_idle_3090_has_the_context_that_the_manual_gives(full_size):
-    assert planned_context(full_size, 1) == 67_920
+    assert planned_context(full_size, GEMMA_31B, 1) == 67_920
 
 
 def test_only_candidates_are_opened_and_a_full_one_is_passed_over(monkeypatch, capsys):

@@ -1,0 +1,25 @@
+"""Times an image through Qwen's vision tower, and Gemma-4-12B within the memory of a 12 GB card."""
+
+from ampflash.timing import used_bytes
+from harness import CONTEXT, Run, Skip
+from sections.rounds import filled_length, record_contexts
+from sections.serving import Client, time_image
+
+DEFAULT_SHARE_OF_12_GB = "--gpu-memory-limit 11000MiB"  # about the default 0.92 of an RTX 3060's memory
+
+
+def qwen(run: Run) -> None:
+    # A short context leaves the tower room on the card. A cache too small for the whole context moves it to the host.
+    for flags in ("--max-model-len 4096", "--kv-cache-memory-bytes 1GiB"):
+        with run.attempt(flags), run.engine(flags, speculative_config=None) as runner:
+            time_image(run, Client(runner), goal=None)
+
+
+def gemma_12b(run: Run) -> None:
+    if run.config().get("model_type") != "gemma4_unified":
+        raise Skip("The section is for Gemma-4-12B.")
+    with run.engine(DEFAULT_SHARE_OF_12_GB) as runner:
+        record_contexts(run, runner, [CONTEXT, 8192], ", 16 rows", 16)
+        time_image(run, Client(runner), goal=None)
+        figures = {"Longest context": runner.plan.max_model_len, "Filled to": filled_length(run, runner)}
+        run.record("Memory", figures | {"In use, GiB": used_bytes(runner.spec.devices) / 2**30})
