@@ -153,6 +153,10 @@ class Stats:
     @property
     def round_seconds(self) -> float: ...
 
+    @property
+    def distinct_experts(self) -> float:
+        """Experts that a layer read, summed over the rounds."""
+
 class Token:
     @property
     def id(self) -> int: ...

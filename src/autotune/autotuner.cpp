@@ -7,6 +7,7 @@
 
 #include "autotune/attention_work.h"
 #include "autotune/calibration.h"
+#include "autotune/expert_costs.h"
 #include "autotune/measurement_log.h"
 #include "core/errors.h"
 
@@ -71,6 +72,7 @@ class Autotuner {
   [[nodiscard]] std::vector<AttentionShortcuts> attention_options() const;
   [[nodiscard]] std::span<const Layer> timed_layers(const ModelRunner& runner) const;
   double matmul_seconds(int rows, Arithmetic arithmetic, bool for_rounds);
+  double head_seconds(int rows);
   double attention_seconds(const AttentionShortcuts& shortcuts, bool for_rounds);
   [[nodiscard]] double yardstick_seconds() const;
   Verdict check(Context context, const PassMode& mode);
@@ -174,6 +176,13 @@ bool Autotuner::fusing_pays(Arithmetic arithmetic) {
 RoundCosts Autotuner::measure_costs(Arithmetic arithmetic) {
   WeightsRead timed;
   for (const Layer& layer : timed_layers(stepper_.first_runner())) timed += layer.feed_forward().weights_read();
+  // The time of a block with experts depends on its routing, so such a model's dense matmuls are timed on its LM head.
+  const bool has_experts = timed.experts > 0;
+  if (has_experts) {
+    const Target& target = stepper_.first_runner().target();
+    timed.bytes = target.head.bytes();
+    timed.count = int64_t{target.head.shard_size()} * target.spec.decoder.hidden_size;
+  }
   const auto timed_bytes = static_cast<double>(timed.bytes);
   const Footprint& footprint = planned_.footprints.front();
   const ModelRunner& runner = stepper_.first_runner();
@@ -182,16 +191,19 @@ RoundCosts Autotuner::measure_costs(Arithmetic arithmetic) {
   RoundCosts costs{.weights_per_byte = static_cast<double>(timed.count) / timed_bytes,
                    .target_bytes = static_cast<double>(footprint.target_round_bytes),
                    .drafter_bytes = static_cast<double>(footprint.drafter_round_bytes) / passes,
-                   .target_attention = attention_work(runner.target().decoder, planned_.layout, planned_.ranks())};
+                   .target_attention = attention_work(runner.target().decoder, planned_.layout, planned_.ranks()),
+                   .rare_token_bytes = static_cast<double>(runner.drafter().rare_token_bytes())};
   if (const Decoder* decoder = runner.drafter().decoder())
     costs.drafter_attention = attention_work(*decoder, planned_.layout, planned_.ranks());
   // A matmul of fewer rows cannot really be slower than one of more rows. So go from the most rows to the fewest, and
   // cap each timing at the one before, to remove noise.
   double seconds = INFINITY;
   for (size_t index = kTimedRows.size(); index-- > 0;) {
-    seconds = std::min(seconds, matmul_seconds(kTimedRows[index], arithmetic, true));
+    const int rows = kTimedRows[index];
+    seconds = std::min(seconds, has_experts ? head_seconds(rows) : matmul_seconds(rows, arithmetic, true));
     costs.seconds_per_byte[index] = seconds / timed_bytes;
   }
+  if (has_experts) add_expert_costs(costs, stepper_, log_);
   return costs;
 }
 
@@ -209,6 +221,13 @@ double Autotuner::matmul_seconds(int rows, Arithmetic arithmetic, bool for_round
     stepper_.on_each_runner([&](ModelRunner& runner) { embed_any_tokens(runner, rows); });
     return best_seconds(
         [&](ModelRunner& runner) { run_feed_forward(runner, timed_layers(runner), rows, {{arithmetic}, for_rounds}); });
+  });
+}
+
+double Autotuner::head_seconds(int rows) {
+  return log_.timing(concat("rounds: seconds for ", rows, " rows of the head"), [&] {
+    stepper_.on_each_runner([&](ModelRunner& runner) { embed_any_tokens(runner, rows); });
+    return best_seconds([&](ModelRunner& runner) { run_head(runner, rows); });
   });
 }
 

@@ -15,6 +15,16 @@ ResidualStream stream_of(const Pass& pass, const Target& target) {
   return {pass, target.spec.decoder.hidden_size, target.spec.decoder.norm_epsilon};
 }
 
+// Runs the layers' feed-forward blocks alone, each after a norm, from which a block with experts takes further inputs.
+void run_blocks(ResidualStream& stream, std::span<const Layer> layers) {
+  for (const Layer& layer : layers) {
+    stream.add_branch(layer.mixer_norm());
+    stream.normalize(layer.mixer_norm());
+    layer.feed_forward().forward(stream);
+  }
+  stream.flush();
+}
+
 // Gemma-4's default sampling settings, plus a request for logprobs (`top_count`). Without that request, a quantized LM
 // head may compute only the top logits precisely, and a KL divergence needs them all.
 constexpr SamplingRow kSampling{.temperature = 1, .top_k = 64, .top_p = 0.95F, .top_count = 1};
@@ -47,6 +57,8 @@ void embed_any_tokens(ModelRunner& runner, int rows) {
   const Mirrored<TokenId>& tokens = runner.buffers().prompt_tokens;
   for (int row = 0; row < rows; ++row) tokens.host(0)[row] = row % target.spec.vocab_size;
   tokens.upload(0, 0, rows);
+  runner.buffers().rows.host(0)->prompt_starts = {0, rows};  // only rows that belong to a sequence are sent to experts
+  runner.buffers().rows.upload(0, 0, 1);
   const Pass pass = runner.prefill_pass(1, rows, rows);
   target.embedding.embed(pass, tokens.device());
   ResidualStream stream = stream_of(pass, target);
@@ -59,8 +71,7 @@ void embed_any_tokens(ModelRunner& runner, int rows) {
 void run_feed_forward(ModelRunner& runner, std::span<const Layer> layers, int rows, const PassMode& mode) {
   const Pass pass = in_mode(runner.prefill_pass(1, rows, rows), mode);
   ResidualStream stream = stream_of(pass, runner.target());
-  for (const Layer& layer : layers) layer.feed_forward().forward(stream);
-  stream.flush();
+  run_blocks(stream, layers);
   pass.backend().synchronize();
 }
 
@@ -71,12 +82,7 @@ void replay_feed_forward(ModelRunner& runner, int rows, Arithmetic arithmetic, b
   pass.fuses_matmuls = fuses_matmuls;
   pass.backend().replay({.part = fuses_matmuls ? -2 : -1}, [&] {
     ResidualStream stream = stream_of(pass, runner.target());
-    for (const Layer& layer : runner.target().decoder.layers()) {
-      layer.feed_forward().forward(stream);
-      stream.add_branch(layer.mixer_norm());
-      stream.normalize(layer.mixer_norm());
-    }
-    stream.flush();
+    run_blocks(stream, runner.target().decoder.layers());
   });
   pass.backend().synchronize();
 }
@@ -93,6 +99,12 @@ void run_full_attention(ModelRunner& runner, int rows, int context, const PassMo
     if (layer.has_attention() && layer.attention().spec().cache_kind() == CacheKind::kFull)
       layer.attention().attend(pass);
   }
+  pass.backend().synchronize();
+}
+
+void run_head(ModelRunner& runner, int rows) {
+  const Pass pass = runner.prefill_pass(1, rows, rows);
+  runner.target().head.project_except(pass, {}, runner.buffers().sample_args(rows).logits);
   pass.backend().synchronize();
 }
 

@@ -38,7 +38,8 @@ void bind_reports(nb::module_& module) {
       .def_ro("rounds", &Stats::rounds)
       .def_ro("rounds_ahead", &Stats::rounds_ahead, "Rounds queued before the previous round's tokens were read.")
       .def_ro("refused_tokens", &Stats::refused_tokens, "Tokens sampled again because a grammar refused them.")
-      .def_ro("round_seconds", &Stats::round_seconds);
+      .def_ro("round_seconds", &Stats::round_seconds)
+      .def_ro("distinct_experts", &Stats::distinct_experts, "Experts that a layer read, summed over the rounds.");
 }
 
 std::optional<std::string> finish_reason(const Event& event) {

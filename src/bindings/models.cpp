@@ -13,6 +13,12 @@ void read_drafting(Fields& fields, Drafting& drafting) {
       {{"chains", Drafting::kChains}, {"trees", Drafting::kTrees}, {"trees_with_lookup", Drafting::kTreesWithLookup}});
 }
 
+void read_rare_tokens(Fields& fields, Range& tokens) {
+  std::pair<int, int> bounds;
+  fields.read("rare_tokens", bounds);
+  tokens = {bounds.first, bounds.second - bounds.first};
+}
+
 void read_mlp(Fields& fields, MlpSpec& spec) { fields.read("width_factor", spec.width_factor); }
 
 void read_experts(Fields& fields, ExpertsSpec& spec) {
@@ -81,11 +87,14 @@ void read_dflash(Fields& fields, DFlashSpec& spec) {
   fields.read("probe_stop_tokens", spec.probe_stop_tokens);
   read_precision(fields, "head_precision", spec.head_codec);
   read_drafting(fields, spec.drafting);
+  read_rare_tokens(fields, spec.rare_tokens);
   fields.read("logit_scale", spec.logit_scale);
   fields.read("logit_cap", spec.logit_cap);
   fields.read("markov_rank", spec.markov_rank);
   fields.read("selector_rank", spec.selector_rank);
   fields.read("selector_top_k", spec.selector_top_k);
+  fields.read("code_size", spec.code_size);
+  fields.read("bridge_rank", spec.bridge_rank);
 }
 
 void read_assistant(Fields& fields, AssistantSpec& spec) {
@@ -97,6 +106,15 @@ void read_assistant(Fields& fields, AssistantSpec& spec) {
   fields.read("kept_clusters", spec.kept_clusters);
   read_drafting(fields, spec.drafting);
   read_precision(fields, "head_precision", spec.head_codec);
+}
+
+void read_mtp(Fields& fields, MtpSpec& spec) {
+  fields.read("checkpoint", spec.checkpoint, read_checkpoint);
+  fields.read("decoder", spec.decoder, read_decoder);
+  fields.read("depth", spec.depth);
+  read_precision(fields, "head_precision", spec.head_codec);
+  read_rare_tokens(fields, spec.rare_tokens);
+  read_drafting(fields, spec.drafting);
 }
 
 void read_prompt_lookup(Fields& fields, PromptLookupSpec& spec) {
@@ -122,7 +140,8 @@ void read_target(Fields& fields, TargetSpec& spec) {
 void read_models(Fields& fields, EngineSpec& spec) {
   fields.read("target", spec.target, read_target);
   fields.read_union("drafter", spec.drafter, Alternative{"DFlashSpec", read_dflash},
-                    Alternative{"AssistantSpec", read_assistant}, Alternative{"PromptLookupSpec", read_prompt_lookup});
+                    Alternative{"AssistantSpec", read_assistant}, Alternative{"MtpSpec", read_mtp},
+                    Alternative{"PromptLookupSpec", read_prompt_lookup});
 }
 
 }  // namespace ampflash::bindings

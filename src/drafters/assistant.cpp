@@ -42,13 +42,13 @@ void check_assistant(const AssistantSpec& spec, const TargetSpec& target, int ra
 
 DrafterDescription AssistantSpec::describe(const TargetSpec& target, int ranks, CacheCodec /*codec*/) const {
   check_assistant(*this, target, ranks);
-  // The drafter needs the target's final hidden states. They are stored as an extra KV cache layer (half as the key,
-  // half as the value), so that swapping and prefix caching work for them too. That layer gets the same window as the
-  // sliding-window layers, so that it shares their pages and needs no block of its own.
+  // The target's states get the same window as the sliding-window layers, so that they share those layers' pages and
+  // need no block of their own.
   int window = 0;
   for (const AnyLayerSpec& layer : decoder.layers) window = std::max(window, std::get<LayerSpec>(layer).window);
-  const CachedLayer states{.kv_heads = 1, .head_dim = target.decoder.hidden_size / 2, .window = window};
-  return {DrafterLimits::of_model(drafting, depth, 0), &checkpoint, {states}};
+  return {DrafterLimits::of_model(drafting, depth, 0),
+          &checkpoint,
+          {cached_states_layer(target.decoder.hidden_size, window)}};
 }
 
 std::unique_ptr<Drafter> AssistantSpec::load(const ModelSource& source, const Target& target) const {
@@ -148,8 +148,7 @@ std::array<CachePlane, RecallStates::kMaxPlanes> Assistant::borrowed_planes(cons
 }
 
 CachedStates Assistant::states(const Pass& pass) const {
-  const PagedCache cache = pass.cache.layer(target_.decoder.cached_layers_end());
-  return {{cache.k.data, cache.k.page_stride, target_width_}, cache.table};
+  return cached_states(pass.cache.layer(target_.decoder.cached_layers_end()));
 }
 
 }  // namespace ampflash

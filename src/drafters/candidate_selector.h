@@ -1,6 +1,6 @@
 #pragma once
 
-#include "drafters/beam.h"
+#include "drafters/candidate_search.h"
 
 namespace ampflash {
 
@@ -17,20 +17,13 @@ class CandidateSelector {
   void rescore(const Pass& blocks, const RoundStart& start, const Proposals& of_blocks,
                const Proposals& proposals) const;
 
-  // Returns `proposals` changed to have a single vocabulary shard, which is the layout that `rescore` writes.
-  [[nodiscard]] static Proposals merged(Proposals proposals) {
-    proposals.shard_size = proposals.head_size;
-    return proposals;
-  }
-
  private:
   Matrix projection_;
   Matrix predecessors_;
   Matrix successors_;
   // The hidden states times `projection_`, as each card computed them: [card][row][DFlashSpec::selector_rank].
   Bf16* projected_;
-  CandidateTable candidates_;
-  Beam beam_;
+  CandidateSearch search_;
 };
 
 }  // namespace ampflash

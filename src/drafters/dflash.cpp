@@ -19,15 +19,10 @@ TokenTable load_embedding(const ModelSource& source, const DFlashSpec& spec, con
 }
 
 TokenTable load_head(const ModelSource& source, const DFlashSpec& spec, const Target& target) {
-  const StoredLinear stored = spec.own_head_size == 0
-                                  ? target.stored_head
-                                  : StoredLinear(source.checkpoint, spec.decoder.traits().names.head,
-                                                 spec.own_head_size, spec.decoder.hidden_size);
-  // A quantized `head_codec` asks for the drafter's own copy of the LM head, which costs memory, but makes drafting
-  // read fewer bytes. No such copy is needed if the head is already int4, or the target keeps it as two int4 halves.
-  const bool wants_copy = spec.head_codec != Codec::kBf16 && !stored.is_int4() && !target.head.is_in_halves();
-  if (!wants_copy && (spec.own_head_size == 0 || stored.same_floats_as(target.stored_head))) return target.head;
-  return {source, stored, spec.head_codec};
+  if (spec.own_head_size == 0) return head_for_drafts(source, target, target.stored_head, spec.head_codec);
+  const StoredLinear stored(source.checkpoint, spec.decoder.traits().names.head, spec.own_head_size,
+                            spec.decoder.hidden_size);
+  return head_for_drafts(source, target, stored, spec.head_codec);
 }
 
 std::vector<TokenId> read_target_ids(const Checkpoint& checkpoint, const DFlashSpec& spec, int vocab_size) {
@@ -48,14 +43,15 @@ std::vector<TokenId> read_target_ids(const Checkpoint& checkpoint, const DFlashS
 
 int taps_width(const DFlashSpec& spec) { return static_cast<int>(spec.taps.size()) * spec.decoder.hidden_size; }
 
-void check_markov_and_selector(const DFlashSpec& spec, const TargetSpec& target) {
+void check_variant(const DFlashSpec& spec, const TargetSpec& target) {
   const std::string& source = spec.checkpoint.source;
   if (spec.markov_rank > spec.decoder.hidden_size) {
     throw Error(concat(source, " has a markov_rank of ", spec.markov_rank, "; at most its hidden size is supported"));
   }
-  if (spec.selector_rank == 0) return;
+  if (spec.selector_rank == 0 && spec.code_size == 0) return;
   if (spec.selector_top_k < kProposedTokens || spec.selector_top_k > std::min(kMaxTopLogits, target.vocab_size)) {
-    throw Error(concat(source, " has a selector_top_k of ", spec.selector_top_k, "; only ", kProposedTokens, " to ",
+    throw Error(concat(source, " keeps ", spec.selector_top_k,
+                       " candidates for each draft (selector_top_k or head_topk); only ", kProposedTokens, " to ",
                        kMaxTopLogits, " are supported"));
   }
   if (spec.markov_rank > 0 || (spec.own_head_size != 0 && spec.own_head_size != target.vocab_size)) {
@@ -81,7 +77,8 @@ void check_dflash(const DFlashSpec& spec, const TargetSpec& target, int ranks) {
     throw Error(concat(source, " drafts ", spec.depth, " tokens from a block of ", spec.block_size, "; blocks of 2 to ",
                        kMaxDepth + 1, " are supported"));
   }
-  check_markov_and_selector(spec, target);
+  check_variant(spec, target);
+  check_rare_tokens(spec.rare_tokens, spec.own_head_size > 0 ? spec.own_head_size : target.vocab_size);
   if (taps_width(spec) % ranks != 0) throw Error(concat(source, " cannot be shared by ", ranks, " ranks"));
 }
 
@@ -97,7 +94,7 @@ DrafterDescription DFlashSpec::describe(const TargetSpec& target, int ranks, Cac
     if (decoder.float_codec == Codec::kInt4 && cache_kind_of(layer.window) == CacheKind::kFull)
       layer.codec = is_scaled(codec) ? CacheCodec::kInt4 : CacheCodec::kInt8;
   }
-  return {DrafterLimits::of_model(drafting, depth, block_size), &checkpoint, layers};
+  return {DrafterLimits::of_model(drafting, depth, block_size, rare_tokens), &checkpoint, layers};
 }
 
 std::unique_ptr<Drafter> DFlashSpec::load(const ModelSource& source, const Target& target) const {
@@ -109,7 +106,7 @@ DFlash::DFlash(const ModelSource& source, const DFlashSpec& spec, const Target& 
       embedding_scale_(spec.embedding_scales.front()),
       embedding_(load_embedding(source, spec, target)),
       head_(source, load_head(source, spec, target), read_target_ids(source.checkpoint, spec, target.spec.vocab_size),
-            {std::max(kProposedTokens, spec.selector_top_k), spec.logit_scale, spec.logit_cap}),
+            {std::max(kProposedTokens, spec.selector_top_k), spec.logit_scale, spec.logit_cap, spec.rare_tokens}),
       fused_taps_(share_of(taps_width(spec), source.shard)),
       fuse_taps_(source.row_parallel({source.checkpoint, "fc", spec.decoder.hidden_size, taps_width(spec)},
                                      spec.decoder.float_codec)),
@@ -118,6 +115,12 @@ DFlash::DFlash(const ModelSource& source, const DFlashSpec& spec, const Target& 
       blocks_(take_block_rows(source.scratch)) {
   if (spec.markov_rank > 0) markov_.emplace(source, spec, target.spec.vocab_size, head_.table().size());
   if (spec.selector_rank > 0) selector_.emplace(source, spec, target.spec.vocab_size);
+  if (spec.code_size == 0) return;
+  if (target.stored_head.quantized() != nullptr) {
+    throw Error(concat(spec.checkpoint.source, " is a DSpine drafter, which looks up rows of the LM head, and that of ",
+                       target.spec.checkpoint.source, " is quantized; use another drafter"));
+  }
+  bridge_.emplace(source, spec, target.spec.vocab_size);
 }
 
 // The drafter's input is a block: the sequence's last token followed by mask tokens.
@@ -127,19 +130,21 @@ void DFlash::propose(const Pass& round, const RoundStart& start) const {
   embedding_.embed(block, blocks_.tokens);
   // This pass writes the block's keys and values past the sequence's end in the drafter's KV cache. They are temporary:
   // `observe` later overwrites them with ones made from the target's hidden states.
-  decoder_.forward(block, embedding_scale_, {});
+  bridge_ ? bridge_->run_layers(block, start, layout, decoder_, embedding_scale_)
+          : decoder_.forward(block, embedding_scale_, {});
   float* logits = head_.project(block);
   markov_ ? markov_->propose(block, start, head_, logits, layout, proposals(round))
           : head_.propose_blocks(block, logits);
   if (selector_) selector_->rescore(block, start, layout, proposals(round));
+  if (bridge_) bridge_->rescore(block, start, head_.table(), layout, proposals(round));
 }
 
 Proposals DFlash::proposals(const Pass& round) const {
   const Proposals layout = of_blocks(round);
-  if (!markov_ && !selector_) return layout;
+  if (!markov_ && !selector_ && !bridge_) return layout;
   // Do not search deeper than the number of draft tokens that the target will verify for one sequence.
   const Proposals beam = head_.beam_proposals(round, std::min(layout.depth, round.sequences.max_rows - 1));
-  return selector_ ? CandidateSelector::merged(beam) : beam;
+  return markov_ ? beam : CandidateSearch::merged(beam);
 }
 
 Proposals DFlash::of_blocks(const Pass& round) const {
@@ -168,9 +173,13 @@ void DFlash::observe(const Pass& pass, const TokenId* /*tokens*/, const Acceptan
   for (const Layer& layer : decoder_.layers()) layer.attention().cache_context(pass);
 }
 
+void DFlash::list_path_commits(const KvCache& cache, std::vector<CachePlane>& planes) const {
+  for (const Layer& layer : decoder_.layers()) layer.mixer().list_path_commits(cache, planes);
+}
+
 size_t DFlash::round_bytes() const {
-  const size_t steps = markov_ ? spec_.depth * markov_->step_bytes() : 0;
-  return decoder_.weights_read().bytes + head_.table().bytes() + fuse_taps_.bytes() + steps;
+  const size_t extra = markov_ ? spec_.depth * markov_->step_bytes() : bridge_ ? bridge_->round_bytes() : 0;
+  return decoder_.weights_read().bytes + head_.common_bytes() + fuse_taps_.bytes() + extra;
 }
 
 }  // namespace ampflash

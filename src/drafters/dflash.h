@@ -1,11 +1,12 @@
 // DFlash (arXiv 2602.06036) drafts a block of consecutive tokens in one pass. Its layers read the sequence's last token
 // followed by mask tokens, and attend to keys and values made from the target's hidden states. Its variants DFlash2
-// (CandidateSelector) and DSpark (MarkovHead) add a step that makes each draft token depend on the one before.
+// (CandidateSelector), DSpark (MarkovHead) and DSpine (CodeBridge) make each draft token depend on the one before.
 #pragma once
 
 #include <optional>
 
 #include "drafters/candidate_selector.h"
+#include "drafters/code_bridge.h"
 #include "drafters/markov_head.h"
 
 namespace ampflash {
@@ -27,12 +28,15 @@ struct DFlashSpec {
   float logit_scale = 1;
   float logit_cap = 0;
   Codec head_codec = Codec::kBf16;
+  Range rare_tokens;
   Drafting drafting = Drafting::kChains;
   int markov_rank = 0;
   int selector_rank = 0;
   int selector_top_k = 0;
+  int code_size = 0;
+  int bridge_rank = 0;
 
-  // The weight format of the extra embedding tables in the DFlash2 and DSpark drafters. If the LM head is quantized,
+  // The weight format of the extra tables of DFlash's variants, and of DSpine's bridge. If the LM head is quantized,
   // they get int8, because int4 is too inaccurate for them.
   [[nodiscard]] Codec lookup_codec() const { return head_codec == Codec::kBf16 ? Codec::kBf16 : Codec::kInt8; }
 
@@ -49,12 +53,14 @@ class DFlash final : public Drafter {
   [[nodiscard]] std::span<const TokenId> target_ids() const override { return head_.target_ids(); }
   [[nodiscard]] std::span<const int> taps() const override { return spec_.taps; }
   void observe(const Pass& pass, const TokenId* tokens, const Acceptance* accepted) const override;
+  void list_path_commits(const KvCache& cache, std::vector<CachePlane>& planes) const override;
   void set_embedding_scale(float scale) override { embedding_scale_ = scale; }
   [[nodiscard]] size_t round_bytes() const override;
+  [[nodiscard]] size_t rare_token_bytes() const override { return head_.rare_bytes(); }
   [[nodiscard]] const Decoder* decoder() const override { return &decoder_; }
 
  private:
-  // Where the forward pass leaves each draft position's top tokens, before any rescoring by DSpark or DFlash2.
+  // Where the forward pass leaves each draft position's top tokens, before any rescoring by a variant.
   [[nodiscard]] Proposals of_blocks(const Pass& round) const;
 
   const DFlashSpec& spec_;
@@ -67,6 +73,7 @@ class DFlash final : public Drafter {
   Decoder decoder_;
   std::optional<MarkovHead> markov_;
   std::optional<CandidateSelector> selector_;
+  std::optional<CodeBridge> bridge_;
   RoundRows blocks_;
 };
 

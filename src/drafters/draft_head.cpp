@@ -34,15 +34,22 @@ Proposals DraftHead::proposals(int depth, int block_rows, int first_row) const {
           .shard_size = table_.shard_size()};
 }
 
-Proposals DraftHead::beam_proposals(const Pass& round, int depth) const {
-  const int width = round.ancestors != nullptr ? beam_width(round.sequences.count, round.rows(), depth) : 1;
+Proposals DraftHead::beam_proposals(int depth, int width) const {
   Proposals beam = proposals(depth, depth * width, 0);
   beam.width = width;
   return beam;
 }
 
+Proposals DraftHead::beam_proposals(const Pass& round, int depth) const {
+  return beam_proposals(depth, round.ancestors != nullptr ? beam_width(round.sequences.count, round.rows(), depth) : 1);
+}
+
 float* DraftHead::project(const Pass& pass) const {
-  table_.project(pass, pass.activations.normed, pass.rows(), logits_);
+  if (pass.drafts_rare_tokens || settings_.rare_tokens.count == 0) {
+    table_.project(pass, pass.activations.normed, pass.rows(), logits_);
+  } else {
+    table_.project_except(pass, settings_.rare_tokens, logits_);
+  }
   return logits_;
 }
 
@@ -53,6 +60,14 @@ void DraftHead::find_best(const Pass& pass, float* logits, Sampled* out) const {
                               .scale = settings_.logit_scale,
                               .cap = settings_.logit_cap,
                               .settings = sampling_});
+}
+
+TokenTable head_for_drafts(const ModelSource& source, const Target& target, const StoredLinear& stored, Codec codec) {
+  // A quantized `codec` asks for the drafter's own copy of the LM head, which costs memory, but makes drafting read
+  // fewer bytes. No such copy is needed if the head is already int4, or the target keeps it as two int4 halves.
+  const bool wants_copy = codec != Codec::kBf16 && !stored.is_int4() && !target.head.is_in_halves();
+  if (!wants_copy && (&stored == &target.stored_head || stored.same_floats_as(target.stored_head))) return target.head;
+  return {source, stored, codec};
 }
 
 }  // namespace ampflash

@@ -11,6 +11,7 @@ class DraftHead {
     int top_count = kProposedTokens;
     float logit_scale = 1;
     float logit_cap = 0;
+    Range rare_tokens;  // see DrafterLimits
   };
 
   // Some drafters predict only a subset of the target's vocabulary. `target_ids[i]` is then the target's id for the
@@ -20,9 +21,13 @@ class DraftHead {
 
   [[nodiscard]] const TokenTable& table() const { return table_; }
   [[nodiscard]] std::span<const TokenId> target_ids() const { return target_ids_; }
+  // The bytes of weights that `project` reads on this rank: those of the rare tokens, and the rest.
+  [[nodiscard]] size_t rare_bytes() const { return table_.bytes_of(settings_.rare_tokens); }
+  [[nodiscard]] size_t common_bytes() const { return table_.bytes() - rare_bytes(); }
   [[nodiscard]] Proposals proposals(int depth, int block_rows, int first_row) const;
-  // Describes the buffer in which a beam search of `depth` steps stores its top tokens. Chooses the beam width from the
-  // number of tokens that `round`, the target's verification pass, has room for.
+  // Describes the buffer in which a beam search of `depth` steps stores its top tokens.
+  [[nodiscard]] Proposals beam_proposals(int depth, int width) const;
+  // Likewise, with a beam as wide as suits `round`, the target's verification pass.
   [[nodiscard]] Proposals beam_proposals(const Pass& round, int depth) const;
 
   // Applies the LM head to the pass's final hidden states, and returns this rank's shard of the logits. They are in
@@ -42,5 +47,8 @@ class DraftHead {
   float* logits_;
   Sampled* best_;
 };
+
+// Loads `stored` as a drafter's LM head, or returns the target's head if that can serve.
+TokenTable head_for_drafts(const ModelSource& source, const Target& target, const StoredLinear& stored, Codec codec);
 
 }  // namespace ampflash

@@ -27,8 +27,9 @@ int beam_width(int sequences, int rows, int steps) {
   return std::max(1, std::min(widest, ceil_div(rows, kRowsPerSlot * sequences)));
 }
 
-DrafterLimits DrafterLimits::of_model(Drafting drafting, int depth, int block_rows) {
-  DrafterLimits limits{.depth = depth, .block_rows = block_rows, .trees = drafting != Drafting::kChains};
+DrafterLimits DrafterLimits::of_model(Drafting drafting, int depth, int block_rows, Range rare_tokens) {
+  DrafterLimits limits{
+      .depth = depth, .block_rows = block_rows, .trees = drafting != Drafting::kChains, .rare_tokens = rare_tokens};
   if (drafting == Drafting::kTreesWithLookup) {
     // Matching as few as 3 tokens does little harm: lookup drafts from short matches get a low probability, so they
     // rarely displace the model's drafts from the tree.
@@ -46,9 +47,28 @@ int DrafterLimits::steps(int sequences, int rows) const {
   return std::clamp(useful, 1, depth);
 }
 
+int DrafterLimits::step_width(int sequences, int rows) const {
+  if (!trees) return 1;
+  const int count = steps(sequences, rows);
+  const int width = beam_width(sequences, rows, count);
+  if (!reruns_nodes || count == 1) return width;
+  // The last step runs every node. On an RTX 3090 a matmul of this many rows still takes little longer than one of one.
+  constexpr int kMostNodes = 24;
+  static_assert(kMostNodes <= kMaxTreeRows);
+  return std::clamp((kMostNodes / sequences - 1) / (count - 1), 1, width);
+}
+
 void check_depth(int depth) {
   if (depth >= 1 && depth <= kMaxDepth) return;
   throw Error(concat("num_speculative_tokens is ", depth, " but must be from 1 to ", kMaxDepth));
+}
+
+void check_rare_tokens(Range tokens, int vocab_size) {
+  const bool is_aligned = tokens.first % kStripOutputs == 0 && tokens.count % kStripOutputs == 0;
+  if (tokens.count == 0 ||
+      (is_aligned && tokens.first > 0 && tokens.count > 0 && tokens.count <= vocab_size - tokens.first))
+    return;
+  throw Error(concat("rare_tokens must lie inside the vocabulary, between positive multiples of ", kStripOutputs));
 }
 
 RoundRows take_block_rows(Scratch& scratch) {

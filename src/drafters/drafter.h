@@ -33,15 +33,21 @@ struct DrafterLimits {
   // The shortest and longest n-gram that prompt lookup matches. 0 turns prompt lookup off.
   int min_match = 0;
   int max_match = 0;
-  bool lookup_only = false;  // prompt lookup is the only source of drafts; there is no draft model
+  bool lookup_only = false;   // prompt lookup is the only source of drafts; there is no draft model
+  bool reruns_nodes = false;  // each step of its beam search runs the earlier steps' beams again
+  // The ids of tokens that English text and code seldom use. The drafter's LM head skips them, except in a round with
+  // Pass::drafts_rare_tokens.
+  Range rare_tokens;
 
   // The limits of a draft model, as opposed to prompt lookup alone.
-  static DrafterLimits of_model(Drafting drafting, int depth, int block_rows);
+  static DrafterLimits of_model(Drafting drafting, int depth, int block_rows, Range rare_tokens = {});
 
   // Whether the drafter runs one forward pass for each draft token.
   [[nodiscard]] bool is_autoregressive() const { return depth > 0 && block_rows == 0 && !lookup_only; }
   // How many forward passes an autoregressive drafter runs, when the target will verify `rows` tokens in all.
   [[nodiscard]] int steps(int sequences, int rows) const;
+  // How many drafts of each sequence one of those passes extends: the width of the beam.
+  [[nodiscard]] int step_width(int sequences, int rows) const;
   // The most KV cache positions that one sequence writes in one round of drafting and verifying.
   [[nodiscard]] int lookahead() const { return trees ? kMaxTreeRows : std::max(block_rows, 1 + depth); }
 };
@@ -68,7 +74,7 @@ class Drafter : NoCopy {
   // Element i is the target's id for token i of the drafter's LM head. In host memory; empty if there is no LM head.
   [[nodiscard]] virtual std::span<const TokenId> target_ids() const { return {}; }
 
-  // The indices of the target's layers whose hidden states the drafter takes as input.
+  // The indices of the target's layers whose hidden states the drafter takes as input, or kEmbeddingTap.
   [[nodiscard]] virtual std::span<const int> taps() const { return {}; }
   // Whether the drafter takes the target's final hidden states as input, for every token of a prompt.
   [[nodiscard]] virtual bool reads_final_states() const { return false; }
@@ -76,17 +82,32 @@ class Drafter : NoCopy {
   // is the pass's input. `accepted` says which drafts each sequence accepted; it is in device memory, and null in
   // prefill. Cache entries for rejected draft tokens are discarded later.
   virtual void observe(const Pass& /*pass*/, const TokenId* /*tokens*/, const Acceptance* /*accepted*/) const {}
+  // Like Block::list_path_commits, for a drafter whose `observe` caches every row of a draft tree.
+  virtual void list_path_commits(const KvCache& /*cache*/, std::vector<CachePlane>& /*planes*/) const {}
 
   virtual void set_embedding_scale(float /*scale*/) {}
 
-  // The bytes of weights that the drafter reads to make one full-length draft.
+  // The bytes of weights that the drafter reads to make one full-length draft without rare tokens.
   [[nodiscard]] virtual size_t round_bytes() const { return 0; }
+  // What drafting rare tokens too adds to each of its forward passes.
+  [[nodiscard]] virtual size_t rare_token_bytes() const { return 0; }
   // Null for a drafter without layers.
   [[nodiscard]] virtual const Decoder* decoder() const { return nullptr; }
 };
 
 // Throws unless `depth` is a valid num_speculative_tokens.
 void check_depth(int depth);
+// Throws unless the range is empty, or made of whole strips of the LM head that leave it some tokens.
+void check_rare_tokens(Range tokens, int vocab_size);
+
+// A drafter may keep the target's final hidden states as an extra KV cache layer (half as the key, half as the value),
+// so that swapping and prefix caching work for them too. These give that layer's shape, and the states in it.
+inline CachedLayer cached_states_layer(int width, int window) {
+  return {.kv_heads = 1, .head_dim = width / 2, .window = window};
+}
+inline CachedStates cached_states(const PagedCache& layer) {
+  return {{layer.k.data, layer.k.page_stride, 2 * layer.k.token_stride}, layer.table};
+}
 
 // Allocates the buffers for a drafter's input tokens, row starts and sequence lengths.
 RoundRows take_block_rows(Scratch& scratch);

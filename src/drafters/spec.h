@@ -7,11 +7,12 @@
 
 #include "drafters/assistant.h"
 #include "drafters/dflash.h"
+#include "drafters/mtp.h"
 #include "drafters/prompt_lookup.h"
 
 namespace ampflash {
 
-using DrafterSpec = std::variant<std::monostate, DFlashSpec, AssistantSpec, PromptLookupSpec>;
+using DrafterSpec = std::variant<std::monostate, DFlashSpec, AssistantSpec, MtpSpec, PromptLookupSpec>;
 
 // Throws if the drafter is incompatible with the target. The result holds a pointer into `spec`, which must outlive it.
 DrafterDescription describe_drafter(const DrafterSpec& spec, const TargetSpec& target, int ranks, CacheCodec codec);

@@ -99,6 +99,14 @@ struct AddLogits {
   }
 };
 
+struct FillLogits {
+  float* logits = nullptr;
+  int64_t stride = 0;
+  float value = 0;
+
+  AMPFLASH_HOST_DEVICE void operator()(int row, int token) const { logits[row * stride + token] = value; }
+};
+
 struct Contender {
   float score;
   int index;

@@ -24,12 +24,14 @@ Decoder::Decoder(const ModelSource& source, const DecoderSpec& spec, const Decod
 void Decoder::forward(const Pass& pass, float embedding_scale, std::span<const int> taps) const {
   ResidualStream stream(pass, spec_.hidden_size, spec_.norm_epsilon);
   stream.start(embedding_scale);
+  tap(stream, kEmbeddingTap, taps);
   finish(stream, 0, taps);
 }
 
 void Decoder::fill_cache(const Pass& pass, float embedding_scale, std::span<const int> taps) const {
   ResidualStream stream(pass, spec_.hidden_size, spec_.norm_epsilon);
   stream.start(embedding_scale);
+  tap(stream, kEmbeddingTap, taps);
   run_layers(stream, 0, first_top_layer_, taps);
   const Layer& top = layers_[first_top_layer_];
   stream.normalize(top.mixer_norm());
@@ -43,12 +45,16 @@ void Decoder::run_top_layers(Pass pass, std::span<const int> taps) const {
   finish(stream, first_top_layer_, taps);
 }
 
-void Decoder::run_layers(ResidualStream& stream, int first, int end, std::span<const int> taps) const {
+void Decoder::tap(ResidualStream& stream, int layer, std::span<const int> taps) const {
   const int64_t width = spec_.hidden_size;
+  if (const auto found = std::ranges::find(taps, layer); found != taps.end())
+    stream.copy_to(stream.pass().activations.taps + (found - taps.begin()) * width, std::ssize(taps) * width);
+}
+
+void Decoder::run_layers(ResidualStream& stream, int first, int end, std::span<const int> taps) const {
   for (int index = first; index < end; ++index) {
     layers_[index].forward(stream);
-    if (const auto tap = std::ranges::find(taps, index); tap != taps.end())
-      stream.copy_to(stream.pass().activations.taps + (tap - taps.begin()) * width, std::ssize(taps) * width);
+    tap(stream, index, taps);
   }
 }
 

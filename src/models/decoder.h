@@ -7,6 +7,9 @@
 
 namespace ampflash {
 
+// In a list of tapped layers, this stands for the first layer's input.
+inline constexpr int kEmbeddingTap = -1;
+
 // One rank's shard of a transformer's layers and final norm. Used for both the target model and the drafters.
 class Decoder {
  public:
@@ -32,6 +35,7 @@ class Decoder {
   [[nodiscard]] WeightsRead weights_read() const;
 
  private:
+  void tap(ResidualStream& stream, int layer, std::span<const int> taps) const;
   void run_layers(ResidualStream& stream, int first, int end, std::span<const int> taps) const;
   void finish(ResidualStream& stream, int first_layer, std::span<const int> taps) const;
 

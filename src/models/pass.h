@@ -59,8 +59,9 @@ struct Pass {
   // Set for a drafter that attends to the target's KV cache and writes no keys itself. Holds the number of cached
   // positions to attend to, for each sequence.
   const int32_t* cached_lengths = nullptr;
-  bool keys_are_cached = false;  // an earlier pass has written these rows' keys and values to the KV cache
-  bool fuses_matmuls = false;    // consecutive matmuls and norms may run as one kernel
+  bool keys_are_cached = false;    // an earlier pass has written these rows' keys and values to the KV cache
+  bool drafts_rare_tokens = true;  // if false, a drafter's LM head skips DrafterLimits::rare_tokens
+  bool fuses_matmuls = false;      // consecutive matmuls and norms may run as one kernel
   // If not null, each layer with experts writes here, at its index, how many distinct experts a round's rows chose.
   int32_t* distinct_experts = nullptr;
 

@@ -17,8 +17,8 @@ struct ModelSource {
   Scratch& scratch;
 
   // Loads the whole matrix on every rank. For a small matrix, repeating the matmul is faster than an all-reduce.
-  [[nodiscard]] Matrix replicated(const StoredLinear& stored) const {
-    return loader.matrix({{{stored, {0, stored.outputs()}}}, Join::kStacked, {0, stored.inputs()}});
+  [[nodiscard]] Matrix replicated(const StoredLinear& stored, Codec float_codec = Codec::kBf16) const {
+    return loader.matrix({{{stored, {0, stored.outputs()}}}, Join::kStacked, {0, stored.inputs()}, float_codec});
   }
   // Loads a row-parallel matrix: each rank gets a slice of the input channels, so the matmul needs an all-reduce.
   [[nodiscard]] Matrix row_parallel(const StoredLinear& stored, Codec float_codec) const {

@@ -138,6 +138,25 @@ void TokenTable::project(const Pass& pass, const Bf16* x, int rows, float* logit
       {logits, x, rows, matrix_, remainders_, tokens_in(pass.rank.shard.index), settings, cap});
 }
 
+void TokenTable::project_except(const Pass& pass, Range skipped, float* logits) const {
+  // Finite, so that a shard of nothing but skipped tokens still has a finite log-sum-exp.
+  constexpr float kSkippedLogit = -1000;
+  const auto [first, count] = own_part(skipped);
+  const auto project_range = [&](int begin, int end) {
+    Matrix part = matrix_.first_outputs(end - begin);
+    part.tiles = matrix_.tile(begin / kStripOutputs, 0);
+    if (begin < end) multiply(pass, pass.activations.normed, pass.rows(), part, logits + begin);
+  };
+  project_range(0, first);
+  project_range(first + count, tokens_.count);
+  if (count > 0) pass.backend().for_cells(pass.rows(), count, FillLogits{logits + first, tokens_.count, kSkippedLogit});
+}
+
+Range TokenTable::own_part(Range tokens) const {
+  const int first = std::clamp(tokens.first - tokens_.first, 0, tokens_.count);
+  return {first, std::clamp(tokens.first + tokens.count - tokens_.first, first, tokens_.count) - first};
+}
+
 void TokenTable::multiply(const Pass& pass, const Bf16* x, int rows, const Matrix& weights, float* logits) const {
   pass.backend().linear({.out = logits,
                          .out_stride = tokens_.count,

@@ -28,6 +28,9 @@ class TokenTable {
   // `settings` is null, only the highest few are precise.
   void project(const Pass& pass, const Bf16* x, int rows, float* logits, const SamplingRow* settings = nullptr,
                float cap = 0) const;
+  // For drafts: computes this rank's logits of Activations::normed, from the first half alone if is_in_halves(). The
+  // tokens in `skipped`, which must be whole strips, get a very low logit, and their weights are not read.
+  void project_except(const Pass& pass, Range skipped, float* logits) const;
 
   // Samples a token for each of `request.rows` rows of Activations::normed, from `first_row` on. `request.logits` needs
   // room for padded_size() values per row. The caller need not set the request's shard and vocabulary fields.
@@ -53,12 +56,18 @@ class TokenTable {
   // The bytes of weights that `project` reads, not counting the int4 corrections that it reads for the likeliest
   // tokens.
   [[nodiscard]] size_t bytes() const { return matrix_.bytes(); }
+  // This rank's share of those bytes for some tokens.
+  [[nodiscard]] size_t bytes_of(Range tokens) const {
+    return own_part(tokens).count / kStripOutputs * matrix_.strip_bytes();
+  }
   [[nodiscard]] int size() const { return size_; }
   [[nodiscard]] int shard_size() const { return tokens_.count; }
   [[nodiscard]] int padded_size() const { return shard_size() * ranks_; }
   [[nodiscard]] int tokens_in(int shard) const { return std::clamp(size_ - shard * shard_size(), 0, shard_size()); }
 
  private:
+  // Those of `tokens` that this rank holds, counted from its first token.
+  [[nodiscard]] Range own_part(Range tokens) const;
   void embed_stored(const Pass& pass, Bf16* out) const;
   void multiply(const Pass& pass, const Bf16* x, int rows, const Matrix& weights, float* logits) const;
   [[nodiscard]] SampleArgs for_shard(const Pass& pass, SampleArgs request) const;

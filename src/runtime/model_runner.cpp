@@ -7,7 +7,7 @@
 namespace ampflash {
 namespace {
 
-enum RoundPart : uint8_t { kDraft, kVerify, kAccept };
+enum RoundPart : uint8_t { kDraft, kDraftRareTokens, kVerify, kAccept };
 
 Mark acceptance_mark(const Round& round) { return round.slot == 0 ? Mark::kEvenRound : Mark::kOddRound; }
 
@@ -86,9 +86,8 @@ Activations ModelRunner::take_logit_activations() {
 // consecutive positions in every layer.
 std::span<CachePlane> ModelRunner::upload_path_commits() {
   std::vector<CachePlane> planes;
-  for (const Decoder* decoder : models_.decoders()) {
-    for (const Layer& layer : decoder->layers()) layer.mixer().list_path_commits(cache(), planes);
-  }
+  for (const Layer& layer : target().decoder.layers()) layer.mixer().list_path_commits(cache(), planes);
+  drafter().list_path_commits(cache(), planes);
   const std::span on_device(scratch_.take<CachePlane>(planes.size()), planes.size());
   if (on_device.data() != nullptr) rank_.backend->copy(on_device.data(), planes.data(), on_device.size_bytes());
   return on_device;
@@ -134,9 +133,9 @@ void ModelRunner::queue_verification(const Round& round) {
   buffers_.upload_round(round);
   if (images_) images_->upload_round(round.step, round.slot);
 
-  const Pass pass = round_pass(round);
+  Pass pass = round_pass(round);
   const Proposals proposals = round.drafts() ? drafter().proposals(pass) : Proposals{};
-  queue(round, kDraft, [&] {
+  queue(round, round.drafts_rare_tokens ? kDraftRareTokens : kDraft, [&] {
     const RoundStart start = buffers_.round_start(round);
     if (round.drafts()) drafter().propose(pass, start);
     RowSettings& rows = *buffers_.rows.device();
@@ -151,6 +150,7 @@ void ModelRunner::queue_verification(const Round& round) {
     buffers_.download_trees(round.slot);
     pass.backend().mark(Mark::kDrafts);
   }
+  pass.distinct_experts = buffers_.outputs.device()->distinct_experts.data();
   queue(round, kVerify, [&] { target().forward(pass, buffers_.tree_rows().tokens, drafter().taps()); });
 }
 
@@ -232,6 +232,7 @@ Pass ModelRunner::round_pass(const Round& round) const {
           .advances = buffers_.advances.device(),
           .ancestors = round.shape.branches ? rows.ancestors : nullptr,
           .rope_positions = images_ ? images_->round_positions() : RopePositions{},
+          .drafts_rare_tokens = round.drafts_rare_tokens,
           .fuses_matmuls = tuning_.fuses_matmuls};
 }
 

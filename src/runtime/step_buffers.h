@@ -29,6 +29,7 @@ struct StepOutputs {
   std::array<TokenId, kMaxLogitRows> tree_tokens;
   std::array<uint32_t, kMaxLogitRows> ancestors;
   std::array<Acceptance, kMaxLogitRows> acceptances;
+  std::array<int32_t, kCountedLayers> distinct_experts;  // see Pass::distinct_experts
   std::array<Sampled, kMaxLogitRows> choices;
 };
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <chrono>
 #include <cmath>
+#include <numeric>
 #include <utility>
 
 namespace ampflash {
@@ -73,6 +74,8 @@ Stepper::Stepper(EngineSpec spec)
     runners_[index] =
         std::make_unique<ModelRunner>(planned_, rank, planned_.footprints[index], plan(), ranks_.threads_per_rank());
   });
+  const Decoder& decoder = first_runner().target().decoder;
+  if (decoder.weights_read().experts > 0) counted_layers_ = std::min<int>(kCountedLayers, decoder.layers().size());
 }
 
 // Aborts the collectives before the members free their device memory. Freeing waits for the card's queued work, so a
@@ -175,6 +178,7 @@ Round Stepper::queue_round(Step step, bool behind) {
 
 std::vector<Event> Stepper::read_round(const Round& round) {
   on_each_runner([&](ModelRunner& runner) { runner.wait_for_acceptance(round); });
+  if (counted_layers_ > 0) count_experts(round);
   std::vector<Event> events;
   for (int index = 0; index < round.sequences(); ++index) {
     Sequence* sequence = round.step.entries[index].sequence;
@@ -201,6 +205,14 @@ std::vector<Event> Stepper::read_round(const Round& round) {
   }
   remove_ended(events);
   return events;
+}
+
+void Stepper::count_experts(const Round& round) {
+  const StepOutputs& outputs = *first_runner().buffers().outputs.host(round.slot);
+  const auto counts = outputs.distinct_experts.begin();
+  const double mean = std::accumulate(counts, counts + counted_layers_, 0.0) / counted_layers_;
+  planner_.note_experts(round, outputs.tree_starts[round.sequences()], mean);
+  totals_.distinct_experts += mean;
 }
 
 // Ignores this request's results from the next decoding round, if that is already queued on the device. The round still

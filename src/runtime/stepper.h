@@ -21,6 +21,7 @@ struct Stats {
   int64_t rounds_ahead = 0;
   int64_t refused_tokens = 0;
   double round_seconds = 0;
+  double distinct_experts = 0;  // how many a layer read, on average; summed over the rounds
 };
 
 // The engine's synchronous core. It loads the models. Each call to `step` runs one prefill step or decoding round, and
@@ -57,6 +58,7 @@ class Stepper : NoCopy {
   std::vector<Event> prefill(const Step& step);
   Round queue_round(Step step, bool behind);
   std::vector<Event> read_round(const Round& round);
+  void count_experts(const Round& round);
   void discard_queued_rows(RequestId id);
   void remove_ended(const std::vector<Event>& events);
 
@@ -67,6 +69,7 @@ class Stepper : NoCopy {
   Scheduler scheduler_;
   std::vector<std::unique_ptr<ModelRunner>> runners_;
   RoundPlanner planner_;
+  int counted_layers_ = 0;       // how many of the target's layers report their distinct experts
   std::optional<Round> queued_;  // a decoding round that is queued on the device, but whose results are unread
   std::chrono::steady_clock::time_point clock_;
   Stats totals_;

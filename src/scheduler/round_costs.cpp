@@ -18,8 +18,12 @@ double RoundCosts::seconds(int sequences, int rows, DraftWork draft, int64_t con
     return weight_bytes * per_byte + static_cast<double>(context) * per_key +
            window_keys * attention.window_bytes * per_read;
   };
-  return forward_pass(rows, target_bytes, target_attention) +
-         (draft.rows > 0 ? draft.passes * forward_pass(draft.rows, drafter_bytes, drafter_attention) : 0);
+  const double verifying = forward_pass(rows, target_bytes, target_attention) + target_overhead +
+                           seconds_per_target_expert * expert_spread.extra_experts(sequences, rows);
+  if (draft.rows == 0) return verifying;
+  const double drafting = forward_pass(draft.rows, drafter_bytes, drafter_attention) + drafter_overhead +
+                          seconds_per_drafter_expert * expert_spread.extra_experts(sequences, draft.rows);
+  return verifying + draft.passes * drafting;
 }
 
 }  // namespace ampflash

@@ -3,6 +3,8 @@
 #include <array>
 #include <cstdint>
 
+#include "scheduler/expert_spread.h"
+
 namespace ampflash {
 
 // The row counts at which autotuning times the matmuls. The scheduler chooses a round's size from among them.
@@ -10,7 +12,7 @@ inline constexpr std::array kTimedRows{1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128};
 
 // How much the drafter computes in one round.
 struct DraftWork {
-  int rows = 0;  // tokens in each of the drafter's forward passes; 0 if it does not run
+  int rows = 0;  // tokens in the drafter's average forward pass; 0 if it does not run
   int passes = 1;
 };
 
@@ -35,6 +37,19 @@ struct RoundCosts {
   double drafter_bytes = 0;
   AttentionWork target_attention{};
   AttentionWork drafter_attention{};
+  double rare_token_bytes = 0;  // what the drafter's LM head adds to `drafter_bytes` if it covers rare tokens
+
+  // The rest is for a model with experts. The byte counts above include one row's experts. These are the times that a
+  // forward pass takes longer if each of its layers reads one more expert.
+  double seconds_per_target_expert = 0;
+  double seconds_per_drafter_expert = 0;
+  ExpertSpread expert_spread{};
+  // Time that no bytes explain, such as that of launches and all-reduces. Such a model reads so little for one token
+  // that this is much of a round.
+  double target_overhead = 0;
+  double drafter_overhead = 0;  // for each of its forward passes
+
+  [[nodiscard]] bool has_experts() const { return seconds_per_target_expert > 0; }
 
   // The estimated time of a round that verifies `rows` tokens. `context` is the sum of the sequences' lengths in
   // tokens.

@@ -68,6 +68,8 @@ Round RoundPlanner::plan(Step step, bool behind) {
                             .ngram = record.ngram});
   }
   round.max_length = length_bound(round.step);
+  round.drafts_rare_tokens =
+      std::ranges::any_of(round.step.entries, [&](Step::Entry entry) { return needs_rare_tokens(*entry.sequence); });
   round.shape = choose_shape(round);
   for (int index = 0; const auto& [sequence, rows] : round.step.entries) {
     Record& record = records_.at(sequence->request().id);
@@ -97,6 +99,7 @@ bool RoundPlanner::can_follow(const Round& round) {
 void RoundPlanner::note_acceptance(RequestId id, int rows, const Acceptance& acceptance) {
   records_.at(id).drafts.note_acceptance(rows, acceptance);
   overall_.note_acceptance(rows, acceptance);
+  allowance_.note_accepted(acceptance.count - 1);
 }
 
 void RoundPlanner::index(const Sequence& sequence) {
@@ -122,6 +125,18 @@ bool RoundPlanner::looks_up(const Sequence& sequence) const {
   return drafter_.max_match > 0 && sequence.request().max_drafts > 0 && !sequence.request().judges_drafter;
 }
 
+// Whether so many of the sequence's latest tokens are rare, as in a language other than English, that the drafts lost
+// without them would cost more time than a smaller LM head saves. Timing runs write nonsense, and count as English.
+bool RoundPlanner::needs_rare_tokens(const Sequence& sequence) const {
+  constexpr int kLatest = 64;
+  constexpr int kFewestRare = 3;
+  const Range rare = drafter_.rare_tokens;
+  if (rare.count == 0 || forced_acceptance_ > 0 || sequence.request().judges_drafter) return false;
+  const auto is_rare = [&](TokenId token) { return token >= rare.first && token - rare.first < rare.count; };
+  return std::ranges::count_if(std::span(sequence.tokens()).last(std::min(kLatest, sequence.length())), is_rare) >=
+         kFewestRare;
+}
+
 TreeShape RoundPlanner::choose_shape(Round& round) {
   const int count = round.sequences();
   std::vector<RowDemand> demands;
@@ -138,17 +153,33 @@ TreeShape RoundPlanner::choose_shape(Round& round) {
   }
   if (std::ranges::any_of(demands, &RowDemand::max_drafts) && 2 * count <= kMaxLogitRows) {
     // Two cases skip the cost model and draft full-length chains. One is the autotuner's requests that measure the
-    // drafter's acceptance rate. The other is a small batch whose drafter cannot make trees.
+    // drafter. The other is a small batch whose drafter cannot make trees, unless its rows cost time in experts.
     const int chain_rows = std::min(1 + drafter_.depth, kMaxLogitRows / count);
+    const bool keeps_chains = !drafter_.trees && (!costs_.has_experts() || forced_acceptance_ > 0);
     if (round.step.entries[0].sequence->request().judges_drafter ||
-        (!drafter_.trees && count * chain_rows <= kMaxTreeRows)) {
+        (keeps_chains && count * chain_rows <= kMaxTreeRows)) {
       return {count * chain_rows, chain_rows};
     }
     if (all_fixed) return shape_for(count, std::min(fixed_rows, kMaxLogitRows));
   }
-  const auto [sequences, rows] = choose_rows(demands, drafter_, costs_);
+  return choose_by_costs(round, demands);
+}
+
+TreeShape RoundPlanner::choose_by_costs(Round& round, std::span<RowDemand> demands) {
+  RoundCosts costs = costs_;
+  if (round.drafts_rare_tokens) costs.drafter_bytes += costs.rare_token_bytes;
+  if (!allowance_.allows_drafts()) {
+    for (RowDemand& demand : demands) demand.max_drafts = 0;
+  }
+  const auto [sequences, rows] = choose_rows(demands, drafter_, costs);
   round.step.entries.resize(sequences);
   round.inputs.resize(sequences);
+  if (costs.has_experts()) {
+    int64_t context = 0;
+    for (const RoundInput& input : round.inputs) context += input.cached;
+    allowance_.note_queued(sequences, costs.seconds(sequences, rows, draft_work(drafter_, sequences, rows), context),
+                           costs.seconds(sequences, sequences, {}, context));
+  }
   return shape_for(sequences, rows);
 }
 

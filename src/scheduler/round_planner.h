@@ -20,8 +20,9 @@ struct Round {
   RuleLists lists;
   bool has_grammar = false;  // some request needs a grammar mask for each draft token, so the host must read the drafts
   bool is_traced = false;    // some request wants the drafter's logits
-  int max_length = 0;        // an upper bound on the sequences' lengths in tokens, or 0 for none
-  int slot = 0;              // which of two alternating sets of pinned host buffers the round uses
+  bool drafts_rare_tokens = true;  // see DrafterLimits::rare_tokens
+  int max_length = 0;              // an upper bound on the sequences' lengths in tokens, or 0 for none
+  int slot = 0;                    // which of two alternating sets of pinned host buffers the round uses
 
   [[nodiscard]] int sequences() const { return static_cast<int>(inputs.size()); }
   [[nodiscard]] bool drafts() const { return shape.max_rows > 1; }
@@ -35,7 +36,11 @@ class RoundPlanner {
   RoundPlanner(const DrafterLimits& drafter, int vocab_size, double forced_acceptance, bool prefix_caching = false,
                const std::vector<std::string>& token_texts = {});
 
-  void set_costs(const RoundCosts& costs) { costs_ = costs; }
+  // Also forgets the acceptance rates so far, which come from autotuning's requests.
+  void set_costs(const RoundCosts& costs) {
+    costs_ = costs;
+    overall_ = {};
+  }
 
   // Plans a round for the sequences in `step`. `behind` means that the previous round is still running, so the tokens
   // that it generates are not yet appended to the sequences.
@@ -44,6 +49,10 @@ class RoundPlanner {
   [[nodiscard]] static bool can_follow(const Round& round);
 
   void note_acceptance(RequestId id, int rows, const Acceptance& acceptance);
+  // `distinct` is how many experts a layer read, on average, for the round's `rows` filled rows.
+  void note_experts(const Round& round, int rows, double distinct) {
+    costs_.expert_spread.learn(round.sequences(), rows, distinct);
+  }
   // Adds the next slice of the sequence's prompt, or its reply's new tokens, to prompt lookup's n-gram index. `plan`
   // does the same before it looks up a draft.
   void index(const Sequence& sequence);
@@ -53,9 +62,11 @@ class RoundPlanner {
  private:
   [[nodiscard]] size_t fitting_sequences(const Step& step) const;
   [[nodiscard]] bool looks_up(const Sequence& sequence) const;
+  [[nodiscard]] bool needs_rare_tokens(const Sequence& sequence) const;
   // Chooses how many tokens the round verifies. May also remove the round's last sequences, if a smaller batch gives
   // more tokens a second.
   TreeShape choose_shape(Round& round);
+  TreeShape choose_by_costs(Round& round, std::span<RowDemand> demands);
   [[nodiscard]] TreeShape shape_for(int sequences, int rows) const;
 
   struct Record {
@@ -76,6 +87,7 @@ class RoundPlanner {
   RoundCosts costs_;
   std::map<RequestId, Record> records_;
   DraftRecord overall_;
+  DraftAllowance allowance_;  // used only for a model with experts
   int64_t planned_ = 0;
 };
 

@@ -134,11 +134,18 @@ void DraftRecord::note_acceptance(int rows, const Acceptance& acceptance) {
   }
 }
 
+void DraftAllowance::note_queued(int sequences, double seconds, double plain_seconds) {
+  token_worth_ = 1.0 / sequences;
+  balance_ = std::min(balance_ + kRetryShare, kMostBalance) - (seconds / plain_seconds - 1);
+}
+
 DraftWork draft_work(const DrafterLimits& drafter, int sequences, int rows) {
   if (rows == sequences) return {};
   if (!drafter.is_autoregressive()) return {sequences * drafted_block_rows(drafter.block_rows, sequences, rows)};
   const int steps = drafter.steps(sequences, rows);
-  return {sequences * (drafter.trees ? beam_width(sequences, rows, steps) : 1), steps};
+  const int width = drafter.step_width(sequences, rows);
+  const int mean_rows = drafter.reruns_nodes && width > 1 ? 1 + width * (steps - 1) / 2 : width;
+  return {sequences * mean_rows, steps};
 }
 
 RowChoice choose_rows(std::span<const RowDemand> demands, const DrafterLimits& drafter, const RoundCosts& costs) {
@@ -175,8 +182,9 @@ RowChoice choose_rows(std::span<const RowDemand> demands, const DrafterLimits& d
     if (wanted == 0 || block == 1) continue;
     const int most_rows = count * (block < drafter.block_rows ? block : kMaxTreeRows);
     for (const int rows : kTimedRows) {
-      if (rows > count && rows <= count * kMaxTreeRows)
-        consider(drafting, count, rows, std::min(rows, most_rows) - count);
+      if (rows <= count || rows > count * kMaxTreeRows) continue;
+      const int filled = drafter.trees ? rows : std::min(rows, count * (1 + drafter.depth));
+      consider(drafting, count, filled, std::min(filled, most_rows) - count);
     }
   }
   if (drafting.rate == 0) return plain.choice;

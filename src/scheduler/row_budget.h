@@ -1,6 +1,7 @@
 // Chooses how many draft tokens (rows) a round of speculative decoding verifies, to maximise tokens a second.
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <span>
 
@@ -47,6 +48,23 @@ class DraftRecord {
   std::array<Failures, kBandStarts.size() - 1> failures_{};
   int rest_ = kLongestRest;
   bool is_stale_ = false;
+};
+
+// Caps what drafting may lose. With experts a rejected draft is dear, and estimates of acceptance are too noisy to stop
+// in time. So this keeps the balance of the time that drafts have cost and saved, compared with plain decoding.
+class DraftAllowance {
+ public:
+  [[nodiscard]] bool allows_drafts() const { return balance_ > 0; }
+  // `plain_seconds` is what the same round of `sequences` requests would take without drafts.
+  void note_queued(int sequences, double seconds, double plain_seconds);
+  void note_accepted(int drafts) { balance_ = std::min(balance_ + drafts * token_worth_, kMostBalance); }
+
+ private:
+  static constexpr double kMostBalance = 12;  // enough for a good drafter to outlast a run of bad luck
+
+  // Both are in rounds of plain decoding.
+  double balance_ = kMostBalance;
+  double token_worth_ = 0;
 };
 
 // The inputs for estimating how many of one request's draft tokens would be accepted.

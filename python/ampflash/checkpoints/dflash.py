@@ -7,17 +7,19 @@ from typing import Annotated, Literal
 from pydantic import AliasChoices, AliasPath, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from ampflash.checkpoints.decoder import Count, DecoderConfig, LayerType, Size
+from ampflash.checkpoints.dspine import BRIDGE_KEY, DSPINE_MODULES, as_dspine, bridge_matrices
 from ampflash.checkpoints.fit import refuse_misfit
 from ampflash.errors import StartupError
 from ampflash.schema import Json, Schema, parse
 from ampflash.specs import Checkpoint, DFlashSpec, StoredTensor, TargetSpec
 
-SUGGESTION = "Use a DFlash drafter, such as z-lab/gemma-4-31B-it-DFlash for Gemma-4-31B."
+SUGGESTION = "Use a DFlash drafter, such as z-lab/gemma-4-31B-it-DFlash or z-lab/Qwen3.8-27B-DFlash2."
 _MODULES = {"fc", "hidden_norm", "norm", "embed_tokens", "lm_head", "d2t", "t2d"}
 _LAYER_MODULES = {"input_layernorm", "post_attention_layernorm", "self_attn", "mlp"}
 _SUCCESSOR_MODULES = {
     "DFlash2": {"attention_conv", "mlp_conv", "candidate_selector"},
     "DSpark": {"markov_head", "confidence_head"},
+    "DSpine": DSPINE_MODULES,
 }
 
 
@@ -73,8 +75,10 @@ def read_dflash(origin: str, config: Json, checkpoint: Checkpoint, target: Targe
         case "dspark":
             spec = _read_nested(origin, {"sample_from_anchor": True} | config, checkpoint, target)
             return replace(spec, method="DSpark", markov_rank=parse(_DSpark, config, origin).markov_rank)
-    spec = _read_flat(origin, config, checkpoint, target)
     settings = config | config["dflash_config"]
+    if BRIDGE_KEY in settings:  # DSpine calls itself DFlash, and differs only in such keys
+        return as_dspine(_read_flat(origin, config | {"is_causal": True}, checkpoint, target), settings, origin)
+    spec = _read_flat(origin, config, checkpoint, target)
     if "selector_rank" in settings or "DFlash2DraftModel" in (config.get("architectures") or ()):
         return _as_dflash2(spec, parse(_DFlash2, settings, origin))
     return spec
@@ -92,6 +96,8 @@ def with_dflash_tensors(spec: DFlashSpec, tensors: tuple[StoredTensor, ...], voc
                 f"{spec.checkpoint.source} holds {tensor.name}, which no plain {spec.method} drafter has. {SUGGESTION}"
             )
         modules.add(module)
+    if spec.method == "DSpine":
+        tensors = tuple(each for tensor in tensors for each in bridge_matrices(tensor, len(spec.decoder.layers)))
     return replace(
         spec,
         checkpoint=replace(spec.checkpoint, tensors=tuple(map(_as_the_engine_reads, tensors))),

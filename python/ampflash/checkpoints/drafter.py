@@ -7,13 +7,15 @@ from pydantic import AliasPath, Field
 
 from ampflash.checkpoints.assistant import read_assistant
 from ampflash.checkpoints.dflash import SUGGESTION, read_dflash, with_dflash_tensors
+from ampflash.checkpoints.mtp import read_mtp, with_mtp_weights
 from ampflash.checkpoints.quantization import read_quantization
 from ampflash.checkpoints.source import ModelSource
+from ampflash.checkpoints.target import read_target
 from ampflash.errors import StartupError
 from ampflash.schema import Json, Schema, parse
-from ampflash.specs import Checkpoint, DFlashSpec, ModelDrafterSpec, TargetSpec
+from ampflash.specs import Checkpoint, DFlashSpec, ModelDrafterSpec, MtpSpec, TargetSpec
 
-_ASSISTANT = "gemma4_assistant"
+_ASSISTANTS = ("gemma4_assistant", "gemma4_unified_assistant")
 
 
 class _Identity(Schema):
@@ -35,6 +37,8 @@ class Drafter:
     vocab_size: int
 
     def with_weights(self) -> ModelDrafterSpec:
+        if isinstance(self.spec, MtpSpec):
+            return with_mtp_weights(self.spec, self.source)
         tensors = self.source.tensors()
         if isinstance(self.spec, DFlashSpec):
             return with_dflash_tensors(self.spec, tensors, self.vocab_size)
@@ -44,7 +48,7 @@ class Drafter:
 def is_drafter(source: ModelSource, config: Json) -> bool:
     identity = parse(_Identity, config, source.config_origin)
     is_dflash = bool(identity.speculators_model_type) or identity.dflash_config is not None
-    return is_dflash or identity.model_type == _ASSISTANT
+    return is_dflash or identity.model_type in _ASSISTANTS
 
 
 def find_target(source: ModelSource, config: Json) -> str:
@@ -79,9 +83,18 @@ def refuse_other_drafters(source: ModelSource, config: Json) -> None:
     raise StartupError(f"{source.name} is {kind}, which ampflash cannot draft with. {SUGGESTION}")
 
 
-def read_drafter(source: ModelSource, target: TargetSpec) -> Drafter:
+def read_own_mtp(source: ModelSource, config: Json, target: TargetSpec) -> Drafter:
+    """The MTP layer of the target, which was read from `source` and `config`."""
+    return Drafter(read_mtp(source.config_origin, config, target, target), source, target.vocab_size)
+
+
+def read_drafter(source: ModelSource, target: TargetSpec, *, wants_mtp: bool = False) -> Drafter:
+    """Reads a drafter. With `wants_mtp`, the source may also be a whole Qwen3.5 model, whose MTP layer is then used."""
     config = source.config()
+    if wants_mtp and not is_drafter(source, config):
+        spec = read_mtp(source.config_origin, config, read_target(source, config), target)
+        return Drafter(spec, source, target.vocab_size)
     refuse_other_drafters(source, config)
     checkpoint = Checkpoint(source=source.name, tensors=None, quantization=read_quantization(source, config))
-    read = read_assistant if config.get("model_type") == _ASSISTANT else read_dflash
+    read = read_assistant if config.get("model_type") in _ASSISTANTS else read_dflash
     return Drafter(read(source.config_origin, config, checkpoint, target), source, target.vocab_size)

@@ -10,6 +10,7 @@ from ampflash.specs.models import (
     DFlashSpec,
     LayerSpec,
     ModelDrafterSpec,
+    MtpSpec,
     PromptLookupSpec,
     TargetSpec,
 )
@@ -24,6 +25,7 @@ __all__ = [
     "EngineSpec",
     "LayerSpec",
     "ModelDrafterSpec",
+    "MtpSpec",
     "PromptLookupSpec",
     "Quantization",
     "Request",

@@ -98,6 +98,9 @@ class TargetSpec:
 # The shape of the drafts. A chain is one sequence of up to `depth` tokens. A tree has alternative branches, and
 # "trees_with_lookup" adds a branch from prompt lookup, which may be deeper than `depth`.
 Drafting = Literal["chains", "trees", "trees_with_lookup"]
+# The first and the end of a range of token ids that English text and code seldom use, both multiples of 128. A
+# drafter's LM head skips them while the running requests' latest tokens hold next to none.
+RareTokens = tuple[int, int]
 
 # Every drafter spec below has these attributes, so that callers need not test its class:
 #   method        the drafter's name in logs
@@ -132,14 +135,19 @@ class DFlashSpec:
     logit_cap: float = 0.0
     # The precision of the drafter's LM head. If that is the target's head, "int4" may cost a second, quantized copy.
     head_precision: Literal["stored", "int4"] = "stored"
+    rare_tokens: RareTokens = (0, 0)
     drafting: Drafting = "chains"
-    method: Literal["DFlash", "DFlash2", "DSpark"] = field(default="DFlash", metadata=PYTHON_ONLY)
+    method: Literal["DFlash", "DFlash2", "DSpark", "DSpine"] = field(default="DFlash", metadata=PYTHON_ONLY)
     # DSpark adds a low-rank function of the previous draft token to the logits. This is that rank; 0: not DSpark.
     markov_rank: int = 0
     # DFlash2 rescores each position's `selector_top_k` best tokens by a low-rank function of the previous draft token.
     # `selector_rank` is that rank; 0: no rescoring.
     selector_rank: int = 0
     selector_top_k: int = 0
+    # DSpine passes messages of `bridge_rank` values between positions, made from codes of `code_size` values (0: not
+    # DSpine). It too rescores `selector_top_k` tokens.
+    code_size: int = 0
+    bridge_rank: int = 0
 
     @property
     def drafts_trees(self) -> bool:
@@ -180,6 +188,27 @@ class AssistantSpec:
 
 
 @dataclass(frozen=True, kw_only=True)
+class MtpSpec:
+    method: ClassVar[str] = "the model's MTP layer"
+    has_weights: ClassVar[Literal[True]] = True
+    needs_probe: ClassVar[Literal[False]] = False
+
+    checkpoint: Checkpoint
+    decoder: DecoderSpec  # one layer like the target's last; the prefix is usually "mtp."
+    depth: int  # the most consecutive draft tokens; each takes one forward pass
+    head_precision: Literal["stored", "int4"] = "stored"  # as in DFlashSpec; the LM head is the target's
+    rare_tokens: RareTokens = (0, 0)
+    drafting: Drafting = "chains"
+
+    @property
+    def drafts_trees(self) -> bool:
+        return self.drafting != "chains"
+
+    def smallest(self) -> "MtpSpec":
+        return replace(self, head_precision="stored")
+
+
+@dataclass(frozen=True, kw_only=True)
 class PromptLookupSpec:
     method: ClassVar[str] = "prompt lookup"
     has_weights: ClassVar[Literal[False]] = False
@@ -194,5 +223,5 @@ class PromptLookupSpec:
         return self
 
 
-ModelDrafterSpec = DFlashSpec | AssistantSpec
+ModelDrafterSpec = DFlashSpec | AssistantSpec | MtpSpec
 DrafterSpec = ModelDrafterSpec | PromptLookupSpec

@@ -111,7 +111,7 @@ def configure(options: EngineOptions, devices: tuple[int, ...]) -> ConfiguredMod
     source, speculation = _open_target(options, speculation)
     config = merged(source.config(), options.hf_overrides)
     target = _with_context_limit(read_target(source, config), options.max_model_len)
-    drafter = choose_drafter(speculation, target, options) if speculation else None
+    drafter = choose_drafter(speculation, target, source, config, options) if speculation else None
     spec = EngineSpec(
         target=target,
         drafter=drafter.spec if isinstance(drafter, Drafter) else drafter,
@@ -149,7 +149,7 @@ def _open_target(
     If --model is a drafter in the `speculators` format, the target is the model that its config names, and the returned
     speculative config has --model as the drafter.
     """
-    companions = Companions(mtp=speculation is not None and (speculation.method, speculation.model) == ("mtp", None))
+    companions = Companions(mtp=speculation is not None and speculation.wants_own_mtp(options.model))
     source = open_model(options.model, options.revision, options.download_dir, companions)
     config = source.config()
     if not is_drafter(source, config):

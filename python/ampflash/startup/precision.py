@@ -11,6 +11,7 @@ from ampflash.checkpoints.quantization import is_quantized
 from ampflash.errors import StartupError
 from ampflash.options import EngineOptions
 from ampflash.specs import AutotuneSpec, DFlashSpec, EngineSpec, LayerSpec
+from ampflash.startup.speculation import without_rare_tokens
 
 logger = logging.getLogger(__name__)
 
@@ -52,7 +53,7 @@ def with_precisions(spec: EngineSpec, options: EngineOptions) -> EngineSpec:
     keeps_head = borrows_blocks and options.drafter_head_precision == "auto"
     if drafter and drafter.has_weights and quantizes(options.drafter_head_precision) and not keeps_head:
         logger.info("The drafter's head is rounded to 4 bits; --drafter-head-precision stored keeps it.")
-        drafter = replace(drafter, head_precision="int4")
+        drafter = without_rare_tokens(replace(drafter, head_precision="int4"), target)
     autotune = AutotuneSpec(
         rounds="bf16" if options.decode_arithmetic == "auto" and not autotunes else options.decode_arithmetic,
         prefill="bf16" if options.prefill_arithmetic == "auto" and not autotunes else options.prefill_arithmetic,

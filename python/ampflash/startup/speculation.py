@@ -8,18 +8,21 @@ from typing import Any
 from pydantic import ConfigDict, Field, PositiveFloat
 
 from ampflash.checkpoints.decoder import Count
-from ampflash.checkpoints.drafter import Drafter, read_drafter
+from ampflash.checkpoints.drafter import Drafter, read_drafter, read_own_mtp
 from ampflash.checkpoints.locate import open_model
+from ampflash.checkpoints.source import ModelSource
 from ampflash.errors import StartupError
 from ampflash.options import EngineOptions
-from ampflash.schema import Schema, parse
-from ampflash.specs import DFlashSpec, PromptLookupSpec, TargetSpec
+from ampflash.schema import Json, Schema, parse
+from ampflash.specs import DFlashSpec, ModelDrafterSpec, MtpSpec, PromptLookupSpec, TargetSpec
 
 logger = logging.getLogger(__name__)
 
 _PROMPT_LOOKUP = ("ngram", "[ngram]", "ngram_gpu")
-# The values of "method" that mean a drafter model. Any of them will do, as the checkpoint tells the drafter's kind.
-_MODEL_METHODS = ("dflash", "dflash2", "dspark", "mtp", "gemma4_mtp", "draft_model")
+# Without a "model", these values of "method" mean the target's own MTP layer.
+_MTP = ("mtp", "qwen3_5_mtp", "qwen3_next_mtp", "deepseek_mtp", "gemma4_mtp")
+# The values that go with a "model". Any of them will do, as the checkpoint tells the drafter's kind.
+_MODEL_METHODS = ("dflash", "dflash2", "dspark", "dspine", "draft_model", *_MTP)
 # Keys that only tune vLLM's drafting. They are accepted and ignored.
 _INERT_KEYS = (
     "parallel_drafting",
@@ -29,7 +32,13 @@ _INERT_KEYS = (
     "enforce_eager",
     "max_model_len",
     "quantization",
+    "draft_sample_method",
+    "use_local_argmax_reduction",
+    "moe_backend",
 )
+# Token ids that English text and code seldom use, by the size of the vocabulary. That of Qwen3.5 starts with English
+# and code, goes on with other languages, and ends with the special tokens.
+_RARE_TOKENS = {248_320: (98_304, 247_936)}
 
 
 class SpeculativeConfig(Schema):
@@ -45,6 +54,12 @@ class SpeculativeConfig(Schema):
     rejection_sample_method: str | None = None  # only "synthetic" has an effect
     synthetic_acceptance_length: float | None = Field(default=None, ge=1, le=32)
     embedding_scale: PositiveFloat | None = None  # not in vLLM; if unset, the engine finds it at start-up
+
+    def wants_mtp(self) -> bool:
+        return (self.method or "").lower() in _MTP
+
+    def wants_own_mtp(self, target_name: str) -> bool:
+        return self.wants_mtp() and self.model in (None, target_name)
 
 
 def parse_speculative_config(settings: Mapping[str, Any]) -> SpeculativeConfig:
@@ -64,12 +79,18 @@ def parse_speculative_config(settings: Mapping[str, Any]) -> SpeculativeConfig:
     return config
 
 
-def choose_drafter(config: SpeculativeConfig, target: TargetSpec, options: EngineOptions) -> Drafter | PromptLookupSpec:
+def choose_drafter(
+    config: SpeculativeConfig, target: TargetSpec, source: ModelSource, target_config: Json, options: EngineOptions
+) -> Drafter | PromptLookupSpec:
     if (config.method or config.model or "").lower() in _PROMPT_LOOKUP:
         return _prompt_lookup(config)
-    if config.model is None:
-        raise StartupError('--speculative-config needs a "model" (a drafter), or "method": "ngram".')
-    drafter = read_drafter(open_model(config.model, config.revision, options.download_dir), target)
+    if config.wants_own_mtp(options.model):
+        drafter = read_own_mtp(source, target_config, target)
+    elif config.model is None:
+        raise StartupError('--speculative-config needs a "model" (a drafter), or the "method" mtp or ngram.')
+    else:
+        own_source = open_model(config.model, config.revision, options.download_dir)
+        drafter = read_drafter(own_source, target, wants_mtp=config.wants_mtp())
     spec = drafter.spec
     if isinstance(spec, DFlashSpec):
         spec = _configured_dflash(spec, config)
@@ -78,6 +99,15 @@ def choose_drafter(config: SpeculativeConfig, target: TargetSpec, options: Engin
     if config.num_speculative_tokens is None and config.synthetic_acceptance_length is None:
         spec = replace(spec, drafting="trees_with_lookup")
     return replace(drafter, spec=spec)
+
+
+def without_rare_tokens(drafter: ModelDrafterSpec, target: TargetSpec) -> ModelDrafterSpec:
+    """Lets a drafter that uses the target's LM head skip the rare tokens, if those are known for this vocabulary."""
+    rare = _RARE_TOKENS.get(target.vocab_size)
+    if rare and (isinstance(drafter, MtpSpec) or (isinstance(drafter, DFlashSpec) and drafter.own_head_size == 0)):
+        logger.info("The drafter's head skips other languages' tokens until a request uses them.")
+        return replace(drafter, rare_tokens=rare)
+    return drafter
 
 
 def _configured_dflash(spec: DFlashSpec, config: SpeculativeConfig) -> DFlashSpec:

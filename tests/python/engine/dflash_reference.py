@@ -1,13 +1,17 @@
-"""Plain PyTorch references, with no KV cache: DFlash from its paper, DFlash2 and DSpark from `speculators`."""
+"""Plain PyTorch references, with no KV cache: DFlash from its paper, DFlash2 and DSpark from `speculators`.
+
+DSpine follows its authors' code (Tencent/DSpine): the eager code bridge, and the table of its sampled refinement.
+"""
 
 from dataclasses import dataclass
 from functools import partial
 
 import torch
-from torch.nn.functional import linear, pad, rms_norm, silu
+from torch.nn.functional import linear, normalize, pad, rms_norm, silu
 
 HEADS, KV_HEADS, HEAD_DIM, WIDTH, BLOCK, WINDOW, THETA, MASK = 4, 2, 64, 256, 8, 12, 1000.0, 4
-RANK, GROUP, CANDIDATES = 32, 16, 16
+RANK, GROUP, CANDIDATES, CODE = 32, 16, 16, 64
+BRIDGE = "selected_prefix_bridge."
 
 
 def random_weights(hidden, taps, layers):
@@ -56,6 +60,19 @@ def dflash2_weights(hidden, vocabulary, layers):
     return weights | random_modules({"candidate_selector.hidden_projection": (RANK, hidden)})
 
 
+def dspine_weights(hidden, vocabulary, layers):
+    weights = random_modules(dict.fromkeys(("gate", "predecessor_gate", "prev"), (RANK, CODE))) | {
+        "gate.bias": torch.randn(RANK),
+        "codebook": normalize(torch.randn(vocabulary, CODE)),
+        "read_weight": torch.randn(CODE, hidden),
+        "early_read_weights": torch.randn(layers - 1, CODE, hidden),
+        "feature_write_weights": torch.randn(layers, hidden, RANK) * RANK**-0.5,
+        "out.weight": torch.zeros(CODE, RANK),
+    }
+    named = {BRIDGE + name: tensor.bfloat16() for name, tensor in weights.items()}
+    return named | {"draft_block_causal_version": torch.tensor(1)}
+
+
 def rotated(heads, positions):
     angles = positions[:, None, None] * THETA ** (-torch.arange(HEAD_DIM // 2) / (HEAD_DIM // 2))
     low, high = heads.chunk(2, -1)
@@ -76,8 +93,8 @@ class Reference:
     def draft_logits(self, target, tokens, drafts):
         """The drafter's logits after `tokens`, with the shape [draft position][target vocabulary].
 
-        For DFlash2 and DSpark, a position's logits depend on the earlier `drafts`. DFlash2's are computed for all
-        tokens, although the engine scores only a few candidates.
+        In DFlash's variants, a position's logits depend on the earlier `drafts`. DFlash2's and DSpine's are computed
+        for all tokens, although the engine scores only a few candidates.
         """
         weights, rows, logits = self.block_outputs(target, tokens)
         before = [tokens[-1], *drafts[:-1]]
@@ -88,6 +105,9 @@ class Reference:
             context = linear(rows, weights["candidate_selector.hidden_projection"])
             context = context * weights["candidate_selector.predecessor_codebook"][before]
             logits = logits + linear(context, weights["candidate_selector.successor_codebook"])
+        if BRIDGE + "codebook" in weights:
+            refined = bridged(weights, len(self.layers) - 1, rows, weights[BRIDGE + "codebook"][before])
+            logits = target.lm_head(normed(refined, weights["norm"])).float()
         if "d2t" not in self.weights:
             return logits
         spread = torch.full((len(logits), target.config.vocab_size), -torch.inf)
@@ -112,9 +132,31 @@ class Reference:
             stream = stream + filtered(own, "attention_conv", attention, normed(stream, own["input_layernorm"]))
             rows = normed(stream, own["post_attention_layernorm"])
             stream = stream + filtered(own, "mlp_conv", partial(feed_forward, own), rows)
+            if BRIDGE + "codebook" in weights:
+                unbridged = stream[1:]
+                codes = torch.cat([weights[BRIDGE + "codebook"][tokens[-1:]], codes_of(weights, index, stream[1:-1])])
+                stream = torch.cat([stream[:1], bridged(weights, index, unbridged, codes)])
         rows = normed(stream, weights["norm"])[self.first_row :]
-        logits = linear(rows, weights.get("lm_head", table)).float()
+        logits = linear(rows, weights.get("lm_head", target.lm_head.weight)).float()
+        if BRIDGE + "codebook" in weights:
+            return weights, unbridged, logits
         return weights, rows, self.logit_cap * torch.tanh(logits / self.logit_cap) if self.logit_cap else logits
+
+
+def codes_of(weights, layer, rows):
+    """DSpine's codes of unit length, for the tokens that `rows` predict."""
+    reads = [*weights[BRIDGE + "early_read_weights"], weights[BRIDGE + "read_weight"]]
+    return normalize(linear(rms_norm(rows, rows.shape[-1:]), reads[layer]))
+
+
+def bridged(weights, layer, rows, codes_before):
+    """Adds to each row DSpine's message from the code of the token before it."""
+    own, before = codes_of(weights, layer, rows) * CODE**0.5, codes_before * CODE**0.5
+    gate = linear(own, weights[BRIDGE + "gate"], weights[BRIDGE + "gate.bias"])
+    gate = gate + linear(before, weights[BRIDGE + "predecessor_gate"])
+    message = gate.sigmoid() * linear(before, weights[BRIDGE + "prev"])
+    rms = rows.square().mean(-1, keepdim=True).sqrt()
+    return rows + rms * linear(message, weights[BRIDGE + "feature_write_weights"][layer])
 
 
 def feed_forward(weights, rows):

@@ -1,4 +1,4 @@
-"""Tests the drafters in which each draft token depends on the previous one: Gemma's MTP, DFlash2 and DSpark."""
+"""Tests the drafters in which each draft token depends on the previous one: Gemma's MTP and DFlash's variants."""
 
 from dataclasses import replace
 from functools import cache, partial
@@ -96,6 +96,21 @@ def zlab_dflash2(folder, vocabulary):
     return successor(folder, vocabulary, config, weights, layers=((True, False), (False, False)), embedding_scale=2)
 
 
+def dspine(folder, vocabulary):
+    config = zlab(input_embedding_scale=1.0)
+    config["dflash_config"] |= {
+        "draft_block_causal": True,
+        "selected_prefix_code_bridge": {"code_size": dflash.CODE, "rank": dflash.RANK, "eps": 1e-6},
+        "selected_prefix_feature_layers": [1, 2],
+        "selected_prefix_feature_write_mode": "independent",
+        "selected_prefix_feature_writes": True,
+        "selected_prefix_last_write_refine": {"head_topk": dflash.CANDIDATES, "kind": "exact_sender"},
+        "selected_prefix_terminal": False,
+    }
+    weights = dflash.dspine_weights(HIDDEN, vocabulary, 2)
+    return successor(folder, vocabulary, config, weights, layers=((True, True), (False, True)))
+
+
 def dspark(folder, vocabulary):
     config = nested(vocabulary, speculators_model_type="dspark", markov_rank=dflash.RANK)
     weights = dflash.dspark_weights(HIDDEN, vocabulary, vocabulary)
@@ -156,13 +171,15 @@ def assert_drafts_match(reference, model, prompt, reply):
 
 
 def sure_candidates(reference, model, tokens):
-    if "candidate_selector.successor_codebook" not in getattr(reference, "weights", {}):
+    if not any(name.endswith("codebook") for name in getattr(reference, "weights", {})):
         return torch.tensor([[True]])
     logits = reference.block_outputs(model, tokens)[2]
     return logits > logits.topk(dflash.CANDIDATES + 1).values[:, -1:] + 0.1
 
 
-@pytest.mark.parametrize("drafter", [assistant, clustered_assistant, dflash2, zlab_dflash2, dspark, redhat_dspark])
+@pytest.mark.parametrize(
+    "drafter", [assistant, clustered_assistant, dflash2, zlab_dflash2, dspark, redhat_dspark, dspine]
+)
 def test_drafts_match_the_reference_in_every_round(tmp_path, device, drafter):
     model, reference, pair = set_up(tmp_path, drafter, MANY)
     prompt = random_prompt(45, MANY)
@@ -182,7 +199,7 @@ def test_two_ranks_expand_the_same_drafts_from_their_halves_of_the_head(tmp_path
     assert_drafts_match(reference, model, prompt, reply)
 
 
-@pytest.mark.parametrize(("drafter", "length"), [(assistant, 10), (dflash2, 2), (redhat_dspark, 2)])
+@pytest.mark.parametrize(("drafter", "length"), [(assistant, 10), (dflash2, 2), (redhat_dspark, 2), (dspine, 2)])
 def test_every_node_of_a_tree_has_the_proposals_of_its_own_path(tmp_path, device, drafter, length):
     model, reference, pair = set_up(tmp_path, drafter, FEW, trees=True)
     prompts = [random_prompt(30, FEW), random_prompt(2, FEW)]  # longer than the window, and shorter than the beam
@@ -265,7 +282,7 @@ def test_preemption_changes_no_bit_of_the_assistant_s_drafts(tmp_path, device):
     assert first == second
 
 
-@pytest.mark.parametrize("drafter", [clustered_assistant, dflash2, redhat_dspark])
+@pytest.mark.parametrize("drafter", [clustered_assistant, dflash2, redhat_dspark, dspine])
 @pytest.mark.parametrize("load_format", ["auto", "dummy"])
 def test_rounded_drafters_change_no_answer_with_a_rounded_cache(tmp_path, device, drafter, load_format):
     _, _, pair = set_up(tmp_path, drafter, FEW)

@@ -1,0 +1,64 @@
+// DSpine (arXiv 2609.36173) is DFlash with a "code bridge" after each layer. Each row of the block turns its state into
+// a code, which stands for the token that it predicts, and sends the next row a message made from that code. So drafts
+// depend on the ones before them, although all rows run in one pass.
+//
+// Afterwards the last layer's message is made again, from the exact code of each candidate for the previous token. That
+// gives a score for each pair of consecutive candidates.
+#pragma once
+
+#include <vector>
+
+#include "drafters/candidate_search.h"
+
+namespace ampflash {
+
+struct DFlashSpec;
+
+// Its weights are not sharded across ranks.
+class CodeBridge {
+ public:
+  CodeBridge(const ModelSource& source, const DFlashSpec& spec, int vocab_size);
+
+  // Takes the place of Decoder::forward. `of_blocks` tells which row holds which draft position.
+  void run_layers(const Pass& blocks, const RoundStart& start, const Proposals& of_blocks, const Decoder& decoder,
+                  float embedding_scale) const;
+  // Like CandidateSelector::rescore. `head` is the LM head that gave the top tokens.
+  void rescore(const Pass& blocks, const RoundStart& start, const TokenTable& head, const Proposals& of_blocks,
+               const Proposals& proposals) const;
+
+  [[nodiscard]] size_t round_bytes() const;
+
+ private:
+  // The buffers of `rescore`, with a row for each candidate of each draft position.
+  struct SenderBuffers {
+    Bf16* codes;
+    Bf16* projected;
+    Bf16* messages;
+    Bf16* updates;
+    Bf16* head_rows;
+    ScoreAfterSenders::Sums* parts;
+  };
+
+  [[nodiscard]] SenderBuffers take_sender_buffers(Arena& arena) const;
+  void pass_messages(MicroBatch& batch, const Pass& blocks, const LookUpCodes& anchors, size_t layer) const;
+
+  const DFlashSpec& spec_;
+  std::vector<Matrix> reads_;   // for each layer: from its output to a code
+  std::vector<Matrix> writes_;  // for each layer: from a message to what is added to its output
+  Matrix projection_;           // see BridgeGate
+  BridgeGate gate_;
+  Matrix codebook_;
+  const float* ones_;
+  const float* final_norm_;
+  CandidateSearch search_;
+
+  Bf16* raw_codes_;
+  float* unused_residual_;
+  Bf16* codes_;
+  Bf16* projected_;
+  Bf16* messages_;
+  Bf16* last_states_;  // the last layer's output before its message, divided by its RMS
+  SenderBuffers senders_{};
+};
+
+}  // namespace ampflash

@@ -1,0 +1,29 @@
+#pragma once
+
+namespace ampflash {
+
+// Predicts how many distinct experts a layer reads for a round's rows (tokens), and learns that from past rounds.
+//
+// Rows that chose their experts independently would read experts * (1 - (1 - chosen / experts) ^ rows). Real rows agree
+// more than that, above all within a sequence. So the formula is given fewer rows: sequences ^ a * rows_each ^ b. The
+// exponents a and b are what is learned.
+class ExpertSpread {
+ public:
+  ExpertSpread() = default;  // a model without experts
+  ExpertSpread(int experts, int chosen) : experts_(experts), chosen_(chosen) {}
+
+  // How many more distinct experts `rows` rows read than one row does.
+  [[nodiscard]] double extra_experts(int sequences, int rows) const;
+  // `distinct` is the mean count over the layers, in a round that has run.
+  void learn(int sequences, int rows, double distinct);
+
+ private:
+  [[nodiscard]] double miss_chance() const { return 1 - chosen_ / experts_; }
+
+  double experts_ = 0;
+  double chosen_ = 0;
+  double across_sequences_ = 0.9;
+  double within_sequence_ = 0.68;  // fits a published routing trace of Qwen3.6-35B-A3B
+};
+
+}  // namespace ampflash
