@@ -30,13 +30,14 @@ class Choice(NamedTuple):
 
 
 GEMMA_31B = Choice("Intel/gemma-4-31B-it-int4-AutoRound", "z-lab/gemma-4-31B-it-DFlash", 22, {4: 7e9, 2: 12e9, 1: 22e9})
-GEMMA_12B_INT8 = Choice(
-    "Intel/gemma-4-12B-it-int8-AutoRound", "google/gemma-4-12B-it-assistant", 14, {2: 8.5e9, 1: 14.5e9}
+GEMMA_26B = Choice(
+    "Intel/gemma-4-26B-A4B-it-int4-AutoRound", "google/gemma-4-26B-A4B-it-assistant", 16, {2: 9.5e9, 1: 16e9}
 )
+GEMMA_12B_INT8 = Choice("Intel/gemma-4-12B-it-int8-AutoRound", "google/gemma-4-12B-it-assistant", 14, {1: 14.5e9})
 GEMMA_12B_INT4 = Choice(
     "google/gemma-4-12B-it-qat-w4a16-ct", "google/gemma-4-12B-it-qat-q4_0-unquantized-assistant", 11, {2: 6e9, 1: 9.5e9}
 )
-CHOICES = (GEMMA_31B, GEMMA_12B_INT8, GEMMA_12B_INT4)  # the best first
+CHOICES = (GEMMA_31B, GEMMA_26B, GEMMA_12B_INT8, GEMMA_12B_INT4)  # the best first
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 SMALLEST_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 MINIATURE = Path(__file__).parents[2] / "tests" / "miniature"

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 from ampflash import _native, quickstart
 from ampflash.options import EngineOptions
-from ampflash.quickstart import GEMMA_12B_INT4, GEMMA_12B_INT8, GEMMA_31B
+from ampflash.quickstart import GEMMA_12B_INT4, GEMMA_12B_INT8, GEMMA_26B, GEMMA_31B
 from ampflash.startup import free_memory
 from ampflash.startup.configure import configure
 from ampflash.startup.free_memory import UsableCard
@@ -18,7 +18,8 @@ from ampflash.startup.free_memory import UsableCard
         ({}, [25], GEMMA_31B.model, (0,)),
         ({}, [24, 25], GEMMA_31B.model, (1, 0)),
         ({}, [11, 25], GEMMA_31B.model, (1,)),
-        ({}, [20], GEMMA_12B_INT8.model, (0,)),
+        ({}, [20], GEMMA_26B.model, (0,)),
+        ({}, [11.5, 11.5], GEMMA_26B.model, (0, 1)),
         ({}, [15.4], GEMMA_12B_INT8.model, (0,)),
         ({}, [11.5], GEMMA_12B_INT4.model, (0,)),
         ({}, [7.5, 7.5], GEMMA_12B_INT4.model, (0, 1)),
