@@ -191,6 +191,7 @@ RoundCosts Autotuner::measure_costs(Arithmetic arithmetic) {
   RoundCosts costs{.weights_per_byte = static_cast<double>(timed.count) / timed_bytes,
                    .target_bytes = static_cast<double>(footprint.target_round_bytes),
                    .drafter_bytes = static_cast<double>(footprint.drafter_round_bytes) / passes,
+                   .state_bytes = static_cast<double>(planned_.layout.state().matrix_bytes),
                    .target_attention = attention_work(runner.target().decoder, planned_.layout, planned_.ranks()),
                    .rare_token_bytes = static_cast<double>(runner.drafter().rare_token_bytes())};
   if (const Decoder* decoder = runner.drafter().decoder())

@@ -19,6 +19,7 @@ double RoundCosts::seconds(int sequences, int rows, DraftWork draft, int64_t con
            window_keys * attention.window_bytes * per_read;
   };
   const double verifying = forward_pass(rows, target_bytes, target_attention) + target_overhead +
+                           sequences * state_bytes * per_read +
                            seconds_per_target_expert * expert_spread.extra_experts(sequences, rows);
   if (draft.rows == 0) return verifying;
   const double drafting = forward_pass(draft.rows, drafter_bytes, drafter_attention) + drafter_overhead +

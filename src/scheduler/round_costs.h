@@ -35,6 +35,7 @@ struct RoundCosts {
   // The bytes of weights that one forward pass reads.
   double target_bytes = 0;
   double drafter_bytes = 0;
+  double state_bytes = 0;  // one sequence's recurrent state, which a round reads whatever its number of rows
   AttentionWork target_attention{};
   AttentionWork drafter_attention{};
   double rare_token_bytes = 0;  // what the drafter's LM head adds to `drafter_bytes` if it covers rare tokens

@@ -116,5 +116,17 @@ TEST(Throughput, APoorDrafterCostsALargeBatchLittle) {
   }
 }
 
+TEST(RoundCosts, ARecurrentStateIsReadOnceForEachSequenceAndNotForEachRow) {
+  const RoundCosts without = gemma_31b_with_dflash(kH200);
+  RoundCosts with = without;
+  with.state_bytes = without.target_bytes / 100;
+  const auto added = [&](int sequences, int rows) {
+    return with.seconds(sequences, rows, {}, 0) - without.seconds(sequences, rows, {}, 0);
+  };
+  const double one_state = without.seconds(1, 1, {}, 0) / 100;
+  EXPECT_NEAR(added(1, 16), one_state, 1e-9);
+  EXPECT_NEAR(added(16, 16), 16 * one_state, 1e-9);
+}
+
 }  // namespace
 }  // namespace ampflash
