@@ -1,17 +1,22 @@
 """Drafting for Qwen3.5: its own MTP layer, DFlash and its variants, against references that keep no cache."""
 
 import copy
+import json
 from dataclasses import replace
 from functools import cache
 
 import pytest
 import torch
+from ampflash import StartupError
 from driver import generate, generate_together, request, running, spec_of, started
 from mtp_reference import Mtp
 from qwen3_5_models import FULL, LINEAR, qwen3_5
 from random_models import random_prompt, save
+from safetensors.torch import save_file
+from seeing_model import TEXT_ONLY, picture, prompt_with, reference_inputs, save_seeing, seeing_qwen
 from test_chained_drafters import FEW, MANY, SAMPLED, assert_drafts_match, chains_in, dspine, successor, zlab_dflash2
 from test_dflash import HIDDEN, zlab
+from test_int4 import quantization_config, stored
 
 TREES = {"method": "mtp"}
 CHAINS = TREES | {"num_speculative_tokens": 3}
@@ -22,8 +27,8 @@ def with_mtp(tmp_path_factory):
     """Makes a model with an MTP layer. Gives the reference target, the reference layer and their folder."""
 
     @cache
-    def make(vocabulary, build=qwen3_5):
-        model = build(vocab_size=vocabulary, layer_types=[LINEAR, FULL], max_position_embeddings=2**15)
+    def make(vocabulary):
+        model = qwen3_5(vocab_size=vocabulary, layer_types=[LINEAR, FULL], max_position_embeddings=2**15)
         if vocabulary == FEW:
             model.lm_head.weight.data /= 8
         mtp = Mtp(model.model)
@@ -90,6 +95,55 @@ def test_drafts_go_on_from_a_reused_reply_and_after_rounds_without_drafts(with_m
             prompt = prompt + generate(engine, prompt, 8, max_drafts=max_drafts, **SAMPLED).ids
         reply = generate(engine, prompt, 2, trace_drafts=True)
     assert reply.events[0].cached_tokens >= len(prompt) - 2
+    assert_drafts_match(mtp, model, prompt, reply)
+
+
+class SeeingMtp(Mtp):
+    def __init__(self, model, pictures):
+        super().__init__(model.model.language_model)
+        self.pictures = pictures
+
+    def read(self, target, tokens):
+        given = {}
+        text_model = target.model.language_model
+        with text_model.register_forward_pre_hook(lambda _, __, kwargs: given.update(kwargs), with_kwargs=True):
+            states = target.model(**reference_inputs(target, tokens, self.pictures)).last_hidden_state
+        return given["inputs_embeds"], states, given["position_ids"][-3:]
+
+
+@pytest.mark.parametrize("chunk", [2048, 14])
+def test_the_layer_reads_an_image_s_features_at_the_image_s_positions(tmp_path, device, chunk):
+    model, pictures = seeing_qwen(layer_types=[LINEAR, FULL]), [picture(100, 200)]
+    mtp = SeeingMtp(model, pictures)
+    folder = mtp.add_to(save_seeing(model, tmp_path))
+    spec = spec_of(folder, device, drafter=CHAINS, max_num_batched_tokens=chunk, max_model_len=512)
+    prompt, images = prompt_with(spec, 9, *pictures, 2)
+    assert images[0].first + images[0].tokens == 28  # so a short chunk ends inside the image, and the next with it
+    with running(spec) as engine:
+        reply = generate(engine, prompt, 3, images=images, trace_drafts=True, **TEXT_ONLY)
+    assert_drafts_match(mtp, model, prompt, reply)
+
+
+def test_a_partly_quantized_layer_is_found_in_a_file_of_its_own(tmp_path, device):
+    model = qwen3_5(vocab_size=MANY, layer_types=[LINEAR, FULL])
+    folder, mtp = save(model, tmp_path), Mtp(model.model)
+    with pytest.raises(StartupError, match="has no MTP layer: whatever converted it"):
+        spec_of(folder, device, drafter=CHAINS)
+
+    tensors, packing = mtp.tensors(), "auto_round:auto_gptq"
+    for name, module in mtp.layer.body.layers.named_modules():
+        if isinstance(module, torch.nn.Linear) and "k_proj" not in name:
+            codes = torch.randint(16, module.weight.shape)
+            scales = torch.full((len(codes), codes.shape[1] // 128), -(2.0**-6), dtype=torch.float16)
+            module.weight.data = (codes - 8) * scales[0, 0].float()
+            del tensors[f"mtp.layers.{name}.weight"]
+            parts = stored(packing, codes, scales, torch.full(scales.shape, 8), symmetric=True)
+            tensors |= {f"mtp.layers.{name}.{part}": tensor.contiguous() for part, tensor in parts.items()}
+    save_file(tensors, folder / "model_mtp.safetensors")
+    (folder / "quantization_config.json").write_text(json.dumps(quantization_config(packing, 128, symmetric=True)))
+    prompt = random_prompt(10, MANY)
+    with started(folder, device, drafter=CHAINS, max_model_len=256) as engine:
+        reply = generate(engine, prompt, 2, trace_drafts=True)
     assert_drafts_match(mtp, model, prompt, reply)
 
 
