@@ -83,7 +83,7 @@ def seeing_qwen(*, tower=None, **changes):
         visual.pos_embed.weight.mul_(8)
         for name, bias in visual.named_parameters():
             if name.endswith("bias"):
-                bias.sub_(1)
+                bias.sub_(1).mul_(4 if "qkv" in name else 1)
     return model
 
 

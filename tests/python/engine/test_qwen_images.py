@@ -3,8 +3,21 @@
 from dataclasses import replace
 
 import pytest
+import torch
 from driver import generate, generate_together, request, running, spec_of
-from seeing_model import TEXT_ONLY, assert_sees_as_well_as_bf16, picture, prompt_with, save_seeing, seeing_qwen
+from qwen3_5_models import FULL, LINEAR
+from seeing_model import (
+    TEXT_ONLY,
+    assert_sees_as_well_as_bf16,
+    picture,
+    prompt_with,
+    reference_inputs,
+    save_seeing,
+    seeing_qwen,
+)
+from test_chained_drafters import assert_drafts_match, chains_in
+from test_dflash import HIDDEN
+from test_qwen_drafters import TREES, SeeingMtp, plain_dflash
 
 WIDE, TALL, TINY = picture(330, 200), picture(60, 300, seed=1), picture(20, 30, seed=2)
 
@@ -57,6 +70,55 @@ def test_a_reused_prefix_may_end_inside_an_image_or_after_it(seeing, device, poi
         reply = generate(engine, prompt, 4, images=images, **TEXT_ONLY)
     assert reply.events[0].cached_tokens == point
     assert_sees_as_well_as_bf16(model, prompt, [WIDE], reply)
+
+
+def test_a_preempted_request_reads_its_image_again(tmp_path, device):
+    model = seeing_qwen(layer_types=[FULL], num_attention_heads=1, num_key_value_heads=1)
+    folder = save_seeing(model, tmp_path)
+    spec = spec_of(folder, device, max_model_len=640, kv_cache_memory_bytes=1200 * 1024, swap_space=0)
+    prompts = [prompt_with(spec, 5 + index, TALL, 3) for index in range(2)]
+    with running(spec) as engine:
+        replies = generate_together(
+            engine, [request(text, 600, images=images, **TEXT_ONLY) for text, images in prompts]
+        )
+        assert engine.stats().preemptions > 0
+    assert_sees_as_well_as_bf16(model, prompts[1][0], [TALL], replies[1])
+
+
+def test_trees_from_the_mtp_layer_follow_an_image_on_two_ranks(seeing, tmp_path, device):
+    model = seeing[0]
+    mtp = SeeingMtp(model, [TALL])
+    spec = spec_of(mtp.add_to(save_seeing(model, tmp_path)), device, ranks=2, drafter=TREES, max_model_len=256)
+    prompt, images = prompt_with(spec, 3, TALL, 1)
+    with running(spec) as engine:
+        reply = generate(engine, prompt, 3, images=images, tree_rows=6, trace_drafts=True, **TEXT_ONLY)
+    assert len(chains_in(reply.rounds[0])) > 1
+    assert_sees_as_well_as_bf16(model, prompt, [TALL], reply)
+    assert_drafts_match(mtp, model, prompt, reply)
+
+
+class WithPictures(torch.nn.Module):
+    """Presents a model whose prompts hold these pictures as the text model that DFlash's reference expects."""
+
+    def __init__(self, model, pictures):
+        super().__init__()
+        self.whole, self.pictures, self.config, self.lm_head = model, pictures, model.config.text_config, model.lm_head
+
+    def get_input_embeddings(self):
+        return self.whole.get_input_embeddings()
+
+    def forward(self, ids, **options):
+        return self.whole.model(**reference_inputs(self.whole, ids[0].tolist(), self.pictures), **options)
+
+
+def test_dflash_keeps_plain_positions_after_an_image(tmp_path, device):
+    model = seeing_qwen(hidden_size=HIDDEN, layer_types=[FULL, LINEAR, LINEAR, FULL])
+    reference = plain_dflash(tmp_path, 1000)
+    spec = spec_of(save_seeing(model, tmp_path / "target"), device, drafter=tmp_path, max_model_len=256)
+    prompt, images = prompt_with(spec, 3, TALL, 1)
+    with running(spec) as engine:
+        reply = generate(engine, prompt, 3, images=images, trace_drafts=True, **TEXT_ONLY)
+    assert_drafts_match(reference, WithPictures(model, [TALL]), prompt, reply)
 
 
 def test_a_tower_that_waits_on_the_host_gives_the_same_answer(seeing, device):
