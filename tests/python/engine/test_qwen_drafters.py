@@ -73,7 +73,7 @@ def test_prompts_that_part_after_a_shared_prefix_keep_their_own_last_entry(with_
     """The entry at a prefix's last position holds the token after it, which is not shared."""
     model, mtp, folder = with_mtp(MANY)
     with started(folder, device, drafter=CHAINS, enable_prefix_caching=True, max_model_len=512) as engine:
-        for fork in (32, 48, 53):  # at the end of a page, and inside one
+        for fork in (112, 53):  # this model's pages hold 112 tokens
             shared = random_prompt(fork, MANY, seed=fork)
             first, second = shared + [5] * 40, [*shared, 6]
             ask = {"max_tokens": 2, "trace_drafts": True, "resume_points": (fork, len(first))}

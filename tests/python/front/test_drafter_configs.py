@@ -1,15 +1,18 @@
-"""Reading DFlash configs in z-lab's and speculators' formats, and parsing --speculative-config."""
+"""Reading drafters' configs, and parsing --speculative-config."""
 
 import json
 import logging
 import shutil
+from dataclasses import replace
 
 import pytest
 from ampflash import StartupError
 from ampflash.options import EngineOptions
 from ampflash.specs import PromptLookupSpec
+from ampflash.startup.configure import configure
 from ampflash.startup.prepare import prepare
 from harness import DELETE, SPECULATORS, TARGET, ZLAB, copy_of
+from released import QWEN_FILES
 
 BODY = "transformer_layer_config__"
 
@@ -130,6 +133,7 @@ def test_a_zlab_drafter_given_as_the_model_is_explained():
         (SPECULATORS, {"speculators_model_type": "eagle3"}, "eagle3"),
         (TARGET, {"model_type": "gemma4_assistant"}, "it needs a hidden size of 1536"),
         (TARGET, {}, "no DFlash settings"),
+        (ZLAB, {"dflash_config__selected_prefix_code_bridge": {"code_size": 64, "rank": 32}}, "DSpine"),
     ],
 )
 def test_a_drafter_that_does_not_fit_is_refused(tmp_path, source, changes, named):
@@ -167,6 +171,62 @@ def test_an_assistant_reads_the_last_layer_of_each_kind(tmp_path, settings):
     assert drafter.drafting == ("chains" if "num_speculative_tokens" in settings else "trees_with_lookup")
 
 
+def config_alone(folder, config):
+    folder.mkdir()
+    (folder / "config.json").write_text(json.dumps(config))
+    return folder
+
+
+def small_qwen(folder, **changes):
+    sizes = {"vocab_size": 256, "hidden_size": 128, "intermediate_size": 128, "max_position_embeddings": 64}
+    layers = {"model_type": "qwen3_5_text", "num_hidden_layers": 4, "num_attention_heads": 4}
+    return config_alone(folder, sizes | layers | changes)
+
+
+def test_mtp_is_the_target_s_own_layer_or_that_of_another_checkpoint(tmp_path):
+    target, other = small_qwen(tmp_path / "target"), small_qwen(tmp_path / "other")
+    for method, model in (("mtp", None), ("qwen3_next_mtp", None), ("qwen3_5_mtp", target), ("mtp", other)):
+        drafter = drafter_of(model, target=target, load_format="dummy", method=method)
+        assert drafter.checkpoint.source == str(model or target)
+        assert [layer.gated_output for layer in drafter.decoder.layers] == [True]
+        assert (drafter.decoder.prefix, drafter.drafting) == ("mtp.", "trees_with_lookup")
+
+
+@pytest.mark.parametrize(
+    ("changes", "named"),
+    [
+        ({"mtp_num_hidden_layers": 0}, "has no MTP layer"),
+        ({"mtp_num_hidden_layers": 2}, "has 2 MTP layers"),
+        ({"hidden_size": 256}, "needs a hidden size of 256"),
+    ],
+)
+def test_an_mtp_layer_that_cannot_serve_is_refused(tmp_path, changes, named):
+    with pytest.raises(StartupError, match=named):
+        drafter_of(small_qwen(tmp_path / "other", **changes), target=small_qwen(tmp_path / "target"), method="mtp")
+
+
+@pytest.mark.skipif(not QWEN_FILES.is_dir(), reason="AMPFLASH_TEST_QWEN_FILES names no folder")
+@pytest.mark.parametrize(
+    ("target", "drafter", "method", "weights"),
+    [
+        ("Qwen-Qwen3.6-27B", None, "the model's MTP layer", 0.85e9),
+        ("Qwen-Qwen3.6-27B", "z-lab-Qwen3.8-27B-DFlash2", "DFlash2", 3.85e9),
+        ("Qwen-Qwen3.6-27B", "tencent-Qwen3.8-27B-DSpine-b16", "DSpine", 4.05e9),
+        ("gemma-4-26B-A4B-it", "google-gemma-4-26B-A4B-it-assistant", "Gemma's assistant (MTP)", 0.84e9),
+    ],
+)
+def test_released_drafters_have_the_size_of_their_files(tmp_path, target, drafter, method, weights):
+    def released(name):
+        return str(config_alone(tmp_path / name, json.loads((QWEN_FILES / f"{name}.config.json").read_bytes())))
+
+    settings = {"model": released(drafter)} if drafter else {"method": "mtp"}
+    options = EngineOptions(model=released(target), speculative_config=settings, language_model_only=True)
+    drafted = configure(options, (0,))
+    plain = replace(drafted, spec=replace(drafted.spec, drafter=None))
+    assert drafted.spec.drafter.method == method
+    assert drafted.plan(2**37).weight_bytes - plain.plan(2**37).weight_bytes == pytest.approx(weights, rel=0.01)
+
+
 def test_prompt_lookup():
     assert drafter_of(method="ngram") == PromptLookupSpec(depth=7, min_match=5, max_match=5)
     assert drafter_of("[ngram]", prompt_lookup_max=3) == PromptLookupSpec(depth=7, min_match=3, max_match=3)
@@ -179,6 +239,7 @@ def test_prompt_lookup():
     [
         ({"method": "eagle3"}, '"eagle3" is not supported'),
         ({"method": "dflash"}, 'needs a "model"'),
+        ({"method": "mtp"}, "has no MTP layer"),
         ({"method": "ngram", "num_speculative_token": 3}, "`num_speculative_token` is not a known field"),
         ({"method": "ngram", "num_speculative_tokens": 0}, "num_speculative_tokens"),
         ({"method": "ngram", "num_speculative_tokens": 10**12}, "num_speculative_tokens"),
