@@ -51,9 +51,11 @@ SECTIONS = {
     "12b": "images.gemma_12b",
     "26b": "experts.rounds",
     "26b-memory": "experts.memory",
+    "26b-budget": "row_budget.budget",
     "26b-llama.cpp": "experts.beside_llama_cpp",
     "35b": "experts.rounds",
     "35b-memory": "experts.memory",
+    "35b-budget": "row_budget.budget",
     "35b-llama.cpp": "experts.beside_llama_cpp",
     "expert-matmul": "expert_matmul.grouped",
     "expert-humming": "humming_experts.beside_humming",
@@ -62,8 +64,8 @@ DEFAULT_SECTIONS = list(SECTIONS)[: list(SECTIONS).index("long-context")]
 # The target and drafter of the sections that do not take Gemma-4-31B by default.
 OWN_MODELS = dict.fromkeys(("qwen", "qwen-memory", "qwen-llama.cpp", "qwen-image"), (QWEN_TARGET, QWEN_DRAFTER))
 OWN_MODELS |= {"12b": (INT4_12B, ASSISTANT_12B)}
-OWN_MODELS |= dict.fromkeys(("26b", "26b-memory", "26b-llama.cpp"), (GEMMA_26B, GEMMA_26B_DRAFTER))
-OWN_MODELS |= dict.fromkeys(("35b", "35b-memory", "35b-llama.cpp"), (QWEN_35B, QWEN_35B_DRAFTER))
+OWN_MODELS |= dict.fromkeys(("26b", "26b-memory", "26b-budget", "26b-llama.cpp"), (GEMMA_26B, GEMMA_26B_DRAFTER))
+OWN_MODELS |= dict.fromkeys(("35b", "35b-memory", "35b-budget", "35b-llama.cpp"), (QWEN_35B, QWEN_35B_DRAFTER))
 
 
 def run_section(name: str, run: Run) -> None:

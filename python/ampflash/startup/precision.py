@@ -11,6 +11,7 @@ from ampflash.checkpoints.quantization import is_quantized
 from ampflash.errors import StartupError
 from ampflash.options import EngineOptions
 from ampflash.specs import AutotuneSpec, DFlashSpec, EngineSpec, LayerSpec
+from ampflash.specs.models import ExpertsSpec
 from ampflash.startup.speculation import without_rare_tokens
 
 logger = logging.getLogger(__name__)
@@ -28,8 +29,11 @@ _CACHE_PRECISIONS: dict[str, Literal["int8", "int4", "fp8"]] = {
 def with_precisions(spec: EngineSpec, options: EngineOptions) -> EngineSpec:
     target, drafter = spec.target, spec.drafter
     # "auto" quantizes the embedding, LM head and drafter only if the target is large and quantized. Only then are these
-    # 16-bit weights a large share of the memory traffic in decoding.
-    pays = is_quantized(target.checkpoint) and target.vocab_size * target.decoder.hidden_size >= _LARGE_TABLE_WEIGHTS
+    # 16-bit weights a large share of the memory traffic in decoding. A model with experts reads so little of its
+    # layers that a smaller table counts as large.
+    has_experts = any(isinstance(layer.feed_forward, ExpertsSpec) for layer in target.decoder.layers)
+    large = _LARGE_TABLE_WEIGHTS // 2 if has_experts else _LARGE_TABLE_WEIGHTS
+    pays = is_quantized(target.checkpoint) and target.vocab_size * target.decoder.hidden_size >= large
     tables = [tensor for tensor in target.checkpoint.tensors or () if _TABLE.search(tensor.name)]
     tables_in_blocks = bool(tables) and all(map(is_in_blocks, tables))  # a GGUF file has rounded them already
     autotunes = pays and spec.devices[0] >= 0  # a CPU would take minutes to autotune
