@@ -8,9 +8,14 @@ namespace {
 class GptqLinear final : public PackedLinear<GptqLinear> {
  public:
   GptqLinear(const QuantizedModule& module, bool zeros_minus_one) : PackedLinear(module) {
-    codec_ = module.integer_codec(".qweight", {ceil_div(module.inputs, 4), module.outputs});
-    codes_ = module.tensor(".qweight", {words_for(module.inputs), module.outputs}, Content::kCodes);
     group_size_ = module.group_size(".scales", 0);
+    // AutoRound's model-free mode pads a short last group with unused weights.
+    const int padded = round_up(module.inputs, group_size_);
+    codec_ = module.scheme.codec;
+    const bool is_padded = module.shape_of(".qweight") == std::vector<int64_t>{words_for(padded), module.outputs};
+    if (!is_padded) codec_ = module.integer_codec(".qweight", {ceil_div(module.inputs, 4), module.outputs});
+    codes_ =
+        module.tensor(".qweight", {words_for(is_padded ? padded : module.inputs), module.outputs}, Content::kCodes);
     const int groups = ceil_div(module.inputs, group_size_);
     scales_ = module.tensor(".scales", {groups, module.outputs}, Content::kScales);
     const uint32_t ones = bits() == 4 ? 0x11111111U : 0x01010101U;

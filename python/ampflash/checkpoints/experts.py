@@ -37,7 +37,8 @@ def per_expert(tensors: Iterable[StoredTensor], source: str) -> tuple[StoredTens
         views: Iterable[StoredTensor] = (tensor,)
         if stacked := _STACKED.fullmatch(tensor.name) if "_proj" in tensor.name else None:
             views = _views(tensor, stacked, source)
-        elif _IN_BLOCK.search(tensor.name) and not _UNDERSTOOD.search(tensor.name):
+        # llm-compressor leaves an empty tensor beside its stacks.
+        elif _IN_BLOCK.search(tensor.name) and not _UNDERSTOOD.search(tensor.name) and 0 not in tensor.shape:
             raise StartupError(
                 f"{source} has the tensor {tensor.name}, which ampflash does not understand. "
                 "Use a checkpoint in one of the formats of docs/formats.md."
@@ -47,6 +48,10 @@ def per_expert(tensors: Iterable[StoredTensor], source: str) -> tuple[StoredTens
                 raise StartupError(f"{source} stores {view.name} both alone and in a stack. Download it again.")
             if len(listed) > _MOST_TENSORS:
                 raise StartupError(f"{source} has more than {_MOST_TENSORS:,} tensors, counting each expert's.")
+    for name, tensor in listed.items():
+        is_scaled = f"{name}_scale" in listed or f"{name}_scale_inv" in listed
+        if is_scaled and tensor.dtype in ("BF16", "F16", "F32") and _IN_BLOCK.search(name):
+            raise StartupError(f"{source} stores {name} as {tensor.dtype}, but with scales, so its meaning is unclear.")
     return tuple(listed.values())
 
 

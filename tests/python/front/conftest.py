@@ -33,6 +33,7 @@ def full_size(tmp_path_factory):
     folder = tmp_path_factory.mktemp("full_size")
     subprocess.run([sys.executable, CHECKOUT / "benchmarks" / "dummy_checkpoints.py", folder], check=True)
     return SimpleNamespace(
+        folder=folder,
         target=folder / "gemma-4-31B-it-int4-AutoRound",
         zlab=folder / "gemma-4-31B-it-DFlash",
         redhat=folder / "gemma-4-31B-it-speculator-dflash",

@@ -41,6 +41,19 @@ def test_what_one_3090_holds_beside_the_drafter(full_size, cache, tokens):
 
 
 @pytest.mark.parametrize(
+    ("target", "drafter", "cache"),
+    [
+        ("gemma-4-26B-A4B-it-int4-AutoRound", "gemma-4-26B-A4B-it-assistant", "auto"),
+        ("Qwen3.6-35B-A3B-int4-AutoRound", "Qwen3.6-35B-A3B-DFlash", "int8_per_token_head"),
+    ],
+)
+def test_one_3090_holds_the_whole_context_of_the_models_with_experts(full_size, target, drafter, cache):
+    flags = ["-sc.model", full_size.folder / drafter, "--kv-cache-dtype", cache, "--json"]
+    memory = json.loads(run("plan", full_size.folder / target, *flags, env=NO_CARDS).stdout)["memory"]
+    assert memory["max_model_len"] == 262_144
+
+
+@pytest.mark.parametrize(
     ("flags", "named"),
     [
         (["--card-memory", "12GiB"], "On 1 idle card of 12 GiB: too little memory"),

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ampflash.specs import TargetSpec
-from ampflash.specs.models import AnyLayerSpec, DeltaNetLayerSpec
+from ampflash.specs.models import AnyLayerSpec, DeltaNetLayerSpec, ExpertsSpec
 
 _BAR_WIDTH = 15
 
@@ -30,12 +30,19 @@ def _mixer_width(layer: AnyLayerSpec) -> int:
     return ((2 + layer.gated_output) * layer.heads + 2 * layer.kv_heads) * layer.head_dim
 
 
+def _routed_width(layer: AnyLayerSpec) -> int:
+    block = layer.feed_forward
+    return block.chosen * block.width if isinstance(block, ExpertsSpec) else 0
+
+
 class Workload:
     """Measures progress in multiplications, not tokens: attention makes a late token cost several times as much."""
 
     def __init__(self, target: TargetSpec, lengths: Sequence[int]) -> None:
         decoder = target.decoder
-        widths = (3 * decoder.intermediate_size + _mixer_width(layer) for layer in decoder.layers)
+        widths = (
+            3 * (decoder.intermediate_size + _routed_width(layer)) + _mixer_width(layer) for layer in decoder.layers
+        )
         self._per_token = decoder.hidden_size * (sum(widths) + target.vocab_size)
         attention = decoder.attention_layers().values()
         self._per_key = sum(2 * layer.heads * layer.head_dim for layer in attention if not layer.window)
