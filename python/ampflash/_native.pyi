@@ -217,11 +217,24 @@ class Event:
         """Prompt tokens found in the prefix cache."""
 
     @property
+    def prefilled(self) -> int:
+        """After a prefill step: the tokens read so far, cached ones included."""
+
+    @property
+    def prefill_seconds(self) -> float:
+        """Since the request's prefill began."""
+
+    @property
     def finish(self) -> Literal['stop', 'length', 'error'] | None: ...
 
 def plan(spec: ampflash.specs.EngineSpec, card_bytes: int = 0) -> MemoryPlan:
     """
     Makes the checks and the memory plan that Engine would make, but loads nothing.
+    """
+
+def start_progress() -> tuple[int, int, int]:
+    """
+    Of the latest Engine to start: its weights' bytes, loaded and in all, and autotuning's measurements so far.
     """
 
 class Engine:
@@ -251,6 +264,8 @@ class Engine:
         """The request gets no final event."""
 
     def drain(self, timeout_seconds: float) -> list[Event]: ...
+
+    def forget_prefixes(self) -> None: ...
 
     def stats(self) -> Stats: ...
 

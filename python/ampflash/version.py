@@ -1,7 +1,12 @@
-def describe_version() -> str:
+def installed_version() -> str | None:
     from importlib import metadata  # slow to import
 
     try:
-        return f"ampflash {metadata.version('ampflash')}"
+        return metadata.version("ampflash")
     except metadata.PackageNotFoundError:
-        return "ampflash, run from its source without being installed"
+        return None
+
+
+def describe_version() -> str:
+    version = installed_version()
+    return f"ampflash {version}" if version else "ampflash, run from its source without being installed"

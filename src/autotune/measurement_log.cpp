@@ -4,6 +4,8 @@
 #include <cmath>
 #include <utility>
 
+#include "core/start_progress.h"
+
 namespace ampflash {
 namespace {
 
@@ -35,6 +37,7 @@ double MeasurementLog::timing(const std::string& name, const std::function<doubl
   }
   if (is_disturbed) disturbed_.insert(name);
   timings_.insert(name);
+  ++start_progress.measurements;
   return values_[name] = seconds;
 }
 
@@ -43,6 +46,7 @@ std::optional<double> MeasurementLog::result(const std::string& name,
   if (values_.contains(name)) return values_[name];
   const std::optional<double> value = measure();
   latest_yardstick_.reset();
+  ++start_progress.measurements;
   if (value) values_[name] = *value;
   return value;
 }

@@ -1,7 +1,10 @@
 #include "engine/engine.h"
 
+#include <nanobind/stl/tuple.h>
+
 #include "bindings/module.h"
 #include "bindings/specs.h"
+#include "core/start_progress.h"
 
 namespace ampflash::bindings {
 namespace {
@@ -67,6 +70,8 @@ void bind_events(nb::module_& module) {
       .def_ro("error", &Event::error)
       .def_ro("internal", &Event::internal, "The error is the server's fault, not the request's.")
       .def_ro("cached_tokens", &Event::cached_tokens, "Prompt tokens found in the prefix cache.")
+      .def_ro("prefilled", &Event::prefilled, "After a prefill step: the tokens read so far, cached ones included.")
+      .def_ro("prefill_seconds", &Event::prefill_seconds, "Since the request's prefill began.")
       .def_prop_ro("finish", &finish_reason,
                    nb::sig("def finish(self) -> typing.Literal['stop', 'length', 'error'] | None"));
 }
@@ -87,6 +92,13 @@ void bind_engine(nb::module_& module) {
   module.def("plan", &plan, nb::arg("spec"), nb::arg("card_bytes") = 0,
              nb::sig("def plan(spec: ampflash.specs.EngineSpec, card_bytes: int = 0) -> MemoryPlan"),
              "Makes the checks and the memory plan that Engine would make, but loads nothing.");
+  module.def(
+      "start_progress",
+      [] {
+        return std::tuple(start_progress.loaded_bytes.load(), start_progress.planned_bytes.load(),
+                          start_progress.measurements.load());
+      },
+      "Of the latest Engine to start: its weights' bytes, loaded and in all, and autotuning's measurements so far.");
   nb::class_<Engine>(module, "Engine", "Thread-safe. Every call that can wait releases the GIL.")
       .def(
           "__init__",
@@ -122,6 +134,7 @@ void bind_engine(nb::module_& module) {
       .def(
           "drain", [](Engine& engine, double seconds) { return engine.drain(std::chrono::duration<double>(seconds)); },
           nb::arg("timeout_seconds"), WithoutGil())
+      .def("forget_prefixes", &Engine::forget_prefixes)
       .def("stats", &Engine::stats)
       .def("close", &Engine::close, WithoutGil());
 }

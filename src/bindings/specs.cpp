@@ -133,6 +133,7 @@ void read_request_fields(Fields& fields, Request& request) {
   fields.read("repetition_penalty", request.repetition_penalty);
   fields.read("cache_salt", request.cache_salt);
   fields.read("resume_points", request.resume_points);
+  fields.read("reports_progress", request.reports_progress);
   fields.read("images", request.images, read_image);
   request.grammar = read_grammar(fields.take("grammar"));
 }

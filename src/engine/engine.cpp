@@ -40,6 +40,12 @@ void Engine::cancel(RequestId id) {
   messages_arrived_.notify_one();
 }
 
+void Engine::forget_prefixes() {
+  const std::scoped_lock lock(mutex_);
+  messages_.emplace_back(ForgetPrefixes{});
+  messages_arrived_.notify_one();
+}
+
 std::vector<Event> Engine::drain(std::chrono::duration<double> timeout) {
   std::unique_lock lock(mutex_);
   events_arrived_.wait_for(lock, timeout, [&] { return !events_.empty() || failure_ || closing_; });
@@ -82,8 +88,10 @@ bool Engine::take_messages() {
   for (Message& message : messages) {
     if (auto* sequence = std::get_if<Sequence>(&message)) {
       stepper_->add(std::move(*sequence));
+    } else if (const auto* id = std::get_if<RequestId>(&message)) {
+      stepper_->cancel(*id);
     } else {
-      stepper_->cancel(std::get<RequestId>(message));
+      stepper_->forget_prefixes();
     }
   }
   return true;

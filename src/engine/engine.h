@@ -28,6 +28,8 @@ class Engine : NoCopy {
   void submit(Request request);
   // Drops the request before the next step. No event reports that it has ended. Unknown ids are ignored.
   void cancel(RequestId id);
+  // Empties the prefix cache, after the earlier calls of `submit` and `cancel` have taken effect.
+  void forget_prefixes();
   // Returns the queued events, waiting up to `timeout` if there are none. If the engine has failed, calls return the
   // events that are still queued, and throw Error once there are none.
   std::vector<Event> drain(std::chrono::duration<double> timeout);
@@ -35,7 +37,8 @@ class Engine : NoCopy {
   void close();
 
  private:
-  using Message = std::variant<Sequence, RequestId>;  // a sequence to add, or a request to cancel
+  struct ForgetPrefixes {};
+  using Message = std::variant<Sequence, RequestId, ForgetPrefixes>;  // a RequestId is a request to cancel
 
   void run();
   bool take_messages();

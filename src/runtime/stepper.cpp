@@ -6,6 +6,8 @@
 #include <numeric>
 #include <utility>
 
+#include "core/start_progress.h"
+
 namespace ampflash {
 namespace {
 
@@ -37,10 +39,20 @@ void add_prompt_logprobs(Event& event, std::span<const PromptScore> scores, int 
   }
 }
 
+Event event_of(const Sequence& sequence) {
+  return {.request_id = sequence.request().id,
+          .cached_tokens = sequence.cached_tokens,
+          .prefill_seconds = sequence.prefill_seconds};
+}
+
+double seconds_at(std::chrono::steady_clock::time_point time) {
+  return std::chrono::duration<double>(time.time_since_epoch()).count();
+}
+
 // Appends the chosen tokens to the sequence. Stops after a token that ends the reply, or before one that the request's
 // grammar refuses.
 Event commit(Sequence& sequence, const std::vector<const Sampled*>& choices) {
-  Event event{.request_id = sequence.request().id, .cached_tokens = sequence.cached_tokens};
+  Event event = event_of(sequence);
   for (const Sampled* choice : choices) {
     if (!std::isfinite(choice->log_total)) {
       fail_for_bad_logits(event);
@@ -69,6 +81,7 @@ Stepper::Stepper(EngineSpec spec)
       runners_(ranks_.size()),
       planner_(planned_.drafter.limits, planned_.spec.target.vocab_size, planned_.spec.forced_acceptance,
                plan().prefix_caching, planned_.spec.token_texts) {
+  start_progress.begin(plan().weight_bytes * std::ssize(runners_));
   ranks_.on_each([&](Rank& rank) {
     const int index = rank.shard.index;
     runners_[index] =
@@ -147,9 +160,13 @@ std::vector<Event> Stepper::prefill(const Step& step) {
     Sequence& sequence = *step.entries[index].sequence;
     const bool has_token = step.entries[index].ends_prompt();
     scheduler_.advance(sequence, step.entries[index].rows);
-    Event event = has_token ? commit(sequence, {&result.choices[index]}) : Event{.request_id = sequence.request().id};
+    if (sequence.prefill_began == 0) sequence.prefill_began = seconds_at(clock_);
+    sequence.prefill_seconds = seconds_at(std::chrono::steady_clock::now()) - sequence.prefill_began;
+    Event event = has_token ? commit(sequence, {&result.choices[index]}) : event_of(sequence);
+    event.prefilled = sequence.computed;
     add_prompt_logprobs(event, result.scores[index], sequence.request().prompt_logprobs.value_or(0));
-    if (has_token || !result.scores[index].empty()) events.push_back(std::move(event));
+    if (has_token || !result.scores[index].empty() || sequence.request().reports_progress)
+      events.push_back(std::move(event));
     planner_.index(sequence);
   }
   remove_ended(events);
@@ -230,9 +247,11 @@ void Stepper::remove_ended(const std::vector<Event>& events) {
   for (const Event& event : events) {
     if (event.finish != Finish::kNotYet) cancel(event.request_id);
   }
-  // An `internal` error means NaN or infinite logits, so the prefix cache may hold corrupt keys: clear it. Prompt
-  // lookup's index of earlier requests is always cleared together with the prefix cache.
-  if (std::ranges::none_of(events, &Event::internal)) return;
+  // An `internal` error means NaN or infinite logits, so the prefix cache may hold corrupt keys.
+  if (std::ranges::any_of(events, &Event::internal)) forget_prefixes();
+}
+
+void Stepper::forget_prefixes() {
   scheduler_.forget_prefixes();
   planner_.forget_ended_requests();
 }

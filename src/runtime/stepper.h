@@ -42,6 +42,8 @@ class Stepper : NoCopy {
   void add(Request request) { add(Sequence(std::move(request), spec().target.vocab_size, plan().max_model_len)); }
   void add(Sequence sequence) { scheduler_.add(std::move(sequence)); }
   void cancel(RequestId id);
+  // Empties the prefix cache, and prompt lookup's index of earlier requests.
+  void forget_prefixes();
   std::vector<Event> step();
 
   // Autotuning uses the members below, while no request runs.

@@ -43,6 +43,7 @@ struct Request {
   std::shared_ptr<Grammar> grammar;
   std::string cache_salt;
   std::vector<int> resume_points;
+  bool reports_progress = false;
   std::vector<Image> images;
   bool queue_ahead = true;
 };
@@ -71,6 +72,8 @@ struct Event {
   std::string error;
   bool internal = false;
   int cached_tokens = 0;
+  int prefilled = 0;           // in a prefill step's event: the tokens read so far, cached ones included
+  double prefill_seconds = 0;  // from the start of the request's first prefill step to the end of its latest
 };
 
 }  // namespace ampflash

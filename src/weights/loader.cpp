@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "core/start_progress.h"
 #include "weights/rounding.h"
 
 namespace ampflash {
@@ -85,6 +86,7 @@ void Loader::stream(std::byte* destination, int64_t count, int64_t item_bytes,
     backend_.wait(Mark::kNow);
     backend_.copy(destination + first * item_bytes, half, batch * item_bytes);
     backend_.mark(Mark::kNow);
+    start_progress.loaded_bytes += batch * item_bytes;
   }
 }
 

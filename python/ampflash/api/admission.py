@@ -21,7 +21,6 @@ logger = logging.getLogger(__name__)
 MAX_BODY_BYTES = 32 * 2**20
 # The most JSON strings, lists and objects in a request body. A prompt that fits the context cannot need more.
 MAX_BODY_PARTS = 2**20
-MAX_UNFINISHED_REPLIES = 4096
 # Finds lone surrogates in JSON text, to replace them by U+FFFD. JavaScript clients send them after cutting tool output
 # in the middle of an emoji. Group 1 matches look-alikes that must be kept: an escaped backslash, or a whole surrogate
 # pair.
@@ -73,15 +72,13 @@ def check_key(request: Request, keys: Sequence[str]) -> int | None:
 class ReplyLimit:
     """Caps the number of unfinished replies. It needs no lock, because only the event loop uses it."""
 
-    def __init__(self) -> None:
+    def __init__(self, most: int) -> None:
+        self._most = most
         self._counts: set[Callable[[], int]] = set()
 
     def check(self, replies: int) -> None:
-        if (held := sum(count() for count in self._counts)) + replies > MAX_UNFINISHED_REPLIES:
-            raise Refusal(
-                429,
-                f"{held} replies are running or queued, and the limit is {MAX_UNFINISHED_REPLIES}. Try again later.",
-            )
+        if (held := sum(count() for count in self._counts)) + replies > self._most:
+            raise Refusal(429, f"{held} replies are running or queued, and the limit is {self._most}. Try again later.")
 
     @contextmanager
     def holding(self, unfinished: Callable[[], int]) -> Iterator[None]:

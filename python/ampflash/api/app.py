@@ -1,24 +1,22 @@
 """The HTTP routes."""
 
 import re
-import time
 from collections.abc import Callable
 from functools import partial
 
 from fastapi import FastAPI, Request, Response
 from fastapi.middleware.cors import CORSMiddleware
 from fastapi.responses import JSONResponse
-from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.exceptions import HTTPException
 
 from ampflash.api import admission, anthropic, chat_completions, completions, responses, tokenization
 from ampflash.api.errors import Refusal, StreamedRefusal
 from ampflash.api.exchange import Exchange
-from ampflash.api.metrics import Metrics
 from ampflash.api.options import ServerOptions
 from ampflash.api.origins import OriginPolicy
 from ampflash.api.page import add_page
 from ampflash.api.sending import ExchangeResponse, while_connected
+from ampflash.api.server_routes import add_server_routes
 from ampflash.api.unsupported import refuse_unsupported
 from ampflash.api.workers import Kind, Workers
 from ampflash.errors import Error
@@ -44,42 +42,26 @@ def build_app(generator: Generator, options: ServerOptions, crowded: Callable[[]
 
     `crowded` returns whether the server is short of file descriptors, in which case POST requests get a 429.
     """
-    runner, names = generator.runner, options.served_model_name
-    metrics = Metrics(runner, names[0])
-    generator.observers.append(metrics.record)
-    started = int(time.time())
-
-    app = FastAPI(openapi_url=None, exception_handlers={Error: _refuse, HTTPException: _refuse_route})
-    app.add_middleware(CORSMiddleware, allow_origins=["*"], allow_methods=["*"], allow_headers=["*"])
+    names = options.served_model_name
+    app = FastAPI(
+        openapi_url=None,
+        exception_handlers={Error: _refuse, HTTPException: _refuse_route},
+        root_path=options.root_path.rstrip("/"),
+    )
+    app.add_middleware(
+        CORSMiddleware,
+        allow_origins=["*"],
+        allow_methods=options.allowed_methods,
+        allow_headers=options.allowed_headers,
+        allow_credentials=options.allow_credentials,
+    )
     # Middleware added last runs first. OriginCheck thus rejects disallowed origins before they reach the CORS
     # middleware, which can therefore allow "*".
     app.add_middleware(admission.OriginCheck, OriginPolicy(options))
     app.state.workers = workers = Workers()
-    limit = admission.ReplyLimit()
+    limit = admission.ReplyLimit(options.max_num_queued_reqs)
     add_page(app)
-
-    @app.get("/health")
-    async def health() -> Response:
-        return Response(status_code=503 if runner.failure else 200)
-
-    @app.get("/metrics")
-    def scrape() -> Response:
-        return Response(metrics.render(), media_type=CONTENT_TYPE_LATEST)
-
-    @app.get("/v1/models")
-    async def models(request: Request) -> Response:
-        admission.check_key(request, options.api_key)
-        card = {
-            "object": "model",
-            "created": started,
-            "owned_by": "ampflash",
-            "root": runner.spec.target.checkpoint.source,
-            "parent": None,
-            "max_model_len": generator.prompts.context,
-            "max_output_tokens": generator.max_output_tokens,
-            "input_modalities": ["text", "image"] if runner.spec.vision else ["text"],
-        }
-        return JSONResponse({"object": "list", "data": [{"id": name, **card} for name in names]})
+    add_server_routes(app, generator, options)
 
     def post(path: str, answer: Callable[[Json, str], Response], *, generates: bool = False) -> None:
         """Adds a POST route. With `generates`, the route refuses requests while the queue of replies is full.
@@ -110,7 +92,8 @@ def build_app(generator: Generator, options: ServerOptions, crowded: Callable[[]
         def answer(body: Json, model: str) -> Response:
             refuse_unsupported(body)
             try:
-                return ExchangeResponse(dialect(body, model, generator.prompts), generator, workers, limit)
+                exchange = dialect(_with_flags(body, options), model, generator.prompts)
+                return ExchangeResponse(exchange, generator, workers, limit)
             except StreamedRefusal as refusal:
                 return Response(refusal.events, media_type="text/event-stream")
 
@@ -124,9 +107,19 @@ def build_app(generator: Generator, options: ServerOptions, crowded: Callable[[]
         post(f"{path}/render", rendering(dialect))
     post("/v1/messages", generating(anthropic.MessagesExchange), generates=True)
     post("/v1/messages/count_tokens", lambda body, _: JSONResponse(anthropic.count_tokens(body, generator.prompts)))
+    post("/v1/responses/input_tokens", lambda body, _: JSONResponse(responses.count_tokens(body, generator.prompts)))
     post("/tokenize", lambda body, _: JSONResponse(tokenization.tokenize(body, generator.prompts)))
     post("/detokenize", lambda body, _: JSONResponse(tokenization.detokenize(body, generator.prompts)))
     return app
+
+
+def _with_flags(body: Json, options: ServerOptions) -> Json:
+    """Adds the request fields that the server's flags stand for."""
+    if options.return_tokens_as_token_ids and body.get("return_tokens_as_token_ids") is None:
+        body = body | {"return_tokens_as_token_ids": True}
+    if options.enable_force_include_usage:
+        body = body | {"stream_options": {"include_usage": True, "continuous_usage_stats": True}}
+    return body
 
 
 async def _refuse(request: Request, error: Error) -> Response:

@@ -13,6 +13,7 @@ from ampflash.api.errors import Refusal
 from ampflash.api.exchange import Exchange
 from ampflash.api.openai import OpenAIExchange
 from ampflash.api.spool import Buffer, Spool
+from ampflash.generation.generator import Progress
 from ampflash.generation.logprobs import PromptLogprobs
 from ampflash.generation.outputs import Delta, Logprob
 from ampflash.schema import Json
@@ -35,6 +36,9 @@ class StreamBody:
 
     def add_prompt(self, part: PromptLogprobs) -> None:
         self._exchange.hold_for_first_event(part)
+
+    def add_progress(self, progress: Progress) -> None:
+        self._unread.write(self._exchange.progress_events(progress).encode())
 
     def read(self) -> bytes:
         """Removes and returns the oldest unread events, never part of an event. Returns b"" if there are none."""

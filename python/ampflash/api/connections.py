@@ -8,16 +8,21 @@ import asyncio
 import logging
 import resource
 import socket
+import ssl
 import time
 from collections.abc import Callable, Collection
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 from weakref import WeakKeyDictionary
+
+from ampflash.api.tls import Tls
 
 logger = logging.getLogger(__name__)
 
 _SPARE_FILES = 64  # descriptors kept free for imports, image downloads and responses' temporary files
 _RETRY_SECONDS = 0.05
+_HANDSHAKE_SECONDS = 10.0
 _SILENT_SECONDS = 2.0  # when descriptors are short, a connection that sends no request for this long is closed
 
 
@@ -28,7 +33,7 @@ class Connections:
         resource.setrlimit(resource.RLIMIT_NOFILE, (files, files))  # raise the soft limit, often 1,024, to the hard one
         self._most = max(files - len(list(Path("/proc/self/fd").iterdir())) - _SPARE_FILES, 8)
         self._established = established
-        self._opening: set[asyncio.Task[object]] = set()
+        self._opening: set[asyncio.Task[None]] = set()
         self._silent_since: WeakKeyDictionary[Any, float] = WeakKeyDictionary()
         self._warned = False
 
@@ -44,7 +49,7 @@ class Connections:
             logger.warning("Requests are being refused for want of open files. Raise the hard limit (`ulimit -Hn`).")
         return crowded
 
-    async def accept(self, listener: socket.socket, protocol: Callable[[], asyncio.Protocol]) -> None:
+    async def accept(self, listener: socket.socket, protocol: Callable[[], asyncio.Protocol], tls: Tls) -> None:
         """Accepts connections until cancelled. While no descriptor is free, clients wait in the kernel's backlog."""
         loop = asyncio.get_running_loop()
         listener.setblocking(False)
@@ -58,7 +63,7 @@ class Connections:
             except OSError:  # the client has left, or even the spare descriptors are in use
                 await asyncio.sleep(_RETRY_SECONDS)
                 continue
-            opening = asyncio.create_task(loop.connect_accepted_socket(protocol, connection))
+            opening = asyncio.create_task(_establish(connection, protocol, tls.context()))
             self._opening.add(opening)
             opening.add_done_callback(self._opening.discard)
 
@@ -77,3 +82,13 @@ class Connections:
                 connection.shutdown()
                 closing += 1
         return not self._is_nearly_full(closing)
+
+
+async def _establish(
+    connection: socket.socket, protocol: Callable[[], asyncio.Protocol], context: ssl.SSLContext | None
+) -> None:
+    timeout = _HANDSHAKE_SECONDS if context else None
+    with suppress(OSError):  # a failed TLS handshake, which the client reports
+        await asyncio.get_running_loop().connect_accepted_socket(
+            protocol, connection, ssl=context, ssl_handshake_timeout=timeout
+        )

@@ -62,7 +62,7 @@ class Refusal(Error):
         return {"type": "error", "error": {"type": kind, "message": self.anthropic_message}}
 
     def response(self, path: str) -> JSONResponse:
-        body = self.anthropic_body() if path.startswith("/v1/messages") else self.openai_body()
+        body = self.anthropic_body() if "/v1/messages" in path else self.openai_body()
         # Close the connection, so that a client that waits to retry does not hold a file descriptor.
         headers = {"Retry-After": "5", "Connection": "close"} if self.status in (429, 503) else None
         return JSONResponse(body, self.status, headers)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from itertools import accumulate
 
 from ampflash.api.errors import Refusal
-from ampflash.generation.generator import Step
+from ampflash.generation.generator import Progress, Step
 from ampflash.generation.job import Job
 from ampflash.generation.logprobs import PromptLogprobs
 from ampflash.generation.outputs import Delta
@@ -57,6 +57,10 @@ class Exchange(ABC):
 
     def hold_for_first_event(self, part: PromptLogprobs) -> None:  # noqa: B027
         """Keeps a streamed request's prompt logprobs for its first event. By default they are dropped."""
+
+    def progress_events(self, progress: Progress) -> str:
+        """Called only if this API lets a streamed request ask for its prefill's progress."""
+        raise NotImplementedError
 
     @abstractmethod
     def opening_events(self) -> str: ...

@@ -1,15 +1,16 @@
 """Prometheus metrics. They have vLLM's names, so that dashboards and benchmarks made for vLLM work unchanged."""
 
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from functools import cache, partial
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
 
 from ampflash.engine.runner import Runner
-from ampflash.generation.generator import Step
+from ampflash.generation.generator import Step, Totals
 
 _LABELS = ("engine", "model_name")
+_TOKENS = tuple(first * 10**power for power in range(6) for first in (1, 2, 5))
 _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 160, 320, 640)
 
 
@@ -36,8 +37,8 @@ class Metrics:
         def gauge(name: str, meaning: str) -> Gauge:
             return Gauge(f"vllm:{name}", meaning, _LABELS, registry=registry).labels(*labels)
 
-        def histogram(name: str, meaning: str) -> Histogram:
-            return Histogram(f"vllm:{name}", meaning, _LABELS, registry=registry, buckets=_SECONDS).labels(*labels)
+        def histogram(name: str, meaning: str, buckets: Sequence[float] = _SECONDS) -> Histogram:
+            return Histogram(f"vllm:{name}", meaning, _LABELS, registry=registry, buckets=buckets).labels(*labels)
 
         self._running = gauge("num_requests_running", "Requests in the engine's batch.")
         self._waiting = gauge("num_requests_waiting", "Requests in the queue.")
@@ -51,6 +52,14 @@ class Metrics:
         self._first_token = histogram("time_to_first_token_seconds", "From submission to the first token.")
         self._between = histogram("inter_token_latency_seconds", "Between two steps that gave a reply tokens.")
         self._whole = histogram("e2e_request_latency_seconds", "From submission to the last token.")
+        self._queued = histogram("request_queue_time_seconds", "From submission to the start of prefill.")
+        self._prefill = histogram("request_prefill_time_seconds", "From the start of prefill to the first token.")
+        self._decode = histogram("request_decode_time_seconds", "From the first token to the last.")
+        self._inference = histogram("request_inference_time_seconds", "From the start of prefill to the last token.")
+        self._per_token = histogram("request_time_per_output_token_seconds", "A reply's mean time between tokens.")
+        self._prompt_length = histogram("request_prompt_tokens", "A finished reply's prompt.", _TOKENS)
+        self._reply_length = histogram("request_generation_tokens", "A finished reply.", _TOKENS)
+        self._longest = histogram("request_max_num_generation_tokens", "The longest of a prompt's n replies.", _TOKENS)
         self._rounds = counter("spec_decode_num_drafts", "Rounds that verified drafts, summed over requests.")
         self._drafted = counter("spec_decode_num_draft_tokens", "Drafted tokens.")
         self._accepted = counter("spec_decode_num_accepted_tokens", "Drafted tokens that were accepted.")
@@ -74,9 +83,22 @@ class Metrics:
             self._accepted.inc(step.accepted)
             for position in range(step.accepted):
                 self._accepted_at(position).inc()
-        if step.finish_reason:
+        if step.totals:
             self._finished("length" if step.finish_reason == "length" else "stop").inc()
             self._whole.observe(step.seconds_since_submission)
+            self._record_totals(step.totals)
+
+    def _record_totals(self, totals: Totals) -> None:
+        self._queued.observe(totals.queue_seconds)
+        self._prefill.observe(totals.prefill_seconds)
+        self._decode.observe(totals.decode_seconds)
+        self._inference.observe(totals.prefill_seconds + totals.decode_seconds)
+        if totals.new_tokens > 1:
+            self._per_token.observe(totals.decode_seconds / (totals.new_tokens - 1))
+        self._prompt_length.observe(totals.prompt_tokens)
+        self._reply_length.observe(totals.new_tokens)
+        if totals.longest_of_job:
+            self._longest.observe(totals.longest_of_job)
 
     def render(self) -> bytes:
         with self._scraping:

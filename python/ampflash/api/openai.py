@@ -4,12 +4,14 @@ import secrets
 import time
 from abc import abstractmethod
 from collections.abc import Sequence
+from dataclasses import replace
 
 from pydantic import Field
 
 from ampflash.api.errors import Refusal
 from ampflash.api.exchange import Exchange, event
 from ampflash.errors import RequestError
+from ampflash.generation.generator import Progress
 from ampflash.generation.job import Job
 from ampflash.generation.logprobs import PromptLogprobs
 from ampflash.generation.outputs import Delta, Logprob
@@ -27,6 +29,7 @@ class SharedFields(Schema):
     stream_options: _StreamOptions = _StreamOptions()
     return_token_ids: bool = False
     return_drafted: bool = False
+    return_progress: bool = False
     return_tokens_as_token_ids: bool = False
     echo: bool = False
     prompt_logprobs: int | None = Field(default=None, ge=0, le=MAX_LOGPROBS)
@@ -50,6 +53,8 @@ class OpenAIExchange(Exchange):
     chunk_object: str
 
     def __init__(self, jobs: Sequence[Job], model: str, fields: SharedFields) -> None:
+        if fields.stream and fields.return_progress:
+            jobs = [replace(job, reports_progress=True) for job in jobs]
         super().__init__(jobs, model=model, streamed=fields.stream)
         self._fields = fields
         self._id = f"{self.id_prefix}-{secrets.token_hex(16)}"
@@ -68,6 +73,12 @@ class OpenAIExchange(Exchange):
         self._unfinished -= delta.finish_reason is not None
         choices = [self._full_choice([delta])]
         return self._chunk(choices) if self._unfinished else self._chunk(choices, timings=self._timings())
+
+    def progress_events(self, progress: Progress) -> str:
+        """A chunk without choices, with `prompt_progress` in the format of llama.cpp's server."""
+        counts = {"total": progress.prompt_tokens, "cache": progress.cached_tokens, "processed": progress.read_tokens}
+        numbers = counts | {"time_ms": round(1000 * progress.seconds)}
+        return event(self._envelope(self.chunk_object, []) | {"prompt_progress": numbers})
 
     def keep_alive_events(self) -> str:
         return ": keep-alive\n\n"

@@ -45,9 +45,8 @@ class OriginPolicy:
         return origin in self._listed or _is_loopback(origin.host) or self._is_own_page(origin, headers)
 
     def _is_own_page(self, origin: Origin, headers: Mapping[str, str]) -> bool:
-        # This server speaks only HTTP, so its own page has an HTTPS origin only behind a proxy. A proxy may rewrite
-        # `Host`, so use the browser's Sec-Fetch-Site header instead. No page can forge that header, and the proxy's
-        # certificate proves that the host name is the proxy's.
+        # With HTTPS, a proxy may have rewritten `Host`, so use the browser's Sec-Fetch-Site header instead. No page can
+        # forge that header, and the certificate proves that the host name is the server's or the proxy's.
         if origin.scheme == "https":
             return headers.get("sec-fetch-site") == "same-origin"
         # A hostile site can make its domain resolve to this server (DNS rebinding), and its origin then matches `Host`.

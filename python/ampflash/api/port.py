@@ -30,7 +30,7 @@ def open_port(listener: socket.socket, options: ServerOptions, backlog: int) -> 
     with _explaining_failure(options):
         listener.listen(backlog)
     host = f"[{options.host}]" if ":" in options.host else options.host
-    return f"http://{host}:{listener.getsockname()[1]}"
+    return f"{'https' if options.ssl_certfile else 'http'}://{host}:{listener.getsockname()[1]}"
 
 
 @contextmanager

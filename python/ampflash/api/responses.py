@@ -27,6 +27,12 @@ _VOCABULARY = {
 }
 
 
+def count_tokens(body: Json, prompts: Prompts) -> Json:
+    fields = parse_request(ResponsesRequest, body)
+    tokens = prompts.chat_tokens(fields.conversation(Toolbox(fields.declared_tools())))
+    return {"object": "response.input_tokens", "input_tokens": len(tokens)}
+
+
 class ResponsesExchange(Exchange):
     def __init__(self, body: Json, model: str, prompts: Prompts) -> None:
         fields = parse_request(ResponsesRequest, body)

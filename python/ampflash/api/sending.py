@@ -18,7 +18,7 @@ from ampflash.api.exchange import Exchange
 from ampflash.api.spool import Buffer, Spool
 from ampflash.api.workers import Kind, Workers
 from ampflash.errors import Error
-from ampflash.generation.generator import Generator, Step
+from ampflash.generation.generator import Generator, Progress, Step
 from ampflash.generation.logprobs import PromptLogprobs
 
 logger = logging.getLogger(__name__)
@@ -96,7 +96,8 @@ class ExchangeResponse(Response):
 
     async def _start(self) -> None:
         jobs = self._exchange.jobs
-        start = partial(self._generator.start, jobs, partial(self._deliver, asyncio.get_running_loop()))
+        deliver = partial(self._deliver, asyncio.get_running_loop())
+        start = partial(self._generator.start, jobs, deliver, deliver)
         # The engine gets a copy of the prompt for each reply, so the cost of starting grows with `n`.
         tokens = sum(len(job.prompt) * job.sampling.n for job in jobs)
         grammar = max(len(job.constraint.lark) if job.constraint else 0 for job in jobs)
@@ -105,7 +106,7 @@ class ExchangeResponse(Response):
         if self._error:
             self._cancel()
 
-    def _deliver(self, loop: asyncio.AbstractEventLoop, step: Step | PromptLogprobs | Error) -> None:
+    def _deliver(self, loop: asyncio.AbstractEventLoop, step: Step | PromptLogprobs | Progress | Error) -> None:
         with self._lock:
             if not self._unfinished:
                 return
@@ -118,10 +119,13 @@ class ExchangeResponse(Response):
             if self._exchange.streamed or not self._unfinished:
                 loop.call_soon_threadsafe(self._changed.set)
 
-    def _add(self, step: Step | PromptLogprobs) -> Refusal | None:
+    def _add(self, step: Step | PromptLogprobs | Progress) -> Refusal | None:
         try:
             if isinstance(step, PromptLogprobs):
                 self._body.add_prompt(step)
+            elif isinstance(step, Progress):
+                assert isinstance(self._body, StreamBody)
+                self._body.add_progress(step)
             else:
                 self._exchange.record(step)
                 self._body.add(step.deltas)

@@ -1,6 +1,7 @@
 """Runs the HTTP server until a signal or an engine failure ends it."""
 
 import asyncio
+import logging
 import math
 import os
 import signal
@@ -16,6 +17,7 @@ from ampflash.api.connections import Connections
 from ampflash.api.options import ServerOptions
 from ampflash.api.port import open_port
 from ampflash.api.status_log import StatusLog
+from ampflash.api.tls import Tls
 from ampflash.api.workers import Workers
 from ampflash.generation.generator import Generator
 
@@ -37,6 +39,18 @@ def serve(
         os._exit(0)
 
 
+def _leave_out_of_access_log(paths: str) -> None:
+    unlogged = {path.strip() for path in paths.split(",")}
+
+    def is_logged(record: logging.LogRecord) -> bool:
+        match record.args:
+            case (_client, _method, str(target), *_):
+                return target.partition("?")[0] not in unlogged
+        return True
+
+    logging.getLogger("uvicorn.access").addFilter(is_logged)
+
+
 class _Server(uvicorn.Server):
     def __init__(self, generator: Generator, options: ServerOptions, listener: socket.socket) -> None:
         app = build_app(generator, options, lambda: self._connections.crowded())
@@ -48,6 +62,8 @@ class _Server(uvicorn.Server):
         )
         self.workers: Workers = app.state.workers
         self._listener = listener
+        self._tls = Tls(options)
+        _leave_out_of_access_log(options.disable_access_log_for_endpoints)
         self._connections: Connections = Connections(self.server_state.connections)
         self._runner = generator.runner
         self._drain_seconds = options.shutdown_timeout
@@ -66,7 +82,7 @@ class _Server(uvicorn.Server):
         """Accepts connections here, not in uvicorn, so that accepting can pause when file descriptors run short."""
         protocol: Callable[..., asyncio.Protocol] = self.config.http_protocol_class
         state = {"config": self.config, "server_state": self.server_state, "app_state": self.lifespan.state}
-        accepting = asyncio.create_task(self._connections.accept(self._listener, lambda: protocol(**state)))
+        accepting = asyncio.create_task(self._connections.accept(self._listener, lambda: protocol(**state), self._tls))
         await super().main_loop()
         accepting.cancel()
         await asyncio.wait([accepting])

@@ -9,6 +9,7 @@ from ampflash.checkpoints.files import read_json, user_path
 from ampflash.checkpoints.source import ModelSource, Section
 from ampflash.errors import StartupError
 from ampflash.schema import Json, Many, Schema, parse
+from ampflash.specs.engine import DirectSampling
 
 RepetitionPenalty = Annotated[float, Field(ge=0.01, le=100)]
 
@@ -22,7 +23,7 @@ class _Suppressed(Schema):
     suppress_tokens: Many[int] = Field(default=[], max_length=2**12)  # never sampled, unless a logit_bias names them
 
 
-class GenerationDefaults(_Suppressed):
+class GenerationDefaults(_Suppressed, DirectSampling):  # type: ignore[misc]  # mypy does not see that it is frozen
     temperature: NonNegativeFloat = 1.0
     top_k: int = Field(default=0, ge=-1)
     top_p: float = Field(default=1.0, gt=0, le=1)
@@ -45,8 +46,6 @@ class _Overrides(GenerationDefaults, _EndOfText):
     model_config = ConfigDict(extra="forbid")
 
     do_sample: Literal[True] = True
-    presence_penalty: Literal[0] = 0
-    frequency_penalty: Literal[0] = 0
     bos_token_id: int = 0
     pad_token_id: int = 0
     transformers_version: str = ""

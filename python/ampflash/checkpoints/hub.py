@@ -21,6 +21,7 @@ from huggingface_hub import (
     snapshot_download,
 )
 
+from ampflash.checkpoints.download_progress import progress_bar_class
 from ampflash.checkpoints.partial_files import remove_abandoned_partial_files
 from ampflash.errors import StartupError
 
@@ -156,7 +157,7 @@ def _list_files(name: str, revision: str) -> tuple[str, frozenset[str]]:
 def _download(name: str, files: Sequence[str], snapshot: Path, download_dir: str | None) -> None:
     """Downloads one file at a time, so that an interruption loses at most one unfinished file."""
     for file in files:
-        hf_hub_download(name, file, revision=snapshot.name, cache_dir=download_dir)
+        hf_hub_download(name, file, revision=snapshot.name, cache_dir=download_dir, tqdm_class=progress_bar_class())
 
 
 def _from_cache(name: str, revision: str | None, download_dir: str | None, failure: str) -> Snapshot | None:

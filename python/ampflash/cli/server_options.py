@@ -6,6 +6,7 @@ from dataclasses import fields
 from typing import Any
 
 from ampflash.api.options import ServerOptions
+from ampflash.api.tls import Tls
 from ampflash.errors import StartupError
 
 
@@ -34,4 +35,7 @@ def server_options(given: Mapping[str, Any], model: str) -> ServerOptions:
         raise StartupError("--served-model-name holds an empty name. Give it a name, or leave it out.")
     if not 0 <= options.port < 2**16:
         raise StartupError(f"--port must be from 0 to 65535, not {options.port}.")
+    if options.max_num_queued_reqs < 1:
+        raise StartupError(f"--max-num-queued-reqs must be at least 1, not {options.max_num_queued_reqs}.")
+    Tls(options)  # to report a bad certificate before the model loads
     return options

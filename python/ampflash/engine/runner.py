@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Protocol
 from ampflash import _native
 from ampflash.engine.advice import AcceptanceWatch, note_limits
 from ampflash.engine.start_log import log_start
+from ampflash.engine.start_progress import logging_progress
 from ampflash.errors import EngineError, Error, RequestError, StartupError
 from ampflash.specs import EngineSpec, Request
 from ampflash.startup.autotune import start_engine
@@ -44,7 +45,8 @@ class Runner:
         logger.info("Loading %s on %s", spec.target.checkpoint.source, describe_devices(spec))
         started = time.monotonic()
         try:
-            spec, self._engine = start_engine(spec)
+            with logging_progress():
+                spec, self._engine = start_engine(spec)
         except _native.Error as error:
             raise StartupError(str(error)) from None
         except MemoryError:
@@ -88,6 +90,10 @@ class Runner:
         if self._listeners.pop(request_id, None) is not None:
             self._engine.cancel(request_id)
 
+    def forget_prefixes(self) -> None:
+        """Empties the prefix cache, before any request that is submitted later."""
+        self._engine.forget_prefixes()
+
     def stats(self) -> Stats:
         return self._engine.stats()
 
@@ -130,7 +136,7 @@ class Runner:
             )
 
     def _route(self, event: Event) -> None:
-        if self._watch is not None:
+        if self._watch is not None and event.tokens:
             self._watch.record(event.drafted, event.accepted)
         find = self._listeners.pop if event.finish else self._listeners.get
         listener = find(event.request_id, None)

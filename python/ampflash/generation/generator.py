@@ -31,6 +31,28 @@ logger = logging.getLogger(__name__)
 
 
 @dataclass(kw_only=True, slots=True)
+class Totals:
+    """A whole reply's lengths and times."""
+
+    prompt_tokens: int
+    new_tokens: int = 0
+    longest_of_job: int = 0  # the most `new_tokens` of the job's `n` replies; set in the last of them to finish
+    queue_seconds: float = 0.0
+    prefill_seconds: float = 0.0
+    decode_seconds: float = 0.0
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Progress:
+    """How far a prompt's prefill has come. It is delivered only for a job with `reports_progress`."""
+
+    prompt_tokens: int
+    cached_tokens: int
+    read_tokens: int  # including the cached ones
+    seconds: float  # since the start of prefill
+
+
+@dataclass(kw_only=True, slots=True)
 class Step:
     """What one engine step did for one reply."""
 
@@ -41,6 +63,7 @@ class Step:
     accepted: int
     seconds_since_previous: float  # since the reply's previous step; in its first step, since submission
     seconds_since_submission: float
+    totals: Totals | None  # in a reply's last step
 
     @property
     def index(self) -> int:
@@ -53,6 +76,7 @@ class Step:
 
 # A callback that receives each result, or the error that ends the generation. It must not block.
 Deliver = Callable[[Step | PromptLogprobs | Error], None]
+DeliverProgress = Callable[[Progress], None]
 
 
 class Generator:
@@ -71,7 +95,9 @@ class Generator:
         self.observers: list[Callable[[Step], None]] = []
         self._requests = Requests(self.prompts, grammars, prepared.defaults, prepared.stop_tokens, options.seed)
 
-    def start(self, jobs: Sequence[Job], deliver: Deliver) -> Callable[[], None]:
+    def start(
+        self, jobs: Sequence[Job], deliver: Deliver, deliver_progress: DeliverProgress = lambda _: None
+    ) -> Callable[[], None]:
         """Starts the `n` replies of each job. If one cannot start, cancels the others and raises.
 
         The replies are indexed from 0 across all jobs, in order. Returns a function that cancels them all.
@@ -85,12 +111,22 @@ class Generator:
 
         try:
             for job, request in zip(jobs, requests, strict=True):
+                lengths: list[int] = []
                 for choice in range(job.sampling.n):
                     own = replace(request, seed=(request.seed + choice) % 2**64)
                     if choice and not job.scores_each_reply:
                         own = replace(own, prompt_logprobs=None)
                     scores = own.prompt_logprobs is not None
-                    listener = _ReplyListener(job, len(ids), self.prompts.tokenizer, deliver, self.observers, scores)
+                    listener = _ReplyListener(
+                        job,
+                        len(ids),
+                        self.prompts.tokenizer,
+                        deliver,
+                        deliver_progress,
+                        self.observers,
+                        scores,
+                        lengths,
+                    )
                     ids.append(self.runner.submit(own, listener))
         except BaseException:
             cancel()
@@ -105,9 +141,15 @@ class _ReplyListener:
         index: int,
         tokenizer: Tokenizer,
         deliver: Deliver,
+        deliver_progress: DeliverProgress,
         observers: Sequence[Callable[[Step], None]],
         scores_prompt: bool,
+        finished_lengths: list[int],
     ) -> None:
+        """`finished_lengths` is shared by the job's replies, and each adds its length when it finishes."""
+        self._job = job
+        self._finished_lengths = finished_lengths
+        self._totals = Totals(prompt_tokens=len(job.prompt))
         self._reply = Reply(job, index, tokenizer)
         self._index = index
         self._tokenizer = tokenizer
@@ -115,6 +157,7 @@ class _ReplyListener:
         self._scores_prompt = scores_prompt
         self._scored = 0
         self._deliver = deliver
+        self._deliver_progress = deliver_progress
         self._observers = observers
         self._submitted = self._previous = time.monotonic()
 
@@ -132,6 +175,8 @@ class _ReplyListener:
         deltas: list[Delta] = []
         tokens, accepted = event.tokens, event.accepted
         if not tokens:  # the event of a prefill chunk, before the reply's first token
+            if self._job.reports_progress and self._unreported_prompt_tokens:
+                self._deliver_progress(self._progress(event))
             return True
         for count, token in enumerate(tokens, 1):
             ending = finish if count == len(tokens) else None
@@ -147,6 +192,7 @@ class _ReplyListener:
             accepted=accepted,
             seconds_since_previous=now - self._previous,
             seconds_since_submission=now - self._submitted,
+            totals=self._add_to_totals(event, deltas, now - self._previous),
         )
         self._unreported_prompt_tokens, self._previous = 0, now
         # Observers run before delivery, so that the metrics already count whatever a client has received.
@@ -157,6 +203,29 @@ class _ReplyListener:
 
     def on_failure(self, error: Error) -> None:
         self._deliver(error)
+
+    def _add_to_totals(self, event: Event, deltas: Sequence[Delta], seconds: float) -> Totals | None:
+        """Returns the totals once the reply is finished. `seconds` is the time since its previous step."""
+        totals = self._totals
+        if totals.new_tokens:
+            totals.decode_seconds += seconds
+        else:
+            totals.queue_seconds, totals.prefill_seconds = seconds - event.prefill_seconds, event.prefill_seconds
+        totals.new_tokens += len(deltas)
+        if not deltas[-1].finish_reason:
+            return None
+        self._finished_lengths.append(totals.new_tokens)
+        if len(self._finished_lengths) == self._job.sampling.n:
+            totals.longest_of_job = max(self._finished_lengths)
+        return totals
+
+    def _progress(self, event: Event) -> Progress:
+        return Progress(
+            prompt_tokens=len(self._job.prompt),
+            cached_tokens=event.cached_tokens,
+            read_tokens=event.prefilled,
+            seconds=event.prefill_seconds,
+        )
 
     def _deliver_prompt_logprobs(self, event: Event) -> None:
         rows: list[dict[int, Logprob] | None] = [] if self._scored else [None]

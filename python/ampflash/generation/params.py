@@ -41,7 +41,7 @@ MaxTokens = Annotated[PositiveInt | None, BeforeValidator(lambda limit: None if 
 
 
 @dataclass(frozen=True, kw_only=True)
-class SamplingParams(DirectSampling):
+class SamplingParams:
     """How to sample a reply. Invalid values raise RequestError.
 
     A sampling setting left at None, such as `temperature`, takes its value from the model's generation_config.json.
@@ -63,6 +63,8 @@ class SamplingParams(DirectSampling):
     logprobs: int | None = None  # how many of the likeliest tokens to report at each position of the reply
     prompt_logprobs: int | None = None  # like `logprobs`, for the prompt; if set, `max_tokens` may be 0
     skip_special_tokens: bool = True
+    presence_penalty: float | None = None  # this and `frequency_penalty` count the reply's tokens only
+    frequency_penalty: float | None = None
     repetition_penalty: float | None = None
     logit_bias: Mapping[int, float] | None = None
     structured_outputs: Mapping[str, Any] | None = None  # with one of the keys json, json_object, regex and choice

@@ -75,6 +75,10 @@ class Requests:
             grammar=self._grammars.of(job, max_tokens),
             max_drafts=min(max_drafts, Request.max_drafts),
             cache_salt=sampling.cache_salt,
+            reports_progress=job.reports_progress,
             resume_points=job.resume_points,
-            **{name: getattr(sampling, name) for name in DIRECT_FIELDS},
+            **{
+                name: getattr(sampling if name in sampling.model_fields_set else defaults, name)
+                for name in DIRECT_FIELDS
+            },
         )

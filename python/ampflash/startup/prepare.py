@@ -17,6 +17,7 @@ from ampflash.options import EngineOptions
 from ampflash.specs import EngineSpec, TargetSpec
 from ampflash.startup.autotune import with_autotune_prompts
 from ampflash.startup.configure import ConfiguredModel, configure_here
+from ampflash.startup.drafter_advice import advise_on_drafter
 from ampflash.startup.probe import with_probe
 from ampflash.startup.prompting import as_prompt
 
@@ -61,6 +62,7 @@ def prepare_without_weights(
     will make it too.
     """
     source, target = configured.source, configured.spec.target
+    advise_on_drafter(configured)
     defaults = read_defaults(source, options.generation_config, options.override_generation_config)
     tokenizer, writer, markup = _load_chat(source, target, options, need_tokenizer)
     stop_tokens = _stop_tokens(configured, options, tokenizer)

@@ -84,7 +84,7 @@ class Server:
 
     def __enter__(self):
         try:
-            self.url = self.wait_for_log(r"Application startup complete.* at (http://\S+)", seconds=300)[1]
+            self.url = self.wait_for_log(r"Application startup complete.* at (https?://\S+)", seconds=300)[1]
         except BaseException:
             self.process.kill()
             raise

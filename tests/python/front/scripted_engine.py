@@ -20,7 +20,7 @@ class ScriptedEngine(_native.Engine):
         self.request, script, events = request, self.script, []
         tokens, sizes = script.tokens[: request.max_tokens], cycle(script.sizes)
         common = {"request_id": request.id, "cached_tokens": script.cached, "error": script.error, "finish": None}
-        common |= {"internal": False}
+        common |= {"internal": False, "prefill_seconds": 0.0}
         while tokens:
             size = next(sizes)
             block, tokens = [SimpleNamespace(id=token, logprob=0.0, top=[]) for token in tokens[:size]], tokens[size:]

@@ -46,7 +46,7 @@ class FreeEngine(_native.Engine):
         finish = "error" if bad else "length" if -tokens[-1].logprob == request.max_tokens - 1 else None
         if finish:
             self.cancel(request.id)
-        counts = {"drafted": 0, "accepted": 0, "cached_tokens": 0}
+        counts = {"drafted": 0, "accepted": 0, "cached_tokens": 0, "prefill_seconds": 0.0}
         ending = {"finish": finish, "error": "the logits are not finite", "internal": bad}
         return SimpleNamespace(request_id=request.id, tokens=tokens, **counts, **ending)
 

@@ -1,10 +1,15 @@
-"""Warnings about an engine that works, but worse than expected."""
+"""Warnings about an engine that works, but worse than expected, and signs of life from a slow start."""
 
 import logging
+import re
 
 import pytest
-from ampflash import LLM, SamplingParams
-from ampflash.engine import advice
+from ampflash import LLM, SamplingParams, _native
+from ampflash.checkpoints import download_progress
+from ampflash.engine import advice, start_progress
+from ampflash.options import EngineOptions
+from ampflash.startup.configure import configure
+from ampflash.startup.drafter_advice import advise_on_drafter
 from harness import TARGET, ZLAB, copy_of, user
 
 
@@ -60,3 +65,41 @@ def test_a_drafter_that_mostly_rests_is_noticed_too(caplog):
     for round_ in range(512):
         watch.record(7 * (round_ % 15 == 0), 0)
     assert "1.00 tokens a round over the last 35 rounds with drafts" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("model", "drafter", "advised"),
+    [
+        ("gemma-4-31B-it-int4-AutoRound", None, "No drafter .*z-lab/gemma-4-31B-it-DFlash"),
+        ("gemma-4-31B-it-qat-w4a16-ct", None, "No drafter .*google/gemma-4-31B-it-qat-q4_0-unquantized-assistant"),
+        ("gemma-4-31B-it-qat-w4a16-ct", "gemma-4-31B-it-DFlash", r"\(QAT\).*qat-q4_0-unquantized-assistant"),
+        ("Qwen3.8-27B-int4-AutoRound", None, "No drafter .*z-lab/Qwen3.8-27B-DFlash2"),
+        ("gemma-4-31B-it-int4-AutoRound", "gemma-4-31B-it-DFlash", None),
+        (TARGET, None, None),
+    ],
+)
+def test_the_drafter_that_suits_a_model_is_named(full_size, caplog, model, drafter, advised):
+    folder = full_size.target.parent
+    speculation = drafter and {"model": str(folder / drafter)}
+    configured = configure(EngineOptions(model=str(folder / model), speculative_config=speculation), (0,))
+    with caplog.at_level(logging.INFO):
+        caplog.clear()
+        advise_on_drafter(configured)
+    assert re.search(advised, caplog.text) if advised else not caplog.text
+
+
+def test_a_slow_start_logs_its_progress(monkeypatch, caplog):
+    monkeypatch.setattr(start_progress, "REPORT_SECONDS", 0.001)
+    monkeypatch.setattr(start_progress, "GIB", 2**10)
+    with caplog.at_level(logging.INFO):
+        LLM(TARGET, device="cpu", kv_cache_memory_bytes=2**26).close()
+    loaded, planned, _ = _native.start_progress()
+    assert 0.9 * planned < loaded <= planned
+    assert re.search(r"Loading the weights: \S+ of \S+ GiB|Autotuning: \d+ timings", caplog.text)
+
+
+def test_a_download_logs_its_progress_where_there_is_no_terminal(monkeypatch, caplog):
+    monkeypatch.setattr(download_progress, "REPORT_SECONDS", 0)
+    with caplog.at_level(logging.INFO), download_progress.progress_bar_class()(desc="a.gguf", total=4e9) as bar:
+        bar.update(1e9)
+    assert "Downloading a.gguf: 1.0 of 4.0 GB." in caplog.messages

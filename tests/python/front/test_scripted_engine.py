@@ -39,7 +39,8 @@ def front():
     engines = []
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(_native, "Engine", lambda spec: engines.append(ScriptedEngine(spec)) or engines[0])
-        options = {"override_generation_config": {"repetition_penalty": 1.25}, "kv_cache_memory_bytes": 2**26}
+        penalties = {"repetition_penalty": 1.25, "presence_penalty": 1.5}
+        options = {"override_generation_config": penalties, "kv_cache_memory_bytes": 2**26}
         generator = Generator(EngineOptions(model=str(TARGET), device="cpu", **options))
     encode = generator.prompts.tokenizer.encode
     with TestClient(build_app(generator, ServerOptions(served_model_name=["m"]))) as http:
@@ -169,6 +170,9 @@ def test_fields_and_the_configs_penalty_reach_the_engine(front, path):
     assert (request.presence_penalty, request.frequency_penalty, request.repetition_penalty) == (0.5, -1, 1.25)
     assert request.max_drafts == 3
     assert request.resume_points
+    for sent, used in ((None, 1.5), (0, 0)):
+        post(front, path, presence_penalty=sent)
+        assert front.engine.request.presence_penalty == used
 
 
 def test_a_thinking_budget_that_cannot_bind_costs_no_masks(front):

@@ -70,9 +70,8 @@ def test_more_end_tokens_can_be_named(tmp_path):
 def test_a_whole_generation_config_serves_as_an_override():
     whole = json.loads((TARGET / "generation_config.json").read_bytes()) | {"presence_penalty": 0.0}
     assert prepared(generation_config="vllm", override_generation_config=whole).defaults == prepared().defaults
-    for ignored in ({"do_sample": False}, {"presence_penalty": 1.5}):
-        with pytest.raises(StartupError, match=next(iter(ignored))):
-            prepared(override_generation_config=ignored)
+    with pytest.raises(StartupError, match="do_sample"):
+        prepared(override_generation_config={"do_sample": False})
 
 
 @pytest.mark.parametrize("path", [VLLM_TEMPLATE, "examples/tool_chat_template_gemma4.jinja"])

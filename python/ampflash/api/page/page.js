@@ -64,13 +64,32 @@ function summary(timings, finishReason) {
   return parts.join(" · ");
 }
 
+function showProgress(progress) {
+  $("reading").hidden = !progress;
+  if (!progress) return;
+  const { processed, cache, total, time_ms } = progress;
+  const [bar, words] = $("reading").children;
+  const secondsLeft = Math.ceil(((total - processed) * time_ms) / (processed - cache) / 1000);
+  bar.value = processed / total;
+  words.textContent = `Reading the prompt: ${processed} of ${total} tokens, about ${secondsLeft} s left`;
+}
+
+// Shows the share of the KV cache that running requests hold. Once none runs, the last figure stays.
+async function showCache() {
+  const metrics = await fetch("metrics").then((response) => response.text()).catch(() => "");
+  const share = Number(metrics.match(/^vllm:kv_cache_usage_perc\{.*\} (\S+)$/m)?.[1]);
+  if (share) $("cache").textContent = `${Math.ceil(100 * share)}%`;
+}
+
 async function showReply(response, meter, reply) {
   const thought = add(reply, "details");
   thought.open = true;
   add(thought, "summary", "", "Reasoning");
   const places = { reasoning: add(thought, "div"), content: add(reply, "div", "answer") };
-  for await (const { choices: [choice], timings } of chunksOf(response)) {
-    if (!choice.drafted) continue;  // the first chunk has only the role, and no tokens
+  for await (const { choices: [choice], timings, prompt_progress } of chunksOf(response)) {
+    showProgress(prompt_progress);
+    if (choice?.delta.role) showCache();
+    if (!choice?.drafted) continue; // a chunk with only the prompt's progress, or the role
     const [drafted] = choice.drafted;
     meter.count(drafted);
     for (const [field, place] of Object.entries(places)) {
@@ -90,13 +109,17 @@ async function ask(content) {
     messages: [...history, { role: "user", content }],
     stream: true,
     return_drafted: true,
+    return_progress: true,
     temperature: $("temperature").valueAsNumber, // NaN is sent as null
     chat_template_kwargs: { enable_thinking: $("thinking").checked },
   });
+  const polling = setInterval(showCache, 1000);
   try {
     const meter = new Meter();
     await showReply(await call("v1/chat/completions", { method: "POST", body, signal: running.signal }), meter, reply);
   } finally {
+    clearInterval(polling);
+    showProgress(null);
     const answer = reply.querySelector(".answer");
     if (answer) {
       history.push({ role: "user", content }, { role: "assistant", content: answer.textContent });
