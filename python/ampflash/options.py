@@ -40,7 +40,7 @@ class ModelOptions:
     revision: str | None = flag(None, "a branch, tag or commit on the hub")
     download_dir: str | None = flag(None, "where hub models are kept", "FOLDER")
     load_format: Literal["auto", "safetensors", "gguf", "dummy"] = flag(
-        "auto", "dummy: random weights, from the configs alone"
+        "auto", "dummy: random weights, from the configs alone", parse="load_format"
     )
     hf_overrides: Mapping[str, Any] = json_flag("laid over the model's config.json")
     dtype: Literal["auto", "bfloat16", "half", "float16", "float", "float32"] = flag("auto", None)
@@ -86,7 +86,10 @@ class HardwareOptions:
 @dataclass(frozen=True, kw_only=True)
 class PrecisionOptions:
     kv_cache_dtype: Literal["auto", "bfloat16", "int8_per_token_head", "int4_per_token_head", "fp8", "fp8_e4m3"] = flag(
-        "auto", "int8_per_token_head gives twice the context, int4_per_token_head four times (default bfloat16)", "TYPE"
+        "auto",
+        "int8_per_token_head gives twice the context, int4_per_token_head four times (default bfloat16)",
+        "TYPE",
+        parse="cache_type",
     )
     kv_cache_dtype_skip_layers: Sequence[str] = flag((), "left in 16 bits: sliding_window, or layer numbers", "LAYER")
     embedding_precision: Literal["auto", "stored", "int8", "int4x2"] = flag(
@@ -108,7 +111,7 @@ class PromptOptions:
     chat_template: str | None = flag(None, "a Jinja template in place of the model's", "FILE")
     default_chat_template_kwargs: Mapping[str, Any] = json_flag('{"enable_thinking": true}')
     reasoning_parser: str | None = flag(None, "gemma4 or qwen3 (default: the model's)", "NAME")
-    tool_call_parser: str | None = flag(None, "gemma4 or hermes (default: the model's)", "NAME")
+    tool_call_parser: str | None = flag(None, "gemma4, hermes or qwen3_xml (default: the model's)", "NAME")
     generation_config: str = flag("auto", "source of sampling defaults; auto: the model; vllm: none", "FOLDER")
     override_generation_config: Mapping[str, Any] = json_flag('{"temperature": 0.6}')
     seed: int | None = flag(None, "makes the sampling of requests without a seed repeatable")

@@ -7,6 +7,7 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 from ampflash.cli import values
+from ampflash.cli.alias_flags import add_alias_flags, apply_alias_flags
 from ampflash.cli.inert_flags import add_inert_flags, take_inert_flags
 from ampflash.cli.parser import Parser
 from ampflash.options import HELP_SECTIONS, EngineOptions, Flag, choices_of
@@ -34,6 +35,7 @@ def add_engine_flags(parser: Parser, common: Collection[str] = _COMMON) -> None:
             for option in (option for group in groups for option in dataclasses.fields(group)):
                 _add_flag(sections[title], option)
         sections["model"].add_argument("--config", metavar="FILE", help="a YAML file of flags")
+    add_alias_flags(parser)
     add_inert_flags(parser)
 
 
@@ -57,6 +59,7 @@ def _add_flag(section: argparse._ArgumentGroup, option: dataclasses.Field[Any]) 
 
 def take_engine_options(given: dict[str, Any]) -> EngineOptions:
     """Builds the options, and removes the engine's flags and the ignored vLLM flags from `given`."""
+    apply_alias_flags(given)
     inert = take_inert_flags(given)
     fields = {field.name: given.pop(field.name) for field in dataclasses.fields(EngineOptions) if field.name in given}
     options = EngineOptions(**fields)

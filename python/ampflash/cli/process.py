@@ -12,15 +12,15 @@ from ampflash.checkpoints.partial_files import remove_own_partial_files
 from ampflash.errors import EngineError, Error
 from ampflash.terminal.plain_text import plain
 
+LOG_LEVELS = ("DEBUG", "INFO", "WARNING", "ERROR", "CRITICAL")
+
 _Result = TypeVar("_Result")
 
 
 def run_command(command: Callable[[], None]) -> int:
     """Runs a command and returns its exit status. An ampflash Error is printed as one message, with no traceback."""
     logging.basicConfig(format="%(levelname)s %(asctime)s %(message)s", datefmt="%m-%d %H:%M:%S")
-    level = os.environ.get("VLLM_LOGGING_LEVEL", "").upper()
-    for name in ("ampflash", "uvicorn"):
-        logging.getLogger(name).setLevel(level if level in ("DEBUG", "WARNING", "ERROR", "CRITICAL") else "INFO")
+    set_log_level(os.environ.get("VLLM_LOGGING_LEVEL", "").upper())
     # SIGINT and SIGTERM end the process at once, because loading a model cannot be interrupted cleanly and has nothing
     # to save. The server replaces these handlers when it starts.
     for stop in (signal.SIGINT, signal.SIGTERM):
@@ -36,6 +36,11 @@ def run_command(command: Callable[[], None]) -> int:
             os._exit(1)  # a normal exit would wait for the GPU, which may be hung
         return 1
     return 0
+
+
+def set_log_level(level: str) -> None:
+    for name in ("ampflash", "uvicorn"):
+        logging.getLogger(name).setLevel(level if level in LOG_LEVELS else "INFO")
 
 
 def _exit_at_once(number: int, _frame: object) -> None:

@@ -40,7 +40,7 @@ def main(arguments: Sequence[str]) -> None:
 
 def run(given: dict[str, Any], on_ready: Callable[[str, ServerOptions, Generator], None] | None = None) -> None:
     """Loads the model and serves it. `on_ready` is called with the URL once the server is listening."""
-    logger.info("non-default args: %s", given | ({"api_key": "***"} if "api_key" in given else {}))
+    logger.info("non-default args: %s", given | dict.fromkeys(given.keys() & {"api_key", "hf_token"}, "***"))
     given = dict(given)
     engine = take_engine_options(given)
     options = server_options(given, engine.model)

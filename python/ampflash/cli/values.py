@@ -1,13 +1,28 @@
 """Parsers for the values of flags."""
 
 import json
+import logging
 import os
 import re
 from argparse import ArgumentTypeError
 from decimal import Decimal
 from typing import Any
 
+logger = logging.getLogger(__name__)
+
 _POWERS = {"": 0, "k": 1, "m": 2, "g": 3, "t": 4}
+# For each KV cache type of vLLM's that is not here, one of ours with at least as many bits.
+_CACHE_TYPES = {
+    "float16": "bfloat16",
+    "fp8_e5m2": "fp8",
+    "fp8_per_token_head": "fp8",
+    "turboquant_k8v4": "int8_per_token_head",
+    **dict.fromkeys(("turboquant_4bit_nc", "turboquant_k3v4_nc", "turboquant_3bit_nc"), "int4_per_token_head"),
+    **dict.fromkeys(("octave_k3v4", "octave_k3v3", "octave_k3v3_compact"), "int4_per_token_head"),
+    **dict.fromkeys(("ultraquant_4bit", "nvfp4", "nvfp4_4over6"), "int4_per_token_head"),
+    **dict.fromkeys(("nvfp4_swa_fp8", "nvfp4_4over6_swa_fp8"), "int4_per_token_head"),
+}
+_SAFETENSORS_READERS = ("hf", "fastsafetensors", "instanttensor", "runai_streamer")
 
 
 def message(word: str) -> str:
@@ -40,6 +55,16 @@ def size(text: str) -> int:
     if not prefix and value < 1024:
         raise ArgumentTypeError(f"{text} would be bytes; add a unit, as in {number}GiB")
     return value
+
+
+def cache_type(name: str) -> str:
+    if name in _CACHE_TYPES:
+        logger.warning("ampflash has no KV cache type %s, and uses %s, with no fewer bits.", name, _CACHE_TYPES[name])
+    return _CACHE_TYPES.get(name, name)
+
+
+def load_format(name: str) -> str:
+    return "safetensors" if name in _SAFETENSORS_READERS else name
 
 
 def ordinals(text: str) -> tuple[int, ...]:

@@ -10,6 +10,7 @@ from importlib import import_module
 import pytest
 from ampflash import StartupError
 from ampflash._native import Card
+from ampflash.cli import serve
 from ampflash.cli.engine_flags import take_engine_options
 from ampflash.cli.serve import build_parser
 from ampflash.options import EngineOptions
@@ -57,10 +58,40 @@ def test_flags_without_work_here_are_named_in_one_line(caplog):
 
 
 @pytest.mark.parametrize(
+    ("line", "options"),
+    [
+        ("--no-enable-lora --runner generate -dp 1 --cpu-offload-gb 0.0 --tool-server ''", {}),
+        ("--cudagraph-capture-sizes 1 2 4 -ep --mamba-cache-mode align --no-scheduler-reserve-full-isl", {}),
+        ("--revision a --tokenizer-revision a", {"revision": "a"}),
+        ("--device-ids 1 --device-memory-utilization 0.5", {"devices": (1,), "gpu_memory_utilization": 0.5}),
+        ("--max-num-active-seqs 2 --max-num-seqs 8 --kv-offloading-size 16", {"max_num_seqs": 2, "swap_space": 16}),
+        ("--spec-method mtp -sc.revision a", {"speculative_config": {"method": "mtp", "revision": "a"}}),
+        ("--kv-cache-dtype fp8_e5m2 --load-format hf", {"kv_cache_dtype": "fp8", "load_format": "safetensors"}),
+        ("--kv-cache-dtype turboquant_3bit_nc", {"kv_cache_dtype": "int4_per_token_head"}),
+    ],
+)
+def test_vllm_s_other_ways_to_say_the_same(line, options):
+    given = read(f"m {line}")
+    assert (take_engine_options(given), given) == (EngineOptions(model="m", **options), {})
+
+
+def test_the_hub_s_token_is_used_and_not_logged(monkeypatch, caplog):
+    monkeypatch.setenv("HF_TOKEN", "")
+    with caplog.at_level(logging.INFO), pytest.raises(StartupError, match="--port"):
+        serve.main(["m", "--hf-token", "hf_secret", "--port", "-1"])
+    assert (os.environ["HF_TOKEN"], "hf_token" in caplog.text, "hf_secret" in caplog.text) == ("hf_secret", True, False)
+
+
+@pytest.mark.parametrize(
     ("line", "named"),
     [
         ("m --pipeline-parallel-size 2", "--pipeline-parallel-size 2 .* --tensor-parallel-size"),
         ("m --cpu-offload-gb 4", "--cpu-offload-gb 4"),
+        ("m --enable-lora --max-loras 2", "--enable-lora is not supported. Merge"),
+        ("m -n 2", "--nnodes 2 .* router"),
+        ("m --runner pooling", "--runner pooling"),
+        ("m --kv-transfer-config.kv_role kv_both", "--swap-space"),
+        ("m --revision a --tokenizer-revision b", "--tokenizer-revision"),
         ("m --gpu-memory-utilization 95", "such as 0.92, not 95"),
         ("m --max-num-seqs 0", "--max-num-seqs must be"),
         ("--port 1", "No model was named"),
