@@ -52,7 +52,10 @@ def gemma_12b_config(**changes):
 def seeing_gemma_12b(*, tower=None, **changes):
     sizes = {"mm_embed_dim": 136, "output_proj_dims": 136, "mm_posemb_size": 75} | (tower or {})
     config = transformers.Gemma4UnifiedConfig(
-        text_config=gemma_12b_config(**changes), vision_config=sizes, audio_config={"audio_embed_dim": 8}, **_GEMMA_TOKENS
+        text_config=gemma_12b_config(**changes),
+        vision_config=sizes,
+        audio_config={"audio_embed_dim": 8},
+        **_GEMMA_TOKENS,
     )
     return _randomised_gemma(transformers.Gemma4UnifiedForConditionalGeneration, config)
 
@@ -119,14 +122,15 @@ def prompt_with(spec, *parts):
     return tokens, tuple(images)
 
 
-def reference_inputs(model, tokens, pictures):
+def reference_inputs(model, tokens, pictures, **limits):
     """The arguments for the model's forward pass over `tokens`, as transformers' processor and `generate` make them."""
     ids = torch.tensor([tokens])
     inputs = {"input_ids": ids, "mm_token_type_ids": (ids == IMAGE).long()}
     config = model.config
     side = config.vision_config.patch_size
     if config.model_type == "qwen3_5":
-        return inputs | dict(qwen_processor(patch_size=side)(pictures, return_tensors="pt"))
+        inputs |= qwen_processor(patch_size=side, **limits)(pictures, return_tensors="pt")
+        return {name: tensor.to(model.device) for name, tensor in inputs.items()}
     patches = {"patch_size": side}
     if config.model_type == "gemma4_unified":
         # The 12B's own processor needs torchvision. It makes the same patches as this one does without pooling.
@@ -140,14 +144,14 @@ def reference_inputs(model, tokens, pictures):
 
 
 @torch.no_grad()
-def assert_sees_as_well_as_bf16(model, prompt, pictures, reply):
+def assert_sees_as_well_as_bf16(model, prompt, pictures, reply, **limits):
     """Checks that the engine's error against fp32 is at most twice that of transformers running in bf16."""
 
     def logprobs(reference):
-        inputs = reference_inputs(reference, prompt + reply.ids[:-1], pictures)
+        inputs = reference_inputs(reference, prompt + reply.ids[:-1], pictures, **limits)
         logits = reference(**inputs, logits_to_keep=len(reply.ids)).logits[0]
         ids = torch.tensor([[token for token, _ in each.top] for each in reply.tokens])
-        return logits.float().log_softmax(-1).gather(1, ids)
+        return logits.float().log_softmax(-1).cpu().gather(1, ids)
 
     found = torch.tensor([[logprob for _, logprob in token.top] for token in reply.tokens])
     exact, rough = logprobs(model), logprobs(with_weights_in(model, torch.bfloat16))

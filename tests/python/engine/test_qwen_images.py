@@ -40,6 +40,20 @@ def test_logprobs_match_transformers_also_where_chunks_cut_images(seeing, device
     assert_sees_as_well_as_bf16(model, prompt, [WIDE, TALL, TINY], reply)
 
 
+def test_a_screenshot_through_a_tower_of_full_width(tmp_path, device):
+    if device == "cpu":
+        pytest.skip("8,160 patches take minutes on a CPU")
+    tower = {"hidden_size": 1152, "intermediate_size": 4304, "num_heads": 16, "num_position_embeddings": 2304}
+    model = seeing_qwen(tower=tower, max_position_embeddings=4096)
+    size = {"shortest_edge": 2**16, "longest_edge": 2**21}
+    spec = spec_of(save_seeing(model, tmp_path), device, mm_processor_kwargs={"size": size}, max_num_batched_tokens=512)
+    screenshot = picture(1920, 1080)
+    prompt, images = prompt_with(spec, 8, screenshot, 2)
+    with running(spec) as engine:
+        reply = generate(engine, prompt, 4, images=images, **TEXT_ONLY)
+    assert_sees_as_well_as_bf16(model.cuda(), prompt, [screenshot], reply, size=size)
+
+
 def test_requests_in_one_step_keep_their_own_positions(seeing, device):
     """The prompts are packed into one prefill step. The replies end at different times, and are drafted as trees."""
     model, folder = seeing
