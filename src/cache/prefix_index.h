@@ -80,7 +80,7 @@ class PrefixIndex {
     std::optional<int64_t> parked_request;
     double priority = 0;  // the lowest is evicted first
     int uses = 0;
-    int gain = 0;
+    int gain = 0;  // the tokens of prefill that a hit would save
 
     [[nodiscard]] int length() const { return static_cast<int>(tokens.size()); }
   };

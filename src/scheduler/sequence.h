@@ -64,7 +64,7 @@ class Sequence {
   SequencePages pages;
   int cached_tokens = 0;     // prompt tokens that were found in the prefix cache
   int computed = 0;          // how many leading tokens have their keys and values in the KV cache
-  int saved = 0;             // the length at which the sequence last entered or left the prefix cache
+  int saved = 0;             // the length of the latest prefix that it reused or put in the prefix cache
   int scored;                // with prompt logprobs: the position of the first prompt token that still needs one
   bool decoding = false;     // prefill is over: every token but the last is in the KV cache
   bool preempted = false;    // it was preempted at least once

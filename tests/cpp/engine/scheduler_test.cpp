@@ -214,7 +214,7 @@ TEST(Scheduler, AFloodOfShortPromptsStarvesNeitherLongOnesNorOtherSalts) {
   EXPECT_TRUE(engine.record(stranger).finished);
 }
 
-TEST(Scheduler, AStepHoldsOnePromptThatResumesInsideAnImage) {
+TEST(Scheduler, PromptsThatResumeInsideImagesShareAStep) {
   SimulatedEngine engine(large_card());
   std::array requests{ask(text(100, 0), 1), ask(text(100, 1), 1)};
   for (Request& request : requests) {
@@ -222,8 +222,7 @@ TEST(Scheduler, AStepHoldsOnePromptThatResumesInsideAnImage) {
     engine.complete(request);
   }
   for (const Request& request : requests) engine.submit(request);
-  EXPECT_EQ(engine.step().rows(), 1);
-  EXPECT_EQ(engine.step().rows(), 1);
+  EXPECT_EQ(engine.step().rows(), 1 + 1);
 }
 
 TEST(Scheduler, AStepsPromptsHaveRoomForTheirPenaltyLists) {

@@ -60,7 +60,8 @@ using Content = std::function<uint64_t(int position)>;
 bool run_state(const RecurrentCache& cache, int64_t matrix_bytes, StateAdvance advance, int first, int end,
                bool is_round, const Content& content) {
   const std::span matrix(reinterpret_cast<uint64_t*>(cache.state(0)), matrix_bytes / sizeof(uint64_t));
-  const auto entry = [&](int at) -> uint64_t& { return matrix.data()[matrix.size() + at % cache.table.page_tokens]; };
+  const std::span log(matrix.data() + matrix.size(), cache.table.page_tokens);
+  const auto entry = [&](int at) -> uint64_t& { return log[at % log.size()]; };
   const auto resumes = [&](int length, int log_end) {
     return (length == 0 || (matrix.front() == content(length - 1) && matrix.back() == matrix.front())) &&
            std::ranges::all_of(std::views::iota(std::max(0, length - kDeltaHistory), log_end),
