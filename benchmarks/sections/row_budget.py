@@ -2,25 +2,26 @@
 
 from contextlib import closing
 from dataclasses import replace
+from typing import Any
 
 from ampflash.engine.runner import Runner
-from ampflash.specs import EngineSpec, Request
+from ampflash.specs import Request
 from ampflash.startup.prepare import prepare
 from ampflash.timing import run_rounds
 from harness import CONTEXT, SAMPLERS, Run
 from sections.experts import MTP, family_of
 
-REPLIES, REPLY_TOKENS = 4, 500
+REPLY_TOKENS = 300
 ACCEPTANCE = 3  # tokens a round, about what owners report for prose
 
 
-def record_replies(run: Run, runner: Runner, label: str, replies: int, tree_rows: int = 0) -> None:
-    """Times whole replies, with the budget's first trials. Only `tree_rows` of 0 leaves the size to the budget."""
+def record_replies(run: Run, runner: Runner, label: str, replies: int = 1, **settings: Any) -> None:
+    """Times whole replies, so that the rounds in which the budget finds its size count too."""
+    tokens, settings = run.scaled(REPLY_TOKENS), SAMPLERS | settings
     before, rounds = runner.stats(), []
     for seed in range(replies):
-        prompt = tuple((seed + 1) * index % 1000 for index in range(run.scaled(CONTEXT)))
-        tokens = run.scaled(REPLY_TOKENS)
-        request = Request(id=0, prompt=prompt, max_tokens=tokens, seed=seed, tree_rows=tree_rows, **SAMPLERS)  # type: ignore[arg-type]
+        prompt = tuple((seed + 1) * index % 1021 for index in range(run.scaled(CONTEXT)))
+        request = Request(id=0, prompt=prompt, max_tokens=tokens, seed=seed, **settings)
         rounds += run_rounds(runner, request, tokens)[0][1:]
     after = runner.stats()
     figures = {
@@ -31,21 +32,24 @@ def record_replies(run: Run, runner: Runner, label: str, replies: int, tree_rows
     run.record(label, figures)
 
 
-def compare(run: Run, spec: EngineSpec) -> None:
-    with closing(Runner(replace(spec, drafter=None))) as runner:
-        record_replies(run, runner, "No drafter", 1)
-    with closing(Runner(spec)) as runner:
-        record_replies(run, runner, "Drafts as they come, budget", REPLIES)
-    with closing(Runner(replace(spec, forced_acceptance=ACCEPTANCE))) as runner:
-        record_replies(run, runner, f"Up to {ACCEPTANCE} tokens a round, budget", REPLIES)
-        for rows in (2, 4, 8, 16):
-            record_replies(run, runner, f"Up to {ACCEPTANCE} tokens a round, {rows} rows", 1, rows)
+def record_graphs(run: Run, runner: Runner) -> None:
+    """Runs each size of round once, so that recording its graphs is not timed."""
+    for rows in (1, 2, 4, 8, 16, 24, 32):
+        run_rounds(runner, Request(id=0, prompt=(0,), max_tokens=run.scaled(REPLY_TOKENS), tree_rows=rows), 1)
 
 
 def budget(run: Run) -> None:
-    """With random weights, drafts as they come are all wrong."""
-    options = run.options()
+    options = run.options("--no-enable-prefix-caching")
     if family_of(run) == "qwen3_5" and options.load_format == "dummy":
         options = replace(options, speculative_config=MTP)
         run.section["model"] = run.section["model"].partition(" with ")[0] + " with its MTP layer, random weights"
-    compare(run, prepare(options).spec)
+    spec = prepare(options).spec
+    with closing(Runner(spec)) as runner:
+        record_graphs(run, runner)
+        record_replies(run, runner, "No drafts", max_drafts=0)
+        record_replies(run, runner, "The drafter's own acceptance, budget", replies=4)
+    with closing(Runner(replace(spec, forced_acceptance=ACCEPTANCE))) as runner:
+        record_graphs(run, runner)
+        record_replies(run, runner, f"Up to {ACCEPTANCE} tokens a round, budget", replies=2)
+        for rows in (2, 4, 8, 16):
+            record_replies(run, runner, f"Up to {ACCEPTANCE} tokens a round, {rows} rows", tree_rows=rows)
