@@ -9,11 +9,12 @@ from ampflash import _native
 from ampflash.checkpoints.drafter import Drafter, find_target, is_drafter, refuse_other_drafters
 from ampflash.checkpoints.files import merged
 from ampflash.checkpoints.gguf.companions import Companions
+from ampflash.checkpoints.gguf.model import GgufModel
 from ampflash.checkpoints.locate import open_model
 from ampflash.checkpoints.quantization import is_quantized
 from ampflash.checkpoints.source import ModelSource
 from ampflash.checkpoints.target import Outline, read_target, with_target_weights
-from ampflash.checkpoints.vision import read_vision, with_vision_weights
+from ampflash.checkpoints.vision import most_images, read_vision, with_vision_weights
 from ampflash.errors import StartupError
 from ampflash.options import DirectOptions, EngineOptions
 from ampflash.schema import Json, parse
@@ -149,8 +150,11 @@ def _open_target(
     If --model is a drafter in the `speculators` format, the target is the model that its config names, and the returned
     speculative config has --model as the drafter.
     """
-    companions = Companions(mtp=speculation is not None and speculation.wants_own_mtp(options.model))
+    mtp = speculation is not None and speculation.wants_own_mtp(options.model)
+    companions = Companions(tower=most_images(options) > 0, mmproj=options.mmproj, mtp=mtp)
     source = open_model(options.model, options.revision, options.download_dir, companions)
+    if options.mmproj is not None and not isinstance(source, GgufModel):
+        raise StartupError(f"--mmproj goes only with a GGUF file, and {source.name} is none. Leave the flag out.")
     config = source.config()
     if not is_drafter(source, config):
         return source, speculation

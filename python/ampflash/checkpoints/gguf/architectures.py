@@ -25,7 +25,7 @@ _ARCHITECTURES: dict[str, Callable[[Contents], Translation]] = {
 def translate(contents: Contents) -> Translation:
     origin, architecture = contents.origin, contents.architecture
     if architecture == "clip":
-        raise StartupError(f"{origin} is a vision tower (an mmproj file). Name the model that it goes with.")
+        raise StartupError(f"{origin} is a vision tower (an mmproj file). Name the model, and pass this as --mmproj.")
     if contents.kind in ("adapter", "imatrix"):
         raise StartupError(f"{origin} is an {contents.kind} file, not a model.")
     if architecture not in _ARCHITECTURES:

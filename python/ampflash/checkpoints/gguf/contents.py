@@ -4,7 +4,7 @@ from typing import Any, TypeVar
 
 from pydantic import Field
 
-from ampflash.checkpoints.gguf.file_names import first_part, part_name
+from ampflash.checkpoints.gguf.file_names import first_part, is_part, part_name
 from ampflash.checkpoints.gguf.store import Store
 from ampflash.checkpoints.gguf.tensor_types import BY_NAME
 from ampflash.errors import StartupError
@@ -82,7 +82,8 @@ class Contents:
     def _part(self, file: str, number: int) -> _General:
         path = self.store.root / file
         if not self.store.has(file):
-            raise StartupError(f"{path} is missing. It is part {number} of the model; finish the download.")
+            advice = f"It is part {number} of the model; finish the download" if is_part(file) else "Check the path"
+            raise StartupError(f"{path} is missing. {advice}.")
         general = parse(_General, self.store.header(file).metadata, str(path))
         if general.part + 1 != number:
             raise StartupError(f"{path} holds part {general.part + 1}, not part {number}. Restore the parts' names.")

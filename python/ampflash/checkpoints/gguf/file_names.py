@@ -14,6 +14,10 @@ _DEFAULT_QUANTIZATION = "Q4_K_M"  # as in llama.cpp
 _DRAFTER_PREFIXES = ("mtp-", "dflash-", "dspark-", "eagle3-")
 
 
+def is_part(file: str) -> bool:
+    return _PART.fullmatch(file) is not None
+
+
 def part_name(file: str, number: int, count: int) -> str | None:
     """The name of part `number`, counted from 1. None if `file` is not named as one of `count` parts."""
     part = _PART.fullmatch(file)
@@ -50,7 +54,7 @@ def choose_model(source: str, files: Iterable[str], wanted: str | None) -> str:
 
 
 def projectors(files: Iterable[str], model: str) -> list[str]:
-    """The mmproj files that may go with `model`, the likeliest first. The engine needs a vision tower in floats."""
+    """The mmproj files that may go with `model`, the likeliest first, and then those of 16 bits."""
     found = [file for file in files if "mmproj" in _base(file).lower()]
     return sorted(found, key=lambda file: (_unlikeness(file, model), not re.search(r"(?i)f16", _base(file)), file))
 

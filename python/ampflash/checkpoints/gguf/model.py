@@ -44,13 +44,13 @@ class GgufModel:
         self.path = store.root / self._contents.files[0]
         self.config_origin = f"{name} (its metadata)"
         own = translate(self._contents)
-        self._translations = {self._contents: own} | companions.of(self._contents, own)
-        self._files = [(contents.store, file) for contents in self._translations for file in contents.files]
+        self._translations = [(self._contents, own), *companions.of(self._contents, own.config)]
+        self._files = [(contents.store, file) for contents, _ in self._translations for file in contents.files]
         self._locate = Store.with_data
 
     def config(self) -> Json:
         config: Json = {}
-        for translation in self._translations.values():
+        for _, translation in self._translations:
             config = merged(config, translation.config)
         return config
 
@@ -64,7 +64,7 @@ class GgufModel:
         return Section(settings, f"{self.name} (general.sampling)")
 
     def image_processor_config(self) -> Section:
-        return Section({}, self.config_origin)
+        return Section(self.config().get("image_processor", {}), self.config_origin)
 
     def quantization_config(self) -> None:
         """Each tensor has its own type."""
@@ -81,7 +81,7 @@ class GgufModel:
     def tensors(self) -> tuple[StoredTensor, ...]:
         return tuple(
             tensor
-            for contents, translation in self._translations.items()
+            for contents, translation in self._translations
             for tensor in self._locate(contents.store, contents.files, translation.tensors)
         )
 

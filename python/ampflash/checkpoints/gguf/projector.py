@@ -162,7 +162,7 @@ _GEMMA = _Kind(
     config=_gemma_config,
 )
 _GEMMA_12B = _Kind(
-    text_types=("gemma4",),
+    text_types=("gemma4", "gemma4_unified"),
     names={
         "v.patch_norm.1": "vision_embedder.patch_ln1",
         "v.patch_embd": "vision_embedder.patch_dense",

@@ -82,7 +82,7 @@ def build_tokenizer(contents: Contents) -> StoredTokenizer:
     if not tokens or len(kinds) != len(tokens):
         raise _refusal(contents, f"{len(tokens):,} tokens and {len(kinds):,} token types")
     ids = {token: index for index, (token, kind) in enumerate(zip(tokens, kinds, strict=True)) if kind != _Kind.UNUSED}
-    model: Json = {"type": "BPE", "vocab": ids, "merges": [merge.split(" ") for merge in vocabulary.merges]}
+    model: Json = {"type": "BPE", "vocab": ids, "merges": vocabulary.merges}
     # Ollama's files of Gemma-4 call their tokenizer "llama", and older ones of Llama 3 name no splitting rule.
     is_gemma = "gemma4" in (vocabulary.model, vocabulary.pre)
     rule = "llama-bpe" if vocabulary.pre in ("", "default") and "<|eot_id|>" in ids else vocabulary.pre
@@ -102,7 +102,9 @@ def build_tokenizer(contents: Contents) -> StoredTokenizer:
             "decoder": _BYTE_LEVEL,
         }
         model["ignore_merges"] = rule in _LIKE_LLAMA_3
-    _check_merges(contents, model["merges"], ids)
+    # `tokenizers` may panic on a merge whose result is no token.
+    if bad := next((merge for merge in vocabulary.merges if merge.replace(" ", "", 1) not in ids), None):
+        raise _refusal(contents, f"the merge {bad!r:.80} that does not join two tokens into a third")
     definition = {"version": "1.0", "added_tokens": _added_tokens(vocabulary, kinds, is_gemma), "model": model} | stages
     usually_bos = vocabulary.model != "gpt2" or rule in _LIKE_LLAMA_3
     settings = {
@@ -148,13 +150,6 @@ def _merges_by_score(contents: Contents, tokens: list[str], kinds: list[int]) ->
         for cut in range(1, min(len(token), 2**8))
         if token[:cut] in normal and token[cut:] in normal
     ]
-
-
-def _check_merges(contents: Contents, merges: list[list[str]], ids: dict[str, int]) -> None:
-    """`tokenizers` may panic on a merge whose result is no token, and cannot say which merge has a wrong length."""
-    for merge in merges:
-        if len(merge) != 2 or merge[0] + merge[1] not in ids:
-            raise _refusal(contents, f"the merge {' '.join(merge)!r:.80} that does not join two tokens into a third")
 
 
 def _added_tokens(vocabulary: Vocabulary, kinds: list[int], is_gemma: bool) -> list[Json]:

@@ -35,12 +35,17 @@ class _Limits(Schema):
     image: NonNegativeInt | _Limit = _MOST_IMAGES
 
 
+def most_images(options: EngineOptions) -> int:
+    """How many images a request may hold. 0 if only text is to be served."""
+    limit = parse(_Limits, dict(options.limit_mm_per_prompt), "--limit-mm-per-prompt").image
+    count = limit if isinstance(limit, int) else limit.count
+    return 0 if options.language_model_only else count
+
+
 def read_vision(source: ModelSource, config: Json, target: TargetSpec, options: EngineOptions) -> VisionSpec | None:
     """The vision spec, without weights (`with_vision_weights` adds them). None if only text is to be served."""
-    limit = parse(_Limits, dict(options.limit_mm_per_prompt), "--limit-mm-per-prompt").image
-    max_images = limit if isinstance(limit, int) else limit.count
-    kind = _KINDS.get(config["model_type"])
-    if options.language_model_only or max_images == 0 or kind is None or config.get("vision_config") is None:
+    max_images, kind = most_images(options), _KINDS.get(config["model_type"])
+    if max_images == 0 or kind is None or config.get("vision_config") is None:
         return None
     vision = kind.read(VisionInputs(source, config, target, dict(options.mm_processor_kwargs), max_images))
     if vision is None or max((vision.image_token, *(vision.enclosing_tokens or ()))) >= target.vocab_size:
