@@ -17,6 +17,7 @@ class MockHub(ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.models = models
         self.downloads = []  # the names of the files that were sent whole
+        self.range_bytes = 0  # how much was sent in answer to requests for a range
         self.silent = False  # accepts connections, and never answers
         self.status = None  # if set, every request is answered with this HTTP status
         self.gated = False  # lists a model's files, but refuses to send them
@@ -44,7 +45,7 @@ class MockHub(ThreadingHTTPServer):
 
     @property
     def weights(self):
-        return [file for file in self.downloads if file.endswith(".safetensors")]
+        return [file for file in self.downloads if file.endswith((".safetensors", ".gguf"))]
 
 
 class _Handler(BaseHTTPRequestHandler):
@@ -79,12 +80,16 @@ class _Handler(BaseHTTPRequestHandler):
             self.wfile.write(body)
 
     def describe(self, name, route):
-        files = sorted(self.server.models[name].iterdir())
+        folder = self.server.models[name]
+        files = {str(file.relative_to(folder)): file for file in sorted(folder.rglob("*")) if file.is_file()}
         if route == "xet-read-token":
             access = {"X-Xet-Cas-Url": f"{self.server.url}/xet", "X-Xet-Access-Token": "none"}
             return self.answer(200, access | {"X-Xet-Token-Expiration": 2**32})
         if route == "tree":
-            body = [{"type": "file", "path": file.name, "size": file.stat().st_size, "oid": COMMIT} for file in files]
+            body = [
+                {"type": "file", "path": path, "size": file.stat().st_size, "oid": COMMIT}
+                for path, file in files.items()
+            ]
         else:
             body = {"id": name, "sha": COMMIT}
         return self.answer(200, body=json.dumps(body).encode())
@@ -102,6 +107,10 @@ class _Handler(BaseHTTPRequestHandler):
             headers |= {"X-Xet-Hash": headers["ETag"], "X-Xet-Refresh-Route": route}
         if self.command == "HEAD":
             return self.answer(200, headers, content)
+        if wanted := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", "")):
+            part = content[int(wanted[1]) : int(wanted[2]) + 1]
+            hub.range_bytes += len(part)
+            return self.answer(206, headers, part)
         if file.name == hub.break_in:
             return self.answer(403)
         if file.name == hub.stall_in:

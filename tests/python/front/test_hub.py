@@ -8,10 +8,12 @@ import sys
 from contextlib import contextmanager
 from pathlib import Path
 
+import gguf_files
 import mock_hub
 import pytest
 from ampflash import StartupError, _native
 from ampflash.options import EngineOptions
+from ampflash.startup.configure import configure_here
 from ampflash.startup.prepare import prepare
 from harness import CASES, DELETE, MINIATURE, SPECULATORS, TARGET, ZLAB, Server, copy_of, run
 from huggingface_hub import constants, hf_hub_download, snapshot_download
@@ -21,6 +23,7 @@ pytestmark = pytest.mark.latest
 
 SHARDED = MINIATURE / "target-compressed"
 FIRST_SHARD, LAST_SHARD = sorted(file.name for file in SHARDED.glob("*.safetensors"))
+GGUF_PARTS = sorted(gguf_files.FOLDER.glob("llama-*"))
 
 
 @pytest.fixture
@@ -257,3 +260,45 @@ def test_shards_are_downloaded_once(hub):
     for _ in range(2):
         prepare(EngineOptions(model="a/sharded", device="cpu", speculative_config={"model": "a/drafter"}))
     assert len(hub.weights) == 3
+
+
+@pytest.fixture
+def gguf_repository(hub, tmp_path):
+    """A repository with a Q4_0 file, a Q4_K_M in parts in a subfolder, and a stray config.json, as Unsloth's have."""
+    folder = hub.models["a/gguf"] = tmp_path / "repository"
+    (folder / "Q4_K_M").mkdir(parents=True)
+    for part in GGUF_PARTS:
+        shutil.copy(part, folder / "Q4_K_M")
+    shutil.copy(gguf_files.TARGETS["gemma4"], folder)
+    shutil.copy(TARGET / "config.json", folder)
+    return folder
+
+
+def test_one_quantization_is_downloaded_and_then_needs_no_hub(hub, gguf_repository, cut_off):
+    parts = [part.name for part in GGUF_PARTS]
+    assert weight_files("a/gguf:Q4_K_M") == set(parts)
+    assert hub.downloads == parts
+    cut_off("offline")
+    assert weight_files("a/gguf:Q4_K_M") == weight_files("a/gguf") == set(parts)
+    with pytest.raises(StartupError, match=r"The cached copy of a/gguf has no Q4_0 file.*HF_HUB_OFFLINE is set"):
+        prepared("a/gguf:Q4_0")
+
+
+def test_a_gguf_file_is_planned_and_refused_from_its_header(hub, gguf_repository, monkeypatch):
+    monkeypatch.setattr("ampflash.checkpoints.gguf.header._CHUNK_BYTES", 4096)
+    local = gguf_files.TARGETS["gemma4"]
+    planned = [configure_here(EngineOptions(model=name, device="cpu")) for name in ("a/gguf:Q4_0", str(local))]
+    assert planned[0].plan().weight_bytes == planned[1].plan().weight_bytes
+    assert planned[0].config == planned[1].config
+    assert 0 < hub.range_bytes < local.stat().st_size / 5
+    with pytest.raises(StartupError, match="memory"):
+        prepared("a/gguf:Q4_0", gpu_memory_limit=2**16)
+    gguf_files.edited(local, gguf_repository / "other-Q8_0.gguf", {"general.architecture": "mamba"})
+    with pytest.raises(StartupError, match="the architecture 'mamba'"):
+        prepared("a/gguf:Q8_0")
+    with pytest.raises(StartupError, match="a/gguf has no Q5_K_M file, only Q4_0, Q4_K_M, Q8_0"):
+        prepared("a/gguf:Q5_K_M")
+    hub.gated = True
+    with pytest.raises(StartupError, match="a/gguf is gated"):
+        prepared("a/gguf:Q4_0")
+    assert not hub.downloads
