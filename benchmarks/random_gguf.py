@@ -1,13 +1,13 @@
-"""Writes GGUF files with a model's real shape and random 4-bit weights, for timing llama.cpp."""
+"""Writes GGUF files with a model's real shape and random blocks, for timing."""
 
 from collections.abc import Iterator
 from pathlib import Path
 
 import gguf
 import numpy as np
+from gguf_mixes import Kind, Mix, add_gemma_vocabulary
 from random_weights import Json
 
-Kind = gguf.GGMLQuantizationType
 Tensors = Iterator[tuple[str, tuple[int, ...], Kind]]
 
 
@@ -138,23 +138,43 @@ ARCHITECTURES = {
 SUFFIXES = {"ssm_dt": ".bias", "ssm_a": "", "scale": ""}  # all other tensors' names end in ".weight"
 
 
+# The largest fp16 scale of a block, which gives weights of about 0.02. Where there is a second, it centres them.
+SCALES = {
+    Kind.Q4_0: [5e-3],
+    Kind.Q8_0: [3e-4],
+    Kind.Q3_K: [6e-4],
+    Kind.Q4_K: [1e-4, 7.5e-4],
+    Kind.Q5_K: [5e-5, 7.75e-4],
+    Kind.Q6_K: [2e-5],
+    Kind.IQ3_S: [2e-4],
+    Kind.IQ4_NL: [4e-4],
+    Kind.IQ4_XS: [2e-5],
+}
+
+
 def random_pool(kind: Kind) -> memoryview:
-    """Random GGUF blocks to repeat. Each starts with an fp16 scale; in Q4_K a second one centres the weights."""
+    """Random GGUF blocks to repeat."""
     random, blocks = np.random.default_rng(0), 100_003
     if kind == Kind.F32:
         return memoryview(random.uniform(0.4, 0.6, blocks).astype("<f4").tobytes())
     pool = random.integers(0, 256, (blocks, gguf.GGML_QUANT_SIZES[kind][1]), dtype=np.uint8)
-    scales = (
-        random.uniform(-1, 1, (blocks, 1)) * ({Kind.Q4_0: [5e-3], Kind.Q4_K: [1e-4, 7.5e-4], Kind.Q8_0: [3e-4]}[kind])
-    )
-    pool[:, : 2 * scales.shape[1]] = scales.astype("<f2").view(np.uint8)
+    scales = (random.uniform(-1, 1, (blocks, 1)) * SCALES[kind]).astype("<f2").view(np.uint8)
+    pool[:, slice(-2, None) if kind in (Kind.Q3_K, Kind.Q6_K) else slice(scales.shape[1])] = scales
     return memoryview(pool.tobytes())
 
 
-def write_gguf(path: Path, whole_config: Json, kind: Kind) -> None:
+def write_gguf(path: Path, whole_config: Json, kind: Kind | Mix) -> None:
+    """A file of one `kind` is only for llama.cpp. One of a mix also has Gemma's vocabulary, and can be served."""
     architecture, describe, tensors = ARCHITECTURES[whole_config["model_type"]]
     writer, config = gguf.GGUFWriter(path, architecture), whole_config["text_config"]
-    writer.add_tokenizer_model("none")
+    if isinstance(kind, Kind):
+        listed = list(tensors(config, kind))
+        writer.add_tokenizer_model("none")
+    else:
+        listed = list(tensors(config, Kind.Q4_K))
+        mixed = kind([name for name, _, usual in listed if usual != Kind.F32])
+        listed = [(name, shape, mixed.get(name, usual)) for name, shape, usual in listed]
+        add_gemma_vocabulary(writer, config["vocab_size"])
     writer.add_vocab_size(config["vocab_size"])
     writer.add_context_length(config["max_position_embeddings"])
     writer.add_block_count(len(config["layer_types"]))
@@ -168,14 +188,16 @@ def write_gguf(path: Path, whole_config: Json, kind: Kind) -> None:
     writer.add_head_count(config["num_attention_heads"])
     writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
     describe(writer, config)
-    pools = {pooled: random_pool(pooled) for pooled in (kind, Kind.Q4_0, Kind.Q8_0, Kind.F32)}
+    pools = {pooled: random_pool(pooled) for pooled in {Kind.Q4_0, *(wanted for _, _, wanted in listed)}}
     # `ssm_a` scales the logarithm of each decay. It must be negative, or the recurrent state overflows.
     decays = memoryview((-np.frombuffer(pools[Kind.F32], "<f4")).tobytes())
     # With only positive weights, a router would send all tokens to the same few experts.
     routers = memoryview((np.frombuffer(pools[Kind.F32], "<f4") - np.float32(0.5)).tobytes())
-    own_pools = {"ssm_a": decays, "ffn_gate_inp": routers}
+    # Gemma's global layers rotate a quarter of their pairs. A huge divisor stops the others.
+    divisors = np.repeat(np.array([1, 1e30, 1e30, 1e30], "<f4"), config.get("global_head_dim", 0) // 8)
+    own_pools = {"ssm_a": decays, "ffn_gate_inp": routers, "rope_freqs": memoryview(divisors.tobytes())}
     contents = []
-    for name, shape, wanted in tensors(config, kind):
+    for name, shape, wanted in listed:
         # Q4_K's blocks of 256 do not divide the 26B's widths.
         tensor_kind = wanted if shape[-1] % gguf.GGML_QUANT_SIZES[wanted][0] == 0 else Kind.Q4_0
         size = int(np.prod(gguf.quant_shape_to_byte_shape(shape, tensor_kind)))

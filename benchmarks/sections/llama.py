@@ -81,13 +81,17 @@ def time_file(run: Run, path: Path) -> dict[str, float]:
     return dict(zip(COLUMNS, (*round_ms, max(speeds)), strict=True))
 
 
+def start_llama_cpp(run: Run) -> None:
+    llama.llama_backend_init()
+    if not (CPU in run.devices() or llama.llama_supports_gpu_offload()):
+        raise Skip("llama-cpp-python was built without CUDA.")
+
+
 def beside_llama_cpp(run: Run) -> None:
-    config, on_cpu = run.config(), CPU in run.devices()
+    config = run.config()
     if config.get("model_type") not in ARCHITECTURES or len(run.devices()) > 1:
         raise Skip("The comparison is for Gemma-4 or Qwen3.5, on one rank.")
-    llama.llama_backend_init()
-    if not (on_cpu or llama.llama_supports_gpu_offload()):
-        raise Skip("llama-cpp-python was built without CUDA.")
+    start_llama_cpp(run)
     path = run.folder / "random.gguf"
     for kind in (Kind.Q4_0, Kind.Q4_K):
         with run.attempt(label := f"llama.cpp, {kind.name}"):

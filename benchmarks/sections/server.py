@@ -5,8 +5,8 @@ import re
 import subprocess
 import sys
 import time
-from collections.abc import Callable
-from contextlib import closing
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager
 from statistics import median
 
 import httpx
@@ -46,20 +46,27 @@ def url_of(server: subprocess.Popen[str]) -> str:
     raise Skip(f"The server did not start: {line}")
 
 
-def overhead(run: Run) -> None:
-    run.need_drafter()
-    flags, tokens = forced_acceptance(TOKENS_PER_ROUND), run.scaled(1000)
-    command = [sys.executable, "-m", "ampflash", "serve", *run.engine_flags, *flags.split(), "--host=127.0.0.1"]
+@contextmanager
+def launched(flags: Sequence[str]) -> Iterator[tuple[httpx.Client, float]]:
+    """Starts a server. Gives a client for it, and the seconds from the launch to the end of its first answer."""
+    command = [sys.executable, "-m", "ampflash", "serve", *flags, "--host=127.0.0.1", "--port=0"]
     environment = {name: value for name, value in os.environ.items() if not name.startswith("VLLM_")}
-    launched = time.perf_counter()
-    with subprocess.Popen([*command, "--port=0"], stderr=subprocess.PIPE, text=True, env=environment) as server:
+    began = time.perf_counter()
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=environment) as server:
         try:
             with httpx.Client(base_url=url_of(server), timeout=120, trust_env=False) as client:
                 stream(client, 16)
-                run.record("From launch to the first answer, s", {"Measured": time.perf_counter() - launched})
-                over_http = rate(lambda count: stream(client, count), tokens)
+                yield client, time.perf_counter() - began
         finally:
             server.kill()
+
+
+def overhead(run: Run) -> None:
+    run.need_drafter()
+    flags, tokens = forced_acceptance(TOKENS_PER_ROUND), run.scaled(1000)
+    with launched([*run.engine_flags, *flags.split()]) as (client, seconds):
+        run.record("From launch to the first answer, s", {"Measured": seconds})
+        over_http = rate(lambda count: stream(client, count), tokens)
     run.record(f"Over HTTP with {TOKENS_PER_ROUND} tokens a round forced, tokens/s", {"Measured": over_http})
     model = prepare(run.options(flags))
     request = {"id": 0, "prompt": model.prompt(QUESTION), **SAMPLERS}
