@@ -29,10 +29,17 @@ struct Weights {
 
 double silu(double x) { return x / (1 + std::exp(-x)); }
 
+struct Expected {
+  std::vector<double> values = std::vector<double>(kShape.value_width());
+  // For each head, the length that the output would have if q met S at a typical angle. Rounding errors scale with
+  // this, so they are relatively larger where S q happens to cancel.
+  std::vector<double> typical_lengths;
+};
+
 // A sequence's whole state after some tokens. It is copied to branch.
 class Reference {
  public:
-  std::vector<double> append(const Token& token, const Weights& weights) {
+  Expected append(const Token& token, const Weights& weights) {
     recent_.erase(recent_.begin());
     recent_.push_back(token.inputs);
     std::vector<double> mixed(kShape.channels());
@@ -46,14 +53,14 @@ class Reference {
       const double length = std::sqrt(std::inner_product(x, x + kDim, x, 1e-6) * (head < kShape.key_heads ? kDim : 1));
       for (int dim = 0; dim < kDim; ++dim) x[dim] /= length;
     }
-    std::vector<double> out(kShape.value_width());
+    Expected out;
     for (int head = 0; head < kShape.value_heads; ++head) {
       const double* q = &mixed[head / 3 * kDim];
       const double* k = q + kShape.key_heads * kDim;
       const double decay =
           std::pow(1 + std::exp(to_float(token.gates[head]) + weights.biases[head]), weights.rates[head]);
       const double beta = 1 / (1 + std::exp(-to_float(token.gates[kShape.value_heads + head])));
-      double* own = &out[head * kDim];
+      double* own = &out.values[head * kDim];
       for (int value = 0; value < kDim; ++value) {
         double* row = &state_[(head * kDim + value) * kDim];
         const double v = mixed[(2 * kShape.key_heads + head) * kDim + value];
@@ -62,8 +69,15 @@ class Reference {
         own[value] = std::inner_product(row, row + kDim, q, 0.0);
       }
       const double rms = std::sqrt(std::inner_product(own, own + kDim, own, 0.0) / kDim + 1e-6);
-      for (int value = 0; value < kDim; ++value)
-        own[value] *= weights.norm[value] / rms * silu(to_float(token.inputs[kShape.channels() + head * kDim + value]));
+      double typical = 0;
+      for (int value = 0; value < kDim; ++value) {
+        const double* row = &state_[(head * kDim + value) * kDim];
+        const double gain =
+            weights.norm[value] / rms * silu(to_float(token.inputs[kShape.channels() + head * kDim + value]));
+        own[value] *= gain;
+        typical += gain * gain * std::inner_product(row, row + kDim, row, 0.0) / (kDim * kDim);
+      }
+      out.typical_lengths.push_back(std::sqrt(typical));
     }
     return out;
   }
@@ -179,16 +193,16 @@ class DeltaNet : public EveryBackend {
   }
 
   // Compares one row, head by head. `tolerance` is relative to the head's length.
-  static void expect_near(const std::vector<Bf16>& rows, int row, const std::vector<double>& expected,
-                          double tolerance) {
+  static void expect_near(const std::vector<Bf16>& rows, int row, const Expected& expected, double tolerance) {
     for (int head = 0; head < kShape.value_heads; ++head) {
       double errors = 0;
       double squares = 0;
       for (int column = head * kDim; column < (head + 1) * kDim; ++column) {
-        errors += std::pow(to_float(rows[row * kShape.value_width() + column]) - expected[column], 2);
-        squares += std::pow(expected[column], 2);
+        errors += std::pow(to_float(rows[row * kShape.value_width() + column]) - expected.values[column], 2);
+        squares += std::pow(expected.values[column], 2);
       }
-      ASSERT_LE(std::sqrt(errors), tolerance * std::sqrt(squares)) << "row " << row << ", head " << head;
+      ASSERT_LE(std::sqrt(errors), tolerance * (std::sqrt(squares) + expected.typical_lengths[head] / 32))
+          << "row " << row << ", head " << head;
     }
   }
 

@@ -9,6 +9,8 @@
 //
 // In this transposed form, each result is the left operand of the next matmul. So a warp keeps 16 rows of S in its
 // accumulators throughout, and exchanges nothing with other warps until the output's norm.
+#include <cuda_fp16.h>
+
 #include "kernels/cuda/delta_net/tokens.cuh"
 #include "kernels/cuda/launch.cuh"
 
@@ -75,33 +77,41 @@ struct Sums {
   }
 
   // Adds a * B^T to the 16 columns from `column` on, where B is the 16 x 16 block of `matrix` at (column, 16 * step).
-  template <int kStride>
-  __device__ __forceinline__ void add_times_transposed(const uint32_t (&a)[4], const Bf16 (*matrix)[kStride],
+  template <typename Half, int kStride>
+  __device__ __forceinline__ void add_times_transposed(const uint32_t (&a)[4], const Half (*matrix)[kStride],
                                                        int column, int step) {
     uint32_t b[4];
     load_matrices(b, shared_address(&matrix[column + lane() / 16 * 8 + lane() % 8][step * 16 + lane() / 8 % 2 * 8]));
-    add(a, b, column);
+    add<Half>(a, b, column);
   }
 
   // Adds a * B to the 16 columns from `column` on, where B is the 16 x 16 block of `matrix` at (16 * step, column).
-  template <int kStride>
-  __device__ __forceinline__ void add_times(const uint32_t (&a)[4], const Bf16 (*matrix)[kStride], int column,
+  template <typename Half, int kStride>
+  __device__ __forceinline__ void add_times(const uint32_t (&a)[4], const Half (*matrix)[kStride], int column,
                                             int step) {
     uint32_t b[4];
     load_transposed(b, shared_address(&matrix[step * 16 + lane() % 16][column + lane() / 16 * 8]));
-    add(a, b, column);
+    add<Half>(a, b, column);
   }
 
  private:
+  template <typename Half>
   __device__ __forceinline__ void add(const uint32_t (&a)[4], const uint32_t (&b)[4], int column) {
-    mma_half<true>(at[column / 8], a, b[0], b[1]);
-    mma_half<true>(at[column / 8 + 1], a, b[2], b[3]);
+    mma_half<std::is_same_v<Half, Bf16>>(at[column / 8], a, b[0], b[1]);
+    mma_half<std::is_same_v<Half, Bf16>>(at[column / 8 + 1], a, b[2], b[3]);
   }
 };
 
 struct PrepareMemory {
+  // Unit vectors fit fp16, whose extra bits matter here. Where a head forgets fast, its output is a multiple of one
+  // q.k, and the output's norm magnifies that product's error when it is nearly zero.
+  struct alignas(16) Keys {
+    Fp16 q[kChunk][kDim + kPadding];
+    Fp16 k[kChunk][kDim + kPadding];
+  };
+
   union {
-    ChunkKeys keys;
+    Keys keys;
     float lower[kPrepareWarps][kChunk][kChunk];  // each warp's matrix A
   };
   float dots[2][kChunk][kChunk + kPadding];  // k_i.k_j, and q_i.k_j
@@ -109,7 +119,7 @@ struct PrepareMemory {
 
 // Even warps make the keys and odd warps the queries, each for half of the chunk.
 __device__ __forceinline__ void prepare_keys(const DeltaSequence& sequence, int first, int end, int key_head,
-                                             ChunkKeys& shared, ChunkKeys& record) {
+                                             PrepareMemory::Keys& shared, ChunkKeys& record) {
   constexpr int kTokens = kChunk / 2;
   const bool is_query = warp() % 2 != 0;
   const int first_token = warp() / 2 * kTokens;
@@ -126,7 +136,9 @@ __device__ __forceinline__ void prepare_keys(const DeltaSequence& sequence, int 
     const int token = first_token + i;
     const float length = first + token >= end ? 0 : is_query ? kDeltaQueryScale : 1;
     const LaneValues values = normalized(convolve(taps, inputs + i), length);
-    store_bf16(&(is_query ? shared.q : shared.k)[token][lane() * kLaneDims], values);
+    const Pack<__half2, 2> halves{
+        {__floats2half2_rn(values.at[0], values.at[1]), __floats2half2_rn(values.at[2], values.at[3])}};
+    store_as(&(is_query ? shared.q : shared.k)[token][lane() * kLaneDims], halves);
     store_bf16(&(is_query ? record.q : record.k)[token][lane() * kLaneDims], values);
   }
 }

@@ -4,7 +4,7 @@
 // runs the recurrence token by token in fp32. Every token therefore sees the same arithmetic, whether it is decoded
 // alone, verified in a tree or replayed. The chunked form would be cheaper, but its bits depend on where a chunk
 // starts.
-#include "kernels/cuda/delta_net/tokens.cuh"
+#include "kernels/cuda/delta_net/state_slice.cuh"
 #include "kernels/cuda/launch.cuh"
 #include "kernels/cuda/partial_sums.cuh"
 
@@ -13,8 +13,6 @@ namespace {
 
 constexpr int kTileTokens = 36;  // how many tokens fit in shared memory; a longer log is replayed in several tiles
 constexpr int kVector = 8;       // bf16 values in 16 bytes
-constexpr int kRowLanes = 8;     // how many lanes share a row of S
-constexpr int kWarpValues = 8;
 
 // A block has kValues of a head's value dimensions.
 template <int kValues>
@@ -29,76 +27,35 @@ struct Shared {
   Bf16 z[kMaxTreeRows][kValues];
   float decay[kTileTokens];
   float beta[kTileTokens];
+  float gains[kValues];
   uint32_t ancestors[kMaxTreeRows];  // for each row, without the row itself
   int order[kMaxTreeRows];           // the rows, in the order in which they are verified
   bool is_last_block;
 };
 
-// A thread's part of S: 16 keys of two neighbouring rows.
-class StateSlice {
+// Eight inputs on their way from a matmul's partial sums. Only the first four sums are loaded ahead: a large matmul
+// leaves no more, and all eight would need too many registers.
+class PendingInputs {
  public:
-  __device__ __forceinline__ void load(const float* rows) {
-    for_each([&](LaneValues& own, int row, int key) { own = load_as<LaneValues>(rows + row * kDim + key); });
-  }
-  __device__ __forceinline__ void store(float* rows) {
-    for_each([&](LaneValues& own, int row, int key) { store_as(rows + row * kDim + key, own); });
-  }
+  __device__ PendingInputs(const Bf16* source, const PartialSums& layout) : source_(source), first_(source, layout) {}
 
-  // S = decay * S + u k^T
-  __device__ __forceinline__ void update(float decay, float2 u, const float* k) {
-    for_each([&](LaneValues& own, int row, int key) {
-      const auto keys = load_as<LaneValues>(k + key);
+  [[nodiscard]] __device__ __forceinline__ Pack<float, kVector> sum(const PartialSums& layout) const {
+    auto sums = first_.sum();
+#pragma unroll 1
+    for (int index = kAhead; index < layout.count; ++index) {
+      const auto term = PendingSum<kVector, 1>(source_ + index * layout.stride, {}).sum();
 #pragma unroll
-      for (int i = 0; i < kLaneDims; ++i)
-        own.at[i] = fmaf(row == 0 ? u.x : u.y, keys.at[i], __fmul_rn(decay, own.at[i]));
-    });
-  }
-
-  // This lane's terms of S x, for its two rows.
-  __device__ __forceinline__ float2 times(const float* x) {
-    float sums[2][2] = {};
-    int part = 0;
-    for_each([&](LaneValues& own, int row, int key) {
-      float& sum = sums[row][part++ / 2 % 2];
-      sum = dot(own, load_as<LaneValues>(x + key), sum);
-    });
-    return {sums[0][0] + sums[0][1], sums[1][0] + sums[1][1]};
+      for (int i = 0; i < kVector; ++i) sums.at[i] += term.at[i];
+    }
+    return sums;
   }
 
  private:
-  static constexpr int kRuns = kDim / (kRowLanes * kLaneDims);
+  static constexpr int kAhead = 4;
 
-  template <typename Visit>
-  __device__ __forceinline__ void for_each(const Visit& visit) {
-#pragma unroll
-    for (int run = 0; run < kRuns; ++run) {
-#pragma unroll
-      for (int row = 0; row < 2; ++row)
-        visit(values_[row][run], row, (run * kRowLanes + lane() % kRowLanes) * kLaneDims);
-    }
-  }
-
-  LaneValues values_[2][kRuns] = {};
+  const Bf16* source_;
+  PendingSum<kVector, kAhead> first_;
 };
-
-// Sums `low` over each pair of lanes `distance` apart into the lower lane, and `high` into the upper one.
-__device__ __forceinline__ float sum_across(float low, float high, int distance) {
-  const bool is_upper = (lane() & distance) != 0;
-  return (is_upper ? high : low) + __shfl_xor_sync(kAllLanes, is_upper ? low : high, distance);
-}
-
-// Loads four partial sums at a time. A large matmul leaves no more, and all eight would need too many registers.
-__device__ __forceinline__ Pack<float, kVector> add_partial_sums(const Bf16* source, const PartialSums& layout) {
-  constexpr int kAtOnce = 4;
-  auto sums = PendingSum<kVector, kAtOnce>(source, layout).sum();
-#pragma unroll 1
-  for (int index = kAtOnce; index < layout.count; ++index) {
-    const auto term = PendingSum<kVector, 1>(source + index * layout.stride, {}).sum();
-#pragma unroll
-    for (int i = 0; i < kVector; ++i) sums.at[i] += term.at[i];
-  }
-  return sums;
-}
 
 template <int kBlocksPerHead>
 class RoundBlock {
@@ -115,7 +72,8 @@ class RoundBlock {
     float* stored = sequence_.matrix(head()) + (first_value() + own_values()) * kDim;
     StateSlice state;
     if (sequence_.has_stored_matrices()) state.load(stored);
-    if (warp() == kWarps - 1) order_rows();
+    if (thread() < kValues / 4)
+      copy_async(shared_address(shared_.gains + 4 * thread()), args_.weights.norm + first_value() + 4 * thread());
     int first = sequence_.first;
     for (;;) {
       const int end = rows() - first > kTileTokens ? min(first + kTileTokens, 0) : rows();
@@ -137,7 +95,7 @@ class RoundBlock {
  private:
   static __device__ int head() { return static_cast<int>(blockIdx.x) / kBlocksPerHead; }
   static __device__ int first_value() { return static_cast<int>(blockIdx.x) % kBlocksPerHead * kValues; }
-  static __device__ int own_values() { return thread() / kRowLanes * 2; }
+  static __device__ int own_values() { return warp() * kWarpValues + StateSlice::first_row(); }
   [[nodiscard]] __device__ int rows() const { return sequence_.extent.rows; }
 
   [[nodiscard]] __device__ UnscaledOutput* unscaled(int row) const {
@@ -155,14 +113,13 @@ class RoundBlock {
   // Sorts the rows by their parents, in depth-first order, so that S seldom has to restart from the root. Reversing
   // the bits of a set of ancestors gives a key with that order.
   __device__ __forceinline__ void order_rows() const {
-    const uint32_t ancestors = lane() < rows() ? sequence_.path(lane()) & low_bits(lane()) : 0;
-    const uint32_t key = __brev(ancestors);
+    const uint32_t key = __brev(shared_.ancestors[lane()]);
     int place = 0;
+#pragma unroll 4
     for (int other = 0; other < rows(); ++other) {
       const uint32_t other_key = __shfl_sync(kAllLanes, key, other);
       place += other_key < key || (other_key == key && other < lane()) ? 1 : 0;
     }
-    shared_.ancestors[lane()] = ancestors;
     if (lane() < rows()) shared_.order[place] = lane();
   }
 
@@ -175,12 +132,23 @@ class RoundBlock {
                                     : kDim) +
                        lane() * kLaneDims % (part == 1 ? kValues : kDim);
     const auto taps = load_as<LaneTaps>(args_.weights.convolution + input_column(column) * kDeltaTaps);
+    // The loads for the tree and the gates start before the rows' loads, and are used after them.
+    const bool loads_tree = warp() == kWarps - 1;
+    const uint32_t path = loads_tree && lane() < rows() ? sequence_.path(lane()) : 0;
+    const int gated_index = min(first + thread() / 2, end - 1);
+    const int gate_column = thread() % 2 == 0 ? columns_.a : columns_.b;
+    const PendingSum<1, PartialSums::kMost> gate(sequence_.gates(gated_index) + gate_column,
+                                                 gated_index < 0 ? PartialSums{} : args_.gate_sums);
+    if (thread() == 0) prefetch_l2(args_.weights.decay_rates + head());
+    if (thread() == 0) prefetch_l2(args_.weights.decay_biases + head());
     fetch_logged(first, min(end, 0));
-    if (const int token = kThreads - 1 - thread(); token < end - first) prepare_gates(first + token, token);
     if (end > 0) fetch_rows(first);
+    if (loads_tree) shared_.ancestors[lane()] = path & low_bits(lane());
+    if (thread() / 2 < end - first) store_gate(gated_index, first, gate_column, gate.sum().at[0]);
     wait_copies<0>();
     __syncthreads();
 
+    if (loads_tree) order_rows();
     constexpr int kAtOnce = 2 * kBlocksPerHead;
     const int warps = (kWarps + 2 - part) / 3;
     for (int next = (part == 2 ? 0 : first) + warp() / 3; next < end; next += kAtOnce * warps) {
@@ -217,31 +185,45 @@ class RoundBlock {
   __device__ __forceinline__ void fetch_rows(int first) const {
     constexpr int kInputs = 2 * kDim + kValues;
     constexpr int kVectors = (kInputs + kValues) / kVector;
-    const bool logs_keys = columns_.is_first_of_key_head && first_value() == 0;
-    for (int task = thread(); task < rows() * kVectors; task += kThreads) {
+    const int tasks = rows() * kVectors;
+    const auto start = [&](int task) {
+      task = min(task, tasks - 1);
+      return PendingInputs(sequence_.inputs(task / kVectors) + input_column(task % kVectors * kVector),
+                           args_.input_sums);
+    };
+    const auto finish = [&](int task, const PendingInputs& pending) {
+      if (task >= tasks) return;
       const int row = task / kVectors;
       const int column = task % kVectors * kVector;
-      const auto sums = add_partial_sums(sequence_.inputs(row) + input_column(column), args_.input_sums);
+      const auto sums = pending.sum(args_.input_sums);
       store_bf16(
           column < kInputs ? &shared_.inputs[kDeltaHistory + row - first][column] : &shared_.z[row][column - kInputs],
           sums);
+      const bool logs_keys = columns_.is_first_of_key_head && first_value() == 0;
       if (column < kInputs && (column >= 2 * kDim || logs_keys))
         store_bf16(sequence_.log_entry(row) + input_column(column), sums);
+    };
+    // With half the threads there are registers for three loads at once, which is all that 16 rows need.
+    constexpr int kAtOnce = kBlocksPerHead == 1 ? 1 : 3;
+    for (int task = thread(); task < tasks; task += kAtOnce * kThreads) {
+      if constexpr (kAtOnce == 1) {
+        finish(task, start(task));
+      } else {
+        const PendingInputs pending[] = {start(task), start(task + kThreads), start(task + 2 * kThreads)};
+#pragma unroll
+        for (int i = 0; i < kAtOnce; ++i) finish(task + i * kThreads, pending[i]);
+      }
     }
   }
 
-  __device__ __forceinline__ void prepare_gates(int index, int token) const {
-    using Gate = PendingSum<1, PartialSums::kMost>;
-    const PartialSums sums = index < 0 ? PartialSums{} : args_.gate_sums;
-    const Gate a(sequence_.gates(index) + columns_.a, sums);
-    const Gate b(sequence_.gates(index) + columns_.b, sums);
-    const uint32_t pair = narrow_pair(a.sum().at[0], b.sum().at[0]);
-    shared_.decay[token] = expf(args_.weights.log_decay(head(), widen_pair(pair).x));
-    shared_.beta[token] = sigmoid(widen_pair(pair).y);
-    if (index < 0 || first_value() > 0) return;
-    Bf16* logged = sequence_.log_entry(index) + args_.shape.channels();
-    logged[columns_.a] = {static_cast<uint16_t>(pair)};
-    logged[columns_.b] = {static_cast<uint16_t>(pair >> 16)};
+  __device__ __forceinline__ void store_gate(int index, int first, int column, float sum) const {
+    const Bf16 gate{static_cast<uint16_t>(narrow_pair(sum, 0))};
+    if (column == columns_.a) {
+      shared_.decay[index - first] = expf(args_.weights.log_decay(head(), to_float(gate)));
+    } else {
+      shared_.beta[index - first] = sigmoid(to_float(gate));
+    }
+    if (index >= 0 && first_value() == 0) sequence_.log_entry(index)[args_.shape.channels() + column] = gate;
   }
 
   // In a tree, the convolution reads a row's ancestors, and not the rows before it.
@@ -261,36 +243,31 @@ class RoundBlock {
   // Replaces the token's v by u = beta * (v - decay * S k). With kIsRow, also stores S q for row `row`.
   template <bool kIsRow>
   __device__ __forceinline__ void predict(StateSlice& state, int token, int row) const {
-    // Of the eight lanes that share two rows of S, lanes 0 and 2 end up with those rows' S k, and 4 and 6 with S q.
-    const int value = own_values() + lane() / 2 % 2;
+    const int value = own_values() + StateSlice::summed_row();
+    const bool has_key_sum = StateSlice::has_sum(0);
     const float decay = shared_.decay[token];
     const float beta = shared_.beta[token];
-    const float v = lane() % 2 == 0 && lane() % kRowLanes < 4 ? shared_.v[token][value] : 0;
-    const float2 keyed = state.times(shared_.k[token]);
-    const float2 queried = kIsRow ? state.times(shared_.q[row]) : float2{};
-    float sum = sum_across(sum_across(keyed.x, queried.x, 4), sum_across(keyed.y, queried.y, 4), 2);
-    sum += __shfl_xor_sync(kAllLanes, sum, 1);
-    if (lane() % 2 == 0) {
-      if (lane() % kRowLanes < 4) {
-        shared_.v[token][value] = __fmul_rn(beta, fmaf(-decay, sum, v));
-      } else if (kIsRow) {
-        shared_.recalled[row][value] = sum;
-      }
-    }
+    const float v = has_key_sum ? shared_.v[token][value] : 0;
+    const float sum = state.times<kIsRow>(shared_.k[token], shared_.q[row]);
+    if (has_key_sum) shared_.v[token][value] = __fmul_rn(beta, fmaf(-decay, sum, v));
+    if (kIsRow && StateSlice::has_sum(1)) shared_.recalled[row][value] = sum;
     __syncwarp();
   }
 
   __device__ __forceinline__ void update(StateSlice& state, int token) const {
-    state.update(shared_.decay[token], load_as<float2>(&shared_.v[token][own_values()]), shared_.k[token]);
+    state.update(shared_.decay[token], &shared_.v[token][own_values()], shared_.k[token]);
   }
 
   // A row needs only its parent's S, so leaves never update it. `root` is row 0's place in the tile.
   __device__ __forceinline__ void verify_tree(const StateSlice& committed, int root) const {
     StateSlice state = committed;
     uint32_t applied = 0;  // the rows that `state` includes
+    int next_row = 0;
+    uint32_t next_ancestors = 0;
     for (int place = 0; place < rows(); ++place) {
-      const int row = shared_.order[place];
-      const uint32_t ancestors = shared_.ancestors[row];
+      const int row = next_row;
+      const uint32_t ancestors = next_ancestors;
+      next_row = shared_.order[min(place + 1, rows() - 1)];
       if ((applied & ~ancestors) != 0) {
         state = committed;
         applied = 0;
@@ -298,6 +275,7 @@ class RoundBlock {
       for (uint32_t missing = ancestors & ~applied; missing != 0; missing &= missing - 1)
         update(state, root + __ffs(static_cast<int>(missing)) - 1);
       applied = ancestors;
+      next_ancestors = shared_.ancestors[next_row];
       predict<true>(state, root + row, row);
     }
   }
@@ -319,7 +297,7 @@ class RoundBlock {
         const float out =
             fmaf(shared_.v[token][value], overlap, __fmul_rn(shared_.decay[token], shared_.recalled[row][value]));
         squares[part] = warp_reduce(__fmul_rn(out, out), Sum{});
-        values[part] = silu_times(to_float(shared_.z[row][value]), out * args_.weights.norm[first_value() + value]);
+        values[part] = silu_times(to_float(shared_.z[row][value]), out * shared_.gains[value]);
       }
       if constexpr (kBlocksPerHead == 1) {
         write_row(row, values, squares);
@@ -337,15 +315,23 @@ class RoundBlock {
   }
 
   __device__ __forceinline__ void scale_outputs() const {
-    for (int row = warp(); row < rows(); row += kWarps) {
-      float values[UnscaledOutput::kParts];
-      float squares[UnscaledOutput::kParts];
+    constexpr int kAtOnce = 2;
+    for (int row = warp(); row < rows(); row += kAtOnce * kWarps) {
+      float values[kAtOnce][UnscaledOutput::kParts];
+      float squares[kAtOnce][UnscaledOutput::kParts];
 #pragma unroll
-      for (int part = 0; part < UnscaledOutput::kParts; ++part) {
-        values[part] = __ldcg(&unscaled(row)->values[part * kWarpSize + lane()]);
-        squares[part] = __ldcg(&unscaled(row)->squares[part]);
+      for (int i = 0; i < kAtOnce; ++i) {
+        const UnscaledOutput* parts = unscaled(min(row + i * kWarps, rows() - 1));
+#pragma unroll
+        for (int part = 0; part < UnscaledOutput::kParts; ++part) {
+          values[i][part] = __ldcg(&parts->values[part * kWarpSize + lane()]);
+          squares[i][part] = __ldcg(&parts->squares[part]);
+        }
       }
-      write_row(row, values, squares);
+#pragma unroll
+      for (int i = 0; i < kAtOnce; ++i) {
+        if (row + i * kWarps < rows()) write_row(row + i * kWarps, values[i], squares[i]);
+      }
     }
   }
 
@@ -393,10 +379,12 @@ void launch_round(const DeltaNetArgs& args, const Queue& queue) {
 
 }  // namespace
 
-// Heads are halved if each half can have an SM to itself. That changes no bit of the result.
+// Heads are halved if each half can have an SM to itself, and there are enough rows to repay the halves' meeting. That
+// changes no bit of the result.
 void run_round(const DeltaNetArgs& args, const Queue& queue) {
   const int heads = args.shape.value_heads * args.sequences.count;
-  (2 * heads <= std::min(queue.multiprocessors, kCounters) ? launch_round<2> : launch_round<1>)(args, queue);
+  const bool halves = args.sequences.max_rows > 1 && 2 * heads <= std::min(queue.multiprocessors, kCounters);
+  (halves ? launch_round<2> : launch_round<1>)(args, queue);
 }
 
 }  // namespace ampflash::cuda::delta
