@@ -68,6 +68,10 @@ class CudaBackend final : public Backend, private GraphStream {
   void submit(const Args& args, void (*launch)(const Args&, const cuda::Queue&)) {
     if constexpr (std::is_same_v<Args, AddNormArgs>) {
       matmuls_.add_norm(args);
+    } else if constexpr (std::is_same_v<Args, ExpertNormArgs>) {
+      matmuls_.expert_norm(args);
+    } else if constexpr (std::is_same_v<Args, ExpertsArgs>) {
+      matmuls_.experts(args);
     } else if constexpr (std::is_same_v<Args, RopeArgs>) {
       matmuls_.rope(args);
     } else {

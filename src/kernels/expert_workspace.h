@@ -17,7 +17,8 @@ struct ExpertBatch {
   static constexpr int kRoundRows = 16;  // the most in a round, whose kernel then needs fewer registers
 
   int32_t expert;
-  int32_t rows;  // 0 if the batch is not used
+  int32_t rows;              // 0 if the batch is not used
+  int32_t activated_strips;  // how many blocks have finished its gate and up matmul, if `down` shares their launch
   std::array<int32_t, kMostRows> pairs;
 };
 

@@ -13,13 +13,21 @@ inline constexpr int kExpertWarps = kExpertThreads / kWarpSize;
 // Half of an RTX 3090's SM, where CUDA reserves 1 KiB for a second block.
 inline constexpr int kExpertSharedBytes = (kMaxSharedBytes - 1024) / 2;
 
+// Prefetches `bytes` into L2. `threads` threads share the work, and this one has the index `thread`.
+__device__ __forceinline__ void prefetch_bytes(const void* first, int bytes, int thread, int threads) {
+  constexpr int kFetchBytes = 64;
+#pragma unroll 1
+  for (int offset = thread * kFetchBytes; offset < bytes; offset += threads * kFetchBytes)
+    prefetch_l2(static_cast<const std::byte*>(first) + offset);
+}
+
 struct GroupedMatmul {
-  Matrix weights;                        // the first expert's
-  const void* x = nullptr;               // bf16, or Int8Inputs for int8 arithmetic
-  int pairs_in_row = 1;                  // how many consecutive pairs read the same row of `x`
-  Bf16* out = nullptr;                   // one row for each pair
-  Epilogue epilogue = Epilogue::kBf16;   // not kFloat
-  const ExpertBatch* batches = nullptr;  // null: there is one expert, and its pairs are 0 to `rows` - 1
+  Matrix weights;                       // the first expert's
+  const void* x = nullptr;              // bf16, or Int8Inputs for int8 arithmetic
+  int pairs_in_row = 1;                 // how many consecutive pairs read the same row of `x`
+  Bf16* out = nullptr;                  // one row for each pair
+  Epilogue epilogue = Epilogue::kBf16;  // not kFloat
+  ExpertBatch* batches = nullptr;       // null: there is one expert, and its pairs are 0 to `rows` - 1
   int rows = 0;
   // The host works these out, to spare each block the divisions.
   int blocks = 0;
@@ -32,7 +40,7 @@ class BlockBatch {
  public:
   __device__ __forceinline__ BlockBatch(const GroupedMatmul& matmul, unsigned block) {
     static_assert(ExpertBatch::kMostRows == kWarpSize, "each lane holds one pair");
-    const auto index = static_cast<int>(block / matmul.strips);
+    index = static_cast<int>(block / matmul.strips);
     const auto lane = static_cast<int>(threadIdx.x % kWarpSize);
     int expert = 0;
     if (matmul.batches != nullptr) {
@@ -51,6 +59,7 @@ class BlockBatch {
   // The pair in the batch's `row`-th row, or any value if there is none. The whole warp must call it.
   [[nodiscard]] __device__ int pair(int row) const { return __shfl_sync(kAllLanes, own_pair_, row); }
 
+  int index;
   int rows;
   int strip;
   const std::byte* tiles;

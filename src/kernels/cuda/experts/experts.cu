@@ -1,5 +1,5 @@
-// The host side of a mixture-of-experts block. It takes three launches: routing, then the routed experts' two matmuls.
-// The shared expert needs no routing, so its two matmuls join the first two launches.
+// The host side of a mixture-of-experts block. A round takes two launches: routing, then both matmuls of the routed
+// experts. The shared expert needs no routing, so its first matmul joins the first launch, and its second the second.
 #include "kernels/cuda/experts/launchers.cuh"
 #include "kernels/cuda/launch.cuh"
 #include "kernels/cuda/operations.h"
@@ -9,7 +9,7 @@ namespace {
 
 using PrefillRouter = RouterBlock<4, ExpertBatch::kMostRows>;
 
-__global__ void __launch_bounds__(kExpertThreads) router_kernel(const __grid_constant__ Routing routing) {
+__global__ void __launch_bounds__(kExpertThreads, 4) router_kernel(const __grid_constant__ Routing routing) {
   __shared__ PrefillRouter::Shared shared;
   PrefillRouter(routing, shared, static_cast<int>(blockIdx.x)).run();
 }
@@ -50,9 +50,14 @@ class ExpertLauncher {
     const GatedMlp& shared = args_.shared;
     const GatedMlp& routed = args_.routed;
     route(of_shared({shared.gate_up, shared.x, 1, shared.activated, args_.activation}));
-    multiply({routed.gate_up, routed.x, args_.router.chosen, routed.activated, args_.activation},
-             of_shared({shared.down, shared.activated, 1, shared.out}));
-    multiply({routed.down, routed.activated, 1, routed.out}, {});
+    const GroupedMatmul shared_down = of_shared({shared.down, shared.activated, 1, shared.out});
+    const GroupedMatmul gate_up =
+        of_routed({routed.gate_up, routed.x, args_.router.chosen, routed.activated, args_.activation});
+    const GroupedMatmul down = of_routed({routed.down, routed.activated, 1, routed.out});
+    if (routing_.workspace.is_round && down.weights.ordered_inputs == 0)
+      return launch_round({routing_, 0, {shared_down, in_order(gate_up), down}}, queue_);
+    multiply(gate_up, shared_down);
+    multiply(down, {});
   }
 
  private:
@@ -70,21 +75,29 @@ class ExpertLauncher {
     }
   }
 
-  void multiply(GroupedMatmul matmul, const GroupedMatmul& beside) const {
+  [[nodiscard]] GroupedMatmul of_routed(GroupedMatmul matmul) const {
+    matmul.batches = routing_.workspace.batches;
+    return sized(matmul, routing_.workspace.most_batches);
+  }
+
+  // For weights with an act-order, queues the permutation of the activations, and returns the matmul that reads them.
+  [[nodiscard]] GroupedMatmul in_order(GroupedMatmul matmul) const {
+    if (matmul.weights.ordered_inputs == 0) return matmul;
     const ExpertWorkspace& workspace = routing_.workspace;
-    const Arithmetic arithmetic = args_.arithmetic_of(matmul.weights);
-    matmul.batches = workspace.batches;
-    matmul = sized(matmul, workspace.most_batches);
-    if (matmul.weights.ordered_inputs > 0) {
-      auto* ordered = reinterpret_cast<Bf16*>(workspace.inputs);
-      launch(order_kernel, dim3(workspace.most_batches, ceil_div(matmul.weights.ordered_inputs, kExpertThreads)),
-             kExpertThreads, queue_, matmul, ordered);
-      matmul.weights = matmul.weights.without_order();
-      matmul.x = ordered;
-      matmul.pairs_in_row = 1;
-    }
+    auto* ordered = reinterpret_cast<Bf16*>(workspace.inputs);
+    launch(order_kernel, dim3(workspace.most_batches, ceil_div(matmul.weights.ordered_inputs, kExpertThreads)),
+           kExpertThreads, queue_, matmul, ordered);
+    matmul.weights = matmul.weights.without_order();
+    matmul.x = ordered;
+    matmul.pairs_in_row = 1;
+    return matmul;
+  }
+
+  void multiply(const GroupedMatmul& unordered, const GroupedMatmul& beside) const {
+    const ExpertWorkspace& workspace = routing_.workspace;
+    const GroupedMatmul matmul = in_order(unordered);
     if (workspace.is_round) return launch_round({routing_, 0, {beside, matmul}}, queue_);
-    switch (arithmetic) {
+    switch (args_.arithmetic_of(unordered.weights)) {
       case Arithmetic::kBf16:
         return launch_bf16(matmul, queue_);
       case Arithmetic::kFp16:

@@ -7,11 +7,13 @@ namespace ampflash::cuda {
 
 using RoundRouter = RouterBlock<1, ExpertBatch::kRoundRows>;
 
-// Work that may run side by side, for one launch. Blocks start in this order, and any part may have none.
+// The work of one launch. Blocks start in this order, and any part may have none.
 struct RoundWork {
+  enum Part : uint8_t { kShared, kRouted, kRoutedAfter };
+
   Routing routing;
   int router_blocks = 0;
-  std::array<GroupedMatmul, 2> matmuls;
+  std::array<GroupedMatmul, 3> matmuls;  // by Part; kRoutedAfter multiplies the output of kRouted
 };
 
 // For batches of up to ExpertBatch::kRoundRows rows, in bf16.

@@ -61,8 +61,7 @@ class RouterBlock {
     score();
     if (!arrives_last(args_.counters + 1 + first_row_ / kRouterRows, blocks_across(args_))) return;
     ChosenExperts* chosen = args_.rows <= kRouterRows ? shared_.chosen : args_.workspace.chosen;
-    for (int row = first_row_ + warp(); row < min(first_row_ + kRouterRows, args_.rows); row += kExpertWarps)
-      choose(row, chosen[row]);
+    args_.rows <= kExpertWarps ? choose<1>(chosen) : choose<kRouterRows / kExpertWarps>(chosen);
     for (int expert = thread(); expert < kMaxExperts; expert += kExpertThreads) shared_.counts[expert] = 0;
     if (!arrives_last(args_.counters, ceil_div(args_.rows, kRouterRows))) return;
 
@@ -127,12 +126,9 @@ class RouterBlock {
 
   // Asks for all of the block's weights at once, so that only the first loads wait for memory.
   __device__ __forceinline__ void prefetch_weights() const {
-    constexpr int kFetchValues = 32;
     const Router& router = args_.router;
-    const int end = min(first_score_ + 8 * kScoreTiles, router.scores()) * args_.hidden;
-#pragma unroll 1
-    for (int i = first_score_ * args_.hidden + thread() * kFetchValues; i < end; i += kExpertThreads * kFetchValues)
-      prefetch_l2(router.weights + i);
+    const int scores = min(8 * kScoreTiles, router.scores() - first_score_);
+    prefetch_bytes(router.weights + first_score_ * args_.hidden, 2 * scores * args_.hidden, thread(), kExpertThreads);
     if (router.scales != nullptr && thread() == 0) prefetch_l2(router.scales + min(first_score_, router.experts - 1));
   }
 
@@ -152,37 +148,62 @@ class RouterBlock {
     if (row + 8 < args_.rows) store_as(scores + 8 * stride, float2{total.z, total.w});
   }
 
-  // One warp finds a row's best experts, and lane i keeps the i-th best.
-  __device__ __forceinline__ void choose(int row, ChosenExperts& chosen) const {
+  // A warp finds the best experts of kRows rows, together to overlap their latencies. Lane i keeps each row's i-th
+  // best.
+  template <int kRows>
+  __device__ __forceinline__ void choose(ChosenExperts* chosen) const {
     const Router& router = args_.router;
-    const float* scores = args_.workspace.scores + int64_t{row} * args_.workspace.score_stride;
-    const float gate = router.gates_shared ? scores[router.experts] : INFINITY;
-    uint32_t keys[kMaxExperts / kWarpSize];
+    const int first_row = first_row_ + warp() * kRows;
+    uint32_t keys[kRows][kMaxExperts / kWarpSize];
+    float gates[kRows];
 #pragma unroll
-    for (int i = 0; i < kMaxExperts / kWarpSize; ++i) {
-      const int expert = i * kWarpSize + lane();
-      keys[i] = expert < router.experts ? expert_key(scores[expert], expert) : 0;
+    for (int row = 0; row < kRows; ++row) {
+      const float* scores =
+          args_.workspace.scores + int64_t{min(first_row + row, args_.rows - 1)} * args_.workspace.score_stride;
+      gates[row] = router.gates_shared ? scores[router.experts] : INFINITY;
+#pragma unroll
+      for (int i = 0; i < kMaxExperts / kWarpSize; ++i) {
+        const int expert = i * kWarpSize + lane();
+        const uint32_t key = expert_key(scores[min(expert, router.experts - 1)], expert);
+        keys[row][i] = expert < router.experts ? key : 0;
+      }
     }
-    uint32_t own = 0;
+    uint32_t own[kRows] = {};
 #pragma unroll 1
     for (int place = 0; place < router.chosen; ++place) {
-      const uint32_t highest =
-          max(max(max(keys[0], keys[1]), max(keys[2], keys[3])), max(max(keys[4], keys[5]), max(keys[6], keys[7])));
-      const uint32_t best = __reduce_max_sync(kAllLanes, highest);
-      if (lane() == place) own = best;
 #pragma unroll
-      for (uint32_t& key : keys) key = key == best ? 0 : key;
+      for (int row = 0; row < kRows; ++row) {
+        const uint32_t best = take_best(keys[row]);
+        if (lane() == place) own[row] = best;
+      }
     }
     const bool is_chosen = lane() < router.chosen;
-    const float scale = is_chosen && router.scales != nullptr ? router.scales[expert_of_key(own)] : 1;
-    const float top_score = score_of_key(__shfl_sync(kAllLanes, own, 0));
-    const float weight = is_chosen ? __expf(score_of_key(own) - top_score) : 0;
-    const float total = warp_reduce(weight, Sum{});
-    const bool is_used = row < used_rows_;
-    if (lane() >= kMaxChosenExperts) return;
-    chosen.at[lane()] = static_cast<uint8_t>(expert_of_key(own));
-    args_.weights[row].routed[lane()] = is_used ? __fdividef(weight, total) * scale : 0;
-    if (lane() == 0) args_.weights[row].shared = is_used ? __fdividef(1, 1 + __expf(-gate)) : 0;
+    float weights[kRows];
+#pragma unroll
+    for (int row = 0; row < kRows; ++row) {
+      const float scale = is_chosen && router.scales != nullptr ? router.scales[expert_of_key(own[row])] : 1;
+      const float top_score = score_of_key(__shfl_sync(kAllLanes, own[row], 0));
+      const float weight = is_chosen ? __expf(score_of_key(own[row]) - top_score) : 0;
+      weights[row] = __fdividef(weight, warp_reduce(weight, Sum{})) * scale;
+    }
+#pragma unroll
+    for (int i = 0; i < kRows; ++i) {
+      const int row = first_row + i;
+      if (row >= args_.rows || lane() >= kMaxChosenExperts) break;
+      chosen[row].at[lane()] = static_cast<uint8_t>(expert_of_key(own[i]));
+      args_.weights[row].routed[lane()] = row < used_rows_ ? weights[i] : 0;
+      if (lane() == 0) args_.weights[row].shared = row < used_rows_ ? __fdividef(1, 1 + __expf(-gates[i])) : 0;
+    }
+  }
+
+  // Returns the highest of the warp's keys, and replaces it with 0.
+  __device__ __forceinline__ static uint32_t take_best(uint32_t (&keys)[8]) {
+    const uint32_t highest =
+        max(max(max(keys[0], keys[1]), max(keys[2], keys[3])), max(max(keys[4], keys[5]), max(keys[6], keys[7])));
+    const uint32_t best = __reduce_max_sync(kAllLanes, highest);
+#pragma unroll
+    for (uint32_t& key : keys) key = key == best ? 0 : key;
+    return best;
   }
 
   template <typename Visit>
@@ -236,6 +257,7 @@ class RouterBlock {
 #pragma unroll 1
       for (int left = shared_.counts[expert]; left > 0; left -= kBatchRows, ++batch) {
         batches[batch].expert = expert;
+        batches[batch].activated_strips = 0;
         batches[batch].rows = min(left, kBatchRows);
       }
       shared_.counts[expert] = 0;

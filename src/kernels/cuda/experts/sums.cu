@@ -1,5 +1,8 @@
 // The norms before a layer's experts, and the weighted sum of their outputs. A block holds one row in registers.
+#include "kernels/cuda/experts/batch.cuh"
 #include "kernels/cuda/launch.cuh"
+#include "kernels/cuda/linear/first_tiles.cuh"
+#include "kernels/cuda/linear/matmul_queue.h"
 #include "kernels/cuda/norm_slice.cuh"
 #include "kernels/cuda/operations.h"
 
@@ -102,11 +105,42 @@ __device__ __forceinline__ Values branch_of(const ExpertOutputs& outputs, const 
   return sums.added();
 }
 
+// What the next kernel reads first. Extra blocks of the norm's kernel prefetch it into L2.
+struct NextReads {
+  static constexpr int kRouterBlocks = 16;
+  static constexpr int kSharedSteps = 4;
+
+  Matrix weights;   // of a dense matmul, or with `router`, of the shared expert's gate and up
+  WorkSplit split;  // for a dense matmul
+  const Bf16* router = nullptr;
+  int router_bytes = 0;
+
+  [[nodiscard]] int blocks(int threads) const {
+    return router != nullptr ? kRouterBlocks + weights.strips() : ceil_div(split.shares * kPanelThreads, threads);
+  }
+
+  __device__ __forceinline__ void prefetch(int block) const {
+    const auto threads = static_cast<int>(blockDim.x);
+    const int thread = block * threads + static_cast<int>(threadIdx.x);
+    if (router == nullptr) {
+      prefetch_first_tiles(weights, split, thread / kPanelThreads, thread % kPanelThreads);
+    } else if (block < kRouterBlocks) {
+      prefetch_bytes(router, router_bytes, thread, kRouterBlocks * threads);
+    } else {
+      prefetch_bytes(weights.tile(block - kRouterBlocks, 0),
+                     min(kSharedSteps, weights.steps()) * weights.format.tile_bytes(), static_cast<int>(threadIdx.x),
+                     threads);
+    }
+  }
+};
+
 // As in add_norm.cu, memory latency dominates, so all loads are issued first.
 template <bool kSumsExperts>
-__global__ void __launch_bounds__(kMostThreads) expert_norm_kernel(const __grid_constant__ ExpertNormArgs args) {
+__global__ void __launch_bounds__(kMostThreads)
+    expert_norm_kernel(const __grid_constant__ ExpertNormArgs args, const __grid_constant__ NextReads next) {
   __shared__ float4 of_warp[kMostThreads / kWarpSize];
   const auto row = static_cast<int>(blockIdx.x);
+  if (row >= args.norm.rows) return next.prefetch(row - args.norm.rows);
   NormSlice slice(args.norm, own_column());
   const Values branch_gains = slice.load_gains(args.norm.branch_norm);
   const Values next_gains = slice.load_gains(args.norm.next_norm);
@@ -123,15 +157,28 @@ __global__ void __launch_bounds__(kMostThreads) expert_norm_kernel(const __grid_
   slice.store_copy(args.copies[1].normed, copy_gains[1]);
 }
 
+void launch_before(const ExpertNormArgs& args, const NextReads& next, const Queue& queue) {
+  const int threads = threads_for(args.norm.width);
+  launch(args.outputs.routed != nullptr ? expert_norm_kernel<true> : expert_norm_kernel<false>,
+         dim3(args.norm.rows + next.blocks(threads)), threads, queue, args, next);
+}
+
 }  // namespace
 
 void sum_experts(const SumExpertsArgs& args, const Queue& queue) {
   launch(sum_experts_kernel, dim3(args.rows), threads_for(args.width), queue, args);
 }
 
-void expert_norm(const ExpertNormArgs& args, const Queue& queue) {
-  launch(args.outputs.routed != nullptr ? expert_norm_kernel<true> : expert_norm_kernel<false>, dim3(args.norm.rows),
-         threads_for(args.norm.width), queue, args);
+void expert_norm(const ExpertNormArgs& args, const Queue& queue) { launch_before(args, {}, queue); }
+
+void launch_expert_norm(const ExpertNormArgs& args, const LinearArgs& next, const Queue& queue) {
+  const auto [weights, split] = first_reads_of(next, queue);
+  launch_before(args, {weights, split}, queue);
+}
+
+void launch_expert_norm(const ExpertNormArgs& args, const ExpertsArgs& next, const Queue& queue) {
+  launch_before(args, {next.shared.gate_up, {}, next.router.weights, 2 * next.router.scores() * args.norm.width},
+                queue);
 }
 
 }  // namespace ampflash::cuda

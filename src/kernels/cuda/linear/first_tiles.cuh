@@ -2,6 +2,8 @@
 // can deliver them while a norm runs or a grid barrier waits.
 #pragma once
 
+#include <utility>
+
 #include "kernels/cuda/linear/stage.cuh"
 #include "kernels/cuda/linear/stream_k.cuh"
 
@@ -25,6 +27,10 @@ __device__ __forceinline__ void prefetch_first_tiles(const Matrix& weights, cons
   for (int offset = thread % kStripThreads * kFetchBytes; offset < bytes; offset += kStripThreads * kFetchBytes)
     prefetch_l2(tiles + offset);
 }
+
+// The weights that a matmul's first launch reads, and their division among its blocks. Both are empty in prefill, whose
+// matmuls are not bound by memory, and get no prefetch.
+std::pair<Matrix, WorkSplit> first_reads_of(const LinearArgs& args, const Queue& queue);
 
 // Launches a norm, with extra blocks that prefetch for the matmul that follows it.
 void add_norm(const AddNormArgs& args, const Matrix& next_weights, const WorkSplit& next_split, const Queue& queue);

@@ -87,14 +87,16 @@ WorkSplit split_of(const LinearArgs& args, int block_rows, int multiprocessors) 
           std::max(worthwhile_steps, steps_for_partial_sums)};
 }
 
+std::pair<Matrix, WorkSplit> first_reads_of(const LinearArgs& args, const Queue& queue) {
+  if (!args.row_invariant) return {};
+  const LinearArgs first = args.weights.part_count > 0 ? split_by_part(args)[0] : args;
+  return {first.weights, round_split_of(first, queue.multiprocessors)};
+}
+
 void launch_norm(const MatmulCall& call, const Queue& queue) {
   if (call.norm.rows == 0) return;
-  if (call.matmul.row_invariant) {
-    const LinearArgs first = call.matmul.weights.part_count > 0 ? split_by_part(call.matmul)[0] : call.matmul;
-    add_norm(call.norm, first.weights, round_split_of(first, queue.multiprocessors), queue);
-  } else {
-    add_norm(call.norm, queue);  // prefill's matmuls are not bound by memory, so they get no prefetch
-  }
+  const auto [weights, split] = first_reads_of(call.matmul, queue);
+  add_norm(call.norm, weights, split, queue);
 }
 
 void launch_rope(const Launch& where) {

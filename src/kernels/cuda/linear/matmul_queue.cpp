@@ -47,6 +47,7 @@ PartialSums MatmulQueue::linear(LinearArgs args) {
     flush();
     return narrow_linear(args, queue_);
   }
+  if (const auto norm = std::exchange(expert_norm_, std::nullopt)) launch_expert_norm(*norm, args, queue_);
   const bool can_join =
       args.may_fuse && may_hold_back_ && args.rows <= kMaxFusedRows && args.weights.ordered_inputs == 0;
   if (!can_join || (norm_ && !makes_input(*norm_, args))) {
@@ -62,9 +63,24 @@ PartialSums MatmulQueue::linear(LinearArgs args) {
 }
 
 void MatmulQueue::add_norm(const AddNormArgs& args) {
-  if (norm_) flush();
+  if (norm_ || expert_norm_) flush();
   norm_ = args;
   if (!may_hold_back_) flush();
+}
+
+void MatmulQueue::expert_norm(const ExpertNormArgs& args) {
+  flush();
+  expert_norm_ = args;
+  if (!may_hold_back_) flush();
+}
+
+void MatmulQueue::experts(const ExpertsArgs& args) {
+  if (args.shared.x != nullptr && (norm_ || expert_norm_)) {
+    launch_calls();
+    launch_expert_norm(std::exchange(expert_norm_, std::nullopt).value_or(ExpertNormArgs{take_norm()}), args, queue_);
+  }
+  flush();
+  cuda::experts(args, queue_);
 }
 
 void MatmulQueue::rope(const RopeArgs& args) {
@@ -79,11 +95,13 @@ void MatmulQueue::rope(const RopeArgs& args) {
 void MatmulQueue::flush() {
   launch_calls();
   if (const std::optional<AddNormArgs> norm = std::exchange(norm_, std::nullopt)) cuda::add_norm(*norm, queue_);
+  if (const auto norm = std::exchange(expert_norm_, std::nullopt)) cuda::expert_norm(*norm, queue_);
 }
 
 void MatmulQueue::discard() {
   calls_.clear();
   norm_.reset();
+  expert_norm_.reset();
 }
 
 AddNormArgs MatmulQueue::take_norm() { return std::exchange(norm_, std::nullopt).value_or(AddNormArgs{}); }

@@ -9,7 +9,7 @@
 #include <vector>
 
 #include "kernels/cuda/device.h"
-#include "kernels/operations.h"
+#include "kernels/experts.h"
 
 namespace ampflash::cuda {
 
@@ -42,6 +42,8 @@ class MatmulQueue {
   void set_workspace(std::byte* workspace);
   PartialSums linear(LinearArgs args);
   void add_norm(const AddNormArgs& args);
+  void expert_norm(const ExpertNormArgs& args);
+  void experts(const ExpertsArgs& args);
   void rope(const RopeArgs& args);
   void flush();
   // Forgets what is held back, after an error.
@@ -55,7 +57,8 @@ class MatmulQueue {
   bool may_hold_back_;
   std::byte* workspace_ = nullptr;
   std::vector<MatmulCall> calls_;
-  std::optional<AddNormArgs> norm_;  // a held-back norm that must run after all of `calls_`
+  std::optional<AddNormArgs> norm_;            // a held-back norm that must run after all of `calls_`
+  std::optional<ExpertNormArgs> expert_norm_;  // held back only while nothing else is
 };
 
 // Launches `calls` and then any `rope`, fused into one kernel if possible. Unless it is a single matmul with no norm
@@ -64,6 +67,9 @@ void launch_matmuls(std::span<const MatmulCall> calls, const RopeArgs* rope, std
 // Launches the call's norm, if it has one, as a separate kernel. In decoding, that kernel also prefetches the matmul's
 // first weights into L2.
 void launch_norm(const MatmulCall& call, const Queue& queue);
+// The same for a norm beside experts. Before them, it prefetches the router and the shared expert's first weights.
+void launch_expert_norm(const ExpertNormArgs& args, const LinearArgs& next, const Queue& queue);
+void launch_expert_norm(const ExpertNormArgs& args, const ExpertsArgs& next, const Queue& queue);
 // How many split-K partial sums the matmul writes, given that args.may_leave_partial_sums() holds.
 int partial_sum_count(const LinearArgs& args, int multiprocessors);
 
