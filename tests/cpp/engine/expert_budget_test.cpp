@@ -18,13 +18,13 @@ constexpr double kBandwidth = 850e9;
 constexpr double kDenseBytes = 1.15e9;
 constexpr double kExpertBytes = 0.065e9;
 constexpr double kOverhead = 1e-3;
-constexpr double kDrafterOverhead = 0.15e-3;
 
 double seconds_per_byte(int rows) { return std::max(1.0, rows / 18.0) / kBandwidth; }
 
 struct SimulatedDrafter {
   DrafterLimits limits;
   double bytes = 0;
+  double overhead = 0.15e-3;  // of each pass
 };
 
 const SimulatedDrafter kMtp{{.depth = 8, .trees = true, .reruns_nodes = true}, 0.14e9};
@@ -83,7 +83,7 @@ struct Scene {
                      .seconds_per_target_expert = kExpertBytes / kBandwidth,
                      .expert_spread = {kExperts, kChosen},
                      .target_overhead = kOverhead,
-                     .drafter_overhead = kDrafterOverhead};
+                     .drafter_overhead = drafter.overhead};
     std::ranges::transform(kTimedRows, costs.seconds_per_byte.begin(), seconds_per_byte);
     return costs;
   }
@@ -107,7 +107,7 @@ struct Scene {
     }
     const int experts = distinct_experts(count, round.shape.rows, stickiness, random);
     planner.note_experts(round, round.shape.rows, experts);
-    const double drafting = draft.passes * (kDrafterOverhead + drafter.bytes * seconds_per_byte(draft.rows));
+    const double drafting = draft.passes * (drafter.overhead + drafter.bytes * seconds_per_byte(draft.rows));
     return kOverhead + kDenseBytes * seconds_per_byte(round.shape.rows) + experts * kExpertBytes / kBandwidth +
            (round.drafts() ? drafting : 0);
   }
@@ -126,6 +126,13 @@ TEST(ExpertBudget, APoorDrafterCostsNextToNothing) {
       }
     }
   }
+}
+
+// On two cards, vLLM's fixed chains of MTP drafts made this model much slower, although 81% of them were right.
+TEST(ExpertBudget, GoodDraftsAreLeftOutIfAllReducesMakeThemTooSlow) {
+  SimulatedDrafter slow = kMtpChains;
+  slow.overhead = 4e-3;
+  EXPECT_GT((Scene{slow, 0.81}.tokens_per_second()), 0.975 * Scene{}.tokens_per_second());
 }
 
 TEST(ExpertBudget, ComesCloseToTheBestFixedTreeWhateverTheRouting) {

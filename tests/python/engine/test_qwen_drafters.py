@@ -87,15 +87,46 @@ def test_prompts_that_part_after_a_shared_prefix_keep_their_own_last_entry(with_
             assert_drafts_match(mtp, model, second, other)
 
 
-def test_drafts_go_on_from_a_reused_reply_and_after_rounds_without_drafts(with_mtp, device):
+def test_later_turns_reuse_earlier_replies_and_get_the_same_answers(with_mtp, device):
+    """In vLLM, prefix reuse with MTP restored a wrong recurrent state. The second turn here makes no drafts."""
     model, mtp, folder = with_mtp(FEW)
-    prompt = random_prompt(40, FEW)
-    with started(folder, device, drafter=CHAINS, enable_prefix_caching=True, max_model_len=256) as engine:
-        for max_drafts in (3, 0):
-            prompt = prompt + generate(engine, prompt, 8, max_drafts=max_drafts, **SAMPLED).ids
-        reply = generate(engine, prompt, 2, trace_drafts=True)
-    assert reply.events[0].cached_tokens >= len(prompt) - 2
-    assert_drafts_match(mtp, model, prompt, reply)
+    answers = []
+    for drafter in (None, CHAINS):
+        text = random_prompt(40, FEW)
+        with started(folder, device, drafter=drafter, enable_prefix_caching=True, max_model_len=256) as engine:
+            for max_drafts in (3, 0):
+                text += generate(engine, text, 8, max_drafts=max_drafts, **SAMPLED).ids
+            reply = generate(engine, text, 3, trace_drafts=True)
+        assert reply.events[0].cached_tokens >= len(text) - 2
+        answers.append((text, reply.exact))
+    assert answers[0] == answers[1]
+    assert_drafts_match(mtp, model, text, reply)
+
+
+def test_a_batch_that_keeps_changing_gives_each_request_its_own_accepted_tokens(with_mtp, device):
+    """In vLLM, the accepted counts of concurrent MTP requests indexed out of bounds."""
+    model, mtp, folder = with_mtp(FEW)
+    prompts = [random_prompt(1 + seed % 3, FEW, seed) for seed in range(40)]
+    requests = [
+        request(prompt, 2 + seed // 6, tree_rows=3, trace_drafts=True, temperature=2.0, seed=seed)
+        for seed, prompt in enumerate(prompts)
+    ]
+    options = {"max_num_seqs": 36, "max_model_len": 64, "enable_prefix_caching": True}
+    with started(folder, device, drafter=TREES, **options) as engine:
+        replies = generate_together(engine, requests)
+    for index in (35, 39):
+        assert any(replies[index].accepted[:-1])
+        assert_drafts_match(mtp, model, prompts[index], replies[index])
+
+
+def test_preemption_changes_no_bit_of_the_drafts(with_mtp, device):
+    _, _, folder = with_mtp(FEW)
+    long = request([5, 6, 7], 800, trace_drafts=True, **SAMPLED)
+    spec = spec_of(folder, device, drafter=CHAINS | {"num_speculative_tokens": 1}, max_model_len=896)
+    with running(replace(spec, kv_cache_bytes=6500 << 10)) as engine:
+        replies = generate_together(engine, [long] * 2)
+        assert engine.stats().preemptions > 0
+    assert traced(replies[0]) == traced(replies[1])
 
 
 class SeeingMtp(Mtp):
