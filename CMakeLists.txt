@@ -55,6 +55,10 @@ file(GLOB_RECURSE binding_sources CONFIGURE_DEPENDS src/bindings/*.cpp)
 list(REMOVE_ITEM engine_sources ${kernel_sources} ${binding_sources})
 add_library(ampflash_engine STATIC ${engine_sources})
 target_link_libraries(ampflash_engine PUBLIC ampflash_kernels ${CMAKE_DL_LIBS})
+# Parsing these takes about a third of each file's compile time.
+set(standard_headers <algorithm> <chrono> <cmath> <functional> <map> <memory> <mutex> <optional> <ranges> <span>
+                     <sstream> <string> <thread> <variant> <vector>)
+target_precompile_headers(ampflash_engine PRIVATE ${standard_headers})
 
 if(AMPFLASH_PYTHON)
   # scikit-build-core asks for the stable ABI on Python 3.12 and newer. Without that component nanobind ignores the flag.
@@ -64,6 +68,7 @@ if(AMPFLASH_PYTHON)
   find_package(nanobind CONFIG REQUIRED)
   nanobind_add_module(_native STABLE_ABI NB_SUPPRESS_WARNINGS ${binding_sources})
   target_link_libraries(_native PRIVATE ampflash_engine)
+  target_precompile_headers(_native PRIVATE <nanobind/nanobind.h> ${standard_headers})
   install(TARGETS _native LIBRARY DESTINATION ampflash COMPONENT python)
 endif()
 

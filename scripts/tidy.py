@@ -11,11 +11,14 @@ from pathlib import Path
 CHECKOUT = Path(__file__).resolve().parents[1]
 
 
-def arguments_for(entry: dict[str, str], build: str) -> list[str]:
+def arguments_for(entry: dict[str, str]) -> list[str]:
+    command = shlex.split(entry["command"])
     if not entry["file"].endswith(".cu"):
-        return ["-p", build, entry["file"]]
+        # Clang cannot read GCC's precompiled header. Leaving it out also shows a file that lacks an #include.
+        flags = command[1 : command.index("-o")]
+        return [entry["file"], "--", *(flags[: flags.index("-Winvalid-pch")] if "-Winvalid-pch" in flags else flags)]
     # Clang cannot parse nvcc's flags, and cannot detect the version of a pip-installed CUDA toolkit.
-    nvcc = next(word for word in shlex.split(entry["command"]) if word.endswith("nvcc"))
+    nvcc = next(word for word in command if word.endswith("nvcc"))
     toolkit = Path(nvcc).resolve().parents[1]
     return [
         *(entry["file"], "--", "-xcuda", "-std=c++20", f"-I{CHECKOUT / 'src'}", f"--cuda-path={toolkit}"),
@@ -36,7 +39,7 @@ def main(build: str, *only: str) -> int:
     entries = json.loads((Path(build) / "compile_commands.json").read_bytes())
     own = [entry for entry in entries if any(Path(entry["file"]).is_relative_to(folder) for folder in folders)]
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as threads:
-        results = list(threads.map(passes, (arguments_for(entry, build) for entry in own)))
+        results = list(threads.map(passes, (arguments_for(entry) for entry in own)))
     print(f"clang-tidy: {sum(results)} of {len(results)} files are clean")
     return 0 if results and all(results) else 1
 

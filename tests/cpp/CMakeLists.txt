@@ -7,6 +7,7 @@ function(add_suite folder library)
   file(GLOB sources CONFIGURE_DEPENDS ${folder}/*.cpp)
   add_executable(${folder}_tests ${sources})
   target_link_libraries(${folder}_tests PRIVATE ${library} GTest::gmock_main)
+  target_precompile_headers(${folder}_tests PRIVATE ${standard_headers} <random> <gmock/gmock.h>)
   add_test(NAME ${folder} COMMAND ${folder}_tests)
 endfunction()
 
