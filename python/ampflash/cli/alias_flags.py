@@ -10,6 +10,7 @@ from ampflash.cli.process import LOG_LEVELS, set_log_level
 _SYNONYMS = {
     "--device-ids": ("devices", values.ordinals),
     "--device-memory-utilization": ("gpu_memory_utilization", float),
+    "--kv-cache-memory": ("kv_cache_memory_bytes", values.size),  # an abbreviation that vLLM's log suggests
     "--kv-offloading-size": ("swap_space", float),
 }
 _SPECULATIVE_KEYS = {"spec_method": "method", "spec_model": "model", "spec_tokens": "num_speculative_tokens"}

@@ -1,6 +1,7 @@
 """The page at /, in Chromium."""
 
 import json
+import re
 import shutil
 from contextlib import contextmanager
 
@@ -59,6 +60,15 @@ def test_a_conversation_with_thinking(page):
     reply = say(page, "What is the code word?")
     assert reply.locator(".answer").text_content() == "The code word is maple."
     assert reply.locator("details div").inner_text()
+
+
+def test_a_long_prompt_shows_its_progress_and_the_cache_s_use():
+    with Server(TARGET, "--device", "cpu", "--max-num-batched-tokens", 16) as server, opened(server) as page:
+        page.get_by_label("Message").fill("one two three " * 1000)
+        page.keyboard.press("Enter")
+        page.get_by_text(re.compile(r"Reading the prompt: \d+ of \d+ tokens, about \d+ s left")).wait_for()
+        page.locator("#cache", has_text=re.compile(r"\d+%")).wait_for()
+        page.locator("#reading").wait_for(state="hidden")
 
 
 def test_markup_stays_text(page):

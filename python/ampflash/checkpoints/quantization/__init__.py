@@ -53,7 +53,7 @@ def read_quantization(source: ModelSource, config: Json) -> Quantization | None:
     except UnsupportedError as scheme:
         raise StartupError(
             f"{source.name} is quantized with {scheme}, which is not supported. Use a checkpoint of int4, int8, FP8 or "
-            "16-bit weights, such as Intel/gemma-4-31B-it-int4-AutoRound."
+            "16-bit weights, such as an AutoRound or AWQ release of the same model."
         ) from None
     exceptions = tuple(
         (alike, own)
