@@ -128,7 +128,8 @@ struct Loaded {
     const size_t inputs = matrix.inputs;
     std::vector<Bf16> identity(inputs * inputs);
     for (size_t input = 0; input < inputs; ++input) identity[input * (inputs + 1)] = to_bf16(1);
-    const std::vector<float> out = times(identity, matrix.inputs, arithmetic);
+    // As in a round, because int4's kernels for prefill rescale their totals, which rounds them.
+    const std::vector<float> out = times(identity, matrix.inputs, arithmetic, arithmetic == Arithmetic::kBf16);
     Rows rows(matrix.outputs, std::vector<float>(inputs));
     for (size_t i = 0; i < inputs * matrix.outputs; ++i) rows[i % matrix.outputs][i / matrix.outputs] = out[i];
     return rows;

@@ -1,57 +1,65 @@
 // The GEMM kernels that are compiled for ggml's block types, and the choice among them.
+//
+// Kernels that branch on the format take up to a third longer. So the four commonest formats have their own, for all
+// but the rarer row counts, which keeps the build short.
 #pragma once
 
 #include "kernels/cuda/linear/catalogue.cuh"
 
 namespace ampflash::cuda {
 
-template <bool kWide, Arithmetic kArithmetic>
-struct GgmlKernels {
-  // With 128 inputs in a tile, more rows would not fit: in shared memory for bf16, or in registers for int8.
-  static constexpr int kTall = kWide ? kTallRows : 96;
+// With 128 inputs in a tile, more rows would not fit: in shared memory for bf16, or in registers for int8.
+constexpr int tallest_ggml_block(bool wide) { return wide ? kTallRows : 96; }
 
-  template <int kRows, GgmlFormat kOnly = GgmlFormat{}>
+template <bool kWide, GgmlFormat kOnly, Arithmetic kArithmetic>
+struct GgmlKernels {
+  template <int kRows>
   static constexpr auto kLauncher = launch_single<GgmlStage<kWide, kArithmetic, kRows, kOnly>>;
 
-  // With so few rows, decoding the weights is most of the work, so the commonest formats have kernels without branches.
-  template <int kRows>
-  static auto few_rows_launcher(const GgmlFormat& format) {
-    if constexpr (kArithmetic == Arithmetic::kInt8) {
-      return kLauncher<16>;
-    } else if constexpr (kWide) {
-      return format == kQ6K ? kLauncher<kRows, kQ6K> : kLauncher<kRows>;
-    } else {
-      return format == kQ4K     ? kLauncher<kRows, kQ4K>
-             : format == kQ5K   ? kLauncher<kRows, kQ5K>
-             : format == kIq4Xs ? kLauncher<kRows, kIq4Xs>
-                                : kLauncher<kRows>;
+  static auto launcher(int rows) {
+    if constexpr (kOnly.bits == 0) {
+      if (rows > 32 && rows <= kMaxShortRows) return kLauncher<kMaxShortRows>;
+    } else if constexpr (kArithmetic == Arithmetic::kBf16) {
+      if (rows <= 8) return kLauncher<8>;
+      if (rows > 16 && rows <= 24) return kLauncher<24>;
     }
-  }
-
-  static auto launcher(const LinearArgs& args) {
-    return args.rows <= 8               ? few_rows_launcher<8>(args.weights.format.ggml)
-           : args.rows <= 16            ? few_rows_launcher<16>(args.weights.format.ggml)
-           : args.rows <= 32            ? kLauncher<32>
-           : args.rows <= kMaxShortRows ? kLauncher<kMaxShortRows>
-                                        : kLauncher<kTall>;
-  }
-
-  static void launch(const LinearArgs& args, const Launch& where) {
-    for_each_launch(args, kTall, kTall, [&](const LinearArgs& part) { launcher(part)(part, where); });
+    return rows <= 16 ? kLauncher<16> : rows <= 32 ? kLauncher<32> : kLauncher<tallest_ggml_block(kWide)>;
   }
 };
 
-template <bool kWide>
-void launch_ggml(const LinearArgs& args, const Launch& where) {
+// Launches one kernel: for the format `kOnly`, or for any format if that is empty.
+template <bool kWide, GgmlFormat kOnly = GgmlFormat{}>
+void launch_ggml_kernel(const LinearArgs& args, const Launch& where) {
   switch (args.arithmetic) {
     case Arithmetic::kBf16:
     case Arithmetic::kFp16:
-      return GgmlKernels<kWide, Arithmetic::kBf16>::launch(args, where);
+      return GgmlKernels<kWide, kOnly, Arithmetic::kBf16>::launcher(args.rows)(args, where);
     case Arithmetic::kInt8:
-      return GgmlKernels<kWide, Arithmetic::kInt8>::launch(args, where);
+      return GgmlKernels<kWide, kOnly, Arithmetic::kInt8>::launcher(args.rows)(args, where);
     case Arithmetic::kInt8PerToken:
-      return launch_single<GgmlStage<kWide, Arithmetic::kInt8PerToken, kTallRows>>(args, where);
+      return launch_single<GgmlStage<kWide, Arithmetic::kInt8PerToken, kTallRows, kOnly>>(args, where);
   }
+}
+
+extern template void launch_ggml_kernel<false, kQ4K>(const LinearArgs&, const Launch&);
+extern template void launch_ggml_kernel<false, kQ5K>(const LinearArgs&, const Launch&);
+extern template void launch_ggml_kernel<false, kIq4Xs>(const LinearArgs&, const Launch&);
+
+template <bool kWide>
+void launch_ggml(const LinearArgs& args, const Launch& where) {
+  const GgmlFormat& format = args.weights.format.ggml;
+  auto launch_own = launch_ggml_kernel<kWide>;
+  if constexpr (kWide) {
+    if (format == kQ6K) launch_own = launch_ggml_kernel<true, kQ6K>;
+  } else {
+    if (format == kQ4K) launch_own = launch_ggml_kernel<false, kQ4K>;
+    if (format == kQ5K) launch_own = launch_ggml_kernel<false, kQ5K>;
+    if (format == kIq4Xs) launch_own = launch_ggml_kernel<false, kIq4Xs>;
+  }
+  if (args.arithmetic == Arithmetic::kInt8PerToken) return launch_own(args, where);
+  for_each_launch(args, tallest_ggml_block(kWide), tallest_ggml_block(kWide), [&](const LinearArgs& part) {
+    (part.rows > 32 && part.rows <= kMaxShortRows ? launch_ggml_kernel<kWide> : launch_own)(part, where);
+  });
 }
 
 }  // namespace ampflash::cuda

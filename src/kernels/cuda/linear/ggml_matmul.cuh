@@ -83,6 +83,10 @@ class GgmlMatmul {
   static constexpr int kSlabGroups = StageT::kWide ? 2 : 1;  // Q8_0's groups of 32 run as two of 16
 
   __device__ __forceinline__ void enter_stage(const Operands<StageT>& stage) {
+    const float bf16_offset = static_cast<float>(-stage.bias()) / kBf16LevelDivisor;
+    // The compiler tests for divergence at a loop's first shuffle, and overlaps no work across that branch. So a
+    // shuffle that changes nothing comes first.
+    offset_ = from_group(kInt8 ? (128 - stage.bias()) * 0x01010101U : narrow_pair(bf16_offset, bf16_offset), 0);
     const OwnGroups own = stage.groups();
     add_minimums(sums, stage, own);
 #pragma unroll
@@ -95,21 +99,19 @@ class GgmlMatmul {
     for (int i = 0; i < 4 * kSlabGroups; ++i)
       scales_[i / 4][i % 4] = from_group(own_scales_[i % 4], slab * kSlabGroups + i / 4);
     const LevelBytes bytes = stage.decode(slabs_[slab], slab);
-    const float bf16_offset = static_cast<float>(-stage.bias()) / kBf16LevelDivisor;
-    const uint32_t offset = kInt8 ? (128 - stage.bias()) * 0x01010101U : narrow_pair(bf16_offset, bf16_offset);
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
       const int half = i / 4;
       const int output = i % 4;
       uint32_t* pairs = &weights_.pairs[output][2 * half];
       if constexpr (kInt8) {
-        pairs[0] = (bytes.at[half][output] + offset) ^ 0x80808080U;
+        pairs[0] = (bytes.at[half][output] + offset_) ^ 0x80808080U;
       } else if constexpr (StageT::kHasOneFormat && StageT::kLargest == kQ4K) {
-        pairs[0] = int4_bf16_pair(slabs_[slab].first.at[output], half == 1, offset);
-        pairs[1] = int4_bf16_pair(slabs_[slab].first.at[output] >> 8, half == 1, offset);
+        pairs[0] = int4_bf16_pair(slabs_[slab].first.at[output], half == 1, offset_);
+        pairs[1] = int4_bf16_pair(slabs_[slab].first.at[output] >> 8, half == 1, offset_);
       } else {
-        pairs[0] = bytes_bf16_pair(even_bytes(bytes.at[half][output]), offset);
-        pairs[1] = bytes_bf16_pair(odd_bytes(bytes.at[half][output]), offset);
+        pairs[0] = bytes_bf16_pair(even_bytes(bytes.at[half][output]), offset_);
+        pairs[1] = bytes_bf16_pair(odd_bytes(bytes.at[half][output]), offset_);
       }
     }
   }
@@ -156,6 +158,7 @@ class GgmlMatmul {
   FourWords inputs_[kReads];
   uint2 int8_inputs_[kReads];
   Pack<float, 4> row_scales_[kReads / 2];
+  uint32_t offset_;  // what turns LevelBytes into operands
   uint32_t start_[4];
   float own_scales_[4];
   float scales_[kSlabGroups][4];
