@@ -26,10 +26,11 @@ struct alignas(kMaxChosenExperts) ChosenExperts {
   std::array<uint8_t, kMaxChosenExperts> at;
 };
 
-// One row's activations for a tile of int4 weights, quantized to int8, with a scale for each quantization group.
-struct alignas(16) Int8Inputs {
-  std::array<int8_t, 128> codes;
+// In int8 arithmetic, a row's activations are stored tile by tile. Each tile's int8 values are followed by this, with
+// an entry for each quantization group.
+struct alignas(16) Int8Groups {
   std::array<float, 4> scales;
+  std::array<uint32_t, 4> sums;  // for ggml's types that have minimums
 };
 
 struct ExpertWorkspace {

@@ -5,7 +5,8 @@ namespace {
 
 size_t input_bytes(const Matrix& matrix, size_t rows, size_t pairs) {
   if (matrix.ordered_inputs > 0) return pairs * matrix.ordered_inputs * sizeof(Bf16);
-  return matrix.format.codec == Codec::kInt4 ? rows * matrix.steps() * sizeof(Int8Inputs) : 0;
+  const bool may_use_int8 = matrix.format.codec == Codec::kInt4 || matrix.format.codec == Codec::kGgml;
+  return may_use_int8 ? rows * matrix.steps() * (matrix.format.tile_inputs() + sizeof(Int8Groups)) : 0;
 }
 
 }  // namespace
@@ -35,7 +36,6 @@ size_t ExpertsArgs::counter_count() const { return 1 + ceil_div(rows, kRouterRow
 
 // A batch has too few rows for per-token int8, which rounds the weights anew in each matmul.
 Arithmetic ExpertsArgs::arithmetic_of(const Matrix& matrix) const {
-  if (matrix.format.codec != Codec::kInt4) return Arithmetic::kBf16;
   return LinearArgs{.weights = matrix, .row_invariant = true, .arithmetic = arithmetic}.effective_arithmetic();
 }
 

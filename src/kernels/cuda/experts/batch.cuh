@@ -23,7 +23,7 @@ __device__ __forceinline__ void prefetch_bytes(const void* first, int bytes, int
 
 struct GroupedMatmul {
   Matrix weights;                       // the first expert's
-  const void* x = nullptr;              // bf16, or Int8Inputs for int8 arithmetic
+  const void* x = nullptr;              // bf16, or for int8 arithmetic, as Int8Groups describes
   int pairs_in_row = 1;                 // how many consecutive pairs read the same row of `x`
   Bf16* out = nullptr;                  // one row for each pair
   Epilogue epilogue = Epilogue::kBf16;  // not kFloat

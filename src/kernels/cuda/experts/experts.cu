@@ -104,8 +104,7 @@ class ExpertLauncher {
         return launch_fp16(matmul, queue_);
       case Arithmetic::kInt8:
       case Arithmetic::kInt8PerToken:
-        return launch_int8(matmul, args_.rows * args_.router.chosen / matmul.pairs_in_row,
-                           reinterpret_cast<Int8Inputs*>(workspace.inputs), queue_);
+        return launch_int8(matmul, args_.rows * args_.router.chosen / matmul.pairs_in_row, workspace.inputs, queue_);
     }
   }
 

@@ -2,8 +2,12 @@
 #pragma once
 
 #include "kernels/cuda/experts/batch.cuh"
+#include "kernels/cuda/linear/tile_copier.cuh"
 
 namespace ampflash::cuda {
+
+template <typename StageT>
+inline constexpr bool kHasGroupSums = requires { requires StageT::kMayAddMinimums; };
 
 template <typename StageT>
 class GatheredRows {
@@ -24,7 +28,7 @@ class GatheredRows {
       const int row = own_row();
       place_ = StageT::kRowsOffset + row / kTileRows * kTileRows * StageT::kRowBytes +
                ((chunk / kRun * kTileRows + row % kTileRows) * kRun + chunk % kRun) * kChunkBytes;
-      scales_source_ = source_of(static_cast<int>(threadIdx.x % kWarpSize), StageT::kRowChunks);
+      groups_source_ = source_of(static_cast<int>(threadIdx.x % kWarpSize), StageT::kRowChunks);
     } else {
       place_ = StageT::row_offset(own_row(), chunk);
     }
@@ -39,7 +43,7 @@ class GatheredRows {
       copy_async_or_zero(stage + place_ + i * kRowsAtOnce * StageT::kRowBytes, x_ + sources_[i],
                          sources_[i] != kNoRow && chunks_left_ > 0);
     }
-    if constexpr (kInt8) copy_scale(stage);
+    if constexpr (kInt8) copy_groups(stage);
   }
 
   __device__ __forceinline__ void advance() {
@@ -49,26 +53,33 @@ class GatheredRows {
 
  private:
   static constexpr bool kInt8 = StageT::kInt8Rows;
-  static constexpr int kStepChunks = kInt8 ? sizeof(Int8Inputs) / kChunkBytes : StageT::kRowChunks;
+  static constexpr int kStepChunks = StageT::kRowChunks + (kInt8 ? sizeof(Int8Groups) / kChunkBytes : 0);
   static constexpr int kRowsAtOnce = kExpertThreads / StageT::kRowChunks;
   static constexpr int kCopies = ceil_div(StageT::kRows, kRowsAtOnce);
   static constexpr int kNoRow = -1;
 
   __device__ static int own_row() { return static_cast<int>(threadIdx.x) / StageT::kRowChunks; }
 
-  // Each warp copies one quantization group's scales, a row's in each lane.
-  __device__ __forceinline__ void copy_scale(int stage) const {
+  // Each warp copies one quantization group's scales, a row's in each lane. The first also copies any sums.
+  __device__ __forceinline__ void copy_groups(int stage) const {
     const auto group = static_cast<int>(threadIdx.x / kWarpSize);
-    const int place = ring_address() + StageT::row_scale_offset(threadIdx.x % kWarpSize) + group * StageT::kRows * 4;
-    asm volatile(
-        "{ .reg .pred p; setp.ne.u32 p, %2, 0; @p cp.async.ca.shared.global [%0], [%1], 4; }" ::"r"(stage + place),
-        "l"(reinterpret_cast<const float*>(x_ + scales_source_) + group),
-        "r"(static_cast<int>(group < StageT::kGroups && scales_source_ != kNoRow && chunks_left_ > 0)));
+    const auto row = static_cast<int>(threadIdx.x % kWarpSize);
+    const bool exists = groups_source_ != kNoRow && chunks_left_ > 0;
+    const auto* source = reinterpret_cast<const Int8Groups*>(x_ + groups_source_);
+    stage += ring_address();
+    asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p cp.async.ca.shared.global [%0], [%1], 4; }" ::"r"(
+                     stage + StageT::row_scale_offset(row) + group * StageT::kRows * 4),
+                 "l"(&source->scales[group]),
+                 "r"(static_cast<int>(exists && group < StageT::kInputs / StageT::kGroupSize)));
+    if constexpr (kHasGroupSums<StageT>) {
+      copy_async_if(exists && group == 0, stage + StageT::kRowSumsOffset + row * kChunkBytes,
+                    reinterpret_cast<const std::byte*>(&source->sums));
+    }
   }
 
   const uint4* x_;
   int sources_[kCopies];  // in chunks from `x_`
-  int scales_source_ = kNoRow;
+  int groups_source_ = kNoRow;
   int chunks_left_;
   int place_;
 };

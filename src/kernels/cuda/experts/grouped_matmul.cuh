@@ -125,15 +125,20 @@ __device__ __forceinline__ void multiply_int4(const GroupedMatmul& matmul, const
   multiply_fitting<128, false, kArithmetic, kRows>(matmul, batch);
 }
 
+template <Arithmetic kArithmetic, int kRows>
+__device__ __forceinline__ void multiply_ggml(const GroupedMatmul& matmul, const BlockBatch& batch) {
+  if (matmul.weights.format.ggml.is_wide()) return multiply_batch<GgmlStage<true, kArithmetic, kRows>>(matmul, batch);
+  if (batch.rows <= kRows / 2) return multiply_batch<GgmlStage<false, kArithmetic, kRows / 2>>(matmul, batch);
+  multiply_batch<GgmlStage<false, kArithmetic, kRows>>(matmul, batch);
+}
+
 template <int kRows>
 __device__ __forceinline__ void multiply_bf16(const GroupedMatmul& matmul, const BlockBatch& batch) {
   constexpr Arithmetic kBf16 = Arithmetic::kBf16;
   const MatrixFormat& format = matmul.weights.format;
   switch (format.codec) {
     case Codec::kGgml:
-      if (format.ggml.is_wide()) return multiply_batch<GgmlStage<true, kBf16, kRows>>(matmul, batch);
-      if (batch.rows <= kRows / 2) return multiply_batch<GgmlStage<false, kBf16, kRows / 2>>(matmul, batch);
-      return multiply_batch<GgmlStage<false, kBf16, kRows>>(matmul, batch);
+      return multiply_ggml<kBf16, kRows>(matmul, batch);
     case Codec::kInt8:
       if (format.group_size == 64) return multiply_batch<Stage<Codec::kInt8, 64, false, kBf16, kRows>>(matmul, batch);
       return multiply_batch<Stage<Codec::kInt8, 32, true, kBf16, kRows>>(matmul, batch);

@@ -19,9 +19,9 @@ struct RoundWork {
 // For batches of up to ExpertBatch::kRoundRows rows, in bf16.
 void launch_round(const RoundWork& work, const Queue& queue);
 void launch_bf16(const GroupedMatmul& matmul, const Queue& queue);
-// For int4 weights, multiplied in fp16 or int8.
+// For int4 weights.
 void launch_fp16(const GroupedMatmul& matmul, const Queue& queue);
-// `matmul.x` holds `x_rows` rows in bf16, which are first quantized into `quantized`.
-void launch_int8(GroupedMatmul matmul, int x_rows, Int8Inputs* quantized, const Queue& queue);
+// For int4 and ggml's types. `matmul.x` holds `x_rows` rows in bf16, which are first quantized into `quantized`.
+void launch_int8(GroupedMatmul matmul, int x_rows, std::byte* quantized, const Queue& queue);
 
 }  // namespace ampflash::cuda

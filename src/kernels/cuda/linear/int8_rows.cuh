@@ -69,18 +69,20 @@ __device__ __forceinline__ void store_codes(std::byte* quantized, int steps, uns
   store_as(int8_stage<StageT>(quantized, steps, row, input) + tile * kTileRows * StageT::kRowBytes + place * 8, codes);
 }
 
-// Writes the sum of a quantization group's rounded activations, which ggml's minimums multiply. The four lanes that
-// hold the group must call it.
-template <typename StageT>
-__device__ __forceinline__ void store_group_sum(std::byte* stage, unsigned row, unsigned input, uint2 codes,
-                                                float scale) {
+// The sum of a quantization group's rounded activations, which ggml's minimums multiply, as split_in_bf16() holds it.
+// The four lanes that hold the group must call it.
+__device__ __forceinline__ uint32_t group_sum(uint2 codes, float scale) {
   int sum = __dp4a(static_cast<int>(codes.x), 0x01010101, __dp4a(static_cast<int>(codes.y), 0x01010101, 0));
   const uint32_t lanes = 0xfU << (threadIdx.x % kWarpSize / 4 * 4);
   sum += __shfl_xor_sync(lanes, sum, 1);
   sum += __shfl_xor_sync(lanes, sum, 2);
+  return split_in_bf16(static_cast<float>(sum) * scale);
+}
+
+template <typename StageT>
+__device__ __forceinline__ void store_group_sum(std::byte* stage, unsigned row, unsigned input, uint32_t sum) {
   const unsigned index = row % StageT::kRows * StageT::kSlabs + input % StageT::kInputs / kSlabInputs;
-  store_as(stage + (StageT::kRowSumsOffset - StageT::kRowsOffset) + 4 * index,
-           split_in_bf16(static_cast<float>(sum) * scale));
+  store_as(stage + (StageT::kRowSumsOffset - StageT::kRowsOffset) + 4 * index, sum);
 }
 
 // Quantizes eight inputs, and writes their int8 values and their quantization group's scale. The whole warp must call
@@ -93,7 +95,7 @@ __device__ __forceinline__ void store_int8(std::byte* quantized, int steps, unsi
   store_codes<StageT>(quantized, steps, row, input, codes);
   if constexpr (HoldsGgml<StageT>) {
     if constexpr (StageT::kMayAddMinimums)
-      store_group_sum<StageT>(int8_stage<StageT>(quantized, steps, row, input), row, input, codes, scale);
+      store_group_sum<StageT>(int8_stage<StageT>(quantized, steps, row, input), row, input, group_sum(codes, scale));
   }
   if (input % StageT::kGroupSize != 0) return;
   const unsigned group = input % StageT::kInputs / StageT::kGroupSize;
