@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import gguf_files
+import gguf_towers
 import mock_hub
 import pytest
 from ampflash import StartupError, _native
@@ -282,6 +283,16 @@ def test_one_quantization_is_downloaded_and_then_needs_no_hub(hub, gguf_reposito
     assert weight_files("a/gguf:Q4_K_M") == weight_files("a/gguf") == set(parts)
     with pytest.raises(StartupError, match=r"The cached copy of a/gguf has no Q4_0 file.*HF_HUB_OFFLINE is set"):
         prepared("a/gguf:Q4_0")
+
+
+def test_only_the_mmproj_file_that_fits_is_downloaded(hub, gguf_repository):
+    gguf_towers.text_model("gemma4", gguf_repository / "seeing-Q8_0.gguf")
+    for name, tower in (("mmproj-BF16.gguf", "qwen3_5"), ("mmproj-F16.gguf", "gemma4"), ("mmproj-F32.gguf", "gemma4")):
+        shutil.copy(gguf_towers.tower_file(tower), gguf_repository / name)
+    assert prepared("a/gguf:Q8_0", language_model_only=True).spec.vision is None
+    assert hub.downloads == ["seeing-Q8_0.gguf"]
+    assert prepared("a/gguf:Q8_0", mm_processor_kwargs={"max_soft_tokens": 70}).spec.vision is not None
+    assert hub.downloads == ["seeing-Q8_0.gguf", "mmproj-F16.gguf"]
 
 
 def test_a_gguf_file_is_planned_and_refused_from_its_header(hub, gguf_repository, monkeypatch):
