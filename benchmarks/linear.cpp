@@ -1,9 +1,9 @@
 // Times the four matmuls of a Gemma-4-31B sliding-window layer in a CUDA graph, and compares that with the time to read
 // their weights. The runs cycle through several copies of the weights, so that none is in L2. sections/matmul.py parses
-// the printed table. An argument keeps only the formats whose names contain it.
+// the printed table. With the argument `ggml`, it times the types of GGUF files instead of those of safetensors.
 #include <cstdio>
 #include <span>
-#include <string_view>
+#include <string>
 #include <vector>
 
 #include "backend/cuda_backend.h"
@@ -62,7 +62,10 @@ void time_format(Backend& backend, const char* name, const std::optional<Quantiz
   double bytes = 0;
   for (size_t index = 0; index < kMatmuls.size(); ++index) {
     for (Matrix& matrix : weights[index]) matrix = make(kMatmuls[index]);
-    bytes += static_cast<double>(weights[index][0].bytes());
+    // For ggml's types, the file's bytes count, not the slightly larger tiles.
+    const Matrix& matrix = weights[index][0];
+    bytes += ggml != nullptr ? 1.0 * matrix.outputs * matrix.inputs / ggml->block_inputs() * ggml->block_bytes
+                             : static_cast<double>(matrix.bytes());
   }
   for (const Sweep& sweep : sweeps) {
     for (const int rows : sweep.rows) {
@@ -87,7 +90,7 @@ void time_format(Backend& backend, const char* name, const std::optional<Quantiz
   }
 }
 
-void run(std::string_view filter) {
+void run(bool ggml_types) {
   Team team(1);
   CudaBackend backend({.stream = make_stream(0), .team = &team});
   backend.allocate_workspace({.max_rows = kMostRows, .max_inputs = kMostInputs});
@@ -98,36 +101,34 @@ void run(std::string_view filter) {
       cards()[0].name.c_str(), bandwidth / 1000);
   for (const Matmul& matmul : kMatmuls) std::printf(" %s |", matmul.name);
   std::printf(" All four |\n|---|---|---|---|---|---|---|---|---|\n");
+  const auto time = [&](const char* name, const std::optional<Quantization>& quantization,
+                        std::span<const Sweep> sweeps) { time_format(backend, name, quantization, sweeps, bandwidth); };
+  const std::vector<Sweep> few{{"bf16", Arithmetic::kBf16, {1, 16, 32, kMostRows}}};
+  if (ggml_types) {
+    const std::vector<Sweep> each{
+        few[0], {"int8", Arithmetic::kInt8, few[0].rows}, {"int8_per_token", Arithmetic::kInt8PerToken, {kMostRows}}};
+    time("Q4_0", Quantization{Packing::kCompressedTensors, {Codec::kInt4, 32}}, each);
+    for (const char* type : {"Q4_K", "Q5_K", "Q6_K", "IQ4_XS"}) time(type, std::nullopt, each);
+    for (const char* type : {"Q4_1", "Q5_0", "Q5_1", "Q8_0", "IQ4_NL"}) time(type, std::nullopt, few);
+    return;
+  }
   const std::vector<int> all_rows{1, 16, 24, 32, 48, 64, 128, 512, kMostRows};
   const std::vector<Sweep> sweeps{{"bf16", Arithmetic::kBf16, all_rows},
                                   {"fp16", Arithmetic::kFp16, all_rows},
                                   {"int8", Arithmetic::kInt8, all_rows},
                                   {"int8_per_token", Arithmetic::kInt8PerToken, {512, kMostRows}}};
-  const auto time = [&](const char* name, const std::optional<Quantization>& quantization,
-                        std::span<const Sweep> some) {
-    if (std::string_view(name).find(filter) != std::string_view::npos)
-      time_format(backend, name, quantization, some, bandwidth);
-  };
   time("int4, group 128", Quantization{Packing::kGptq, {Codec::kInt4, 128}}, sweeps);
   time("int4, group 32, zeros", Quantization{Packing::kCompressedTensors, {Codec::kInt4, 32, false}}, sweeps);
-  const std::vector<Sweep> few{{"bf16", Arithmetic::kBf16, {1, 16, 32, kMostRows}}};
   time("int4, group 128, act-order", Quantization{Packing::kGptq, {Codec::kInt4, 128, true, true}}, few);
   time("FP8", Quantization{Packing::kCompressedTensors, {Codec::kFp8}}, few);
   time("bf16", std::nullopt, std::span(sweeps).first(1));
-  const std::vector<int> some_rows{1, 16, 32, 64, kMostRows};
-  const std::vector<Sweep> for_ggml{{"bf16", Arithmetic::kBf16, some_rows},
-                                    {"int8", Arithmetic::kInt8, some_rows},
-                                    {"int8_per_token", Arithmetic::kInt8PerToken, {kMostRows}}};
-  time("Q4_0", Quantization{Packing::kCompressedTensors, {Codec::kInt4, 32}}, for_ggml);
-  for (const char* type : {"Q4_K", "Q5_K", "Q6_K", "IQ4_XS"}) time(type, std::nullopt, for_ggml);
-  for (const char* type : {"Q4_1", "Q5_0", "Q8_0", "IQ4_NL"}) time(type, std::nullopt, few);
 }
 
 }  // namespace
 }  // namespace ampflash
 
 int main(int count, char** arguments) try {
-  ampflash::run(count > 1 ? arguments[1] : "");
+  ampflash::run(count > 1 && std::string(arguments[1]) == "ggml");
 } catch (const std::exception& error) {
   std::fprintf(stderr, "%s\n", error.what());
   return 1;

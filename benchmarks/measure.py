@@ -34,6 +34,7 @@ SECTIONS = {
     "serving": "serving.serving",
     "http": "server.overhead",
     "matmul": "matmul.formats",
+    "gguf-matmul": "matmul.ggml_types",
     "marlin": "matmul.beside_marlin",
     "humming": "humming_matmul.beside_humming",
     "llama.cpp": "llama.beside_llama_cpp",

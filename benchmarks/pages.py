@@ -23,7 +23,7 @@ PROJECTIONS = {
 FIRST_HEADINGS = dict.fromkeys(("rounds", "long-context", "qwen", "26b", "35b"), "Context") | {"streams": "Streams"}
 FIRST_HEADINGS |= dict.fromkeys(("memory", "qwen-memory", "26b-memory", "35b-memory"), "Cache")
 FIRST_HEADINGS |= {"drafting": "16 rows as a", "attention": "Microseconds", "attention-variants": "Microseconds"}
-FIRST_HEADINGS |= dict.fromkeys(("matmul", "marlin", "humming"), "Microseconds, by rows")
+FIRST_HEADINGS |= dict.fromkeys(("matmul", "gguf-matmul", "marlin", "humming"), "Microseconds, by rows")
 FIRST_HEADINGS |= dict.fromkeys(("expert-matmul", "expert-humming"), "Microseconds, by model and rows")
 
 

@@ -9,7 +9,7 @@ SHAPES = ((5376, 16384), (8192, 5376), (5376, 43008), (21504, 5376))  # inputs a
 GROUP, COPIES = 128, 8
 
 
-def table_of(run: Run, program: str, number_column: int) -> list[list[str]]:
+def table_of(run: Run, program: str, *arguments: str, number_column: int) -> list[list[str]]:
     """Runs linear_benchmark or a program beside it. Returns the rows of its table that have a number in that column."""
     card = run.card()
     path = run.matmul_benchmark if program == "linear_benchmark" else run.matmul_benchmark.with_name(program)
@@ -17,15 +17,15 @@ def table_of(run: Run, program: str, number_column: int) -> list[list[str]]:
         raise Skip(f"{program} is not built. Run `scripts/install.sh --tests`, or pass --matmul-benchmark.")
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     environment = os.environ | {"CUDA_VISIBLE_DEVICES": visible.split(",")[card] if visible else str(card)}
-    lines = subprocess.check_output([path], text=True, env=environment).splitlines()
+    lines = subprocess.check_output([path, *arguments], text=True, env=environment).splitlines()
     table = [line.strip("| ").split(" | ") for line in lines]
     return [cells for cells in table if len(cells) > number_column and cells[number_column].isdigit()]
 
 
-def our_times(run: Run) -> dict[str, dict[str, float]]:
+def our_times(run: Run, *arguments: str) -> dict[str, dict[str, float]]:
     """Runs linear.cpp's benchmark. Returns microseconds by weight format and precision, then by batch size."""
     times: dict[str, dict[str, float]] = {}
-    for weights, arithmetic, rows, reading, *_, total in table_of(run, "linear_benchmark", number_column=2):
+    for weights, arithmetic, rows, reading, *_, total in table_of(run, "linear_benchmark", *arguments, number_column=2):
         row = times.setdefault(f"{weights}, in {arithmetic}", {"Reading them": int(reading)})
         row[f"{int(rows):,}"] = float(total)
     return times
@@ -34,6 +34,15 @@ def our_times(run: Run) -> dict[str, dict[str, float]]:
 def formats(run: Run) -> None:
     for label, figures in our_times(run).items():
         run.record(label, figures)
+
+
+def ggml_types(run: Run) -> None:
+    for label, figures in our_times(run, "ggml").items():
+        run.record(label, figures)
+        if label.endswith("bf16"):
+            run.record(
+                label, {"Share of bandwidth at 16": figures["Reading them"] / figures["16"], "Goal, share": 0.72}
+            )
 
 
 def beside_marlin(run: Run) -> None:

@@ -51,13 +51,12 @@ void StoredLinear::prefetch() const {
 }
 
 bool StoredLinear::same_floats_as(const StoredLinear& other) const {
-  if (quantized_ || other.quantized_ || weights_.type != other.weights_.type || weights_.ggml != other.weights_.ggml ||
-      weights_.is_reordered() || other.weights_.is_reordered() || outputs_ != other.outputs_ ||
-      inputs_ != other.inputs_) {
+  if (is_quantized() || other.is_quantized() || weights_.is_reordered() || other.weights_.is_reordered() ||
+      weights_.type != other.weights_.type || outputs_ != other.outputs_ || inputs_ != other.inputs_) {
     return false;
   }
   return checkpoint_->memoized(concat(module_, " equals ", other.module_, " of ", other.checkpoint_->source()), [&] {
-    const int64_t bytes = ggml() != nullptr ? weights_.row_bytes : inputs_ * element_bytes(weights_.type);
+    const int64_t bytes = inputs_ * element_bytes(weights_.type);
     for (int row = 0; row < outputs_; ++row) {
       if (std::memcmp(weights_.address(row, 0), other.weights_.address(row, 0), bytes) != 0) return false;
     }

@@ -29,7 +29,7 @@ class StoredLinear {
   [[nodiscard]] const QuantizedLinear* quantized() const { return quantized_.get(); }
 
   void prefetch() const;
-  // Whether both modules are single tensors and byte for byte equal, so that one copy on the device can serve both.
+  // Whether both modules are unquantized and byte for byte equal, so that one copy on the device can serve both.
   [[nodiscard]] bool same_floats_as(const StoredLinear& other) const;
 
   // Copies a rectangle of weights as bf16, dequantizing if needed. The strides count 32-bit words of `destination`.
