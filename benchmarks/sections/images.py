@@ -2,17 +2,16 @@
 
 from ampflash.timing import used_bytes
 from harness import CONTEXT, Run, Skip
-from sections.rounds import filled_length, record_contexts
+from sections.rounds import record_contexts
 from sections.serving import Client, time_image
 
 DEFAULT_SHARE_OF_12_GB = "--gpu-memory-limit 11000MiB"  # about the default 0.92 of an RTX 3060's memory
 
 
 def qwen(run: Run) -> None:
-    # A short context leaves the tower room on the card. A cache too small for the whole context moves it to the host.
-    for flags in ("--max-model-len 4096", "--kv-cache-memory-bytes 1GiB"):
-        with run.attempt(flags), run.engine(flags, speculative_config=None) as runner:
-            time_image(run, Client(runner), goal=None)
+    """A cache that cannot hold the whole context moves the tower to host memory, as on one 3090."""
+    with run.engine("--kv-cache-memory-bytes 1GiB", speculative_config=None) as runner:
+        time_image(run, Client(runner), goal=None)
 
 
 def gemma_12b(run: Run) -> None:
@@ -21,5 +20,5 @@ def gemma_12b(run: Run) -> None:
     with run.engine(DEFAULT_SHARE_OF_12_GB) as runner:
         record_contexts(run, runner, [CONTEXT, 8192], ", 16 rows", 16)
         time_image(run, Client(runner), goal=None)
-        figures = {"Longest context": runner.plan.max_model_len, "Filled to": filled_length(run, runner)}
-        run.record("Memory", figures | {"In use, GiB": used_bytes(runner.spec.devices) / 2**30})
+        figures = {"Longest context": runner.plan.max_model_len, "In use, GiB": used_bytes(runner.spec.devices) / 2**30}
+        run.record("Memory", figures)
