@@ -371,7 +371,7 @@ TEST_P(EveryBackend, ExpertsRunInEveryGgmlType) {
       for (int expert = 0; expert < 2; ++expert) {
         backend().linear({dense.get() + expert * kSize, 2 * kSize, by_pair ? x + expert * kSize : x,
                           by_pair ? 2 * kSize : kSize, args.rows, matrix_of_expert(first, expert),
-                          by_pair ? Epilogue::kBf16 : args.activation});
+                          by_pair ? Epilogue::kBf16 : args.activation, false, args.arithmetic});
       }
       const std::vector<Bf16> got = found.read();
       const std::vector<Bf16> wanted = dense.read();
@@ -383,8 +383,10 @@ TEST_P(EveryBackend, ExpertsRunInEveryGgmlType) {
       }
       EXPECT_LT(std::sqrt(errors / squares), kBf16Rounding / 4) << type << ", " << args.rows << " rows";
     };
-    for (const int rows : {19, 140}) {
+    for (const auto& [rows, arithmetic] :
+         {std::pair{19, Arithmetic::kBf16}, {140, Arithmetic::kBf16}, {44, Arithmetic::kInt8}}) {
       args.rows = rows;
+      args.arithmetic = arithmetic;
       backend().experts(args);
       expect_dense(activated, args.routed.gate_up, args.routed.x, false);
       expect_dense(out, args.routed.down, activated.get(), true);
