@@ -12,6 +12,8 @@ CandidateSelector::CandidateSelector(const ModelSource& source, const DFlashSpec
       successors_(load_codebook(source, "candidate_selector.successor_codebook", vocab_size, spec.selector_rank,
                                 spec.lookup_codec())),
       projected_(source.scratch.take<Bf16>(size_t{kMaxLogitRows} * spec.selector_rank * kMaxRanks)),
+      before_(source.scratch.take<float>(size_t{kMaxLogitRows} * spec.selector_top_k * spec.selector_rank)),
+      after_(source.scratch.take<float>(size_t{kMaxLogitRows} * spec.selector_top_k * spec.selector_rank)),
       search_(source.scratch, spec.selector_top_k, 1) {}
 
 void CandidateSelector::rescore(const Pass& blocks, const RoundStart& start, const Proposals& of_blocks,
@@ -24,8 +26,12 @@ void CandidateSelector::rescore(const Pass& blocks, const RoundStart& start, con
   blocks.rank.collective->all_gather(projected_, part * sizeof(Bf16));
   search_.choose_candidates(blocks, of_blocks);
   const CandidateTable& table = search_.table();
-  blocks.backend().for_cells(start.sequences * of_blocks.depth, table.count * table.count,
-                             ScoreSuccessors{table, of_blocks, start, projected_, predecessors_, successors_});
+  const int levels = start.sequences * of_blocks.depth;
+  const int width = successors_.inputs;
+  blocks.backend().for_cells(
+      levels, table.count * width,
+      LookUpCandidates{before_, after_, table, of_blocks, start, projected_, predecessors_, successors_});
+  blocks.backend().for_cells(levels, table.count * table.count, ScoreSuccessors{table, before_, after_, width});
   search_.search(blocks, start, of_blocks, proposals);
 }
 

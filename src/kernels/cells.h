@@ -19,7 +19,7 @@ using CellTask =
     std::variant<MergeShortlists, ScaleRows, GatherRows, ClampRows, MixLayerInputs, GateLayerInputs, GateHeads,
                  ConvolveBlocks, CutPatches, InterpolatePositions, BiasAndRopePatches, AddBias, HadamardRows,
                  StoreStates, RecallStates, AddLogits, RankClusters, DemoteTokens, ExtendChains, MergeCandidates,
-                 ScoreSuccessors, SelectCandidates, LookUpCodes, PassMessages, SendMessages, ScoreAfterSenders,
-                 FillLogits, PairKeptTokens, OpenMtpStep, JoinMtpPairs, TakeBeamRows, PickLogits>;
+                 LookUpCandidates, ScoreSuccessors, SelectCandidates, LookUpCodes, PassMessages, SendMessages,
+                 ScoreAfterSenders, FillLogits, PairKeptTokens, OpenMtpStep, JoinMtpPairs, TakeBeamRows, PickLogits>;
 
 }  // namespace ampflash

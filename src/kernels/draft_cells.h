@@ -270,10 +270,12 @@ struct MergeCandidates {
   }
 };
 
-// Fills CandidateTable::scores, so that the beam search only has to look scores up. Each call scores one candidate
-// token of a draft position (`level`), assuming one candidate of the position before. `pair` is that previous
-// candidate's index * count + this candidate's index.
-struct ScoreSuccessors {
+// Dequantizes the embeddings that ScoreSuccessors multiplies, one element a call. `column` is index * width +
+// dimension.
+struct LookUpCandidates {
+  // Both are [level][candidate][width]. `before` has the previous position's candidates, times this position's state.
+  float* before = nullptr;
+  float* after = nullptr;
   CandidateTable candidates;
   Proposals proposals;
   RoundStart start;
@@ -281,17 +283,42 @@ struct ScoreSuccessors {
   Matrix predecessors;              // embedding table for the previous token; `successors` is that for the candidate
   Matrix successors;
 
-  AMPFLASH_HOST_DEVICE void operator()(int level, int pair) const {
-    const int count = candidates.count;
+  AMPFLASH_HOST_DEVICE void operator()(int level, int column) const {
+    const int width = successors.inputs;
+    const int index = level * candidates.count + column / width;
+    const int dim = column % width;
     const int sequence = level / proposals.depth;
     const int depth = level % proposals.depth;
-    const TokenId before = depth == 0 ? start.anchor(sequence) : candidates.tokens[(level - 1) * count + pair / count];
-    const TokenId token = candidates.tokens[level * count + pair % count];
-    const Bf16* row = projected + int64_t{proposals.index(0, sequence, start.sequences, depth)} * successors.inputs;
+    const TokenId previous = depth == 0 ? start.anchor(sequence) : candidates.tokens[index - candidates.count];
+    const Bf16 state = projected[proposals.index(0, sequence, start.sequences, depth) * width + dim];
+    const float weighted = embedded_value({.tokens = &previous, .table = predecessors}, 0, dim) * to_float(state);
+    after[index * width + dim] = embedded_value({.tokens = candidates.tokens, .table = successors}, index, dim);
+    before[index * width + dim] = weighted;
+  }
+};
+
+// Fills CandidateTable::scores, so that the beam search only has to look scores up. Each call scores one candidate
+// token of a draft position (`level`), assuming one candidate of the position before. `pair` is that previous
+// candidate's index * count + this candidate's index.
+struct ScoreSuccessors {
+  CandidateTable candidates;
+  const float* before = nullptr;  // from LookUpCandidates, like `after`
+  const float* after = nullptr;
+  int width = 0;  // a multiple of 8
+
+  AMPFLASH_HOST_DEVICE void operator()(int level, int pair) const {
+    struct alignas(16) Block {
+      float at[8];
+    };
+    const int count = candidates.count;
+    const int blocks = width / 8;
+    const Block* left = reinterpret_cast<const Block*>(before) + int64_t{level * count + pair / count} * blocks;
+    const Block* right = reinterpret_cast<const Block*>(after) + int64_t{level * count + pair % count} * blocks;
     float score = candidates.logits[level * count + pair % count];
-    for (int dim = 0; dim < successors.inputs; ++dim) {
-      score += embedded_value({.tokens = &before, .table = predecessors}, 0, dim) * to_float(row[dim]) *
-               embedded_value({.tokens = &token, .table = successors}, 0, dim);
+    for (int block = 0; block < blocks; ++block) {
+      const Block a = left[block];
+      const Block b = right[block];
+      for (int i = 0; i < 8; ++i) score += a.at[i] * b.at[i];
     }
     candidates.scores[level * count * count + pair] = score;
   }

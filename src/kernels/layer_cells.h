@@ -2,6 +2,7 @@
 // indices in a 2-D range.
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <cstring>
 
@@ -140,14 +141,25 @@ struct ConvolveBlocks {
   int64_t offset_stride = 0;            // between consecutive rows of `offsets`
 
   AMPFLASH_HOST_DEVICE void operator()(int block, int dim) const {
-    const int64_t first = int64_t{block} * block_rows;
-    for (int64_t row = first + block_rows - 1; row >= first; --row) {
-      float sum = 0;
-      for (int lag = 0; lag < length && row - lag >= first; ++lag) {
-        const float offset = to_float(offsets[row * offset_stride + (lag * width + dim) / group_size]);
-        sum += (coefficients[lag * width + dim] + offset) * to_float(x[(row - lag) * width + dim]);
+    // Rows are computed in batches before any is stored, so that a GPU can overlap their loads.
+    constexpr int kBatch = 8;
+    Bf16* column = x + int64_t{block} * block_rows * width + dim;
+    const Bf16* own_offsets = offsets + int64_t{block} * block_rows * offset_stride;
+    for (int last = block_rows - 1; last >= 0; last -= kBatch) {
+      float sums[kBatch]{};
+      for (int lag = 0; lag < length; ++lag) {
+        const float coefficient = coefficients[lag * width + dim];
+        const int group = (lag * width + dim) / group_size;
+        for (int i = 0; i < kBatch; ++i) {
+          const int64_t row = std::max(last - i, 0);
+          const float tap = coefficient + to_float(own_offsets[row * offset_stride + group]);
+          const float value = to_float(column[std::max<int64_t>(row - lag, 0) * width]);
+          sums[i] += row >= lag ? tap * value : 0;
+        }
       }
-      x[row * width + dim] = narrowed(sum);
+      for (int i = 0; i < kBatch; ++i) {
+        if (i <= last) column[int64_t{last - i} * width] = narrowed(sums[i]);
+      }
     }
   }
 };
