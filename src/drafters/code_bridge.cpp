@@ -7,13 +7,13 @@
 namespace ampflash {
 namespace {
 
-const std::string kPrefix = "selected_prefix_bridge.";
+std::string in_bridge(const std::string& name) { return "selected_prefix_bridge." + name; }
 
 std::vector<Matrix> load_for_each_layer(const ModelSource& source, const DFlashSpec& spec, const char* name,
                                         int outputs, int inputs) {
   std::vector<Matrix> matrices(spec.decoder.layers.size());
   for (int layer = 0; Matrix& matrix : matrices) {
-    const StoredLinear stored(source.checkpoint, concat(kPrefix, name, ".", layer++), outputs, inputs);
+    const StoredLinear stored(source.checkpoint, in_bridge(concat(name, ".", layer++)), outputs, inputs);
     matrix = source.replicated(stored, spec.lookup_codec());
   }
   return matrices;
@@ -21,7 +21,7 @@ std::vector<Matrix> load_for_each_layer(const ModelSource& source, const DFlashS
 
 Matrix load_projection(const ModelSource& source, const DFlashSpec& spec) {
   const auto part = [&](const char* name) {
-    return MatrixPart{{source.checkpoint, kPrefix + name, spec.bridge_rank, spec.code_size}, {0, spec.bridge_rank}};
+    return MatrixPart{{source.checkpoint, in_bridge(name), spec.bridge_rank, spec.code_size}, {0, spec.bridge_rank}};
   };
   return source.loader.matrix({{part("gate"), part("predecessor_gate"), part("prev")},
                                Join::kStacked,
@@ -46,8 +46,8 @@ CodeBridge::CodeBridge(const ModelSource& source, const DFlashSpec& spec, int vo
       reads_(load_for_each_layer(source, spec, "read", spec.code_size, spec.decoder.hidden_size)),
       writes_(load_for_each_layer(source, spec, "write", spec.decoder.hidden_size, spec.bridge_rank)),
       projection_(load_projection(source, spec)),
-      gate_{source.loader.gains(source.checkpoint, kPrefix + "gate_bias", spec.bridge_rank), spec.bridge_rank},
-      codebook_(load_codebook(source, kPrefix + "codebook", vocab_size, spec.code_size, spec.lookup_codec())),
+      gate_{source.loader.gains(source.checkpoint, in_bridge("gate_bias"), spec.bridge_rank), spec.bridge_rank},
+      codebook_(load_codebook(source, in_bridge("codebook"), vocab_size, spec.code_size, spec.lookup_codec())),
       ones_(source.loader.array(std::vector(std::max(spec.decoder.hidden_size, spec.code_size), 1.0F))),
       final_norm_(source.loader.gains(source.checkpoint, "norm.weight", spec.decoder.hidden_size)),
       search_(source.scratch, spec.selector_top_k, source.shard.count),
