@@ -80,8 +80,7 @@ std::vector<std::vector<MatrixPart>> sections_of(std::span<const MatrixPart> par
     const bool continues =
         type != nullptr && last_type != nullptr ? have_one_ggml_type(*type, *last_type) : type == last_type;
     if (sections.empty() || !continues) sections.emplace_back();
-    sections.back().insert(sections.back().end(), parts.begin() + std::ptrdiff_t(first),
-                           parts.begin() + std::ptrdiff_t(end));
+    std::ranges::copy(parts.subspan(first, end - first), std::back_inserter(sections.back()));
     last_type = type;
   }
   return sections;

@@ -185,13 +185,7 @@ void round_to_int8(std::span<float> row, size_t group_size) {
   }
 }
 
-}  // namespace
-
-void linear(const LinearArgs& args, ThreadPool& threads) {
-  if (args.weights.part_count > 0) {
-    for (const LinearArgs& part : split_by_part(args)) linear(part, threads);
-    return;
-  }
+void multiply_one_format(const LinearArgs& args, ThreadPool& threads) {
   const Arithmetic arithmetic = args.effective_arithmetic();
   const bool is_per_token = arithmetic == Arithmetic::kInt8PerToken;
   const int64_t inputs = args.weights.tiled_inputs();
@@ -236,6 +230,13 @@ void linear(const LinearArgs& args, ThreadPool& threads) {
                     sums);
     });
   }
+}
+
+}  // namespace
+
+void linear(const LinearArgs& args, ThreadPool& threads) {
+  if (args.weights.part_count == 0) multiply_one_format(args, threads);
+  for (const LinearArgs& part : split_by_part(args)) multiply_one_format(part, threads);
 }
 
 }  // namespace ampflash::cpu

@@ -1,5 +1,6 @@
 // Weights in ggml's block types, from the file to the matmul. The tensors are made of blocks that llama.cpp's quantizer
 // wrote, and the expected values are the `gguf` package's: see tests/formats/make_ggml.py.
+#include <gmock/gmock.h>
 #include <unistd.h>
 
 #include <cmath>
@@ -50,7 +51,7 @@ std::vector<T> in_order(const std::vector<T>& stored, const std::vector<int32_t>
 class Modules {
  public:
   explicit Modules(const std::vector<Module>& modules) {
-    const std::string path = std::filesystem::temp_directory_path() / concat("ampflash-", getpid(), ".gguf");
+    const std::string& path = file_.path;
     std::ofstream file(path, std::ios::binary);
     std::vector<StoredTensor> tensors;
     for (const Module& module : modules) {
@@ -68,9 +69,7 @@ class Modules {
     checkpoint_ = open_mapped_checkpoint({"test", tensors});
     for (const Module& module : modules)
       parts.push_back({{*checkpoint_, concat(parts.size()), module.outputs, module.inputs}, {0, module.outputs}});
-    path_ = path;
   }
-  ~Modules() { unlink(path_.c_str()); }
 
   std::vector<MatrixPart> parts;
   std::vector<Rows> values;
@@ -99,7 +98,10 @@ class Modules {
   }
 
   std::mt19937 random_{3};
-  std::string path_;
+  struct TemporaryFile {
+    ~TemporaryFile() { unlink(path.c_str()); }
+    std::string path = std::filesystem::temp_directory_path() / concat("ampflash-", getpid(), ".gguf");
+  } file_;
   std::unique_ptr<Checkpoint> checkpoint_;
 };
 
@@ -144,7 +146,7 @@ struct Loaded {
 
 // Types in blocks of 32 get rows that fill no whole tile.
 int inputs_for(const std::string& type, int wanted) {
-  return type.ends_with("_K") || type.ends_with("S") ? wanted : wanted - 96;
+  return type.ends_with("_K") || type.ends_with('S') ? wanted : wanted - 96;
 }
 
 // The dot product with activations that are rounded to int8 in groups of `group_size`, or not at all if that is 0.
@@ -207,6 +209,37 @@ TEST(Ggml, TilesAreAtMostThreePercentLargerThanTheFile) {
     const Modules modules({{type, 128, 256}});
     const int64_t in_file = 128 * modules.parts[0].stored.ggml()->row_bytes;
     EXPECT_LE(MatrixRecipe(modules.parts, Join::kStacked, {0, 256}).shape().bytes(), in_file * 103 / 100) << type;
+  }
+}
+
+TEST(Ggml, ImpossibleShapesAndOrdersAreRefused) {
+  const auto is_refused = [](const Module& module, const std::string& cause) {
+    const StoredTensor tensor{
+        "w.weight",       fixture_path("ggml"), 0, module.type, {module.outputs, module.inputs}, 0,
+        module.row_order, module.column_order};
+    const auto checkpoint = open_mapped_checkpoint({"test", std::vector{tensor}});
+    EXPECT_THAT([&] { return StoredLinear(*checkpoint, "w", module.outputs, module.inputs); },
+                ::testing::ThrowsMessage<Error>(::testing::HasSubstr(cause)));
+  };
+  is_refused({"Q4_K", 8, 384}, "blocks of Q4_K hold 256");
+  for (const std::vector<int32_t>& order : {std::vector{0, 0}, {1, 2}, {-1, 1}, {0, 1, 2}}) {
+    is_refused({"Q8_0", 8, 64, order}, "no permutation");
+    is_refused({"Q8_0", 8, 64, {}, order}, "no permutation");
+  }
+}
+
+TEST_P(EveryBackend, GgmlMatmulsLetANanSpoilItsOwnRowAlone) {
+  constexpr int kInputs = 256;
+  backend().allocate_workspace({.max_rows = 256, .max_inputs = kInputs});
+  const Modules modules({{"Q4_K", 8, kInputs}});
+  const Loaded loaded(backend(), modules.parts);
+  for (const int rows : {9, 70}) {
+    std::vector<Bf16> x = random_bf16(size_t{kInputs} * rows);
+    x[5 * kInputs + 200] = kBf16Nan;
+    for (const Arithmetic arithmetic : {Arithmetic::kBf16, Arithmetic::kInt8, Arithmetic::kInt8PerToken}) {
+      const std::vector<float> out = loaded.times(x, rows, arithmetic);
+      for (int i = 0; i < rows * 8; ++i) ASSERT_EQ(std::isnan(out[i]), i / 8 == 5) << rows << " rows, element " << i;
+    }
   }
 }
 
