@@ -1,6 +1,6 @@
 """Measures Qwen3.8-27B with its DFlash2 drafter: rounds, prefill, a filled context, and llama.cpp beside it."""
 
-from harness import CONTEXT, Run, Skip
+from harness import CONTEXT, Run, Skip, forced_acceptance
 from sections import rounds as generic
 from sections.rounds import INT4_CACHE, INT8_PREFILL, record_contexts, record_setting
 
@@ -25,6 +25,7 @@ def rounds(run: Run) -> None:
     with run.attempt("With the drafter"), run.engine() as runner:
         record_contexts(run, runner, [CONTEXT], ", 8 rows", 8)
         record_contexts(run, runner, [CONTEXT, PREFILL, 32768], ", 16 rows", 16)
+    record_setting(run, "a chain of 8 rows, 4 tokens a round forced", CONTEXT, forced_acceptance(4))
     record_setting(run, "int8 prefill", PREFILL, INT8_PREFILL)
     record_setting(run, "per-token int8 prefill", PREFILL, "--prefill-arithmetic int8_per_token")
     record_setting(run, "MTP, a chain of 3", CONTEXT, speculative_config={"method": "mtp", "num_speculative_tokens": 3})
