@@ -70,6 +70,7 @@ class CallMarkup:
     separator: str = ""  # the text between two calls
     quote: str | None = None
     loop_is_one_turn: bool = False  # calls, their results and the final answer all lie in one turn of the model
+    names_results: bool = False  # a result in the prompt carries its function's name; if not, only its place tells
     # For a model that also writes `opener` in prose: matches the text after it for as long as that may become a call.
     partial_head: re.Pattern[str] | None = None
     start_without_opener: str | None = None  # a line that starts so may be a call whose `opener` the model left out

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from ampflash.chat.conversation import Conversation
+from ampflash.chat.history import with_one_result_per_call
 from ampflash.chat.markup import Markup, PromptWriter
 from ampflash.chat.segments import Marker, Segments, joined, without_start
 from ampflash.chat.tokenizer import Tokenizer
@@ -89,6 +90,9 @@ class Prompts:
             raise RequestError("This model has no chat template. Pass one as --chat-template, or send a plain prompt.")
         if self.markup.reasoning and self.markup.reasoning.switch:
             conversation = conversation.with_thinking_switch_read(self.markup.reasoning.switch)
+        # Reorder the results before their images are listed, since images are matched to their places by order.
+        if self.markup.calls and not self.markup.calls.names_results:
+            conversation = conversation.model_copy(update={"messages": with_one_result_per_call(conversation.messages)})
         conversation, images = self.images.read(conversation)
         return joined(self.writer.write(conversation)), images
 

@@ -4,21 +4,20 @@ import json
 import logging
 import re
 
-from ampflash.specs import DecoderSpec
 from ampflash.startup.configure import ConfiguredModel
 
 logger = logging.getLogger(__name__)
 
 # Gemma-4's sizes, by hidden size and number of layers.
 _GEMMA_SIZES = {(5376, 60): "31B", (2816, 30): "26B-A4B", (3840, 48): "12B", (2560, 42): "E4B", (1536, 35): "E2B"}
-# Nothing in a config tells these apart from other models of their shape, so the checkpoint's name must.
+# No config tells Qwen3.8 from 3.5, or QAT weights from the original ones, so the checkpoint's name must.
 _QWEN_DFLASH2 = re.compile(r"qwen3[._-]?8-27b", re.IGNORECASE)
 _QAT = re.compile(r"(?<![a-z])qat(?![a-z])", re.IGNORECASE)
 
 
 def advise_on_drafter(model: ConfiguredModel) -> None:
     name, drafter = model.source.name, model.drafter
-    suited = _suited(model.spec.target.decoder, name)
+    suited = _suited(model)
     flag = f"--speculative-config '{json.dumps(suited)}'"
     if suited and model.spec.drafter is None:
         logger.info("No drafter was given. For faster replies with the same answers, add %s.", flag)
@@ -30,9 +29,12 @@ def advise_on_drafter(model: ConfiguredModel) -> None:
         )
 
 
-def _suited(decoder: DecoderSpec, name: str) -> dict[str, str] | None:
-    if decoder.family == "qwen3_5":
-        return {"model": "z-lab/Qwen3.8-27B-DFlash2"} if _QWEN_DFLASH2.search(name) else {"method": "mtp"}
+def _suited(model: ConfiguredModel) -> dict[str, str] | None:
+    decoder, name = model.spec.target.decoder, model.source.name
+    if decoder.family == "qwen3_5" and _QWEN_DFLASH2.search(name):
+        return {"model": "z-lab/Qwen3.8-27B-DFlash2"}
+    if decoder.family == "qwen3_5" and (model.config.get("text_config") or model.config).get("mtp_num_hidden_layers"):
+        return {"method": "mtp"}
     size = _GEMMA_SIZES.get((decoder.hidden_size, len(decoder.layers)))
     if size is None or decoder.family != "gemma4":
         return None

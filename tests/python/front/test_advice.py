@@ -75,6 +75,7 @@ def test_a_drafter_that_mostly_rests_is_noticed_too(caplog):
         ("gemma-4-31B-it-qat-w4a16-ct", "gemma-4-31B-it-DFlash", r"\(QAT\).*qat-q4_0-unquantized-assistant"),
         ("Qwen3.8-27B-int4-AutoRound", None, "No drafter .*z-lab/Qwen3.8-27B-DFlash2"),
         ("gemma-4-31B-it-int4-AutoRound", "gemma-4-31B-it-DFlash", None),
+        ("Qwen3.6-35B-A3B-int4-AutoRound", None, 'No drafter .*"method": "mtp"'),
         (TARGET, None, None),
     ],
 )

@@ -8,6 +8,7 @@ from ampflash.chat.conversation import Conversation
 from ampflash.chat.formats import TOOL_CALL_PARSERS
 from ampflash.chat.history import NO_RESULT
 from ampflash.generation.params import Sampling
+from ampflash.images.placement import ImagePlacer
 from ampflash.schema import parse_request
 from harness import user
 from released import QWEN_TEMPLATES
@@ -67,8 +68,22 @@ def test_a_conversation_needs_no_user_message(prompts, messages):
 def test_results_carry_no_names_so_they_come_in_the_order_of_their_calls(prompts):
     calls = [{"id": f"c{n}", "function": {"name": name, "arguments": {}}} for n, name in enumerate("fgh")]
     results = [{"role": "tool", "tool_call_id": f"c{n}", "content": f"from {n}"} for n in (2, 0, 0)]
-    text = text_of(prompts.writer, [*user("Go."), {"role": "assistant", "tool_calls": calls}, *results])
+    job = job_of(prompts, [*user("Go."), {"role": "assistant", "tool_calls": calls}, *results])
+    text = prompts.tokenizer.decode(job.prompt)
     assert re.findall(r"(?s)<tool_response>\n(.*?)\n</tool_response>", text) == ["from 0\nfrom 0", NO_RESULT, "from 2"]
+
+
+def test_images_move_with_their_results(tmp_path, monkeypatch):
+    def read(_, conversation):
+        seen.extend(message.content for message in conversation.messages if message.role == "tool")
+        return conversation, []
+
+    seen = []
+    monkeypatch.setattr(ImagePlacer, "read", read)
+    calls = [{"id": name, "function": {"name": name}} for name in "fg"]
+    results = [{"role": "tool", "tool_call_id": name, "content": name} for name in "gf"]
+    job_of(qwen_like(tmp_path, QWEN_XML_TEMPLATE), [*user("Go."), {"role": "assistant", "tool_calls": calls}, *results])
+    assert seen == ["f", "g"]
 
 
 def test_content_is_text(prompts):

@@ -1,13 +1,10 @@
-"""Runs a ChatML template, such as Qwen's, on conversations that it would otherwise refuse or misrepresent."""
+"""Runs a ChatML template, such as Qwen's, on conversations that it would otherwise refuse or cut."""
 
 import re
 import secrets
 from collections.abc import Mapping
 from typing import Any
 
-from ampflash.chat.conversation import Conversation
-from ampflash.chat.history import with_one_result_per_call
-from ampflash.chat.segments import Segments
 from ampflash.chat.template import ChatTemplate
 from ampflash.chat.tokenizer import Tokenizer
 from ampflash.checkpoints.source import TemplateFile
@@ -32,10 +29,6 @@ class ChatMLTemplate(ChatTemplate):
         # Qwen3.5's template raises on a system message after the first, and some of its variants skip that message.
         self._shows_late_system = self._mark in (self._trial([question, answer, system, question]) or "")
         self._needs_question = self._trial([system]) is None
-
-    def write(self, conversation: Conversation) -> Segments:
-        messages = with_one_result_per_call(conversation.messages)
-        return super().write(conversation.model_copy(update={"messages": messages}))
 
     def _render(self, variables: Json) -> str:
         original: list[Json] = variables["messages"]

@@ -68,6 +68,7 @@ CALLS = CallMarkup(
     free_grammar=grammar.free_grammar,
     quote=tokens.QUOTE,
     loop_is_one_turn=True,
+    names_results=True,
 )
 FORMAT = ChatFormat(
     template_signature=re.compile(re.escape(tokens.TURN)),
