@@ -40,7 +40,7 @@ class _EndOfText(Schema):
         return {self.eos_token_id} if isinstance(self.eos_token_id, int) else set(self.eos_token_id)
 
 
-class _Overrides(GenerationDefaults, _EndOfText):
+class _Overrides(GenerationDefaults, _EndOfText):  # type: ignore[misc]  # as above
     """The value of --override-generation-config. Unknown keys are errors; the keys below are accepted and ignored."""
 
     model_config = ConfigDict(extra="forbid")
