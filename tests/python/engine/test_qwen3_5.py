@@ -12,6 +12,7 @@ from driver import generate, generate_together, request, running, spec_of, start
 from qwen3_5_models import FULL, LINEAR, qwen3_5
 from random_models import assert_as_close_as_bf16, logprobs_of, random_prompt, save
 from safetensors.torch import save_file
+from test_architectures import assert_a_long_prompt_matches
 from test_dflash import TAPS, save_drafter, zlab
 from test_formats import as_fp8_blocks
 from test_int4 import save_quantized
@@ -176,9 +177,4 @@ def test_the_27b_s_full_width_matches_transformers(tmp_path, device):
             linear_num_value_heads=48,
             rope_parameters={"rope_type": "default", "rope_theta": 1e7, "partial_rotary_factor": 0.25},
         )
-    save(model, tmp_path)
-    prompt = random_prompt(1500, 16384)
-    for ranks in (1, 2):
-        with started(tmp_path, device, ranks=ranks, max_num_seqs=1, max_num_batched_tokens=1100) as engine:
-            reply = generate(engine, prompt, 40, top_logprobs=20)
-        assert_as_close_as_bf16(model, prompt, reply)
+    assert_a_long_prompt_matches(model, tmp_path, device)
