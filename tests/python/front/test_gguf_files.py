@@ -86,6 +86,12 @@ def test_the_tokenizer_and_the_defaults_come_from_the_file(name):
     assert model.tokenizer.token_id("<turn|>" if "gemma" in name else "<|im_end|>") in model.stop_tokens
 
 
+def test_a_file_without_sampling_settings_gets_llama_cpps(tmp_path):
+    without = dict.fromkeys(f"general.sampling.{key}" for key in ("temp", "top_k", "top_p"))
+    defaults = prepared(edited(QWEN3, tmp_path / "model.gguf", without)).defaults
+    assert (defaults.temperature, defaults.top_k, defaults.top_p, defaults.min_p) == (0.8, 40, 0.95, 0.05)
+
+
 def test_serve_answers_with_the_files_template():
     with Server(PARTS[0], "--device", "cpu", "--load-format", "gguf") as server:
         request = {"messages": user("hello"), "max_tokens": 2, "return_token_ids": True}

@@ -14,6 +14,9 @@ from ampflash.checkpoints.source import Section, StoredTokenizer, TemplateFile
 from ampflash.schema import Json, Many, Schema
 from ampflash.specs import StoredTensor
 
+# For a file that has no sampling settings, as Ollama's and older ones have none. They are llama.cpp's defaults.
+_LLAMA_CPP_SAMPLING: Json = {"temperature": 0.8, "top_k": 40, "top_p": 0.95, "min_p": 0.05}
+
 
 class _Sampling(Schema):
     """The metadata under `general.sampling`, with the names that generation_config.json has."""
@@ -57,7 +60,8 @@ class GgufModel:
     def generation_config(self) -> Section:
         tokens = self._contents.settings(_Tokens, "tokenizer.ggml")
         ends = {tokens.eos_token_id, tokens.eot_token_id, tokens.eom_token_id, *tokens.eos_token_ids}
-        settings = self._contents.settings(_Sampling, "general.sampling").model_dump() | {
+        sampling = self._contents.settings(_Sampling, "general.sampling").model_dump(exclude_none=True)
+        settings = (sampling or _LLAMA_CPP_SAMPLING) | {
             "eos_token_id": sorted(token for token in ends if token is not None),
             "suppress_tokens": tokens.suppress_tokens,
         }

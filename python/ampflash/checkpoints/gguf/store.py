@@ -32,7 +32,7 @@ class Store:
         if self.snapshot and not self.snapshot.hub_failure:
             return sorted(file for file in self.snapshot.listed if file.endswith(".gguf"))
         found = [*self.root.glob("*.gguf"), *self.root.glob("*/*.gguf" if self.snapshot else "MTP/*.gguf")]
-        return sorted(str(path.relative_to(self.root)) for path in found)
+        return sorted(str(path.relative_to(self.root)) for path in found if os.path.isfile(path))  # noqa: PTH113
 
     def choose(self, name: str, wanted: str | None) -> str:
         """Chooses a model's file by its quantization or name. `name` is the folder or repository, for messages."""
