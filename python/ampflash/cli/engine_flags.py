@@ -30,7 +30,9 @@ def add_engine_flags(parser: Parser, common: Collection[str] = _COMMON) -> None:
     """Adds a flag for each engine option. The short help shows only the flags in `common`."""
     with parser.in_brief_only(common):
         sections = {title: parser.add_argument_group(title) for title in HELP_SECTIONS}
-        sections["model"].add_argument("model_argument", nargs="?", metavar="MODEL", help="a folder or a hub name")
+        sections["model"].add_argument(
+            "model_argument", nargs="?", metavar="MODEL", help="a folder, a GGUF file or a hub name"
+        )
         for title, groups in HELP_SECTIONS.items():
             for option in (option for group in groups for option in dataclasses.fields(group)):
                 _add_flag(sections[title], option)

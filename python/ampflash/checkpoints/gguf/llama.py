@@ -12,6 +12,7 @@ from ampflash.checkpoints.gguf.tensor_names import (
     renamed,
     with_separate_qkv,
 )
+from ampflash.schema import Json
 
 LLAMA_LAYER = LAYER | {"ffn_norm": "post_attention_layernorm"}
 
@@ -24,7 +25,7 @@ def translate_qwen3(contents: Contents) -> Translation:
 
 def translate_llama(contents: Contents) -> Translation:
     settings = contents.settings(DecoderSettings)
-    config = settings.target_config(contents) | {"model_type": "llama"}
+    config: Json = settings.target_config(contents) | {"model_type": "llama"}
     config["rope_parameters"]["divisors"] = contents.rope_divisors(settings.head_dim)
     heads = {"attn_q.weight": settings.heads, "attn_k.weight": config["num_key_value_heads"]}
     orders = {name: _unpermuted(count, settings.head_dim) for name, count in heads.items()}

@@ -86,7 +86,7 @@ def translate_qwen3_5(contents: Contents) -> Translation:
 
 
 def _text_config(contents: Contents, settings: _Settings, layers: int) -> Json:
-    config = settings.target_config(contents) | {
+    config: Json = settings.target_config(contents) | {
         "num_hidden_layers": layers,
         "full_attention_interval": settings.full_attention_interval,
         "linear_conv_kernel_dim": settings.conv_kernel,
