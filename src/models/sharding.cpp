@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <ranges>
 #include <span>
 
 #include "core/errors.h"
@@ -87,8 +88,9 @@ void check_decoder(const DecoderSpec& spec, const std::string& source, int ranks
   const auto has_cache = [](const AnyLayerSpec& layer) {
     return !std::holds_alternative<LayerSpec>(layer) || !std::get<LayerSpec>(layer).borrows_keys();
   };
-  const auto top = std::find_if(spec.layers.rbegin(), spec.layers.rend(), has_cache);
-  if (top != spec.layers.rend() && !std::holds_alternative<LayerSpec>(*top))
+  const auto from_last = std::views::reverse(spec.layers);
+  const auto top = std::ranges::find_if(from_last, has_cache);
+  if (top != from_last.end() && !std::holds_alternative<LayerSpec>(*top))
     throw Error(concat(source, " ends with linear attention; only models that end with full attention are supported"));
   if (spec.conv_kernel_size > 0 && (spec.conv_group_size < 1 || spec.hidden_size % spec.conv_group_size != 0)) {
     throw Error(concat(source, " has a conv_group_size of ", spec.conv_group_size,
