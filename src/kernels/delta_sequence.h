@@ -26,9 +26,13 @@ struct DeltaSequence {
     const int entry = (extent.prefix() + index) % args.cache.table.page_tokens;
     return reinterpret_cast<Bf16*>(state + args.shape.matrix_bytes()) + entry * args.shape.log_width();
   }
-  // A token's q, k and v before the convolution. In a row, but not in the log, z follows them.
+  // A row's q, k and v before the convolution, and its z.
+  [[nodiscard]] AMPFLASH_HOST_DEVICE const Bf16* row_inputs(int index) const {
+    return args.inputs + row(index) * (args.shape.channels() + args.shape.value_width());
+  }
+  // The same for any token, but the log has no z.
   [[nodiscard]] AMPFLASH_HOST_DEVICE const Bf16* inputs(int index) const {
-    return index < 0 ? log_entry(index) : args.inputs + row(index) * (args.shape.channels() + args.shape.value_width());
+    return index < 0 ? log_entry(index) : row_inputs(index);
   }
   [[nodiscard]] AMPFLASH_HOST_DEVICE const Bf16* gates(int index) const {
     return index < 0 ? log_entry(index) + args.shape.channels() : args.gates + row(index) * args.shape.gate_width();

@@ -248,11 +248,10 @@ class ScanBlock {
       if (chunk + 1 < chunks_.count()) fetch(chunk + 1);
       const int index = chunks_.first(chunk) + thread() / kTokenLanes;
       const bool has_row = index >= 0 && index < chunks_.end(chunk);
-      uint2 z[kRuns] = {};
+      const Bf16* gates = sequence_.row_inputs(has_row ? index : 0) + columns_.z;
+      uint2 z[kRuns];
 #pragma unroll
-      for (int run = 0; run < kRuns; ++run) {
-        if (has_row) z[run] = load_as<uint2>(sequence_.inputs(index) + columns_.z + output_value(run));
-      }
+      for (int run = 0; run < kRuns; ++run) z[run] = load_as<uint2>(gates + output_value(run));
       advance(shared_.stages[chunk % 2]);
       if (chunks_.ends_stored_state(chunk))
         state_.for_each([&](float own, int value, int key) { stored[value * kDim + key] = own; });
@@ -284,11 +283,23 @@ class ScanBlock {
     fetch_record(stage.keys, chunks_.keys(chunk)[columns_.key_head]);
     fetch_record(stage.mixing, chunks_.mixing(chunk)[head()]);
     const int column = thread() % kVectors * kVector;
-    for (int token = thread() / kVectors; token < kDeltaHistory + kChunk; token += kScanThreads / kVectors) {
-      const int index = chunks_.first(chunk) + token - kDeltaHistory;
-      const bool exists = index < chunks_.end(chunk) && sequence_.exists(index);
-      copy_async_or_zero(shared_address(&stage.v[token][column]),
-                         sequence_.inputs(exists ? index : 0) + columns_.v + column, exists);
+    const int first = chunks_.first(chunk) - kDeltaHistory;
+    const int last = chunks_.end(chunk) - 1;  // repeated past the chunk's end, where beta is zero
+    constexpr int kTokensAtOnce = kScanThreads / kVectors;
+    if (first >= 0) {  // the usual case, without the log's slow address arithmetic
+#pragma unroll
+      for (int pass = 0; pass < ceil_div(kDeltaHistory + kChunk, kTokensAtOnce); ++pass) {
+        if (const int token = pass * kTokensAtOnce + thread() / kVectors; token < kDeltaHistory + kChunk)
+          copy_async(shared_address(&stage.v[token][column]),
+                     sequence_.row_inputs(min(first + token, last)) + columns_.v + column);
+      }
+    } else {
+#pragma unroll 1
+      for (int token = thread() / kVectors; token < kDeltaHistory + kChunk; token += kTokensAtOnce) {
+        const int index = min(first + token, last);
+        copy_async_or_zero(shared_address(&stage.v[token][column]), sequence_.inputs(index) + columns_.v + column,
+                           sequence_.exists(index));
+      }
     }
     commit_copies();
   }
@@ -392,7 +403,7 @@ class ScanBlock {
       Bf16* entry = sequence_.log_entry(row);
       const auto copy = [&](int column) {
         store_as(entry + column + lane() * kLaneDims,
-                 load_as<uint2>(sequence_.inputs(row) + column + lane() * kLaneDims));
+                 load_as<uint2>(sequence_.row_inputs(row) + column + lane() * kLaneDims));
       };
       copy(columns_.v);
       if (columns_.is_first_of_key_head) {

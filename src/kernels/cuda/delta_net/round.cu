@@ -188,7 +188,7 @@ class RoundBlock {
     const int tasks = rows() * kVectors;
     const auto start = [&](int task) {
       task = min(task, tasks - 1);
-      return PendingInputs(sequence_.inputs(task / kVectors) + input_column(task % kVectors * kVector),
+      return PendingInputs(sequence_.row_inputs(task / kVectors) + input_column(task % kVectors * kVector),
                            args_.input_sums);
     };
     const auto finish = [&](int task, const PendingInputs& pending) {
