@@ -88,7 +88,8 @@ Stepper::Stepper(EngineSpec spec)
         std::make_unique<ModelRunner>(planned_, rank, planned_.footprints[index], plan(), ranks_.threads_per_rank());
   });
   const Decoder& decoder = first_runner().target().decoder;
-  if (decoder.weights_read().experts > 0) counted_layers_ = std::min<int>(kCountedLayers, decoder.layers().size());
+  if (decoder.weights_read().experts > 0)
+    counted_layers_ = std::min(kCountedLayers, static_cast<int>(decoder.layers().size()));
 }
 
 // Aborts the collectives before the members free their device memory. Freeing waits for the card's queued work, so a
@@ -226,8 +227,8 @@ std::vector<Event> Stepper::read_round(const Round& round) {
 
 void Stepper::count_experts(const Round& round) {
   const StepOutputs& outputs = *first_runner().buffers().outputs.host(round.slot);
-  const auto counts = outputs.distinct_experts.begin();
-  const double mean = std::accumulate(counts, counts + counted_layers_, 0.0) / counted_layers_;
+  const auto counts = std::span(outputs.distinct_experts).first(counted_layers_);
+  const double mean = std::accumulate(counts.begin(), counts.end(), 0.0) / counted_layers_;
   planner_.note_experts(round, outputs.tree_starts[round.sequences()], mean);
   totals_.distinct_experts += mean;
 }
