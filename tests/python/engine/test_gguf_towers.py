@@ -42,7 +42,7 @@ def assert_sees_like_the_original(model, name, tmp_path, device):
 @pytest.mark.parametrize("name", TOWERS)
 def test_an_mmproj_file_beside_the_model(tmp_path, device, name):
     shutil.copy(tower_file(name), tmp_path)
-    assert_sees_like_the_original(text_model(name, tmp_path / "model.gguf"), name, tmp_path, device)
+    assert_sees_like_the_original(text_model(name, tmp_path / f"{name}.gguf"), name, tmp_path, device)
 
 
 def as_ollama_stores_qwens(tensors):

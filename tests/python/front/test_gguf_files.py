@@ -268,7 +268,8 @@ def test_a_quantization_that_names_no_file_or_several_is_refused_with_the_choice
 
 def test_the_projector_with_the_models_name_and_16_bits_comes_first():
     files = ["mmproj-other-F16.gguf", "mmproj-F16.gguf", "mmproj-m-Q8_0.gguf", "mmproj-m-F16.gguf", "m-Q4_0.gguf"]
-    assert projectors(files, "m-Q4_0.gguf") == [files[3], files[2], files[1], files[0]]
+    assert projectors(files, "m-Q4_0.gguf", may_be_foreign=False) == [files[3], files[2], files[1], files[0]]
+    assert projectors(files, "m-Q4_0.gguf", may_be_foreign=True) == [files[3], files[2], files[1]]
 
 
 def mutated(content, header, draw):

@@ -40,7 +40,8 @@ def _tower(model: Contents, config: Json, named: str | None) -> Translated | Non
         return None
     candidates: Iterable[Contents]
     if named is None:
-        candidates = chain([model], _readable(model.store, projectors(model.store.files, model.files[0])))
+        beside = projectors(model.store.files, model.files[0], may_be_foreign=model.store.snapshot is None)
+        candidates = chain([model], _readable(model.store, beside))
     elif named in model.store.files:
         candidates = [Contents(model.store, named)]
     else:
@@ -52,7 +53,7 @@ def _tower(model: Contents, config: Json, named: str | None) -> Translated | Non
             return contents, translation
     if named is not None:
         raise StartupError(f"--mmproj {named} holds no vision tower that ampflash can use with {model.origin}.")
-    logger.info("No mmproj file beside the model fits it, so only text is served. --mmproj names one elsewhere.")
+    logger.info("No mmproj file beside the model is known to fit it, so only text is served. --mmproj names one.")
     return None
 
 

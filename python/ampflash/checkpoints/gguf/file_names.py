@@ -53,9 +53,14 @@ def choose_model(source: str, files: Iterable[str], wanted: str | None) -> str:
     )
 
 
-def projectors(files: Iterable[str], model: str) -> list[str]:
-    """The mmproj files that may go with `model`, the likeliest first, and then those of 16 bits."""
+def projectors(files: Iterable[str], model: str, *, may_be_foreign: bool) -> list[str]:
+    """The mmproj files that may go with `model`: the likeliest first, and of those the ones of 16 bits.
+
+    Another model's tower of the same width would load, and give nonsense. So where the files `may_be_foreign`, one
+    whose name has words that the model's lacks is left out.
+    """
     found = [file for file in files if "mmproj" in _base(file).lower()]
+    found = [file for file in found if not (may_be_foreign and _unlikeness(file, model)[0])]
     return sorted(found, key=lambda file: (_unlikeness(file, model), not re.search(r"(?i)f16", _base(file)), file))
 
 
