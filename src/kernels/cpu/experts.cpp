@@ -72,8 +72,9 @@ struct RowSums {
     };
     const ExpertWeights* weights = outputs.weights;
     for (int i = 0; i < outputs.chosen; ++i)
-      add(routed, outputs.routed + row * outputs.routed_stride + i * width, weights ? weights[row].routed[i] : 1);
-    add(shared, outputs.shared + row * outputs.shared_stride, weights ? weights[row].shared : 1);
+      add(routed, outputs.routed + row * outputs.routed_stride + i * width,
+          weights != nullptr ? weights[row].routed[i] : 1);
+    add(shared, outputs.shared + row * outputs.shared_stride, weights != nullptr ? weights[row].shared : 1);
   }
 
   void store_added(Bf16* out) const {

@@ -283,6 +283,7 @@ TEST_P(EveryBackend, ExpertOutputsAreWeighedNormedAndAdded) {
   const std::vector<float> residual = random_floats(2 * kWidth);
   std::vector<std::vector<float>> gains;
   std::vector<DeviceArray<float>> on_device;
+  on_device.reserve(5);
   for (int i = 0; i < 5; ++i) on_device.push_back(put(gains.emplace_back(random_floats(kWidth, 1, 0.2F))));
   const auto device_routed = put(routed);
   const auto device_shared = put(shared);

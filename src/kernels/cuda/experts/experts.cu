@@ -54,8 +54,10 @@ class ExpertLauncher {
     const GroupedMatmul gate_up =
         of_routed({routed.gate_up, routed.x, args_.router.chosen, routed.activated, args_.activation});
     const GroupedMatmul down = of_routed({routed.down, routed.activated, 1, routed.out});
-    if (routing_.workspace.is_round && down.weights.ordered_inputs == 0)
-      return launch_round({routing_, 0, {shared_down, in_order(gate_up), down}}, queue_);
+    if (routing_.workspace.is_round && down.weights.ordered_inputs == 0) {
+      launch_round({routing_, 0, {shared_down, in_order(gate_up), down}}, queue_);
+      return;
+    }
     multiply(gate_up, shared_down);
     multiply(down, {});
   }
@@ -96,15 +98,21 @@ class ExpertLauncher {
   void multiply(const GroupedMatmul& unordered, const GroupedMatmul& beside) const {
     const ExpertWorkspace& workspace = routing_.workspace;
     const GroupedMatmul matmul = in_order(unordered);
-    if (workspace.is_round) return launch_round({routing_, 0, {beside, matmul}}, queue_);
+    if (workspace.is_round) {
+      launch_round({routing_, 0, {beside, matmul}}, queue_);
+      return;
+    }
     switch (args_.arithmetic_of(unordered.weights)) {
       case Arithmetic::kBf16:
-        return launch_bf16(matmul, queue_);
+        launch_bf16(matmul, queue_);
+        break;
       case Arithmetic::kFp16:
-        return launch_fp16(matmul, queue_);
+        launch_fp16(matmul, queue_);
+        break;
       case Arithmetic::kInt8:
       case Arithmetic::kInt8PerToken:
-        return launch_int8(matmul, args_.rows * args_.router.chosen / matmul.pairs_in_row, workspace.inputs, queue_);
+        launch_int8(matmul, args_.rows * args_.router.chosen / matmul.pairs_in_row, workspace.inputs, queue_);
+        break;
     }
   }
 

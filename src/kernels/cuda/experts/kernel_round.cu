@@ -18,7 +18,7 @@ __device__ __forceinline__ void await_activations(const GroupedMatmul& matmul, c
                  : "memory");
     return finished == strips;
   };
-  if (__syncthreads_or(threadIdx.x == 0 && is_ready()) != 0) return;
+  if (__syncthreads_or(static_cast<int>(threadIdx.x == 0 && is_ready())) != 0) return;
   prefetch_bytes(batch.tiles, static_cast<int>(matmul.strip_bytes), static_cast<int>(threadIdx.x), kExpertThreads);
   if (threadIdx.x == 0) spin_until(is_ready);
   __syncthreads();

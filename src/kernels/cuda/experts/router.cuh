@@ -23,13 +23,13 @@ struct Routing {
 
 // Whether this is the last of `blocks` blocks to get here. If so, it sees all that the others wrote before, and the
 // counter is zero again.
-__device__ __forceinline__ bool arrives_last(uint32_t* counter, uint32_t blocks) {
+__device__ __forceinline__ bool arrives_last(uint32_t& counter, uint32_t blocks) {
   __syncthreads();
   if (blocks == 1) return true;
   uint32_t earlier = 0;
   if (threadIdx.x == 0)
-    asm volatile("atom.acq_rel.gpu.inc.u32 %0, [%1], %2;" : "=r"(earlier) : "l"(counter), "r"(blocks - 1) : "memory");
-  return __syncthreads_or(earlier == blocks - 1) != 0;
+    asm volatile("atom.acq_rel.gpu.inc.u32 %0, [%1], %2;" : "=r"(earlier) : "l"(&counter), "r"(blocks - 1) : "memory");
+  return __syncthreads_or(static_cast<int>(earlier == blocks - 1)) != 0;
 }
 
 // A block computes 8 * kScoreTiles scores for each of its rows. More tiles read the rows less often, and fewer tiles
@@ -59,11 +59,11 @@ class RouterBlock {
 
   __device__ __forceinline__ void run() const {
     score();
-    if (!arrives_last(args_.counters + 1 + first_row_ / kRouterRows, blocks_across(args_))) return;
+    if (!arrives_last(args_.counters[1 + first_row_ / kRouterRows], blocks_across(args_))) return;
     ChosenExperts* chosen = args_.rows <= kRouterRows ? shared_.chosen : args_.workspace.chosen;
     args_.rows <= kExpertWarps ? choose<1>(chosen) : choose<kRouterRows / kExpertWarps>(chosen);
     for (int expert = thread(); expert < kMaxExperts; expert += kExpertThreads) shared_.counts[expert] = 0;
-    if (!arrives_last(args_.counters, ceil_div(args_.rows, kRouterRows))) return;
+    if (!arrives_last(args_.counters[0], ceil_div(args_.rows, kRouterRows))) return;
 
     for_each_pair(chosen, [&](int /*pair*/, int expert) { atomicAdd(&shared_.counts[expert], 1); });
     __syncthreads();

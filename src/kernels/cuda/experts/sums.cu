@@ -140,7 +140,10 @@ __global__ void __launch_bounds__(kMostThreads)
     expert_norm_kernel(const __grid_constant__ ExpertNormArgs args, const __grid_constant__ NextReads next) {
   __shared__ float4 of_warp[kMostThreads / kWarpSize];
   const auto row = static_cast<int>(blockIdx.x);
-  if (row >= args.norm.rows) return next.prefetch(row - args.norm.rows);
+  if (row >= args.norm.rows) {
+    next.prefetch(row - args.norm.rows);
+    return;
+  }
   NormSlice slice(args.norm, own_column());
   const Values branch_gains = slice.load_gains(args.norm.branch_norm);
   const Values next_gains = slice.load_gains(args.norm.next_norm);
