@@ -27,7 +27,6 @@ def rounds(run: Run) -> None:
         record_contexts(run, runner, [CONTEXT, PREFILL, 32768], ", 16 rows", 16)
     record_setting(run, "a chain of 8 rows, 4 tokens a round forced", CONTEXT, forced_acceptance(4))
     record_setting(run, "int8 prefill", PREFILL, INT8_PREFILL)
-    record_setting(run, "per-token int8 prefill", PREFILL, "--prefill-arithmetic int8_per_token")
     record_setting(run, "MTP, a chain of 3", CONTEXT, speculative_config={"method": "mtp", "num_speculative_tokens": 3})
     for label in GOALS.keys() & run.section["rows"].keys():
         run.record(label, GOALS[label])
