@@ -12,7 +12,7 @@ from harness import CONTEXT, SAMPLERS, Run
 from sections.experts import MTP, family_of
 
 REPLY_TOKENS = 300
-ACCEPTANCE = 3  # tokens a round, about what owners report for prose
+ACCEPTANCE = 3  # tokens a round, if the tree's first branch is that long
 
 
 def record_replies(run: Run, runner: Runner, label: str, replies: int = 1, **settings: Any) -> None:
@@ -24,8 +24,10 @@ def record_replies(run: Run, runner: Runner, label: str, replies: int = 1, **set
         request = Request(id=0, prompt=prompt, max_tokens=tokens, seed=seed, **settings)
         rounds += run_rounds(runner, request, tokens)[0][1:]
     after = runner.stats()
+    written = sum(len(event.tokens) for event in rounds)
     figures = {
-        "Tokens/s": sum(len(event.tokens) for event in rounds) / (after.round_seconds - before.round_seconds),
+        "Tokens/s": written / (after.round_seconds - before.round_seconds),
+        "Tokens a round": written / len(rounds),
         "Rows": sum(1 + event.drafted for event in rounds) / len(rounds),
         "Distinct experts": (after.distinct_experts - before.distinct_experts) / (after.rounds - before.rounds),
     }
@@ -50,6 +52,6 @@ def budget(run: Run) -> None:
         record_replies(run, runner, "The drafter's own acceptance, budget", replies=4)
     with closing(Runner(replace(spec, forced_acceptance=ACCEPTANCE))) as runner:
         record_graphs(run, runner)
-        record_replies(run, runner, f"Up to {ACCEPTANCE} tokens a round, budget", replies=2)
+        record_replies(run, runner, "Forced acceptance, budget", replies=2)
         for rows in (2, 4, 8, 16):
-            record_replies(run, runner, f"Up to {ACCEPTANCE} tokens a round, {rows} rows", tree_rows=rows)
+            record_replies(run, runner, f"Forced acceptance, {rows} rows", tree_rows=rows)
