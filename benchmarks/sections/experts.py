@@ -5,12 +5,11 @@ from ampflash.specs.models import ExpertsSpec
 from ampflash.startup.prepare import prepare
 from harness import CONTEXT, Run, Skip
 from sections import rounds as generic
-from sections.rounds import INT8_CACHE, INT8_PREFILL, record_setting, timings
+from sections.rounds import INT8_CACHE, timings
 
 PREFILL = 8192
 PLAIN_GOALS = {"gemma4": 2.4, "qwen3_5": 2.8}
 PREFILL_GOAL = 20_000
-MTP = {"method": "mtp"}
 
 
 def family_of(run: Run) -> str:
@@ -38,19 +37,16 @@ def rounds(run: Run) -> None:
             record_round(run, runner, f"1K, {rows} rows", rows)
         [timing] = timings(run, runner, [run.scaled(PREFILL)])
         run.record("8K", {"Prefill, tokens/s": timing.prefill_tokens_per_second, "Goal, tokens/s": PREFILL_GOAL})
-    record_setting(run, "int8 prefill", PREFILL, INT8_PREFILL)
-    if family == "qwen3_5":
-        with run.attempt(label := "1K, MTP, 4 rows"), run.engine(speculative_config=MTP) as runner:
-            record_round(run, runner, label, 4)
 
 
 def memory(run: Run) -> None:
-    family_of(run)
-    generic.memory(run, {"int8": INT8_CACHE})
+    generic.memory(run, {"16 bits": ""} if family_of(run) == "gemma4" else {"int8": INT8_CACHE})
 
 
 def beside_llama_cpp(run: Run) -> None:
     family_of(run)
-    from sections import llama  # only this section needs llama-cpp-python
+    # Only this section needs gguf and llama-cpp-python.
+    from random_gguf import Kind
+    from sections import llama
 
-    llama.beside_llama_cpp(run)
+    llama.beside_llama_cpp(run, (Kind.Q4_0,))

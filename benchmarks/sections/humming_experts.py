@@ -3,7 +3,11 @@
 Our time includes routing and the activation. Humming's is that of its two matmuls alone, on rows routed beforehand.
 """
 
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from copy import deepcopy
+from itertools import product
 
 import torch
 from harness import Run
@@ -18,7 +22,7 @@ from sections.matmul import GROUP
 # As in experts.cpp. Both engines pad the inputs of the 26B's second matmul from 704 to 768.
 MODELS = {"26B": (128, ((2816, 1408), (768, 2816))), "35B": (256, ((2048, 1024), (512, 2048)))}
 CHOSEN, LAYERS, CALLS = 8, 3, 12
-ROWS = (1, 16, 128, 2048)
+ROWS = (1, 16, 2048)
 TOLERANCE = 0.01
 
 
@@ -40,7 +44,8 @@ class GroupedMatmul:
         layer.transform()
         self.layers = [deepcopy(layer) for _ in range(LAYERS)]
 
-    def microseconds(self, routings: list[torch.Tensor]) -> float:
+    def checked_calls(self, routings: list[torch.Tensor]) -> tuple[Callable[..., torch.Tensor], list[tuple]]:
+        """The matmul as a function, and its arguments for each routing. The first call compiles the kernel."""
         pairs = routings[0].numel()
         choices = get_heuristics_config(self.layers[0].humming_config, gemm_type="indexed")
         kernel = next(choice for above, up_to, choice in choices if above < pairs <= up_to)
@@ -63,7 +68,7 @@ class GroupedMatmul:
             for index, chosen in enumerate(routings)
         ]
         self._check(call(*calls[0])[-1], x[-1], int(routings[0][-1, -1]))
-        return median_microseconds(call, calls)
+        return call, calls
 
     def _check(self, out: torch.Tensor, x: torch.Tensor, expert: int) -> None:
         codes = torch.stack((self.packed[expert] & 15, self.packed[expert] >> 4), dim=-1).flatten(1)
@@ -72,16 +77,37 @@ class GroupedMatmul:
             raise ValueError(f"Humming's output differs from float32's by {error:.2%}.")
 
 
+def random_routing(rows: int, experts: int) -> torch.Tensor:
+    return torch.rand(rows, experts, device="cuda").topk(CHOSEN).indices.int()
+
+
+def compiled_matmuls(run: Run) -> dict[str, list[GroupedMatmul]]:
+    card = run.card()
+    torch.cuda.set_device(card)
+    use_ampere_kernels()
+    models = {
+        model: [GroupedMatmul(experts, *gate_up, CHOSEN), GroupedMatmul(experts, *down, 1)]
+        for model, (experts, (gate_up, down)) in MODELS.items()
+    }
+
+    def compile_kernel(matmul: GroupedMatmul, rows: int) -> None:
+        with torch.cuda.device(card), suppress(Exception):  # the check before timing reports any failure
+            matmul.checked_calls([random_routing(rows, matmul.experts)])
+
+    with ThreadPoolExecutor(run.section["cores"]) as pool:
+        for matmuls in models.values():
+            for matmul, rows in product(matmuls, ROWS):
+                pool.submit(compile_kernel, matmul, rows)
+    return models
+
+
 def beside_humming(run: Run) -> None:
     ours = our_times(run)
-    torch.cuda.set_device(run.card())
-    use_ampere_kernels()
-    for model, (experts, (gate_up, down)) in MODELS.items():
-        matmuls = [GroupedMatmul(experts, *gate_up, CHOSEN), GroupedMatmul(experts, *down, 1)]
+    for model, matmuls in compiled_matmuls(run).items():
         for rows in ROWS:
             with run.attempt(label := f"{model}, {rows:,}"):
-                routings = [torch.rand(rows, experts, device="cuda").topk(CHOSEN).indices.int() for _ in range(CALLS)]
-                theirs = sum(matmul.microseconds(routings) for matmul in matmuls)
+                routings = [random_routing(rows, matmuls[0].experts) for _ in range(CALLS)]
+                theirs = sum(median_microseconds(*matmul.checked_calls(routings)) for matmul in matmuls)
                 distinct = sum(len(chosen.unique()) for chosen in routings) / CALLS
                 figures = ours[model, GROUP, "bf16", rows]
                 run.record(label, {"ampflash": figures["Routed experts"], "Its experts": figures["Distinct experts"]})

@@ -87,13 +87,13 @@ def start_llama_cpp(run: Run) -> None:
         raise Skip("llama-cpp-python was built without CUDA.")
 
 
-def beside_llama_cpp(run: Run) -> None:
+def beside_llama_cpp(run: Run, kinds: tuple[Kind, ...] = (Kind.Q4_0, Kind.Q4_K)) -> None:
     config = run.config()
     if config.get("model_type") not in ARCHITECTURES or len(run.devices()) > 1:
         raise Skip("The comparison is for Gemma-4 or Qwen3.5, on one rank.")
     start_llama_cpp(run)
     path = run.folder / "random.gguf"
-    for kind in (Kind.Q4_0, Kind.Q4_K):
+    for kind in kinds:
         with run.attempt(label := f"llama.cpp, {kind.name}"):
             write_gguf(path, config, kind)
             run.record(label, time_file(run, path))
