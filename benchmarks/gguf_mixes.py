@@ -40,9 +40,6 @@ def ud_q4_k_xl(names: Sequence[str]) -> dict[str, Kind]:
     return kinds
 
 
-MIXES: dict[str, Mix] = {"Q4_K_M": q4_k_m, "Like UD-Q4_K_XL": ud_q4_k_xl}
-
-
 def add_gemma_vocabulary(writer: gguf.GGUFWriter, size: int) -> None:
     """The miniature's tokens, and made-up ones with two merges each, so that they take as long to load as Gemma's."""
     stored = json.loads((MINIATURE / "target-autoround" / "tokenizer.json").read_bytes())

@@ -60,7 +60,8 @@ SECTIONS = {
     "35b-llama.cpp": "experts.beside_llama_cpp",
     "expert-matmul": "expert_matmul.grouped",
     "expert-humming": "humming_experts.beside_humming",
-    "gguf": "gguf_files.files",
+    "gguf": "gguf_files.stock",
+    "gguf-mixed": "gguf_files.mixed",
 }
 DEFAULT_SECTIONS = list(SECTIONS)[: list(SECTIONS).index("long-context")]
 # The target and drafter of the sections that do not take Gemma-4-31B by default.

@@ -8,11 +8,11 @@ import shutil
 from dataclasses import replace
 from pathlib import Path
 
-from gguf_mixes import MIXES
+from gguf_mixes import Mix, q4_k_m, ud_q4_k_xl
 from harness import CONTEXT, Run, Skip
 from random_gguf import write_gguf
 from random_weights import tensors_for, write_weights
-from sections.rounds import INT8_PREFILL, timings
+from sections.rounds import timings
 from sections.server import launched
 
 PREFILL = 8192
@@ -23,51 +23,58 @@ def stored_drafter(run: Run) -> dict[str, object]:
     """The run's drafter. A dummy one is given weights, since --load-format dummy does not go with a GGUF file."""
     drafter = dict(run.options().speculative_config or {})
     if run.options().load_format == "dummy":
-        folder = Path(shutil.copytree(drafter["model"], run.folder / "drafter-of-gguf"))
+        folder = Path(shutil.copytree(drafter["model"], run.folder / "drafter-of-gguf", dirs_exist_ok=True))
         write_weights(folder, tensors_for(json.loads((folder / "config.json").read_bytes())))
         drafter["model"] = str(folder)
     return drafter
 
 
-def time_ampflash(run: Run, name: str, path: Path, drafter: dict[str, object]) -> dict[str, float]:
+def time_ampflash(run: Run, path: Path) -> dict[str, float]:
     flags = [flag.replace(run.options().model, str(path)) for flag in run.engine_flags]
-    flags += ["--load-format", "gguf", "--language-model-only", "-sc", json.dumps(drafter)]
+    flags += ["--load-format", "gguf", "--language-model-only", "-sc", json.dumps(stored_drafter(run))]
     for start in ("First launch, s", "Later launch, s"):  # the first includes autotuning
         with launched(flags) as (_, seconds):
-            run.record(f"{name}, ampflash", {start: seconds})
+            run.record("ampflash", {start: seconds})
     own, contexts = replace(run, engine_flags=flags), [run.scaled(CONTEXT), run.scaled(PREFILL)]
-    with own.engine(speculative_config=None) as runner:
-        short, long = timings(run, runner, contexts)
-        figures = {ONE_ROW: short.round_ms, SPEED: long.prefill_tokens_per_second}
-        file_bytes = path.stat().st_size
-        sizes = {"File, GB": file_bytes / 1e9, "Weights over the file": runner.plan.weight_bytes / file_bytes}
-    with own.engine(INT8_PREFILL) as runner:
-        short, long = timings(run, runner, contexts, 16)
-        figures[SIXTEEN_ROWS] = short.round_ms
-    run.record(f"{name}, ampflash", sizes | figures | {"In int8, tokens/s": long.prefill_tokens_per_second})
+    with own.engine("--prefill-arithmetic bf16", speculative_config=None) as runner:
+        plain, exact = timings(run, runner, contexts)
+        run.record("ampflash", {"Weights over the file": runner.plan.weight_bytes / path.stat().st_size})
+    with own.engine() as runner:
+        drafted, tuned = timings(run, runner, contexts, 16)
+    figures = {ONE_ROW: plain.round_ms, SIXTEEN_ROWS: drafted.round_ms, SPEED: tuned.prefill_tokens_per_second}
+    run.record("ampflash", figures)
+    run.record("ampflash, bf16 prefill", {SPEED: exact.prefill_tokens_per_second})
     run.options()  # records the user's model again, in place of the temporary file
     return figures
 
 
-def time_llama_cpp(run: Run, name: str, path: Path, ours: dict[str, float]) -> None:
+def time_llama_cpp(run: Run, path: Path, ours: dict[str, float]) -> None:
     from sections.llama import start_llama_cpp, time_file  # needs llama-cpp-python
 
     start_llama_cpp(run)
-    run.record(f"{name}, llama.cpp", theirs := time_file(run, path))
+    run.record("llama.cpp", theirs := time_file(run, path))
     ratios = {column: theirs[column] / ours[column] for column in (ONE_ROW, SIXTEEN_ROWS)}
-    run.record(f"{name}, times as fast", ratios | {SPEED: ours[SPEED] / theirs[SPEED]})
+    run.record("Times as fast", ratios | {SPEED: ours[SPEED] / theirs[SPEED]})
 
 
-def files(run: Run) -> None:
+def measure(run: Run, mix: Mix) -> None:
     run.need_drafter()
     config = run.config()
     if config.get("model_type") != "gemma4" or len(run.devices()) > 1:
-        raise Skip("The files are of Gemma-4, on one rank.")
-    path, drafter = run.folder / "random.gguf", stored_drafter(run)
-    for name, mix in MIXES.items():
-        with run.attempt(name):
-            write_gguf(path, config, mix)
-            ours = time_ampflash(run, name, path, drafter)
-            with run.attempt(f"{name}, llama.cpp"):
-                time_llama_cpp(run, name, path, ours)
+        raise Skip("The file is of Gemma-4, on one rank.")
+    path = run.folder / "random.gguf"
+    try:
+        write_gguf(path, config, mix)
+        ours = time_ampflash(run, path)
+        with run.attempt("llama.cpp"):
+            time_llama_cpp(run, path, ours)
+    finally:
         path.unlink(missing_ok=True)
+
+
+def stock(run: Run) -> None:
+    measure(run, q4_k_m)
+
+
+def mixed(run: Run) -> None:
+    measure(run, ud_q4_k_xl)
