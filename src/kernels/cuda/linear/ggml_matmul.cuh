@@ -81,12 +81,11 @@ class GgmlMatmul {
  private:
   static constexpr bool kInt8 = StageT::kArithmetic == Arithmetic::kInt8;
   static constexpr int kSlabGroups = StageT::kWide ? 2 : 1;  // Q8_0's groups of 32 run as two of 16
+  // Whether a group's scales are shuffled after its first mma instructions, not before. The compiler overlaps no work
+  // across a loop's first shuffle. Chosen by timing.
+  static constexpr bool kScalesComeLate = !kInt8 && !StageT::kTall && !StageT::kMayAddMinimums;
 
   __device__ __forceinline__ void enter_stage(const Operands<StageT>& stage) {
-    const float bf16_offset = static_cast<float>(-stage.bias()) / kBf16LevelDivisor;
-    // The compiler tests for divergence at a loop's first shuffle, and overlaps no work across that branch. So a
-    // shuffle that changes nothing comes first.
-    offset_ = from_group(kInt8 ? (128 - stage.bias()) * 0x01010101U : narrow_pair(bf16_offset, bf16_offset), 0);
     const OwnGroups own = stage.groups();
     add_minimums(sums, stage, own);
 #pragma unroll
@@ -94,29 +93,36 @@ class GgmlMatmul {
       own_scales_[output] = own.scales[output] * (kInt8 ? 1 : kBf16LevelDivisor);
   }
 
+  __device__ __forceinline__ void share_scales(int slab, int group) {
+#pragma unroll
+    for (int output = 0; output < 4; ++output)
+      scales_[group][output] = from_group(own_scales_[output], slab * kSlabGroups + group);
+  }
+
   __device__ __forceinline__ void enter_slab(const Operands<StageT>& stage, int slab) {
 #pragma unroll
-    for (int i = 0; i < 4 * kSlabGroups; ++i)
-      scales_[i / 4][i % 4] = from_group(own_scales_[i % 4], slab * kSlabGroups + i / 4);
+    for (int group = 0; group < kSlabGroups && !kScalesComeLate; ++group) share_scales(slab, group);
     const LevelBytes bytes = stage.decode(slabs_[slab], slab);
+    const float bf16_offset = static_cast<float>(-stage.bias()) / kBf16LevelDivisor;
+    const uint32_t offset = kInt8 ? (128 - stage.bias()) * 0x01010101U : narrow_pair(bf16_offset, bf16_offset);
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
       const int half = i / 4;
       const int output = i % 4;
       uint32_t* pairs = &weights_.pairs[output][2 * half];
       if constexpr (kInt8) {
-        pairs[0] = (bytes.at[half][output] + offset_) ^ 0x80808080U;
+        pairs[0] = (bytes.at[half][output] + offset) ^ 0x80808080U;
       } else if constexpr (StageT::kHasOneFormat && StageT::kLargest == kQ4K) {
-        pairs[0] = int4_bf16_pair(slabs_[slab].first.at[output], half == 1, offset_);
-        pairs[1] = int4_bf16_pair(slabs_[slab].first.at[output] >> 8, half == 1, offset_);
+        pairs[0] = int4_bf16_pair(slabs_[slab].first.at[output], half == 1, offset);
+        pairs[1] = int4_bf16_pair(slabs_[slab].first.at[output] >> 8, half == 1, offset);
       } else {
-        pairs[0] = bytes_bf16_pair(even_bytes(bytes.at[half][output]), offset_);
-        pairs[1] = bytes_bf16_pair(odd_bytes(bytes.at[half][output]), offset_);
+        pairs[0] = bytes_bf16_pair(even_bytes(bytes.at[half][output]), offset);
+        pairs[1] = bytes_bf16_pair(odd_bytes(bytes.at[half][output]), offset);
       }
     }
   }
 
-  __device__ __forceinline__ void add_bf16_group(TileSums& total, int index, int group) const {
+  __device__ __forceinline__ void add_bf16_group(TileSums& total, int index, int group) {
     TileSums unscaled{};
 #pragma unroll
     for (int i = 0; i < 4 / kSlabGroups; ++i) {
@@ -126,6 +132,7 @@ class GgmlMatmul {
       mma_half<true>(unscaled.at[i % 2], {even[pair], odd[pair], even[pair + 1], odd[pair + 1]},
                      inputs_[index].at[pair], inputs_[index].at[pair + 1]);
     }
+    if (kScalesComeLate && index % kTiles == 0) share_scales(index / kTiles, group);
 #pragma unroll
     for (int i = 0; i < 8; ++i)
       total.of(i / 2, i % 2) = fmaf(unscaled.of(i / 2, i % 2), scales_[group][i / 2], total.of(i / 2, i % 2));
@@ -158,7 +165,6 @@ class GgmlMatmul {
   FourWords inputs_[kReads];
   uint2 int8_inputs_[kReads];
   Pack<float, 4> row_scales_[kReads / 2];
-  uint32_t offset_;  // what turns LevelBytes into operands
   uint32_t start_[4];
   float own_scales_[4];
   float scales_[kSlabGroups][4];

@@ -125,8 +125,16 @@ struct Schedule {
     return kCrowded && !kTallSymmetricInt8 ? 2 : std::clamp(kReads / 4, 2, 4);
   }();
   // The cp.async copies that refill the pipeline are issued after this part of a stage. If they came right after the
-  // barrier, all warps would issue theirs at once and wait for each other.
-  static constexpr int kRefillPart = kTallSymmetricInt8 ? 6 : 0;
+  // barrier, all warps would issue theirs at once and wait for each other. -1 means before the first part.
+  // A stage of one part needs that, since refill() must precede release(). It also suits ggml's short kernels that have
+  // only two stages, or no minimums to add first.
+  static constexpr int kRefillPart = [] {
+    if constexpr (HoldsGgml<StageT>) {
+      if (StageT::kTall) return StageT::kArithmetic == Arithmetic::kInt8PerToken ? 0 : 6;
+      if (StageT::kRows <= 32 && (StageT::kCount == 2 || (!kInt8 && !StageT::kMayAddMinimums))) return -1;
+    }
+    return kReads == 1 ? -1 : kTallSymmetricInt8 ? 6 : 0;
+  }();
   // keep_order() is called once in this many parts of a stage. That limits how far the compiler can move instructions,
   // and so how many registers it uses.
   static constexpr int kWindow = [] {
@@ -140,9 +148,7 @@ struct Schedule {
 template <typename StageT, typename Matmul, typename Stages>
 __device__ __forceinline__ void multiply_stage(Matmul& matmul, Stages& stages, Operands<StageT>& operands) {
   using Order = Schedule<StageT, Matmul::kReads>;
-  // refill() must come before each release() and wait(). In a stage of one part, the loop below starts with those two
-  // calls, so refill here.
-  if constexpr (Matmul::kReads == 1) stages.refill();
+  if constexpr (Order::kRefillPart < 0) stages.refill();
 #pragma unroll
   for (int part = 0; part < Matmul::kReads; ++part) {
     const int ahead = part + Order::kAhead;
@@ -154,7 +160,7 @@ __device__ __forceinline__ void multiply_stage(Matmul& matmul, Stages& stages, O
     }
     matmul.multiply(operands, part);
     matmul.read(operands, ahead % Matmul::kReads);
-    if (Matmul::kReads > 1 && part == Order::kRefillPart) stages.refill();
+    if (part == Order::kRefillPart) stages.refill();
   }
 }
 
