@@ -5,9 +5,13 @@ Each file (about 19 GB for Gemma-4-31B) is temporary, and is in the page cache w
 
 import json
 import shutil
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 
+from ampflash.engine.runner import Runner
+from ampflash.startup.prepare import prepare
 from gguf_mixes import Mix, q4_k_m, ud_q4_k_xl
 from harness import CONTEXT, Run, Skip
 from random_gguf import write_gguf
@@ -29,17 +33,17 @@ def stored_drafter(run: Run) -> dict[str, object]:
     return drafter
 
 
-def time_ampflash(run: Run, path: Path) -> dict[str, float]:
+def time_ampflash(run: Run, path: Path, drafter: dict[str, object]) -> dict[str, float]:
     flags = [flag.replace(run.options().model, str(path)) for flag in run.engine_flags]
-    flags += ["--load-format", "gguf", "--language-model-only", "-sc", json.dumps(stored_drafter(run))]
-    for start in ("First launch, s", "Later launch, s"):  # the first includes autotuning
-        with launched(flags) as (_, seconds):
-            run.record("ampflash", {start: seconds})
-    own, contexts = replace(run, engine_flags=flags), [run.scaled(CONTEXT), run.scaled(PREFILL)]
-    with own.engine("--prefill-arithmetic bf16", speculative_config=None) as runner:
+    flags += ["--load-format", "gguf", "--language-model-only", "-sc", json.dumps(drafter)]
+    with launched(flags) as (_, seconds):  # this autotunes, and the engines below reuse its results
+        run.record("ampflash", {"First launch, s": seconds})
+    spec = prepare(replace(run, engine_flags=flags).options()).spec
+    contexts = [run.scaled(CONTEXT), run.scaled(PREFILL)]
+    with closing(Runner(replace(spec, drafter=None, autotune=replace(spec.autotune, prefill="bf16")))) as runner:
         plain, exact = timings(run, runner, contexts)
         run.record("ampflash", {"Weights over the file": runner.plan.weight_bytes / path.stat().st_size})
-    with own.engine() as runner:
+    with closing(Runner(spec)) as runner:
         drafted, tuned = timings(run, runner, contexts, 16)
     figures = {ONE_ROW: plain.round_ms, SIXTEEN_ROWS: drafted.round_ms, SPEED: tuned.prefill_tokens_per_second}
     run.record("ampflash", figures)
@@ -64,8 +68,10 @@ def measure(run: Run, mix: Mix) -> None:
         raise Skip("The file is of Gemma-4, on one rank.")
     path = run.folder / "random.gguf"
     try:
-        write_gguf(path, config, mix)
-        ours = time_ampflash(run, path)
+        with ThreadPoolExecutor(1) as meanwhile:
+            drafter = meanwhile.submit(stored_drafter, run)
+            write_gguf(path, config, mix)
+        ours = time_ampflash(run, path, drafter.result())
         with run.attempt("llama.cpp"):
             time_llama_cpp(run, path, ours)
     finally:
