@@ -33,7 +33,7 @@ def per_expert(tensors: Iterable[StoredTensor], source: str) -> tuple[StoredTens
     Any other tensor of an expert block that the engine would not read is an error, as the model would be wrong without.
     """
     listed: dict[str, StoredTensor] = {}
-    for tensor in tensors:
+    for tensor in map(_without_moe, tensors):
         views: Iterable[StoredTensor] = (tensor,)
         if stacked := _STACKED.fullmatch(tensor.name) if "_proj" in tensor.name else None:
             views = _views(tensor, stacked, source)
@@ -45,7 +45,7 @@ def per_expert(tensors: Iterable[StoredTensor], source: str) -> tuple[StoredTens
             )
         for view in views:
             if listed.setdefault(view.name, view) is not view:
-                raise StartupError(f"{source} stores {view.name} both alone and in a stack. Download it again.")
+                raise StartupError(f"{source} stores {view.name} twice, under different names. Download it again.")
             if len(listed) > _MOST_TENSORS:
                 raise StartupError(f"{source} has more than {_MOST_TENSORS:,} tensors, counting each expert's.")
     for name, tensor in listed.items():
@@ -55,13 +55,19 @@ def per_expert(tensors: Iterable[StoredTensor], source: str) -> tuple[StoredTens
     return tuple(listed.values())
 
 
+def _without_moe(tensor: StoredTensor) -> StoredTensor:
+    """Some quantizers name Gemma's experts as vLLM does internally: `moe.experts` where transformers has `experts`."""
+    name = tensor.name.replace(".moe.experts.", ".experts.")
+    return tensor if name == tensor.name else replace(tensor, name=name)
+
+
 def _views(stack: StoredTensor, name: re.Match[str], source: str) -> Iterator[StoredTensor]:
     if (part := name["part"]) is None:
         return
     matrices = name["matrix"].split("_")
     experts, *shape = stack.shape or (0,)
-    # Gate's half comes before up's, unless both share one scale.
-    is_halved = len(matrices) == 2 and shape[:1] > [1]
+    # Gate's half comes before up's. They share an act-order, which lists inputs, and may share one scale.
+    is_halved = len(matrices) == 2 and part != "_g_idx" and shape[:1] > [1]
     is_valid = experts > 0 and (len(shape) == 2 or part in ("_g_idx", "_scale", "_scale_inv"))
     if not is_valid or stack.dtype not in ITEM_BYTES or (is_halved and shape[0] % 2):
         raise StartupError(

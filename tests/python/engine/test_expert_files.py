@@ -76,6 +76,21 @@ def test_gate_and_up_have_a_scale_each_in_a_stack_with_one_scale_a_matrix():
     ]
 
 
+def test_gate_and_up_share_the_act_order_of_their_stack():
+    stack = StoredTensor(
+        name="layers.0.experts.gate_up_proj.weight_g_idx", path="", offset=0, dtype="I32", shape=(2, 64)
+    )
+    assert [(each.offset, each.shape) for each in per_expert([stack], "model")] == 2 * [(0, (64,))] + 2 * [(256, (64,))]
+
+
+def test_gemmas_experts_may_have_vllms_names(tmp_path, device):
+    def renamed(tensors):
+        assert any(name.startswith(f"{GEMMA}experts.") for name in tensors)
+        return {name.replace(".experts.", ".moe.experts."): each for name, each in tensors.items()}
+
+    assert_logprobs_of("autoround", changed("autoround", tmp_path, renamed), device, [1])
+
+
 def test_stacks_may_be_named_without_weight(tmp_path, device):
     """cyankiwi's 26B has `down_proj_packed` where llm-compressor writes `down_proj.weight_packed`."""
 
@@ -116,7 +131,7 @@ def test_experts_of_one_layer_may_differ_in_format(tmp_path, device):
             "global_scale, which .* not understand",
         ),
         ("ct", {f"{QWEN}gate.e_score_correction_bias": torch.ones(4)}, "correction_bias, which .* not understand"),
-        ("ct", {f"{QWEN}experts.down_proj_scale": torch.ones(4, 64, 2)}, "both alone and in a stack"),
+        ("ct", {f"{QWEN}experts.down_proj_scale": torch.ones(4, 64, 2)}, "down_proj.weight_scale twice"),
         ("ct", {f"{QWEN}gate.weight": torch.ones(5, 64)}, r"shape \[5, 64\] but"),
         (
             "ct-stacked",
