@@ -9,7 +9,7 @@ from ampflash.specs import Request
 from ampflash.startup.prepare import prepare
 from ampflash.timing import run_rounds
 from harness import CONTEXT, SAMPLERS, Run
-from sections.experts import MTP, family_of
+from sections.experts import family_of
 
 REPLY_TOKENS = 300
 ACCEPTANCE = 3  # tokens a round, if the tree's first branch is that long
@@ -43,7 +43,7 @@ def record_graphs(run: Run, runner: Runner) -> None:
 def budget(run: Run) -> None:
     options = run.options("--no-enable-prefix-caching")
     if family_of(run) == "qwen3_5" and options.load_format == "dummy":
-        options = replace(options, speculative_config=MTP)
+        options = replace(options, speculative_config={"method": "mtp"})
         run.section["model"] = run.section["model"].partition(" with ")[0] + " with its MTP layer, random weights"
     spec = prepare(options).spec
     with closing(Runner(spec)) as runner:
