@@ -64,7 +64,7 @@ def test_only_attention_layers_can_keep_their_cache_in_16_bits(tmp_path):
 GATES = [f"model.language_model.layers.0.linear_attn.in_proj_{gate}" for gate in "ab"]
 AUTO_ROUND = {"quant_method": "auto-round", "bits": 4, "group_size": 128, "sym": True}
 AUTO_ROUND["extra_config"] = {name: {"bits": 16, "data_type": "fp"} for name in GATES}
-INT4 = Scheme(group_size=128)
+INT4, FP8 = Scheme(group_size=128), Scheme(codec="fp8", group_size=-1)
 
 
 @pytest.mark.parametrize(
@@ -74,6 +74,7 @@ INT4 = Scheme(group_size=128)
         (AUTO_ROUND | {"block_name_to_quantize": ["model.language_model.layers", "mtp.layers"]}, INT4),
         (AUTO_ROUND | {"block_name_to_quantize": "model.language_model.layers,mtp.layers"}, INT4),
         ({"quant_method": "awq", "bits": 4, "group_size": 128, "modules_to_not_convert": [*GATES, "mtp"]}, None),
+        ({"quant_method": "fp8", "modules_to_not_convert": [*GATES, "mlp.gate", "mtp.fc"]}, FP8),
     ],
 )
 def test_the_gates_and_the_mtp_layer_have_their_own_precision(tmp_path, settings, mtp_layer):

@@ -10,7 +10,13 @@ from harness import copy_of
 from vocabularies import QWEN_XML_TEMPLATE, with_qwen_like_tokenizer
 
 DENSE, EXPERTS = "Qwen3.8-27B-int4-AutoRound", "Qwen3.6-35B-A3B-int4-AutoRound"
-FP8 = {"quant_method": "fp8", "weight_block_size": [128, 128], "modules_to_not_convert": ["in_proj_a", "in_proj_b"]}
+# Qwen's own list names a router, mlp.gate, even for a dense model. That must not be taken for mlp.gate_proj.
+UNQUANTIZED = ("linear_attn.in_proj_a", "linear_attn.in_proj_b", "mlp.gate")
+FP8 = {
+    "quant_method": "fp8",
+    "weight_block_size": [128, 128],
+    "modules_to_not_convert": [f"model.language_model.layers.{i}.{name}" for i in range(64) for name in UNQUANTIZED],
+}
 SERVER = (
     "--host 0.0.0.0 --port 8000 --served-model-name local --trust-remote-code --enable-prefix-caching "
     "--enable-chunked-prefill --enable-auto-tool-choice --pipeline-parallel-size 1"
@@ -46,6 +52,7 @@ RECIPES = {
         f"{TWO_CARDS} {DFLASH2} --kv-cache-memory 9000000000 --gpu-memory-utilization 0.85 --max-num-seqs 1 "
         "--attention-backend FLASH_ATTN --mamba-ssm-cache-dtype float16 --no-async-scheduling",
     ),
+    "two cards, FP8": (FP8, 262_144, f"{TWO_CARDS} {MTP} --kv-cache-dtype fp8_e4m3 --max-num-seqs 2"),
     "eight cards, FP8": (FP8, 262_144, f"--tensor-parallel-size 8 {DFLASH2} --quantization fp8 --max-num-seqs 2"),
     "35B": (
         EXPERTS,

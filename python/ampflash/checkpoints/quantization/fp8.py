@@ -1,5 +1,7 @@
 """FP8, as transformers and vLLM write it."""
 
+from functools import cached_property
+
 from ampflash.checkpoints.quantization.settings import BlockSide, UnsupportedError, is_left_out
 from ampflash.schema import Schema
 from ampflash.specs import Scheme
@@ -22,4 +24,9 @@ class Fp8(Schema):
         return Scheme(codec="fp8", group_size=inputs, block_outputs=outputs)
 
     def scheme_of(self, module: str) -> Scheme | None:
-        return None if is_left_out(module, self.ignored_layers + self.modules_to_not_convert) else self.scheme()
+        # Only whole parts of a name match, since Qwen's lists have `mlp.gate` although `mlp.gate_proj` is quantized.
+        return None if is_left_out(f".{module}.", self._dotted_names) else self.scheme()
+
+    @cached_property
+    def _dotted_names(self) -> list[str]:
+        return [f".{name.strip('.')}." for name in self.ignored_layers + self.modules_to_not_convert]
