@@ -16,7 +16,7 @@ from safetensors.torch import save_file
 from seeing_model import TEXT_ONLY, picture, prompt_with, reference_inputs, save_seeing, seeing_qwen
 from test_chained_drafters import FEW, MANY, SAMPLED, assert_drafts_match, chains_in, dspine, successor, zlab_dflash2
 from test_dflash import HIDDEN, zlab
-from test_int4 import quantization_config, stored
+from test_int4 import quantization_config, save_quantized, stored
 
 TREES = {"method": "mtp"}
 CHAINS = TREES | {"num_speculative_tokens": 3}
@@ -203,6 +203,32 @@ def test_a_rounded_layer_changes_no_answer(with_mtp, device, cache_type):
         drafted = generate_together(engine, requests)
     assert [reply.exact for reply in drafted] == [reply.exact for reply in plain]
     assert all(sum(reply.accepted) > 0 for reply in drafted)
+
+
+@pytest.mark.parametrize("arithmetic", ["bf16", "int8"])
+def test_fused_matmuls_change_no_bit_of_the_answers_or_drafts(tmp_path, device, arithmetic):
+    """Autotuning fuses only on some cards. The model is wide enough for its matmuls to leave split-K partial sums."""
+    if device == "cpu":
+        pytest.skip("the CPU fuses nothing")
+    model = qwen3_5(vocab_size=FEW, hidden_size=1024, layer_types=[LINEAR, FULL, LINEAR, FULL])
+    model.lm_head.weight.data /= 8
+    save_quantized(model, tmp_path, "auto_round:auto_gptq", 128, symmetric=True)
+    Mtp(model.model).add_to(tmp_path)
+    requests = [request(random_prompt(20, FEW, seed), 30, trace_drafts=True, **SAMPLED) for seed in range(2)]
+
+    def replies(drafter, fused_seconds):
+        options = {"decode_arithmetic": arithmetic, "drafter_precision": "int4", "max_model_len": 256}
+        spec = spec_of(tmp_path, device, drafter=drafter, **options)
+        name = f"rounds: seconds for {arithmetic} matmuls"
+        known = {f"{name} fused": fused_seconds, f"{name} apart": 1.0}
+        with running(replace(spec, autotune=replace(spec.autotune, known=known))) as engine:
+            assert {key for key in engine.measurements if key.endswith(("fused", "apart"))} == known.keys()
+            return [generate_together(engine, [each])[0] for each in requests]
+
+    for plain, apart, fused in zip(replies(None, 2.0), replies(CHAINS, 2.0), replies(CHAINS, 0.5), strict=True):
+        assert any(fused.accepted)
+        assert plain.exact == apart.exact == fused.exact
+        assert traced(apart) == traced(fused)
 
 
 @pytest.mark.parametrize("ranks", [1, 2])

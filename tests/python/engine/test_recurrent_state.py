@@ -39,13 +39,13 @@ def diverging(tokens, length):
     return [*tokens[:length], (tokens[length] + 1) % VOCABULARY, *text(5, length)]
 
 
-@pytest.mark.parametrize("drafter", [None, MTP], ids=["plain", "mtp"])
-def test_saved_states_that_went_to_the_host_match_transformers(target, device, drafter):
+@pytest.mark.parametrize(("drafter", "ranks"), [(None, 1), (MTP, 1), (MTP, 2)], ids=["plain", "mtp", "two ranks"])
+def test_saved_states_that_went_to_the_host_match_transformers(target, device, drafter, ranks):
     """With MTP, another engine restored a state that included drafts beyond the reused prefix."""
     model, folder, mtp = target
-    options = {"max_model_len": 400, "kv_cache_memory_bytes": SIX_BLOCKS, "enable_prefix_caching": True}
+    options = {"max_model_len": 400, "kv_cache_memory_bytes": SIX_BLOCKS // ranks, "enable_prefix_caching": True}
     prompt = text(200, 0)
-    with started(folder, device, drafter=drafter, **options) as engine:
+    with started(folder, device, drafter=drafter, ranks=ranks, **options) as engine:
         assert engine.plan.cache_bytes < 7 * engine.plan.state_bytes
         whole = prompt + generate(engine, prompt, 140, resume_points=(150,), **SAMPLED).ids
         for seed in (1, 2, 3):
