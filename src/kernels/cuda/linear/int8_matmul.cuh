@@ -13,6 +13,9 @@ class Int8Matmul {
   static constexpr int kLoadSlabs = StageT::kInt8Slabs;
   static constexpr int kRunReads = 2 * StageT::kGroupSlabs / kLoadSlabs;
   static constexpr int kGroupReads = kTiles / 2 * kRunReads;
+  // Whether registers hold the accumulators' starting value. Short of registers, the compiler would otherwise load it
+  // again for every small group, which is up to a quarter of all instructions.
+  static constexpr bool kKeepsStart = StageT::kTall && StageT::kGroupSize < 128;
 
  public:
   // How many parts a pipeline stage is multiplied in; each is 8 rows by 32 or 64 inputs. Consecutive parts alternate
@@ -20,6 +23,11 @@ class Int8Matmul {
   static constexpr int kReads = StageT::kGroups * kGroupReads;
 
   TileSums sums[kTiles] = {};
+
+  __device__ Int8Matmul() {
+#pragma unroll
+    for (int i = 0; i < 4 && kKeepsStart; ++i) start_[i] = kept(std::bit_cast<int>(kIntegerShift));
+  }
 
   __device__ __forceinline__ void read(const Operands<StageT>& stage, int index) {
     const auto [group, tile, first] = place_of(index);
@@ -45,7 +53,11 @@ class Int8Matmul {
       const int slab = first + i / 2;
       if (tile == 0) widen(slab, i % 2);
       const uint2 inputs = inputs_[index].at[i / 2];
-      mma_int8(shifted_[tile % 2][i % 2], bytes_[slab][i % 2], inputs.x, inputs.y);
+      if (kKeepsStart && slab % StageT::kGroupSlabs == 0) {
+        mma_int8_from(shifted_[tile % 2][i % 2], start_, bytes_[slab][i % 2], inputs);
+      } else {
+        mma_int8(shifted_[tile % 2][i % 2], bytes_[slab][i % 2], inputs.x, inputs.y);
+      }
     }
     if ((first + kLoadSlabs) % StageT::kGroupSlabs == 0) add_group(tile, row_scales_[index / kRunReads]);
   }
@@ -121,6 +133,7 @@ class Int8Matmul {
   // The int32 accumulators start at the bit pattern of kIntegerShift (1.5 * 2^23). Read as a float, each then equals
   // kIntegerShift plus its sum, so no conversion instruction is needed.
   uint32_t shifted_[2][2][4];
+  uint32_t start_[4];
 };
 
 }  // namespace ampflash::cuda

@@ -39,8 +39,10 @@ class StreamKFixup {
   }
 
  private:
+  static constexpr bool kIsCrowded =
+      StageT::kCodec == Codec::kGgml || (StageT::kArithmetic == Arithmetic::kInt8 && StageT::kGroupSize < 128);
   // How many float4 partial sums a thread polls for together: as many as fit in its registers.
-  static constexpr int kChunksAtOnce = StageT::kTall ? kChunks / (StageT::kCodec == Codec::kGgml ? 4 : 2) : kChunks;
+  static constexpr int kChunksAtOnce = StageT::kTall ? kChunks / (kIsCrowded ? 4 : 2) : kChunks;
   static constexpr int kSharesAtOnce = StageT::kTall ? 1 : std::clamp(16 / kChunks, 1, 4);
   static constexpr int kAtOnce = kSharesAtOnce * kChunksAtOnce;
 
