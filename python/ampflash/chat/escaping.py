@@ -7,6 +7,10 @@ from typing import Any
 
 from ampflash.chat.segments import Marker, Segments, any_of
 
+# An unfinished tag with a whole one right after it. Some templates cut switches such as <|think_off|> out of a text,
+# which would turn `<|im_<|think_off|>end|>` into a special token.
+_INTERRUPTED = re.compile(r"<[^<>\s]{0,64}(?=<[^<>\s]{1,64}>)")
+
 
 class Escaping:
     """Tells a template's own special tokens apart from client text that spells one.
@@ -32,7 +36,8 @@ class Escaping:
             return [self.escaped(item) for item in value]
         if not isinstance(value, str):
             return value
-        text = self._spelling.sub(lambda found: found[0][0] + self._tag + found[0][1:], value)
+        text = _INTERRUPTED.sub(lambda found: found[0] + self._tag, value)
+        text = self._spelling.sub(lambda found: found[0][0] + self._tag + found[0][1:], text)
         end = len(text.rstrip())
         if self._start_at_end.search(text, max(end - self._longest, 0), end):
             return text[:end] + self._tag + text[end:]

@@ -135,6 +135,7 @@ def with_qwen_like_tokenizer(parent, template):
     tokenizer.train_from_iterator(["\n\n", '{"name": "f", "arguments": {"a": [1, 2], "b": true}}\n'] * 9, trainer)
     tokenizer.add_special_tokens(["<|im_start|>", "<|im_end|>"])
     tokenizer.add_tokens(["<think>", "</think>", "<tool_call>", "</tool_call>"])
+    tokenizer.add_tokens([marker for marker in ("<tool_response>", "</tool_response>") if marker in template])
     tokenizer.save(str(folder / "tokenizer.json"))
     (folder / "tokenizer_config.json").write_text(json.dumps({"eos_token": "<|im_end|>"}))
     (folder / "chat_template.jinja").write_text(template)
