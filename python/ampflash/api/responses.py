@@ -10,6 +10,7 @@ from ampflash.api.errors import Refusal, StreamedRefusal
 from ampflash.api.exchange import Exchange, event
 from ampflash.api.responses_request import ResponsesRequest
 from ampflash.api.responses_tools import Toolbox
+from ampflash.api.unsupported import refuse_unsupported
 from ampflash.errors import ContextOverflowError
 from ampflash.generation.outputs import Delta, without_withdrawn_calls
 from ampflash.generation.params import AGENT_SAMPLING_FIELDS, Sampling
@@ -28,6 +29,7 @@ _VOCABULARY = {
 
 
 def count_tokens(body: Json, prompts: Prompts) -> Json:
+    refuse_unsupported(body)  # such as `previous_response_id`, without which the count would be too low
     fields = parse_request(ResponsesRequest, body)
     tokens = prompts.chat_tokens(fields.conversation(Toolbox(fields.declared_tools())))
     return {"object": "response.input_tokens", "input_tokens": len(tokens)}

@@ -80,6 +80,11 @@ def test_a_model_by_name_and_a_count_of_tokens(server):
     fields = {"model": "org/mini", "input": "Hi", "tools": [{"type": "function", "name": "f"}]}
     used = client.responses.create(**fields, max_output_tokens=1).usage.input_tokens
     assert client.responses.input_tokens.count(**fields).input_tokens == used
+    with pytest.raises(openai.BadRequestError, match="previous_response_id"):
+        client.responses.input_tokens.count(**fields, previous_response_id="resp_1")
+    for method, path in (("GET", "/v1/models/org/mini"), ("POST", "/v1/responses/input_tokens")):
+        for prefix in ("", "/llm"):
+            assert server.http.request(method, prefix + path, headers={"Authorization": ""}).status_code == 401
 
 
 def test_a_long_prefill_reports_its_progress_and_a_reset_empties_the_prefix_cache(server):
@@ -92,6 +97,7 @@ def test_a_long_prefill_reports_its_progress_and_a_reset_empties_the_prefix_cach
     assert {(each["total"], each["cache"]) for each in progress} == {(usage["prompt_tokens"], 0)}
     assert read()[1]["prompt_tokens_details"]["cached_tokens"] > 64
     assert server.http.post("/reset_prefix_cache", headers={"Authorization": ""}).status_code == 401
+    assert server.http.post("/reset_prefix_cache", headers={"Origin": "https://other.example"}).status_code == 403
     eventually(lambda: server.http.post("/reset_prefix_cache").json() == {"success": True})
     assert read()[1]["prompt_tokens_details"]["cached_tokens"] == 0
 
