@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from ampflash.api.anthropic_request import MessagesRequest
-from ampflash.api.blocks import Block, Blocks, Change
+from ampflash.api.blocks import Block, Blocks, Change, split_calls
 from ampflash.api.errors import Refusal
 from ampflash.api.exchange import Exchange, event
 from ampflash.chat.reply_parser import ToolCall
@@ -74,11 +74,12 @@ class MessagesExchange(Exchange):
         released: list[Delta] = []
         if self._held and self._held[0].id == delta.withdrawn_call:
             self._held = []
-        begins_call = any(piece.id != self._held[0].id for piece in delta.tool_calls) if self._held else False
-        if self._held and (begins_call or delta.text or delta.reasoning):
+        rest_of_held_call, new_calls = split_calls(delta, self._held[0].id if self._held else "")
+        self._held += rest_of_held_call
+        if self._held and (new_calls or delta.text or delta.reasoning):
             released.append(replace(delta, text="", reasoning=None, tool_calls=self._held, finish_reason=None))
             self._held = []
-        self._held += delta.tool_calls
+        self._held += new_calls
         pieces: list[ToolCall] = []
         if delta.finish_reason or (self._held and self._held[0].name in self._eager_tools):
             pieces, self._held = self._held, []

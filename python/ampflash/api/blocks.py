@@ -35,6 +35,12 @@ class Block:
             return None
 
 
+def split_calls(delta: Delta, open_call: str) -> tuple[list[ToolCall], list[ToolCall]]:
+    """The delta's fragments of the call with the id `open_call`, which precede its text, and those of later calls."""
+    calls = delta.tool_calls
+    return [each for each in calls if each.id == open_call], [each for each in calls if each.id != open_call]
+
+
 class Blocks:
     def __init__(self) -> None:
         self.all: list[Block] = []
@@ -44,9 +50,12 @@ class Blocks:
 
         After a "grow" change, the new fragment is `block.pieces[-1]`.
         """
+        rest_of_open_call, new_calls = split_calls(delta, self.all[-1].call_id if self.all else "")
+        for call in rest_of_open_call:
+            yield from self._append("call", call.arguments, call)
         yield from self._append("reasoning", delta.reasoning or "")
         yield from self._append("text", delta.text)
-        for call in delta.tool_calls:
+        for call in new_calls:
             yield from self._append("call", call.arguments, call)
         if delta.finish_reason and self.all:
             yield "end", self.all[-1]

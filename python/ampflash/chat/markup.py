@@ -74,6 +74,8 @@ class CallMarkup:
     # For a model that also writes `opener` in prose: matches the text after it for as long as that may become a call.
     partial_head: re.Pattern[str] | None = None
     start_without_opener: str | None = None  # a line that starts so may be a call whose `opener` the model left out
+    # For a notation in which a value can quote a call's end: whether the text after a call shows that it may have.
+    continues_call: Callable[[str], bool] | None = None
 
     @property
     def quotable(self) -> bool:

@@ -8,7 +8,7 @@ import re
 from dataclasses import dataclass, field
 
 from ampflash.chat.markup import Functions, Markup
-from ampflash.chat.reply_parser import Parsed, ReplyParser
+from ampflash.chat.reply_parser import LONGEST_HEAD, Parsed, ReplyParser
 from ampflash.chat.segments import Marker
 
 _LINE = re.compile(r".*\n|.+")
@@ -29,6 +29,8 @@ class QuotingParser:
     """A ReplyParser that takes a marker for text where it cannot be markup.
 
     A call is in doubt if it stands in the reasoning or in Markdown code, or lacks its opening token.
+
+    Where a value can quote a call's end, the call stays open until the next one begins or the reply ends.
     """
 
     def __init__(self, markup: Markup, functions: Functions, *, in_reasoning: bool, one_call_only: bool) -> None:
@@ -37,6 +39,8 @@ class QuotingParser:
         self._one_call_only = one_call_only
         self._parser = ReplyParser(markup, functions, in_reasoning=in_reasoning)
         self._doubt: _Doubt | None = None
+        self._since_call_end: list[str] = []  # pieces held back, from the marker that seems to end the open call
+        self._has_ended = False
         self._at_start = True  # of the reasoning or of the answer, white space aside
         self._at_line_start = True
         self._in_code = False  # after an odd number of backticks
@@ -44,6 +48,10 @@ class QuotingParser:
     @property
     def finished_calls(self) -> int:
         return self._parser.finished_calls
+
+    @property
+    def in_call(self) -> bool:
+        return self._parser.in_call or (self._doubt is not None and self._doubt.trial.in_call)
 
     def feed(self, text: str) -> None:
         for line in _LINE.findall(text):
@@ -53,6 +61,9 @@ class QuotingParser:
         self._read(Marker(marker))
 
     def finish(self, *, complete: bool) -> None:
+        self._has_ended = True
+        if self._since_call_end:
+            self._settle_call_end()
         if doubt := self._doubt:
             doubt.trial.finish(complete=complete)
             if complete and _still_calls(doubt) and self._may_be_called(doubt):
@@ -69,8 +80,15 @@ class QuotingParser:
         is_marker = isinstance(piece, Marker)
         if self._doubt:
             self._hold(self._doubt, piece)
+        elif self._since_call_end:
+            self._since_call_end.append(piece)
+            if self._next_call_began():
+                self._settle_call_end()
         elif calls and is_marker and piece in (calls.opener, calls.closer) and parser.in_call:
-            parser.feed_marker(piece)
+            if calls.continues_call and not self._has_ended and parser.ends_arguments(is_closer=piece == calls.closer):
+                self._since_call_end = [piece]
+            else:
+                parser.feed_marker(piece)
         elif calls and is_marker and piece == calls.opener:
             self._at_start = False
             if parser.in_reasoning or self._in_code:
@@ -84,6 +102,26 @@ class QuotingParser:
             self._begin_doubt(piece)
         else:
             self._pass_on(piece)
+
+    def _next_call_began(self) -> bool:
+        calls = self._markup.calls
+        assert calls
+        if len(self._since_call_end) > LONGEST_HEAD:
+            return False
+        gap, opener, rest = "".join(self._since_call_end).removeprefix(calls.closer).partition(calls.opener)
+        return bool(opener and not gap.strip() and calls.head.match(rest))
+
+    def _settle_call_end(self) -> None:
+        calls, pieces, self._since_call_end = self._markup.calls, self._since_call_end, []
+        assert calls and calls.continues_call
+        if calls.continues_call("".join(pieces)):
+            self._parser.give_up_call()
+            self._pass_on("".join(pieces))
+            return
+        self._parser.feed_marker(pieces[0])
+        for piece in pieces[1:]:
+            if not (self._one_call_only and self.finished_calls):
+                self._read(piece)
 
     def _delimits_reasoning(self, marker: str) -> bool:
         reasoning = self._markup.reasoning

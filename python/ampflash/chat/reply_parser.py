@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from ampflash.chat.markup import ArgumentReader, CallMarkup, Functions, Markup
 
-_LONGEST_HEAD = 256  # give up looking for a tool call's name after this many text fragments
+LONGEST_HEAD = 256  # give up looking for a tool call's name after this many text fragments
 
 
 @dataclass(frozen=True)
@@ -60,6 +60,17 @@ class ReplyParser:
     @property
     def in_call(self) -> bool:
         return self._call is not None
+
+    def ends_arguments(self, *, is_closer: bool) -> bool:
+        """Whether a call's arguments have begun, and a marker at this point would end them."""
+        return bool(self._call and self._call.arguments and not self._call.arguments.quotes_marker(is_closer=is_closer))
+
+    def give_up_call(self) -> None:
+        """Turns the open call into text."""
+        assert self._call and self._markup.calls
+        self._return_as_text(self._call, self._markup.calls, closer="")
+        self._next_index += self._call.announced
+        self._call = None
 
     def feed(self, text: str) -> None:
         if self._call and self._markup.calls:
@@ -121,7 +132,7 @@ class ReplyParser:
         is_prose = False
         if call.arguments is not None:
             call.arguments.feed(text)
-        elif len(call.body) <= _LONGEST_HEAD:
+        elif len(call.body) <= LONGEST_HEAD:
             body = "".join(call.body)
             if head := markup.head.match(body):
                 self._begin_arguments(call, markup, head[1], body[head.end() :])
@@ -146,17 +157,20 @@ class ReplyParser:
             self._next_index += call.announced
 
     def _end_call(self, call: _OpenCall, markup: CallMarkup, complete: bool, closer: str) -> None:
-        body = "".join(call.body)
-        if call.arguments is None and complete and markup.recover and (found := markup.recover(body)):
+        if call.arguments is None and complete and markup.recover and (found := markup.recover("".join(call.body))):
             self._begin_arguments(call, markup, *found)
         if call.arguments and (not complete or call.arguments.close()):
             self._emit_arguments(call)
             self.finished_calls += complete
         # Return a malformed call as plain text. But drop it if the reply was cut off while its name could still come.
-        elif complete or len(call.body) > _LONGEST_HEAD:
-            self._parsed.content += markup.opener + body + closer if markup.quotable else body
-            self._parsed.withdrawn_call = call.id if call.announced else self._parsed.withdrawn_call
-            self._after_marker &= not markup.quotable
+        elif complete or len(call.body) > LONGEST_HEAD:
+            self._return_as_text(call, markup, closer)
+
+    def _return_as_text(self, call: _OpenCall, markup: CallMarkup, closer: str) -> None:
+        body = "".join(call.body)
+        self._parsed.content += markup.opener + body + closer if markup.quotable else body
+        self._parsed.withdrawn_call = call.id if call.announced else self._parsed.withdrawn_call
+        self._after_marker &= not markup.quotable
 
     def _begin_arguments(self, call: _OpenCall, markup: CallMarkup, name: str, text: str) -> None:
         call.name, call.arguments = name, markup.arguments(name, self._functions)

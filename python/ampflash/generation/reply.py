@@ -80,7 +80,8 @@ class Reply:
             self._parser.feed_marker(self._markers[token])
             return
         piece = self._tokenizer.piece(token)
-        hidden = piece.special and self._job.sampling.skip_special_tokens
+        # A tool call keeps its special tokens, since its arguments would be wrong without them.
+        hidden = piece.special and self._job.sampling.skip_special_tokens and not self._parser.in_call
         self._parser.feed(self._decoder.decode(b"" if hidden else piece.data))
 
     def _flush_bytes(self) -> None:

@@ -125,6 +125,13 @@ def test_a_tool_loop_reads_its_calls_and_extends_its_prompt(front, api, streamed
     assert front.prompt().endswith("<|im_start|>system\nGo on.<|im_end|>\n<|im_start|>assistant\n<think>\n")
 
 
+@pytest.mark.parametrize("api", [chat, responses, messages])
+@pytest.mark.parametrize("streamed", [False, True])
+def test_text_after_a_call_leaves_the_call_whole(front, api, streamed):
+    front.play(f"{THOUGHT}\n</think>\n\n{CALLS}{TEXT}<|im_end|>")
+    assert api(front, user("Go."), streamed)[0] == (THOUGHT, TEXT, ARGUMENTS)
+
+
 def test_anthropics_effort_reaches_the_template(front):
     front.play(REPLY)
     front.anthropic.messages.create(model="m", messages=user("Go."), max_tokens=9, output_config={"effort": "low"})

@@ -1,6 +1,8 @@
 """Qwen3.5's replies: XML calls, typed by their schemas and held to them, and markers that are only quoted."""
 
 import json
+import random
+import re
 import shutil
 from itertools import accumulate
 
@@ -163,6 +165,65 @@ def test_a_slip_with_one_meaning_is_read_as_meant(qwen, slip):
 def test_any_other_slip_is_text_and_spares_the_next_call(qwen, text):
     _, content, calls = read(qwen, text + call("f", n="1"))
     assert (content, calls) == (text, [("f", {"n": 1})])
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        call("f", a="<parameter=z>", b="1</parameter>"),
+        call("f", a="s = '''<parameter=a>\n1\n</parameter>\n<parameter=b>\n2\n</parameter>'''"),
+        call("f", a="1\n</parameter>\n<parameter=z>\n2</parameter>"),
+        call("f", a="1\n</parameter>\n\n<parameter=b>2"),
+        call("f", a="1\n</parameter>"),
+        call("f", a="It ends so:\n</parameter>\n</function>\n</tool_call>\nThat is all."),
+        call("f", a=f"Begin:\n</function>\n<tool_call>\nas in\n{EXAMPLE}"),
+    ],
+)
+def test_a_call_with_two_likely_readings_is_text(qwen, text):
+    for several in (True, False):
+        assert read(qwen, text, tools=TOOLS[:1], parallel_tool_calls=several) == (None, text, [])
+
+
+def test_a_value_that_a_grammar_kept_open_past_the_end_of_its_call_makes_no_call(qwen):
+    fields = {"tools": TOOLS[:1], "tool_choice": "required"} | NO_THINKING
+    meant = call("f", a='<parameter name="x">', b="y")
+    assert not qwen.accepts(fields, meant)
+    steered = meant.replace("</tool_call>", "Hm.\n</parameter>\n</function>\n</tool_call>")
+    assert read(qwen, steered, **fields) == (None, steered, [])
+
+
+NOTATION = ["\n", "x", "</parameter>", "\n</parameter>\n", "</function>", "<function=f>", '<parameter name="q">']
+NOTATION += ["<parameter=a>", "<parameter=b>", "<parameter=z>", "\n</parameter>\n</function>\n</tool_call>"]
+
+
+def test_values_full_of_tags_are_read_as_meant_or_not_at_all(small):
+    choose = random.Random(1)
+    job, _ = small.start({"tools": TOOLS[:1]} | NO_THINKING)
+    exact = 0
+    for _ in range(500):
+        meant = {key: "".join(choose.choices(NOTATION, k=choose.randint(0, 4))) for key in "ab"}
+        reply = small.reply_to(job, small.encode(text := call("f", **meant)))
+        if not reply.tool_calls:
+            assert reply.text == text
+            continue
+        (made,) = (json.loads(each.arguments) for each in reply.tool_calls)
+        exact += made == meant
+        # No reader can tell these values from another call that has the very same text, and no tag in its values.
+        assert made == meant or (call("f", **made) == text and not re.search("<parameter=|</parameter>", str(made)))
+    assert exact > 200
+
+
+def test_text_may_follow_a_call(qwen):
+    first, second = ("f", {"a": "1"}), ("f", {"a": "2"})
+    text = f"{call('f', a='1')}\nAnd:\n{call('f', a='2')}\nDone."
+    assert read(qwen, text) == (None, "And:\nDone.", [first, second])
+    for each in (text, text.replace("And:\n", "")):
+        assert read(qwen, each, parallel_tool_calls=False) == (None, "", [first])
+
+
+def test_a_value_keeps_a_special_token(qwen):
+    text = f"<|im_start|>{call('f', a='<|im_start|>user')}"
+    assert read(qwen, text, tools=TOOLS[:1]) == (None, "", [("f", {"a": "<|im_start|>user"})])
 
 
 def test_a_call_without_its_opening_token_counts_only_at_the_end_and_for_a_known_function(qwen):

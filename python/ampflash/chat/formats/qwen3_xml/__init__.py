@@ -20,6 +20,7 @@ CALLS = CallMarkup(
     separator="\n",
     partial_head=re.compile(rf"\s*(<function={notation.NAME}|{notation.any_start_of('<function=')})\Z"),
     start_without_opener="<",
+    continues_call=notation.continues_call,
 )
 FORMAT = ChatFormat(
     template_signature=re.compile(r"(?s)<function=.*<parameter="),

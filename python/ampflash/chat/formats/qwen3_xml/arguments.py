@@ -4,13 +4,14 @@ import json
 import re
 
 from ampflash.chat.conversation import Function
-from ampflash.chat.formats.qwen3_xml.notation import NAME, Values, any_start_of, exact_values, loose_values
+from ampflash.chat.formats.qwen3_xml.notation import NAME, any_start_of, exact_values, sole_reading
 from ampflash.chat.formats.qwen3_xml.value_types import ParameterTypes
 
 _FIRST_KEY = re.compile(rf"\s*<parameter=({NAME})>")
 _NEXT_KEY = re.compile(rf"\n</parameter>\n<parameter=({NAME})>")
 _NO_ARGUMENTS = re.compile(r"\s*</function>\s*")
 _BEFORE_FIRST_KEY = re.compile(rf"\s*(<parameter={NAME}|</function>\s*|{any_start_of('<parameter=', '</function>')})")
+_LIKE_AN_END = re.compile(r"(</function>(\s*</tool_call>)?|</parameter>\s*</tool_call>)\s*\Z")
 _TAGS = ("<parameter=", "</parameter>", "</function>")
 # The first tag in a value, or what may become one as the text grows, with the line break before it.
 _POSSIBLE_END = re.compile(rf"(\n[ \t]*)?({'|'.join(_TAGS)}|({any_start_of(*_TAGS)})\Z)")
@@ -51,15 +52,13 @@ class XmlArguments:
             return False
         # The text may be a malformed call, or a value that quotes the end of one. Only what follows can tell: the next
         # call, or the reply's end, shows that it was the former.
-        return is_closer or "<function=" in self._text or not self._text.rstrip().endswith(("</function>", "_call>"))
+        return is_closer or "<function=" in self._text or not _LIKE_AN_END.search(self._text)
 
     def close(self) -> bool:
         if not self._keys:
             self._output.append("{}" if (whole := bool(_NO_ARGUMENTS.fullmatch(self._text))) else "")
             return whole
-        values = self._remaining_values()
-        keys = self._keys[:-1] + [key for key, _ in values]
-        if not values or len(set(keys)) < len(keys):
+        if not (values := sole_reading(self._keys, self._text, self._types.declared)):
             return False
         for index, (key, value) in enumerate(values):
             if index:
@@ -85,10 +84,6 @@ class XmlArguments:
         if key := _NEXT_KEY.match(self._text, self._plain):
             self._end_value(self._plain_value)
         return key
-
-    def _remaining_values(self) -> Values:
-        key = self._keys[-1]
-        return exact_values(key, self._text) or loose_values(key, self._text, self._types.declared) or []
 
     def _begin_value(self, key: str) -> None:
         self._output.append(f"{', ' if self._keys else '{'}{json.dumps(key, ensure_ascii=False)}: ")

@@ -7,11 +7,12 @@
     </function>
 
 Nothing in a value is escaped. So a value ends only at a line `</parameter>` that the next parameter or the call's end
-follows, and that closes no `<parameter>` tag within the value.
+follows, and that closes no `<parameter>` tag within the value. Where the tags within values leave another reading as
+likely, the call is not read at all.
 """
 
 import re
-from collections.abc import Container
+from collections.abc import Collection, Sequence
 
 # The reply parser and the call grammar share these three, so they must be valid for both Python's and Rust's regexes.
 NAME = r"[^<>\n]+"
@@ -27,6 +28,12 @@ _VALUE = re.compile(
 _LOOSE_END = re.compile(r"(?:(?:\n[ \t]*)?</parameter>(?:\s*</function>)?|\n</function>)(?:\s*</tool_call>)?\s*\Z")
 _LOOSE_BREAK = re.compile(rf"(?:(?:\n[ \t]*)?(</parameter>)\s*|\n)<parameter=({NAME})>")
 _TAG = re.compile(r"<(?:function=|parameter=|/parameter>)")
+_PARAMETER_TAG = re.compile(r"<parameter=|</parameter>")
+_QUOTED_CALL = re.compile(
+    rf"<function={NAME}>\s*(?:<parameter={NAME}>(?:(?!{_PARAMETER_TAG.pattern})(?s:.))*</parameter>\s*)*</function>"
+)
+_CALL_START = rf"(?:\n|<tool_call>)\s?<function={NAME}>(?=\s*(?:<parameter=|</function>))"
+_CALL_BOUNDARY = re.compile(rf"({_CALL_START})|(</function>)|</parameter>(?=\s*(?:<parameter=|</function>))")
 
 Values = list[tuple[str, str]]  # each parameter's name and text
 
@@ -36,8 +43,23 @@ def any_start_of(*texts: str) -> str:
     return "|".join(dict.fromkeys(re.escape(text[:length]) for text in texts for length in range(len(text) + 1)))
 
 
+def sole_reading(keys: Sequence[str], text: str, declared: Collection[str]) -> Values | None:
+    """Reads the rest of a call. None if it is malformed or ambiguous.
+
+    `keys` are the call's parameters so far, and `text` follows the tag of the last. `declared` are the schema's.
+    """
+    exact, loose = exact_values(keys[-1], text), _loose_values(keys[-1], text, declared)
+    if (values := exact or loose) is None or loose not in (None, values):
+        return None
+    names = [*keys[:-1], *(name for name, _ in values)]
+    texts = [""] * (len(keys) - 1) + [value for _, value in values]
+    return None if len(set(names)) < len(names) or _is_ambiguous(names, texts, declared) else values
+
+
 def exact_values(key: str, text: str) -> Values | None:
     """Reads the rest of a call, from after the tag of the parameter `key`. None unless it follows the notation."""
+    if not text.rstrip().endswith("</function>"):  # a shortcut, as this runs at each marker that a value quotes
+        return None
     values, start = [], 0
     while found := _VALUE.match(text, start):
         values.append((key, found[1].removesuffix("\n")))
@@ -47,7 +69,18 @@ def exact_values(key: str, text: str) -> Values | None:
     return None
 
 
-def loose_values(key: str, text: str, declared: Container[str]) -> Values | None:
+def continues_call(text: str) -> bool:
+    """Whether `text`, which follows a call, ends a parameter outside any call of its own."""
+    depth = 0
+    for starts_call, ends_call in _CALL_BOUNDARY.findall(text):
+        if starts_call or ends_call:
+            depth = depth + 1 if starts_call else max(depth - 1, 0)
+        elif not depth:
+            return True
+    return False
+
+
+def _loose_values(key: str, text: str, declared: Collection[str]) -> Values | None:
     """Like `exact_values`, but forgives other white space between the tags, and a missing closing tag.
 
     Returns None if a value holds a tag, since the call then has more than one reading.
@@ -56,8 +89,28 @@ def loose_values(key: str, text: str, declared: Container[str]) -> Values | None
         return None
     pieces = _LOOSE_BREAK.split(text[: end.start()])
     texts, closers, keys = pieces[::3], pieces[1::3], pieces[2::3]
-    if any(map(_TAG.search, texts)) or not all(
-        tag or name in declared for tag, name in zip(closers, keys, strict=True)
-    ):
+    known = (name in declared or (closer and not declared) for closer, name in zip(closers, keys, strict=True))
+    if any(map(_TAG.search, texts)) or not all(known):
         return None
     return [(name, value.removeprefix("\n")) for name, value in zip([key, *keys], texts, strict=True)]
+
+
+def _is_ambiguous(names: Sequence[str], texts: Sequence[str], declared: Collection[str]) -> bool:
+    """Whether the tags within the values `texts` suggest that the call divides into other parameters than `names`."""
+    if declared and not all(name in declared for name in names[1:]) and any(map(_TAG.search, texts)):
+        return True  # the undeclared parameter may be one more quoted tag
+    left_open, earlier = False, set()
+    for name, whole in zip(names, texts, strict=True):
+        earlier.add(name)
+        text = _QUOTED_CALL.sub("-", whole)
+        if any(key not in earlier and (key in declared or not declared) for _, key in _LOOSE_BREAK.findall(text)):
+            return True  # the value may have swallowed a real parameter
+        if text.endswith("\n</parameter>") and "<parameter" not in text:
+            return True  # the model may have closed the value twice
+        if "\n</parameter>\n</function>" in text and "<function=" not in text:
+            return True  # the model may have tried to end the call there, and a grammar made it go on
+        if tags := _PARAMETER_TAG.findall(text):
+            if left_open and tags[0] == "</parameter>":
+                return True  # two values may be the halves of one
+            left_open |= tags[-1] == "<parameter="
+    return False
