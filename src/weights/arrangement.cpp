@@ -4,6 +4,7 @@
 #include <numeric>
 
 #include "weights/ggml_packing.h"
+#include "weights/ggml_types.h"
 
 namespace ampflash {
 namespace {
@@ -34,6 +35,16 @@ Codec common_codec(Modules modules) {
     common = common == Codec::kInt4 && holds_int4(module->codec()) ? module->codec() : Codec::kBf16;
   }
   return common;
+}
+
+// Whether the tiles of the ggml type that `wide` has can hold `narrow`'s weights exactly, as Q5_K's can hold Q4_K's.
+bool holds_ggml(const StoredLinear& wide, const StoredLinear& narrow) {
+  if (narrow.ggml() == nullptr || !std::ranges::equal(wide.ggml()->column_order.runs, narrow.ggml()->column_order.runs))
+    return false;
+  const GgmlFormat& tiles = wide.ggml()->ggml->format;
+  const GgmlFormat& weights = narrow.ggml()->ggml->format;
+  return tiles == weights || (tiles.two_levels == weights.two_levels && tiles.has_minimums == weights.has_minimums &&
+                              !tiles.has_table && tiles.reach >= weights.reach);
 }
 
 // The quantization group sizes that the matmul kernels support, largest first.
@@ -122,9 +133,12 @@ std::vector<Arrangement> arrange_alike(std::span<const Modules> matrices, Range 
   const auto for_all = [&](const Arrangement& arrangement) { return std::vector(matrices.size(), arrangement); };
   std::vector<const StoredLinear*> modules;
   for (const Modules own : matrices) modules.insert(modules.end(), own.begin(), own.end());
-  const auto is_like_first = [&](const StoredLinear* module) { return have_one_ggml_type(*modules[0], *module); };
-  if (keeps_ggml_type(*modules[0], widest) && std::ranges::all_of(modules, is_like_first))
-    return for_all(arrange_ggml(*modules[0]->ggml(), inputs, q4_0));
+  const StoredLinear& richest = *std::ranges::max(modules, {}, [](const StoredLinear* module) {
+    return module->ggml() != nullptr ? module->ggml()->ggml->format.reach : 0;
+  });
+  const auto is_held = [&](const StoredLinear* module) { return holds_ggml(richest, *module); };
+  if (keeps_ggml_type(richest, widest) && std::ranges::all_of(modules, is_held))
+    return for_all(arrange_ggml(*richest.ggml(), inputs, q4_0));
   std::vector<Arrangement> best = for_all({rounded_format(widest)});
   const Codec codec = common_codec(modules);
   if (codec == Codec::kBf16 || MatrixFormat{codec}.bits() > best[0].format.bits()) return best;

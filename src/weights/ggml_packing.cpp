@@ -42,6 +42,17 @@ void pack_int4(const GgmlSlab& slab, int index, int column, std::byte* tile) {
   element<Fp16>(tile, kTileCodeBytes, index * kStripOutputs + column) = slab.scale;
 }
 
+// Gives a slab the codes that its levels have in a wider format.
+void widen(GgmlSlab& slab, const GgmlFormat& narrow, const GgmlFormat& wide) {
+  for (Codes16& codes : slab.codes) {
+    if (narrow.has_table) {
+      for (int i = 0; i < 16; ++i) codes[i] = narrow.level(codes[i]) + wide.zero();
+    } else {
+      codes += static_cast<uint8_t>(wide.zero() - narrow.zero());
+    }
+  }
+}
+
 void pack_codes(const GgmlSlab& slab, const GgmlFormat& format, int index, int column, std::byte* tile) {
   const auto store = [&](int plane, Words words) {
     for (int quarter = 0; quarter < 4; ++quarter)
@@ -117,11 +128,13 @@ void pack_ggml_row(const TensorView& tensor, int row, std::span<const int32_t> s
                    int column, std::byte* tile) {
   const std::byte* blocks = tensor.address(tensor.row_order(row), 0);
   const GgmlFormat ggml = format.ggml;  // a copy, which the stores to `tile` cannot alias
+  const bool widens = tensor.ggml->format != ggml;
   for (int index = 0; index < std::ssize(slabs); ++index) {
-    const GgmlSlab slab = tensor.ggml->slab(blocks, slabs[index]);
+    GgmlSlab slab = tensor.ggml->slab(blocks, slabs[index]);
     if (format.codec == Codec::kInt4) {
       pack_int4(slab, index, column, tile);
     } else {
+      if (widens) widen(slab, tensor.ggml->format, ggml);
       pack_codes(slab, ggml, index, column, tile);
       pack_scales(slab, ggml, index, column, tile);
     }

@@ -119,10 +119,10 @@ std::vector<MatrixRecipe> MatrixRecipe::alike(const std::vector<std::vector<Matr
   recipes.reserve(experts.size());
   std::vector<std::vector<const StoredLinear*>> modules;
   for (const std::vector<MatrixPart>& parts : experts) {
-    modules.push_back(recipes.emplace_back(parts, join, inputs, float_codec).modules());
-    if (recipes.back().shape_.part_count == 0) continue;
-    throw Error(concat(parts[0].stored.checkpoint().source(), " stores ", parts[0].stored.module(), " and ",
-                       parts.back().stored.module(), " in different types, which is not supported for experts"));
+    // The experts' kernels take no matrix in sections, so use the constructor that never divides one.
+    recipes.push_back({parts, inputs, float_codec, Q40As::kInt4});
+    recipes.back().join_ = join;
+    modules.push_back(recipes.back().modules());
   }
   const std::vector<std::span<const StoredLinear* const>> matrices(modules.begin(), modules.end());
   std::vector<Arrangement> arrangements = arrange_alike(matrices, inputs, float_codec);

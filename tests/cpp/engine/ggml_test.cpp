@@ -379,6 +379,36 @@ TEST_P(EveryBackend, GgmlGateAndUpMayDifferInType) {
   }
 }
 
+TEST_P(EveryBackend, ExpertsGateAndUpOfDifferentTypesAreWidenedToOne) {
+  constexpr int kOutputs = 8;
+  constexpr int kInputs = 256;
+  for (const auto& [gate, up, bits] : {std::tuple{"Q4_K", "Q5_K", 5},
+                                       {"Q6_K", "Q3_K", 6},
+                                       {"Q3_K", "IQ3_S", 6},
+                                       {"Q4_0", "Q5_0", 5},
+                                       {"Q5_1", "Q4_1", 5},
+                                       {"IQ4_NL", "Q8_0", 8},
+                                       {"Q8_0", "Q5_0", 8},
+                                       {"IQ4_XS", "Q6_K", 16},
+                                       {"Q4_K", "Q6_K", 16},
+                                       {"Q4_0", "IQ4_NL", 16},
+                                       {"F32", "Q4_K", 16}}) {
+    const Modules modules({{gate, kOutputs, kInputs}, {up, kOutputs, kInputs}});
+    Arena arena(backend().allocate(1 << 20));
+    Loader loader(backend(), arena, 1);
+    Loaded second(backend(), modules.parts);
+    second.matrix = matrix_of_expert(
+        loader.stack({modules.parts, modules.parts}, Join::kInterleaved, {0, kInputs}, Codec::kBf16), 1);
+    const MatrixFormat& format = second.matrix.format;
+    EXPECT_EQ(format.codec == Codec::kGgml ? format.ggml.bits : format.bits(), bits) << gate << " " << up;
+    const Rows found = second.weights();
+    for (int i = 0; i < 2 * kOutputs * kInputs; ++i) {
+      const float wanted = modules.values[i / kInputs % 2][i / kInputs / 2][i % kInputs];
+      ASSERT_EQ(found[i / kInputs][i % kInputs], bits == 16 ? to_float(to_bf16(wanted)) : wanted) << gate << " " << up;
+    }
+  }
+}
+
 // A router of zeros sends every row to both experts, in order. Each row's outputs must be the dense matmul's.
 TEST_P(EveryBackend, ExpertsRunInEveryGgmlType) {
   constexpr int kSize = 256;

@@ -3,6 +3,7 @@
 import shutil
 from pathlib import Path
 
+import gguf
 import gguf_drafters
 import llama_cpp_tools as tools
 import numpy as np
@@ -53,6 +54,13 @@ def test_projections_that_newer_converters_join_are_split(tmp_path, device, name
     assert set(others) == {kind}
     tensors[f"blk.0.{joined}.weight"] = np.concatenate(arrays), kind
     assert_replies_like_llama_cpp(write(tmp_path / "joined.gguf", metadata, tensors), name, device)
+
+
+def test_experts_gate_and_up_may_differ_in_type(tmp_path, device, caplog):
+    source, name = TARGETS["qwen3_5-experts"], "blk.0.ffn_up_exps.weight"
+    floats = gguf.dequantize(*contents_of(source)[1][name]), gguf.GGMLQuantizationType.F32
+    assert_replies_like_llama_cpp(edited(source, tmp_path / "a.gguf", {}, {name: floats}), "qwen3_5-experts", device)
+    assert "In 1 layer(s)" in caplog.text
 
 
 @pytest.mark.parametrize("name", ["gemma4-experts", "qwen3_5"])

@@ -1,5 +1,6 @@
 """Lists the GGUF architectures that ampflash reads, and refuses the others by name."""
 
+import logging
 from collections.abc import Callable
 
 from ampflash.checkpoints.gguf.contents import Contents
@@ -9,6 +10,8 @@ from ampflash.checkpoints.gguf.gemma4 import translate_assistant, translate_gemm
 from ampflash.checkpoints.gguf.llama import translate_llama, translate_qwen3
 from ampflash.checkpoints.gguf.qwen3_5 import translate_qwen3_5
 from ampflash.errors import StartupError
+
+logger = logging.getLogger(__name__)
 
 # By the value of `general.architecture`.
 _ARCHITECTURES: dict[str, Callable[[Contents], Translation]] = {
@@ -38,4 +41,16 @@ def translate(contents: Contents) -> Translation:
             f"{origin} has Hadamard-rotated weights (prism.hadamard), which ampflash does not implement."
         )
     contents.check_types()
+    _note_mixed_experts(contents)
     return _ARCHITECTURES[architecture](contents)
+
+
+def _note_mixed_experts(contents: Contents) -> None:
+    types = {name: tensor.dtype for name, tensor in contents.tensors.items()}
+    pairs = [(kind, types.get(name.replace("ffn_gate_exps", "ffn_up_exps"), kind)) for name, kind in types.items()]
+    if mixed := [f"{gate} and {up}" for gate, up in pairs if gate != up]:
+        logger.warning(
+            "In %d layer(s) of %s, the experts' gate and up have different types (%s). Both take the memory of the "
+            "wider type, or of bf16 where that type cannot hold the other exactly.",
+            *(len(mixed), contents.origin, "; ".join(sorted(set(mixed)))),
+        )
