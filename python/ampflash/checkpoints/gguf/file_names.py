@@ -11,7 +11,7 @@ _QUANTIZATION = re.compile(
     r"(?i)(?<![a-z0-9])(?:UD-)?(?:[IT]?Q\d(?:_[a-z0-9]+)*|B?F16|F32|[MN][XV]FP4(?:_MOE)?)(?=[-.])"
 )
 _DEFAULT_QUANTIZATION = "Q4_K_M"  # as in llama.cpp
-_DRAFTER_PREFIXES = ("mtp-", "dflash-", "dspark-", "eagle3-")
+_DRAFTER_PREFIXES = ("dflash-", "dspark-", "eagle3-")
 
 
 def is_part(file: str) -> bool:
@@ -35,7 +35,7 @@ def choose_model(source: str, files: Iterable[str], wanted: str | None) -> str:
     if named := [file for file in firsts if first_part(wanted or "") in (file, _base(file))]:
         return named[0]
     models = [file for file in firsts if not re.search("mmproj|imatrix", _base(file).lower())]
-    models = [file for file in models if not _base(file).startswith(_DRAFTER_PREFIXES)] or models
+    models = [file for file in models if not (_is_mtp(file) or _base(file).startswith(_DRAFTER_PREFIXES))] or models
     if not models:
         raise StartupError(f"{source} has no GGUF model. Check the name, or leave out the part after the colon.")
     tag = rf"(?i)(?<![a-z0-9]){re.escape(wanted or _DEFAULT_QUANTIZATION)}[-.]"
@@ -66,8 +66,13 @@ def projectors(files: Iterable[str], model: str, *, may_be_foreign: bool) -> lis
 
 def mtp_files(files: Iterable[str], model: str) -> list[str]:
     """The files that may hold an MTP drafter for `model`, the likeliest first."""
-    found = {first_part(file) for file in files if _base(file).startswith("mtp-")}
+    found = {first_part(file) for file in files if _is_mtp(file)}
     return sorted(found, key=lambda file: (_unlikeness(file, model), "Q8_0" not in file.upper(), file))
+
+
+def _is_mtp(file: str) -> bool:
+    """An MTP later in a name is no sign of a drafter, since models that hold their own MTP layer have it too."""
+    return file.lower().startswith("mtp/") or _base(file).startswith("mtp-")
 
 
 def _base(file: str) -> str:
