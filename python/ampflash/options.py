@@ -87,7 +87,8 @@ class HardwareOptions:
 class PrecisionOptions:
     kv_cache_dtype: Literal["auto", "bfloat16", "int8_per_token_head", "int4_per_token_head", "fp8", "fp8_e4m3"] = flag(
         "auto",
-        "int8_per_token_head gives twice the context, int4_per_token_head four times (default bfloat16)",
+        "int8_per_token_head gives twice the context, int4_per_token_head four times (auto: bfloat16, "
+        "or int8 if under 8K would fit)",
         "TYPE",
         parse="cache_type",
     )

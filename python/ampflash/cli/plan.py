@@ -61,6 +61,7 @@ def _plan(options: EngineOptions, card_bytes: int) -> dict[str, Any]:
     from ampflash.engine.advice import note_limits  # slow to import, and neither --help nor a bad flag needs these
     from ampflash.startup.configure import configure, configure_here
     from ampflash.startup.devices import check_placement, describe_devices, visible_cards
+    from ampflash.startup.short_context import with_useful_context
 
     check_placement(options)
     ranks = options.tensor_parallel_size
@@ -78,6 +79,7 @@ def _plan(options: EngineOptions, card_bytes: int) -> dict[str, Any]:
         place = f"{cards} of {card_bytes / 2**30:.3g} GiB{reason}"
         configured = configure(options, tuple(range(ranks)))
     configured = _checked_as_by_serve(configured, options)
+    configured = replace(configured, spec=with_useful_context(configured.spec, options, card_bytes))
     try:
         plan = configured.plan(card_bytes)
     except StartupError as error:

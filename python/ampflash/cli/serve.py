@@ -18,6 +18,7 @@ from ampflash.cli.server_options import server_options
 
 if TYPE_CHECKING:
     from ampflash.generation.generator import Generator
+    from ampflash.options import EngineOptions
 
 logger = logging.getLogger(__name__)
 
@@ -45,8 +46,6 @@ def run(given: dict[str, Any], on_ready: Callable[[str, ServerOptions, Generator
     engine = take_engine_options(given)
     options = server_options(given, engine.model)
 
-    from ampflash.generation.generator import Generator  # slow to import, and neither --help nor a bad flag needs it
-
     def announce(url: str) -> None:
         access = "an API key is required" if options.api_key else "no API key is required"
         logger.info("Application startup complete. Serving %s at %s (%s).", options.served_model_name[0], url, access)
@@ -54,8 +53,24 @@ def run(given: dict[str, Any], on_ready: Callable[[str, ServerOptions, Generator
             on_ready(url, options, generator)
 
     with claim_port(options) as listener:
-        generator = interruptibly(lambda: Generator(engine), meanwhile=lambda: import_module("ampflash.api.server"))
+        generator = _load(engine)
         with closing(generator.runner):
             from ampflash.api.server import serve
 
             serve(generator, options, listener, announce)
+
+
+def _load(engine: EngineOptions) -> Generator:
+    """Loads the model. The imports are here because they are slow, and neither --help nor a bad flag needs them.
+
+    Only one thread runs Python at a time, so each slow import is paired with a step that waits in native code.
+    """
+    from ampflash.startup.devices import visible_cards
+
+    if engine.device != "cpu":
+        interruptibly(lambda: visible_cards(engine), meanwhile=lambda: import_module("ampflash.generation.generator"))
+    from ampflash.generation.generator import Generator
+    from ampflash.startup.prepare import prepare
+
+    prepared = interruptibly(lambda: prepare(engine, need_tokenizer=True))
+    return interruptibly(lambda: Generator(engine, prepared), meanwhile=lambda: import_module("ampflash.api.server"))

@@ -7,10 +7,10 @@ import time
 from ampflash import _native
 from ampflash.specs import EngineSpec
 from ampflash.startup.devices import CPU
+from ampflash.startup.short_context import SHORT_CONTEXT
 
 logger = logging.getLogger(__name__)
 
-_SHORT_CONTEXT = 8192
 _WATCHED_ROUNDS = 512
 # The acceptance rate is judged every _WATCHED_ROUNDS rounds, but not until this many of the rounds had drafts. Many
 # rounds may have none, because the engine stops drafting when plain decoding is faster.
@@ -29,7 +29,7 @@ def note_limits(spec: EngineSpec, plan: _native.MemoryPlan) -> None:
             "--max-num-seqs %d is capped at %d, the most that run at once; the rest wait.",
             *(spec.max_num_seqs, plan.max_running),
         )
-    if not spec.max_model_len and plan.max_model_len < min(_SHORT_CONTEXT, spec.target.max_positions):
+    if not spec.max_model_len and plan.max_model_len < min(SHORT_CONTEXT, spec.target.max_positions):
         logger.warning(
             "Only %s tokens of context fit, and longer requests will be refused. For more, %s.",
             *(f"{plan.max_model_len:,}", ", or ".join(_ways_to_more_context(spec))),

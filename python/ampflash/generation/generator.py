@@ -22,7 +22,7 @@ from ampflash.generation.requests import Requests
 from ampflash.images.placement import ImagePlacer
 from ampflash.key_scope import scoped_salt
 from ampflash.options import EngineOptions
-from ampflash.startup.prepare import prepare
+from ampflash.startup.prepare import PreparedModel, prepare
 
 if TYPE_CHECKING:
     from ampflash._native import Event
@@ -80,8 +80,8 @@ DeliverProgress = Callable[[Progress], None]
 
 
 class Generator:
-    def __init__(self, options: EngineOptions) -> None:
-        prepared = prepare(options, need_tokenizer=True)
+    def __init__(self, options: EngineOptions, prepared: PreparedModel | None = None) -> None:
+        prepared = prepared or prepare(options, need_tokenizer=True)
         tokenizer, markup, vocab_size = prepared.tokenizer, prepared.markup, prepared.spec.target.vocab_size
         assert tokenizer is not None
         grammars = Grammars(tokenizer, markup, vocab_size, prepared.stop_tokens)

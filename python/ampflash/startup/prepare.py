@@ -1,6 +1,7 @@
 """Start-up's second stage: adds the tokenizer, the chat format, the sampling defaults and the weights' files."""
 
 import logging
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 
 from ampflash.chat.formats import choose_markup, choose_writer
@@ -10,6 +11,7 @@ from ampflash.chat.tokenizer import Tokenizer
 from ampflash.checkpoints.families import FAMILIES
 from ampflash.checkpoints.files import exists, user_path
 from ampflash.checkpoints.generation import GenerationDefaults, read_defaults, read_stop_tokens
+from ampflash.checkpoints.gguf.model import GgufModel
 from ampflash.checkpoints.locate import open_model
 from ampflash.checkpoints.source import ModelSource
 from ampflash.errors import StartupError
@@ -20,6 +22,7 @@ from ampflash.startup.configure import ConfiguredModel, configure_here
 from ampflash.startup.drafter_advice import advise_on_drafter
 from ampflash.startup.probe import with_probe
 from ampflash.startup.prompting import as_prompt
+from ampflash.startup.short_context import needs_smaller_cache, with_useful_context
 
 logger = logging.getLogger(__name__)
 
@@ -44,8 +47,13 @@ class PreparedModel:
 
 def prepare(options: EngineOptions, *, need_tokenizer: bool = False) -> PreparedModel:
     configured = configure_here(options)
-    model = prepare_without_weights(configured, options, need_tokenizer=need_tokenizer)
+    with ThreadPoolExecutor(1) as meanwhile:
+        # A first plan has to create the CUDA contexts, which is slow, so it runs while the tokenizer is built.
+        seems_short = meanwhile.submit(needs_smaller_cache, configured.spec, options)
+        model = prepare_without_weights(configured, options, need_tokenizer=need_tokenizer)
     spec = model.spec if options.load_format == "dummy" else replace(configured, spec=model.spec).with_weights()
+    if seems_short.result():  # that plan only estimated the weights' sizes, so the choice is made with their files
+        spec = with_useful_context(spec, options)
     if spec.drafter and spec.drafter.needs_probe:
         spec = replace(spec, drafter=with_probe(spec.drafter, model.tokenizer, model.writer, model.stop_tokens))
     if spec.drafter and model.tokenizer:
@@ -80,7 +88,14 @@ def _load_chat(
     tokenizer = Tokenizer(source, needs_bos=FAMILIES[target.decoder.family].needs_bos)
     template = find_template(source, _template_override(options.chat_template, target))
     markup = choose_markup(template, target.decoder, tokenizer, options.reasoning_parser, options.tool_call_parser)
-    return tokenizer, choose_writer(template, target.decoder, tokenizer, options.default_chat_template_kwargs), markup
+    writer = choose_writer(template, target.decoder, tokenizer, options.default_chat_template_kwargs)
+    if writer is None and isinstance(source, GgufModel):
+        logger.warning(
+            "%s has no chat template, so chats will be refused. Name the original model with --tokenizer, which "
+            "downloads no weights, or a template with --chat-template.",
+            source.name,
+        )
+    return tokenizer, writer, markup
 
 
 def _template_override(given: str | None, target: TargetSpec) -> str | None:

@@ -14,10 +14,12 @@ import gguf
 import numpy as np
 import pytest
 from ampflash import StartupError
+from ampflash.checkpoints.generation import read_defaults
 from ampflash.checkpoints.gguf import header as header_module
 from ampflash.checkpoints.gguf import tensor_types
 from ampflash.checkpoints.gguf.file_names import choose_model, projectors
 from ampflash.checkpoints.gguf.header import parse_header, read_header
+from ampflash.checkpoints.locate import open_model
 from ampflash.cli import plan
 from ampflash.options import EngineOptions
 from ampflash.startup.configure import configure_here
@@ -90,6 +92,12 @@ def test_a_file_without_sampling_settings_gets_llama_cpps(tmp_path):
     without = dict.fromkeys(f"general.sampling.{key}" for key in ("temp", "top_k", "top_p"))
     defaults = prepared(edited(QWEN3, tmp_path / "model.gguf", without)).defaults
     assert (defaults.temperature, defaults.top_k, defaults.top_p, defaults.min_p) == (0.8, 40, 0.95, 0.05)
+
+
+def test_the_12b_is_known_by_its_size_and_has_its_stray_tokens_suppressed(tmp_path):
+    path = edited(GEMMA, tmp_path / "model.gguf", {"gemma4.block_count": 48, "gemma4.embedding_length": 3840})
+    suppressed = [read_defaults(open_model(str(each)), "auto", {}).suppress_tokens for each in (path, GEMMA)]
+    assert suppressed == [[258882, 258883], []]
 
 
 def test_serve_answers_with_the_files_template():
@@ -189,6 +197,14 @@ def test_another_models_tokenizer_stands_in_for_an_unknown_one(tmp_path):
     assert prepared(path, tokenizer=str(QWEN3)).tokenizer.encode("the") == prepared(QWEN3).tokenizer.encode("the")
 
 
+def test_a_file_without_a_template_says_where_to_get_one(tmp_path, caplog):
+    path = edited(QWEN3_5, tmp_path / "blob", {"tokenizer.chat_template": None})
+    assert prepared(path, tokenizer=str(QWEN3_5)).writer is not None
+    assert "no chat template" not in caplog.text
+    assert prepared(path).writer is None
+    assert "no chat template, so chats will be refused. Name the original model with --tokenizer" in caplog.text
+
+
 def test_a_tower_that_does_not_fit_is_refused_only_if_it_was_named(tmp_path, caplog):
     model = shutil.copy(GEMMA, tmp_path)
     (tmp_path / "mmproj-F16.gguf").write_bytes(b"GGUF")
@@ -231,6 +247,7 @@ REPOSITORY = [
     "BF16/m-BF16-00001-of-00002.gguf",
     "BF16/m-BF16-00002-of-00002.gguf",
     "MTP/mtp-m-Q8_0.gguf",
+    "MTP/m-Q8_0-MTP.gguf",
     "imatrix_unsloth.gguf",
     *(f"m-{kind}.gguf" for kind in ("Q4_K_M", "UD-Q4_K_M", "UD-Q4_K_XL", "Q4_0", "Q4_0_4_4", "IQ4_XS", "Q8_0")),
     *(f"mmproj-{kind}.gguf" for kind in ("F32", "F16")),

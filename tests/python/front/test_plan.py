@@ -41,6 +41,16 @@ def test_what_one_3090_holds_beside_the_drafter(full_size, cache, tokens):
 
 
 @pytest.mark.parametrize(
+    ("flags", "rounded"), [([], True), (["--kv-cache-dtype", "bfloat16"], False), (["--max-model-len", 512], False)]
+)
+def test_the_cache_gets_8_bits_where_16_would_leave_a_useless_context(full_size, flags, rounded):
+    stored = [f"--{name}-precision=stored" for name in ("embedding", "drafter", "drafter-head")]
+    result = run("plan", full_size.target, "-sc.model", full_size.zlab, *stored, *flags, "--json", env=NO_CARDS)
+    assert (json.loads(result.stdout)["memory"]["max_model_len"] >= 8192) == rounded
+    assert ("so it is rounded to 8 bits" in result.stderr) == rounded
+
+
+@pytest.mark.parametrize(
     ("target", "drafter", "cache"),
     [
         ("gemma-4-26B-A4B-it-int4-AutoRound", "gemma-4-26B-A4B-it-assistant", "auto"),

@@ -29,7 +29,7 @@ _CHUNK_BYTES = 2**22  # a read may be a request to the hub
 _STRING, _ARRAY = 8, 9
 # The other types of metadata values, with their format characters for `struct`.
 _SCALARS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
-_LENGTH = struct.Struct("<Q")
+_LENGTH, _LENGTH_BYTES = struct.Struct("<Q"), 8
 
 
 @dataclass(frozen=True)
@@ -167,15 +167,15 @@ class _Reader:
         if kind != _STRING:
             raise self.damaged(f"{key!r} has values of the type number {kind}")
         # A vocabulary makes this loop run a million times, so it does without `_unpack`.
-        strings, buffer, end = [], self._buffer, self.position
+        strings, buffer, end, length_at = [], self._buffer, self.position, _LENGTH.unpack_from
         for _ in range(count):
-            if (start := end + _LENGTH.size) > len(buffer):
+            if (start := end + _LENGTH_BYTES) > len(buffer):
                 self._read_up_to(start)
-            if (end := start + _LENGTH.unpack_from(buffer, end)[0]) > len(buffer):
+            if (end := start + length_at(buffer, end)[0]) > len(buffer):
                 if end > _MAX_HEADER_BYTES:
                     raise self.damaged(f"it claims {end - start:,} bytes for a string in {key!r}")
                 self._read_up_to(end)
-            strings.append(buffer[start:end].decode(errors="replace"))
+            strings.append(buffer[start:end].decode("utf-8", "replace"))
         self.position = end
         return strings
 

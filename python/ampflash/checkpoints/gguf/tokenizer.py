@@ -81,7 +81,8 @@ def build_tokenizer(contents: Contents) -> StoredTokenizer:
     tokens, kinds = vocabulary.tokens, vocabulary.token_type or [_Kind.NORMAL] * len(vocabulary.tokens)
     if not tokens or len(kinds) != len(tokens):
         raise _refusal(contents, f"{len(tokens):,} tokens and {len(kinds):,} token types")
-    ids = {token: index for index, (token, kind) in enumerate(zip(tokens, kinds, strict=True)) if kind != _Kind.UNUSED}
+    unused = int(_Kind.UNUSED)  # much faster to compare with than the enum
+    ids = {tokens[index]: index for index, kind in enumerate(kinds) if kind != unused}
     model: Json = {"type": "BPE", "vocab": ids, "merges": vocabulary.merges}
     # Ollama's files of Gemma-4 call their tokenizer "llama", and older ones of Llama 3 name no splitting rule.
     is_gemma = "gemma4" in (vocabulary.model, vocabulary.pre)
