@@ -63,6 +63,14 @@ def test_one_3090_holds_the_whole_context_of_the_models_with_experts(full_size, 
     assert memory["max_model_len"] == 262_144
 
 
+def test_the_35b_with_8_bit_attention_holds_its_whole_context_in_95_percent_of_a_3090(full_size, tmp_path):
+    config = json.loads((full_size.folder / "Qwen3.6-35B-A3B-int4-AutoRound" / "config.json").read_text())
+    config["quantization_config"]["extra_config"] |= {name: {"bits": 8} for name in ("_attn.", "shared_expert.")}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    flags = ["-sc.method", "mtp", "--kv-cache-dtype", "int8_per_token_head", "--gpu-memory-utilization", 0.95, "--json"]
+    assert json.loads(run("plan", tmp_path, *flags, env=NO_CARDS).stdout)["memory"]["max_model_len"] == 262_144
+
+
 @pytest.mark.parametrize(
     ("flags", "named"),
     [
