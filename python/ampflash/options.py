@@ -123,7 +123,7 @@ class ImageOptions:
     language_model_only: bool = flag(False, "take none, and leave the tower unloaded")
     mmproj: str | None = flag(None, "a GGUF model's tower (default: the file beside it that fits)", "FILE")
     limit_mm_per_prompt: Mapping[str, Any] = json_flag('the most in a request: {"image": 4}', "media_limits")
-    mm_processor_kwargs: Mapping[str, Any] = json_flag('detail: {"max_soft_tokens": 560}')
+    mm_processor_kwargs: Mapping[str, Any] = json_flag('detail: {"max_soft_tokens": 560}, or max_pixels for Qwen')
     allowed_media_domains: Sequence[str] = flag((), "from which URLs are fetched (default none)", "HOST")
 
 
