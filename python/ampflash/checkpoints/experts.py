@@ -7,7 +7,8 @@ from dataclasses import replace
 
 from ampflash.checkpoints.safetensors import ITEM_BYTES
 from ampflash.errors import StartupError
-from ampflash.specs import StoredTensor
+from ampflash.specs import DecoderSpec, StoredTensor
+from ampflash.specs.models import ExpertsSpec
 
 # The tensors that the engine reads of a linear module, and those that hold nothing it needs: the module's shape, and
 # settings for activations, whose precision the engine picks itself.
@@ -59,6 +60,16 @@ def _without_moe(tensor: StoredTensor) -> StoredTensor:
     """Some quantizers name Gemma's experts as vLLM does internally: `moe.experts` where transformers has `experts`."""
     name = tensor.name.replace(".moe.experts.", ".experts.")
     return tensor if name == tensor.name else replace(tensor, name=name)
+
+
+def refuse_unread_experts(tensors: Iterable[StoredTensor], decoder: DecoderSpec, source: str) -> None:
+    """Without `enable_moe_block`, a Gemma's weights would load as a dense model that ignores its experts."""
+    if any(isinstance(layer.feed_forward, ExpertsSpec) for layer in decoder.layers):
+        return
+    if unread := next((tensor.name for tensor in tensors if _IN_BLOCK.search(tensor.name)), None):
+        raise StartupError(
+            f"{source} has the tensor {unread}, but its config has no experts. Use the model's own config."
+        )
 
 
 def _views(stack: StoredTensor, name: re.Match[str], source: str) -> Iterator[StoredTensor]:

@@ -5,7 +5,7 @@ from dataclasses import replace
 from pydantic import AliasChoices, Field
 
 from ampflash.checkpoints.decoder import WHAT_RUNS
-from ampflash.checkpoints.experts import per_expert
+from ampflash.checkpoints.experts import per_expert, refuse_unread_experts
 from ampflash.checkpoints.families import FAMILIES
 from ampflash.checkpoints.quantization import read_quantization
 from ampflash.checkpoints.source import ModelSource
@@ -51,6 +51,7 @@ def with_target_weights(target: TargetSpec, source: ModelSource) -> TargetSpec:
     tensors = per_expert(source.tensors(), source.name)
     names = {tensor.name for tensor in tensors}
     prefix = next((prefix for prefix in _PREFIXES if f"{prefix}embed_tokens.weight" in names), target.decoder.prefix)
+    refuse_unread_experts(tensors, target.decoder, source.name)
     return replace(
         target, checkpoint=replace(target.checkpoint, tensors=tensors), decoder=replace(target.decoder, prefix=prefix)
     )

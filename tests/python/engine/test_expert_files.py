@@ -68,6 +68,11 @@ def test_a_mixed_config_needs_no_entry_for_the_values_of_a_global_layer(tmp_path
     assert weight_bytes(folder, load_format="dummy") > weight_bytes(FORMATS / "autoround")
 
 
+def test_experts_that_the_config_leaves_out_are_refused(tmp_path):
+    with pytest.raises(StartupError, match="its config has no experts"):
+        weight_bytes(changed("ct-stacked", tmp_path, enable_moe_block=False))
+
+
 def test_gate_and_up_have_a_scale_each_in_a_stack_with_one_scale_a_matrix():
     stack = StoredTensor(name="layers.0.experts.gate_up_proj_scale", path="", offset=100, dtype="F32", shape=(2, 2))
     assert [(each.name, each.offset, each.shape) for each in per_expert([stack], "model")] == [
