@@ -36,8 +36,8 @@ def grammars(vocab_size: int, reply: list[int]) -> dict[str, GrammarSpec | None]
     string = _native.Vocabulary(_lib.__file__, texts, [stop]).compile(f"start: /(?s:.*)/ <[{closer}]>")
     return {
         "No grammar": None,
-        "Tools, outside a call": GrammarSpec(None, None, CallRule(unsampled, closer, string)),
-        "Tools, inside a string argument": GrammarSpec(None, None, CallRule(reply[0], closer, string)),
+        "Tools, outside a call": GrammarSpec(None, None, CallRule(unsampled, (closer,), string)),
+        "Tools, inside a string argument": GrammarSpec(None, None, CallRule(reply[0], (closer,), string)),
         "A mask for each row, as for a forced call": GrammarSpec(string, None),
     }
 
