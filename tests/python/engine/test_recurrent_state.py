@@ -57,12 +57,12 @@ def test_saved_states_that_went_to_the_host_match_transformers(target, device, d
             150: diverging(prompt, 150),
             0: diverging(prompt, 100),
         }
-        replies = {cached: generate(engine, each, 3, trace_drafts=True, **SAMPLED) for cached, each in cases.items()}
+        replies = {cached: generate(engine, each, 12, trace_drafts=True, **SAMPLED) for cached, each in cases.items()}
     for cached, reply in replies.items():
         assert reply.events[0].cached_tokens == cached
         assert_as_close_as_bf16(model, cases[cached], reply)
         if drafter:
-            assert_drafts_match(mtp, model, cases[cached], reply)
+            assert_drafts_match(mtp, model, cases[cached], replace(reply, events=reply.events[:3]))
 
 
 def test_a_cancelled_reply_is_reused_as_far_as_it_was_read(target, device):
