@@ -6,7 +6,13 @@ scripts/install.sh --tests
 export PATH=$PWD/.venv/bin:$PATH
 AMPFLASH_TEST_NCCL=$(python -c 'from ampflash.startup.devices import nccl_library; print(nccl_library())')
 export AMPFLASH_TEST_NCCL
-scripts/lint.sh
+# The linters use what processor time the tests leave.
+nice -n 19 scripts/lint.sh >build/lint.log 2>&1 &
+linters=$!
 ctest --test-dir build/tests --output-on-failure --parallel "$(nproc)"
 pytest --numprocesses 2 --dist loadfile
 scripts/test-latest.sh
+lint_status=0
+wait $linters || lint_status=$?
+cat build/lint.log
+exit $lint_status

@@ -224,6 +224,11 @@ TEST_P(EveryBackend, GateHeadsMultipliesByTheSigmoidOfThePartialSums) {
   }
 }
 
+// With compact keys, a query takes over the key's norm weights in the dimensions that RoPE does not rotate.
+void apply_key_gains(Row& query, const float* gains) {
+  for (size_t i = 0; i < query.size(); ++i) query[i] *= i % 256 < 64 ? 1 : gains[i];
+}
+
 TEST_P(EveryBackend, RopeMatchesReferenceAcrossPageEdgesAndAtFullDepth) {
   constexpr int kHeads = 3;
   constexpr int kKvHeads = 2;
@@ -279,24 +284,24 @@ TEST_P(EveryBackend, RopeMatchesReferenceAcrossPageEdgesAndAtFullDepth) {
     const std::vector<Bf16> queries = device_projected.read();
     std::vector<Bf16> blocks = device_cache.read();
     const PagedCache cache = layout.view(0, reinterpret_cast<std::byte*>(blocks.data()), tables.data());
+    const auto with_rope = [&](const Row& values, int row) {
+      if (numbering == Numbering::kOnThreeAxes)
+        return rotated_on_axes(values, frequencies, &axes[size_t{kRopeAxes} * row]);
+      const int offset = numbering == Numbering::kWithOffsets ? offsets[row / 5] : 0;
+      return rotated(values, frequencies, positions[row] + offset, magnitude);
+    };
     for (int row = 0; row < std::ssize(positions); ++row) {
       const auto input = [&](int64_t slot, const float* norm) {
         const Row values = added_up(projected, partial_sums, row * stride + slot * dim, dim);
         return normalised ? rms_normed(values, norm) : values;
       };
-      const auto with_rope = [&](const Row& values) {
-        if (numbering == Numbering::kOnThreeAxes)
-          return rotated_on_axes(values, frequencies, &axes[size_t{kRopeAxes} * row]);
-        const int offset = numbering == Numbering::kWithOffsets ? offsets[row < row_starts[1] ? 0 : 1] : 0;
-        return rotated(values, frequencies, positions[row] + offset, magnitude);
-      };
       for (int64_t head = 0; head < kHeads; ++head) {
-        Row query = with_rope(input(head, gains.data()));
-        for (int i = 0; compact && i < dim; ++i) query[i] *= i % 256 < 64 ? 1 : gains[dim + i];
+        Row query = with_rope(input(head, gains.data()), row);
+        if (compact) apply_key_gains(query, &gains[dim]);
         EXPECT_TRUE(rounds_to(as_cached(query, cache, true), &queries[row * stride + head * dim]));
       }
       for (int head = 0; head < kKvHeads; ++head) {
-        Row key = with_rope(input(kHeads + head, &gains[dim]));
+        Row key = with_rope(input(kHeads + head, &gains[dim]), row);
         if (compact) {
           key.erase(key.begin() + 64, key.begin() + 256);
           key.resize(128);

@@ -136,9 +136,9 @@ __device__ __forceinline__ void prepare_keys(const DeltaSequence& sequence, int 
     const int token = first_token + i;
     const float length = first + token >= end ? 0 : is_query ? kDeltaQueryScale : 1;
     const LaneValues values = normalized(convolve(taps, inputs + i), length);
-    const Pack<__half2, 2> halves{
-        {__floats2half2_rn(values.at[0], values.at[1]), __floats2half2_rn(values.at[2], values.at[3])}};
-    store_as(&(is_query ? shared.q : shared.k)[token][lane() * kLaneDims], halves);
+    auto* pairs = reinterpret_cast<__half2*>(&(is_query ? shared.q : shared.k)[token][lane() * kLaneDims]);
+    pairs[0] = __floats2half2_rn(values.at[0], values.at[1]);
+    pairs[1] = __floats2half2_rn(values.at[2], values.at[3]);
     store_bf16(&(is_query ? record.q : record.k)[token][lane() * kLaneDims], values);
   }
 }

@@ -149,6 +149,12 @@ class RoundBlock {
     __syncthreads();
 
     if (loads_tree) order_rows();
+    convolve_tile(taps, first, end, part, column);
+    __syncthreads();
+  }
+
+  // `part` is 0 if this warp makes k, 1 for v and 2 for q. `column` is this lane's in Shared::inputs.
+  __device__ __forceinline__ void convolve_tile(const LaneTaps& taps, int first, int end, int part, int column) const {
     constexpr int kAtOnce = 2 * kBlocksPerHead;
     const int warps = (kWarps + 2 - part) / 3;
     for (int next = (part == 2 ? 0 : first) + warp() / 3; next < end; next += kAtOnce * warps) {
@@ -167,7 +173,6 @@ class RoundBlock {
         store_as(row + lane() * kLaneDims, results[i]);
       }
     }
-    __syncthreads();
   }
 
   __device__ __forceinline__ void fetch_logged(int first, int end) const {
@@ -366,7 +371,7 @@ template <typename Block>
 __global__ void __launch_bounds__(Block::kThreads, 1)
     delta_round_kernel(const __grid_constant__ DeltaNetArgs args, uint32_t* counters) {
   extern __shared__ uint4 memory[];
-  Block(args, *reinterpret_cast<typename Block::Memory*>(memory)).run(counters);
+  Block(args, *reinterpret_cast<Shared<Block::kValues>*>(memory)).run(counters);
 }
 
 template <int kBlocksPerHead>
