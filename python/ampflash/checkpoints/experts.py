@@ -19,7 +19,7 @@ _PARTS = (
 _MOST_TENSORS = 500_000  # four times as many as the largest model has; bounds what a damaged header can cost
 _IN_BLOCK = re.compile(r"layers\.\d+\.(?:mlp\.)?(?:experts|router|moe|shared_expert|shared_expert_gate|gate)\.")
 _UNDERSTOOD = re.compile(
-    rf"(?:experts\.\d+|shared_expert)\.(?:gate|up|down)_proj\.{_PARTS}$"
+    rf"(?:experts\.\d+|shared_expert|mlp)\.(?:gate|up|down)_proj\.{_PARTS}$"
     rf"|(?:router\.proj|mlp\.gate|shared_expert_gate)\.{_PARTS}$|router\.(?:per_expert_)?scale$"
 )
 _STACKED = re.compile(
@@ -34,12 +34,16 @@ def per_expert(tensors: Iterable[StoredTensor], source: str) -> tuple[StoredTens
     Any other tensor of an expert block that the engine would not read is an error, as the model would be wrong without.
     """
     listed: dict[str, StoredTensor] = {}
-    for tensor in map(_without_moe, tensors):
+    renamed = list(map(_without_moe, tensors))
+    # Gemma's shared expert is the `mlp` beside a layer's `experts`.
+    with_experts = {tensor.name.partition(".experts.")[0] for tensor in renamed if ".experts." in tensor.name}
+    for tensor in renamed:
+        in_block = _IN_BLOCK.search(tensor.name) or tensor.name.partition(".mlp.")[0] in with_experts
         views: Iterable[StoredTensor] = (tensor,)
         if stacked := _STACKED.fullmatch(tensor.name) if "_proj" in tensor.name else None:
             views = _views(tensor, stacked, source)
         # llm-compressor leaves an empty tensor beside its stacks.
-        elif _IN_BLOCK.search(tensor.name) and not _UNDERSTOOD.search(tensor.name) and 0 not in tensor.shape:
+        elif in_block and not _UNDERSTOOD.search(tensor.name) and 0 not in tensor.shape:
             raise StartupError(
                 f"{source} has the tensor {tensor.name}, which ampflash does not understand. "
                 "Use a checkpoint in one of the formats of docs/formats.md."

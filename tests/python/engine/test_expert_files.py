@@ -143,6 +143,7 @@ def test_experts_of_one_layer_may_differ_in_format(tmp_path, device):
             {f"{GEMMA}experts.down_proj_bias": torch.ones(3, 64)},
             "down_proj_bias, which .* not understand",
         ),
+        ("ct-stacked", {f"{GEMMA}mlp.up_proj.pre_quant_scale": torch.ones(64)}, "pre_quant_scale, which"),
         ("ct-stacked", {f"{GEMMA}moe.down_proj_packed": torch.ones(3)}, "moe.down_proj_packed, which"),
         ("ct-stacked", {f"{GEMMA}experts.down_proj.weight_packed": torch.ones(64, 24)}, "no stack of experts"),
         ("ct-stacked", {f"{GEMMA}router.per_expert_scale": None}, "no tensor .*per_expert_scale"),
