@@ -23,7 +23,8 @@ struct Queue {
   bool cooperative = false;             // start a kernel only when all its blocks can run at once
   std::span<const std::byte> streamed;  // memory that is read once, and should not evict other data from L2
   std::span<std::byte> scratch;         // device memory that an operation may use until it ends
-  uint32_t* counters = nullptr;         // kCounters words of device memory, which are zero before and after a kernel
+  // kCounters words of device memory, in which a kernel can count its finished blocks. It must leave them all zero.
+  uint32_t* counters = nullptr;
 };
 
 // An attribute of the calling thread's current CUDA device.

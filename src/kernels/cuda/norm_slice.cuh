@@ -27,7 +27,8 @@ class NormSlice {
     return gains != nullptr ? load_as<Values>(gains + column_) : Values{{1, 1, 1, 1, 1, 1, 1, 1}};
   }
 
-  // For a kernel that computes the branch itself, these two replace load().
+  // A kernel that computes the branch (the term added to the residual) itself calls load_residual() and set_branch()
+  // instead of load().
   __device__ __forceinline__ void load_residual(int row) {
     index_ = row * args_.width + column_;
     residual_ = args_.starts_stream ? Values{} : load_as<Values>(args_.residual + index_);
@@ -84,7 +85,8 @@ class NormSlice {
     return pairs;
   }
 
-  // After store(), writes the new residual's norm again, with other weights.
+  // Call it after store(). Writes a second RMSNorm of the new residual to `out`. `normed` comes in as that norm's
+  // weights.
   __device__ __forceinline__ void store_copy(Bf16* out, Values normed) const {
 #pragma unroll
     for (int i = 0; i < kSliceColumns; ++i) normed.at[i] *= residual_.at[i] * next_factor_;

@@ -1,4 +1,4 @@
-// The vision towers' kernels. In RoPE, a warp takes one query, key or value head of one image patch. In pooling, it
+// The vision towers' kernels. In RoPE, a warp takes one query, key or value head of one image patch. In pooling, a warp
 // takes one output token. In LayerNorm, a block takes one patch.
 #include "kernels/cuda/launch.cuh"
 #include "kernels/cuda/operations.h"

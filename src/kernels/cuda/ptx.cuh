@@ -90,7 +90,7 @@ __device__ __forceinline__ void mma_int8_from(uint32_t (&sum)[4], const uint32_t
         "r"(start[3]));
 }
 
-// The same with a (16 x 16) and b (16 x 8).
+// sum (16 x 8, int32) = start + a (16 x 16, int8) * b (16 x 8, int8)
 __device__ __forceinline__ void mma_int8_from(uint32_t (&sum)[4], const uint32_t (&start)[4], uint2 a, uint32_t b) {
   asm("mma.sync.aligned.m16n8k16.row.col.s32.s8.s8.s32 {%0,%1,%2,%3}, {%4,%5}, {%6}, {%7,%8,%9,%10};"
       : "=r"(sum[0]), "=r"(sum[1]), "=r"(sum[2]), "=r"(sum[3])

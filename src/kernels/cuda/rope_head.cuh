@@ -152,8 +152,8 @@ class RopeHead {
             place.offset(scales(), head())};
   }
 
-  // Transforms the head and stores it. With kGeneral false, the code is smaller: it has only bf16 and int8 caches, and
-  // ignores RopePositions::axes.
+  // Transforms the head and stores it. With kGeneral false, the code is smaller, but supports only bf16 and int8
+  // caches, and no M-RoPE (it ignores RopePositions::axes).
   template <bool kGeneral>
   __device__ __forceinline__ void finish(const Input& input, const Constants& constants) const {
     const Head values = transformed<kGeneral>({input.low.sum(), input.high.sum()}, constants);

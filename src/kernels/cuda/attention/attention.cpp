@@ -58,8 +58,9 @@ int fit_to_window(const Launch& launch, int splits) {
 // occupies every SM. A sliding window has too few keys to gain from more than one block on each SM.
 int invariant_splits(const AttentionArgs& args, const Kernel& kernel, int multiprocessors) {
   const int typical_tiles = ceil_div(kTypicalRows * group_size(args), kernel.tile_pairs);
-  // A few rows fill only one query tile. At head size 256, one block on an SM cannot keep its memory loads busy, so the
-  // splits are counted for that case.
+  // The splits are normally counted for `typical_tiles` query tiles. A round with few rows has only one tile, and would
+  // then put a single block on each SM. At head size 256 that is too few to hide memory latency, so the splits are
+  // counted for one tile.
   const int tiles = args.head_dim == 256 ? 1 : typical_tiles;
   const int resident_blocks = args.window_left < 0 ? std::max(1, kernel.resident_blocks / tiles) : 1;
   return std::max(1, multiprocessors * resident_blocks / args.kv_heads);

@@ -1,7 +1,9 @@
 // Gated DeltaNet for prefill: the chunked form, on tensor cores, with bf16 operands and an fp32 state.
+// kernels/delta_net.h defines the state S, the update u, and the log of tokens that the stored S does not yet include.
 //
-// The first kernel prepares all chunks in parallel (see ChunkKeys and ChunkMixing). The second walks a head's chunks in
-// order. With a chunk's tokens as the rows of Q, K and V:
+// The first kernel prepares all chunks in parallel, and writes ChunkKeys and ChunkMixing records to the workspace. The
+// second walks a head's chunks in order. With a chunk's tokens as the rows of Q, K, V, U (updates) and O (outputs), and
+// the lower-case names from ChunkMixing:
 //
 //   U^T = (V^T - S K^T diag(decay_from_start)) solve^T
 //   O^T = S Q^T diag(decay_from_start) + U^T scores^T
@@ -21,7 +23,8 @@ constexpr int kVector = 8;  // bf16 values in 16 bytes
 constexpr int kPrepareWarps = 4;
 constexpr int kScanThreads = kDim / 16 * kWarpSize;
 
-// A sequence's tokens, cut into chunks. One chunk ends where S is to be stored.
+// A sequence's logged tokens and rows, cut into chunks of up to kChunk. S is known only at the end of a chunk, so one
+// chunk is cut short at `stored_end`, where S must be stored.
 class Chunks {
  public:
   __device__ Chunks(const DeltaSequence& sequence, int place_in_launch)
@@ -103,8 +106,9 @@ struct Sums {
 };
 
 struct PrepareMemory {
-  // Unit vectors fit fp16, whose extra bits matter here. Where a head forgets fast, its output is a multiple of one
-  // q.k, and the output's norm magnifies that product's error when it is nearly zero.
+  // q and k are normalized, so they cannot overflow fp16, which is more precise than bf16. That matters for a head
+  // whose state decays fast: its output is proportional to the token's own q.k. If that product is nearly zero, the
+  // output's RMSNorm magnifies its rounding error.
   struct alignas(16) Keys {
     Fp16 q[kChunk][kDim + kPadding];
     Fp16 k[kChunk][kDim + kPadding];
@@ -112,7 +116,7 @@ struct PrepareMemory {
 
   union {
     Keys keys;
-    float lower[kPrepareWarps][kChunk][kChunk];  // each warp's matrix A
+    float lower[kPrepareWarps][kChunk][kChunk];  // each warp's matrix A, defined at ChunkMixing::solve
   };
   float dots[2][kChunk][kChunk + kPadding];  // k_i.k_j, and q_i.k_j
 };
@@ -167,7 +171,7 @@ __device__ __forceinline__ void prepare_mixing(const DeltaSequence& sequence, in
     log_decay = sequence.args.weights.log_decay(head, to_float(gates[columns.a]));
     beta = sigmoid(to_float(gates[columns.b]));
   }
-  // A decay of e^-100 erases the state as well as any smaller one would, and keeps the running sums precise.
+  // A decay of e^-100 already erases the state. Clamping there keeps the prefix sums below small, and so precise.
   log_decay = fmaxf(log_decay, -100);
 #pragma unroll
   for (int distance = 1; distance < kWarpSize; distance *= 2) {
@@ -187,7 +191,7 @@ __device__ __forceinline__ void prepare_mixing(const DeltaSequence& sequence, in
   }
   __syncwarp();
 
-  float solved[kChunk];  // by forward substitution
+  float solved[kChunk];  // this lane's column of ChunkMixing::solve, by forward substitution
 #pragma unroll
   for (int row = 0; row < kChunk; ++row) {
     solved[row] = row == lane() ? beta : 0;
@@ -225,7 +229,7 @@ struct ScanMemory {
   float out[kChunk][kDim + 4];
 };
 
-// One value head of one sequence.
+// A thread block of the second kernel, which carries one value head's S through all chunks of one sequence.
 class ScanBlock {
  public:
   __device__ ScanBlock(const DeltaSequence& sequence, ScanMemory& shared)
@@ -284,9 +288,10 @@ class ScanBlock {
     fetch_record(stage.mixing, chunks_.mixing(chunk)[head()]);
     const int column = thread() % kVectors * kVector;
     const int first = chunks_.first(chunk) - kDeltaHistory;
-    const int last = chunks_.end(chunk) - 1;  // repeated past the chunk's end, where beta is zero
+    // A short chunk is padded with copies of its last token. They change nothing, because their beta is zero.
+    const int last = chunks_.end(chunk) - 1;
     constexpr int kTokensAtOnce = kScanThreads / kVectors;
-    if (first >= 0) {  // the usual case, without the log's slow address arithmetic
+    if (first >= 0) {  // the usual case: no token comes from the log, whose addresses are slow to compute
 #pragma unroll
       for (int pass = 0; pass < ceil_div(kDeltaHistory + kChunk, kTokensAtOnce); ++pass) {
         if (const int token = pass * kTokensAtOnce + thread() / kVectors; token < kDeltaHistory + kChunk)
@@ -304,7 +309,8 @@ class ScanBlock {
     commit_copies();
   }
 
-  // V^T after the convolution and SiLU. Each tap loads the tile again, one token further on.
+  // Returns this warp's 16 rows of V^T, after the convolution and SiLU. For tap t, it loads kChunk rows of `stage.v`,
+  // from row t on.
   [[nodiscard]] __device__ __forceinline__ Sums<kChunk> values(const ScanMemory::Stage& stage) const {
     Sums<kChunk> sums;
 #pragma unroll
@@ -370,7 +376,8 @@ class ScanBlock {
     out.for_each([&](float sum, int value, int token) { shared_.out[token][warp() * 16 + value] = sum; });
   }
 
-  // The gated RMSNorm of this thread's token. `destination` is null if the token has no row.
+  // Applies the gated RMSNorm to the output of this thread's token. `destination` is null for a token that has no
+  // output: a logged one, or padding.
   __device__ __forceinline__ void write_output(Bf16* destination, const uint2 (&z)[kRuns]) const {
     LaneValues out[kRuns];
     float squares = 0;
@@ -395,8 +402,9 @@ class ScanBlock {
     }
   }
 
-  // This comes last, because it may overwrite entries that this call reads. Only this block reads its columns of v,
-  // and only the first kernel reads the others.
+  // Copies the rows that later calls need into the log. The log is a ring, so this may overwrite entries that this call
+  // reads, and must come last. It cannot disturb other blocks: only this block reads this head's v, and the logged q, k
+  // and gates are read only by the first kernel, which has finished.
   __device__ __forceinline__ void write_log() const {
     for (int row = sequence_.first_logged_row() + warp(); row < sequence_.extent.rows;
          row += kScanThreads / kWarpSize) {

@@ -1,4 +1,6 @@
-// Gated DeltaNet for a round: replays the log, then verifies a draft tree, with one read and at most one write of S.
+// Gated DeltaNet for a decoding round. The stored state S lags behind the sequence, and a log holds the inputs of the
+// tokens since (see kernels/delta_net.h). The kernel replays those tokens, then verifies a draft tree, with one read
+// and at most one write of S. Logged tokens have negative indices, and the tree's rows count from 0.
 //
 // The rows of S (one for each value dimension) evolve independently, so a warp keeps eight of them in registers and
 // runs the recurrence token by token in fp32. Every token therefore sees the same arithmetic, whether it is decoded
@@ -14,7 +16,7 @@ namespace {
 constexpr int kTileTokens = 36;  // how many tokens fit in shared memory; a longer log is replayed in several tiles
 constexpr int kVector = 8;       // bf16 values in 16 bytes
 
-// A block has kValues of a head's value dimensions.
+// The shared memory of a block, which computes kValues of one head's kDim value dimensions.
 template <int kValues>
 struct Shared {
   float k[kTileTokens][kDim];
@@ -28,13 +30,14 @@ struct Shared {
   float decay[kTileTokens];
   float beta[kTileTokens];
   float gains[kValues];
-  uint32_t ancestors[kMaxTreeRows];  // for each row, without the row itself
+  uint32_t ancestors[kMaxTreeRows];  // for each row, a bit mask of its ancestors, without the row itself
   int order[kMaxTreeRows];           // the rows, in the order in which they are verified
   bool is_last_block;
 };
 
-// Eight inputs on their way from a matmul's partial sums. Only the first four sums are loaded ahead: a large matmul
-// leaves no more, and all eight would need too many registers.
+// Loads eight inputs that a matmul left as split-K partial sums. The constructor starts loading the first kAhead
+// partial sums, and sum() loads any others. A large matmul leaves at most kAhead, and loading all PartialSums::kMost
+// early would need too many registers.
 class PendingInputs {
  public:
   __device__ PendingInputs(const Bf16* source, const PartialSums& layout) : source_(source), first_(source, layout) {}
@@ -103,15 +106,16 @@ class RoundBlock {
            (sequence_.extent.first_row + row) * args_.shape.value_heads + head();
   }
 
-  // The column among a token's inputs for a column of Shared::inputs, or, past its end, of Shared::z.
+  // Maps a column of Shared::inputs to its column in DeltaNetArgs::inputs. The columns of Shared::z are numbered on
+  // from the last of Shared::inputs.
   [[nodiscard]] __device__ int input_column(int column) const {
     if (column < 2 * kDim) return column < kDim ? columns_.k + column : columns_.q + column - kDim;
     column -= 2 * kDim;
     return first_value() + (column < kValues ? columns_.v + column : columns_.z + column - kValues);
   }
 
-  // Sorts the rows by their parents, in depth-first order, so that S seldom has to restart from the root. Reversing
-  // the bits of a set of ancestors gives a key with that order.
+  // Fills Shared::order. Siblings come together, and their parents are in depth-first order, so that verify_tree()
+  // seldom has to restart from the committed S. Sorting the rows by their bit-reversed ancestor masks gives that order.
   __device__ __forceinline__ void order_rows() const {
     const uint32_t key = __brev(shared_.ancestors[lane()]);
     int place = 0;
@@ -123,16 +127,18 @@ class RoundBlock {
     if (lane() < rows()) shared_.order[place] = lane();
   }
 
-  // Puts q, k, v, decay and beta of the tokens from `first` to `end` in shared memory, and logs the rows among them.
+  // Puts q, k, v, decay and beta of tokens `first` to `end` - 1 in shared memory. Those that are rows of the tree are
+  // also written to the log.
   __device__ __forceinline__ void prepare_tile(int first, int end) const {
-    // Warps take turns at k, v and q. Logged tokens need no q, so it gets the fewest warps.
+    // A warp makes k if `part` is 0, v if it is 1, and q if it is 2. q comes last, and so gets the fewest warps,
+    // because logged tokens need no q.
     const int part = warp() % 3;
     const int column = (part == 0   ? 0
                         : part == 1 ? 2 * kDim
                                     : kDim) +
                        lane() * kLaneDims % (part == 1 ? kValues : kDim);
     const auto taps = load_as<LaneTaps>(args_.weights.convolution + input_column(column) * kDeltaTaps);
-    // The loads for the tree and the gates start before the rows' loads, and are used after them.
+    // The loads of the tree mask and the gates start here, so that their latency overlaps that of fetch_rows().
     const bool loads_tree = warp() == kWarps - 1;
     const uint32_t path = loads_tree && lane() < rows() ? sequence_.path(lane()) : 0;
     const int gated_index = min(first + thread() / 2, end - 1);
@@ -153,7 +159,7 @@ class RoundBlock {
     __syncthreads();
   }
 
-  // `part` is 0 if this warp makes k, 1 for v and 2 for q. `column` is this lane's in Shared::inputs.
+  // `part` is 0 if this warp makes k, 1 for v and 2 for q. `column` is this lane's first column in Shared::inputs.
   __device__ __forceinline__ void convolve_tile(const LaneTaps& taps, int first, int end, int part, int column) const {
     constexpr int kAtOnce = 2 * kBlocksPerHead;
     const int warps = (kWarps + 2 - part) / 3;
@@ -186,7 +192,8 @@ class RoundBlock {
     commit_copies();
   }
 
-  // Adds up the rows' partial sums, and rounds them as the log stores them.
+  // Adds up the split-K partial sums of the rows' inputs, and writes them to shared memory and the log. Both copies are
+  // rounded to bf16, so that a later replay sees the same values.
   __device__ __forceinline__ void fetch_rows(int first) const {
     constexpr int kInputs = 2 * kDim + kValues;
     constexpr int kVectors = (kInputs + kValues) / kVector;
@@ -208,7 +215,8 @@ class RoundBlock {
       if (column < kInputs && (column >= 2 * kDim || logs_keys))
         store_bf16(sequence_.log_entry(row) + input_column(column), sums);
     };
-    // With half the threads there are registers for three loads at once, which is all that 16 rows need.
+    // A block that takes half a head has half as many threads, so each has the registers for three loads at once. That
+    // covers 16 rows in one pass.
     constexpr int kAtOnce = kBlocksPerHead == 1 ? 1 : 3;
     for (int task = thread(); task < tasks; task += kAtOnce * kThreads) {
       if constexpr (kAtOnce == 1) {
@@ -263,7 +271,8 @@ class RoundBlock {
     state.update(shared_.decay[token], &shared_.v[token][own_values()], shared_.k[token]);
   }
 
-  // A row needs only its parent's S, so leaves never update it. `root` is row 0's place in the tile.
+  // Runs predict() for each row. That needs S with only the row's ancestors applied, so a leaf's update is never
+  // applied. `committed` is S after the log's replay, and `root` is row 0's index in Shared::k and Shared::v.
   __device__ __forceinline__ void verify_tree(const StateSlice& committed, int root) const {
     StateSlice state = committed;
     uint32_t applied = 0;  // the rows that `state` includes
@@ -285,8 +294,9 @@ class RoundBlock {
     }
   }
 
-  // The gated RMSNorm of decay * S q + u (k.q), which is what the updated S would give for q. The norm spans the whole
-  // head, so where blocks share a head, each leaves its part in the workspace and the last to finish scales them all.
+  // Writes each row's output: the gated RMSNorm of decay * S q + u (k.q). That sum equals S q after the row's own
+  // update, without computing the update. The norm spans the whole head, so if two blocks share a head, each leaves its
+  // half in the workspace, and the last to finish normalizes both halves.
   __device__ __forceinline__ void write_outputs(int root, uint32_t* counters) const {
     constexpr int kParts = kValues / kWarpSize;
     for (int row = warp(); row < rows(); row += kWarps) {
@@ -384,8 +394,8 @@ void launch_round(const DeltaNetArgs& args, const Queue& queue) {
 
 }  // namespace
 
-// Heads are halved if each half can have an SM to itself, and there are enough rows to repay the halves' meeting. That
-// changes no bit of the result.
+// Splits each head between two blocks if every block can then have an SM to itself. With a single row, the gain would
+// not repay combining the two halves for the norm. The result has the same bits either way.
 void run_round(const DeltaNetArgs& args, const Queue& queue) {
   const int heads = args.shape.value_heads * args.sequences.count;
   const bool halves = args.sequences.max_rows > 1 && 2 * heads <= std::min(queue.multiprocessors, kCounters);

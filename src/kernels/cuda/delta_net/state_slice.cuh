@@ -7,14 +7,15 @@ namespace ampflash::cuda::delta {
 
 inline constexpr int kWarpValues = 8;
 
-// Shared memory's bandwidth limits the recurrence, since every warp reads each k and q. So a thread has several rows of
-// few keys, and neighbouring lanes have the same keys, which lets shared memory serve both with one read.
+// Every warp reads each token's k and q from shared memory, whose bandwidth therefore limits the speed. To read less, a
+// thread holds a few columns (key dimensions) of several rows, and uses each value that it reads for all those rows.
+// Lanes 2i and 2i + 1 hold the same columns, so one read serves both.
 class StateSlice {
  public:
   // This thread's first row, among its warp's.
   static __device__ int first_row() { return lane() % kRowGroups * kRows; }
-  // After `times`, each sum is in one lane. These say whether this lane has a sum of the first or the second vector,
-  // and for which of its rows.
+  // times() returns one row's dot product in each lane. has_sum(0) says whether this lane is the one to use a product
+  // with `first`, and has_sum(1) one with `second`. That product is for row first_row() + summed_row().
   static __device__ bool has_sum(int vector) { return lane() / 16 == vector && (lane() & kRowGroups) == 0; }
   static __device__ int summed_row() { return lane() % 16 / (2 * kRowGroups); }
 
@@ -36,8 +37,9 @@ class StateSlice {
     });
   }
 
-  // S times `first`, and with kBoth also times `second`. At each step of the reduction, two lanes swap half of their
-  // terms, which takes far fewer shuffles than reducing each sum by itself.
+  // Multiplies S by the vector `first`, and with kBoth also by `second`. has_sum() tells which lane gets which result.
+  // At each step of the reduction, two lanes swap half of their partial sums, which takes far fewer shuffles than
+  // reducing each sum by itself.
   template <bool kBoth>
   __device__ __forceinline__ float times(const float* first, const float* second) {
     float sums[kRows] = {};
@@ -64,7 +66,7 @@ class StateSlice {
   static constexpr int kRowLanes = kWarpSize / kRowGroups;  // how many lanes share a row
   static constexpr int kRuns = kDim / (kRowLanes * kLaneDims);
 
-  // Sums `low` over each pair of lanes `distance` apart into the lower lane, and `high` into the upper one.
+  // For two lanes `distance` apart, returns the sum of their `low` in the lower lane, and of their `high` in the upper.
   static __device__ __forceinline__ float sum_across(float low, float high, int distance) {
     const bool is_upper = (lane() & distance) != 0;
     return (is_upper ? high : low) + __shfl_xor_sync(kAllLanes, is_upper ? low : high, distance);

@@ -10,7 +10,7 @@
 namespace ampflash::cuda::delta {
 
 inline constexpr int kLaneDims = kDim / kWarpSize;
-using LaneValues = Pack<float, kLaneDims>;  // a lane's share of a head, when a warp holds one
+using LaneValues = Pack<float, kLaneDims>;  // one lane's part of a q, k or v that is spread over a warp
 using Taps = Pack<float, kDeltaTaps>;       // one channel's convolution weights
 using LaneTaps = Pack<Taps, kLaneDims>;
 
@@ -31,7 +31,8 @@ __device__ __forceinline__ float dot(const LaneValues& a, const LaneValues& b, f
   return sum;
 }
 
-// The convolution and SiLU. `inputs` points at kDeltaTaps tokens' bf16 channels, the oldest token first.
+// Applies the convolution and SiLU to this lane's four channels. inputs[t] holds them, in bf16, for the t-th of
+// kDeltaTaps tokens, the oldest first.
 __device__ __forceinline__ LaneValues convolve(const LaneTaps& taps, const uint2* inputs) {
   LaneValues sums{};
 #pragma unroll

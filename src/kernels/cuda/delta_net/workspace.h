@@ -8,7 +8,8 @@ namespace ampflash::cuda::delta {
 
 inline constexpr int kDim = kDeltaHeadDim;
 
-// In a round: a row's gated output for one head, before the RMSNorm's factor, and the sums of squares that give it.
+// Where a round's two blocks that share a head leave one row's output. `values` are gated, but not yet multiplied by
+// the RMSNorm's factor. That factor comes from `squares`: the ungated output's sum of squares over each 32 dimensions.
 struct UnscaledOutput {
   static constexpr int kParts = 4;
 
@@ -16,9 +17,11 @@ struct UnscaledOutput {
   float squares[kParts];
 };
 
-// Prefill works on chunks of this many tokens. A warp inverts a chunk's triangular matrix with a lane for each column.
+// Prefill works on chunks of this many tokens. It equals the warp size, because a warp inverts a chunk's triangular
+// matrix with one lane for each column.
 inline constexpr int kChunk = 32;
-// Rows are padded by 16 bytes, so that ldmatrix meets no bank conflicts once a record is copied to shared memory.
+// The rows of the matrices below are padded by this many bf16 values. The structs are copied to shared memory as they
+// are, where the padding spares ldmatrix bank conflicts.
 inline constexpr int kPadding = 8;
 
 // A chunk's normalized queries and keys, for one key head. Rows past the chunk's last token are zero.
@@ -27,20 +30,23 @@ struct alignas(16) ChunkKeys {
   Bf16 k[kChunk][kDim + kPadding];
 };
 
-// All that one value head needs to know about a chunk, and that does not depend on the state. With G the running sum
-// of log decays within the chunk, and d(i, j) = exp(G_i - G_j):
+// One value head's coefficients for a chunk, which can be computed without the state S. Below, i and j are tokens of
+// the chunk, G_i is the sum of the log decays of tokens 0 to i, and d(i, j) = exp(G_i - G_j).
 struct alignas(16) ChunkMixing {
-  // (I + A)^-1 diag(beta), where A(i, j) = beta_i d(i, j) k_i.k_j for j < i. It turns prediction errors into updates.
+  // (I + A)^-1 diag(beta), where A(i, j) = beta_i d(i, j) k_i.k_j for j < i, and otherwise 0. It maps the tokens'
+  // errors v_i - exp(G_i) S k_i, with S from the chunk's start, to their updates u.
   Bf16 solve[kChunk][kChunk + kPadding];
   Bf16 scores[kChunk][kChunk + kPadding];  // d(i, j) q_i.k_j for j <= i
   float decay_from_start[kChunk];          // exp(G_i)
   float decay_to_end[kChunk];              // d(last, i)
 };
 
-// One pair of prefill launches takes at most this many sequences, which bounds the room for their partial chunks.
+// Prefill's two kernels take at most this many sequences in a launch. That bounds the workspace, in which each sequence
+// needs room for its extra_chunks().
 inline constexpr int kSequencesAtOnce = 4;
 
-// How many chunks a sequence can have beyond rows / kChunk: those of its logged tokens, and two partial ones.
+// How many chunks a sequence can have beyond rows / kChunk: those for the tokens that it replays from its log, and two
+// partial ones, which end where S is stored and at the last row.
 constexpr int extra_chunks(int log_tokens) { return ceil_div(log_tokens, kChunk) + 2; }
 
 constexpr size_t chunk_bytes(DeltaNetShape shape) {

@@ -1,6 +1,7 @@
-// The arguments of a grouped matmul, and one thread block's share of it: one strip (128 outputs) of one expert's
-// weights, over all inputs, for a batch of up to 32 of that expert's rows. There is no split-K, and batches of every
-// size add a row's terms in the same order, so a row's bits do not depend on the other rows.
+// The arguments of a grouped matmul, and one thread block's share of it. A "pair" is a row together with one of its
+// chosen experts, and a batch is up to 32 pairs that have the same expert. A block multiplies one batch by one strip
+// (128 outputs) of that expert's weights, over all inputs. There is no split-K, and batches of every size add a row's
+// terms in the same order, so a row's bits do not depend on the other rows.
 #pragma once
 
 #include "kernels/cuda/linear/stage.cuh"
@@ -10,7 +11,7 @@ namespace ampflash::cuda {
 
 inline constexpr int kExpertThreads = kStripThreads;
 inline constexpr int kExpertWarps = kExpertThreads / kWarpSize;
-// Half of an RTX 3090's SM, where CUDA reserves 1 KiB for a second block.
+// The shared memory of one block, sized so that two fit on an RTX 3090's SM. CUDA reserves 1 KiB for the second.
 inline constexpr int kExpertSharedBytes = (kMaxSharedBytes - 1024) / 2;
 
 // Prefetches `bytes` into L2. `threads` threads share the work, and this one has the index `thread`.
@@ -23,13 +24,13 @@ __device__ __forceinline__ void prefetch_bytes(const void* first, int bytes, int
 
 struct GroupedMatmul {
   Matrix weights;                       // the first expert's
-  const void* x = nullptr;              // bf16, or for int8 arithmetic, as Int8Groups describes
+  const void* x = nullptr;              // activations: bf16, or int8 in the layout described at Int8Groups
   int pairs_in_row = 1;                 // how many consecutive pairs read the same row of `x`
   Bf16* out = nullptr;                  // one row for each pair
   Epilogue epilogue = Epilogue::kBf16;  // not kFloat
   ExpertBatch* batches = nullptr;       // null: there is one expert, and its pairs are 0 to `rows` - 1
   int rows = 0;
-  // The host works these out, to spare each block the divisions.
+  // The host computes the fields below, to spare each block the divisions.
   int blocks = 0;
   int strips = 0;
   int steps = 0;
@@ -56,7 +57,7 @@ class BlockBatch {
     tiles = matmul.weights.tiles + (int64_t{expert} * matmul.strips + strip) * matmul.strip_bytes;
   }
 
-  // The pair in the batch's `row`-th row, or any value if there is none. The whole warp must call it.
+  // The index of the batch's `row`-th pair, or an arbitrary value if `row` >= `rows`. The whole warp must call it.
   [[nodiscard]] __device__ int pair(int row) const { return __shfl_sync(kAllLanes, own_pair_, row); }
 
   int index;

@@ -1,5 +1,6 @@
-// The host side of a mixture-of-experts block. A round takes two launches: routing, then both matmuls of the routed
-// experts. The shared expert needs no routing, so its first matmul joins the first launch, and its second the second.
+// The host side of a mixture-of-experts block. A round normally takes two launches: one for routing, and one for both
+// matmuls (gate_up and down) of the routed experts. The shared expert needs no routing, so its gate_up runs in the
+// first launch, and its down in the second.
 #include "kernels/cuda/experts/launchers.cuh"
 #include "kernels/cuda/launch.cuh"
 #include "kernels/cuda/operations.h"
@@ -14,7 +15,8 @@ __global__ void __launch_bounds__(kExpertThreads, 4) router_kernel(const __grid_
   PrefillRouter(routing, shared, static_cast<int>(blockIdx.x)).run();
 }
 
-// Writes each pair's activations in its expert's act-order. A thread takes one input of all of a batch's pairs.
+// For GPTQ's act-order, in which each expert has its own order of inputs: writes one row of `ordered` for each pair (a
+// row and one of its experts), permuted for that expert. A thread writes one column, for all pairs of a batch.
 __global__ void __launch_bounds__(kExpertThreads)
     order_kernel(const __grid_constant__ GroupedMatmul matmul, Bf16* ordered) {
   const ExpertBatch& batch = matmul.batches[blockIdx.x];

@@ -60,7 +60,8 @@ class GatheredRows {
 
   __device__ static int own_row() { return static_cast<int>(threadIdx.x) / StageT::kRowChunks; }
 
-  // Each warp copies one quantization group's scales, a row's in each lane. The first also copies any sums.
+  // Copies the int8 activations' Int8Groups. Lane r of warp g copies row r's scale for quantization group g. Warp 0
+  // also copies the rows' group sums, if the stage has room for them.
   __device__ __forceinline__ void copy_groups(int stage) const {
     const auto group = static_cast<int>(threadIdx.x / kWarpSize);
     const auto row = static_cast<int>(threadIdx.x % kWarpSize);
@@ -78,7 +79,7 @@ class GatheredRows {
   }
 
   const uint4* x_;
-  int sources_[kCopies];  // in chunks from `x_`
+  int sources_[kCopies];  // where each of this thread's copies reads, in 16-byte chunks from `x_`
   int groups_source_ = kNoRow;
   int chunks_left_;
   int place_;

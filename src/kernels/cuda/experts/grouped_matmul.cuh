@@ -7,7 +7,8 @@
 
 namespace ampflash::cuda {
 
-// Fills the cp.async pipeline for one strip. Its members are those of the dense matmul's Prefetcher.
+// Fills the cp.async pipeline with one strip (128 outputs) of weights and one batch's activations. wait(), refill() and
+// release() work as in the dense matmul's Prefetcher (linear/prefetcher.cuh).
 template <typename StageT>
 class BatchPrefetcher {
  public:
@@ -90,7 +91,8 @@ __device__ __forceinline__ void store_batch(const GroupedMatmul& matmul, const B
 
 template <typename StageT>
 __device__ __forceinline__ void multiply_batch(const GroupedMatmul& grouped, const BlockBatch& batch) {
-  // The kernel picks `grouped` among its arguments at run time, which makes it slow to read in every step.
+  // A round's kernel indexes its arguments at run time to find `grouped`, which makes its fields slow to read. So the
+  // two flags that every step along K reads are copied, and kept() holds them in registers.
   MatrixFormat format = grouped.weights.format;
   format.bf16_scales = kept(format.bf16_scales ? 1 : 0) != 0;
   format.has_zeros = kept(format.has_zeros ? 1 : 0) != 0;
@@ -107,8 +109,9 @@ __device__ __forceinline__ void multiply_batch(const GroupedMatmul& grouped, con
   wait_copies<0>();
 }
 
-// A batch that fills at most half of its kRows gets code of its own: the tensor cores take as long for padding as for
-// real rows. Formats of more than five bits have no such code, as they multiply less for each byte that they read.
+// Multiplies int4 weights, with code for kRows / 2 rows if the batch fits in that, because the tensor cores take as
+// long for padding as for real rows. Formats of more than five bits have no such half-size code: they do less
+// arithmetic for each byte of weights, so padding costs them less.
 template <int kGroupSize, bool kMayHaveZeros, Arithmetic kArithmetic, int kRows>
 __device__ __forceinline__ void multiply_fitting(const GroupedMatmul& matmul, const BlockBatch& batch) {
   if (batch.rows <= kRows / 2)

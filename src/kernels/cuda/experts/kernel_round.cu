@@ -1,5 +1,5 @@
-// The kernel of a decoding round's experts. Each block finds its work and its weights' format at run time, so that a
-// launch can hold the router, or routed experts, beside a shared expert of another format.
+// The kernel of a decoding round's experts. Each block finds its task and its weights' format at run time. So one
+// launch can run the shared expert together with the router or the routed experts, even if their formats differ.
 #include "kernels/cuda/experts/grouped_matmul.cuh"
 #include "kernels/cuda/experts/launchers.cuh"
 #include "kernels/cuda/grid_barrier.cuh"
@@ -7,8 +7,9 @@
 namespace ampflash::cuda {
 namespace {
 
-// Waits until `strips` blocks have written the batch's activations. Those blocks come earlier in the grid, so they have
-// started. Meanwhile memory delivers this block's weights.
+// Called before the down matmul. Waits until all `strips` blocks of the gate_up matmul have written the batch's
+// activations. That cannot deadlock: those blocks come earlier in the grid, so they have already started. If this block
+// has to wait, it prefetches its weights into L2.
 __device__ __forceinline__ void await_activations(const GroupedMatmul& matmul, const BlockBatch& batch, int strips) {
   const auto is_ready = [&] {
     int finished = 0;
@@ -48,7 +49,8 @@ __global__ void __launch_bounds__(kExpertThreads, 3) round_kernel(const __grid_c
   const BlockBatch batch(matmul, block);
   if (batch.rows == 0) return;
   if (part == RoundWork::kRoutedAfter) await_activations(matmul, batch, work.matmuls[RoundWork::kRouted].strips);
-  // Beside the router, the shared expert's few blocks are all that reads memory, too few to hide its latency.
+  // In the router's launch, only the shared expert's few blocks stream weights. Their pipelines have too few loads in
+  // flight to use the memory's bandwidth, so they prefetch their weights into L2 first.
   if (work.router_blocks > 0 && batch.index == 0) {
     constexpr size_t kMostBytes = 192 << 10;
     prefetch_bytes(batch.tiles, static_cast<int>(min(matmul.strip_bytes, kMostBytes)), static_cast<int>(threadIdx.x),

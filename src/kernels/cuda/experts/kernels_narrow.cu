@@ -1,4 +1,4 @@
-// The grouped matmul in fp16 and int8, for prefill, where a GeForce card's bf16 tensor cores would be the limit.
+// The grouped matmul for prefill, in fp16 and int8. A GeForce card's tensor cores run both faster than bf16.
 #include "kernels/cuda/experts/grouped_matmul.cuh"
 #include "kernels/cuda/experts/launchers.cuh"
 

@@ -1,4 +1,4 @@
-// The launchers of the grouped matmul's kernels, which are compiled apart.
+// The launchers of the grouped matmul's kernels, which are compiled in separate .cu files.
 #pragma once
 
 #include "kernels/cuda/experts/router.cuh"
@@ -7,13 +7,14 @@ namespace ampflash::cuda {
 
 using RoundRouter = RouterBlock<1, ExpertBatch::kRoundRows>;
 
-// The work of one launch. Blocks start in this order, and any part may have none.
+// What one launch of a round's kernel computes. The grid has the router's blocks first, and then those of each of
+// `matmuls` in order. Any of these may have no blocks.
 struct RoundWork {
   enum Part : uint8_t { kShared, kRouted, kRoutedAfter };
 
   Routing routing;
   int router_blocks = 0;
-  std::array<GroupedMatmul, 3> matmuls;  // by Part; kRoutedAfter multiplies the output of kRouted
+  std::array<GroupedMatmul, 3> matmuls;  // indexed by Part; kRoutedAfter (down) reads the output of kRouted (gate_up)
 };
 
 // For batches of up to ExpertBatch::kRoundRows rows, in bf16.

@@ -1,6 +1,6 @@
-// Routing, within one launch. Each block scores 16 rows for a few experts. Of the blocks that share those rows, the
-// last to finish chooses their experts. The last of those blocks then sorts all pairs into batches. No block ever waits
-// for another.
+// Routes rows to experts in a single launch. Each block scores a group of 16 rows for a few experts. The last block of
+// a group to finish chooses the experts of those rows. The last block to finish choosing then sorts all pairs (a row
+// with one of its experts) into batches, by expert. No block ever waits for another.
 #pragma once
 
 #include "kernels/cuda/experts/batch.cuh"
@@ -17,7 +17,9 @@ struct Routing {
   const int32_t* used_rows;
   ExpertWeights* weights;
   int32_t* distinct;
-  uint32_t* counters;  // of finished blocks: first those that chose experts, then those that scored each 16 rows
+  // counters[0] counts the blocks that have finished choosing experts, and counters[1 + g] those that have finished
+  // scoring the g-th group of 16 rows.
+  uint32_t* counters;
   ExpertWorkspace workspace;
 };
 
@@ -32,8 +34,8 @@ __device__ __forceinline__ bool arrives_last(uint32_t& counter, uint32_t blocks)
   return __syncthreads_or(static_cast<int>(earlier == blocks - 1)) != 0;
 }
 
-// A block computes 8 * kScoreTiles scores for each of its rows. More tiles read the rows less often, and fewer tiles
-// spread a small call over more SMs. A score's bits are the same either way.
+// A block scores each of its rows for 8 * kScoreTiles experts. With a larger kScoreTiles the rows are read less often,
+// and with a smaller one a call with few rows spreads over more SMs. A score's bits are the same either way.
 template <int kScoreTiles, int kBatchRows>
 class RouterBlock {
  public:
@@ -87,7 +89,8 @@ class RouterBlock {
     return row < rows && input < args_.hidden ? load_as<uint4>(matrix + int64_t{row} * args_.hidden + input) : uint4{};
   }
 
-  // The warps take turns at 32 inputs each. Operands go straight from global memory into mma fragments.
+  // Computes the block's scores. The warps divide K among them, round-robin in runs of 32 inputs. Operands go straight
+  // from global memory into mma fragments.
   __device__ __forceinline__ void score() const {
     constexpr int kTurnInputs = kExpertWarps * kSlabInputs;
     constexpr int kTurnsAtOnce = 8 / kScoreTiles;
@@ -124,7 +127,7 @@ class RouterBlock {
     if (warp() < kScoreTiles) store_scores(warp());
   }
 
-  // Asks for all of the block's weights at once, so that only the first loads wait for memory.
+  // Prefetches all of the block's weights into L2 at once, so that only score()'s first loads wait for memory.
   __device__ __forceinline__ void prefetch_weights() const {
     const Router& router = args_.router;
     const int scores = min(8 * kScoreTiles, router.scores() - first_score_);
@@ -148,8 +151,8 @@ class RouterBlock {
     if (row + 8 < args_.rows) store_as(scores + 8 * stride, float2{total.z, total.w});
   }
 
-  // A warp finds the best experts of kRows rows, together to overlap their latencies. Lane i keeps each row's i-th
-  // best.
+  // Chooses the rows' experts and computes their weights. A warp handles kRows rows at once, so that their latencies
+  // overlap. Lane i ends up with each row's i-th best expert.
   template <int kRows>
   __device__ __forceinline__ void choose(ChosenExperts* chosen) const {
     const Router& router = args_.router;
@@ -228,7 +231,8 @@ class RouterBlock {
   // Gives each expert its batches, by a prefix sum over the experts, and sets the counts back to zero.
   __device__ __forceinline__ void lay_out_batches() const {
     constexpr int kOwnExperts = kMaxExperts / kExpertThreads;
-    constexpr int kOneExpert = 1 << 20;  // the sum counts batches below this bit, and experts in use from it on
+    // One prefix sum carries two counts: batches in its low 20 bits, and experts that have any pairs in the bits above.
+    constexpr int kOneExpert = 1 << 20;
     int own = 0;
 #pragma unroll
     for (int i = 0; i < kOwnExperts; ++i) {

@@ -1,4 +1,5 @@
-// The norms before a layer's experts, and the weighted sum of their outputs. A block holds one row in registers.
+// The residual add and norms before and after a layer's experts, and the weighted sum of the experts' outputs. A block
+// holds one row in registers.
 #include "kernels/cuda/experts/batch.cuh"
 #include "kernels/cuda/launch.cuh"
 #include "kernels/cuda/linear/first_tiles.cuh"
@@ -17,7 +18,8 @@ int threads_for(int width) { return round_up(width / kSliceColumns, kWarpSize); 
 
 __device__ int own_column() { return static_cast<int>(threadIdx.x) * kSliceColumns; }
 
-// One thread's columns of a row's two sums, which are zero past the row's end.
+// One thread's columns of a row's two weighted sums: that of its routed experts' outputs, and the shared expert's
+// output times its weight. Both are zero past the row's end.
 struct RowSums {
   __device__ __forceinline__ RowSums(const ExpertOutputs& outputs, int width) {
     const int64_t row = blockIdx.x;
@@ -66,7 +68,8 @@ __device__ __forceinline__ float warp_squares(const Values& values) {
   return warp_reduce(squares, Sum{});
 }
 
-// Adds up one value from each warp. `of_warp` must not be in use by an earlier call.
+// Sums `own`, which is the same in all lanes of a warp, over the block's warps. `of_warp` is shared memory. No barrier
+// follows its reads, so two calls must not use the same array.
 __device__ __forceinline__ float4 block_sums(float4 own, float4* of_warp) {
   const unsigned lane = threadIdx.x % kWarpSize;
   if (lane == 0) of_warp[threadIdx.x / kWarpSize] = own;
@@ -86,7 +89,8 @@ __global__ void __launch_bounds__(kMostThreads) sum_experts_kernel(const __grid_
   }
 }
 
-// Returns this thread's columns of the branch: the row's two sums, each after its norm, added.
+// Returns this thread's columns of the branch, the term that is added to the residual: the routed sum plus the shared
+// sum. If the model has a norm for each sum, those are applied first.
 __device__ __forceinline__ Values branch_of(const ExpertOutputs& outputs, const NormSlice& slice, int width) {
   __shared__ float4 of_warp[kMostThreads / kWarpSize];
   const Values routed_gains = slice.load_gains(outputs.routed_norm);
@@ -105,7 +109,7 @@ __device__ __forceinline__ Values branch_of(const ExpertOutputs& outputs, const 
   return sums.added();
 }
 
-// What the next kernel reads first. Extra blocks of the norm's kernel prefetch it into L2.
+// The weights that the kernel after the norm reads first. Extra blocks of the norm's kernel prefetch them into L2.
 struct NextReads {
   static constexpr int kRouterBlocks = 16;
   static constexpr int kSharedSteps = 4;

@@ -28,8 +28,8 @@ __device__ __forceinline__ void prefetch_first_tiles(const Matrix& weights, cons
     prefetch_l2(tiles + offset);
 }
 
-// The weights that a matmul's first launch reads, and their division among its blocks. Both are empty in prefill, whose
-// matmuls are not bound by memory, and get no prefetch.
+// Returns what to prefetch for a matmul: the weights that its first launch reads, and their division among its blocks.
+// Both are empty in prefill, where matmuls are not bound by memory and so need no prefetch.
 std::pair<Matrix, WorkSplit> first_reads_of(const LinearArgs& args, const Queue& queue);
 
 // Launches a norm, with extra blocks that prefetch for the matmul that follows it.

@@ -1,14 +1,16 @@
 // The GEMM kernels that are compiled for ggml's block types, and the choice among them.
 //
-// Kernels that branch on the format take up to a third longer. So the four commonest formats have their own, for all
-// but the rarer row counts, which keeps the build short.
+// The generic kernels branch on the format at run time, and take up to a third longer. So the four commonest formats
+// have kernels of their own. To keep the build short, even those formats use the generic kernels for 33 to
+// kMaxShortRows rows. A format is "wide" if it has more than five bits.
 #pragma once
 
 #include "kernels/cuda/linear/catalogue.cuh"
 
 namespace ampflash::cuda {
 
-// With 128 inputs in a tile, more rows would not fit: in shared memory for bf16, or in registers for int8.
+// The most rows that one thread block multiplies. Formats that are not wide have 128 inputs in a tile instead of 64, so
+// more than 96 rows would not fit in shared memory (in bf16) or in registers (in int8).
 constexpr int tallest_ggml_block(bool wide) { return wide ? kTallRows : 96; }
 
 template <bool kWide, GgmlFormat kOnly, Arithmetic kArithmetic>
@@ -27,7 +29,7 @@ struct GgmlKernels {
   }
 };
 
-// Launches one kernel: for the format `kOnly`, or for any format if that is empty.
+// Launches the kernel that is compiled for the format `kOnly`, or the generic kernel if `kOnly` is left at its default.
 template <bool kWide, GgmlFormat kOnly = GgmlFormat{}>
 void launch_ggml_kernel(const LinearArgs& args, const Launch& where) {
   switch (args.arithmetic) {

@@ -1,5 +1,6 @@
-// Multiplies pipeline stages of weights in ggml's block types, in each arithmetic. The interface is described in
-// tile_matmul.cuh. The first part's multiply() also reads the stage's scales.
+// Multiplies pipeline stages of weights in ggml's block types, in each arithmetic. Such a weight is scale * level +
+// minimum, with a scale and a minimum for each quantization group (kernels/ggml_tile.h). The classes have the interface
+// described in tile_matmul.cuh, except that multiply() of part 0 also reads shared memory, for the stage's scales.
 #pragma once
 
 #include "kernels/cuda/linear/ggml_operands.cuh"
@@ -7,9 +8,10 @@
 
 namespace ampflash::cuda {
 
-// Adds a stage's minimums to the totals. A group's minimum multiplies the sum of its activations, so this is a small
-// matmul of its own, over the stage's four groups. Both operands are split in two bf16 values, and one mma adds all
-// four products. That is exact for the minimums, which have at most 17 significant bits.
+// Adds the minimums' contribution to the totals. Each group contributes its minimum times the sum of its activations,
+// so this is a small matmul of its own, over the stage's four groups. For precision, each minimum and each sum is split
+// into a high and a low bf16 value, and one mma adds all four cross products. The split is exact for the minimums,
+// which have at most 17 significant bits.
 template <typename StageT>
 __device__ __forceinline__ void add_minimums(TileSums (&sums)[StageT::kRowTiles], const Operands<StageT>& stage,
                                              const OwnGroups& own) {
@@ -33,8 +35,9 @@ __device__ __forceinline__ void add_minimums(TileSums (&sums)[StageT::kRowTiles]
   }
 }
 
-// In bf16 or int8, the levels enter the tensor cores exactly. Each group is summed apart, scaled, and added to the
-// total, in the same order for any number of rows.
+// The matmul in bf16 or int8. The tensor cores multiply the weights' unscaled integer levels, which both types hold
+// exactly. Each quantization group is summed separately, scaled, and added to the total, in the same order for any
+// number of rows.
 template <typename StageT>
 class GgmlMatmul {
   static constexpr int kTiles = StageT::kRowTiles;
@@ -45,7 +48,7 @@ class GgmlMatmul {
   TileSums sums[kTiles] = {};
 
   __device__ GgmlMatmul() {
-    // As constants, the compiler would load these again for every mma.
+    // kept() holds the accumulators' starting values in registers. The compiler would reload a constant for every mma.
 #pragma unroll
     for (int i = 0; i < 4 && kInt8; ++i) start_[i] = kept(std::bit_cast<int>(kIntegerShift));
   }
@@ -80,9 +83,12 @@ class GgmlMatmul {
 
  private:
   static constexpr bool kInt8 = StageT::kArithmetic == Arithmetic::kInt8;
-  static constexpr int kSlabGroups = StageT::kWide ? 2 : 1;  // Q8_0's groups of 32 run as two of 16
-  // Whether a group's scales are shuffled after its first mma instructions, not before. The compiler overlaps no work
-  // across a loop's first shuffle. Chosen by timing.
+  // Quantization groups in a slab (32 inputs). The wide formats share code for groups of 16, so each of Q8_0's groups
+  // of 32 is treated as two.
+  static constexpr int kSlabGroups = StageT::kWide ? 2 : 1;
+  // Whether share_scales() runs after a group's first mma instructions instead of before them. The compiler moves no
+  // work across the first shuffle in a loop, so the shuffles' place affects the speed. The condition was chosen by
+  // timing.
   static constexpr bool kScalesComeLate = !kInt8 && !StageT::kTall && !StageT::kMayAddMinimums;
 
   __device__ __forceinline__ void enter_stage(const Operands<StageT>& stage) {
@@ -139,7 +145,8 @@ class GgmlMatmul {
   }
 
   // The int32 accumulators start at the bit pattern of kIntegerShift. Read as a float, each then equals kIntegerShift
-  // plus its sum, so no conversion is needed. A scale has few enough bits that its product with kIntegerShift is exact.
+  // plus its sum, so no conversion is needed. The multiply-add that scales the sum subtracts scale * kIntegerShift
+  // again. That product is exact, because a scale has few significant bits.
   __device__ __forceinline__ void add_int8_group(TileSums& total, int index, int group) const {
     const uint2 inputs = int8_inputs_[index];
 #pragma unroll
@@ -168,7 +175,7 @@ class GgmlMatmul {
   uint32_t start_[4];
   float own_scales_[4];
   float scales_[kSlabGroups][4];
-  SlabWeights weights_;  // in int8, pairs 0 and 2 each hold four weights, and the others are unused
+  SlabWeights weights_;  // in int8, pairs[output][0] and [2] hold four weights each, and [1] and [3] are unused
 };
 
 // Per-token int8: requantizes the weights to int8 with one scale for each output, as GgmlFolding defines.
@@ -206,7 +213,8 @@ class GgmlPerTokenMatmul : public PerTokenTotals<StageT> {
     for (int output = 0; output < 4; ++output) {
       const GgmlFolding folding({own.scales[output], own.minimums[output]}, this->factors_.at[output]);
       multipliers_[output] = folding.multiplier;
-      // Two weights share a 32-bit multiply-add. Adding 2^15 keeps the low one from borrowing from the high one.
+      // requantize() computes two weights in the 16-bit halves of one multiply-add. Adding 2^15 to each half keeps the
+      // low one from going negative and borrowing from the high one. The XOR there removes the 2^15 again.
       addends_[output] = (0x8000U + folding.addend - stage.bias() * folding.multiplier) * 0x10001U;
     }
   }

@@ -9,25 +9,28 @@ namespace ampflash::cuda {
 
 using FourWords = Pack<uint32_t, 4>;  // one for each of a thread's outputs
 
-// A thread's share of the stored codes for 32 inputs (a slab): its words in two planes. With four bits, one is unused.
+// A thread's share of the stored codes for 32 inputs (a slab). With 4 bits, `first` has the codes and `second` is
+// unused. With 5 or 6, `first` has their low four bits and `second` their higher bits. With 8, each has 16 inputs.
 struct GgmlWords {
   FourWords first;
   FourWords second;
 };
 
-// A thread's weights for 32 inputs, each as the unsigned byte level + Operands::bias(). at[h][o] holds output o's for
-// the first or second 16 inputs. Bytes 0 and 2 are consecutive inputs, and so are bytes 1 and 3.
+// A thread's weights for 32 inputs, each as an unsigned byte that equals its level + Operands::bias(). at[h][o] is for
+// output o. With n = 16 * h + 2 * Lane::quarter, its bytes 0 and 2 are for inputs n and n + 1, and its bytes 1 and 3
+// for inputs n + 8 and n + 9.
 struct LevelBytes {
   uint32_t at[2][4];
 };
 
-// The scales and minimums of a thread's four outputs, in the group that its quarter decodes.
+// The scales and minimums of a thread's four outputs, for one of the tile's quantization groups. Four neighbouring
+// threads have the same outputs, and the one with Lane::quarter = q decodes group q.
 struct OwnGroups {
   float scales[4];
   float minimums[4];
 };
 
-// The value that the thread of quarter `group` holds, among the four threads that share outputs.
+// Returns `own` of the thread that decoded quantization group `group` for this thread's outputs.
 template <typename T>
 __device__ __forceinline__ T from_group(T own, int group) {
   return __shfl_sync(kAllLanes, own, group, 4);
@@ -36,17 +39,20 @@ __device__ __forceinline__ T from_group(T own, int group) {
 __device__ __forceinline__ uint32_t even_bytes(uint32_t bytes) { return bytes & 0x00ff00ffU; }
 __device__ __forceinline__ uint32_t odd_bytes(uint32_t bytes) { return __byte_perm(bytes, 0, 0x4341); }
 
-// Looks up IQ4's levels with prmt, which picks from eight bytes. Where a code's top bit is set, prmt gives that byte's
-// sign instead. So a table of the positive levels gives 0 for a negative one, and a table of the negated ones likewise.
+// Looks up IQ4's 16 levels with prmt, whose table has only eight bytes. So there are two lookups, and one is subtracted
+// from the other: in the positive levels (codes 8 to 15), and in the magnitudes of the negative ones (codes 0 to 7). If
+// a selector's top bit is set, prmt returns the byte's sign, which is 0 in both tables. That makes each lookup give 0
+// for the other's codes.
 class Iq4Table {
  public:
-  // 128 + the levels of the four codes in the low half of `codes`.
+  // Returns one byte, 128 + level, for each of the four 4-bit codes in the low 16 bits of `codes`.
   [[nodiscard]] __device__ __forceinline__ uint32_t bytes(uint32_t codes) const {
     return 0x80808080U + look_up(first_positive_, kIq4PositiveLevels >> 32, codes ^ 0x8888U) -
            look_up(first_negated_, kNegated >> 32, codes);
   }
 
-  // prmt takes one constant. Without this, the compiler would load the other again for each use.
+  // Only one of a table's two words can be an immediate operand of prmt. This holds the other in a register, so that
+  // the compiler does not reload it for each use.
   __device__ void keep_in_registers() {
     first_positive_ = kept(first_positive_);
     first_negated_ = kept(first_negated_);
@@ -141,7 +147,7 @@ class Operands<StageT> {
       for (int output = 0; output < 4; ++output)
         values[output] *= static_cast<float>(static_cast<int8_t>(factors >> (8 * output)));
     };
-    // Two levels leave room for the factors between the scales and the minimums.
+    // The distance in bytes from the scales to the minimums, which is the same in all formats with `two_levels`.
     constexpr int kToMinimums = kQ4K.minimums_offset() - kQ4K.scales_offset();
     OwnGroups own{};
     halves_at(0, own.scales);
@@ -176,7 +182,8 @@ class Operands<StageT> {
     return load_as<Pack<float, 4>>(at(row_scales_) + (slab * StageT::kRows + row_tile * kTileRows) * 4);
   }
 
-  // The sum of the activations in the thread's own group and row `line` of the tile, split in two bf16 values.
+  // The sum of the activations of row Lane::line of the row tile, over quantization group Lane::quarter, as
+  // split_in_bf16() encodes it.
   [[nodiscard]] __device__ __forceinline__ uint32_t row_sum(int row_tile) const {
     return load_as<uint32_t>(at(row_sums_) + row_tile * kWarpSize * 4);
   }

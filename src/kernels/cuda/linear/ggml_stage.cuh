@@ -14,11 +14,11 @@ struct GgmlStage : StageShape<kArithmeticOf, kRowsOf, false> {
   static constexpr Codec kCodec = Codec::kGgml;
   static constexpr bool kWide = kWideOf;
   static constexpr bool kHasOneFormat = kOnlyOf.bits > 0;
-  // The smallest and the largest tiles that the kernel may meet.
+  // The formats with the fewest and the most bytes in a tile, among those that the kernel serves.
   static constexpr GgmlFormat kSmallest = kHasOneFormat ? kOnlyOf : kWide ? kQ6K : kIq4Xs;
   static constexpr GgmlFormat kLargest =
       kHasOneFormat ? kOnlyOf : GgmlFormat{.bits = kWide ? 8 : 5, .has_minimums = !kWide};
-  // Per-token int8 folds the minimums into the weights.
+  // Whether the kernel may need add_minimums(). Per-token int8 does not: its requantized weights include the minimums.
   static constexpr bool kMayAddMinimums = kLargest.has_minimums && kArithmeticOf != Arithmetic::kInt8PerToken;
 
   static constexpr int kInputs = kLargest.tile_inputs();
@@ -39,7 +39,8 @@ struct GgmlStage : StageShape<kArithmeticOf, kRowsOf, false> {
   static constexpr int kBytes = kRowSumsOffset + (kMayAddMinimums ? kSlabs * kRowsOf * 4 : 0);
   static constexpr int kCount = Shape::count_for(kBytes);
 
-  // `format`, with what is known at compile time made constant.
+  // Returns `format.ggml`, with the fields that are known at compile time set to constants, so that branches on them
+  // are compiled away.
   __device__ static GgmlFormat known(const MatrixFormat& format) {
     if constexpr (kHasOneFormat)
       return {kOnlyOf.bits, kOnlyOf.reach, kOnlyOf.two_levels, kOnlyOf.has_minimums, kOnlyOf.has_table};
@@ -48,7 +49,8 @@ struct GgmlStage : StageShape<kArithmeticOf, kRowsOf, false> {
     return ggml;
   }
 
-  // Swizzle for bf16 activations: ldmatrix reads the same chunk of eight rows at once.
+  // Swizzle for bf16 activations. ldmatrix reads the same 16-byte chunk of eight rows at once, and the XOR puts those
+  // in different banks.
   __device__ static int row_offset(int row, int chunk) {
     return kRowsOffset + (row * kRowChunks + (chunk ^ (row % 8))) * kChunkBytes;
   }
@@ -70,9 +72,9 @@ __device__ __forceinline__ uint32_t split_in_bf16(float value) {
   return narrow_pair(value, value - widen_pair(twice_in_bf16(value)).y);
 }
 
-// Sums the bf16 activations of each quantization group in a pipeline stage. Each thread reads the chunks that it copied
-// itself, so no barrier is needed between the copy and this call. Four neighbouring lanes then hold one group, which a
-// single mma with a matrix of ones adds up.
+// Sums the bf16 activations of each quantization group in a pipeline stage, for add_minimums(). Each thread reads the
+// chunks that it copied itself, so no barrier is needed between the copy and this call. Four neighbouring lanes then
+// hold one group's 32 activations, and a single mma with a matrix of ones adds them up.
 template <typename StageT>
 __device__ __forceinline__ void sum_groups(std::byte* stage) {
   constexpr int kRowsAtOnce = StageT::kThreads / StageT::kRowChunks;

@@ -13,8 +13,9 @@ class Int8Matmul {
   static constexpr int kLoadSlabs = StageT::kInt8Slabs;
   static constexpr int kRunReads = 2 * StageT::kGroupSlabs / kLoadSlabs;
   static constexpr int kGroupReads = kTiles / 2 * kRunReads;
-  // Whether registers hold the accumulators' starting value. Short of registers, the compiler would otherwise load it
-  // again for every small group, which is up to a quarter of all instructions.
+  // Whether `start_` holds the accumulators' starting value in registers. In blocks of many rows, registers are scarce,
+  // and the compiler would reload the constant for every quantization group. With groups of fewer than 128 inputs,
+  // those loads would be up to a quarter of all instructions.
   static constexpr bool kKeepsStart = StageT::kTall && StageT::kGroupSize < 128;
 
  public:

@@ -38,8 +38,9 @@ __device__ __forceinline__ uint4 load_inputs(const LinearArgs& args, int row, in
   return input < args.weights.inputs ? load_as<uint4>(args.x + row * args.x_stride + input) : uint4{};
 }
 
-// Loads the eight activations that store_codes() takes for `input`. For ggml tiles they are not consecutive, but two of
-// each eight in the slab.
+// Loads the eight activations whose codes store_codes() stores for `input`. Normally they are `input` to `input` + 7.
+// ggml tiles order their inputs differently: with q = input % 32 / 8, they are inputs 2q and 2q + 1 of each run of
+// eight in the slab (32 inputs) that contains `input`.
 template <typename StageT>
 __device__ __forceinline__ uint4 load_own_inputs(const LinearArgs& args, int row, int input) {
   if constexpr (HoldsGgml<StageT>) {
@@ -69,8 +70,8 @@ __device__ __forceinline__ void store_codes(std::byte* quantized, int steps, uns
   store_as(int8_stage<StageT>(quantized, steps, row, input) + tile * kTileRows * StageT::kRowBytes + place * 8, codes);
 }
 
-// The sum of a quantization group's rounded activations, which ggml's minimums multiply, as split_in_bf16() holds it.
-// The four lanes that hold the group must call it.
+// Returns the sum of a quantization group's activations after their rounding to int8, encoded by split_in_bf16(). The
+// matmul multiplies it by the minimum of ggml's weights in that group. All four lanes that hold the group must call it.
 __device__ __forceinline__ uint32_t group_sum(uint2 codes, float scale) {
   int sum = __dp4a(static_cast<int>(codes.x), 0x01010101, __dp4a(static_cast<int>(codes.y), 0x01010101, 0));
   const uint32_t lanes = 0xfU << (threadIdx.x % kWarpSize / 4 * 4);

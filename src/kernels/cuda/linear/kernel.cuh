@@ -55,8 +55,8 @@ __device__ __forceinline__ void store_job(const LinearArgs& args, const TileSums
   }
 }
 
-// Replaces an output tile's sums with activation(gate) * up, where `args.out` holds one of the two and the sums are the
-// other.
+// For a GGUF file whose gate and up projections have different types, and so are multiplied in two launches. The first
+// left its result in `args.out`, and `sums` holds the second's. Replaces `sums` with activation(gate) * up.
 template <typename StageT>
 __device__ __forceinline__ void gate_with_out(const LinearArgs& args, TileSums* sums, Job job) {
   const Lane lane;
@@ -125,9 +125,9 @@ struct Schedule {
     return kCrowded && !kTallSymmetricInt8 ? 2 : std::clamp(kReads / 4, 2, 4);
   }();
   // The cp.async copies that refill the pipeline are issued after this part of a stage. If they came right after the
-  // barrier, all warps would issue theirs at once and wait for each other. -1 means before the first part.
-  // A stage of one part needs that, since refill() must precede release(). It also suits ggml's short kernels that have
-  // only two stages, or no minimums to add first.
+  // barrier, all warps would issue theirs at once and wait for each other. -1 means before the first part. A stage of
+  // one part needs -1, since refill() must precede release(). -1 is also faster for ggml kernels of up to 32 rows that
+  // have only two pipeline stages, or that multiply in bf16 without minimums.
   static constexpr int kRefillPart = [] {
     if constexpr (HoldsGgml<StageT>) {
       if (StageT::kTall) return StageT::kArithmetic == Arithmetic::kInt8PerToken ? 0 : 6;

@@ -13,7 +13,9 @@ struct Launch {
   float4* slots;
   Queue queue;
   const RopeArgs* rope;  // to apply after the last matmul, or null
-  int partial_sums = 0;  // if partial sums are left, the fewest; all parts of a matrix must leave equally many
+  // A matmul that leaves split-K partial sums writes at least this many, padded with zeros. A matrix with several
+  // Matrix::parts takes one launch for each, and all must write the same number.
+  int partial_sums = 0;
 };
 
 // Narrows a matmul's arguments to at most `most` rows, from row `first` on.

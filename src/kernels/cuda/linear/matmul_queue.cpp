@@ -19,9 +19,9 @@ bool makes_input(const AddNormArgs& norm, const LinearArgs& args) {
          norm.width == args.x_stride;
 }
 
-// The fused kernel's RoPE is compiled only for head sizes 256 and 512, bf16 and int8 caches, and one axis. It treats
-// every sequence as if it had max_rows rows, so a batch in which that padding is large is left to the standalone RoPE
-// kernel.
+// The fused kernel's RoPE is compiled only for head sizes 256 and 512, bf16 and int8 caches, and one position for each
+// token (no M-RoPE axes). It treats every sequence as if it had max_rows rows, so a batch in which that padding is
+// large is left to the standalone RoPE kernel.
 bool can_fuse(const RopeArgs& args) {
   return (args.head_dim == 256 || args.head_dim == 512) &&
          (args.cache.codec == CacheCodec::kHalf || args.cache.codec == CacheCodec::kInt8) &&

@@ -58,7 +58,7 @@ class MatmulQueue {
   std::byte* workspace_ = nullptr;
   std::vector<MatmulCall> calls_;
   std::optional<AddNormArgs> norm_;            // a held-back norm that must run after all of `calls_`
-  std::optional<ExpertNormArgs> expert_norm_;  // held back only while nothing else is
+  std::optional<ExpertNormArgs> expert_norm_;  // a held-back norm; while it is set, `calls_` and `norm_` are empty
 };
 
 // Launches `calls` and then any `rope`, fused into one kernel if possible. Unless it is a single matmul with no norm
@@ -67,7 +67,8 @@ void launch_matmuls(std::span<const MatmulCall> calls, const RopeArgs* rope, std
 // Launches the call's norm, if it has one, as a separate kernel. In decoding, that kernel also prefetches the matmul's
 // first weights into L2.
 void launch_norm(const MatmulCall& call, const Queue& queue);
-// The same for a norm beside experts. Before them, it prefetches the router and the shared expert's first weights.
+// Launches the norm before or after a layer's experts, and prefetches for the operation `next`. For a matmul, that is
+// its first weights, as in launch_norm(). For experts, it is the router's weights and the shared expert's first ones.
 void launch_expert_norm(const ExpertNormArgs& args, const LinearArgs& next, const Queue& queue);
 void launch_expert_norm(const ExpertNormArgs& args, const ExpertsArgs& next, const Queue& queue);
 // How many split-K partial sums the matmul writes, given that args.may_leave_partial_sums() holds.

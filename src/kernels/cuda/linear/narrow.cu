@@ -1,5 +1,6 @@
-// A block computes one split-K partial sum of 8 outputs for 16 rows. Its warps divide the tiles among them, and load
-// their mma operands straight from global memory, all at once, so the kernel takes about one round trip to memory.
+// The matmul for bf16 matrices with few outputs (see narrow.h). A block computes one split-K partial sum of 8 outputs
+// for 16 rows. Its warps divide the block's tiles along K among them, and load their mma operands straight from global
+// memory, all at once, so the kernel takes about one round trip to memory.
 #include "kernels/cuda/launch.cuh"
 #include "kernels/cuda/linear/narrow.h"
 #include "kernels/cuda/ptx.cuh"
@@ -12,10 +13,11 @@ constexpr int kWarps = 8;
 constexpr int kOutputs = 8;
 constexpr int kRows = 16;
 constexpr int kTileInputs = MatrixFormat{Codec::kBf16}.tile_inputs();
-constexpr int kTilesAtOnce = 3;  // for each warp; enough for 6,144 inputs
+constexpr int kTilesAtOnce = 3;  // tiles that a warp loads together; one pass then covers 6,144 inputs
 
-// A lane's mma operands for one tile: 8 consecutive inputs, of two rows and of one output. That is not the order of
-// inputs that the mma defines, but any order works if both operands have the same.
+// A lane's mma operands for one tile: 8 consecutive inputs of activation rows r (`upper`) and r + 8 (`lower`), and one
+// output's weights for those inputs. mma assigns inputs to lanes differently, but a dot product may take its inputs in
+// any order on which both operands agree.
 struct TileOperands {
   uint4 upper{};
   uint4 lower{};

@@ -31,13 +31,14 @@ __device__ __forceinline__ uint32_t add_pairs(uint32_t a, uint32_t b) { return m
 // TileMatmul::finish() undoes the division.
 inline constexpr float kBf16LevelDivisor = 64;
 
-// Converts two integers below 256, one in each half of `bytes`, to bf16. The bits of such an integer v, read as a bf16,
-// mean v * 2^-133, so one multiply-add converts it. Each half of `offset` holds -zero / kBf16LevelDivisor in bf16.
+// Converts two integers v < 256, one in each half of `bytes`, to (v - zero) / kBf16LevelDivisor in bf16. The bits of v,
+// read as a bf16, mean v * 2^-133, so one multiply-add does it. Each half of `offset` holds -zero / kBf16LevelDivisor.
 __device__ __forceinline__ uint32_t bytes_bf16_pair(uint32_t bytes, uint32_t offset) {
   return multiply_add_pairs(bytes, 0x7f007f00U, offset);  // 2^127
 }
 
-// Likewise for the low or the high int4 code in bytes 0 and 2. A smaller factor saves shifting the high one.
+// Like bytes_bf16_pair(), for the low or the high nibbles of bytes 0 and 2 of `codes`. A high nibble is left unshifted,
+// as 16 times its code, and multiplied by a factor that is 16 times smaller.
 __device__ __forceinline__ uint32_t int4_bf16_pair(uint32_t codes, bool high, uint32_t offset) {
   return high ? multiply_add_pairs(codes & 0x00f000f0U, 0x7d007d00U, offset)  // 2^123
               : bytes_bf16_pair(codes & 0x000f000fU, offset);

@@ -63,7 +63,8 @@ __device__ __forceinline__ void find_multiplier_factors(const Matrix& weights, i
   factors[strip * kStripOutputs + threadIdx.x] = multiplier_factor(peak);
 }
 
-// The same for ggml tiles. A thread scans one channel in every other tile.
+// Computes the same factors for ggml tiles. Two threads share an output channel: one scans the even tiles along K, and
+// the other the odd ones.
 template <HoldsGgml StageT>
 __device__ __forceinline__ void find_multiplier_factors(const Matrix& weights, int strip, float* factors) {
   __shared__ float peaks[kPerTokenThreads];

@@ -7,8 +7,8 @@
 
 namespace ampflash::cuda {
 
-// Does what work the activations in a pipeline stage need before they are multiplied. Call it once this thread's copies
-// have arrived, before the barrier.
+// Prepares a pipeline stage's activations: converts them for fp16 arithmetic, or sums their quantization groups for
+// ggml weights that have minimums. Call it after this thread's copies have arrived, and before the block's barrier.
 template <typename StageT>
 __device__ __forceinline__ void prepare_rows(int stage, const MatrixFormat& format) {
   if constexpr (StageT::kArithmetic == Arithmetic::kFp16) {

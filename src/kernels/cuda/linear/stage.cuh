@@ -20,7 +20,8 @@ inline constexpr int kPanelStrips = 2;
 inline constexpr int kPanelThreads = kPanelStrips * kStripThreads;
 inline constexpr uint32_t kBf16Ones = 0x3f803f80U;
 
-// A thread block's shape, which is the same for all weight formats. A warp computes 32 outputs for all of its rows.
+// A thread block's shape, which is the same for all weight formats. A warp computes 32 outputs for all the block's
+// rows.
 template <Arithmetic kArithmeticOf, int kRowsOf, bool kFusedOf>
 struct StageShape {
   static constexpr Arithmetic kArithmetic = kArithmeticOf;
@@ -44,7 +45,8 @@ struct StageShape {
   __device__ static int strip_in(int panel) { return panel * kPanelStrips + panel_thread() / kStripThreads; }
 
   // The number of pipeline stages: as many as fit in a block's share of shared memory, from 2 to 6. Where two blocks
-  // share an SM, CUDA reserves 1 KiB for the second. If two stages exceed the share, those blocks run one at a time.
+  // share an SM, CUDA reserves 1 KiB for the second. If even two stages do not fit in the share, the SM runs the two
+  // blocks one after the other.
   static constexpr int count_for(int stage_bytes) {
     return std::clamp((kMaxSharedBytes - 1024 * (kResident - 1)) / kResident / stage_bytes, 2, 6);
   }

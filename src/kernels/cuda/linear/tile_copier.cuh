@@ -1,4 +1,5 @@
-// Copies weight tiles from global memory into a pipeline stage. The 128 threads of a strip copy its tile together.
+// Copies weight tiles from global memory into a pipeline stage. The 128 threads that compute a strip (128 output
+// channels) copy that strip's tile together.
 #pragma once
 
 #include "kernels/cuda/linear/ggml_stage.cuh"
@@ -43,7 +44,8 @@ class TileCopier {
     return StageT::kMayHaveZeros && format_.has_zeros ? StageT::kTileBytes : StageT::kZerosOffset;
   }
 
-  // `stage` is the pipeline stage's offset, and `source` the address of the tile's own_tile_chunk().
+  // Starts this thread's copies of one tile, if `wanted`. `stage` is the pipeline stage's offset in shared memory, and
+  // `source` points at chunk own_tile_chunk() of the tile.
   __device__ void copy(int stage, const std::byte* source, bool wanted) const {
 #pragma unroll
     for (int i = 0; i < kTileCodeBytes / kTileBytesAtOnce; ++i) {
