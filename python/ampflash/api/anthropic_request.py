@@ -117,7 +117,8 @@ class MessagesRequest(Schema):
                 tools.append({"function": tool.in_openai_form()})
             else:
                 warn_of_hidden_tool(tool.type)
-        # Unlike OpenAI's, this effort does not turn thinking on. Claude Code sends it with every request.
+        # Only the chat template gets the effort. Unlike OpenAI's `reasoning_effort`, it must not turn thinking on,
+        # because Claude Code sends it with every request.
         effort = {"reasoning_effort": self.output_config.effort} if self.output_config.effort else {}
         fields = {
             "messages": messages,

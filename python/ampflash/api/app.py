@@ -114,7 +114,7 @@ def build_app(generator: Generator, options: ServerOptions, crowded: Callable[[]
 
 
 def _with_flags(body: Json, options: ServerOptions) -> Json:
-    """Adds the request fields that the server's flags stand for."""
+    """Applies --return-tokens-as-token-ids and --enable-force-include-usage, by setting fields of the request."""
     if options.return_tokens_as_token_ids and body.get("return_tokens_as_token_ids") is None:
         body = body | {"return_tokens_as_token_ids": True}
     if options.enable_force_include_usage:

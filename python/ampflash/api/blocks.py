@@ -36,7 +36,10 @@ class Block:
 
 
 def split_calls(delta: Delta, open_call: str) -> tuple[list[ToolCall], list[ToolCall]]:
-    """The delta's fragments of the call with the id `open_call`, which precede its text, and those of later calls."""
+    """Splits the delta's tool-call fragments into those of the call with the id `open_call`, and those of new calls.
+
+    In the reply, the former came before the delta's text, and the latter after it.
+    """
     calls = delta.tool_calls
     return [each for each in calls if each.id == open_call], [each for each in calls if each.id != open_call]
 

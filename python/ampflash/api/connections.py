@@ -88,7 +88,7 @@ async def _establish(
     connection: socket.socket, protocol: Callable[[], asyncio.Protocol], context: ssl.SSLContext | None
 ) -> None:
     timeout = _HANDSHAKE_SECONDS if context else None
-    with suppress(OSError):  # a failed TLS handshake, which the client reports
+    with suppress(OSError):  # the TLS handshake failed; the client gets its own error, so nothing is logged
         await asyncio.get_running_loop().connect_accepted_socket(
             protocol, connection, ssl=context, ssl_handshake_timeout=timeout
         )

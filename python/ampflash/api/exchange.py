@@ -59,7 +59,7 @@ class Exchange(ABC):
         """Keeps a streamed request's prompt logprobs for its first event. By default they are dropped."""
 
     def progress_events(self, progress: Progress) -> str:
-        """Called only if this API lets a streamed request ask for its prefill's progress."""
+        """The events that report a prefill's progress. Only an API whose jobs set `reports_progress` needs this."""
         raise NotImplementedError
 
     @abstractmethod

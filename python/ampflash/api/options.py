@@ -12,7 +12,7 @@ class ServerOptions:
     api_key: Sequence[str] = ()  # a request needs any one of these keys; if there are none, it needs no key
     # Origins of web pages that may call the server. Its own chat page and pages on localhost always may.
     allowed_origins: Sequence[str] = ()
-    allowed_methods: Sequence[str] = ("*",)  # this and the next two are what CORS tells those pages
+    allowed_methods: Sequence[str] = ("*",)  # this and the next two fields set the CORS response headers
     allowed_headers: Sequence[str] = ("*",)
     allow_credentials: bool = False
     ssl_certfile: str | None = None
@@ -22,7 +22,7 @@ class ServerOptions:
     ssl_ciphers: str | None = None
     enable_ssl_refresh: bool = False
     root_path: str = ""  # the path under which a proxy serves this server
-    max_num_queued_reqs: int = 4096  # the most replies, running or waiting
+    max_num_queued_reqs: int = 4096  # the most replies that may be running or waiting at once
     enable_force_include_usage: bool = False
     return_tokens_as_token_ids: bool = False
     shutdown_timeout: float = 30.0

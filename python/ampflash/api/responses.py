@@ -29,7 +29,7 @@ _VOCABULARY = {
 
 
 def count_tokens(body: Json, prompts: Prompts) -> Json:
-    refuse_unsupported(body)  # such as `previous_response_id`, without which the count would be too low
+    refuse_unsupported(body)  # ignoring a field such as `previous_response_id` would give too low a count
     fields = parse_request(ResponsesRequest, body)
     tokens = prompts.chat_tokens(fields.conversation(Toolbox(fields.declared_tools())))
     return {"object": "response.input_tokens", "input_tokens": len(tokens)}

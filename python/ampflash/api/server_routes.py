@@ -55,7 +55,8 @@ def add_server_routes(app: FastAPI, generator: Generator, options: ServerOptions
     @app.post("/reset_prefix_cache")
     async def reset_prefix_cache(request: Request) -> Response:
         admission.check_key(request, options.api_key)
-        # As in vLLM, this fails by default while requests run, since they would put their prompts back in the cache.
+        # Running requests would put their prompts back in the cache. So, as in vLLM, the reset fails while there are
+        # any, unless it is forced.
         forced = request.query_params.get("reset_running_requests", "").lower() in ("true", "1")
         if success := forced or not runner.unfinished:
             runner.forget_prefixes()

@@ -13,7 +13,7 @@ logger = logging.getLogger(__name__)
 
 
 class Tls:
-    """Loads the certificate. Raises StartupError rather than serve without the protection that a flag asks for."""
+    """Loads the TLS certificate. Raises StartupError if the --ssl-* flags are incomplete or their files unusable."""
 
     def __init__(self, options: ServerOptions) -> None:
         self._options = options

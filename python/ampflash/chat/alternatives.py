@@ -3,30 +3,33 @@
 from ampflash.chat.json_schema import DEFINITIONS, target_of, type_names, typed
 from ampflash.schema import Json
 
-ANY = "any"  # the type of an alternative that names none, or an unknown one
+ANY = "any"  # the type given to an alternative whose `type` is missing or unknown
 _TYPES = {name: name for name in ("string", "integer", "number", "boolean", "null", "array", "object")}
 _TYPES |= {"str": "string", "int": "integer", "float": "number", "bool": "boolean", "list": "array", "dict": "object"}
 _DROPPED = {
     *("$ref", "allOf", "anyOf", "oneOf", *DEFINITIONS),
     *("description", "title", "default", "examples", "$schema", "$id", "$comment"),
 }
-# Nested unions multiply, and references may form a cycle, so the work is limited: by the schema's size, and absolutely.
+# Nested unions give exponentially many alternatives, and references may form a cycle. So the steps spent on a schema
+# are limited, both in proportion to its length and by a fixed maximum.
 _STEPS_PER_CHARACTER = 4
 _MOST_STEPS = 500_000
 
 
 class Alternatives:
-    """Resolves the `$ref`, `allOf`, `anyOf` and `oneOf` at the top of parts of the schema `root`."""
+    """Resolves `$ref`, `allOf`, `anyOf` and `oneOf` in subschemas of `root`, but not in their properties or items."""
 
     def __init__(self, root: Json) -> None:
         self._root = root
         self._steps_left = min(1000 + _STEPS_PER_CHARACTER * len(str(root)), _MOST_STEPS)
-        self.ignored: list[str] = []  # names what could not be resolved, so that the alternatives allow too much
+        # What could not be resolved, for error messages. If there is any, the alternatives may allow too many values.
+        self.ignored: list[str] = []
 
     def of(self, schema: object) -> list[Json]:
-        """Returns schemas whose `type` is one name. Any `const` has become an `enum` of values of that type."""
+        """The alternatives of `schema`, each with a single `type`. A `const` becomes an `enum` of one value."""
         found: list[Json] = []
-        pending: list[tuple[Json, list[object]]] = [({}, [schema])]  # keywords so far, and schemas yet to add to them
+        # Each entry is an unfinished alternative: its keywords so far, and the schemas still to be merged into them.
+        pending: list[tuple[Json, list[object]]] = [({}, [schema])]
         while pending and self._steps_left > 0:
             keywords, (schema, *parts) = pending.pop()
             part = typed(schema, dict)

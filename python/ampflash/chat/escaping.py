@@ -7,8 +7,8 @@ from typing import Any
 
 from ampflash.chat.segments import Marker, Segments, any_of
 
-# An unfinished tag with a whole one right after it. Some templates cut switches such as <|think_off|> out of a text,
-# which would turn `<|im_<|think_off|>end|>` into a special token.
+# Matches an unclosed "<..." directly before a whole "<...>". Some templates delete switches such as <|think_off|> from
+# a text, which would turn `<|im_<|think_off|>end|>` into a special token. So such text is escaped too.
 _INTERRUPTED = re.compile(r"<[^<>\s]{0,64}(?=<[^<>\s]{1,64}>)")
 
 

@@ -81,9 +81,9 @@ def with_results_in_place(messages: Sequence[Message], *, leave_last_open: bool)
 
 
 def with_one_result_per_call(messages: Sequence[Message]) -> list[Message]:
-    """Gives each call exactly one result, in the calls' order, for prompts in which results carry no function name.
+    """Gives each call exactly one result, in the calls' order. `messages` come from `with_results_in_place`.
 
-    `messages` come from `with_results_in_place`.
+    This is for chat formats whose results carry no function name, so that only their order ties them to the calls.
     """
     ordered: list[Message] = []
     for are_results, group in groupby(messages, key=lambda message: message.role == "tool"):

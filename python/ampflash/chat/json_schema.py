@@ -14,7 +14,8 @@ _MOST_GROWTH = 8
 _MERGEABLE = ("properties", "required", "description", "title")
 DATA_KEYWORDS = ("const", "default", "enum", "examples")  # keywords whose values are data, not schemas
 MAP_KEYWORDS = ("properties", "patternProperties", "dependentSchemas")  # keywords that map names to schemas
-UNENFORCED_KEYWORDS = (  # by the grammars of tool calls
+# Keywords that the grammars of tool calls do not enforce.
+UNENFORCED_KEYWORDS = (
     *("not", "if", "contains", "uniqueItems", "patternProperties", "propertyNames", "minProperties", "maxProperties"),
     *("dependentRequired", "dependentSchemas"),
 )
@@ -27,7 +28,7 @@ def typed(value: Any, kind: type) -> Any:
 
 
 def bounds(schema: Json, lower: str, upper: str) -> tuple[int, int | None]:
-    """The least and the greatest length that the keywords `lower` and `upper` allow."""
+    """The (minimum, maximum) length that `schema` sets with the keywords named `lower` and `upper`."""
     fewest, most = (n if type(n) is int and 0 <= n <= _MOST_COUNTED else None for n in map(schema.get, (lower, upper)))
     return fewest or 0, None if most is None else max(most, fewest or 0)
 
@@ -100,7 +101,8 @@ def standalone(part: Json, root: Json, on_dangling: Callable[[str], None]) -> Js
         return result | {"$ref": f"#/$defs/{numbers[pointer]}"}
 
     whole: Json = copy(part)
-    definitions = {str(number): copy(target) for number, target in enumerate(targets)}  # `targets` grows meanwhile
+    # `copy` appends to `targets` during this loop, and those entries are copied too.
+    definitions = {str(number): copy(target) for number, target in enumerate(targets)}
     return whole | {"$defs": definitions} if definitions else whole
 
 

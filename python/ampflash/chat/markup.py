@@ -25,7 +25,7 @@ class ReasoningMarkup:
     label: str = ""  # ordinary text after the opening token, such as Gemma's "thought\n"
     gap: str = ""  # ordinary text after the closing token
     switch: str | None = None  # a token that turns thinking on if the system message starts with it
-    quotable: bool = False  # the model also writes these tokens in prose, as ordinary words
+    quotable: bool = False  # the model may also mention `opener` and `closer` in prose, as ordinary words
 
 
 class ArgumentReader(Protocol):
@@ -40,7 +40,10 @@ class ArgumentReader(Protocol):
     def feed_quote_token(self) -> None: ...
 
     def quotes_marker(self, *, is_closer: bool) -> bool:
-        """Whether a marker at this point is part of a value. If not, it ends the call."""
+        """Whether a marker token at this point is text inside a value. If not, it ends the call.
+
+        `is_closer` says whether the marker is the call's closing token.
+        """
 
     def close(self) -> bool:
         """Completes the JSON if the arguments are whole and well-formed, and returns whether it did."""
@@ -70,11 +73,15 @@ class CallMarkup:
     separator: str = ""  # the text between two calls
     quote: str | None = None
     loop_is_one_turn: bool = False  # calls, their results and the final answer all lie in one turn of the model
-    names_results: bool = False  # a result in the prompt carries its function's name; if not, only its place tells
-    # For a model that also writes `opener` in prose: matches the text after it for as long as that may become a call.
+    # Whether a tool result in the prompt names its function. If not, only the results' order ties them to the calls.
+    names_results: bool = False
+    # Set if the model may also mention `opener` in prose. It matches the text after `opener` for as long as that text
+    # could still grow into a match of `head`.
     partial_head: re.Pattern[str] | None = None
-    start_without_opener: str | None = None  # a line that starts so may be a call whose `opener` the model left out
-    # For a notation in which a value can quote a call's end: whether the text after a call shows that it may have.
+    # A line that starts with this text may be a call whose `opener` the model left out.
+    start_without_opener: str | None = None
+    # Set if an argument's value can contain text that looks like the call's end. It takes the text from an apparent end
+    # onwards, and returns whether that text looks like more of the same call.
     continues_call: Callable[[str], bool] | None = None
 
     @property

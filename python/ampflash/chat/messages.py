@@ -77,7 +77,8 @@ class Message(Schema):
     # For a result that came from `tool_responses`: the result as a dict, which Gemma's prompt writes field by field.
     # `content` then holds the same result as text.
     result_fields: Json | None = None
-    call_index: int = 0  # for a tool result, once matched: the place of its call in that message's `tool_calls`
+    # For a tool result: the index of its call in the assistant message's `tool_calls`. history.py sets it.
+    call_index: int = 0
 
     @model_validator(mode="before")
     @classmethod

@@ -13,7 +13,10 @@ _TOKEN = re.compile(r"\\.|\[\^?\]?(?:\\.|[^\]\\])*\]|.", re.DOTALL)
 def string_conditions(
     schema: Json, to_regex: Callable[[str], str | None], on_unenforced: Callable[[str], None]
 ) -> list[str]:
-    """The Lark regexes for a string's length and `pattern`. `to_regex` is `search_pattern`, with the caller's cache."""
+    """The Lark regexes that a string must all match: one for its length limits, and one for its `pattern`.
+
+    `to_regex` is `search_pattern`, wrapped in the caller's cache.
+    """
     fewest, most = bounds(schema, "minLength", "maxLength")
     conditions = [f"/(?s:.){{{fewest},{'' if most is None else most}}}/"] if fewest or most is not None else []
     if pattern := typed(schema.get("pattern"), str):
@@ -25,7 +28,10 @@ def string_conditions(
 
 
 def search_pattern(pattern: str) -> str | None:
-    """Converts `pattern`, which may match anywhere, to a Lark regex. None if there is none, as for look-around."""
+    """Converts `pattern`, which may match anywhere in a string, to a Lark regex for the whole string.
+
+    Returns None if Lark cannot express it, as with look-around.
+    """
     from llguidance import LLMatcher, regex_to_lark  # imported late: only requests with a grammar need it
 
     branches: list[list[str]] = [[]]

@@ -1,7 +1,7 @@
-"""Tells a reply's markup from quotations of it, for formats whose markers are also ordinary words.
+"""Decides whether a marker in a reply, such as `<tool_call>` or `<think>`, is real markup or only mentioned.
 
-Qwen's tokenizer makes the same token of `<tool_call>` or `<think>` wherever it stands, so the model writes those tokens
-in prose too. It may also make a call inside its reasoning, or only draft one there.
+Qwen's tokenizer turns such text into the marker's token wherever it appears, so the model also writes those tokens in
+prose. And a tool call inside its reasoning may be a real call, or only a plan for one.
 """
 
 import re
@@ -16,21 +16,21 @@ _LINE = re.compile(r".*\n|.+")
 
 @dataclass
 class _Doubt:
-    """Possible tool calls, held back. They are real only if they are well-formed and nothing else follows them."""
+    """Possible tool calls, held back. They are real only if they are well-formed and the reply ends with them."""
 
-    trial: ReplyParser  # reads the pieces as calls
+    trial: ReplyParser  # parses `pieces` on trial, to see whether they are calls
     lacks_opener: bool
     pieces: list[str] = field(default_factory=list)  # texts and Markers
-    names: set[str] = field(default_factory=set)  # of the functions called
+    names: set[str] = field(default_factory=set)  # the names of the functions that `pieces` call
     past_reasoning: bool = False  # the reasoning has ended since the first piece
 
 
 class QuotingParser:
-    """A ReplyParser that takes a marker for text where it cannot be markup.
+    """Wraps a ReplyParser, and passes it a marker as plain text wherever the marker cannot be markup.
 
-    A call is in doubt if it stands in the reasoning or in Markdown code, or lacks its opening token.
-
-    Where a value can quote a call's end, the call stays open until the next one begins or the reply ends.
+    A call is held back as a `_Doubt` if it is in the reasoning or in Markdown code, or lacks its opening token. In
+    formats where a value can contain what looks like a call's end, a call stays open until the next call begins or the
+    reply ends.
     """
 
     def __init__(self, markup: Markup, functions: Functions, *, in_reasoning: bool, one_call_only: bool) -> None:
@@ -41,7 +41,7 @@ class QuotingParser:
         self._doubt: _Doubt | None = None
         self._since_call_end: list[str] = []  # pieces held back, from the marker that seems to end the open call
         self._has_ended = False
-        self._at_start = True  # of the reasoning or of the answer, white space aside
+        self._at_start = True  # the current reasoning or answer has only white space so far
         self._at_line_start = True
         self._in_code = False  # after an odd number of backticks
 
@@ -176,7 +176,11 @@ class QuotingParser:
             parser.feed(piece)
 
     def _may_be_called(self, doubt: _Doubt) -> bool:
-        """Without its opening token, a call has escaped the grammar that holds a strict function to its schema."""
+        """Whether the held calls may count as real.
+
+        The grammar that enforces a strict function's schema starts only at the opening token. So a call without that
+        token counts only if its function is declared and not strict.
+        """
         known = (name in self._functions and not self._functions[name].strict for name in doubt.names)
         return not doubt.lacks_opener or all(known)
 

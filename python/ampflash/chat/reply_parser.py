@@ -34,7 +34,7 @@ class _OpenCall:
     id: str = field(default_factory=lambda: f"call_{secrets.token_hex(12)}")
     name: str = ""
     arguments: ArgumentReader | None = None
-    announced: bool = False  # a fragment of it has been returned
+    announced: bool = False  # a fragment of this call has already been output
 
 
 class ReplyParser:
@@ -138,7 +138,8 @@ class ReplyParser:
                 self._begin_arguments(call, markup, head[1], body[head.end() :])
             else:
                 is_prose = markup.partial_head is not None and not markup.partial_head.match(body)
-        # If the opener was only quoted, no closer will come, so do not hold the text back for one.
+        # The opening token may have been only mentioned in prose, and then no closing token will come. So end the call
+        # as soon as it cannot be valid, which releases its text.
         if is_prose or (markup.quotable and call.arguments and call.arguments.is_broken):
             self._end_span(complete=True)
 
@@ -162,7 +163,8 @@ class ReplyParser:
         if call.arguments and (not complete or call.arguments.close()):
             self._emit_arguments(call)
             self.finished_calls += complete
-        # Return a malformed call as plain text. But drop it if the reply was cut off while its name could still come.
+        # Return a malformed call as plain text. But drop a call that was cut off before its function's name was
+        # complete, unless it is already too long for a name to follow.
         elif complete or len(call.body) > LONGEST_HEAD:
             self._return_as_text(call, markup, closer)
 

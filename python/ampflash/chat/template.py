@@ -78,7 +78,7 @@ class ChatTemplate:
             raise RequestError(f"The chat template cannot render this conversation: {error}", "messages") from None
 
     def _trial(self, messages: list[Json], variables: Json | None = None) -> str | None:
-        """The template's own text for a sample conversation, or None if it raises."""
+        """Renders a sample conversation, bypassing any subclass's `_render`. None if the template raises."""
         sample = {"messages": messages, "tools": None, "add_generation_prompt": True}
         try:
             return ChatTemplate._render(self, (variables or self._named_tokens) | sample)
@@ -86,7 +86,7 @@ class ChatTemplate:
             return None
 
     def _with_known_effort(self, variables: Json) -> Json:
-        """Replaces a reasoning effort that the template raises on, as Qwen3.8's does on "high"."""
+        """If the template raises on the reasoning effort, as Qwen3.8's does on "high", uses the nearest that works."""
         if _EFFORT not in variables:
             return variables
         asked, default = variables[_EFFORT], self._defaults.get(_EFFORT)

@@ -33,7 +33,7 @@ def _read_switches(variables: Json) -> Json:
 
 
 def nearest_efforts(effort: object) -> list[str]:
-    """The usual reasoning efforts, the nearest to `effort` first, and the higher of two as near. Empty if unknown."""
+    """`_EFFORTS` sorted by distance from `effort`, the higher effort first in a tie. Empty if `effort` is unknown."""
     if (word := _read_effort(effort)) not in _EFFORTS:
         return []
     return sorted(_EFFORTS, key=lambda each: abs(_EFFORTS.index(each) - _EFFORTS.index(word)))

@@ -76,7 +76,7 @@ def read_dflash(origin: str, config: Json, checkpoint: Checkpoint, target: Targe
             spec = _read_nested(origin, {"sample_from_anchor": True} | config, checkpoint, target)
             return replace(spec, method="DSpark", markov_rank=parse(_DSpark, config, origin).markov_rank)
     settings = config | config["dflash_config"]
-    if BRIDGE_KEY in settings:  # DSpine calls itself DFlash, and differs only in such keys
+    if BRIDGE_KEY in settings:  # a DSpine config claims to be DFlash, and only its extra keys reveal it
         return as_dspine(_read_flat(origin, config | {"is_causal": True}, checkpoint, target), settings, origin)
     spec = _read_flat(origin, config, checkpoint, target)
     if "selector_rank" in settings or "DFlash2DraftModel" in (config.get("architectures") or ()):

@@ -1,4 +1,4 @@
-"""Reads what DSpine adds to a DFlash drafter in z-lab's format: its code bridge."""
+"""Reads a DSpine drafter: DFlash in z-lab's format, plus a "code bridge" (see src/drafters/code_bridge.h)."""
 
 import math
 from collections.abc import Iterator
@@ -24,7 +24,7 @@ class _Bridge(Schema):
 
 
 class _DSpine(Schema):
-    """The Literal fields allow just the variant that the authors' own engines serve."""
+    """DSpine's config keys. The Literal types refuse every variant but the one that its authors' engines serve."""
 
     selected_prefix_code_bridge: _Bridge
     selected_prefix_feature_layers: list[int]
@@ -60,14 +60,17 @@ def as_dspine(spec: DFlashSpec, settings: Json, origin: str) -> DFlashSpec:
 
 
 def bridge_matrices(tensor: StoredTensor, layers: int) -> Iterator[StoredTensor]:
-    """Names the bridge's tensors as the engine reads them, with one matrix for each layer. Others stay as they are."""
+    """Gives a code bridge's tensor the engine's name, and splits a stack of matrices into one for each layer.
+
+    Any other tensor is yielded unchanged.
+    """
     stacks = {"early_read_weights": "read", "feature_write_weights": "write"}
     name = tensor.name.removeprefix(_PREFIX)
     if name == "read_weight":
         yield replace(tensor, name=f"{_PREFIX}read.{layers - 1}.weight")
     elif name == "codebook":
         yield replace(tensor, name=f"{tensor.name}.weight")
-    elif name == "gate.bias":  # the engine refuses a linear module with a bias, and adds this one apart
+    elif name == "gate.bias":  # the loader refuses a matrix that has a `.bias`, so this gets a name of its own
         yield replace(tensor, name=f"{_PREFIX}gate_bias")
     elif name in stacks and tensor.shape:
         count, *shape = tensor.shape

@@ -11,8 +11,8 @@ from ampflash.checkpoints.qwen3_5_moe import Qwen35MoeConfig
 
 @dataclass(frozen=True, kw_only=True)
 class FamilyTraits:
-    # The config class for each `model_type`. One that ends in _text names a text-only checkpoint. Without that ending,
-    # it names a checkpoint that has the same keys in its `text_config`, beside a vision tower.
+    # The config class for each `model_type` of a text-only checkpoint. If a key is "X_text", then "X" is the type of a
+    # multimodal checkpoint, whose `text_config` the same class reads.
     configs: Mapping[str, type[DecoderConfig | Gemma4Config | Qwen35Config]]
     # Tokens that end a text, a turn or a tool call. They are listed here because the configs of converted and
     # fine-tuned models often omit some of them.

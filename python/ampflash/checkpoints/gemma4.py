@@ -148,7 +148,7 @@ class Gemma4Config(StackConfig):
 
 
 class Gemma4UnifiedConfig(Gemma4Config):
-    """The 12B's decoder, which differs only in its defaults."""
+    """Gemma-4-12B's decoder. It has another default window, and never has per-layer embeddings."""
 
     sliding_window: Size = 1024
     hidden_size_per_layer_input: int = Field(default=0, ge=0, le=0)

@@ -14,8 +14,8 @@ from ampflash.specs.engine import DirectSampling
 RepetitionPenalty = Annotated[float, Field(ge=0.01, le=100)]
 
 _OVERRIDE_FLAG = "--override-generation-config"
-# Gemma-4-12B writes <image|> and <audio|> into its text unless they are suppressed. Its own generation config lists
-# them, but a quantized copy's may not.
+# The ids of <image|> and <audio|>, by `model_type`. Gemma-4-12B writes these tokens into its text unless they are
+# suppressed. Its own generation config suppresses them, but a quantized copy's may not.
 _STRAY_TOKENS = {"gemma4_unified": [258882, 258883], "gemma4_unified_text": [258882, 258883]}
 
 
@@ -54,7 +54,8 @@ class _Overrides(GenerationDefaults, _EndOfText):  # type: ignore[misc]  # as ab
 def read_defaults(source: ModelSource, choice: str, overrides: Mapping[str, Any]) -> GenerationDefaults:
     """Reads the default sampling parameters. `choice` is the value of --generation-config."""
     stored = GenerationDefaults() if choice == "vllm" else parse(GenerationDefaults, *_chosen_config(source, choice))
-    if "suppress_tokens" not in stored.model_fields_set:  # these are no matter of taste, so `choice` cannot drop them
+    # The model needs its tokens suppressed to work properly, so keep them whichever config `choice` selects.
+    if "suppress_tokens" not in stored.model_fields_set:
         own = parse(_Suppressed, *source.generation_config()).suppress_tokens
         stray = _STRAY_TOKENS.get(str(source.config().get("model_type")), [])
         stored = stored.model_copy(update={"suppress_tokens": own or stray})

@@ -78,7 +78,7 @@ class Snapshot:
 
     @contextmanager
     def opened(self, file: str) -> Iterator[tuple[IO[bytes], int]]:
-        """Opens a file on the hub, of which only what is read is downloaded. Also gives the file's size."""
+        """Opens a file on the hub as a stream that downloads only the bytes read. Yields it and the file's size."""
         try:
             size = get_hf_file_metadata(hf_hub_url(self.name, file, revision=self.path.name)).size or 0
             hub = HfFileSystem(skip_instance_cache=True)

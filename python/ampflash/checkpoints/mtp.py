@@ -14,8 +14,8 @@ from ampflash.schema import Json, Schema, parse
 from ampflash.specs import MtpSpec, StoredTensor, TargetSpec
 
 _DEFAULT_DEPTH = 8  # the default for num_speculative_tokens
-# Quantizers drop the layer, since transformers does not load it, and then copy it into one of these files. The index of
-# the weights does not always list that file.
+# transformers does not load the MTP layer, so quantizers leave it out of the main weight files and copy it into one of
+# these. model.safetensors.index.json does not always list that file.
 _SIDE_FILES = ("model_mtp.safetensors", "model_extra_tensors.safetensors", "mtp.safetensors")
 _KNOWN_TENSOR = "pre_fc_norm_hidden.weight"  # the layer always has it, and it is never quantized
 _ADVICE = 'Name a drafter as "model" in --speculative-config, or use "method": "ngram".'

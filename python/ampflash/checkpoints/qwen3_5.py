@@ -23,7 +23,8 @@ class Qwen35Config(LlamaLikeConfig):
     linear_value_head_dim: Count = DeltaNetLayerSpec.head_dim
     linear_conv_kernel_dim: Count = _CONVOLUTION_TAPS
     output_gate_type: str = "swish"
-    folded_constants: bool = False  # as in GGUF files, norms hold 1 + w, and A_log holds -exp(A_log)
+    # Set for GGUF files, where a norm's tensor holds 1 + weight, and the tensor `A_log` holds -exp(A_log).
+    folded_constants: bool = False
 
     def target(self, origin: str, checkpoint: Checkpoint, family: FamilyName, prefix: str) -> TargetSpec:
         return self.target_of(origin, checkpoint, self.decoder(origin, family=family, prefix=prefix))

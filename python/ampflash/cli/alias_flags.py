@@ -22,7 +22,8 @@ def add_alias_flags(parser: argparse.ArgumentParser) -> None:
     for name in _SPECULATIVE_KEYS:
         parser.add_argument(f"--{name.replace('_', '-')}", help=argparse.SUPPRESS)
     parser.add_argument("--max-num-active-seqs", type=values.count, help=argparse.SUPPRESS)
-    parser.add_argument("--hf-token", nargs="?", const="", help=argparse.SUPPRESS)  # alone: use the stored token
+    # A bare --hf-token means the token that is already stored, so it sets nothing.
+    parser.add_argument("--hf-token", nargs="?", const="", help=argparse.SUPPRESS)
     parser.add_argument("--log-level", type=str.upper, choices=LOG_LEVELS, help=argparse.SUPPRESS)
 
 

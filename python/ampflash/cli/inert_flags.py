@@ -1,4 +1,4 @@
-"""Accepts or refuses the flags in vllm_flags.py, so that a command written for vLLM runs unedited if it can."""
+"""Ignores or refuses each flag listed in vllm_flags.py, so that most commands written for vLLM run unedited."""
 
 import argparse
 from collections.abc import Iterator
@@ -34,7 +34,7 @@ def take_inert_flags(given: dict[str, Any]) -> str:
 
 
 def _entries() -> Iterator[tuple[str, dict[str, Any], str | None]]:
-    """For each flag: its entry in the table, its settings for argparse, and the advice if it is refused."""
+    """Yields each flag's entry in vllm_flags.py, its argparse settings, and its advice (None unless it is refused)."""
     for names, settings in ((INERT_SWITCHES, _SWITCH), (INERT_VALUES, {}), (INERT_LISTS, _LIST)):
         yield from ((name, settings, None) for name in names)
     for refused in REFUSED:

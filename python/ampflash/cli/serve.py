@@ -63,7 +63,7 @@ def run(given: dict[str, Any], on_ready: Callable[[str, ServerOptions, Generator
 def _load(engine: EngineOptions) -> Generator:
     """Loads the model. The imports are here because they are slow, and neither --help nor a bad flag needs them.
 
-    Only one thread runs Python at a time, so each slow import is paired with a step that waits in native code.
+    To save time, the slowest imports run while another thread is in native code that has released the GIL.
     """
     from ampflash.startup.devices import visible_cards
 

@@ -11,7 +11,7 @@ from typing import Any
 logger = logging.getLogger(__name__)
 
 _POWERS = {"": 0, "k": 1, "m": 2, "g": 3, "t": 4}
-# For each KV cache type of vLLM's that is not here, one of ours with at least as many bits.
+# Maps each of vLLM's KV cache types that ampflash lacks to one of ours with at least as many bits.
 _CACHE_TYPES = {
     "float16": "bfloat16",
     "fp8_e5m2": "fp8",

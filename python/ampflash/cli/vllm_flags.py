@@ -1,7 +1,7 @@
 """The flags of `vllm serve` 0.36, and some of earlier releases, that ampflash has no option for.
 
-A flag is inert if it only tunes a part of vLLM that is not here, or a feature that another flag must turn on. It is
-refused if ignoring it would mislead. A name may be followed by a slash and its short form.
+A flag is inert (accepted and ignored) if it only tunes a part of vLLM that ampflash lacks, or a feature that another
+flag must turn on. It is refused if ignoring it would mislead. A name may be followed by a slash and its short form.
 """
 
 from typing import NamedTuple
@@ -79,7 +79,7 @@ INERT_LISTS = _names("""
     collect-detailed-traces cpu-offload-params cudagraph-capture-sizes ignore-patterns lora-target-modules
     numa-bind-cpus numa-bind-nodes offload-params sleep-preserve-parameter-names
 """)
-# What holds instead, for the log, where a flag's name suggests that it matters.
+# For inert flags that a user may expect to matter: what ampflash does regardless. The log shows it beside the flag.
 WHY_INERT = {
     "enable-auto-tool-choice": "always on",
     "enable-chunked-prefill": "always on",
@@ -93,7 +93,10 @@ WHY_INERT = {
 
 
 class Refused(NamedTuple):
-    """Flags that are refused with the same advice. `NAME=A,B` accepts the values A and B, which ask for nothing."""
+    """Flags that are refused with the same advice, in three lists: those that take one value, none, or several.
+
+    An entry `NAME=A,B` is accepted with the value A or B, since those ask for nothing that ampflash lacks.
+    """
 
     advice: str
     values: str = ""

@@ -13,7 +13,8 @@ _LAYERS = {
     "intermediate_size": 512,
     "num_attention_heads": 24,
     "num_key_value_heads": 4,
-    "rms_norm_eps": 1e-12,  # random weights give DeltaNet so small an output that the usual value would hide it
+    # With random weights, DeltaNet's output is so small that the usual epsilon would dominate its norm.
+    "rms_norm_eps": 1e-12,
     "linear_num_key_heads": 8,
     "linear_num_value_heads": 24,
 }
@@ -21,7 +22,7 @@ _FLOAT_GATES = tuple((f"layers.0.linear_attn.in_proj_{gate}", None) for gate in 
 
 
 def tiny_qwen(devices: tuple[int, ...]) -> EngineSpec:
-    """Replaces the decoder of `tiny_gemma`, and keeps its tables, drafter and settings."""
+    """`tiny_gemma`'s spec with a Qwen3.5 decoder. The embedding table, drafter and settings stay the same."""
     spec = tiny_gemma(devices)
     target, name = spec.target, spec.target.checkpoint.source
     sizes = {
@@ -32,6 +33,7 @@ def tiny_qwen(devices: tuple[int, ...]) -> EngineSpec:
     decoder = parse(Qwen35Config, _LAYERS | sizes, name).decoder(name, prefix="model.")
     int4 = Quantization(packing="gptq", scheme=Scheme(group_size=128), exceptions=_FLOAT_GATES)
     checkpoint = replace(target.checkpoint, quantization=int4)
-    # Without the offset, the norms' random weights are as small as Gemma's, so that the same limits apply.
+    # Qwen adds 1 to its norms' weights. Leave that out, so that the random weights are as small as in `tiny_gemma` and
+    # self_test.py can use the same error limits.
     decoder = replace(decoder, norm_offset=0.0)
     return replace(spec, target=replace(target, checkpoint=checkpoint, decoder=decoder, embedding_scale=1.0))

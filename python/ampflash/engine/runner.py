@@ -91,7 +91,7 @@ class Runner:
             self._engine.cancel(request_id)
 
     def forget_prefixes(self) -> None:
-        """Empties the prefix cache, before any request that is submitted later."""
+        """Empties the prefix cache. This takes effect before any request that is submitted after this call."""
         self._engine.forget_prefixes()
 
     def stats(self) -> Stats:

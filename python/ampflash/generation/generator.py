@@ -36,7 +36,8 @@ class Totals:
 
     prompt_tokens: int
     new_tokens: int = 0
-    longest_of_job: int = 0  # the most `new_tokens` of the job's `n` replies; set in the last of them to finish
+    # The largest `new_tokens` among the job's `n` replies. It is 0 except in the last reply to finish.
+    longest_of_job: int = 0
     queue_seconds: float = 0.0
     prefill_seconds: float = 0.0
     decode_seconds: float = 0.0
@@ -63,7 +64,7 @@ class Step:
     accepted: int
     seconds_since_previous: float  # since the reply's previous step; in its first step, since submission
     seconds_since_submission: float
-    totals: Totals | None  # in a reply's last step
+    totals: Totals | None  # None except in a reply's last step
 
     @property
     def index(self) -> int:

@@ -49,7 +49,8 @@ class Grammars:
         budget = reasoning if reasoning and reasoning.budget is not None else None
         if constraint and calls:
             opener, closer = self._ids(calls.opener, calls.closer)
-            # After a quoted opener, the call's grammar covers the prose up to the next marker.
+            # If the model can mention the opener in prose (`quotable`), no closer may follow. The call's grammar then
+            # accepts the prose, and ends at any marker or stop token.
             closers = (*self._ids(*self._markup.markers), *self._stop_tokens) if calls.quotable else (closer,)
             return GrammarSpec(None, budget, CallRule(opener, closers, self._compiled(constraint, KEY_NUMBER.get())))
         return GrammarSpec(None, budget) if budget else None
@@ -64,7 +65,8 @@ class Grammars:
         label = 0 if already_open else len(self._tokenizer.encode(markup.label))
         asked = job.sampling.thinking_token_budget
         budget = max_tokens if asked is None or asked < 0 else label + asked
-        # Reasoning goes on after a quoted or drafted call, unless a grammar prescribes what must follow the reasoning.
+        # Whether call tokens are forbidden during reasoning. A `quotable` format allows them, since reasoning can
+        # mention a call and go on. But not if a grammar constrains the answer: a call in the reasoning would bypass it.
         call_is_exit = calls and (not calls.quotable or (job.constraint and not job.constraint.each_call))
         return ReasoningRule(
             opener=opener,

@@ -31,7 +31,7 @@ class Job:
     constraint: Constraint | None = None
     resume_points: tuple[int, ...] = ()
     scores_each_reply: bool = False  # report the prompt's logprobs with all `n` replies, not just the first
-    reports_progress: bool = False  # of the prompt's prefill, after each chunk but the last
+    reports_progress: bool = False  # report the prefill's progress after each chunk but the last
 
     def capped(self, max_tokens: int | None) -> "Job":
         """Returns a copy with `max_tokens` set, without checking that so many tokens fit in the context."""

@@ -90,7 +90,8 @@ class Prompts:
             raise RequestError("This model has no chat template. Pass one as --chat-template, or send a plain prompt.")
         if self.markup.reasoning and self.markup.reasoning.switch:
             conversation = conversation.with_thinking_switch_read(self.markup.reasoning.switch)
-        # Reorder the results before their images are listed, since images are matched to their places by order.
+        # Reorder the tool results before `images.read` lists the images, which must be in the same order as their
+        # placeholders in the prompt.
         if self.markup.calls and not self.markup.calls.names_results:
             conversation = conversation.model_copy(update={"messages": with_one_result_per_call(conversation.messages)})
         conversation, images = self.images.read(conversation)

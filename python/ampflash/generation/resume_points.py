@@ -1,7 +1,7 @@
 """Predicts the positions at which later prompts will diverge from a given prompt (its resume points).
 
-A cached prefix can be reused only where the engine has kept what each layer needs to go on from its end: a sliding
-window's keys and values, or a recurrent state. Both are normally overwritten, so the engine is told where to keep them.
+To continue from a cached prefix, some layers need data as it was at the prefix's end: a sliding window's keys and
+values, or a recurrent state. Later tokens normally overwrite both, so the engine is told where to keep them.
 """
 
 from itertools import groupby, takewhile
@@ -14,7 +14,9 @@ from ampflash.chat.tokenizer import Tokenizer
 from ampflash.errors import RequestError
 
 _LONGEST_EMPTY_REASONING = 8  # the most tokens in an empty reasoning block at a prompt's end
-_SHORTEST_OWN_SYSTEM_TEXT = 512  # tokens after the tools; fewer are cheaper to read again than to keep a point for
+# The end of the tools gets a resume point only if about this many tokens of system text follow it. With fewer, the
+# point would save too little over the one at the end of the system turn.
+_SHORTEST_OWN_SYSTEM_TEXT = 512
 
 
 class ResumePoints:
@@ -25,7 +27,8 @@ class ResumePoints:
 
     def __init__(self, tokenizer: Tokenizer, writer: PromptWriter, markup: Markup) -> None:
         header = _model_header(writer)
-        # Some templates open a reasoning block in every reply, but the tokens after its opener vary.
+        # Some templates open a reasoning block in every reply, and what follows its opener varies. So cut the header at
+        # that opener, to make it match every assistant turn.
         self._header = tuple(
             tokenizer.encode(header.partition(markup.reasoning.opener)[0] if markup.reasoning else header)
         )
@@ -48,11 +51,15 @@ class ResumePoints:
         return tuple(sorted(points - {0}))
 
     def _shared_starts(self, prompt: tuple[int, ...], turns: list[int], conversation: Conversation) -> list[int]:
-        """The ends of the prompt's opening parts, which other conversations share. `turns` are where turns start."""
+        """The ends of the prefixes that other conversations may share: the tools, the first turn, all system turns.
+
+        `turns` holds the position at which each turn starts.
+        """
         system_turns = len(list(takewhile(lambda each: each.role in ("system", "developer"), conversation.messages)))
         if (count := min(max(system_turns, conversation.shows_tools), len(turns) - 1)) <= 0:
             return []
-        # Qwen3.5's template puts the tools, ending in a sample call, before a system text that may change.
+        # Qwen3.5's template puts the tools before the system text, which may differ between conversations. The tools'
+        # section ends with a sample call, so search backwards for that call's closing token.
         before_text = range(turns[1] - _SHORTEST_OWN_SYSTEM_TEXT, 0, -1) if conversation.shows_tools else ()
         after_tools = next((place + 1 for place in before_text if prompt[place] == self._call_closer), turns[1])
         return [after_tools, turns[1], turns[count]]

@@ -15,7 +15,7 @@ class Sizing(NamedTuple):
     pixel_range: tuple[int, int] | None = None
 
     def grid(self, width: int, height: int) -> tuple[int, int]:
-        """The scaled image's (columns, rows)."""
+        """The scaled image's (columns, rows), in tokens. `width` and `height` are the original's, in pixels."""
         if self.pixel_range is None:
             return self._largest_grid(width, height)
         return self._nearest_grid(width, height, *self.pixel_range)

@@ -71,7 +71,10 @@ class EngineSpec(DirectOptions):
 
 @dataclass(frozen=True, kw_only=True)
 class DirectSampling:
-    """Request fields that reach the C++ engine unchanged. Every HTTP API, the defaults and Request inherit them."""
+    """Sampling fields that reach the C++ engine unchanged.
+
+    The HTTP APIs' request schemas, GenerationDefaults and Request all inherit them.
+    """
 
     presence_penalty: Annotated[float, Field(ge=-2, le=2)] = 0.0  # both penalties count the reply's tokens only
     frequency_penalty: Annotated[float, Field(ge=-2, le=2)] = 0.0
@@ -103,4 +106,4 @@ class Request(DirectSampling):
     grammar: object | None = None  # a GrammarSpec of specs/grammar.py
     cache_salt: str = ""  # the prefix cache and prompt lookup are shared only among requests with the same salt
     resume_points: tuple[int, ...] = ()  # prefix lengths to cache, where later prompts will probably diverge
-    reports_progress: bool = False  # every prefill chunk gives an event, even one without tokens
+    reports_progress: bool = False  # every prefill chunk gives an event, even if it generates no token

@@ -26,7 +26,7 @@ FeedForwardSpec = MlpSpec | ExpertsSpec
 
 @dataclass(frozen=True, kw_only=True)
 class LayerSpec:
-    """A decoder layer whose mixer is attention. All fields except `feed_forward` describe that."""
+    """A decoder layer with attention. All fields except `feed_forward` describe the attention."""
 
     heads: int
     kv_heads: int
@@ -46,7 +46,7 @@ class LayerSpec:
 
 @dataclass(frozen=True, kw_only=True)
 class DeltaNetLayerSpec:
-    """A decoder layer whose mixer is Gated DeltaNet, a linear attention with a state of fixed size."""
+    """A decoder layer with Gated DeltaNet, a linear attention with a state of fixed size, in place of attention."""
 
     head_dim: ClassVar[int] = 128
 
@@ -76,7 +76,7 @@ class DecoderSpec:
     conv_group_size: int = 0
 
     def attention_layers(self) -> dict[int, LayerSpec]:
-        """The layers whose mixer is attention, by index."""
+        """The attention layers (not the Gated DeltaNet ones), by their index in `layers`."""
         return {index: layer for index, layer in enumerate(self.layers) if isinstance(layer, LayerSpec)}
 
 
@@ -98,8 +98,8 @@ class TargetSpec:
 # The shape of the drafts. A chain is one sequence of up to `depth` tokens. A tree has alternative branches, and
 # "trees_with_lookup" adds a branch from prompt lookup, which may be deeper than `depth`.
 Drafting = Literal["chains", "trees", "trees_with_lookup"]
-# The first and the end of a range of token ids that English text and code seldom use, both multiples of 128. A
-# drafter's LM head skips them while the running requests' latest tokens hold next to none.
+# A range [first, end) of token ids that English text and code seldom use. Both ends are multiples of 128. To save time,
+# a drafter's LM head skips these ids as long as the running requests' recent tokens include almost none of them.
 RareTokens = tuple[int, int]
 
 # Every drafter spec below has these attributes, so that callers need not test its class:
@@ -144,8 +144,8 @@ class DFlashSpec:
     # `selector_rank` is that rank; 0: no rescoring.
     selector_rank: int = 0
     selector_top_k: int = 0
-    # DSpine passes messages of `bridge_rank` values between positions, made from codes of `code_size` values (0: not
-    # DSpine). It too rescores `selector_top_k` tokens.
+    # In DSpine, each draft position makes a vector of `code_size` values for the token that it predicts (0: not
+    # DSpine), and from that a vector of `bridge_rank` values for the next position. DSpine also uses `selector_top_k`.
     code_size: int = 0
     bridge_rank: int = 0
 

@@ -6,7 +6,7 @@ from ampflash.specs.marks import PYTHON_ONLY
 from ampflash.specs.weights import Checkpoint
 
 Colour = tuple[float, float, float]
-# With a `pixel_range`, an image's longer side may be at most this many times its shorter one.
+# If VisionSpec.pixel_range is set, an image's longer side may be at most this many times its shorter one.
 MOST_ASPECT_RATIO = 200
 
 
@@ -23,7 +23,7 @@ class VitShape:
 
 @dataclass(frozen=True, kw_only=True)
 class GemmaTowerSpec(VitShape):
-    """Its tensors: input_proj, columns, rows, layers.N.*, std_bias, std_scale and embedding_projection."""
+    """Gemma-4's tower. Tensors: input_proj, columns, rows, layers.N.*, std_bias, std_scale, embedding_projection."""
 
     standardize: bool
     clipped: bool  # each matmul of a layer clamps its input and output to bounds from the checkpoint
@@ -31,19 +31,22 @@ class GemmaTowerSpec(VitShape):
 
 @dataclass(frozen=True, kw_only=True)
 class QwenTowerSpec(VitShape):
-    """Its tensors are named as below transformers' `visual`."""
+    """Qwen3.5's tower. Its tensors have transformers' names, without the prefix `visual.`."""
 
     frames: int  # a patch spans this many frames of a video, so a still image is repeated
-    table_side: int  # the position embeddings form a square of this many on each side
+    table_side: int  # the position embeddings form a table_side x table_side grid
 
 
 @dataclass(frozen=True, kw_only=True)
 class PatchEmbedderSpec:
-    """Gemma-4-12B's. Its tensors: patch_ln1, patch_dense, patch_ln2, pos_embedding, pos_norm, embedding_projection."""
+    """What Gemma-4-12B has in place of a tower: it embeds the patches, and has no transformer layers.
+
+    Its tensors: patch_ln1, patch_dense, patch_ln2, pos_embedding, pos_norm and embedding_projection.
+    """
 
     hidden_size: int
     norm_epsilon: float
-    positions: int  # for each of x and y
+    positions: int  # the number of position embeddings for each axis, x and y
     axes_first: bool = False  # pos_embedding is [x or y][position][hidden], not [position][x or y][hidden]
 
 
@@ -57,7 +60,7 @@ class VisionSpec:
     pool_side: int  # each pool_side x pool_side square of patches becomes one token
     max_tokens: int  # the most tokens for one image
     channels_first: bool  # the tower reads a patch as [channel][y][x], not as [y][x][channel]
-    mean: Colour  # the tower reads (level / 255 - mean) / deviation
+    mean: Colour  # for each of R, G and B, the tower reads (pixel value / 255 - mean) / deviation
     deviation: Colour
     bidirectional: bool  # in the target's sliding-window layers, all tokens of one image attend to each other
     pad_token: int  # takes the place of an image's tokens wherever an id is needed, as for per-layer embeddings

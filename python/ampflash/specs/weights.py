@@ -18,8 +18,8 @@ class StoredTensor:
     dtype: str  # as safetensors or ggml spells it
     shape: tuple[int, ...]
     modified_ns: int = 0  # the file's mtime when its header was read; 0 if unknown
-    # For a file that has the rows or columns in another order. The axis is cut into as many equal runs as the order has
-    # entries, and the model's run i is the file's run order[i]. A vector is one row.
+    # Set if the file stores the rows or columns in another order than the model needs. The axis is cut into len(order)
+    # equal blocks, and the model's block i is the file's block order[i]. A vector counts as a single row.
     row_order: tuple[int, ...] = ()
     column_order: tuple[int, ...] = ()
 

@@ -64,7 +64,7 @@ class ConfiguredModel:
         return self._with_weights_from(lambda source: source if source.has_weights() else None)
 
     def for_planning(self, options: EngineOptions) -> EngineSpec:
-        """Lists the tensors of GGUF files, whose sizes follow from their types and not from the config."""
+        """The spec with the tensors of any GGUF file listed, since the config alone does not give their sizes."""
 
         def planned(source: ModelSource) -> ModelSource | None:
             if (found := source.for_planning()) and options.load_format == "dummy":

@@ -10,7 +10,8 @@ logger = logging.getLogger(__name__)
 
 # Gemma-4's sizes, by hidden size and number of layers.
 _GEMMA_SIZES = {(5376, 60): "31B", (2816, 30): "26B-A4B", (3840, 48): "12B", (2560, 42): "E4B", (1536, 35): "E2B"}
-# No config tells Qwen3.8 from 3.5, or QAT weights from the original ones, so the checkpoint's name must.
+# A config does not distinguish Qwen3.8 from 3.5, or quantization-aware trained (QAT) weights from the original ones. So
+# these patterns are matched against the checkpoint's name.
 _QWEN_DFLASH2 = re.compile(r"qwen3[._-]?8-27b", re.IGNORECASE)
 _QAT = re.compile(r"(?<![a-z])qat(?![a-z])", re.IGNORECASE)
 

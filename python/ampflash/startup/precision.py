@@ -29,13 +29,13 @@ _CACHE_PRECISIONS: dict[str, Literal["int8", "int4", "fp8"]] = {
 def with_precisions(spec: EngineSpec, options: EngineOptions) -> EngineSpec:
     target, drafter = spec.target, spec.drafter
     # "auto" quantizes the embedding, LM head and drafter only if the target is large and quantized. Only then are these
-    # 16-bit weights a large share of the memory traffic in decoding. A model with experts reads so little of its
-    # layers that a smaller table counts as large.
+    # 16-bit weights a large share of the memory traffic in decoding. A model with experts reads only a small part of
+    # its layers' weights for each token, so there an embedding table of half the size counts as large.
     has_experts = any(isinstance(layer.feed_forward, ExpertsSpec) for layer in target.decoder.layers)
     large = _LARGE_TABLE_WEIGHTS // 2 if has_experts else _LARGE_TABLE_WEIGHTS
     pays = is_quantized(target.checkpoint) and target.vocab_size * target.decoder.hidden_size >= large
     tables = [tensor for tensor in target.checkpoint.tensors or () if _TABLE.search(tensor.name)]
-    tables_in_blocks = bool(tables) and all(map(is_in_blocks, tables))  # a GGUF file has rounded them already
+    tables_in_blocks = bool(tables) and all(map(is_in_blocks, tables))  # they are already quantized, in a GGUF file
     autotunes = pays and spec.devices[0] >= 0  # a CPU would take minutes to autotune
 
     def quantizes(choice: str) -> bool:
@@ -52,7 +52,8 @@ def with_precisions(spec: EngineSpec, options: EngineOptions) -> EngineSpec:
     if drafter and drafter.has_weights and quantizes(options.drafter_precision):
         logger.info("The drafter is rounded to 4 bits, which changes no answer; --drafter-precision stored keeps it.")
         drafter = replace(drafter, decoder=replace(drafter.decoder, precision="int4"))
-    # A 4-bit copy of a head in blocks would cost the cache much memory, and DFlash reads the head only once a round.
+    # If DFlash uses the target's LM head and GGUF has already quantized it, "auto" makes no 4-bit copy. The copy would
+    # take much memory from the KV cache and save little time, as DFlash reads the head only once a round.
     borrows_blocks = tables_in_blocks and isinstance(drafter, DFlashSpec) and not drafter.own_head_size
     keeps_head = borrows_blocks and options.drafter_head_precision == "auto"
     if drafter and drafter.has_weights and quantizes(options.drafter_head_precision) and not keeps_head:

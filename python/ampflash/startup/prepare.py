@@ -48,11 +48,13 @@ class PreparedModel:
 def prepare(options: EngineOptions, *, need_tokenizer: bool = False) -> PreparedModel:
     configured = configure_here(options)
     with ThreadPoolExecutor(1) as meanwhile:
-        # A first plan has to create the CUDA contexts, which is slow, so it runs while the tokenizer is built.
+        # `needs_smaller_cache` plans the memory, and the first plan creates the CUDA contexts. That is slow, so it runs
+        # while the tokenizer is built.
         seems_short = meanwhile.submit(needs_smaller_cache, configured.spec, options)
         model = prepare_without_weights(configured, options, need_tokenizer=need_tokenizer)
     spec = model.spec if options.load_format == "dummy" else replace(configured, spec=model.spec).with_weights()
-    if seems_short.result():  # that plan only estimated the weights' sizes, so the choice is made with their files
+    # That plan only estimated the weights' sizes, so check again now that the real tensors are known.
+    if seems_short.result():
         spec = with_useful_context(spec, options)
     if spec.drafter and spec.drafter.needs_probe:
         spec = replace(spec, drafter=with_probe(spec.drafter, model.tokenizer, model.writer, model.stop_tokens))

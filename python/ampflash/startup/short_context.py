@@ -1,4 +1,4 @@
-"""Gives the KV cache 8 bits, where 16 would leave the context too short to be of use."""
+"""Switches the KV cache to int8 if the context that fits with a 16-bit cache is too short to be useful."""
 
 import logging
 from dataclasses import replace
@@ -22,7 +22,10 @@ def needs_smaller_cache(spec: EngineSpec, options: EngineOptions, card_bytes: in
 
 
 def with_useful_context(spec: EngineSpec, options: EngineOptions, card_bytes: int = 0) -> EngineSpec:
-    """With `card_bytes`, plans for idle cards of that size, in place of this machine's."""
+    """Returns `spec` with an int8 KV cache, if `needs_smaller_cache` and int8 gives a longer context.
+
+    With `card_bytes`, it plans for idle cards of that size, in place of this machine's.
+    """
     if not needs_smaller_cache(spec, options, card_bytes):
         return spec
     rounded = replace(spec, cache_precision="int8")
@@ -40,5 +43,5 @@ def with_useful_context(spec: EngineSpec, options: EngineOptions, card_bytes: in
 def _context(spec: EngineSpec, card_bytes: int) -> int:
     try:
         return _native.plan(spec, card_bytes).max_model_len
-    except _native.Error:  # the engine's own plan fails alike, and tells the user why
+    except _native.Error:  # if this spec is used, starting the engine raises the same error for the user
         return 0

@@ -21,7 +21,7 @@ logger = logging.getLogger(__name__)
 _PROMPT_LOOKUP = ("ngram", "[ngram]", "ngram_gpu")
 # Without a "model", these values of "method" mean the target's own MTP layer.
 _MTP = ("mtp", "qwen3_5_mtp", "qwen3_next_mtp", "deepseek_mtp", "gemma4_mtp")
-# The values that go with a "model". Any of them will do, as the checkpoint tells the drafter's kind.
+# The values of "method" allowed with a "model". The drafter's kind is read from its checkpoint, whichever is given.
 _MODEL_METHODS = ("dflash", "dflash2", "dspark", "dspine", "draft_model", *_MTP)
 # Keys that only tune vLLM's drafting. They are accepted and ignored.
 _INERT_KEYS = (
@@ -36,8 +36,8 @@ _INERT_KEYS = (
     "use_local_argmax_reduction",
     "moe_backend",
 )
-# Token ids that English text and code seldom use, by the size of the vocabulary. That of Qwen3.5 starts with English
-# and code, goes on with other languages, and ends with the special tokens.
+# For each vocabulary size, the range of token ids that English text and code seldom use. Qwen3.5's vocabulary has
+# English and code first, then other languages (this range), and last the special tokens.
 _RARE_TOKENS = {248_320: (98_304, 247_936)}
 
 

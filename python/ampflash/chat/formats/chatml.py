@@ -1,4 +1,4 @@
-"""Runs a ChatML template, such as Qwen's, on conversations that it would otherwise refuse or cut."""
+"""Makes a ChatML template, such as Qwen's, accept system messages in mid-conversation, or no user message."""
 
 import re
 import secrets
@@ -19,7 +19,7 @@ def own_writer(
 
 
 class ChatMLTemplate(ChatTemplate):
-    """Where the template cannot take a message, it gets a placeholder, which is replaced in its output."""
+    """Gives the template placeholder messages that it accepts, then replaces or removes them in the rendered text."""
 
     def __init__(self, file: TemplateFile, tokenizer: Tokenizer, defaults: Mapping[str, Any]) -> None:
         super().__init__(file, tokenizer, defaults)
@@ -45,6 +45,6 @@ class ChatMLTemplate(ChatTemplate):
     def _as_shown(self, index: int, message: Json) -> Json:
         if self._shows_late_system or index == 0 or message["role"] != "system":
             return message
-        # Disguised as a tool's result, it does not count as a new question. A new question would make the template
-        # drop the reasoning before it, so that the prompt no longer extends the cached one.
+        # The system message's placeholder is made to look like a tool's result. A plain user message would count as a
+        # new question, so the template would drop all earlier reasoning and the prompt would miss the prefix cache.
         return {"role": "user", "content": f"<tool_response>{self._mark}{index}</tool_response>"}

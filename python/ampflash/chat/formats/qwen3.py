@@ -13,17 +13,19 @@ from ampflash.chat.markup import CallMarkup, ChatFormat, Markup, ReasoningMarkup
 from ampflash.chat.tokenizer import Tokenizer
 from ampflash.errors import RequestError
 
-JSON_SPACING = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}  # as in the prompts
+# The white space allowed in a call's JSON. It covers the spacing that calls have in the model's prompts.
+JSON_SPACING = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 _OPENER, _CLOSER = "<tool_call>", "</tool_call>"
 _BEFORE_NAME, _AFTER_NAME, _END = '{"name": "', '", "arguments": ', "}\n"
 _NAME = r'[^"\\\x00-\x1f]+'
 
 
 def call_or_prose(calls: str, unchecked: str, tokenizer: Tokenizer) -> str:
-    """The rule `body` of a call that the model chooses to make, given a Lark expression for the strict `calls`.
+    """The grammar rule `body`, for what follows a call's opening token when `tool_choice` forces no call.
 
-    The model may have only quoted the opening token. So any text that matches the regex expression `unchecked` may
-    follow instead, up to the next marker or the reply's end.
+    `calls` is a Lark expression for the calls of strict functions. But the model may call another function, or only
+    mention the opening token in prose. So the rule also allows any text that matches the Lark regex `unchecked`, up to
+    the next marker (a token that opens or closes reasoning or a call) or the reply's end.
     """
     ids = map(tokenizer.token_id, Markup(REASONING, CALLS).markers)
     markers = either([token(each) for each in ids if each is not None])

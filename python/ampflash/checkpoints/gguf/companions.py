@@ -1,4 +1,4 @@
-"""Finds the files that go with a GGUF model and lie beside it: its vision tower, and Qwen's MTP layer."""
+"""Finds a GGUF model's companions: the separate files that hold its vision tower, or Qwen's MTP layer."""
 
 import logging
 from collections.abc import Iterable, Iterator
@@ -58,7 +58,8 @@ def _tower(model: Contents, config: Json, named: str | None) -> Translated | Non
 
 
 def _mtp_layer(model: Contents, config: Json) -> Translated | None:
-    if config.get("text_config", {}).get("mtp_num_hidden_layers") != 0:  # not Qwen3.5, or the layer is inside
+    # Only a Qwen3.5 file that lacks its MTP layer has a 0 here.
+    if config.get("text_config", {}).get("mtp_num_hidden_layers") != 0:
         return None
     keys = ("general.architecture", f"{model.architecture}.embedding_length")
     for contents in _readable(model.store, mtp_files(model.store.files, model.files[0])):
@@ -70,7 +71,7 @@ def _mtp_layer(model: Contents, config: Json) -> Translated | None:
 
 
 def _readable(store: Store, files: Iterable[str]) -> Iterator[Contents]:
-    """A local folder may hold the files of many models, so one that is damaged does not stop the start."""
+    """Opens each file. In a local folder a damaged one is skipped, since it may belong to another model."""
     for file in files:
         try:
             yield Contents(store, file)

@@ -1,4 +1,4 @@
-"""The metadata and tensors of one GGUF file, or of all the parts of one."""
+"""The metadata and tensors of one GGUF file, which may be split into several numbered parts."""
 
 from typing import Any, TypeVar
 

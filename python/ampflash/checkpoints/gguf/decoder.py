@@ -16,7 +16,7 @@ _Heads = Annotated[int, Field(ge=0, le=2**10)]
 
 
 class Translation(NamedTuple):
-    """A GGUF model as transformers would have it."""
+    """A GGUF model's config and tensors, with the names that they have in a transformers checkpoint."""
 
     config: Json
     tensors: tuple[StoredTensor, ...]
@@ -71,7 +71,7 @@ class DecoderSettings(Schema):
         }
 
     def target_config(self, contents: Contents) -> Json:
-        """`config` for a model that generates text."""
+        """Like `config`, with the vocabulary size and weight tying taken from the tensors. Refuses embedding models."""
         if self.causal is False or self.pooling_type > 0:
             raise StartupError(f"{contents.origin} is a model for embeddings or ranking. ampflash only generates text.")
         tied = "output.weight" not in contents.tensors
@@ -84,7 +84,8 @@ class DecoderSettings(Schema):
         }
         if self.rope_scaling == "none" or self.rope_factor in (0, 1):
             return rope
-        # The context length in a file may be the scaled one, so linear scaling must not stretch it again.
+        # A file's `context_length` may already include linear scaling. Divide the factor out, or the context would be
+        # multiplied by it twice.
         unscaled = (
             self.context_length if self.rope_scaling == "yarn" else self.context_length // max(self.rope_factor, 1)
         )
@@ -99,7 +100,7 @@ class DecoderSettings(Schema):
         }
 
     def by_layer(self, value: int | list[int]) -> list[int]:
-        """A list of at least `block_count` numbers. A wrong one is caught by the tensors' shapes."""
+        """One number for each layer, repeating the last if there are too few. Shape checks later catch wrong ones."""
         values = value if isinstance(value, list) else [value]
         return values + values[-1:] * (self.block_count - len(values))
 

@@ -28,7 +28,8 @@ _NAMES = decoder_names("", LLAMA_LAYER | HEAD_NORMS | _CONVOLUTIONS) | {
 
 class _Settings(DecoderSettings):
     block_size: int
-    target_layers: Many[int] = Field(max_length=2**10)  # these count the embedding as layer 0
+    # Each is 1 more than z-lab's layer id, because GGUF counts the embedding as layer 0.
+    target_layers: Many[int] = Field(max_length=2**10)
     sliding_window: int | None = Field(default=None, alias="attention.sliding_window")
     sliding: Many[bool] = Field(default=[], alias="attention.sliding_window_pattern", max_length=2**10)
     hidden_act: str | None = Field(default=None, alias="hidden_activation")
@@ -43,8 +44,8 @@ class _Settings(DecoderSettings):
 
 def translate_dflash(contents: Contents) -> Translation:
     settings, vocabulary = contents.settings(_Settings), contents.settings(Vocabulary, "tokenizer.ggml")
-    # For a Gemma target, the converter writes sqrt(hidden size) if the drafter's config has no scale. That is a guess,
-    # so leave it out, and start-up measures which scale drafts better.
+    # If a drafter for Gemma has no embedding scale in its config, llama.cpp's converter guesses sqrt(hidden size).
+    # Ignore that value, so that start-up measures which scale drafts better.
     guessed = math.isclose(settings.embedding_scale or 0, math.sqrt(settings.embedding_length), rel_tol=1e-6)
     same_names = {"block_size", "final_logit_softcapping", "conv_kernel_size", "conv_group_size"}
     drafting = settings.model_dump(include=same_names | {"selector_rank", "selector_top_k"}, exclude_none=True) | {

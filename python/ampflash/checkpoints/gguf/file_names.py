@@ -1,4 +1,4 @@
-"""Tells from their names which GGUF files belong together: a model's parts, quantizations and companions."""
+"""Tells from their names what GGUF files hold: parts of a model, its quantizations, a vision tower or a drafter."""
 
 import re
 from collections.abc import Iterable
@@ -40,7 +40,7 @@ def choose_model(source: str, files: Iterable[str], wanted: str | None) -> str:
         raise StartupError(f"{source} has no GGUF model. Check the name, or leave out the part after the colon.")
     tag = rf"(?i)(?<![a-z0-9]){re.escape(wanted or _DEFAULT_QUANTIZATION)}[-.]"
     matches = models if wanted is None and len(models) == 1 else [f for f in models if re.search(tag, _base(f))]
-    # Q4_K_M also matches Unsloth's UD-Q4_K_M, which is meant only if there is no plain one.
+    # "Q4_K_M" also matches Unsloth's "UD-Q4_K_M". Choose a UD- file only if no other matches.
     matches = [file for file in matches if "UD-" not in _base(file)] or matches
     if len(matches) == 1:
         return matches[0]
@@ -54,10 +54,10 @@ def choose_model(source: str, files: Iterable[str], wanted: str | None) -> str:
 
 
 def projectors(files: Iterable[str], model: str, *, may_be_foreign: bool) -> list[str]:
-    """The mmproj files that may go with `model`: the likeliest first, and of those the ones of 16 bits.
+    """The mmproj (vision tower) files that may go with `model`, the most similar name first, and 16 bits in a tie.
 
-    Another model's tower of the same width would load, and give nonsense. So where the files `may_be_foreign`, one
-    whose name has words that the model's lacks is left out.
+    Another model's tower of the same width would load, and give nonsense. So if `may_be_foreign` says that `files` may
+    belong to other models, a file is left out if its name has words that the model's name lacks.
     """
     found = [file for file in files if "mmproj" in _base(file).lower()]
     found = [file for file in found if not (may_be_foreign and _unlikeness(file, model)[0])]
@@ -71,7 +71,7 @@ def mtp_files(files: Iterable[str], model: str) -> list[str]:
 
 
 def _is_mtp(file: str) -> bool:
-    """An MTP later in a name is no sign of a drafter, since models that hold their own MTP layer have it too."""
+    """Whether the file holds only an MTP drafter. Whole models may have "MTP" in their names too, but not first."""
     return file.lower().startswith("mtp/") or _base(file).startswith("mtp-")
 
 
@@ -80,6 +80,6 @@ def _base(file: str) -> str:
 
 
 def _unlikeness(companion: str, model: str) -> tuple[int, int]:
-    """A sort key: first the companion's words that the model's name lacks, then the words that they share."""
+    """A sort key for file names: (the count of words that only `companion` has, minus the count of shared words)."""
     own, models = (set(re.split(r"[-._ ]+", _QUANTIZATION.sub("", _base(file)).lower())) for file in (companion, model))
     return len(own - models - {"mmproj", "mtp", "model", ""}), -len(own & models)

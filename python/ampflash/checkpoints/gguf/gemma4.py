@@ -47,11 +47,11 @@ _ASSISTANT_NAMES = decoder_names("model.", _LAYER) | {
     "nextn.pre_projection": "pre_projection",
     "nextn.post_projection": "post_projection",
 }
-_UNROTATED = 1e29  # a RoPE divisor above this stops the rotation of its pair
+_UNROTATED = 1e29  # the converter marks a pair of dimensions that RoPE does not rotate with a divisor above this
 
 
 class _Settings(DecoderSettings):
-    """The inherited keys describe the global layers."""
+    """The inherited head size and RoPE keys apply to the global layers. Sliding layers have their own, below."""
 
     rope_theta: float = Field(default=1e6, alias="rope.freq_base")
     sliding: Many[bool] = Field(alias="attention.sliding_window_pattern", max_length=2**10)
@@ -73,7 +73,8 @@ def translate_gemma4(contents: Contents) -> Translation:
     tensors = with_separate_qkv(contents)
     first_global = next((index for index, is_sliding in enumerate(settings.sliding) if not is_sliding), 0)
     text["attention_k_eq_v"] = f"blk.{first_global}.attn_v.weight" not in tensors
-    # A file does not say whether an image's tokens see each other. They do in all models but E2B and E4B.
+    # A GGUF file does not say whether an image's tokens attend to each other in both directions. They do in all models
+    # but E2B and E4B, which are the ones with per-layer embeddings.
     text["use_bidirectional_attention"] = None if settings.embedding_length_per_layer_input else "vision"
     if settings.expert_count:
         text |= {
@@ -82,7 +83,8 @@ def translate_gemma4(contents: Contents) -> Translation:
             "top_k_experts": settings.expert_used_count,
             "moe_intermediate_size": settings.expert_feed_forward_length,
         }
-    # The 12B is a type of its own in transformers, with stray tokens to suppress. In a file, only its size shows that.
+    # The 12B needs its own `model_type`, so that generation.py suppresses its stray image and audio tokens. A GGUF file
+    # does not record that type, so recognize the 12B by its size.
     model_type = "gemma4_unified" if (settings.block_count, settings.embedding_length) == (48, 3840) else "gemma4"
     return Translation({"model_type": model_type, "text_config": text}, tuple(renamed(contents, tensors, _NAMES)))
 
@@ -96,7 +98,8 @@ def translate_assistant(contents: Contents) -> Translation:
         "backbone_hidden_size": settings.embedding_length_out,
         "tie_word_embeddings": text["tie_word_embeddings"],
     }
-    # The small models' assistants can cluster the vocabulary. llama.cpp drafts from the whole of it, and so do we.
+    # The small models' assistants have `masked_embd_*` tensors, which limit drafting to some clusters of the
+    # vocabulary. Drop them and draft from the whole vocabulary, as llama.cpp does.
     tensors = {name: tensor for name, tensor in contents.tensors.items() if not name.startswith("masked_embd_")}
     return Translation(config, tuple(renamed(contents, tensors, _ASSISTANT_NAMES)))
 
@@ -127,7 +130,10 @@ def _text_config(contents: Contents, settings: _Settings) -> Json:
 
 
 def _rotated_share(contents: Contents, head_dim: int) -> float:
-    """The share of a global head's dimensions that RoPE rotates. The converter stores it as a divisor for each pair."""
+    """The share of a global layer's head dimensions that RoPE rotates.
+
+    The file has a frequency divisor for each pair of dimensions: 1 if the pair is rotated, and a huge number if not.
+    """
     if (divisors := contents.rope_divisors(head_dim)) is None:
         return 0.25
     rotated = divisors.count(1.0)

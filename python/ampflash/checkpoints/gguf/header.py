@@ -25,7 +25,7 @@ _MAX_NAME_BYTES = 2**10
 _MAX_TENSOR_BYTES = 2**40
 _MAX_DIMENSIONS = 4
 
-_CHUNK_BYTES = 2**22  # a read may be a request to the hub
+_CHUNK_BYTES = 2**22  # large, because each read may be an HTTP request to the hub
 _STRING, _ARRAY = 8, 9
 # The other types of metadata values, with their format characters for `struct`.
 _SCALARS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
@@ -166,7 +166,7 @@ class _Reader:
             return list(self._unpack(f"{count}{_SCALARS[kind]}"))
         if kind != _STRING:
             raise self.damaged(f"{key!r} has values of the type number {kind}")
-        # A vocabulary makes this loop run a million times, so it does without `_unpack`.
+        # For a vocabulary this loop runs about a million times, so it avoids the slower `_unpack`.
         strings, buffer, end, length_at = [], self._buffer, self.position, _LENGTH.unpack_from
         for _ in range(count):
             if (start := end + _LENGTH_BYTES) > len(buffer):

@@ -37,9 +37,10 @@ def translate_llama(contents: Contents) -> Translation:
 
 
 def _unpermuted(heads: int, head_dim: int) -> tuple[int, ...]:
-    """The stored row for each of transformers' rows of q or k.
+    """For each row of q_proj or k_proj in transformers' order, its index in the file.
 
-    llama.cpp's RoPE pairs neighbouring dimensions of a Llama's head, so its converter interleaves the head's halves.
+    For Llama, llama.cpp's RoPE rotates dimensions (2j, 2j + 1) together, where transformers' rotates (j, j + head_dim /
+    2). So its converter interleaves the two halves of each head.
     """
     within = [*range(0, head_dim, 2), *range(1, head_dim, 2)]
     return tuple(head * head_dim + row for head in range(heads) for row in within)

@@ -14,7 +14,7 @@ from ampflash.checkpoints.source import Section, StoredTokenizer, TemplateFile
 from ampflash.schema import Json, Many, Schema
 from ampflash.specs import StoredTensor
 
-# For a file that has no sampling settings, as Ollama's and older ones have none. They are llama.cpp's defaults.
+# llama.cpp's defaults. They are used if a file has no sampling settings, as with Ollama's files and older ones.
 _LLAMA_CPP_SAMPLING: Json = {"temperature": 0.8, "top_k": 40, "top_p": 0.95, "min_p": 0.05}
 
 
@@ -71,7 +71,7 @@ class GgufModel:
         return Section(self.config().get("image_processor", {}), self.config_origin)
 
     def quantization_config(self) -> None:
-        """Each tensor has its own type."""
+        """A GGUF file has none, since each tensor's type gives its quantization."""
 
     def has(self, file: str) -> bool:
         return False

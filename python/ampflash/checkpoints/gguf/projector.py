@@ -14,7 +14,8 @@ from ampflash.checkpoints.gguf.tensor_names import HEAD_NORMS, LAYER
 from ampflash.schema import Json, Many, Schema
 from ampflash.specs import StoredTensor
 
-# Audio's tensors start with `a.` or `mm.a.`. Ollama's v.clamp_data repeats values that other tensors hold.
+# Matches the names of the vision tower's tensors. It excludes the audio tower's (`a.*` and `mm.a.*`), and Ollama's
+# `v.clamp_data`, which only repeats values from other tensors.
 _OF_THE_TOWER = re.compile(r"(?!mm\.a\.|v\.clamp_data)(v|mm)\..+")
 _BLOCK = re.compile(r"v\.blk\.([0-9]{1,4})\.(.+)")
 
@@ -32,14 +33,18 @@ class _Settings(Schema):
 
 @dataclass(frozen=True, kw_only=True)
 class _Kind:
-    """In the maps from GGUF's names to transformers', a module's entry serves for all of its tensors."""
+    """One kind of vision tower.
+
+    `names` and `block_names` map GGUF's names to transformers'. An entry for a module covers all of its tensors.
+    """
 
     text_types: tuple[str, ...]  # the `model_type` of the text models that this tower goes with
     names: Mapping[str, str]
     block_prefix: str = ""
     block_names: Mapping[str, str]
-    outputs: tuple[str, ...]  # the matrix whose outputs are the text model's embeddings, under each of its names
-    tokens: Mapping[str, str]  # the special token for each key of the config
+    # The possible GGUF names of the tower's last matrix, whose output width must be the text model's hidden size.
+    outputs: tuple[str, ...]
+    tokens: Mapping[str, str]  # maps a config key, such as "image_token_id", to the token whose id it gets
     config: Callable[[Contents, _Settings], Json]
 
     def rename(self, name: str) -> str | None:
@@ -79,7 +84,10 @@ def translate_projector(contents: Contents, config: Json, tokens: list[str]) -> 
 
 
 def _unfolded(tensor: StoredTensor) -> StoredTensor:
-    """GGUF allows only four dimensions, so Ollama folds the channels of Qwen's patch kernel into its outputs."""
+    """Restores the five dimensions of Qwen's patch convolution, [outputs][3 colours][frames][y][x].
+
+    GGUF allows only four dimensions, so Ollama merges the first two.
+    """
     if tensor.name.endswith("patch_embed.proj.weight") and len(tensor.shape) == 4 and tensor.shape[1] != 3:
         return replace(tensor, shape=(tensor.shape[0] // 3, 3, *tensor.shape[1:]))
     return tensor
@@ -206,5 +214,5 @@ _QWEN = _Kind(
     tokens={"image_token_id": "<|image_pad|>"},
     config=_qwen_config,
 )
-# A file is of the first kind that has a name for each of its tensors.
+# A file is read as the first of these kinds that fits the text model and can rename all of the tower's tensors.
 _KINDS = (_GEMMA, _GEMMA_12B, _QWEN)

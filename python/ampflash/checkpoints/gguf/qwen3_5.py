@@ -53,7 +53,7 @@ _MTP_NAMES = {f"blk.{{}}.{own}": f"mtp.layers.0.{theirs}" for own, theirs in _LA
 
 
 class _Settings(DecoderSettings):
-    mtp_layers: int = Field(default=0, ge=0, le=2**4, alias="nextn_predict_layers")  # `block_count` includes them
+    mtp_layers: int = Field(default=0, ge=0, le=2**4, alias="nextn_predict_layers")  # counted in `block_count`
     full_attention_interval: Count = 4
     recurrent: Many[bool] | None = Field(default=None, alias="attention.recurrent_layers")
     rope_sections: Many[int] = Field(default=[11, 11, 10], alias="rope.dimension_sections")
@@ -126,16 +126,18 @@ def _unjoined(contents: Contents) -> Tensors:
 
 
 def _value_head_order(settings: _Settings) -> tuple[int, ...]:
-    """The file's place for each of transformers' value heads.
+    """For each of Gated DeltaNet's value heads in transformers' order, its index in the file.
 
-    In transformers, the value heads of one key head are neighbours. The converter deals them out in turn instead.
+    In transformers, value head v belongs to key head v // per_key. In the file, it belongs to key head v % key_heads.
     """
     per_key = settings.value_heads // settings.key_heads
     return tuple(head % per_key * settings.key_heads + head // per_key for head in range(settings.value_heads))
 
 
 def _as_in_transformers(tensor: StoredTensor, settings: _Settings, order: tuple[int, ...]) -> StoredTensor:
-    before = 2 * settings.key_heads  # the query and key heads come first, and are as wide as a value head
+    # In attn_qkv and ssm_conv1d, the query and key heads precede the value heads. All heads are equally wide, so one
+    # order of whole heads covers the tensor.
+    before = 2 * settings.key_heads
     after_keys = (*range(before), *(before + head for head in order))
     match in_layer(tensor.name)[1].partition(".")[0]:
         case "attn_qkv":

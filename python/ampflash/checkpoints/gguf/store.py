@@ -1,4 +1,4 @@
-"""The place where GGUF files are: a local folder, or a hub repository of which few files may have been downloaded."""
+"""Reads GGUF files from a local folder, or from a hub repository whose files may not be downloaded yet."""
 
 import os
 import struct
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 
 class Store:
-    """Files are named by their paths within `root`."""
+    """A folder or repository of GGUF files. Each `file` argument is a path relative to `root`."""
 
     def __init__(self, root: Path, snapshot: "Snapshot | None" = None) -> None:
         self.root, self.snapshot = root, snapshot
@@ -75,7 +75,7 @@ class Store:
         return not self.is_remote(file) and self.header(file).file_bytes >= self.header(file).needed_bytes
 
     def with_data(self, files: Sequence[str], tensors: Iterable[StoredTensor]) -> list[StoredTensor]:
-        """Downloads those of `files` that are not here, and refuses any that is truncated. Returns their `tensors`."""
+        """Downloads any of `files` that are missing, and refuses truncated ones. Returns `tensors`, with mtimes set."""
         for file in files:
             self.header(file).check_whole()
         if self.snapshot and (remote := [file for file in files if self.is_remote(file)]):
@@ -87,7 +87,10 @@ class Store:
         return [replace(tensor, modified_ns=times[tensor.path]) for tensor in tensors]
 
     def without_data(self, files: Sequence[str], tensors: Iterable[StoredTensor]) -> list[StoredTensor]:
-        """Points tensors whose data is not here at sparse files, since the engine maps a file even to plan memory."""
+        """Returns `tensors` for planning memory, with a sparse stand-in for each missing or truncated file.
+
+        The stand-ins are needed because the engine maps the files even when it only plans.
+        """
         sparse = {str(self.root / file): self._sparse_copy(file) for file in files if not self.is_whole(file)}
         return [
             replace(each, path=sparse[each.path], modified_ns=0) if each.path in sparse else each for each in tensors
@@ -104,7 +107,8 @@ class Store:
             if not path.exists():
                 with path.open("wb") as copy:
                     copy.truncate(header.needed_bytes)
-                    # The engine shares one table between an embedding and a head of equal bytes, so make them differ.
+                    # If the embedding and the LM head had equal bytes (all zeros here), the engine would plan only one
+                    # table for both. So make them differ.
                     for head in (tensor for tensor in header.tensors if tensor.name == "output.weight"):
                         os.pwrite(copy.fileno(), b"\1", head.offset)
         except OSError as error:

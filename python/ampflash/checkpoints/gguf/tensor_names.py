@@ -12,7 +12,7 @@ from ampflash.specs import StoredTensor
 
 Tensors = dict[str, StoredTensor]
 
-# These map GGUF's names to transformers'. The entry of a module also serves for its `.weight`.
+# These map GGUF's names to transformers'. An entry for a module "X" also covers the tensor "X.weight".
 LAYER = {
     "attn_norm": "input_layernorm",
     "attn_q": "self_attn.q_proj",
@@ -26,7 +26,8 @@ LAYER = {
 HEAD_NORMS = {"attn_q_norm": "self_attn.q_norm", "attn_k_norm": "self_attn.k_norm"}
 
 _IN_LAYER = re.compile(r"blk\.([0-9]{1,4})\.(.+)")
-# RoPE's settings, and what Ollama's files hold beside the text model: the towers for images and sound, and Qwen's MTP.
+# Tensors that `renamed` skips: RoPE's divisors, and the vision tower, audio tower and Qwen's MTP layer that Ollama's
+# files hold beside the text model.
 _NOT_WEIGHTS = re.compile(r"rope_freqs\.weight|(v|a|mm|mtp|model\.vision_tower)\..+")
 
 
@@ -35,7 +36,7 @@ def stacked_experts(module: str) -> dict[str, str]:
 
 
 def decoder_names(prefix: str, layer: Mapping[str, str]) -> dict[str, str]:
-    """The names of a whole decoder, given those within a layer. "{}" stands for a layer's number."""
+    """Extends the name map for one layer to a whole decoder. In the result, "{}" stands for a layer's number."""
     outside = {"token_embd": f"{prefix}embed_tokens", "output_norm": f"{prefix}norm", "output": "lm_head"}
     return outside | {f"blk.{{}}.{own}": f"{prefix}layers.{{}}.{theirs}" for own, theirs in layer.items()}
 
@@ -47,7 +48,7 @@ def in_layer(name: str) -> tuple[int, str]:
 
 
 def renamed(contents: Contents, tensors: Tensors, names: Mapping[str, str]) -> Iterator[StoredTensor]:
-    """Refuses a tensor that `names` lacks: without it, the model would run and give wrong answers."""
+    """Renames `tensors` by `names`. Raises for an unknown tensor, since ignoring it would give wrong answers."""
     for name, tensor in tensors.items():
         if _NOT_WEIGHTS.fullmatch(name):
             continue
@@ -66,7 +67,7 @@ def renamed(contents: Contents, tensors: Tensors, names: Mapping[str, str]) -> I
 
 
 def _weights_of(contents: Contents, module: str, tensor: StoredTensor) -> Iterator[StoredTensor]:
-    """A module's weights. The engine reads each expert as a module of its own, so a stack of experts is cut up."""
+    """Names `tensor` as the weight of `module`. A stack of experts is split, as the engine reads each separately."""
     block, _, part = module.rpartition(".")
     if not block.endswith("experts"):
         yield replace(tensor, name=f"{module}.weight")
@@ -81,7 +82,7 @@ def _weights_of(contents: Contents, module: str, tensor: StoredTensor) -> Iterat
 
 
 def split_rows(contents: Contents, tensors: Tensors, joined: str, rows: Mapping[str, int]) -> None:
-    """Replaces the matrix `joined` with the modules of `rows`, which are in the same layer."""
+    """Replaces the matrix `joined` in `tensors` by its parts. `rows` maps each part's module name to its row count."""
     tensor = tensors.pop(joined)
     if len(tensor.shape) != 2 or sum(rows.values()) != tensor.shape[0] or min(rows.values()) < 1:
         raise StartupError(

@@ -50,7 +50,7 @@ def _split(pattern: str) -> Json:
 
 
 def _words(letters: str, digits: str) -> Json:
-    """GPT-4's rule, with the classes of letters and the runs of digits that a model has chosen."""
+    """GPT-4's rule for splitting text, given a model's character classes for `letters` and its regex for `digits`."""
     return _split(
         rf"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{{L}}\p{{N}}]?[{letters}]+|{digits}| ?[^\s{letters}\p{{N}}]+[\r\n]*"
         r"|\s*[\r\n]+|\s+(?!\S)|\s+"
@@ -64,7 +64,9 @@ _TEKKEN = _split(
     r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
 _QWEN = {"qwen2": r"\p{L}", "deepseek-r1-qwen": r"\p{L}", "qwen35": r"\p{L}\p{M}"}
-_LIKE_LLAMA_3 = ("llama-bpe", "llama3", "llama-v3", "tekken")  # these start with BOS, and keep known words whole
+# With these values of `tokenizer.ggml.pre`, a prompt starts with BOS, and a word that is in the vocabulary becomes one
+# token whatever the merges would give.
+_LIKE_LLAMA_3 = ("llama-bpe", "llama3", "llama-v3", "tekken")
 # The splitting rules of byte-level BPE, by the value of `tokenizer.ggml.pre`.
 _SPLITS = {
     **{name: [_words(letters, r"\p{N}")] for name, letters in _QWEN.items()},
@@ -103,7 +105,7 @@ def build_tokenizer(contents: Contents) -> StoredTokenizer:
             "decoder": _BYTE_LEVEL,
         }
         model["ignore_merges"] = rule in _LIKE_LLAMA_3
-    # `tokenizers` may panic on a merge whose result is no token.
+    # Check the merges here, because the `tokenizers` library may panic on one whose result is not in the vocabulary.
     if bad := next((merge for merge in vocabulary.merges if merge.replace(" ", "", 1) not in ids), None):
         raise _refusal(contents, f"the merge {bad!r:.80} that does not join two tokens into a third")
     definition = {"version": "1.0", "added_tokens": _added_tokens(vocabulary, kinds, is_gemma), "model": model} | stages
@@ -142,7 +144,10 @@ def _sentencepiece_stages(*, space_prefix: bool) -> Json:
 
 
 def _merges_by_score(contents: Contents, tokens: list[str], kinds: list[int]) -> list[list[str]]:
-    """SentencePiece stores no merges. It joins any two neighbours that make a token, the best-scored token first."""
+    """Derives BPE merges for a SentencePiece vocabulary, which stores only a score for each token.
+
+    SentencePiece joins any two adjacent pieces that form a token, and prefers the token with the highest score.
+    """
     scores = contents.settings(_Scores, "tokenizer.ggml").scores
     normal = {token: score for token, score, kind in zip(tokens, scores, kinds, strict=False) if kind == _Kind.NORMAL}
     return [

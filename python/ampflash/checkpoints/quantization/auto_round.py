@@ -25,7 +25,8 @@ class AutoRound(Schema):
     data_type: str = "int"
     act_bits: int = 16
     packing_format: str = "auto_round:auto_gptq"
-    # The lists of layers that were quantized, as names or as one string with commas. Qwen's MTP layer may be left out.
+    # The modules whose layers were quantized, as a list or a comma-separated string. It is read only to see whether
+    # Qwen's MTP layer is among them.
     block_name_to_quantize: str | list[str | list[str]] = ""
     extra_config: dict[str, Override] = {}
 

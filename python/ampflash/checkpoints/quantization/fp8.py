@@ -24,7 +24,8 @@ class Fp8(Schema):
         return Scheme(codec="fp8", group_size=inputs, block_outputs=outputs)
 
     def scheme_of(self, module: str) -> Scheme | None:
-        # Only whole parts of a name match, since Qwen's lists have `mlp.gate` although `mlp.gate_proj` is quantized.
+        # The added dots make only whole components of a name match. Qwen's skip lists have `mlp.gate`, which must not
+        # match the quantized `mlp.gate_proj`.
         return None if is_left_out(f".{module}.", self._dotted_names) else self.scheme()
 
     @cached_property

@@ -54,6 +54,6 @@ class Layers(_Depth):
             yield "fc", "fc"
 
     def alike(self, module: str) -> list[str]:
-        """The modules that one of `modules()` stands for: itself, or the same matrix of each of its layer's experts."""
+        """Expands a name from `modules()`: expert 0's matrix to that of every expert, and any other name to itself."""
         experts = min((self.text_config or self).num_experts, _MOST_EXPERTS) if _FIRST_EXPERT in module else 1
         return [module.replace(_FIRST_EXPERT, f"experts.{expert}.") for expert in range(experts)]

@@ -17,7 +17,8 @@ from ampflash.specs.vision import VisionSpec
 logger = logging.getLogger(__name__)
 
 _MOST_IMAGES = 64
-# A GGUF tensor's type says all about its quantization. A safetensors tower would need a quantization config of its own.
+# The floating-point types and GGUF's quantized types. A quantized tower in safetensors is not read, since it would need
+# a quantization config of its own.
 _READABLE_TYPES = BY_NAME.keys()
 _KINDS: dict[str, TowerKind] = {
     "gemma4": gemma4.TOWER,
@@ -55,7 +56,7 @@ def read_vision(source: ModelSource, config: Json, target: TargetSpec, options: 
 
 
 def with_vision_weights(vision: VisionSpec, stored: Checkpoint) -> VisionSpec | None:
-    """Adds the tower's tensors under the engine's names. Returns None if they are missing or quantized."""
+    """Adds the tower's tensors under the engine's names. None if they are missing or not of `_READABLE_TYPES`."""
     kind = next(kind for kind in _KINDS.values() if isinstance(vision.tower, kind.spec))
     tensors = {
         match[1].replace(".linear.", ".").replace(".bias", "_bias"): tensor

@@ -29,7 +29,8 @@ class _Patches(Schema):
     patch_size: int = Field(default=16, ge=1, le=64)
     pooling_kernel_size: int = Field(default=3, ge=1, le=4)
     rms_norm_eps: PositiveFloat = 1e-6
-    channels_first: bool = False  # not a key of transformers; set for GGUF files, whose converter reorders the weights
+    # Our own key, set for GGUF files: their converter reorders the patch weights to [channel][y][x].
+    channels_first: bool = False
 
 
 class _Tower(_Patches):
@@ -110,7 +111,7 @@ def _spec(
     budget = inputs.given_settings(_Processing).max_soft_tokens or inputs.stored_settings(_Processing).max_soft_tokens
     is_embedder = isinstance(tower, PatchEmbedderSpec)
     mean, deviation = (0.0, 1.0) if is_embedder else (0.5, 0.5)
-    # Read without a Schema, for which null would mean the default.
+    # Read the raw JSON, because a Schema would replace a null `use_bidirectional_attention` by the default.
     text: Json = inputs.config.get("text_config") or {}
     return VisionSpec(
         checkpoint=inputs.checkpoint,
@@ -146,7 +147,10 @@ def _split_positions(vision: VisionSpec, tensors: Tensors) -> VisionSpec:
 
 
 def _join_positions(vision: VisionSpec, tensors: Tensors) -> VisionSpec:
-    """Views the position embeddings for x and y as one matrix. GGUF files store them in another order."""
+    """Views the position embeddings for x and y as one matrix, and records their order in `axes_first`.
+
+    transformers stores them as [position][x or y][hidden], and GGUF files as [x or y][position][hidden].
+    """
     embedder = vision.tower
     assert isinstance(embedder, PatchEmbedderSpec)
     table = tensors.pop("pos_embedding")

@@ -17,8 +17,8 @@ logger = logging.getLogger(__name__)
 
 _MIN_PIXELS = 2**16
 _MAX_PIXELS = 2**24
-# The released limit of 2^24 pixels would need 1.3 GB of buffers, and 64 times as much attention as this one. This one
-# still reads a 1920 x 1080 screenshot at full size.
+# The released models allow 2^24 pixels, which would need 1.3 GB of buffers and 64 times the attention work of this
+# default. The default still fits a 1920 x 1080 screenshot at full size.
 _DEFAULT_MAX_PIXELS = 2**21
 _ROPE_AXES = 3
 
@@ -26,7 +26,7 @@ _Positive = Annotated[float, Field(ge=1e-3)]
 
 
 class _Area(Schema):
-    """Despite their names, both count an image's pixels."""
+    """Despite their names, these fields are an image's minimum and maximum area, in pixels."""
 
     shortest_edge: PositiveInt | None = None
     longest_edge: PositiveInt | None = None
@@ -141,10 +141,10 @@ def _pixel_range(stored: _Limits, given: _Limits) -> tuple[int, int]:
 
 
 def most_tokens(least: float, most: float) -> int:
-    """The most tokens that an image can have after resizing, if the limits on its area are these many tokens.
+    """The most tokens that a resized image can have. `least` and `most` are the limits on its area, in tokens.
 
-    A thin image can exceed the upper limit, because its short side stays one token long. An enlarged image can too,
-    because both of its sides are rounded up.
+    A thin image can exceed `most`, because its short side stays one token long. So can an image that is enlarged to
+    reach `least`, because both of its sides are rounded up.
     """
     thin = math.sqrt(most * MOST_ASPECT_RATIO)
     enlarged = (math.sqrt(least * MOST_ASPECT_RATIO) + 1) * (math.sqrt(least / MOST_ASPECT_RATIO) + 1)

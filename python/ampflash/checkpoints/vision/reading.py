@@ -62,7 +62,8 @@ class TowerKind:
     read: Callable[[VisionInputs], VisionSpec | None]  # None if the config asks for something that is not implemented
     long_name: re.Pattern[str]  # matches the tower's tensors; its one group is a tensor's short name
     key_tensors: frozenset[str]  # short names; if one is missing, the checkpoint was saved without its tower
-    # Reshapes the tensors that need more than `flattened`, in place, and returns the spec with what their shapes tell.
+    # Splits or reshapes the tensors for which `flattened` is not enough, by changing the dict in place. Returns the
+    # spec, updated with anything that only the tensors' shapes reveal.
     adapt: Callable[[VisionSpec, Tensors], VisionSpec] = lambda vision, _: vision
 
 

@@ -24,7 +24,7 @@ class Progress(NamedTuple):
 
 
 def _mixer_width(layer: AnyLayerSpec) -> int:
-    """The number of weights in the mixer's projections, divided by the hidden size."""
+    """The number of weights in the layer's attention or Gated DeltaNet projections, divided by the hidden size."""
     if isinstance(layer, DeltaNetLayerSpec):
         return (2 * layer.key_heads + 3 * layer.value_heads) * layer.head_dim
     return ((2 + layer.gated_output) * layer.heads + 2 * layer.kv_heads) * layer.head_dim

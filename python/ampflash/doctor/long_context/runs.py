@@ -43,7 +43,9 @@ def list_runs(options: EngineOptions, served: EngineSpec) -> list[Run]:
         Run(flags_of(each), replace(stored, **each), reads_on="kv_cache_dtype" in each)
         for each in target_options(served)
     ]
-    if served.cache_precision == "int8":  # `auto` may have chosen it for lack of memory, and would not with no drafter
+    # `auto` may have chosen int8 for lack of memory. These runs have no drafter, so more memory is free and `auto`
+    # might choose differently. So ask for int8 explicitly.
+    if served.cache_precision == "int8":
         options = replace(options, kv_cache_dtype="int8_per_token_head")
     far = [*(run for run in lossy if run.reads_on), Run(SERVED, _alone(options))]
     return [

@@ -13,15 +13,15 @@ _NO_ARGUMENTS = re.compile(r"\s*</function>\s*")
 _BEFORE_FIRST_KEY = re.compile(rf"\s*(<parameter={NAME}|</function>\s*|{any_start_of('<parameter=', '</function>')})")
 _LIKE_AN_END = re.compile(r"(</function>(\s*</tool_call>)?|</parameter>\s*</tool_call>)\s*\Z")
 _TAGS = ("<parameter=", "</parameter>", "</function>")
-# The first tag in a value, or what may become one as the text grows, with the line break before it.
+# Matches a tag, or the start of one at the end of the text, together with any line break and indent before it.
 _POSSIBLE_END = re.compile(rf"(\n[ \t]*)?({'|'.join(_TAGS)}|({any_start_of(*_TAGS)})\Z)")
 
 
 class XmlArguments:
     """An ArgumentReader for the text after `<function=NAME>`.
 
-    A string streams up to the first tag in it. Unless that tag plainly ends the value, the rest of the call is held
-    back, and read as a whole at its end.
+    A string value is streamed until one of `_TAGS` appears. If the text there matches `_NEXT_KEY`, streaming goes on
+    with the next parameter. Otherwise the rest of the call is held back, and `close` parses it all at once.
     """
 
     def __init__(self, function: Function | None) -> None:
@@ -50,8 +50,9 @@ class XmlArguments:
     def quotes_marker(self, *, is_closer: bool) -> bool:
         if not self._keys or exact_values(self._keys[-1], self._text):
             return False
-        # The text may be a malformed call, or a value that quotes the end of one. Only what follows can tell: the next
-        # call, or the reply's end, shows that it was the former.
+        # Text that looks like a call's end, but breaks the notation, is either a malformed call or a value that quotes
+        # a call's end. A closing token cannot tell them apart, so it counts as part of the value. Another marker, such
+        # as the next call's opening token, ends the call, unless the value holds a `<function=` of its own.
         return is_closer or "<function=" in self._text or not _LIKE_AN_END.search(self._text)
 
     def close(self) -> bool:
@@ -76,7 +77,7 @@ class XmlArguments:
         return self._text[: self._plain].removeprefix("\n")
 
     def _next_key(self) -> re.Match[str] | None:
-        """If the next parameter has plainly begun, ends the current one and returns the match of the new tag."""
+        """If the next parameter's tag follows in the exact notation, ends the current value and returns that match."""
         if not self._keys:
             return _FIRST_KEY.match(self._text)
         end = _POSSIBLE_END.search(self._text, self._plain)

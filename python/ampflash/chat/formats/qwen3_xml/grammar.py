@@ -23,9 +23,11 @@ from ampflash.errors import RequestError
 from ampflash.schema import Json
 
 _MOST_IN_ANY_ORDER = 64  # llguidance tracks which parameters were written in one 64-bit number
-# LINES is a value and the line break after it, as notation.py reads it. But a line `</parameter>` ends the value at
-# any "<" after it, so that a model which would leave out a required parameter is steered to that, and not into text.
-# NO_TAG is not one complement, because llguidance would try every length up to a `maxLength` to see that it has failed.
+# LINES matches a value and the line break after it, by notation.py's rules, with one difference: a line `</parameter>`
+# ends the value if any "<" follows, even a `</function>` that comes too early. A model that tries to omit a required
+# parameter is thus made to write it, instead of going on inside the value.
+# NO_TAG matches text without a parameter tag. It is not written as a single negated regex, because llguidance would
+# then try every length up to a `maxLength` before it saw that a match had failed.
 _COMMON_RULES = rf"""
 {NUMBER_RULES}
 LINE: /[^\n]*\n/
@@ -77,7 +79,10 @@ class _Rules:
         return "\n".join(self._lines)
 
     def call(self, function: Function, lead: str) -> str:
-        """The Lark expression for a call of `function` without its two tokens. `lead` matches what precedes its tag."""
+        """The Lark expression for a call of `function`, between the call's opening and closing tokens.
+
+        `lead` matches the white space before `<function=NAME>`.
+        """
         stop_if_abandoned()
         schema = function.parameters or NO_ARGUMENTS
         check_size(schema)
@@ -89,7 +94,7 @@ class _Rules:
         return f"{head} {either(variants or ['CALL_END'])}"
 
     def _define(self, prefix: str, body: str) -> str:
-        """Returns the name of a rule, for the prefix "r", or of a terminal, for "T"."""
+        """Defines `body` as a rule (`prefix` "r") or a terminal ("T"), unless it already is, and returns its name."""
         if prefix + body not in self._names:
             self._names[prefix + body] = name = f"{prefix}{len(self._lines)}"
             self._lines.append(f"{name}: {body}")
@@ -124,7 +129,7 @@ class _Rules:
         return self._each_once(list(members.values()), len(required))
 
     def _each_once(self, members: list[str], required: int) -> str:
-        """The rule for `members` in any order, with the first `required` of them all present."""
+        """The rule for `members` in any order, each at most once. `members[:required]` must all appear."""
         name = f"r{len(self._lines)}"
         options = [f"{each} {name}::set_bit({bit}) %if bit_clear({bit})" for bit, each in enumerate(members)]
         options.append(f"CALL_END %if is_ones([0:{required}])" if required else "CALL_END")
@@ -154,7 +159,8 @@ class _Rules:
         spellings = "|".join(SPELLINGS[kind] for kind in sorted(kinds - {"string"}))
         others = [rf"((/.*/ & ~/{spellings}/) /(\n(?s:.*))?/)"] if spellings else []
         if conditions := string_conditions(schema, self._search_pattern, self._cannot_enforce):
-            # LINES is too costly together with a length limit, so such a string holds no tags.
+            # Combining LINES with a length limit is too costly, so a string with a length limit or a pattern may hold
+            # no parameter tags at all.
             return self._define("T", f"({' & '.join([*conditions, *others, 'NO_TAG'])}) VALUE_END")
         return self._define("T", f'({" & ".join(["LINES", *others])}) CLOSING_LINE "<"')
 

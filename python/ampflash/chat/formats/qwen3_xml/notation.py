@@ -6,9 +6,9 @@
     </parameter>
     </function>
 
-Nothing in a value is escaped. So a value ends only at a line `</parameter>` that the next parameter or the call's end
-follows, and that closes no `<parameter>` tag within the value. Where the tags within values leave another reading as
-likely, the call is not read at all.
+Nothing in a value is escaped, so a value may itself contain such tags. It ends only at a line `</parameter>` that is
+followed by the next parameter or by the call's end, and that closes no `<parameter>` tag opened within the value. If
+tags within values make it unclear where a value ends, the call is rejected, and the client gets it as plain text.
 """
 
 import re
@@ -44,9 +44,10 @@ def any_start_of(*texts: str) -> str:
 
 
 def sole_reading(keys: Sequence[str], text: str, declared: Collection[str]) -> Values | None:
-    """Reads the rest of a call. None if it is malformed or ambiguous.
+    """Parses the rest of a call. Returns None if it is malformed or ambiguous.
 
-    `keys` are the call's parameters so far, and `text` follows the tag of the last. `declared` are the schema's.
+    `keys` are the names of the call's parameters so far, and `text` is all that follows the opening tag of `keys[-1]`.
+    `declared` are the parameter names in the function's schema.
     """
     exact, loose = exact_values(keys[-1], text), _loose_values(keys[-1], text, declared)
     if (values := exact or loose) is None or loose not in (None, values):
@@ -70,7 +71,10 @@ def exact_values(key: str, text: str) -> Values | None:
 
 
 def continues_call(text: str) -> bool:
-    """Whether `text`, which follows a call, ends a parameter outside any call of its own."""
+    """Whether `text`, which follows a call's apparent end, closes a parameter that is in no new call.
+
+    If so, the apparent end may have been only a quotation inside a value.
+    """
     depth = 0
     for starts_call, ends_call in _CALL_BOUNDARY.findall(text):
         if starts_call or ends_call:
@@ -96,9 +100,9 @@ def _loose_values(key: str, text: str, declared: Collection[str]) -> Values | No
 
 
 def _is_ambiguous(names: Sequence[str], texts: Sequence[str], declared: Collection[str]) -> bool:
-    """Whether the tags within the values `texts` suggest that the call divides into other parameters than `names`."""
+    """Whether tags inside the values `texts` suggest that the model meant other parameters than `names`."""
     if declared and not all(name in declared for name in names[1:]) and any(map(_TAG.search, texts)):
-        return True  # the undeclared parameter may be one more quoted tag
+        return True  # the undeclared parameter's tag may really be text in the value before it
     left_open, earlier = False, set()
     for name, whole in zip(names, texts, strict=True):
         earlier.add(name)

@@ -13,8 +13,9 @@ from ampflash.chat.json_schema import typed
 from ampflash.schema import Json
 
 _INTEGER = "-?(0|[1-9][0-9]*)"
-# The texts that count as each type where a string would also do, as regexes for both Python and Rust. Qwen3.5's
-# template writes Python's True, False and None, so the model does too.
+# If a parameter may be either a string or another type, it gets the other type when its text matches that type's regex
+# here. The regexes must be valid in both Python and Rust. Qwen3.5's template writes Python's True, False and None, so
+# the model does too.
 SPELLINGS = {
     "null": "null|None",
     "boolean": "true|false|True|False",
@@ -25,7 +26,7 @@ SPELLINGS = {
 }
 _FIRST_LETTERS = {"integer": "-0123456789", "number": "-0123456789", "array": "[", "object": "{"}
 _LONGEST_WORD = len("false")
-_LONGEST_LITERAL = 2**16  # Python's parser takes hundreds of bytes for each character
+_LONGEST_LITERAL = 2**16  # in characters; ast.literal_eval needs hundreds of bytes of memory for each
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,7 @@ class ValueType:
         return "string" in self.kinds and not undecided
 
     def to_json(self, text: str) -> str:
-        """The value as JSON. Text that is none of the allowed types becomes a string, for the client to judge."""
+        """The value as JSON. Text that fits no allowed type becomes a string, which the client can then reject."""
         spelled = any(re.fullmatch(SPELLINGS[kind], text, re.DOTALL) for kind in self.kinds - {"string"})
         other = (spelled or "string" not in self.kinds) and text not in self.choices and _as_json(text.strip())
         return other or json.dumps(text, ensure_ascii=False)
@@ -82,7 +83,10 @@ class ParameterTypes:
 
 
 def _as_json(text: str) -> str | None:
-    """Returns `text` if it is JSON, so that no digit of a number is lost. Converts what is nearly JSON, or Python."""
+    """Converts a Python literal or nearly valid JSON to JSON, or returns None.
+
+    Valid JSON is returned unchanged, so that no digit of a number is lost.
+    """
     unreadable = (ValueError, TypeError, SyntaxError, RecursionError, MemoryError)
     with suppress(*unreadable):
         json.loads(text, parse_constant=int)  # int refuses NaN and Infinity, which JSON lacks
@@ -90,8 +94,8 @@ def _as_json(text: str) -> str | None:
     with suppress(*unreadable):
         return json.dumps(json.loads(text, strict=False), allow_nan=False)
     with suppress(*unreadable), warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # of escapes such as \d
-        # Python would also read `1,000` or `3 # days`, and not as meant.
+        warnings.simplefilter("ignore")  # Python warns of unknown escapes such as \d
+        # Only these forms go to Python's parser, which would read `1,000` as a tuple and `3 # days` as 3.
         if len(text) <= _LONGEST_LITERAL and (
             text in ("True", "False", "None") or text[:1] + text[-1:] in ("[]", "{}")
         ):
