@@ -5,11 +5,12 @@
 
 namespace ampflash {
 
-// How far the latest engine's start has come. It serves only the log, so engines that start at once may share it.
+// The progress of an engine's start-up, for the log. There is one global instance, so engines that start at the same
+// time mix their counts, which harms only the log.
 struct StartProgress {
   std::atomic<int64_t> planned_bytes;  // of weights, on all ranks
   std::atomic<int64_t> loaded_bytes;
-  std::atomic<int> measurements;  // those of autotuning that no earlier start had made
+  std::atomic<int> measurements;  // autotuning's measurements so far, not counting those saved by an earlier start
 
   void begin(int64_t weight_bytes) {
     planned_bytes = weight_bytes;

@@ -2,7 +2,8 @@
 // Backend::for_cells.
 //
 // A `level` is one draft position of one sequence, as in CandidateTable. A `sender` is one candidate for the token
-// before a level: level * CandidateTable::count + the candidate's index.
+// before a level. Senders are numbered level * CandidateTable::count + the candidate's index. A `block` is one
+// sequence's rows in the drafter's pass.
 #pragma once
 
 #include "kernels/draft_cells.h"
@@ -15,8 +16,10 @@ AMPFLASH_HOST_DEVICE inline int row_of_level(const Proposals& blocks, int level)
   return blocks.index(0, level / blocks.depth, 0, level % blocks.depth);
 }
 
-// Writes the exact codes of known tokens. Without `candidates.tokens`, it is launched over (sequences, code size) and
-// writes each block's first row. Otherwise it is launched over (senders, code size).
+// Writes the exact codes of known tokens, which are their scaled rows of `codebook`. It has two uses:
+// - If `candidates.tokens` is null, it is launched over (sequences, code size), and writes the code of each sequence's
+//   last token to the first row of its block.
+// - Otherwise it is launched over (senders, code size), and writes each sender's code.
 struct LookUpCodes {
   Bf16* codes = nullptr;
   Matrix codebook;
@@ -35,7 +38,9 @@ struct LookUpCodes {
   }
 };
 
-// A code is projected to three vectors of `rank` values: its own gate, its successor's gate, and a value.
+// Computes the message that a row gets from the row before it. Each row's code has been projected to three vectors of
+// `rank` values: a term of the row's own gate, a term of the next row's gate, and the value that it sends. `own` and
+// `before` point to those of the two rows. message = value * sigmoid(both gate terms + bias).
 struct BridgeGate {
   const float* bias = nullptr;
   int64_t rank = 0;
@@ -46,8 +51,8 @@ struct BridgeGate {
   }
 };
 
-// Each row's message from the row before it, times the RMS of the row's residual stream. A block's first row gets
-// none. Launched over (rows, rank).
+// Writes the message that each row gets from the row before it, times the RMS of the receiving row's residual stream. A
+// block's first row gets zeros. Launched over (rows, gate.rank).
 struct PassMessages {
   Bf16* out = nullptr;
   const Bf16* projected = nullptr;
@@ -63,7 +68,8 @@ struct PassMessages {
         row % block_rows == 0 ? Bf16{} : narrowed(gate.message(own, own - 3 * gate.rank, dim) * rms(row));
   }
 
-  // The RMS is the ratio of `residual` to `normed` in any dimension. A few of them average out bf16's rounding.
+  // Recovers the RMS as `residual` / `normed`, which avoids a sum over the whole row. Any one dimension would do, but
+  // using kDims of them averages out the bf16 rounding of `normed`.
   [[nodiscard]] AMPFLASH_HOST_DEVICE float rms(int row) const {
     constexpr int kDims = 8;
     float of_residual = 0;
@@ -76,7 +82,8 @@ struct PassMessages {
   }
 };
 
-// The message that each sender's exact code would give its level. Launched over (senders, rank).
+// For each sender, writes the message that its level's row would get if the row before had the sender's exact code.
+// Launched over (senders, gate.rank).
 struct SendMessages {
   Bf16* out = nullptr;
   const Bf16* of_rows = nullptr;  // the projected codes of the pass's rows
@@ -91,8 +98,9 @@ struct SendMessages {
   }
 };
 
-// Scores each of a level's candidates after each sender: its row of the LM head, times RMSNorm(state + update). A
-// score is a long dot product, so kParts calls share it. This takes two launches:
+// Scores each of a level's `count` candidates, once for each of the level's senders. The score is the dot product of
+// the candidate's row of the LM head with RMSNorm(the level's state + the sender's update). That product is long, so it
+// is split among kParts calls. This takes two launches:
 // - kMultiply, over (senders, count * kParts), writes the partial sums.
 // - kFinish, over (senders, count), adds them up.
 struct ScoreAfterSenders {

@@ -1,11 +1,13 @@
-// Gated DeltaNet (arXiv 2412.06464), the recurrent mixer of Qwen3.5, between its input and output projections.
+// Gated DeltaNet (arXiv 2412.06464), the linear attention of Qwen3.5. This operation is the part between the layer's
+// input and output projections.
 //
 // Each value head has a state matrix S[value][key]. A token's q, k and v pass a causal convolution and SiLU, q and k
 // are normalized, and then:  S *= decay;  u = beta * (v - S k);  S += u k^T;  out = RMSNorm(S q) * SiLU(z).
 //
-// An update of S cannot be undone, yet drafts are rejected and the host may drop tokens that the device has accepted.
-// So the stored S lags behind the sequence, and a log holds the inputs of the tokens since. Each call replays the log
-// with the arithmetic that first computed those tokens, so a token's result does not depend on how far S lags.
+// An update of S cannot be undone, yet drafts may be rejected, and the host may even drop tokens that the device has
+// accepted. So the stored S leaves out the sequence's latest tokens, and a log holds those tokens' inputs. Each call
+// first brings its working copy of S up to date by replaying the log. The replay uses the arithmetic that first
+// computed those tokens, so a token's result does not depend on how far the stored S lags.
 #pragma once
 
 #include <cmath>
@@ -16,8 +18,9 @@
 namespace ampflash {
 
 inline constexpr int kDeltaHeadDim = 128;
-inline constexpr int kDeltaTaps = 4;                  // the convolution reads a token and its three ancestors
-inline constexpr int kDeltaHistory = kDeltaTaps - 1;  // so the log also holds this many tokens that S includes
+inline constexpr int kDeltaTaps = 4;  // the convolution reads a token and the three before it
+// The convolution needs earlier tokens' inputs, so the log also keeps the last kDeltaHistory tokens that S includes.
+inline constexpr int kDeltaHistory = kDeltaTaps - 1;
 inline constexpr int kMaxLoggedTokens = 128;
 inline constexpr float kDeltaL2Epsilon = 1e-6F;            // added to the sum of squares when q and k are normalized
 inline constexpr float kDeltaQueryScale = 0.08838834765F;  // 1 / sqrt(kDeltaHeadDim)
@@ -27,12 +30,13 @@ struct DeltaNetShape {
   int key_heads = 0;
   int value_heads = 0;
 
-  // A token's inputs are all q, all k, all v (together, the convolution's channels), and then all z.
+  // A token's inputs are every head's q, then every k, every v and every z. The convolution's channels are q, k and v.
   [[nodiscard]] constexpr int channels() const { return (2 * key_heads + value_heads) * kDeltaHeadDim; }
   [[nodiscard]] constexpr int value_width() const { return value_heads * kDeltaHeadDim; }
-  // A token's gates are each value head's a, which gives the decay, and then each one's b, which gives beta.
+  // A token's gates are two numbers for each value head: `a`, which gives the decay, and `b`, which gives beta. All the
+  // a's come first, then all the b's.
   [[nodiscard]] constexpr int gate_width() const { return round_up(2 * value_heads, 8); }
-  // A token's entry in the log is its channels before the convolution, and then its gates, in bf16.
+  // A token's entry in the log is its q, k and v before the convolution, and then its gates, all in bf16.
   [[nodiscard]] constexpr int log_width() const { return channels() + gate_width(); }
   [[nodiscard]] constexpr int64_t matrix_bytes() const { return int64_t{4} * value_width() * kDeltaHeadDim; }
   [[nodiscard]] constexpr int64_t state_bytes(int log_tokens) const {
@@ -42,24 +46,28 @@ struct DeltaNetShape {
   bool operator==(const DeltaNetShape&) const = default;
 };
 
-// One layer's state for each sequence: all heads' S in fp32, and then the log, a ring in which position p is entry
-// p % table.page_tokens. A sequence has one page, so `table.index_mask` is 0. States are aligned to 16 bytes.
+// One layer's recurrent states. A sequence's state is all heads' S in fp32, followed by the log. The log is a ring
+// buffer, in which the token at position p has entry p % table.page_tokens. The whole state is a single page, so
+// `table.index_mask` is 0. States are aligned to 16 bytes.
 struct RecurrentCache {
   std::byte* data = nullptr;
   int64_t page_stride = 0;  // bytes
-  PageTable table;          // `page_tokens` is the log's size, at most kMaxLoggedTokens
+  PageTable table;          // `page_tokens` is the number of entries in the log, at most kMaxLoggedTokens
 
   [[nodiscard]] AMPFLASH_HOST_DEVICE std::byte* state(int sequence) const {
     return data + table.pages[sequence * table.stride] * page_stride;
   }
 };
 
-// How far one call advances a sequence's stored S: it includes the first `from` tokens before, and `to` after.
+// How far one call advances a sequence's stored S. Before the call, S includes the sequence's first `from` tokens, and
+// after the call its first `to` tokens.
 //
-// If `from` is 0, S counts as zero and is not read. The log must hold the positions from `from - kDeltaHistory` up to
-// the call's first row. Afterwards it holds those from `to - kDeltaHistory` to the last row, and that many must fit. A
-// round (`row_invariant`) needs more: `to` may not pass its first row, and the ring must have room for everything from
-// `from - kDeltaHistory` to the last row. A tree's rows are logged in their order, as keys are cached.
+// If `from` is 0, S counts as zero and is not read. Let `start` be the position of the call's first row, and `end` be
+// start + the number of rows.
+// - Before the call, the log must hold positions [from - kDeltaHistory, start).
+// - Afterwards it holds [to - kDeltaHistory, end), so it must have room for those.
+// - A round (DeltaNetArgs::row_invariant) also requires `to` <= `start`, and room for [from - kDeltaHistory, end).
+// Row i of a draft tree is logged at position start + i whatever its depth, as in the KV cache.
 struct StateAdvance {
   int32_t from = 0;
   int32_t to = 0;
@@ -90,14 +98,14 @@ struct DeltaNetArgs {
   RecurrentCache cache;
   Sequences sequences;
   const StateAdvance* advances = nullptr;  // for each sequence
-  // True in a round, where a sequence has at most kMaxTreeRows rows. Prefill uses the chunked form, whose last bits
-  // depend on where its chunks start.
+  // True in a decoding round, where a sequence has at most kMaxTreeRows rows. False in prefill, where the GPU uses the
+  // chunkwise parallel algorithm, whose rounding depends on where the chunks start.
   bool row_invariant = false;
   const uint32_t* ancestors = nullptr;  // the tree mask, as in AttentionArgs; null for chains
-  std::byte* workspace = nullptr;       // delta_net_workspace_bytes(); its contents do not matter
+  std::byte* workspace = nullptr;       // scratch memory of delta_net_workspace_bytes(), with any contents
 };
 
-// `max_prompts` is the most sequences of a prefill step. `max_rows` covers rounds too.
+// `max_rows` is the most rows in any call, prefill or round. `max_prompts` is the most sequences in a prefill call.
 size_t delta_net_workspace_bytes(DeltaNetShape shape, int max_rows, int max_prompts);
 
 }  // namespace ampflash

@@ -1,11 +1,12 @@
-// Where one sequence's data lies in a call of Gated DeltaNet, for the CPU and CUDA kernels.
+// Locates one sequence's data in a call of Gated DeltaNet (see kernels/delta_net.h), for the CPU and CUDA kernels.
 #pragma once
 
 #include "kernels/delta_net.h"
 
 namespace ampflash {
 
-// A token's "index" counts from the sequence's first row in this call, so the tokens in the log have negative ones.
+// A token's "index" is 0 for the sequence's first row in this call. Earlier tokens, which are read from the log, have
+// negative indices.
 struct DeltaSequence {
   AMPFLASH_HOST_DEVICE DeltaSequence(const DeltaNetArgs& args, int sequence)
       : args(args),
@@ -16,7 +17,7 @@ struct DeltaSequence {
 
   [[nodiscard]] AMPFLASH_HOST_DEVICE bool exists(int index) const { return extent.prefix() + index >= 0; }
   [[nodiscard]] AMPFLASH_HOST_DEVICE bool has_stored_matrices() const { return exists(first - 1); }
-  // The first row that a later call will need from the log.
+  // The index of the first row that this call must write to the log. No later call needs the rows before it.
   [[nodiscard]] AMPFLASH_HOST_DEVICE int first_logged_row() const { return std::max(0, stored_end - kDeltaHistory); }
 
   [[nodiscard]] AMPFLASH_HOST_DEVICE float* matrix(int head) const {
@@ -30,7 +31,7 @@ struct DeltaSequence {
   [[nodiscard]] AMPFLASH_HOST_DEVICE const Bf16* row_inputs(int index) const {
     return args.inputs + row(index) * (args.shape.channels() + args.shape.value_width());
   }
-  // The same for any token, but the log has no z.
+  // Like row_inputs(), but `index` may be negative. Such a token comes from the log, and has no z.
   [[nodiscard]] AMPFLASH_HOST_DEVICE const Bf16* inputs(int index) const {
     return index < 0 ? log_entry(index) : row_inputs(index);
   }
@@ -47,8 +48,8 @@ struct DeltaSequence {
 
   const DeltaNetArgs& args;
   SequenceExtent extent;
-  int first;       // the first token that the stored S lacks before the call
-  int stored_end;  // the first that it lacks afterwards
+  int first;       // the index of the first token that the stored S does not include before the call
+  int stored_end;  // the same after the call
   std::byte* state;
 
  private:

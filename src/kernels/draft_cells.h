@@ -270,10 +270,11 @@ struct MergeCandidates {
   }
 };
 
-// Dequantizes the embeddings that ScoreSuccessors multiplies, one element a call. `column` is index * width +
-// dimension.
+// Looks up the two vectors whose dot product ScoreSuccessors takes, one element a call. `level` is as in
+// CandidateTable, and `column` is the candidate's index * width + the dimension.
 struct LookUpCandidates {
-  // Both are [level][candidate][width]. `before` has the previous position's candidates, times this position's state.
+  // The outputs, both [level][candidate][width]. `before` gets the embeddings of the previous position's candidates,
+  // multiplied elementwise by this position's row of `projected`. `after` gets those of this position's candidates.
   float* before = nullptr;
   float* after = nullptr;
   CandidateTable candidates;

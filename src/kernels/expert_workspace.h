@@ -11,14 +11,17 @@ namespace ampflash {
 // How many rows one thread block of the router scores.
 inline constexpr int kRouterRows = 16;
 
-// Pairs that have the same expert, as many as one thread block multiplies. An expert with more has several batches.
+// The (row, expert) pairs of one expert that a thread block multiplies together; kernels/experts.h numbers the pairs.
+// An expert with more pairs than fit in a batch gets several batches.
 struct ExpertBatch {
   static constexpr int kMostRows = 32;
-  static constexpr int kRoundRows = 16;  // the most in a round, whose kernel then needs fewer registers
+  static constexpr int kRoundRows = 16;  // a smaller limit for decoding rounds, whose kernel then needs fewer registers
 
   int32_t expert;
-  int32_t rows;              // 0 if the batch is not used
-  int32_t activated_strips;  // how many blocks have finished its gate and up matmul, if `down` shares their launch
+  int32_t rows;  // 0 if the batch is not used
+  // How many thread blocks have finished this batch's gate and up matmul. When the down matmul runs in the same launch,
+  // its blocks wait for this count to be complete.
+  int32_t activated_strips;
   std::array<int32_t, kMostRows> pairs;
 };
 
@@ -26,21 +29,21 @@ struct alignas(kMaxChosenExperts) ChosenExperts {
   std::array<uint8_t, kMaxChosenExperts> at;
 };
 
-// In int8 arithmetic, a row's activations are stored tile by tile. Each tile's int8 values are followed by this, with
-// an entry for each quantization group.
+// In int8 arithmetic, a row's quantized activations are stored in runs of one weight tile's inputs. Each run of int8
+// values is followed by this struct, which has an entry for each quantization group in the run.
 struct alignas(16) Int8Groups {
   std::array<float, 4> scales;
-  std::array<uint32_t, 4> sums;  // for ggml's types that have minimums
+  std::array<uint32_t, 4> sums;  // of each group's activations, needed only for ggml's types that have minimums
 };
 
 struct ExpertWorkspace {
-  // With a null `args.workspace`, only `bytes` is of use.
+  // Lays the buffers out in `args.workspace`. If that is null, so are the pointers, but `bytes` is still valid.
   explicit ExpertWorkspace(const ExpertsArgs& args);
 
   size_t bytes = 0;
-  bool is_round;  // whether the call has a decoding round's size and arithmetic
+  bool is_round;  // as in a decoding round: at most PartialSums::kMostRows rows, in bf16 arithmetic
   int score_stride;
-  int most_batches;  // however the rows are routed
+  int most_batches;  // the most batches that any routing of the rows can need
   float* scores;
   ChosenExperts* chosen;
   ExpertBatch* batches;

@@ -19,7 +19,9 @@ ExpertWorkspace::ExpertWorkspace(const ExpertsArgs& args)
     bytes += round_up(count * sizeof(T), size_t{256});
   };
   const int pairs = args.rows * args.router.chosen;
-  // Each expert in use starts a batch with one pair. Only a full batch makes it start another.
+  // Batches are most numerous when as many experts as possible (`used`) open one with a single pair. Each further batch
+  // then takes `size` more pairs. An expert has at most one pair for each row, so it needs a second batch only if there
+  // are more than `size` rows.
   const int used = std::min(pairs, args.router.experts);
   const auto batches_of = [&](int size) { return used + (args.rows > size ? (pairs - used) / size : 0); };
   most_batches = batches_of(is_round ? ExpertBatch::kRoundRows : ExpertBatch::kMostRows);
@@ -34,7 +36,8 @@ size_t ExpertsArgs::workspace_bytes() const { return ExpertWorkspace(*this).byte
 
 size_t ExpertsArgs::counter_count() const { return 1 + ceil_div(rows, kRouterRows); }
 
-// A batch has too few rows for per-token int8, which rounds the weights anew in each matmul.
+// `row_invariant` is set here to turn kInt8PerToken into kInt8. Per-token int8 requantizes the weights in every matmul,
+// which does not pay for the few rows of an ExpertBatch.
 Arithmetic ExpertsArgs::arithmetic_of(const Matrix& matrix) const {
   return LinearArgs{.weights = matrix, .row_invariant = true, .arithmetic = arithmetic}.effective_arithmetic();
 }

@@ -1,5 +1,5 @@
-// The operations of a mixture-of-experts (MoE) block. A router chooses a few experts for each row. Each expert is a
-// gated MLP, and so is a shared expert that every row passes. The block's output is a weighted sum of theirs.
+// The operations of a mixture-of-experts (MoE) block. A router chooses a few experts for each row, and every row also
+// goes through one shared expert. Each expert is a gated MLP. A row's output is a weighted sum of its experts' outputs.
 //
 // A "pair" is one row with one of its chosen experts. Row r's i-th pair has the index r * chosen + i.
 #pragma once
@@ -14,12 +14,14 @@ inline constexpr int kMaxExperts = 256;
 inline constexpr int kMaxChosenExperts = 8;
 inline constexpr int kMaxExpertHiddenSize = 4096;
 
-// Chooses the experts with the highest scores. Their weights are the softmax of those scores, times `scales`.
+// Chooses the `chosen` experts with the highest scores for a row. Their outputs are weighted by the softmax of the
+// chosen scores, times each expert's entry in `scales`.
 struct Router {
   const Bf16* weights = nullptr;  // [scores()][hidden size], not tiled
   int experts = 0;
   int chosen = 0;
-  bool gates_shared = false;      // one more score follows the experts', and its sigmoid weighs the shared expert
+  // If true, one more score follows the experts' scores, and the shared expert's output is multiplied by its sigmoid.
+  bool gates_shared = false;
   const float* scales = nullptr;  // [experts], or null
 
   [[nodiscard]] AMPFLASH_HOST_DEVICE int scores() const { return experts + (gates_shared ? 1 : 0); }
@@ -34,14 +36,16 @@ struct GatedMlp {
   Bf16* out = nullptr;
 };
 
-// The matrices of a layer's experts have one shape and format, and follow each other in memory, as do their act-orders.
+// Returns an expert's matrix, given expert 0's. All experts' matrices have the same shape and format and are
+// consecutive in memory, and so are their act-order permutations (Matrix::order).
 inline Matrix matrix_of_expert(Matrix first, int expert) {
   first.tiles += expert * first.bytes();
   first.order += int64_t{expert} * first.ordered_inputs;
   return first;
 }
 
-// The weight of each expert's output in one row's sum. An output with the weight 0 may hold any bytes.
+// The weight of each expert's output in one row's sum. An output whose weight is 0 must be skipped rather than
+// multiplied, since it may hold any bytes, even NaNs.
 struct ExpertWeights {
   std::array<float, kMaxChosenExperts> routed;
   float shared;
@@ -50,14 +54,16 @@ struct ExpertWeights {
 // Routes the rows and runs their experts. Each row's results are independent of the other rows.
 struct ExpertsArgs {
   int rows = 0;
-  // If not null, only this many rows are routed. A draft tree may leave the others unused, holding stale bytes.
+  // If not null, only the first *used_rows rows are routed. A draft tree may not fill all `rows`, and the unused rows
+  // then hold stale bytes.
   const int32_t* used_rows = nullptr;
   Router router;
   const Bf16* router_x = nullptr;
-  // The matrices are the first expert's. `x` has one row for each row; `activated` and `out` have one for each pair.
+  // The routed experts. The matrices are expert 0's: see matrix_of_expert(). `x` has `rows` rows, while `activated` and
+  // `out` have one row for each pair.
   GatedMlp routed;
-  // Skipped if its `x` is null. Only for a round: up to PartialSums::kMostRows rows in bf16 arithmetic, and matrices
-  // with neither an act-order nor parts.
+  // The shared expert, which is skipped if its `x` is null. It may be given only as in a decoding round: with at most
+  // PartialSums::kMostRows rows, bf16 arithmetic, and matrices that have neither an act-order nor Matrix::parts.
   GatedMlp shared;
   Epilogue activation = Epilogue::kGatedSilu;
   Arithmetic arithmetic = Arithmetic::kBf16;
@@ -66,14 +72,15 @@ struct ExpertsArgs {
   std::byte* workspace = nullptr;    // of workspace_bytes()
   uint32_t* counters = nullptr;      // counter_count() zeros, which the operation leaves as zeros
 
-  // Both hold for any number of rows up to `rows`.
+  // Both sizes are also enough for any call with fewer than `rows` rows.
   [[nodiscard]] size_t workspace_bytes() const;
   [[nodiscard]] size_t counter_count() const;
-  // The arithmetic that `matrix`, one of the routed experts' two, really uses.
+  // The arithmetic really used for `matrix` (`routed.gate_up` or `routed.down`), which may not be `arithmetic`.
   [[nodiscard]] Arithmetic arithmetic_of(const Matrix& matrix) const;
 };
 
-// The experts' outputs, to be summed. Each row has two sums: that of its routed experts, and the shared expert's.
+// The experts' outputs, to be summed. They give each row two sums: the weighted sum of its routed experts' outputs, and
+// the shared expert's weighted output.
 struct ExpertOutputs {
   const Bf16* routed = nullptr;  // a row's `chosen` outputs are consecutive
   int64_t routed_stride = 0;
@@ -86,7 +93,8 @@ struct ExpertOutputs {
   const float* shared_norm = nullptr;
 };
 
-// Writes each row's two sums for an all-reduce: added, or side by side if each has a norm to come.
+// Writes the sums of ExpertOutputs to `out`, for an all-reduce. A row's two sums are added together, unless `outputs`
+// has norms. Each sum must then be normalized on its own after the all-reduce, so `out` is [row][2][width].
 struct SumExpertsArgs {
   Bf16* out = nullptr;
   ExpertOutputs outputs;
@@ -104,7 +112,8 @@ struct ExpertNormArgs {
   AddNormArgs norm;
   // Unless `outputs.routed` is null, routed_norm(routed sum) + shared_norm(shared sum) replaces `norm.branch`.
   ExpertOutputs outputs;
-  // Both or neither: the new residual's norm with other weights, which Gemma's router and routed experts read.
+  // Two more outputs, both given or both null. Each is the RMSNorm of the new residual with its own `gains`. Gemma's
+  // router reads one, and its routed experts the other.
   std::array<NormedCopy, 2> copies;
 };
 

@@ -1,22 +1,25 @@
 // The tile layout of weights that a GGUF file stores in ggml's block types (Q4_K and its relatives). One parametrised
 // layout holds them all exactly. See kernels/matrix.h for how tiles make up a matrix.
 //
-//   weight = group's scale * level + group's minimum        level = code - zero, or kIq4Levels[code]
+//   weight = group's scale * level + group's minimum        level = code - zero, or with `has_table`, table[code]
 //
-// A tile has 128 outputs, and 128 inputs with up to 5 bits or else 64. Its arrays are in the order in which a thread
-// block reads them: thread t holds four outputs, 4 * (t / 4) on, and inputs 2q, 2q + 1, 2q + 8 and 2q + 9 of every 16,
-// where q = t % 4 is its quarter. It also decodes the scales of the tile's group q.
+// A tile has 128 outputs. It has 128 inputs if a code has 4 or 5 bits, and 64 inputs if it has 6 or 8. A group is a run
+// of inputs that share a scale. The tile's arrays are in the order in which a thread block reads them. Thread t holds
+// outputs 4 * (t / 4) to 4 * (t / 4) + 3. Of every 16 inputs it holds 2q, 2q + 1, 2q + 8 and 2q + 9, where q = t % 4 is
+// called its quarter. It also decodes the scales of the tile's group q. Below, [32] is indexed by output / 4.
 //
-//   codes            planes of uint32 [32][4 quarters][4 outputs]. With 8 bits, a plane holds 16 inputs. Otherwise a
-//                    plane holds the low four bits of 32 inputs, and one last plane all the tile's higher bits.
-// With one level of scales:
+//   codes            planes, each uint32 [32][4 quarters][4 outputs]. With 8-bit codes, a plane holds 16 inputs.
+//                    Otherwise a plane holds the low four bits of 32 inputs. The fifth and sixth bits of all the tile's
+//                    codes, if they have any, are in one last plane.
+// Then, without `two_levels`:
 //   scales           fp16 [32][groups][4 outputs]
 //   minimums         the same, if there are any
-// With two levels, a group's scale is the output's scale times the group's factor, and likewise its minimum:
+// Or with `two_levels`, where a group's scale is its output's scale times a factor, and likewise its minimum:
 //   scales           fp16 [128]
 //   factors          int8 [32][4 groups][4 outputs]
-//   minimums         fp16 [128], if there are any. Both kinds of factor then have six bits, unsigned.
-//   minimum factors  their low four bits, uint16 [32][4 groups]. Their top two are in the top of `factors`.
+//   minimums         fp16 [128], if there are any. The factors of scales and of minimums are then 6-bit unsigned.
+//   minimum factors  uint16 [32][4 groups], each with the low four bits of four outputs' factors. A factor's other two
+//                    bits are bits 6 and 7 of the matching byte of `factors`.
 #pragma once
 
 #include <cstddef>
@@ -26,7 +29,8 @@
 
 namespace ampflash {
 
-// The 16 levels of IQ4_NL and IQ4_XS, one to a byte, from the lowest byte on: -127, -104, ... -10, and 1, 13, ... 113.
+// The table of IQ4_NL and IQ4_XS: 16 levels as signed bytes, with the lowest byte first. Codes 0 to 7 mean -127, -104,
+// ... -10, and codes 8 to 15 mean 1, 13, ... 113.
 inline constexpr uint64_t kIq4NegativeLevels = 0xf6eaddcfbfad9881;
 inline constexpr uint64_t kIq4PositiveLevels = 0x7159453526190d01;
 
@@ -36,7 +40,7 @@ struct GgmlFormat {
   static constexpr int kInt8GroupSize = 32;  // how many activations share a scale in Arithmetic::kInt8
 
   uint8_t bits = 0;   // 4, 5, 6 or 8
-  uint8_t reach = 0;  // no level has a greater magnitude
+  uint8_t reach = 0;  // the largest magnitude that a level can have
   bool two_levels = false;
   bool has_minimums = false;
   bool has_table = false;
@@ -60,11 +64,12 @@ struct GgmlFormat {
     return minimums_offset() + (has_minimums ? kOutputs * (two_levels ? 2 + 2 : 2 * groups()) : 0);
   }
 
-  // An element's index in an array of the shape [32][count][4 outputs].
+  // The index of element [output / 4][middle][output % 4] in an array of the shape [32][count][4 outputs].
   static constexpr int index_of(int output, int middle, int count = 4) {
     return (output / 4 * count + middle) * 4 + output % 4;
   }
-  // Where an output's four bits lie in a word of `minimum factors`. In this order, one shift spreads them over bytes.
+  // The position of an output's four bits in its uint16 word of `minimum factors`. This order lets a kernel move output
+  // i's bits to byte i with (word | word << 12) & 0x0f0f0f0f.
   static constexpr int minimum_factor_shift(int output) { return output % 2 * 8 + output % 4 / 2 * 4; }
 
   struct CodePlace {
@@ -77,14 +82,17 @@ struct GgmlFormat {
   [[nodiscard]] constexpr CodePlace place_of(int input) const {
     const int quarter = input % 8 / 2;
     const int sixteen = input / 16;
-    const int byte = input % 2 * 2 + input % 16 / 8;  // so that one mask extracts two consecutive inputs
+    // Inputs 2q and 2q + 1 take the same place in the word's two 16-bit halves, so that one mask extracts both.
+    const int byte = input % 2 * 2 + input % 16 / 8;
     if (bits == 8) return {quarter, sixteen, 8 * byte, 0};
-    // A byte permutation looks up four levels at once, and takes their codes from consecutive nibbles.
+    // With a table, the GPU looks up four levels with one byte-permute instruction, which needs their four codes in
+    // consecutive nibbles.
     const int shift = has_table ? sixteen % 2 * 16 + 4 * byte : sixteen % 2 * 4 + 8 * byte;
     return {quarter, sixteen / 2, shift, 8 * byte + sixteen * (bits - 4)};
   }
 
-  // A code, from its word in its own plane and in the last. `Word` may be a vector.
+  // Extracts the code at `place`. `own` is its word in plane `place.plane`, and `last` is the matching word in the last
+  // plane, which has any fifth and sixth bits. `Word` may be a SIMD vector.
   template <typename Word>
   [[nodiscard, gnu::always_inline]] constexpr Word code_at(const CodePlace& place, const Word& own,
                                                            const Word& last) const {
@@ -98,13 +106,14 @@ struct GgmlFormat {
   }
 };
 
-// The formats of the types that make up most files. They have GPU kernels of their own.
+// The formats of the ggml types that most GGUF files consist of. Each has GPU kernels specialised for it.
 inline constexpr GgmlFormat kQ4K{.bits = 4, .reach = 15, .two_levels = true, .has_minimums = true};
 inline constexpr GgmlFormat kQ5K{.bits = 5, .reach = 31, .two_levels = true, .has_minimums = true};
 inline constexpr GgmlFormat kQ6K{.bits = 6, .reach = 32, .two_levels = true};
 inline constexpr GgmlFormat kIq4Xs{.bits = 4, .reach = 127, .two_levels = true, .has_table = true};
 
-// Both are exact: an fp16 times a factor of up to eight bits fits in a float.
+// One group's scale and minimum for one output. Neither is rounded, since a float holds the product of an fp16 and a
+// factor of up to eight bits exactly.
 struct GgmlGroup {
   float scale = 0;
   float minimum = 0;

@@ -38,14 +38,16 @@ AMPFLASH_HOST_DEVICE inline float group_peak(const GgmlFormat& format, const Ggm
   return fmaxf(fabsf(group.minimum), fabsf(fmaf(group.scale, format.reach, group.minimum)));
 }
 
-// Requantizes a group of weights in one of ggml's block types. Their levels are larger than int4's, so the multiplier
-// counts in 256ths. `factor` is from multiplier_factor().
+// Requantizes a group of weights from one of ggml's block types to int8:
+//   int8 weight = round((level * multiplier + 256 * group minimum / channel scale) / 256)
+// The multiplier is round(256 * group scale / channel scale). It uses 256 where int4's uses 16, because ggml's larger
+// levels magnify its rounding error. `factor` is from multiplier_factor().
 struct GgmlFolding {
   AMPFLASH_HOST_DEVICE GgmlFolding(const GgmlGroup& group, float factor)
       : multiplier(group_multiplier(group.scale, 16 * factor)),
         addend(group_multiplier(group.minimum, 16 * factor) + 128) {}
 
-  // The int8 weight. `Integer` may be a vector.
+  // Returns the int8 weight for `level`. `Integer` may be a SIMD vector.
   template <typename Integer>
   [[gnu::always_inline]] static Integer code(const Integer& level, const Integer& multiplier, const Integer& addend) {
     return (level * multiplier + addend) >> 8;

@@ -101,7 +101,7 @@ struct GateLayerInputs {
   }
 };
 
-// Gated attention's last step: x *= sigmoid(gates). A call takes kDims elements.
+// Gated attention's last step: x *= sigmoid(gates). Launched over (rows, width / kDims).
 struct GateHeads {
   static constexpr int kDims = 8;
 
@@ -141,7 +141,8 @@ struct ConvolveBlocks {
   int64_t offset_stride = 0;            // between consecutive rows of `offsets`
 
   AMPFLASH_HOST_DEVICE void operator()(int block, int dim) const {
-    // Rows are computed in batches before any is stored, so that a GPU can overlap their loads.
+    // kBatch rows are computed before any of them is stored. A GPU can then overlap their loads, which it could not do
+    // across a store to `x`.
     constexpr int kBatch = 8;
     Bf16* column = x + int64_t{block} * block_rows * width + dim;
     const Bf16* own_offsets = offsets + int64_t{block} * block_rows * offset_stride;

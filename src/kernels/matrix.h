@@ -51,8 +51,9 @@ struct MatrixFormat {
   // If false, the scales are fp16. Both types are supported because converting a checkpoint's scales from one to the
   // other would lose range or precision.
   bool bf16_scales = false;
-  GgmlFormat
-      ggml;  // Codec::kGgml uses only this, and of the functions below only bits(), tile_inputs() and tile_bytes()
+  // For Codec::kGgml, this replaces `group_size`, `has_zeros` and `bf16_scales`. Of the functions below, only bits(),
+  // tile_inputs() and tile_bytes() are then valid.
+  GgmlFormat ggml;
 
   [[nodiscard]] AMPFLASH_HOST_DEVICE constexpr int bits() const {
     switch (codec) {
@@ -110,7 +111,8 @@ struct Matrix {
   static constexpr int kMostParts = 4;
   std::array<Part, kMostParts> parts{};
   uint8_t part_count = 0;
-  // The two parts stand for interleaved gate and up projections, so only a gated epilogue can follow.
+  // True if the two parts are an MLP's gate and up projections, whose outputs a matrix without parts would interleave.
+  // The matmul must then have a gated epilogue.
   bool parts_are_gate_and_up = false;
 
   [[nodiscard]] AMPFLASH_HOST_DEVICE int tiled_inputs() const { return ordered_inputs > 0 ? ordered_inputs : inputs; }
@@ -132,7 +134,8 @@ struct Matrix {
     first.outputs = count;
     return first;
   }
-  // Part `index`, cut off at `outputs`. A matrix without parts is its own part 0.
+  // Returns part `index` as a matrix of its own. If first_outputs() has shortened this matrix, the part keeps only the
+  // outputs that remain, which may be none. A matrix without parts is its own part 0.
   [[nodiscard]] Matrix part(int index) const {
     if (part_count == 0) return *this;
     size_t offset = 0;

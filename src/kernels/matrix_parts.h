@@ -7,7 +7,8 @@
 
 namespace ampflash {
 
-// Divides a matmul whose matrix has parts in several formats into one matmul for each part, to be run in this order.
+// Divides a matmul into one matmul for each of its Matrix::parts, or none if it has no parts. They must run in the
+// order returned.
 inline std::vector<LinearArgs> split_by_part(const LinearArgs& args) {
   std::vector<LinearArgs> calls;
   auto* out = static_cast<std::byte*>(args.out);
@@ -21,8 +22,8 @@ inline std::vector<LinearArgs> split_by_part(const LinearArgs& args) {
     if (!args.weights.parts_are_gate_and_up) out += call.weights.outputs * (args.epilogue == Epilogue::kFloat ? 4 : 2);
   }
   if (!args.weights.parts_are_gate_and_up) return calls;
-  // The first matmul leaves its result in `out`, where the second combines it with its own. Only the kernels for ggml's
-  // types can do that.
+  // Gate and up: the first matmul writes its plain result to `out`, and the second reads that to compute
+  // activation(gate) * up. Only the kernels for Codec::kGgml can do the second, so a part in that codec goes last.
   const bool up_is_last = calls[1].weights.format.codec == Codec::kGgml;
   if (!up_is_last) std::ranges::reverse(calls);
   calls[0].epilogue = Epilogue::kBf16;

@@ -8,15 +8,16 @@
 
 namespace ampflash {
 
-// Where the two halves of one row's input are. Both are null for an unused row.
+// Points to the two halves of one row's input. Both pointers are null for an unused row.
 struct MtpPair {
   const Bf16* embedding;
   const Bf16* state;
 };
 
-// After a forward pass of the target, lists the rows whose keys and values the MTP layer must cache. Each token that
-// stays in its sequence is paired with the state before it, so the rows lie one position behind the target's. A
-// sequence's very first token has no such state, and gets no row. Launched over (1, the target pass's rows).
+// After a forward pass of the target, lists the rows whose keys and values the MTP layer must cache. A kept token is a
+// prompt token or an accepted one. The kept token at position t is paired with the target's hidden state at t - 1,
+// which gives the MTP layer's row at t - 1. The token at position 0 has no earlier state, and gets no row. Launched
+// over (1, the target pass's rows).
 struct PairKeptTokens {
   MtpPair* pairs = nullptr;
   RoundRows out;  // only `row_starts` and `lengths` are written
@@ -58,9 +59,10 @@ struct PairKeptTokens {
 
 // Lists the rows of step `depth` of the MTP layer's beam search. Launched over (sequences, rows_of_step(depth)).
 //
-// A sequence's nodes are its last token, and then the beam of each step so far. A node must attend to its ancestors
-// alone, and attention can hide only keys of the same pass. So a step runs all nodes again, under a tree mask. A beam
-// of width 1 has nothing to hide, and runs only its newest node.
+// The search grows a tree for each sequence. Node 0 is the sequence's last token, and each step after step 0 adds the
+// `proposals.width` drafts of its beam as nodes. A node must attend to its ancestors but no other nodes, and a tree
+// mask can hide only keys of the current pass, not cached ones. So each step runs all the nodes so far again, under a
+// tree mask. With a beam of width 1 there is nothing to hide, so a step runs only the newest node.
 struct OpenMtpStep {
   MtpPair* pairs = nullptr;
   RoundRows out;
@@ -103,7 +105,8 @@ struct OpenMtpStep {
 
   [[nodiscard]] AMPFLASH_HOST_DEVICE int step_of(int node) const { return 1 + (node - 1) / proposals.width; }
 
-  // An unused entry of a beam gets the link 0, and runs like any other.
+  // The node's parent and token, packed as by Proposals::link(). An unused entry of a beam has the link kNoLink, which
+  // is replaced by 0 here so that its row can run like any other.
   [[nodiscard]] AMPFLASH_HOST_DEVICE int link_of(int sequence, int node) const {
     const int list = node - 1 + proposals.width;
     return std::max(0, step_of(node) == depth
@@ -130,8 +133,8 @@ struct JoinMtpPairs {
   }
 };
 
-// Copies the last `beam_width` of each sequence's `rows` rows. With fewer rows than that, the first one is repeated.
-// Launched over (sequences * beam_width, width).
+// Gathers the rows of the newest beam, which are the last `beam_width` of each sequence's `rows` rows in `x`. If `rows`
+// is less than `beam_width`, the first row is repeated. Launched over (sequences * beam_width, width).
 struct TakeBeamRows {
   Bf16* out = nullptr;
   const Bf16* x = nullptr;

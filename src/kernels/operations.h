@@ -60,7 +60,8 @@ enum class Epilogue : uint8_t { kBf16, kFloat, kGatedGelu, kGatedSilu };
 // and int8 four times as fast. See int8_rows.h and int8_per_token.h for the two ways to round to int8.
 enum class Arithmetic : uint8_t { kBf16, kFp16, kInt8, kInt8PerToken };
 
-// For a gated matmul whose gate and up projections run apart: which of the two its output holds beforehand, in bf16.
+// If gate and up have different formats, they run as two matmuls (see split_by_part()). This tells the second matmul
+// which of the two projections the first has left in `out`, in bf16.
 enum class OutHolds : uint8_t { kNothing, kGate, kUp };
 
 // A matmul of up to this many rows (tokens) is limited by reading its weights, and gets kernels tuned for that.
@@ -137,7 +138,8 @@ inline constexpr int kRopeAxes = 3;
 // later tokens have RoPE positions that differ from their places in the KV cache. Both pointers may be null.
 struct RopePositions {
   const int32_t* offsets = nullptr;  // for each sequence: added to its rows' positions
-  // If given, a position p is replaced by axes[p], a time, height and width. Frequency i uses axis i % kRopeAxes.
+  // If given, [p][kRopeAxes]: a table of tokens' time, height and width positions. A row's position p, with its offset
+  // added, is then an index into this table, and frequency i rotates by the position axes[p][i % kRopeAxes].
   const int32_t* axes = nullptr;
 };
 
@@ -155,7 +157,7 @@ struct RopeArgs {
   bool normalise_values = false;
   float epsilon = 0;
   const float* frequencies = nullptr;  // [head_dim / 2]
-  float magnitude = 1;                 // multiplies the pairs whose frequency is not 0
+  float magnitude = 1;                 // scales the pairs of dimensions that RoPE rotates (frequency not 0)
   // `cache.compact_keys` is set where keys and values come from one projection. Only the key dimensions that RoPE
   // rotates are then stored, and attention reads the key's other dimensions from the value. The value has not been
   // multiplied by the `k_norm` weights, so in those dimensions the query is instead, which gives the same Q.K.
@@ -167,7 +169,8 @@ struct RopeArgs {
   PartialSums partial_sums;  // q, k and v may arrive as split-K partial sums
   RopePositions positions;
 
-  // The RoPE position of a sequence's index-th row, or with `positions.axes` its index in that table.
+  // The RoPE position of a sequence's index-th row. If `positions.axes` is given, the result is instead the row's index
+  // into that table.
   [[nodiscard]] AMPFLASH_HOST_DEVICE int position(int sequence, const SequenceExtent& extent, int index) const {
     const int depth = ancestors == nullptr ? index : count_bits(ancestors[extent.first_row + index]) - 1;
     return extent.prefix() + depth + (positions.offsets == nullptr ? 0 : positions.offsets[sequence]);

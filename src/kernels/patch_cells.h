@@ -27,9 +27,9 @@ struct PatchGrid {
   }
 };
 
-// Cuts an image into patches of `side` x `side` pixels, and normalises them: (level / 255 - mean) / deviation. A patch
-// has the shape [channels][frames][side][side] with `channels_first`, and otherwise [side][side][channels]. All frames
-// are copies of the image, which is how a tower made for video reads a still.
+// Cuts an image into patches of `side` x `side` pixels, and normalises each byte: (byte / 255 - mean) / deviation. A
+// patch has the shape [channels][frames][side][side] with `channels_first`, and otherwise [side][side][channels]. A
+// tower made for video expects several frames, so the image is repeated `frames` times.
 struct CutPatches {
   Bf16* out = nullptr;
   const uint8_t* pixels = nullptr;  // [y][x][channels]
@@ -80,8 +80,8 @@ struct InterpolatePositions {
 };
 
 // Adds the bias of a fused QKV projection, and applies 2D RoPE to the queries and keys, in place. A call handles one
-// pair of a head's dimensions, j and j + head_dim / 2. The first half of a head's pairs take the patch's row as their
-// position, and the second half its column.
+// pair of a head's dimensions, j and j + head_dim / 2. Pairs with j < head_dim / 4 take the patch's y in the grid as
+// their RoPE position, and the others its x.
 struct BiasAndRopePatches {
   Bf16* qkv = nullptr;  // [patch][3][width], where `width` is heads * head_dim
   const float* bias = nullptr;

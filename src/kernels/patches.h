@@ -1,5 +1,5 @@
-// The vision towers' operations that reduce over a row. Each row is one patch of an image. RopePatchesArgs and
-// PoolPatchesArgs need the patches in raster order.
+// The vision towers' operations that need a sum over a row, for a norm; the elementwise ones are in patch_cells.h. Each
+// row is one patch of an image. RopePatchesArgs and PoolPatchesArgs need the patches in raster order.
 #pragma once
 
 #include <cmath>
@@ -77,7 +77,6 @@ struct PoolPatchesArgs {
   }
 };
 
-// A LayerNorm's parameters.
 struct LayerNorm {
   const float* weight = nullptr;
   const float* bias = nullptr;
@@ -95,8 +94,8 @@ struct AddLayerNormArgs {
   LayerNorm norm;
   bool starts_stream = false;  // ignore the old contents of `residual`
 
-  // Normalises one row. The callers that share the row take every `step`-th dimension each, from `first` on. `total`
-  // returns the sum of a value over those callers.
+  // Adds and normalises one row, which `step` threads may share. Each handles dimensions first, first + step, and so
+  // on. total(x) must return the sum of x over those threads.
   template <typename Total>
   AMPFLASH_HOST_DEVICE void run_row(int row, int first, int step, const Total& total) const {
     const int64_t start = int64_t{row} * width;

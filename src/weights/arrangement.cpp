@@ -37,7 +37,8 @@ Codec common_codec(Modules modules) {
   return common;
 }
 
-// Whether the tiles of the ggml type that `wide` has can hold `narrow`'s weights exactly, as Q5_K's can hold Q4_K's.
+// Whether tiles in the ggml type of `wide` can hold the weights of `narrow` exactly. For example, Q5_K tiles can hold
+// Q4_K weights. Both modules must also have the same column order.
 bool holds_ggml(const StoredLinear& wide, const StoredLinear& narrow) {
   if (narrow.ggml() == nullptr || !std::ranges::equal(wide.ggml()->column_order.runs, narrow.ggml()->column_order.runs))
     return false;

@@ -39,7 +39,8 @@ struct Quantization {
   // How the module is quantized, or nullopt if it is not.
   [[nodiscard]] std::optional<Scheme> scheme_of(const std::string& module) const {
     const size_t layers = module.find("layers.");
-    // The layers of a multi-token prediction head are not the decoder's. They go by their whole names.
+    // A multi-token prediction head has names such as "mtp.layers.0", which must not be taken for the decoder's layers.
+    // Its modules are looked up by their whole names, and `scheme` does not apply to them.
     const bool is_in_layer = layers != std::string::npos && !module.starts_with("mtp.");
     const auto found = exceptions.find(is_in_layer ? module.substr(layers) : module);
     if (found != exceptions.end()) return found->second;
@@ -54,7 +55,7 @@ struct StoredTensor {
   std::string dtype;  // safetensors' or ggml's name for the type, such as "BF16" or "Q4_K"
   std::vector<int64_t> shape;
   int64_t modified_ns = 0;  // the file's mtime when its header was read; 0 if unknown
-  // If the file has the rows or columns in another order: see AxisOrder. Empty otherwise.
+  // AxisOrder::runs for each axis. Empty unless the file stores that axis in another order than the model expects.
   std::vector<int32_t> row_order;
   std::vector<int32_t> column_order;
 };
@@ -85,7 +86,8 @@ constexpr int64_t element_bytes(DType type) {
   return 4;
 }
 
-// Maps an index along a tensor's axis to the file's. The axis is cut into equal runs, and run i is the file's runs[i].
+// Maps an index along a tensor's axis, as the model expects it, to the index in the file. The axis is cut into runs of
+// `run_size` indices, and the model's run i is the file's run runs[i].
 struct AxisOrder {
   std::span<const int32_t> runs;  // empty if the file has the same order
   int64_t run_size = 0;
@@ -98,7 +100,7 @@ struct AxisOrder {
 struct GgmlType;
 
 // A matrix, or a vector viewed as one row. Elements are read with memcpy, since a file need not align them. address()
-// and at() take positions in the file; only number() applies the orders.
+// and at() take a row and column as stored in the file. Only number() applies `row_order` and `column_order`.
 struct TensorView {
   const std::byte* data = nullptr;
   DType type = DType::kBf16;

@@ -11,7 +11,8 @@ namespace {
 
 using Words = uint32_t __attribute__((vector_size(16)));
 
-// Deals 16 codes out to the four quarters, a byte for each, in the order of GgmlFormat::place_of().
+// Sorts 16 inputs' codes into a word for each quarter q (see kernels/ggml_tile.h). The bytes of word q are the codes of
+// inputs 2q, 2q + 8, 2q + 1 and 2q + 9, as GgmlFormat::place_of() requires.
 Words by_quarter(Codes16 codes) {
   const auto bytes = std::bit_cast<__m128i>(codes);
   return std::bit_cast<Words>(_mm_unpacklo_epi8(bytes, _mm_srli_si128(bytes, 8)));
@@ -28,10 +29,10 @@ T& element(std::byte* tile, int offset, int index) {
   return reinterpret_cast<T*>(tile + offset)[index];
 }
 
-// Q4_0 as Codec::kInt4, in the layout of kernels/matrix.h.
+// Writes a Q4_0 slab to a Codec::kInt4 tile (see kernels/matrix.h), as the index-th slab of the output `column`.
 void pack_int4(const GgmlSlab& slab, int index, int column, std::byte* tile) {
   for (int half = 0; half < 2; ++half) {
-    // Each word holds four inputs, as nibbles 0 and 1 of its two halves.
+    // Each word of `fours` holds the codes of four inputs, in its nibbles 0, 4, 1 and 5 in that order.
     const auto bytes = std::bit_cast<Words>(slab.codes[half]);
     const Words fours = ((bytes | bytes >> 12) & 0xff) | ((bytes << 8 & 0xf0000) | (bytes >> 4 & 0xf00000));
     for (int word = 0; word < 2; ++word) {
@@ -42,7 +43,7 @@ void pack_int4(const GgmlSlab& slab, int index, int column, std::byte* tile) {
   element<Fp16>(tile, kTileCodeBytes, index * kStripOutputs + column) = slab.scale;
 }
 
-// Gives a slab the codes that its levels have in a wider format.
+// Converts a slab's codes from the format `narrow` to the codes that mean the same levels in `wide`.
 void widen(GgmlSlab& slab, const GgmlFormat& narrow, const GgmlFormat& wide) {
   for (Codes16& codes : slab.codes) {
     if (narrow.has_table) {
@@ -96,7 +97,7 @@ Arrangement arrange_ggml(const TensorView& tensor, Range inputs, Q40As q4_0) {
   Arrangement arrangement{format == kQ40 && q4_0 == Q40As::kInt4 ? MatrixFormat{Codec::kInt4, GgmlSlab::kInputs}
                                                                  : MatrixFormat{.codec = Codec::kGgml, .ggml = format},
                           true};
-  // A unit is a run of the file's inputs that shares an fp16 scale in a tile, and so must be taken whole.
+  // A unit is a run of `unit` inputs in the file that share one fp16 scale in a tile. Tiles can hold only whole units.
   const int unit = format.two_levels ? format.tile_inputs() : GgmlSlab::kInputs;
   const auto in_file = [&](int input) { return static_cast<int>(tensor.column_order(inputs.first + input)); };
   std::vector<int32_t> units;
@@ -105,7 +106,8 @@ Arrangement arrange_ggml(const TensorView& tensor, Range inputs, Q40As q4_0) {
     if (input % unit == 0) units.push_back(in_file(input) / unit);
     is_aligned &= in_file(input) == units.back() * unit + input % unit;
   }
-  // If the range or its order cuts through units, take all that it touches, and permute the activations to match.
+  // If `inputs` or the file's column order cuts through a unit, the tiles hold every unit that has a wanted input.
+  // `order` then permutes the activations to match, and multiplies the unwanted inputs by zero (kNoInput).
   if (!is_aligned) {
     units.clear();
     for (int input = 0; input < inputs.count; ++input) units.push_back(in_file(input) / unit);

@@ -8,7 +8,8 @@
 namespace ampflash {
 namespace {
 
-// IQ3_S's table of magnitudes, four to an entry. An octal digit d means 2d + 1, and the lowest digit comes first.
+// IQ3_S's codebook. An entry holds the magnitudes of four weights as four octal digits, with the first weight's in the
+// lowest digit. A digit d means the magnitude 2d + 1.
 constexpr std::array<uint16_t, 512> kIq3Quadruples{
     00000, 00001, 00002, 00005, 00007, 00010, 00011, 00012, 00014, 00016, 00020, 00021, 00025, 00033, 00040, 00042,
     00045, 00047, 00051, 00053, 00060, 00062, 00071, 00074, 00077, 00100, 00101, 00102, 00104, 00110, 00111, 00115,
@@ -50,16 +51,16 @@ T load(const uint8_t* source) {
   return value;
 }
 
-// A field of `width` bits, from bit `shift` on, of each of 16 bytes.
+// Extracts bits [shift, shift + width) from each of 16 bytes.
 Codes16 fields(const uint8_t* bytes, int shift, int width) {
   using Pairs = uint16_t __attribute__((vector_size(16)));  // x86 cannot shift single bytes
   return std::bit_cast<Codes16>(load<Pairs>(bytes) >> shift) & static_cast<uint8_t>((1 << width) - 1);
 }
 
-// 16 bytes whose low nibbles are the first 16 codes, and whose high nibbles are the next 16.
+// Reads 32 four-bit codes from 16 bytes: codes 0 to 15 from the low nibbles, and codes 16 to 31 from the high ones.
 std::array<Codes16, 2> nibbles(const uint8_t* bytes) { return {fields(bytes, 0, 4), fields(bytes, 4, 4)}; }
 
-// `bytes` holds 32 fifth bits, and then the nibbles.
+// Reads 32 five-bit codes. The first 4 bytes hold each code's top bit, and the next 16 the rest, as for nibbles().
 std::array<Codes16, 2> five_bit_codes(const uint8_t* bytes) {
   using Eights = uint64_t __attribute__((vector_size(16)));
   std::array codes = nibbles(bytes + 4);
@@ -87,8 +88,9 @@ GgmlSlab read_q8_0(const uint8_t* block, int /*index*/) {
   return {{load<Codes16>(block + 2) ^ 0x80, load<Codes16>(block + 18) ^ 0x80}, load<Fp16>(block)};
 }
 
-// Q4_K and Q5_K start alike: two fp16 values, and 12 bytes with eight 6-bit factors for each. The minimum is
-// subtracted.
+// Reads what Q4_K and Q5_K have in common. Their blocks start with an fp16 scale, an fp16 minimum, and 12 bytes that
+// hold a 6-bit scale factor and minimum factor for each of the eight slabs. `codes` points to the codes' low four bits.
+// ggml subtracts the minimum but GgmlSlab adds it, so its sign is flipped.
 GgmlSlab read_k_nibbles(const uint8_t* block, const uint8_t* codes, int index) {
   const auto factor = [factors = block + 4, index](int kind) {
     const uint8_t byte = factors[4 * kind + index % 4];
@@ -110,7 +112,7 @@ GgmlSlab read_q5_k(const uint8_t* block, int index) {
   return slab;
 }
 
-// 128 bytes of nibbles, 64 of top bits, 16 factors, and the scale.
+// A block is 128 bytes with the codes' low four bits, 64 bytes with their top two, 16 int8 factors, and the fp16 scale.
 GgmlSlab read_q6_k(const uint8_t* block, int index) {
   GgmlSlab slab{.scale = load<Fp16>(block + 208)};
   for (int half = 0; half < 2; ++half) {
@@ -121,7 +123,8 @@ GgmlSlab read_q6_k(const uint8_t* block, int index) {
   return slab;
 }
 
-// 32 bytes of third bits, 64 of low bits, 12 with sixteen 6-bit factors, and the scale. Widened to six bits.
+// A block is 32 bytes with the codes' top bits, 64 bytes with their low two bits, 12 bytes with sixteen 6-bit factors,
+// and the fp16 scale. Tiles have no 3-bit format, so the codes are converted to 6-bit ones.
 GgmlSlab read_q3_k(const uint8_t* block, int index) {
   GgmlSlab slab{.scale = load<Fp16>(block + 108)};
   for (int half = 0; half < 2; ++half) {
@@ -135,14 +138,16 @@ GgmlSlab read_q3_k(const uint8_t* block, int index) {
   return slab;
 }
 
-// The scale, 2 bytes with the factors' top bits, 4 with their low ones, and the nibbles.
+// A block is the fp16 scale, 2 bytes with the eight factors' top two bits, 4 bytes with their low four bits, and 128
+// bytes of codes.
 GgmlSlab read_iq4_xs(const uint8_t* block, int index) {
   const int low = block[4 + index / 2] >> (index % 2 * 4) & 15;
   const auto factor = static_cast<int8_t>((low | (load<uint16_t>(block + 2) >> (2 * index) & 3) << 4) - 32);
   return {.codes = nibbles(block + 8 + 16 * index), .scale = load<Fp16>(block), .factors = {factor, factor}};
 }
 
-// The scale, 64 bytes of table indices, 8 of their ninth bits, 32 of signs, and 4 of factors. Widened to six bits.
+// A block is the fp16 scale, 64 bytes with the low eight bits of indices into kIq3Quadruples, 8 bytes with their ninth
+// bits, 32 bytes of signs, and eight 4-bit factors. The signed magnitudes are converted to 6-bit codes.
 GgmlSlab read_iq3_s(const uint8_t* block, int index) {
   const auto factor = static_cast<int8_t>(1 + 2 * (block[106 + index / 2] >> (index % 2 * 4) & 15));
   const auto signs = load<uint32_t>(block + 74 + 4 * index);

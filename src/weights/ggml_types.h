@@ -10,14 +10,14 @@ namespace ampflash {
 
 using Codes16 = uint8_t __attribute__((vector_size(16)));
 
-// 32 consecutive weights of one output channel, in the terms of kernels/ggml_tile.h.
+// A slab is 32 consecutive weights of one output channel. kernels/ggml_tile.h explains the fields' names.
 struct GgmlSlab {
   static constexpr int kInputs = 32;
 
   std::array<Codes16, 2> codes;
   Fp16 scale;
   Fp16 minimum{};
-  std::array<int8_t, 2> factors{1, 1};  // for each 16 weights
+  std::array<int8_t, 2> factors{1, 1};  // of the scale: one for weights 0 to 15, and one for 16 to 31
   uint8_t minimum_factor = 1;
 
   [[nodiscard]] float weight(const GgmlFormat& format, int input) const {
@@ -33,7 +33,7 @@ struct GgmlType {
   GgmlSlab (*read)(const uint8_t* block, int index);
 
   [[nodiscard]] int block_inputs() const { return format.two_levels ? 256 : GgmlSlab::kInputs; }
-  // Inputs 32 * index to 32 * index + 31 of the output channel that starts at `row`.
+  // Reads the weights of inputs 32 * index to 32 * index + 31. `row` points to an output channel's first block.
   [[nodiscard]] GgmlSlab slab(const std::byte* row, int64_t index) const {
     const int64_t block = format.two_levels ? index / 8 : index;
     return read(reinterpret_cast<const uint8_t*>(row) + block * block_bytes, static_cast<int>(index % 8));

@@ -17,10 +17,10 @@ class Loader {
   Loader(Backend& backend, Arena& arena, int threads) : backend_(backend), arena_(arena), threads_(threads) {}
 
   Matrix matrix(const MatrixRecipe& recipe);
-  // Uploads a matrix for each of a layer's experts, one after another and all in one format. Returns the first. The
-  // arguments are MatrixRecipe's.
+  // Uploads one matrix for each of a layer's experts, consecutive in memory and all in one format. Returns expert 0's
+  // matrix. experts[i] lists expert i's parts, and the other arguments are as for MatrixRecipe's constructor.
   Matrix stack(const std::vector<std::vector<MatrixPart>>& experts, Join join, Range inputs, Codec float_codec);
-  // Uploads the modules' weights as one plain matrix of bf16, dequantized if need be: a row for each output channel.
+  // Uploads the modules' weights as one untiled bf16 matrix, [all modules' outputs][inputs], dequantizing if needed.
   const Bf16* bf16_rows(std::span<const StoredLinear> modules);
   // An embedding or LM head may be quantized to 8 bits and stored as two halves. This uploads the low four bits (the
   // remainders) for the token ids in `tokens`. Ids past the table's end get zeros.

@@ -66,8 +66,9 @@ int outputs_of(std::span<const MatrixPart> parts) {
                                [](const MatrixPart& part) { return part.outputs.count; });
 }
 
-// Divides stacked parts into sections that each take one format: a run of one ggml type, or a run of anything else. A
-// section's outputs must be a multiple of 8. Where that forces types together, they count as "anything else".
+// Divides `parts` into sections, each of which gets one tile format. A section is consecutive parts that keep the same
+// ggml type, or consecutive parts that keep none. It can end only after a multiple of 8 outputs. If that forces parts
+// of different types together, they count as keeping no ggml type.
 std::vector<std::vector<MatrixPart>> sections_of(std::span<const MatrixPart> parts, Codec widest) {
   std::vector<std::vector<MatrixPart>> sections;
   const StoredLinear* last_type = nullptr;
@@ -119,7 +120,7 @@ std::vector<MatrixRecipe> MatrixRecipe::alike(const std::vector<std::vector<Matr
   recipes.reserve(experts.size());
   std::vector<std::vector<const StoredLinear*>> modules;
   for (const std::vector<MatrixPart>& parts : experts) {
-    // The experts' kernels take no matrix in sections, so use the constructor that never divides one.
+    // The experts' kernels do not support Matrix::parts, so use the constructor that never makes sections.
     recipes.push_back({parts, inputs, float_codec, Q40As::kInt4});
     recipes.back().join_ = join;
     modules.push_back(recipes.back().modules());
@@ -146,7 +147,8 @@ void MatrixRecipe::adopt(Arrangement arrangement) {
 void MatrixRecipe::divide(std::vector<std::vector<MatrixPart>> sections, Codec float_codec) {
   shape_.parts_are_gate_and_up = join_ == Join::kInterleaved;
   for (std::vector<MatrixPart>& section : sections) {
-    // Gate and up need a kernel for Codec::kGgml to combine them: see split_by_part().
+    // Only the kernels for Codec::kGgml can combine separate gate and up results (see split_by_part()), so Q4_0 must
+    // not become Codec::kInt4 in that case.
     sections_.push_back(
         {std::move(section), inputs_, float_codec, shape_.parts_are_gate_and_up ? Q40As::kGgml : Q40As::kInt4});
     const Matrix& shape = sections_.back().shape();

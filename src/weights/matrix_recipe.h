@@ -34,7 +34,8 @@ class MatrixRecipe {
   [[nodiscard]] const Matrix& shape() const { return shape_; }
   [[nodiscard]] const std::vector<int32_t>& order() const { return arrangement_.order; }
 
-  // The recipes that pack the tiles: one for each of shape()'s parts, or else just this one.
+  // The recipes on which to call pack_tile(). If the matrix has several formats, there is one for each entry of
+  // shape().parts. Otherwise it is just this recipe.
   [[nodiscard]] std::span<const MatrixRecipe> sections() const {
     return sections_.empty() ? std::span(this, 1) : sections_;
   }

@@ -9,7 +9,8 @@ class GptqLinear final : public PackedLinear<GptqLinear> {
  public:
   GptqLinear(const QuantizedModule& module, bool zeros_minus_one) : PackedLinear(module) {
     group_size_ = module.group_size(".scales", 0);
-    // AutoRound's model-free mode pads a short last group with unused weights.
+    // If the inputs are not a multiple of the group size, AutoRound's model-free mode pads `qweight` to a whole last
+    // group. So that shape is accepted too, and the padding is ignored.
     const int padded = round_up(module.inputs, group_size_);
     codec_ = module.scheme.codec;
     const bool is_padded = module.shape_of(".qweight") == std::vector<int64_t>{words_for(padded), module.outputs};

@@ -25,7 +25,8 @@ class StoredLinear {
   [[nodiscard]] bool is_quantized() const { return codec() != Codec::kBf16; }
   // Null unless the weights are in one of ggml's block types.
   [[nodiscard]] const TensorView* ggml() const { return weights_.ggml != nullptr ? &weights_ : nullptr; }
-  // Null unless the module is quantized in the manner of safetensors checkpoints, with its scales in other tensors.
+  // Null unless the module is quantized with its scales in separate tensors, as in safetensors checkpoints. So it is
+  // null for ggml's types, although is_quantized() is true for them.
   [[nodiscard]] const QuantizedLinear* quantized() const { return quantized_.get(); }
 
   void prefetch() const;
@@ -41,7 +42,7 @@ class StoredLinear {
   int outputs_;
   int inputs_;
   std::shared_ptr<const QuantizedLinear> quantized_;
-  TensorView weights_;  // unless `quantized_` has them
+  TensorView weights_;  // floats or ggml blocks; unused if `quantized_` is set
 };
 
 }  // namespace ampflash

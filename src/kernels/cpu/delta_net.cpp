@@ -1,4 +1,4 @@
-// Gated DeltaNet on the CPU, token by token, for prefill as for rounds.
+// Gated DeltaNet (see kernels/delta_net.h) on the CPU. Both prefill and decoding rounds go token by token.
 #include <array>
 #include <bit>
 #include <cmath>
@@ -15,7 +15,9 @@ namespace {
 
 constexpr int kDim = kDeltaHeadDim;
 using Vector = std::array<float, kDim>;
-using State = std::vector<Vector>;  // [key][value], the stored matrix transposed, so that the loops need no reduction
+// The state matrix S as [key][value], the transpose of how it is stored. The inner loops then run over values, and
+// vectorise without a sum across SIMD lanes.
+using State = std::vector<Vector>;
 
 float sum_of_squares(const Vector& vector) {
   return std::inner_product(vector.begin(), vector.end(), vector.begin(), 0.0F);
@@ -52,7 +54,8 @@ AMPFLASH_VECTORISED Vector advance(State& state, const Token& token) {
   return out;
 }
 
-// One value head of one sequence. The CPU's matmuls leave no split-K partial sums for it to add.
+// Computes one value head of one sequence. It ignores `input_sums` and `gate_sums`, because the CPU's matmuls never
+// write split-K partial sums.
 class Head {
  public:
   Head(const DeltaSequence& sequence, int head)

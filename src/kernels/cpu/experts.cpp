@@ -18,7 +18,7 @@ float score_of(const ExpertsArgs& args, int64_t row, int64_t expert) {
                             [](Bf16 a, Bf16 b) { return to_float(a) * to_float(b); });
 }
 
-// Writes the row's weights, and its experts to `chosen`.
+// Chooses the row's experts. Writes their indices to `chosen`, and their weights in the row's sum to args.weights[row].
 void route_row(const ExpertsArgs& args, int64_t row, int* chosen) {
   const Router& router = args.router;
   std::vector<uint32_t> keys(router.experts);

@@ -174,7 +174,7 @@ void for_each_band(const LinearArgs& args, int first_row, int rows, ThreadPool& 
   });
 }
 
-// Rounds activations to the values that they have in int8, with one scale for each `group_size` of them.
+// Quantizes activations to int8 and back to float, in place. Each run of `group_size` activations shares one scale.
 void round_to_int8(std::span<float> row, size_t group_size) {
   for (size_t first = 0; first < row.size(); first += group_size) {
     const std::span group = row.subspan(first, std::min(group_size, row.size() - first));
@@ -198,7 +198,8 @@ void multiply_one_format(const LinearArgs& args, ThreadPool& threads) {
       for_each_band(args, first_row, rows, threads,
                     [&](int output, Band* sums) { rounded.multiply_band(output, sums); });
     };
-    // Only int4 has integer kernels here. For ggml's types, floats stand in for the rounded values.
+    // The CPU has integer kernels only for int4 weights. With ggml's types, int8 arithmetic is simulated below, by
+    // multiplying floats that hold the rounded values.
     switch (args.weights.format.codec == Codec::kInt4 ? arithmetic : Arithmetic::kBf16) {
       case Arithmetic::kInt8:
         multiply(Int8Rows(first, args.x_stride, rows, args.weights, threads));

@@ -6,7 +6,9 @@
 namespace ampflash::cpu {
 namespace {
 
-// One group's scales and minimums for kLanes outputs. For per-token int8, a level first becomes a GgmlFolding code.
+// One quantization group's parameters for kLanes outputs: weight = level * scale + minimum. For per-token int8, the
+// level is first requantized by GgmlFolding::code() with `multipliers` and `addends`, and `scales` holds the output
+// channels' int8 scales.
 struct alignas(kLanes * 4) GroupLanes {
   Floats scales;
   Floats minimums;

@@ -6,8 +6,9 @@
 
 namespace ampflash::cpu {
 
-// Dequantizes a band's weights in a tile of Codec::kGgml, to weights[input]. If `factors` is not null, the weights are
-// requantized for per-token int8 with those factors, one for each of the band's outputs.
+// Dequantizes one band (kBandOutputs outputs, from `first_output` on) of a Codec::kGgml tile. weights[i] receives the
+// band's weights for the tile's input i. For per-token int8, pass ggml_multiplier_factors() as `factors`, and each
+// weight gets the value that it has after requantization to int8. Otherwise pass null.
 void dequantize_ggml(const std::byte* tile, const GgmlFormat& format, int first_output, const float* factors,
                      Band* weights);
 
