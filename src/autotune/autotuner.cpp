@@ -176,7 +176,8 @@ bool Autotuner::fusing_pays(Arithmetic arithmetic) {
 RoundCosts Autotuner::measure_costs(Arithmetic arithmetic) {
   WeightsRead timed;
   for (const Layer& layer : timed_layers(stepper_.first_runner())) timed += layer.feed_forward().weights_read();
-  // The time of a block with experts depends on its routing, so such a model's dense matmuls are timed on its LM head.
+  // A feed-forward block with experts takes a time that depends on its routing, so it cannot give the cost per byte of
+  // a dense matmul. A model with experts measures that cost on its LM head instead.
   const bool has_experts = timed.experts > 0;
   if (has_experts) {
     const Target& target = stepper_.first_runner().target();

@@ -17,8 +17,8 @@ constexpr int kShortestReply = kMaxShortRows + 1;
 constexpr int kChunk = 512;
 constexpr PassMode kReference{.for_rounds = true};
 
-// The most tokens of a sequence in a pass that runs a round's kernels. A recurrent state's log must hold two such
-// passes.
+// The most tokens of one sequence in a pass that runs a decoding round's kernels. A recurrent state's log must hold the
+// tokens of both this pass and the previous one, which may lower the limit.
 int round_rows(const CacheLayout& layout) {
   return layout.has_state() ? std::min(kMaxTreeRows, (layout.state().log_tokens - kDeltaHistory) / 2) : kMaxTreeRows;
 }
@@ -144,7 +144,8 @@ std::optional<Divergence> Calibration::replay(Context context, const PassMode& m
   double squares = 0;
   double rows = 0;
   for (Text& text : texts(context)) {
-    // A recurrent state cannot go back to the prompt's end, so such a model prefills the prompt again.
+    // Running the reply has advanced any recurrent state past the prompt's end, and that cannot be undone. So a model
+    // with recurrent layers always prefills the prompt again.
     clear_cache(keeps_prompt && text.prompt_is_cached && !planned_.layout.has_state() ? &text : nullptr);
     if (keeps_prompt) {
       cache_prompt(text);

@@ -10,11 +10,12 @@ namespace {
 // The means over several rounds of one request.
 struct TimedRound {
   double seconds = 0;
-  double experts = 0;  // distinct ones in a layer
+  double experts = 0;  // how many distinct experts a layer read
 };
 
-// Unless `max_drafts` is 0, the drafter makes its longest chain, and the target's pass has room for all of it. Only
-// `max_drafts` of those rows are filled, and only filled rows are routed to experts.
+// Times the rounds of one request that verifies `max_drafts` drafts a round. For any value above 0, the drafter makes
+// its longest chain and the target's pass has rows for all of it, but the unused rows are not routed to experts. So two
+// such timings differ only by the experts that they read.
 TimedRound run_rounds(Stepper& stepper, int max_drafts) {
   constexpr int kWarmUpRounds = 3;  // the first ones load kernels and record graphs
   constexpr int kTimedRounds = 6;
@@ -39,7 +40,8 @@ TimedRound run_rounds(Stepper& stepper, int max_drafts) {
 
 TimedRound time_round(Stepper& stepper, MeasurementLog& log, int max_drafts) {
   const CheckedSpec& checked = stepper.planned();
-  // The log outlives a change of drafter, so the name tells drafters apart.
+  // Logged measurements may be reused by a later start with another drafter. So the measurement's name includes the
+  // drafter's depth and size.
   const std::string round = concat(" with ", max_drafts, " of ", checked.drafter.limits.depth, " drafts from ",
                                    stepper.planned().footprints.front().drafter_round_bytes, " bytes");
   std::optional<TimedRound> timed;
@@ -57,7 +59,7 @@ TimedRound time_round(Stepper& stepper, MeasurementLog& log, int max_drafts) {
 void add_expert_costs(RoundCosts& costs, Stepper& stepper, MeasurementLog& log) {
   // If two rounds differ by fewer experts than this, the difference of their times is mostly noise.
   constexpr double kFewestExtraExperts = 2;
-  // Where it cannot be timed, reading an expert is taken to be this much slower than reading one large matrix.
+  // Used if the timings cannot give an expert's cost: its time per byte is then this multiple of a large matrix's.
   constexpr double kUsualSlowdown = 1.4;
   const ModelRunner& runner = stepper.first_runner();
   const WeightsRead target = runner.target().decoder.weights_read();

@@ -5,8 +5,8 @@
 
 namespace ampflash {
 
-// Fills in the parts of `costs` that only a model with experts has, by timing whole rounds. The other parts must be
-// set.
+// Fills in the fields of `costs` that only a model with experts has, by timing whole rounds. The caller must already
+// have set the other fields.
 void add_expert_costs(RoundCosts& costs, Stepper& stepper, MeasurementLog& log);
 
 }  // namespace ampflash

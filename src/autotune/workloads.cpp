@@ -15,7 +15,8 @@ ResidualStream stream_of(const Pass& pass, const Target& target) {
   return {pass, target.spec.decoder.hidden_size, target.spec.decoder.norm_epsilon};
 }
 
-// Runs the layers' feed-forward blocks alone, each after a norm, from which a block with experts takes further inputs.
+// Runs only the layers' feed-forward blocks, each after a residual add and norm. The norm cannot be left out, because
+// its kernel also writes the inputs of Gemma's router and routed experts.
 void run_blocks(ResidualStream& stream, std::span<const Layer> layers) {
   for (const Layer& layer : layers) {
     stream.add_branch(layer.mixer_norm());

@@ -40,7 +40,7 @@ void score_rows(ModelRunner& runner, const Step& step, const PassMode& mode, int
 // weights, which are uploaded piece by piece because the card has no room for them.
 void score_head(ModelRunner& runner, std::span<const Bf16> hidden_states, bool as_stored, const OnRow& take);
 
-// Multiplies the rows that `embed_any_tokens` left by the LM head, and waits for the device.
+// Runs the LM head on the hidden states that `embed_any_tokens` wrote, and waits for the device.
 void run_head(ModelRunner& runner, int rows);
 
 }  // namespace ampflash

@@ -82,7 +82,7 @@ class Fields {
   void read_union(const char* name, std::variant<Members...>& field, Alternative<T>... alternatives) {
     convert_union(take(name), name, field, alternatives...);
   }
-  // Likewise for a tuple of such values.
+  // Reads a Python field of type `tuple[A | B, ...]` into a vector of variants.
   template <typename Variant, typename... T>
   void read_union(const char* name, std::vector<Variant>& field, Alternative<T>... alternatives) {
     for (const nb::handle element : take(name)) convert_union(element, name, field.emplace_back(), alternatives...);

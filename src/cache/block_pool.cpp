@@ -20,7 +20,8 @@ PageRef BlockPool::create() {
 
 PageRef BlockPool::copy(const Page& page) {
   PageRef twin = create();
-  // If the page has just moved out of the twin's block to make room, that block still has its contents.
+  // To free a block for the twin, `page` itself may just have been moved to the host. If the twin got the block that
+  // `page` left, that block already holds the right contents, and no copy is needed.
   const bool is_there = !moves_.copies.empty() && moves_.copies.back() == CacheMoves::Copy{twin->place, page.place};
   if (!is_there) moves_.copies.push_back({page.place, twin->place});
   return twin;

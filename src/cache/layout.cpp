@@ -15,8 +15,8 @@ namespace {
 constexpr int kSmallestPage = 32;
 constexpr int kPageMultiple = 16;
 constexpr int64_t kStateAlignment = 128;
-// Writing a recurrent state costs about as much as replaying ten logged tokens, so it pays to write it only every
-// fourth token or so.
+// Writing a recurrent state's matrix S costs about as much as replaying ten tokens from its log. So rounds leave S as
+// it is until more than this many confirmed tokens are waiting to be added to it.
 constexpr int kMostDeferredTokens = 3;
 
 // A page holds a multiple of kPageMultiple tokens, so the global layers may leave the end of each block unused. Returns
@@ -88,8 +88,9 @@ CacheLayout::CacheLayout(std::vector<CachedLayer> layers, int max_length, int ma
 }
 
 void CacheLayout::plan_state(int layers, int lookahead) {
-  // A round is queued while the previous one runs, and that one could advance S only over the tokens confirmed before
-  // its own predecessor. So the log must hold three rounds. It must also hold a prompt's tail and the first round.
+  // The log holds the tokens that the matrix S does not include yet. Round n may be queued before the host has read
+  // round n - 1, so S advances at most to the end of round n - 2, starting from the end of round n - 3. The log must
+  // therefore hold three rounds. After prefill, it must hold the prompt's last kStateTail tokens and the first round.
   static_assert(kDeltaHistory + 3 * kMaxTreeRows <= kMaxLoggedTokens);
   const int pending = std::max(3 * lookahead, 2 * kStateTail);
   state_.log_tokens = kDeltaHistory + pending;
@@ -100,8 +101,9 @@ void CacheLayout::plan_state(int layers, int lookahead) {
     state_.matrix_bytes += layer.matrix_bytes;
   }
 
-  // The global layers' pages fill a block exactly, since a long sequence has hundreds of them. Among such sizes, take
-  // the one with which a short sequence, with its state and one page of each group, needs the fewest bytes.
+  // Choose how many layers' states share a block. The block size is rounded up so that a page of the global layers
+  // fills it exactly, since a long sequence has hundreds of those pages. The best count is the one that needs the
+  // fewest bytes for a short sequence, which has its state and one page of each group.
   const auto global = std::ranges::find(groups_, CacheKind::kFull, &CacheGroup::kind);
   const int64_t step = global != groups_.end() ? kPageMultiple * global->token_bytes : kStateAlignment;
   const auto block_for = [&](int count) { return round_up(std::max(block_bytes_, count * state_.layer_stride), step); };

@@ -8,8 +8,9 @@
 // temporary "scratch pages", which hold only one layer and are overwritten by the next layer. A scratch page is smaller
 // than a block, so a page table entry is not a block number, but an offset in a unit that divides both sizes.
 //
-// Recurrent layers keep a state of fixed size for each sequence, in place of keys and values. A block holds the states
-// of one or more such layers.
+// Recurrent layers keep a state of fixed size for each sequence, in place of keys and values. A layer's state is a
+// matrix S, which sums up the sequence up to some token, and a log of the tokens after that (see kernels/delta_net.h).
+// A block holds the states of one or more such layers.
 #pragma once
 
 #include <cstddef>
@@ -30,8 +31,9 @@ enum class CacheKind : uint8_t {
 
 constexpr CacheKind cache_kind_of(int window) { return window > 0 ? CacheKind::kWindow : CacheKind::kFull; }
 
-// Prefill leaves a prompt's last tokens in the recurrent state's log, so that a later prompt may differ in this many.
-// It is the same with every drafter, since a logged token is rounded differently from one that prefill adds to S.
+// Prefill leaves this many of a prompt's last tokens in the log, without adding them to S, so that a later prompt that
+// differs in them can still reuse the state. The number must not depend on the drafter, or replies would: a logged
+// token is rounded differently from one that prefill adds to S.
 inline constexpr int kStateTail = 8;
 
 // The shape of one layer's keys and values, or of its recurrent state, on one rank.
@@ -41,7 +43,7 @@ struct CachedLayer {
   int window = 0;
   bool compact_keys = false;
   CacheCodec codec = CacheCodec::kHalf;
-  // Only for a recurrent layer, which has no KV heads: the size of its S, and of one token in its log.
+  // Set only for a recurrent layer: the size of its matrix S, and of one token's entry in its log.
   int64_t matrix_bytes = 0;
   int64_t log_entry_bytes = 0;
 
@@ -83,10 +85,10 @@ struct StateLayout {
   int blocks = 0;
   int layers_per_block = 0;
   int64_t layer_stride = 0;  // bytes from one layer's state to the next within a block
-  int64_t matrix_bytes = 0;  // the size of all layers' S
+  int64_t matrix_bytes = 0;  // the size of S, summed over the layers
   int log_tokens = 0;
-  int most_deferred = 0;  // a round need not advance S while it lacks at most this many confirmed tokens
-  int table_offset = 0;   // where the blocks' numbers begin in a sequence's page table
+  int most_deferred = 0;  // a round leaves S as it is if at most this many confirmed tokens are not yet in it
+  int table_offset = 0;   // the index in a sequence's page table of its first state block's entry
 };
 
 class CacheLayout {
@@ -106,14 +108,14 @@ class CacheLayout {
   // One layer's cache in the form that the kernels take. `blocks` is the start of the cache's memory. `tables` holds a
   // page table of table_size() entries for each sequence.
   [[nodiscard]] PagedCache view(int layer, std::byte* blocks, const int32_t* tables) const;
-  // The same for a recurrent layer.
+  // Like `view`, for a recurrent layer.
   [[nodiscard]] RecurrentCache state_view(int layer, std::byte* blocks, const int32_t* tables) const;
 
  private:
   struct Part {
     int group = 0;
     int64_t token_bytes_before = 0;
-    int states_before = 0;  // for a recurrent layer, its index among those
+    int states_before = 0;  // for a recurrent layer, how many recurrent layers come before it
   };
 
   void plan_state(int layers, int lookahead);

@@ -119,8 +119,8 @@ MemoryPlan plan_memory(const std::vector<Device>& devices, const MemoryOptions& 
                   .state_bytes = layout.state().blocks * layout.block_bytes(),
                   .groups = {layout.groups().begin(), layout.groups().end()},
                   .state = layout.state()};
-  // Cap the cache at max_running + 1 sequences of full length, each with the two recurrent states that a turn saves, so
-  // that a small model does not take a whole large card.
+  // Cap the cache at max_running + 1 sequences of full length, so that a small model does not take a whole large card.
+  // Each sequence also gets room for two recurrent states in the prefix cache: at its prompt's end and its reply's end.
   const int64_t sequence_blocks = blocks_for(plan.max_model_len, needs, layout);
   const int64_t saved_blocks = int64_t{2} * layout.state().blocks;
   plan.blocks = static_cast<int>(std::min(blocks, (needs.max_running + 1) * (sequence_blocks + saved_blocks)));

@@ -42,8 +42,8 @@ struct MemoryPlan {
   int max_model_len = 0;
   int max_running = 0;
   double concurrency = 0;     // how many sequences of max_model_len tokens fit in the cache at once
-  int short_concurrency = 0;  // the same for very short sequences, each of which still needs a whole recurrent state
-  int64_t state_bytes = 0;    // the part of the cache that one recurrent state takes
+  int short_concurrency = 0;  // how many very short sequences fit; each still needs a whole recurrent state
+  int64_t state_bytes = 0;    // the cache memory that one sequence's recurrent state takes
   int64_t round_weight_bytes = 0;
   std::vector<CacheGroup> groups;
   StateLayout state;

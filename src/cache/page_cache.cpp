@@ -27,9 +27,9 @@ SequencePages PageCache::resume(Match match) {
   pages.groups.resize(layout_.groups().size());
   pages.first_scratch_block = pool_.first_scratch_block();
 
-  // Pages are shared with the prefix cache, except the last: the sequence appends to it, and a drafter may rewrite its
-  // last token's entry. Pages already on the card are marked as in use first, so that bringing the others back from
-  // the host cannot evict them.
+  // The sequence shares its pages with the prefix cache, except each group's last page. That one must be writable,
+  // because the sequence appends to it, and a drafter may rewrite the entry of the last cached token. Pages already on
+  // the card are marked as in use first, so that bringing the others back from the host cannot evict them.
   std::vector<Page*> on_host;
   std::vector<PageRef*> last_pages;
   for (size_t index = 0; index < pages.groups.size(); ++index) {
@@ -109,8 +109,9 @@ void PageCache::release(SequencePages& pages) {
   pages = {};
 }
 
-// Drops a recurrent state that is not worth moving to the host, or else moves one page there, or else evicts all or
-// part of a cached prefix. Returns false if running sequences use every page on the card.
+// Frees memory on the card by the first of these that is possible: dropping a cached recurrent state that is not worth
+// moving to the host, moving one page to the host, or evicting all or part of a cached prefix. Returns false if running
+// sequences use every page on the card.
 bool PageCache::evict() {
   return pool_.idle_blocks() > 0 && (prefixes_.evict_cheap_state() || pool_.spill() || prefixes_.evict_some());
 }

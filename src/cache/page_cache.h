@@ -21,8 +21,9 @@ class PageCache {
   // Gives a new sequence the pages of the cached prefix in `match`, if any. Each group's last page is copied, and so is
   // the recurrent state. The caller must have checked that the pool has enough available blocks.
   SequencePages resume(Match match);
-  // Call after putting a running sequence's recurrent state in the prefix cache. Gives the sequence a copy to go on
-  // with. If there is no room for one, even on the host, the cached prefix is evicted instead.
+  // Call after putting a running sequence's recurrent state in the prefix cache. The sequence will overwrite its state,
+  // so this gives it a copy. If the card and the host have no room for both, the cached prefix is evicted and the
+  // sequence keeps the original.
   void unshare_state(SequencePages& pages);
 
   [[nodiscard]] int missing_blocks(const SequencePages& pages, int length) const;

@@ -12,7 +12,8 @@ constexpr size_t kMostPrefixes = 512;
 // A prefix that was reused this many times is assumed to be shared by several conversations, like a system prompt. It
 // keeps its eviction priority when one of those conversations grows past it.
 constexpr int kForkUses = 2;
-// Moving a recurrent state to the host takes about as long as prefilling 30 tokens, and most are never used again.
+// A cached recurrent state is worth moving to the host only if reusing it would save this many tokens of prefill. The
+// move takes about as long as prefilling 30 tokens, and most cached states are never reused.
 constexpr int kLeastGainToSpill = 128;
 
 bool has_unused_page(const SequencePages& pages) {

@@ -29,9 +29,9 @@ struct Text {
 
 // Why a prefix of a prompt is put in the prefix cache.
 enum class Reason : uint8_t {
-  kExpected,  // the conversation's next prompt, or the client, is likely to resume there
-  kFork,      // another prompt is known to diverge from this one there
-  kFallback,  // a prompt that diverges anywhere after it need not start from the beginning
+  kExpected,  // the client asked for it, or the conversation's next prompt is likely to resume at its end
+  kFork,      // another prompt is known to diverge from this one at the prefix's end
+  kFallback,  // a precaution: a prompt that diverges anywhere later can resume here, not from the start
 };
 
 // Which prefixes of a prompt to put in the prefix cache, by their lengths in tokens.
@@ -66,8 +66,8 @@ class PrefixIndex {
   // Frees some KV cache memory by shortening or evicting the lowest-priority prefix. Returns false if nothing can be
   // freed, because running sequences use all cached pages.
   bool evict_some();
-  // Evicts the oldest prefix that has a recurrent state on the card, and saves too few tokens to pay for moving that to
-  // the host. Returns false if there is none.
+  // Evicts the oldest prefix whose recurrent state is on the card and is not worth moving to the host, because reusing
+  // the prefix would save too few tokens. Returns false if there is no such prefix.
   bool evict_cheap_state();
   // Evicts every prefix except those of preempted requests.
   void clear();

@@ -20,8 +20,8 @@ struct SequencePages {
 
     [[nodiscard]] int end_page() const { return first_page + static_cast<int>(pages.size()); }
   };
-  // The recurrent layers' state. Its S includes the first `length` tokens, and its log holds all later ones. Unlike a
-  // page of keys it is overwritten, so a running sequence never shares it.
+  // The recurrent layers' state (see layout.h). Its matrices S include the first `length` tokens, and its log holds all
+  // later ones. The state is updated in place, so a running sequence never shares these pages.
   struct State {
     int length = 0;
     std::vector<PageRef> pages;

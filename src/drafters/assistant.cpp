@@ -42,8 +42,8 @@ void check_assistant(const AssistantSpec& spec, const TargetSpec& target, int ra
 
 DrafterDescription AssistantSpec::describe(const TargetSpec& target, int ranks, CacheCodec /*codec*/) const {
   check_assistant(*this, target, ranks);
-  // The target's states get the same window as the sliding-window layers, so that they share those layers' pages and
-  // need no block of their own.
+  // The target's final hidden states are cached as an extra KV cache layer. It gets the same window as the
+  // sliding-window layers, so that it shares their pages and needs no block of its own.
   int window = 0;
   for (const AnyLayerSpec& layer : decoder.layers) window = std::max(window, std::get<LayerSpec>(layer).window);
   return {DrafterLimits::of_model(drafting, depth, 0),

@@ -5,13 +5,15 @@
 namespace ampflash {
 
 // A beam search for a drafter that keeps a few candidate tokens for each draft position, and scores each against every
-// candidate of the position before (DFlash2 and DSpine). `of_blocks` describes the top tokens of its forward pass.
+// candidate of the position before (DFlash2 and DSpine). In the methods, `blocks` is the drafter's forward pass, and
+// `of_blocks` describes where that pass left each position's top tokens.
 class CandidateSearch {
  public:
-  // The table's scores have room for a copy from each of `ranks`.
+  // `count` is the number of candidates for each position. table().scores gets room for `ranks` sets of scores, so that
+  // the caller can all-gather them.
   CandidateSearch(Scratch& scratch, int count, int ranks);
 
-  // Fills the table's tokens and logits. The caller then writes its scores.
+  // Fills in the tokens and logits of table(). The caller must write table().scores before calling `search`.
   void choose_candidates(const Pass& blocks, const Proposals& of_blocks) const;
   [[nodiscard]] const CandidateTable& table() const { return table_; }
   // Runs the search. Its output, `proposals`, overwrites the pass's top tokens in the same buffer.

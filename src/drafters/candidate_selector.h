@@ -23,7 +23,7 @@ class CandidateSelector {
   Matrix successors_;
   // The hidden states times `projection_`, as each card computed them: [card][row][DFlashSpec::selector_rank].
   Bf16* projected_;
-  float* before_;  // see LookUpCandidates, as for `after_`
+  float* before_;  // this and `after_` hold the candidates' embeddings; see LookUpCandidates
   float* after_;
   CandidateSearch search_;
 };

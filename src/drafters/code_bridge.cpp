@@ -57,7 +57,8 @@ CodeBridge::CodeBridge(const ModelSource& source, const DFlashSpec& spec, int vo
       projected_(source.scratch.take<Bf16>(size_t{kMaxLogitRows} * projection_.outputs)),
       messages_(source.scratch.take<Bf16>(size_t{kMaxLogitRows} * spec.bridge_rank)),
       last_states_(source.scratch.take<Bf16>(size_t{kMaxLogitRows} * spec.decoder.hidden_size)) {
-  // One leased buffer holds them all, so that they share the memory of the logits.
+  // The sender buffers are all cut from one leased buffer, because only a lease's first buffer shares its memory with
+  // the large logits buffer. The first call just counts their bytes.
   Arena counter;
   senders_ = take_sender_buffers(counter);
   Arena arena(Buffer(source.scratch.lease().take<std::byte>(counter.used()), [](std::byte*) {}));
@@ -89,9 +90,9 @@ void CodeBridge::run_layers(const Pass& blocks, const RoundStart& start, const P
   stream.flush();
 }
 
-// A drafter's pass is never split, so `batch` has all rows of `blocks`.
+// A drafter's pass is never split into micro-batches, so `batch` has all rows of `blocks`.
 void CodeBridge::pass_messages(MicroBatch& batch, const Pass& blocks, const LookUpCodes& anchors, size_t layer) const {
-  constexpr float kTinyEpsilon = 1e-12F;  // a code is scaled to a fixed length, however short it was
+  constexpr float kTinyEpsilon = 1e-12F;  // so that the RMSNorm scales even a tiny code to an RMS of 1
   Backend& backend = blocks.backend();
   const int rows = blocks.rows();
   const int width = spec_.decoder.hidden_size;
@@ -128,7 +129,8 @@ void CodeBridge::rescore(const Pass& blocks, const RoundStart& start, const Toke
   candidates.sequences.total_rows = senders;
   head.embed_own(candidates, table.tokens, senders_.head_rows);
 
-  // A rank holds only its own tokens' rows of the head, and scores the other tokens 0. So the ranks' tables add up.
+  // Each rank holds only its vocabulary shard's rows of the LM head, and gives all other candidates a score of 0. So
+  // the full scores are the sum of the ranks' tables.
   const int size = senders * table.count;
   const Shard shard = blocks.rank.shard;
   ScoreAfterSenders score{.scores = table.scores + int64_t{shard.index} * size,

@@ -1,9 +1,10 @@
-// DSpine (arXiv 2609.36173) is DFlash with a "code bridge" after each layer. Each row of the block turns its state into
-// a code, which stands for the token that it predicts, and sends the next row a message made from that code. So drafts
-// depend on the ones before them, although all rows run in one pass.
+// DSpine (arXiv 2609.36173) is DFlash with a "code bridge" after each layer. Each row (draft position) of the block
+// turns its hidden state into a code, a short vector that stands for the token that the row predicts. A "message"
+// vector made from that code is added to the next row's hidden state. So drafts depend on the ones before them,
+// although all rows run in one pass.
 //
-// Afterwards the last layer's message is made again, from the exact code of each candidate for the previous token. That
-// gives a score for each pair of consecutive candidates.
+// Afterwards the last layer's message to each row is computed again, once for each candidate token of the previous row
+// (a "sender"), from that token's code in the codebook. That gives a score for each pair of consecutive candidates.
 #pragma once
 
 #include <vector>
@@ -14,7 +15,7 @@ namespace ampflash {
 
 struct DFlashSpec;
 
-// Its weights are not sharded across ranks.
+// Every rank holds all of the bridge's weights.
 class CodeBridge {
  public:
   CodeBridge(const ModelSource& source, const DFlashSpec& spec, int vocab_size);
@@ -43,8 +44,8 @@ class CodeBridge {
   void pass_messages(MicroBatch& batch, const Pass& blocks, const LookUpCodes& anchors, size_t layer) const;
 
   const DFlashSpec& spec_;
-  std::vector<Matrix> reads_;   // for each layer: from its output to a code
-  std::vector<Matrix> writes_;  // for each layer: from a message to what is added to its output
+  std::vector<Matrix> reads_;   // for each layer: projects the layer's output to a code
+  std::vector<Matrix> writes_;  // for each layer: projects a message to the vector added to the layer's output
   Matrix projection_;           // see BridgeGate
   BridgeGate gate_;
   Matrix codebook_;
@@ -57,7 +58,7 @@ class CodeBridge {
   Bf16* codes_;
   Bf16* projected_;
   Bf16* messages_;
-  Bf16* last_states_;  // the last layer's output before its message, divided by its RMS
+  Bf16* last_states_;  // the last layer's output before the message is added, divided by its RMS
   SenderBuffers senders_{};
 };
 

@@ -21,13 +21,13 @@ class DraftHead {
 
   [[nodiscard]] const TokenTable& table() const { return table_; }
   [[nodiscard]] std::span<const TokenId> target_ids() const { return target_ids_; }
-  // The bytes of weights that `project` reads on this rank: those of the rare tokens, and the rest.
+  // The bytes of this rank's LM head weights for Settings::rare_tokens, and for all other tokens.
   [[nodiscard]] size_t rare_bytes() const { return table_.bytes_of(settings_.rare_tokens); }
   [[nodiscard]] size_t common_bytes() const { return table_.bytes() - rare_bytes(); }
   [[nodiscard]] Proposals proposals(int depth, int block_rows, int first_row) const;
   // Describes the buffer in which a beam search of `depth` steps stores its top tokens.
   [[nodiscard]] Proposals beam_proposals(int depth, int width) const;
-  // Likewise, with a beam as wide as suits `round`, the target's verification pass.
+  // The same, with the beam's width chosen from the size of `round`, the target's verification pass.
   [[nodiscard]] Proposals beam_proposals(const Pass& round, int depth) const;
 
   // Applies the LM head to the pass's final hidden states, and returns this rank's shard of the logits. They are in

@@ -52,7 +52,8 @@ int DrafterLimits::step_width(int sequences, int rows) const {
   const int count = steps(sequences, rows);
   const int width = beam_width(sequences, rows, count);
   if (!reruns_nodes || count == 1) return width;
-  // The last step runs every node. On an RTX 3090 a matmul of this many rows still takes little longer than one of one.
+  // With `reruns_nodes`, the last step runs 1 + (count - 1) * width rows for each sequence. Narrow the beam to keep
+  // their total within kMostNodes: on an RTX 3090, a matmul of that many rows takes little longer than one of one row.
   constexpr int kMostNodes = 24;
   static_assert(kMostNodes <= kMaxTreeRows);
   return std::clamp((kMostNodes / sequences - 1) / (count - 1), 1, width);

@@ -34,7 +34,7 @@ struct DrafterLimits {
   int min_match = 0;
   int max_match = 0;
   bool lookup_only = false;   // prompt lookup is the only source of drafts; there is no draft model
-  bool reruns_nodes = false;  // each step of its beam search runs the earlier steps' beams again
+  bool reruns_nodes = false;  // each step of its beam search also recomputes the drafts of all earlier steps
   // The ids of tokens that English text and code seldom use. The drafter's LM head skips them, except in a round with
   // Pass::drafts_rare_tokens.
   Range rare_tokens;
@@ -46,7 +46,7 @@ struct DrafterLimits {
   [[nodiscard]] bool is_autoregressive() const { return depth > 0 && block_rows == 0 && !lookup_only; }
   // How many forward passes an autoregressive drafter runs, when the target will verify `rows` tokens in all.
   [[nodiscard]] int steps(int sequences, int rows) const;
-  // How many drafts of each sequence one of those passes extends: the width of the beam.
+  // The beam's width: how many of a sequence's drafts each forward pass of an autoregressive drafter extends.
   [[nodiscard]] int step_width(int sequences, int rows) const;
   // The most KV cache positions that one sequence writes in one round of drafting and verifying.
   [[nodiscard]] int lookahead() const { return trees ? kMaxTreeRows : std::max(block_rows, 1 + depth); }
@@ -87,9 +87,9 @@ class Drafter : NoCopy {
 
   virtual void set_embedding_scale(float /*scale*/) {}
 
-  // The bytes of weights that the drafter reads to make one full-length draft without rare tokens.
+  // The bytes of weights that the drafter reads to make one full-length draft, if its LM head skips the rare tokens.
   [[nodiscard]] virtual size_t round_bytes() const { return 0; }
-  // What drafting rare tokens too adds to each of its forward passes.
+  // The extra bytes of weights that each forward pass reads if the LM head does not skip the rare tokens.
   [[nodiscard]] virtual size_t rare_token_bytes() const { return 0; }
   // Null for a drafter without layers.
   [[nodiscard]] virtual const Decoder* decoder() const { return nullptr; }
@@ -97,11 +97,13 @@ class Drafter : NoCopy {
 
 // Throws unless `depth` is a valid num_speculative_tokens.
 void check_depth(int depth);
-// Throws unless the range is empty, or made of whole strips of the LM head that leave it some tokens.
+// Throws unless `tokens` is empty, or lies inside the vocabulary and starts and ends at positive multiples of
+// kStripOutputs.
 void check_rare_tokens(Range tokens, int vocab_size);
 
 // A drafter may keep the target's final hidden states as an extra KV cache layer (half as the key, half as the value),
-// so that swapping and prefix caching work for them too. These give that layer's shape, and the states in it.
+// so that swapping and prefix caching work for them too. `cached_states_layer` gives that layer's shape, and
+// `cached_states` views such a layer as whole hidden states.
 inline CachedLayer cached_states_layer(int width, int window) {
   return {.kv_heads = 1, .head_dim = width / 2, .window = window};
 }

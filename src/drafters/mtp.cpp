@@ -24,7 +24,8 @@ class Mtp final : public Drafter {
   [[nodiscard]] const Decoder* decoder() const override { return &decoder_; }
 
  private:
-  // The embeddings come from the target's pass, where an image's rows hold its features.
+  // `observe` takes the token embeddings from the target's pass instead of looking them up, so that an image's tokens
+  // get the vision tower's output.
   static constexpr std::array kTaps{kEmbeddingTap};
 
   void normalize(const Pass& pass, Bf16* out, const Bf16* x, const float* gains) const;
@@ -116,7 +117,8 @@ Proposals Mtp::proposals(const Pass& round) const {
   return head_.beam_proposals(limits.steps(sequences, round.rows()), width);
 }
 
-// Writes only the entries of accepted tokens, at their final positions, so this cache needs no path commits.
+// Writes the MTP layer's KV cache entries only for accepted tokens, straight to their final positions. So, unlike the
+// target's, they need not be moved after a draft tree is verified (see Drafter::list_path_commits).
 void Mtp::observe(const Pass& pass, const TokenId* /*tokens*/, const Acceptance* accepted) const {
   const Activations& act = pass.activations;
   Bf16* states = act.branch;
@@ -155,7 +157,8 @@ void Mtp::normalize(const Pass& pass, Bf16* out, const Bf16* x, const float* gai
 
 void Mtp::project_pairs(Pass pass) const {
   pass.backend().for_cells(pass.rows(), width_, JoinMtpPairs{joined_, pairs_, width_});
-  // The workspace for int8 activations is planned for the layers' matrices, and this one may be wider.
+  // Keep this matmul's activations in bf16. The workspace for int8 activations is sized for the decoder layers'
+  // matrices, and `projection_` may have more inputs than any of them.
   pass.shortcuts = {};
   MicroBatch(pass, width_).matmul(pass.activations.branch, joined_, projection_);
 }
@@ -177,7 +180,7 @@ DrafterDescription MtpSpec::describe(const TargetSpec& target, int ranks, CacheC
   check_depth(depth);
   check_rare_tokens(rare_tokens, target.vocab_size);
   std::vector<CachedLayer> layers = cached_layers(decoder, ranks, codec);
-  // A window of 2 keeps the state before every position from which a sequence can go on.
+  // To continue from position p, the drafter needs the target's hidden state at p - 1. A window of 2 keeps that one.
   layers.push_back(cached_states_layer(decoder.hidden_size, 2));
   return {limits(), &checkpoint, layers};
 }

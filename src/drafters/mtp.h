@@ -2,9 +2,9 @@
 // of its own. From the target's final hidden state at position t and the embedding of token t + 1, it predicts token
 // t + 2 through the target's LM head. Further drafts use its own output in place of the target's state.
 //
-// Its cache entry at position t depends on token t + 1, so the entry of a sequence's last cached token is never
-// trusted. Whatever runs next writes it again, from the target's state there, which is kept for that purpose. This is
-// what lets prompts share a prefix and then go on with different tokens.
+// Its KV cache entry at position t depends on token t + 1. Prompts that share a cached prefix may continue it with
+// different tokens, so the entry at a sequence's last cached position may be wrong. The next pass therefore always
+// rewrites that entry, from the target's hidden state at that position, which is cached for this purpose.
 #pragma once
 
 #include "drafters/beam.h"

@@ -10,14 +10,15 @@ namespace ampflash {
 // The tokens that open and close a tool call. `body` is the grammar from after `opener` up to and including a closer.
 struct CallRule {
   TokenId opener = 0;
-  std::vector<TokenId> closers;  // may include `opener`, which then also opens the next call
+  std::vector<TokenId> closers;  // if `opener` is among them, it both closes a call and opens the next
   std::unique_ptr<const llguidance::Matcher> body;
 };
 
 // Constrains each tool call by a grammar, from the token after its opener up to a closer.
 class CallGrammar final : public Grammar {
  public:
-  // `text` sees every token, and constrains all but those of an unfinished call. It may be null.
+  // `text` is the grammar for the rest of the reply, and may be null. It is advanced by every token, but inside a call
+  // it constrains a token only where the call's grammar may end.
   CallGrammar(CallRule rule, std::unique_ptr<Grammar> text);
 
   void write_mask(std::span<uint32_t> mask) override;

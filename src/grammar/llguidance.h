@@ -25,7 +25,7 @@ class Matcher final : public Grammar {
   bool allows(TokenId token) override;
   void advance(TokenId token) override;
   void retreat() override;
-  // Whether the text so far is a whole match.
+  // Whether the tokens so far form a complete match of the grammar.
   [[nodiscard]] bool may_end();
 
  private:

@@ -8,8 +8,8 @@ namespace ampflash {
 namespace {
 
 // The order in which a query or key head's dimensions are loaded. The RoPE kernel pairs dimension j with
-// j + head_dim / 2, but partial RoPE with n frequencies pairs it with j + n. So the n partners are moved to the start
-// of the head's second half. Reordering queries and keys alike does not change their dot products.
+// j + head_dim / 2, but partial RoPE with n frequencies pairs it with j + n. So dimensions [n, 2n) are moved to the
+// start of the head's second half. Reordering queries and keys alike does not change their dot products.
 std::vector<Range> rope_order(const LayerSpec& spec) {
   const auto pairs = static_cast<int>(spec.rope_frequencies.size());
   const int rest = spec.head_dim / 2 - pairs;
@@ -21,7 +21,8 @@ std::vector<MatrixPart> kvq_parts(const LayerSource& source, const LayerSpec& sp
   const TensorNames& names = source.names();
   const int dim = spec.head_dim;
   std::vector<MatrixPart> parts;
-  // Adds the ranges `dims` of each of the heads `own`, which lie `stride` outputs apart.
+  // For each head in `own`, appends the ranges `dims` of its outputs to `parts`. In `stored`, head h starts at output
+  // h * stride.
   const auto add = [&](const StoredLinear& stored, Range own, int stride, const std::vector<Range>& dims) {
     if (dims[0].count == stride) {
       parts.push_back({stored, {own.first * stride, own.count * stride}});
@@ -38,7 +39,7 @@ std::vector<MatrixPart> kvq_parts(const LayerSource& source, const LayerSpec& sp
     add(stored(names.k, spec.kv_heads * dim), share.kv_heads, dim, rope_order(spec));
     if (!spec.values_from_keys) add(stored(names.v, spec.kv_heads * dim), share.kv_heads, dim, {{0, dim}});
   }
-  // With gated attention, each head of q_proj has its query and then its gate.
+  // With gated attention, q_proj has 2 * dim outputs for each head: the query, and then the output gate.
   const int stride = spec.gated_output ? 2 * dim : dim;
   const StoredLinear queries = stored(names.q, spec.heads * stride);
   add(queries, share.heads, stride, rope_order(spec));
@@ -46,7 +47,7 @@ std::vector<MatrixPart> kvq_parts(const LayerSource& source, const LayerSpec& sp
   return parts;
 }
 
-// Loads the weights of the queries' or keys' RMSNorm in `rope_order`. Null if `module` is.
+// Loads the weights of the queries' or keys' RMSNorm, reordered by `rope_order`. Returns null if `module` is null.
 const float* load_head_norm(const LayerSource& source, const LayerSpec& spec, const char* module) {
   if (module == nullptr) return nullptr;
   const TensorView stored = source.checkpoint.tensor(source.path(module) + ".weight", {spec.head_dim}, Content::kGains);
@@ -73,7 +74,7 @@ Attention::Attention(const LayerSource& source, int cached_layer, const Attentio
   output_projection_ =
       source.row_parallel(source.linear(names.attention_output, hidden, spec_.heads * dim), decoder_.float_codec);
   std::vector<float> frequencies = spec_.rope_frequencies;
-  frequencies.resize(dim / 2);  // a frequency of 0 leaves its pair as it is
+  frequencies.resize(dim / 2);  // pads with frequencies of 0, whose pairs RoPE does not rotate
   rope_frequencies_ = source.loader.array(frequencies);
   q_norm_ = load_head_norm(source, spec_, names.q_norm);
   // A layer that reads another layer's keys also needs that layer's K-norm weights. The reason is

@@ -35,7 +35,8 @@ class Attention final : public Block {
   const LayerSpec& spec_;
   HeadShare share_;
   int cached_layer_;
-  // Keys, values, queries and any output gates, in that order, so that `cache_context` can leave the last two out.
+  // Its outputs are the keys, values, queries and any output gates, in that order, so that `cache_context` can compute
+  // just the keys and values.
   Matrix kvq_projection_;
   Matrix output_projection_;
   const float* rope_frequencies_;

@@ -37,8 +37,9 @@ struct WeightsRead {
   // The largest input width of any of the matrices, which determines the size of the back end's matmul workspace.
   int max_inputs = 0;
   bool has_fusable_matrix = false;  // some matrix is int4 without act-order, so its matmul can join a fused kernel
-  // With experts, `bytes` and `count` are for one row, and include `chosen_experts` of a layer's `experts`. Other rows
-  // choose others. One more expert in every layer adds `expert_bytes`.
+  // Each token reads only `chosen_experts` of a layer's `experts`, and `bytes` and `count` include only that many. A
+  // batch reads more, since its tokens choose different experts. `expert_bytes` is the size of one expert, summed over
+  // the layers.
   size_t expert_bytes = 0;
   int experts = 0;
   int chosen_experts = 0;

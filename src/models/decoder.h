@@ -7,7 +7,7 @@
 
 namespace ampflash {
 
-// In a list of tapped layers, this stands for the first layer's input.
+// `taps` lists the layers whose outputs are copied for a drafter. This entry stands for the first layer's input.
 inline constexpr int kEmbeddingTap = -1;
 
 // One rank's shard of a transformer's layers and final norm. Used for both the target model and the drafters.

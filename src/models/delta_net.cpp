@@ -1,5 +1,5 @@
-// The Gated DeltaNet mixer: its projections, around the operation that kernels/delta_net.h describes. Each rank has
-// some of the key heads, with their value heads.
+// The Gated DeltaNet mixer: the input and output projections around the recurrence in kernels/delta_net.h, which also
+// explains Q, K, V, Z, A and B. Each rank has a share of the key heads, and the value heads that use them.
 #include <array>
 #include <cmath>
 
@@ -23,8 +23,8 @@ class DeltaNetSource {
     return stacked(parts, source_.decoder.float_codec);
   }
 
-  // A and B, padded to `width` outputs. Quantizers usually leave them in 16 bits, so joining them to the input
-  // projection would widen all of it.
+  // A and B as one matrix, padded to `width` outputs. Quantized checkpoints usually keep them in 16 bits, so merging
+  // them into the input projection would force that whole matrix into 16 bits.
   [[nodiscard]] Matrix gate_projection(int width) const {
     const Range heads = own_value_heads();
     return stacked({{linear("in_proj_a", spec_.value_heads), heads},
@@ -102,7 +102,8 @@ class DeltaNet final : public Block {
     output_projection_ = tensors.output_projection();
     weights_ = tensors.small_weights();
 
-    // All buffers are cut from the lease's first, which shares its memory with the far larger logits buffer.
+    // All buffers are cut from one leased buffer, because only a lease's first buffer shares its memory with the far
+    // larger logits buffer. The first call just counts their bytes.
     Arena counter;
     take_buffers(counter, source.scratch);
     Arena arena(Buffer(source.scratch.lease().take<std::byte>(counter.used()), [](std::byte*) {}));
@@ -133,7 +134,8 @@ class DeltaNet final : public Block {
     return {input_projection_, gate_projection_, output_projection_};
   }
 
-  // The state itself never includes a draft, so only the log needs the accepted path moved.
+  // The state matrix S never includes unverified drafts. So after a draft tree is verified, only the accepted tokens'
+  // entries in the log must be moved to consecutive positions.
   void list_path_commits(const KvCache& cache, std::vector<CachePlane>& planes) const override {
     const RecurrentCache states = cache.recurrent(cached_layer_);
     const int words = shape_.log_width() / 2;

@@ -13,8 +13,8 @@ struct ExpertNames {
   const char* router;
   const char* shared;
   const char* shared_gate = nullptr;
-  // Gemma's router and routed experts each read the residual stream through a norm of their own, and the two kinds of
-  // expert have their outputs normed apart.
+  // The rest are Gemma's. Its router and its routed experts each read the residual stream through a norm of their own.
+  // The routed experts' sum and the shared expert's output also get separate norms before they are added.
   const char* router_gains = nullptr;
   const char* routed_input_norm = nullptr;
   const char* expert_scales = nullptr;
@@ -60,13 +60,14 @@ void check_sizes(const ExpertsSpec& spec, const LayerSource& source) {
     throw Error(concat(name, " has experts of width ", spec.width, ", which must be a multiple of 8, and at least 8 ",
                        "times --tensor-parallel-size (", source.shard.count, ")"));
   }
-  // Both would keep their values in Scratch::take_for_pass.
+  // Experts and per-layer inputs would both use the single buffer of Scratch::take_for_pass.
   if (source.decoder.layer_input_size > 0)
     throw Error(concat(name, " has both experts and per-layer inputs, which is not supported"));
 }
 
-// A rank's slice of an MLP's width, in whole quantization groups where the width allows. Two ranks split 704 into 384
-// and 320. Halves of 352 would cut groups of 128, and fill as many tiles as 384 does.
+// A rank's slice of an MLP's width, in whole quantization groups where the width allows. For example, two ranks split
+// 704 into 384 and 320. An even split into 352 would cut through a group of 128, and would be no faster, since 352
+// takes as many matmul tiles as 384.
 Range slice_of(int width, Shard shard) {
   int unit = kStripOutputs;
   while (ceil_div(width, unit) < shard.count) unit /= 2;
@@ -92,7 +93,8 @@ GatedMlp load_mlps(const LayerSource& source, const std::vector<std::string>& mo
           .down = source.loader.stack(down, Join::kStacked, slice, codec)};
 }
 
-// Loads a tensor of `size` numbers that is no module's weight, times `factor`. Returns null if `name` is null.
+// Loads the tensor `name` (no ".weight" is appended), and multiplies its `size` values by `factor`. Returns null if
+// `name` is null.
 const float* load_numbers(const LayerSource& source, const char* name, int size, float factor = 1) {
   if (name == nullptr) return nullptr;
   const TensorView stored = source.checkpoint.tensor(source.path(name), {size}, Content::kGains);
@@ -167,7 +169,8 @@ class Experts final : public FeedForward {
     if (!has_own_norms) return;
     router_input_.normed = lease.take<Bf16>(rows * hidden);
     routed_input_.normed = lease.take<Bf16>(rows * hidden);
-    // One micro-batch's sums are still being all-reduced when the next block starts on the other.
+    // This buffer cannot be leased, because leases share memory: one micro-batch's sums are still being all-reduced in
+    // it when the next block starts on the other micro-batch.
     if (source.shard.count > 1) both_sums_ = source.scratch.take_for_pass<Bf16>(2 * rows * hidden);
   }
 
@@ -179,14 +182,15 @@ class Experts final : public FeedForward {
     args.router_x = input(router_input_);
     args.routed.x = input(routed_input_);
     if (pass.row_invariant) {
-      // A round gives each expert so few rows that bf16 keeps up with memory.
+      // A decoding round keeps the default bf16 arithmetic. Each expert gets so few rows that reading its weights
+      // limits the speed, and int8 would gain nothing.
       args.used_rows = pass.sequences.row_starts + pass.sequences.count;
       if (pass.distinct_experts != nullptr && layer_ < kCountedLayers) args.distinct = pass.distinct_experts + layer_;
     } else {
       args.arithmetic = pass.shortcuts.matmuls;
     }
-    // In a round the shared expert joins the routed ones' launches. With prefill's many rows, the dense matmul is
-    // faster.
+    // In a decoding round, setting `shared.x` makes the routed experts' kernels compute the shared expert too. With
+    // prefill's many rows, separate dense matmuls are faster.
     const GatedMlp& shared = args_.shared;
     const auto is_plain = [](const Matrix& matrix) { return matrix.ordered_inputs == 0 && matrix.part_count == 0; };
     if (pass.row_invariant && args.rows <= PartialSums::kMostRows && is_plain(shared.gate_up) &&
@@ -201,7 +205,7 @@ class Experts final : public FeedForward {
   }
 
   int layer_;
-  ExpertsArgs args_;  // all that does not depend on the pass
+  ExpertsArgs args_;  // the arguments that are the same in every pass
   NormedCopy router_input_;
   NormedCopy routed_input_;
   ExpertOutputs outputs_;

@@ -47,7 +47,7 @@ struct FamilyTraits {
   Epilogue activation = Epilogue::kGatedSilu;  // between the MLP's two matmuls
   bool normalises_values = false;              // each value head gets an RMSNorm with no learned weights
   bool shares_keys = false;                    // a layer may attend to an earlier layer's keys and values
-  bool multimodal_rope = false;                // RoPE follows Pass::rope_positions
+  bool multimodal_rope = false;                // RoPE takes its positions from Pass::rope_positions (M-RoPE)
   TensorNames names;
 };
 

@@ -37,16 +37,16 @@ class MicroBatch {
   void write_branch(const Bf16* x, const Matrix& weights, int64_t x_stride = 0);
   // Like `write_branch`, for a matrix that every rank holds whole, so that no all-reduce is needed.
   void write_replicated_branch(const Bf16* x, const Matrix& weights);
-  // Like `write_branch`, for the sum of the experts' outputs, which is left to the next norm if possible. With several
-  // ranks, sums that have norms of their own are all-reduced in `both_sums`, which holds two rows for each of the
-  // pass's.
+  // Like `write_branch`, where the branch is the sum of the experts' outputs. With one rank, the next norm kernel adds
+  // them up. With several, they are added up here and all-reduced. If the routed and shared experts have separate
+  // output norms, their two sums are all-reduced side by side in `both_sums`, of shape [pass rows][2 * hidden size].
   void write_branch(const ExpertOutputs& outputs, Bf16* both_sums);
 
   // Makes later kernels wait for the all-reduce that `write_branch` started. Returns the layout of any split-K partial
   // sums that branch() still holds.
   PartialSums finish_branch();
-  // The experts' outputs that the next norm must add up in place of branch(). Their pointers are null if there are
-  // none.
+  // Returns and clears the experts' outputs that the next norm kernel must add up, instead of reading branch(). The
+  // result's pointers are null if the last block left none.
   ExpertOutputs take_expert_outputs() { return std::exchange(expert_outputs_, {}); }
 
   // Makes write_branch() write finished sums, for callers whose next kernel cannot add up split-K partial sums.

@@ -62,7 +62,7 @@ struct Pass {
   bool keys_are_cached = false;    // an earlier pass has written these rows' keys and values to the KV cache
   bool drafts_rare_tokens = true;  // if false, a drafter's LM head skips DrafterLimits::rare_tokens
   bool fuses_matmuls = false;      // consecutive matmuls and norms may run as one kernel
-  // If not null, each layer with experts writes here, at its index, how many distinct experts a round's rows chose.
+  // If not null, layer i writes to element i how many distinct experts the round's rows chose in that layer.
   int32_t* distinct_experts = nullptr;
 
   // Set only by autotuning: the pass's tokens, in host memory. Their embeddings are then read unquantized from the

@@ -29,7 +29,8 @@ class ResidualStream {
   void copy_to(Bf16* out, int64_t stride);
   // Makes the next sublayer's input the RMSNorm of the stream, with the weights `gains`.
   void normalize(const float* gains) { fused_.next_norm = gains; }
-  // Gives the next sublayer two more inputs, normed with other weights. Each micro-batch writes them from their start.
+  // Makes the pending norm also write two more RMSNorms of the stream, each with its own weights, for the next
+  // sublayer. Every micro-batch writes from row 0 of these buffers, and so overwrites the previous micro-batch's rows.
   void also_normalize(const std::array<NormedCopy, 2>& copies) { copies_ = copies; }
 
   // For each micro-batch, runs the pending residual add and norm, and then calls `work(batch)`.

@@ -83,8 +83,8 @@ void check_decoder(const DecoderSpec& spec, const std::string& source, int ranks
     throw Error(concat(source, ": layer ", index, " reads the keys of the target's layer ", layer.keys_from,
                        ", whose heads, window or RoPE differ from its own; check its config.json"));
   }
-  // Prefill runs the last layer that has a cache twice for some tokens (see Decoder::fill_cache), which a recurrent
-  // state does not allow.
+  // Prefill runs some tokens twice through the last layer that has a cache (see Decoder::fill_cache). That would update
+  // a recurrent state twice, so that layer must be attention.
   const auto has_cache = [](const AnyLayerSpec& layer) {
     return !std::holds_alternative<LayerSpec>(layer) || !std::get<LayerSpec>(layer).borrows_keys();
   };
@@ -102,7 +102,8 @@ void check_decoder(const DecoderSpec& spec, const std::string& source, int ranks
   }
 }
 
-// Gemma norms the outputs of its routed and its shared experts apart, so ranks must sum both.
+// Gemma applies separate norms to the routed experts' sum and to the shared expert's output, so the ranks must
+// all-reduce those two vectors separately.
 int all_reduced_width(const DecoderSpec& spec) {
   for (int index = 0; index < std::ssize(spec.layers) && spec.family == Family::kGemma4; ++index) {
     if (std::holds_alternative<ExpertsSpec>(spec.feed_forward(index))) return 2 * spec.hidden_size;

@@ -17,7 +17,7 @@ void check_decoder(const DecoderSpec& spec, const std::string& source, int ranks
 
 inline Range share_of(int size, Shard shard) { return {size / shard.count * shard.index, size / shard.count}; }
 
-// The most values that one token adds to an all-reduce.
+// The most values per token in any of the decoder's all-reduces.
 int all_reduced_width(const DecoderSpec& spec);
 
 struct HeadShare {

@@ -139,7 +139,7 @@ void TokenTable::project(const Pass& pass, const Bf16* x, int rows, float* logit
 }
 
 void TokenTable::project_except(const Pass& pass, Range skipped, float* logits) const {
-  // Finite, so that a shard of nothing but skipped tokens still has a finite log-sum-exp.
+  // Not -infinity, so that a vocabulary shard whose tokens are all skipped still has a finite log-sum-exp.
   constexpr float kSkippedLogit = -1000;
   const auto [first, count] = own_part(skipped);
   const auto project_range = [&](int begin, int end) {

@@ -15,7 +15,8 @@ class TokenTable {
   // The LM head then reads the error matrix only for the likeliest tokens: see kernels/refinement.h.
   TokenTable(const ModelSource& source, const StoredLinear& stored, Codec float_codec, bool in_halves = false);
 
-  // Returns `stored`, or throws if it is quantized in a way that is not supported for an embedding: any but ggml's.
+  // Returns `stored` if it is unquantized or in one of ggml's block types. Throws for any other quantization, which is
+  // not supported for an embedding.
   static StoredLinear require_floats(const StoredLinear& stored);
 
   // Looks up the tokens' embeddings and all-reduces them into Activations::branch.
@@ -28,8 +29,9 @@ class TokenTable {
   // `settings` is null, only the highest few are precise.
   void project(const Pass& pass, const Bf16* x, int rows, float* logits, const SamplingRow* settings = nullptr,
                float cap = 0) const;
-  // For drafts: computes this rank's logits of Activations::normed, from the first half alone if is_in_halves(). The
-  // tokens in `skipped`, which must be whole strips, get a very low logit, and their weights are not read.
+  // For drafts: computes this rank's logits of Activations::normed, without the error matrix's corrections if
+  // is_in_halves(). The tokens in `skipped` get a very low logit, and their weights are not read. That range must start
+  // and end at multiples of kStripOutputs.
   void project_except(const Pass& pass, Range skipped, float* logits) const;
 
   // Samples a token for each of `request.rows` rows of Activations::normed, from `first_row` on. `request.logits` needs
@@ -56,7 +58,7 @@ class TokenTable {
   // The bytes of weights that `project` reads, not counting the int4 corrections that it reads for the likeliest
   // tokens.
   [[nodiscard]] size_t bytes() const { return matrix_.bytes(); }
-  // This rank's share of those bytes for some tokens.
+  // The part of bytes() that holds the weights of `tokens`.
   [[nodiscard]] size_t bytes_of(Range tokens) const {
     return own_part(tokens).count / kStripOutputs * matrix_.strip_bytes();
   }
@@ -66,7 +68,7 @@ class TokenTable {
   [[nodiscard]] int tokens_in(int shard) const { return std::clamp(size_ - shard * shard_size(), 0, shard_size()); }
 
  private:
-  // Those of `tokens` that this rank holds, counted from its first token.
+  // The part of `tokens` that lies in this rank's shard, as indices within the shard.
   [[nodiscard]] Range own_part(Range tokens) const;
   void embed_stored(const Pass& pass, Bf16* out) const;
   void multiply(const Pass& pass, const Bf16* x, int rows, const Matrix& weights, float* logits) const;

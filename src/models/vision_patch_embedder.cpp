@@ -1,5 +1,5 @@
 // What Gemma-4-12B has in place of a vision tower. Each token's pixels pass through two matmuls, with norms and a
-// position embedding between them. Tokens first see each other in the decoder.
+// position embedding between them. There is no attention here: an image's tokens interact only in the decoder.
 #include <algorithm>
 
 #include "models/vision_tower.h"
@@ -37,7 +37,8 @@ class PatchEmbedder final : public VisionTower {
     project(branch, wide, dense_, rows);
     backend().add_layer_norm({branch, residual, branch, dense_bias_, rows, hidden, dense_norm_, true});
 
-    // Three terms are added up, each by a call that also norms the sum so far. Only the last call's result is used.
+    // Add up the projected pixels, the x position's embedding and the y position's embedding. Each call adds one of
+    // them and norms the sum so far, but only the last call's norm is used.
     AddLayerNormArgs add_term{normed, residual, branch, nullptr, rows, hidden, position_norm_, true};
     backend().add_layer_norm(add_term);
     add_term.starts_stream = false;
@@ -57,7 +58,7 @@ class PatchEmbedder final : public VisionTower {
   }
 
  private:
-  // Each token's row of the position table, for its x (axis 0) or its y (axis 1).
+  // For each token, the index in `position_table_` of the embedding of its x (axis 0) or y (axis 1) coordinate.
   [[nodiscard]] std::vector<int32_t> position_rows(PatchGrid grid, int axis) const {
     std::vector<int32_t> rows(grid.patches());
     for (int token = 0; token < grid.patches(); ++token) {

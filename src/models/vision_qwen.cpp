@@ -21,7 +21,7 @@ class QwenTower final : public VisionTower {
     const float* bias = nullptr;
   };
   struct Layer {
-    std::vector<Matrix> qkv;  // one matrix, or three, which is how Ollama's files store them
+    std::vector<Matrix> qkv;  // one fused matrix, or separate Q, K and V as in Ollama's files
     const float* qkv_bias = nullptr;
     Linear attention_output;
     LayerNorm mlp_norm;
@@ -34,12 +34,13 @@ class QwenTower final : public VisionTower {
   void load_qkv(const TowerSource& source, const std::string& prefix, Layer& layer);
   void run_layer(const Layer& layer, PatchGrid grid) const;
   void apply(const Linear& linear, const Bf16* x, Bf16* out, int rows, Activation activation) const;
-  // Adds `linear` of `x` to the residual stream, and writes `norm` of the result to `Buffers::normed`.
+  // Computes residual += linear(x), and writes norm(residual) to `Buffers::normed`.
   void add_branch(const Linear& linear, const Bf16* x, int rows, const LayerNorm& norm) const;
 
   const QwenTowerSpec& spec_;
   const float* rope_table_;
-  // One matrix for all frames of a patch, or one for each frame, which is how GGUF files store them.
+  // The tower is built for video, so a patch spans several frames, which for an image are all the same. This holds one
+  // matrix for all frames, or one for each frame as in GGUF files.
   std::vector<Linear> patch_projections_;
   const Bf16* position_table_ = nullptr;
   LayerNorm first_norm_;

@@ -87,8 +87,8 @@ void VisionTower::project(Bf16* out, const Bf16* x, const Matrix& weights, int r
   backend_.linear({out, out_stride > 0 ? out_stride : weights.outputs, x, weights.inputs, rows, fetched(weights)});
 }
 
-// The paged attention kernel treats the keys and values as a single page. `extent_` serves as the row starts, its 0
-// also as the page table, and its patch count also as the sequence's length.
+// Uses the paged attention kernel, with all keys and values in a single page. `extent_` holds {0, patches}, which
+// serves as three arrays: the row starts {0, patches}, the page table {0}, and the sequence lengths {patches}.
 void VisionTower::attend(Bf16* out, Bf16* q, Bf16* k, Bf16* v, int patches, const VitShape& shape, float scale) const {
   const int64_t width = int64_t{shape.heads} * shape.head_dim;
   backend_.attention({.q = q,

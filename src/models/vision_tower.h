@@ -23,7 +23,7 @@ class VisionTower : NoCopy {
  public:
   virtual ~VisionTower() = default;
 
-  // Takes the buffers that `encode` works in. Their contents need not last from one call of it to the next.
+  // Allocates the working buffers of `encode` from `arena`. Other code may overwrite them between calls of `encode`.
   void place_buffers(Arena& arena);
   // Queues the work that writes the image's embeddings to `features`, whose shape is [tokens][text_width].
   virtual void encode(const Image& image, Bf16* features) const = 0;
@@ -34,7 +34,7 @@ class VisionTower : NoCopy {
     float* residual;
     Bf16* normed;
     Bf16* branch;
-    Bf16* wide;  // in turn the patches' pixels, the QKV projection and the MLP's activations
+    Bf16* wide;  // reused for the patches' pixels, the QKV projection and the MLP's activations
   };
 
   // `wide_widths` lists the widths of the rows that `Buffers::wide` must hold. Throws unless the kernels support them.
@@ -43,15 +43,16 @@ class VisionTower : NoCopy {
 
   Matrix load_matrix(const TowerSource& source, const std::string& module, int outputs, int inputs);
   static LayerNorm load_layer_norm(const TowerSource& source, const std::string& module, int size, float epsilon);
-  // Cosines and sines for each row or column number of a patch: [coordinates][head_dim / 4][2]. Throws unless the
-  // kernels support the heads.
+  // RoPE's cosines and sines for each x or y coordinate of a patch: [coordinate][head_dim / 4][2]. Throws if the
+  // kernels do not support `shape.head_dim`.
   static const float* load_rope_table(const TowerSource& source, const VitShape& shape);
 
-  // Writes the image's patches, of `side` x `side` pixels, to `Buffers::wide`.
+  // Writes the image's patches, of `side` x `side` pixels, to `Buffers::wide`. Each is repeated `frames` times, for a
+  // tower that takes video.
   void cut_patches(const Image& image, PatchGrid grid, int side, int frames = 1) const;
-  // Writes the rows of `table` that `indices` lists to `Buffers::branch`.
+  // Embedding lookup: writes row indices[i] of `table` to row i of `Buffers::branch`.
   void look_up(const Matrix& table, const std::vector<int32_t>& indices) const;
-  // out = x * transpose(weights). The rows of `out` lie `out_stride` apart, or side by side if that is 0.
+  // out = x * transpose(weights). The rows of `out` lie `out_stride` values apart; 0 means `weights.outputs`.
   void project(Bf16* out, const Bf16* x, const Matrix& weights, int rows, int64_t out_stride = 0) const;
   // Attention among all of an image's patches. The rows of `q`, `k` and `v` lie 3 * heads * head_dim apart.
   void attend(Bf16* out, Bf16* q, Bf16* k, Bf16* v, int patches, const VitShape& shape, float scale) const;
@@ -73,7 +74,7 @@ class VisionTower : NoCopy {
   Buffers buffers_{};
   uint8_t* pixels_ = nullptr;
   int32_t* indices_ = nullptr;
-  int32_t* extent_ = nullptr;            // 0, and the number of patches that `cut_patches` last made
+  int32_t* extent_ = nullptr;            // two values: 0, and the current image's patch count (see `attend`)
   std::byte* fetched_matrix_ = nullptr;  // with `on_host_`, the card's copy of the matrix in use
 };
 

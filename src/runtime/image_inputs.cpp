@@ -5,8 +5,8 @@
 namespace ampflash {
 namespace {
 
-// A text token's RoPE position minus its index, if `index` is the token's index in the sequence. An image takes up only
-// as many positions as its longer side has tokens.
+// The RoPE position minus `index`, for a text token at `index` in the sequence. The two differ because each earlier
+// image has columns * rows tokens, but advances the RoPE position by only max(columns, rows).
 int rope_offset(const Sequence& sequence, int index) {
   int offset = 0;
   for (const Image& image : sequence.request().images) {
@@ -39,7 +39,8 @@ ImageInputs::ImageInputs(Backend& backend, Arena& arena, Scratch& scratch, const
       spans_(arena.take<KeySpan>(spec.bidirectional ? scratch.max_rows() : 0)),
       axes_(arena.take<int32_t>(multimodal_rope_ ? kRopeAxes * (scratch.max_rows() + kMaxPackedPrompts) : 0)),
       offsets_(backend, arena, checked.limits.max_running) {
-  // All temporary buffers are taken as one, so that they share their memory with the largest buffer of other leases.
+  // The temporary buffers are all cut from one leased buffer, because only a lease's first buffer shares its memory
+  // with the large logits buffer. The first call just counts their bytes.
   Arena counter;
   place_buffers(counter, scratch.max_rows());
   Arena shared(Buffer(scratch.lease().take<std::byte>(counter.used()), [](std::byte*) {}));
@@ -107,8 +108,9 @@ void ImageInputs::upload_spans(const Step& step) const {
   backend_.copy(spans_, spans.data(), spans.size() * sizeof(KeySpan));
 }
 
-// Lists the axes of each chunk's tokens, and sets each sequence's offset so that it leads to its part of the list. The
-// token before a chunk is listed too, for an MTP drafter, which runs one token behind the target.
+// Uploads one list with the `rope_axes` of all chunks' tokens. A sequence's offset is set so that its token i is at
+// axes_[offset + i]. The token before each chunk is listed too, for an MTP drafter, which runs one token behind the
+// target.
 void ImageInputs::upload_axes(const Step& step) {
   std::vector<std::array<int32_t, kRopeAxes>> axes;
   std::vector<int32_t> offsets;

@@ -20,7 +20,8 @@ class ImageInputs {
   // Runs the tower on the images that the prefill step's chunks overlap, and adds the results to `pass`. The embeddings
   // lie in shared scratch memory, so they last only until a decoder layer runs.
   void add_to_prefill(const Step& step, Pass& pass);
-  // Uploads the offsets of the RoPE positions of a round's sequences. `slot` picks the pinned host buffer.
+  // Uploads each sequence's offset from KV cache positions to RoPE positions, for a decoding round. `slot` picks the
+  // pinned host buffer.
   void upload_round(const Step& step, int slot);
   [[nodiscard]] RopePositions round_positions() const { return {multimodal_rope_ ? offsets_.device() : nullptr}; }
 
@@ -43,8 +44,8 @@ class ImageInputs {
   VisionTower& tower_;
   int64_t width_;
   bool multimodal_rope_;
-  // The tower's output for its last image. If chunks may cut an image, it is kept for the next step, and `encoded_`
-  // says whose it is.
+  // The tower's output for the image that it encoded last. Unless images are bidirectional, a prefill chunk may end
+  // inside one. The output is then kept for the next step, and `encoded_` identifies its image.
   Bf16* whole_image_;
   std::optional<ImageKey> encoded_;
   Bf16* features_ = nullptr;  // [rows of the step][width_]; only the images' rows are written

@@ -234,9 +234,9 @@ void Stepper::count_experts(const Round& round) {
 }
 
 // Ignores this request's results from the next decoding round, if that is already queued on the device. The round still
-// computes them, which is harmless: it writes to the KV cache only past the sequence's end, and advances recurrent
-// states only up to there. The round after it is not queued ahead of time, so it starts from the tokens that the host
-// has kept, not from the ignored ones.
+// computes them, which is harmless: it writes to the KV cache only past the sequence's end, and never advances a
+// recurrent state past that end. The round after it is not queued ahead of time, so it starts from the tokens that the
+// host has kept, not from the ignored ones.
 void Stepper::discard_queued_rows(RequestId id) {
   if (!queued_) return;
   for (Step::Entry& entry : queued_->step.entries) {

@@ -21,7 +21,7 @@ struct Stats {
   int64_t rounds_ahead = 0;
   int64_t refused_tokens = 0;
   double round_seconds = 0;
-  double distinct_experts = 0;  // how many a layer read, on average; summed over the rounds
+  double distinct_experts = 0;  // the sum, over all rounds, of the mean number of distinct experts that a layer read
 };
 
 // The engine's synchronous core. It loads the models. Each call to `step` runs one prefill step or decoding round, and

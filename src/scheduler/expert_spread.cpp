@@ -12,11 +12,12 @@ double ExpertSpread::extra_experts(int sequences, int rows) const {
   return experts_ * (1 - std::pow(miss_chance(), independent_rows)) - chosen_;
 }
 
-// A step of normalized least mean squares, on the logarithm of the number of independent rows.
+// Updates the two exponents by one step of normalized least mean squares. The quantity fitted is the logarithm of the
+// number of independent rows that would read `distinct` experts, which is linear in the exponents.
 void ExpertSpread::learn(int sequences, int rows, double distinct) {
   constexpr double kLearningRate = 0.25;
   if (rows == 1 || chosen_ >= experts_) return;
-  // A round that reads every expert would give infinitely many rows.
+  // At least 0.5, because with no unread experts the number of independent rows would be infinite.
   const double unread = std::max(experts_ - std::max(distinct, chosen_), 0.5);
   const double seen = std::log(std::log(unread / experts_) / std::log(miss_chance()));
   const double across = std::log(sequences);

@@ -4,9 +4,9 @@ namespace ampflash {
 
 // Predicts how many distinct experts a layer reads for a round's rows (tokens), and learns that from past rounds.
 //
-// Rows that chose their experts independently would read experts * (1 - (1 - chosen / experts) ^ rows). Real rows agree
-// more than that, above all within a sequence. So the formula is given fewer rows: sequences ^ a * rows_each ^ b. The
-// exponents a and b are what is learned.
+// If n rows chose their experts independently, they would read experts * (1 - (1 - chosen / experts) ^ n). Real rows
+// choose the same experts more often, above all within a sequence. So the formula is used with a smaller n, namely
+// sequences ^ a * (rows / sequences) ^ b. The exponents are learned: a is `across_sequences_`, b `within_sequence_`.
 class ExpertSpread {
  public:
   ExpertSpread() = default;  // a model without experts
@@ -14,7 +14,7 @@ class ExpertSpread {
 
   // How many more distinct experts `rows` rows read than one row does.
   [[nodiscard]] double extra_experts(int sequences, int rows) const;
-  // `distinct` is the mean count over the layers, in a round that has run.
+  // Learns from a finished round, whose layers each read `distinct` experts on average.
   void learn(int sequences, int rows, double distinct);
 
  private:

@@ -72,7 +72,7 @@ struct Event {
   std::string error;
   bool internal = false;
   int cached_tokens = 0;
-  int prefilled = 0;           // in a prefill step's event: the tokens read so far, cached ones included
+  int prefilled = 0;           // in a prefill step's event: the tokens prefilled so far, cached ones included
   double prefill_seconds = 0;  // from the start of the request's first prefill step to the end of its latest
 };
 

@@ -35,20 +35,20 @@ struct RoundCosts {
   // The bytes of weights that one forward pass reads.
   double target_bytes = 0;
   double drafter_bytes = 0;
-  double state_bytes = 0;  // one sequence's recurrent state, which a round reads whatever its number of rows
+  double state_bytes = 0;  // one sequence's recurrent state; a round reads it once for each sequence
   AttentionWork target_attention{};
   AttentionWork drafter_attention{};
-  double rare_token_bytes = 0;  // what the drafter's LM head adds to `drafter_bytes` if it covers rare tokens
+  double rare_token_bytes = 0;  // added to `drafter_bytes` when the drafter's LM head does not skip rare tokens
 
-  // The rest is for a model with experts. The byte counts above include one row's experts. These are the times that a
-  // forward pass takes longer if each of its layers reads one more expert.
+  // The remaining fields are for a model with experts. The byte counts above include only the experts that one row
+  // reads. The next two are the extra time of a forward pass in which every layer reads one more expert.
   double seconds_per_target_expert = 0;
   double seconds_per_drafter_expert = 0;
   ExpertSpread expert_spread{};
-  // Time that no bytes explain, such as that of launches and all-reduces. Such a model reads so little for one token
-  // that this is much of a round.
+  // Seconds per forward pass that the bytes read do not account for, such as kernel launches and all-reduces. A model
+  // with experts reads so few bytes for one token that this is a large part of a round.
   double target_overhead = 0;
-  double drafter_overhead = 0;  // for each of its forward passes
+  double drafter_overhead = 0;
 
   [[nodiscard]] bool has_experts() const { return seconds_per_target_expert > 0; }
 

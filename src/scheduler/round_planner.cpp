@@ -125,8 +125,10 @@ bool RoundPlanner::looks_up(const Sequence& sequence) const {
   return drafter_.max_match > 0 && sequence.request().max_drafts > 0 && !sequence.request().judges_drafter;
 }
 
-// Whether so many of the sequence's latest tokens are rare, as in a language other than English, that the drafts lost
-// without them would cost more time than a smaller LM head saves. Timing runs write nonsense, and count as English.
+// Whether the drafter's LM head should cover the rare tokens (DrafterLimits::rare_tokens) for this sequence. Skipping
+// them is faster, but loses too many drafts if the latest tokens are often rare, as in a language other than English.
+// Benchmarks with forced acceptance and autotuning's requests always skip them: their text may be nonsense, but should
+// be timed like English.
 bool RoundPlanner::needs_rare_tokens(const Sequence& sequence) const {
   constexpr int kLatest = 64;
   constexpr int kFewestRare = 3;
@@ -153,7 +155,8 @@ TreeShape RoundPlanner::choose_shape(Round& round) {
   }
   if (std::ranges::any_of(demands, &RowDemand::max_drafts) && 2 * count <= kMaxLogitRows) {
     // Two cases skip the cost model and draft full-length chains. One is the autotuner's requests that measure the
-    // drafter. The other is a small batch whose drafter cannot make trees, unless its rows cost time in experts.
+    // drafter. The other is a small batch whose drafter cannot make trees, since its extra rows are nearly free. They
+    // are not free in a model with experts, which therefore uses the cost model unless acceptance is forced.
     const int chain_rows = std::min(1 + drafter_.depth, kMaxLogitRows / count);
     const bool keeps_chains = !drafter_.trees && (!costs_.has_experts() || forced_acceptance_ > 0);
     if (round.step.entries[0].sequence->request().judges_drafter ||

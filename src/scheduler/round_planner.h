@@ -36,7 +36,7 @@ class RoundPlanner {
   RoundPlanner(const DrafterLimits& drafter, int vocab_size, double forced_acceptance, bool prefix_caching = false,
                const std::vector<std::string>& token_texts = {});
 
-  // Also forgets the acceptance rates so far, which come from autotuning's requests.
+  // Also resets the overall acceptance rates, because so far they come only from autotuning's requests.
   void set_costs(const RoundCosts& costs) {
     costs_ = costs;
     overall_ = {};
@@ -49,7 +49,7 @@ class RoundPlanner {
   [[nodiscard]] static bool can_follow(const Round& round);
 
   void note_acceptance(RequestId id, int rows, const Acceptance& acceptance);
-  // `distinct` is how many experts a layer read, on average, for the round's `rows` filled rows.
+  // `rows` is how many of the round's rows held a token, and `distinct` how many experts a layer read, on average.
   void note_experts(const Round& round, int rows, double distinct) {
     costs_.expert_spread.learn(round.sequences(), rows, distinct);
   }

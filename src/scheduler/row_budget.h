@@ -50,19 +50,21 @@ class DraftRecord {
   bool is_stale_ = false;
 };
 
-// Caps what drafting may lose. With experts a rejected draft is dear, and estimates of acceptance are too noisy to stop
-// in time. So this keeps the balance of the time that drafts have cost and saved, compared with plain decoding.
+// Limits the time that rejected drafts may waste. In a model with experts, every draft makes the round read more
+// experts, and the acceptance estimates are too noisy to switch drafting off soon enough. So this class keeps a
+// balance, the time that drafts have saved minus the time that they have cost, and allows drafts only while it is
+// positive.
 class DraftAllowance {
  public:
   [[nodiscard]] bool allows_drafts() const { return balance_ > 0; }
-  // `plain_seconds` is what the same round of `sequences` requests would take without drafts.
+  // `seconds` is the estimated time of a round of `sequences` requests, and `plain_seconds` its time without drafts.
   void note_queued(int sequences, double seconds, double plain_seconds);
   void note_accepted(int drafts) { balance_ = std::min(balance_ + drafts * token_worth_, kMostBalance); }
 
  private:
   static constexpr double kMostBalance = 12;  // enough for a good drafter to outlast a run of bad luck
 
-  // Both are in rounds of plain decoding.
+  // The unit of both is the time of one round without drafts. `token_worth_` is the time that an accepted draft saves.
   double balance_ = kMostBalance;
   double token_worth_ = 0;
 };

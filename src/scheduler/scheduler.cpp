@@ -16,15 +16,17 @@ constexpr int kGrowthTokens = 512;
 constexpr int kMostOvertaken = 8;
 // Every step has room for at least this many tokens with a penalty or bias, summed over its sequences.
 constexpr size_t kSeenTokensOfAnyStep = max_seen_tokens(0);
-// A fallback point is ranked as if one prompt in this many resumed from it.
+// A prefix cached only as a precaution (Reason::kFallback) is assumed to be reused by one prompt in this many. Its
+// gain, which sets its eviction priority, is divided by this number.
 constexpr int kFallbackOdds = 16;
 
 bool is_prefilling(const Sequence& sequence) { return !sequence.decoding; }
 
 }  // namespace
 
-// A round never advances S past `computed`, the tokens that the host has read and kept. So a round that was queued
-// before the host saw a stop, a cancellation or a refused token leaves a state that can still resume from there.
+// S is the recurrent state's matrix, whose updates cannot be undone (see cache/layout.h). A round never advances it
+// past `computed`, the tokens that the host has read and kept. So the state stays usable even if the round was queued
+// before the host saw a stop, a cancellation or a refused token.
 void Step::advance_states(const CacheLayout& layout, bool as_round) {
   if (!layout.has_state()) return;
   for (const auto& [sequence, rows] : entries) {
@@ -264,7 +266,7 @@ void Scheduler::pack_prompts(Step& step) {
     if (step.entries.size() == kMaxPackedPrompts) break;
     const int rows = uncut_rows(sequence);
     if (!is_prefilling(sequence) || &sequence == &first || rows > free_rows || !may_share(sequence, first)) continue;
-    // Only the step's first chunk may use the KV cache blocks that are reserved for prefill's temporary pages.
+    // Count only free and idle blocks. Those reserved for prefill's temporary pages are for the step's first chunk.
     const int blocks = cache_.missing_blocks(sequence.pages, sequence.computed + rows);
     if (blocks > pool().free_blocks() + pool().idle_blocks()) continue;
     if (seen + sequence.rules.seen_count() > kSeenTokensOfAnyStep) continue;
@@ -314,8 +316,9 @@ std::optional<Step> Scheduler::plan_round() {
   return step.entries.empty() ? std::nullopt : std::optional(step);
 }
 
-// How many tokens of prefill are saved by caching the first `length` tokens of a sequence that has ended. Its prompt is
-// normally cached already, but there may have been no room for a copy of the recurrent state.
+// How many tokens of prefill a later request would save if the first `length` tokens of this ended sequence were
+// cached. The prompt is normally cached already, and does not count. With recurrent layers there may have been no room
+// to cache the prompt's state, so the prefix cache is asked how much it holds.
 int Scheduler::final_gain(const Sequence& sequence, int length) const {
   if (cache_.layout().has_state()) return length - cache_.prefixes().find(sequence.text(length + 1)).length;
   return length > sequence.prompt_length() ? length - sequence.prompt_length() : length;

@@ -45,8 +45,8 @@ inline constexpr int kMaxPackedPrompts = 32;
 struct SchedulerLimits {
   int max_running = 0;
   int max_chunk = 0;
-  // A prefill chunk of this many tokens always fits in the KV cache if no other sequence is running. It is at least the
-  // token count of the largest image that a chunk may not cut.
+  // A prefill chunk of this many tokens always fits in the KV cache if no other sequence is running. If image tokens
+  // attend in both directions, an image must fit in one chunk, so this is at least the largest image's token count.
   int min_chunk = 0;
   int lookahead = 0;  // how many KV cache positions one round of speculative decoding may write
 };
@@ -88,7 +88,7 @@ class Scheduler {
   [[nodiscard]] bool may_share(const Sequence& one, const Sequence& other) const;
   // The most tokens that the next prefill step may have.
   [[nodiscard]] int chunk_limit() const;
-  // The most tokens that the sequence's next chunk could have, if steps had no limit.
+  // The most tokens that the sequence's next prefill chunk could have, before `chunk_limit` is applied.
   [[nodiscard]] int uncut_rows(const Sequence& sequence) const;
   [[nodiscard]] bool may_join_prompts(const Sequence& newcomer, int rows) const;
   [[nodiscard]] Queue::iterator choose_newcomer();

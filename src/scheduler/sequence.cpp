@@ -9,11 +9,12 @@ namespace {
 // limit is for the prefixes that the request asks for (hints), the second for all of them.
 constexpr size_t kMostHints = 8;
 constexpr size_t kMostResumePoints = 16;
-// Fallback points lie about 512, 2,048, 8,192... tokens before a prompt's end. The first serves another question about
-// the same document. With the others, an edit re-reads at most four times as many tokens as follow it.
+// A recurrent state can resume only where it was saved, so a long prompt also saves it at "fallback points", about 512,
+// 2,048, 8,192... tokens before its end. The nearest serves another question about the same document. The others ensure
+// that a prompt edited n tokens before its end prefills at most about 4n tokens again.
 constexpr int kNearestFallback = 512;
 constexpr int kFallbackRatio = 4;
-constexpr int kFallbackMultiple = 128;  // chunks of such lengths fill the matmuls' tiles
+constexpr int kFallbackMultiple = 128;  // chunks whose length is a multiple of this fill whole matmul tiles
 
 }  // namespace
 
@@ -78,7 +79,8 @@ void Sequence::add_fallback_points() {
 }
 
 int Sequence::rows_to_next_saved_state() const {
-  // A point in the last kStateTail tokens needs no chunk of its own, since the state at the end can resume from there.
+  // A resume point in the prompt's last kStateTail tokens need not end a chunk. Those tokens stay in the state's log,
+  // so the state saved at the prompt's end can also resume from any of them.
   for (const int point : resume_points_within(std::max(0, rows_to_prefill() - kStateTail - 1)) | std::views::keys) {
     const int rows = point - computed;
     if (point >= saved + kShortestPrefix && rows_before_cut_image(rows) == rows) return rows;

@@ -40,12 +40,13 @@ class Sequence {
   [[nodiscard]] std::ranges::subrange<ResumePoints::const_iterator> resume_points_within(int rows) const {
     return {resume_points_.upper_bound(computed), resume_points_.upper_bound(computed + rows)};
   }
-  // Chooses which prefixes of the prompt go into the prefix cache: those that the request asks for, and the whole
-  // prompt, from which a later one may differ in the last `tail` tokens.
+  // Chooses which prefixes of the prompt go into the prefix cache: those that the request asks for, the whole prompt,
+  // and the prompt without its last `tail` tokens, in which the conversation's next prompt may differ.
   void choose_resume_points(int tail);
   // Asks for the prefix of `length` tokens to be cached, because another prompt diverges from this one there.
   void note_fork(int length);
-  // Adds a few resume points to a long stretch of uncomputed prompt, further apart the further they are from its end.
+  // If much of the prompt is still to be prefilled, asks for a few more prefixes to be cached (Reason::kFallback).
+  // Their ends lie further apart the further they are from the prompt's end.
   void add_fallback_points();
   // Like `rows_to_prefill`, but stops at the next resume point at which a recurrent state is to be saved. A state can
   // be saved only at a chunk's end.
@@ -64,11 +65,11 @@ class Sequence {
   SequencePages pages;
   int cached_tokens = 0;     // prompt tokens that were found in the prefix cache
   int computed = 0;          // how many leading tokens have their keys and values in the KV cache
-  int saved = 0;             // the length of the latest prefix that it reused or put in the prefix cache
+  int saved = 0;             // the length of the latest prefix that this sequence reused or put in the prefix cache
   int scored;                // with prompt logprobs: the position of the first prompt token that still needs one
   bool decoding = false;     // prefill is over: every token but the last is in the KV cache
   bool preempted = false;    // it was preempted at least once
-  double prefill_began = 0;  // on the steady clock, in seconds; 0 until then
+  double prefill_began = 0;  // when its first prefill step began, in steady-clock seconds; 0 before that
   double prefill_seconds = 0;
 
  private:
