@@ -9,10 +9,8 @@ export AMPFLASH_TEST_NCCL
 # The linters use what processor time the tests leave.
 nice -n 19 scripts/lint.sh >build/lint.log 2>&1 &
 linters=$!
+trap 'wait; cat build/lint.log' EXIT
 ctest --test-dir build/tests --output-on-failure --parallel "$(nproc)"
 pytest --numprocesses 2 --dist loadfile
 scripts/test-latest.sh
-lint_status=0
-wait $linters || lint_status=$?
-cat build/lint.log
-exit $lint_status
+wait $linters

@@ -48,7 +48,7 @@ def time_ampflash(run: Run, path: Path, drafter: dict[str, object]) -> dict[str,
     figures = {ONE_ROW: plain.round_ms, SIXTEEN_ROWS: drafted.round_ms, SPEED: tuned.prefill_tokens_per_second}
     run.record("ampflash", figures)
     run.record("ampflash, bf16 prefill", {SPEED: exact.prefill_tokens_per_second})
-    run.options()  # records the user's model again, in place of the temporary file
+    run.section["model"] = "A GGUF file of the model's shape with its drafter, random weights"
     return figures
 
 

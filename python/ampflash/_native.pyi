@@ -100,7 +100,7 @@ class MemoryPlan:
 
     @property
     def short_concurrency(self) -> int:
-        """Very short sequences that fit at once."""
+        """How many very short sequences fit at once."""
 
     @property
     def state_bytes(self) -> int:
@@ -155,7 +155,7 @@ class Stats:
 
     @property
     def distinct_experts(self) -> float:
-        """Experts that a layer read, summed over the rounds."""
+        """The mean number of experts that a layer read, summed over rounds."""
 
 class Token:
     @property
@@ -222,7 +222,7 @@ class Event:
 
     @property
     def prefill_seconds(self) -> float:
-        """Since the request's prefill began."""
+        """From the start of the request's prefill to its latest step's end."""
 
     @property
     def finish(self) -> Literal['stop', 'length', 'error'] | None: ...
@@ -234,7 +234,7 @@ def plan(spec: ampflash.specs.EngineSpec, card_bytes: int = 0) -> MemoryPlan:
 
 def start_progress() -> tuple[int, int, int]:
     """
-    Of the latest Engine to start: its weights' bytes, loaded and in all, and autotuning's measurements so far.
+    For the engine that started last: (weight bytes loaded, weight bytes in all, autotuning measurements done).
     """
 
 class Engine:

@@ -24,7 +24,7 @@ void bind_reports(nb::module_& module) {
       .def_ro("max_model_len", &MemoryPlan::max_model_len)
       .def_ro("max_running", &MemoryPlan::max_running)
       .def_ro("concurrency", &MemoryPlan::concurrency, "Sequences of max_model_len that fit at once.")
-      .def_ro("short_concurrency", &MemoryPlan::short_concurrency, "Very short sequences that fit at once.")
+      .def_ro("short_concurrency", &MemoryPlan::short_concurrency, "How many very short sequences fit at once.")
       .def_ro("state_bytes", &MemoryPlan::state_bytes, "One sequence's recurrent state; 0 if the model has none.")
       .def("round_bytes", &MemoryPlan::round_bytes, nb::arg("context"), "Bytes that one sequence's round reads.");
   nb::class_<Probe>(module, "Probe")
@@ -42,7 +42,8 @@ void bind_reports(nb::module_& module) {
       .def_ro("rounds_ahead", &Stats::rounds_ahead, "Rounds queued before the previous round's tokens were read.")
       .def_ro("refused_tokens", &Stats::refused_tokens, "Tokens sampled again because a grammar refused them.")
       .def_ro("round_seconds", &Stats::round_seconds)
-      .def_ro("distinct_experts", &Stats::distinct_experts, "Experts that a layer read, summed over the rounds.");
+      .def_ro("distinct_experts", &Stats::distinct_experts,
+              "The mean number of experts that a layer read, summed over rounds.");
 }
 
 std::optional<std::string> finish_reason(const Event& event) {
@@ -71,7 +72,8 @@ void bind_events(nb::module_& module) {
       .def_ro("internal", &Event::internal, "The error is the server's fault, not the request's.")
       .def_ro("cached_tokens", &Event::cached_tokens, "Prompt tokens found in the prefix cache.")
       .def_ro("prefilled", &Event::prefilled, "After a prefill step: the tokens read so far, cached ones included.")
-      .def_ro("prefill_seconds", &Event::prefill_seconds, "Since the request's prefill began.")
+      .def_ro("prefill_seconds", &Event::prefill_seconds,
+              "From the start of the request's prefill to its latest step's end.")
       .def_prop_ro("finish", &finish_reason,
                    nb::sig("def finish(self) -> typing.Literal['stop', 'length', 'error'] | None"));
 }
@@ -98,7 +100,7 @@ void bind_engine(nb::module_& module) {
         return std::tuple(start_progress.loaded_bytes.load(), start_progress.planned_bytes.load(),
                           start_progress.measurements.load());
       },
-      "Of the latest Engine to start: its weights' bytes, loaded and in all, and autotuning's measurements so far.");
+      "For the engine that started last: (weight bytes loaded, weight bytes in all, autotuning measurements done).");
   nb::class_<Engine>(module, "Engine", "Thread-safe. Every call that can wait releases the GIL.")
       .def(
           "__init__",

@@ -12,8 +12,8 @@ class TokenClusters {
  public:
   TokenClusters(const ModelSource& source, const AssistantSpec& spec, const TokenTable& head);
 
-  // Scores the clusters from the hidden states in Activations::normed. Then lowers this rank's `logits` for all tokens
-  // outside the best clusters, so far that those tokens are not drafted.
+  // Scores the clusters from the hidden states in Activations::normed. Then lowers this rank's `logits` enough that no
+  // token outside the best clusters is drafted.
   void restrict(const Pass& step, float* logits) const;
 
  private:

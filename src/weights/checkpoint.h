@@ -54,7 +54,8 @@ struct StoredTensor {
   int64_t offset = 0;
   std::string dtype;  // safetensors' or ggml's name for the type, such as "BF16" or "Q4_K"
   std::vector<int64_t> shape;
-  int64_t modified_ns = 0;  // the file's mtime when its header was read; 0 if unknown
+  // The file's mtime when its header was read. Loading fails if it has changed since; 0 skips that check.
+  int64_t modified_ns = 0;
   // AxisOrder::runs for each axis. Empty unless the file stores that axis in another order than the model expects.
   std::vector<int32_t> row_order;
   std::vector<int32_t> column_order;

@@ -39,7 +39,9 @@ class QuotingParser:
         self._one_call_only = one_call_only
         self._parser = ReplyParser(markup, functions, in_reasoning=in_reasoning)
         self._doubt: _Doubt | None = None
-        self._since_call_end: list[str] = []  # pieces held back, from the marker that seems to end the open call
+        # The marker that may close the open call, and every piece after it. They are held back until it is known
+        # whether the marker ends the call or is part of an argument's value.
+        self._since_call_end: list[str] = []
         self._has_ended = False
         self._at_start = True  # the current reasoning or answer has only white space so far
         self._at_line_start = True
