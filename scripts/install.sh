@@ -41,7 +41,7 @@ fi
 package=.
 tests=OFF
 [[ $mode == tests ]] && package='.[test,lint]' tests=ON
-pip install --quiet --no-compile --no-build-isolation --editable "$package" -Cbuild-dir="build/$mode" \
+pip install --quiet --no-build-isolation --editable "$package" -Cbuild-dir="build/$mode" \
   -Ccmake.define.AMPFLASH_GENCODE="$gencode" -Ccmake.define.AMPFLASH_TESTS=$tests -Ccmake.define.AMPFLASH_STRICT=$tests || {
   rm -f "build/$mode/CMakeCache.txt" # the cached compiler would override a different CXX on the next try
   exit 1
