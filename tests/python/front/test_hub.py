@@ -9,7 +9,6 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import gguf_files
-import gguf_towers
 import mock_hub
 import pytest
 from ampflash import StartupError, _native
@@ -286,6 +285,8 @@ def test_one_quantization_is_downloaded_and_then_needs_no_hub(hub, gguf_reposito
 
 
 def test_only_the_mmproj_file_that_fits_is_downloaded(hub, gguf_repository):
+    # It imports transformers, which refuses the newer libraries of test-latest.sh.
+    gguf_towers = pytest.importorskip("gguf_towers", exc_type=ImportError)
     gguf_towers.text_model("gemma4", gguf_repository / "seeing-Q8_0.gguf")
     for name, tower in (("mmproj-BF16.gguf", "qwen3_5"), ("mmproj-F16.gguf", "gemma4"), ("mmproj-F32.gguf", "gemma4")):
         shutil.copy(gguf_towers.tower_file(tower), gguf_repository / name)
