@@ -28,7 +28,7 @@ class Arena {
  private:
   static constexpr size_t kAlignment = 256;
 
-  Buffer buffer_{nullptr, nullptr};
+  Buffer buffer_;
   // The buffer's size in bytes. It was measured from the checkpoint's files, which may have changed since, so `take`
   // checks it.
   size_t capacity_ = SIZE_MAX;

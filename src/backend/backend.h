@@ -4,6 +4,7 @@
 #include <compare>
 #include <cstddef>
 #include <cstdint>
+#include <cstring>
 #include <functional>
 #include <memory>
 
@@ -13,7 +14,10 @@
 
 namespace ampflash {
 
-using Buffer = std::unique_ptr<std::byte, void (*)(std::byte*)>;
+using Buffer = std::unique_ptr<std::byte, std::function<void(std::byte*)>>;
+
+// Calling a fence blocks until the work that was queued before it was made is done. Any thread may call it.
+using Fence = std::function<void()>;
 
 // The largest shapes that operations will be called with, from which a back end sizes its workspace.
 struct Workload {
@@ -73,6 +77,15 @@ class Backend : NoCopy {
   void synchronize() {
     mark(Mark::kNow);
     wait(Mark::kNow);
+  }
+
+  virtual Fence fence() {
+    return [] {};
+  }
+  // A copy that bypasses the queue and does not delay it, and is done on return. Any thread may call this at any time.
+  // To order the copy after queued work, wait for a fence first.
+  virtual void copy_now(void* destination, const void* source, size_t bytes) const {
+    std::memcpy(destination, source, bytes);
   }
 
   // Queues the work that `body` queues. A back end with CUDA graphs records that work, and on later calls with the same

@@ -46,7 +46,7 @@ CopyAllReduce::CopyAllReduce(CudaBackend& backend, std::shared_ptr<CopyAllReduce
     lanes_[lane].incoming = backend.allocate(buffers_->capacity * sizeof(Bf16));
     lanes_[lane].computed = make_event();
     CopyAllReduceBuffers::End& own = buffers_->ends[lane][rank_];
-    std::ranges::generate(own.sent, make_event);
+    for (CudaEvent& event : own.sent) event = make_event();
     own.received = make_event();
   }
   backend.place().team->meet();

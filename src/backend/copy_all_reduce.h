@@ -20,7 +20,7 @@ struct CopyAllReduceBuffers {
   // One rank's send buffer and events for one all-reduce in flight. Each rank creates its own events, since an event
   // can be recorded only on its own card.
   struct End {
-    Buffer outgoing{nullptr, nullptr};  // pinned
+    Buffer outgoing;  // pinned
     std::array<CudaEvent, kPieces> sent;
     CudaEvent received;
   };
@@ -53,7 +53,7 @@ class CopyAllReduce final : public Collective {
 
  private:
   struct Lane {
-    Buffer incoming{nullptr, nullptr};  // a copy of the other rank's values, on this card
+    Buffer incoming;  // a copy of the other rank's values, on this card
     CudaEvent computed;
     Bf16* data = nullptr;  // the array being summed; null if there is none, or if `other_` sums it
     int64_t size = 0;

@@ -37,9 +37,9 @@ Stream make_stream(int card, bool urgent) {
   return {stream, cudaStreamDestroy};
 }
 
-CudaEvent make_event() {
+CudaEvent make_event(unsigned flags) {
   cudaEvent_t event = nullptr;
-  check(cudaEventCreateWithFlags(&event, cudaEventDisableTiming), "creating an event");
+  check(cudaEventCreateWithFlags(&event, cudaEventDisableTiming | flags), "creating an event");
   return {event, cudaEventDestroy};
 }
 
@@ -52,7 +52,7 @@ CudaBackend::CudaBackend(CudaRank place)
       matmuls_(queue_, !place_.shares_stream || place_.team->size() == 1),
       graphs_(*this, *place_.team, place_.rank, place_.shares_stream) {
   bind_thread();
-  std::ranges::generate(marks_, make_event);
+  for (CudaEvent& mark : marks_) mark = make_event();
 }
 
 void CudaBackend::bind_thread() { check(cudaSetDevice(place_.card), "opening a card"); }
@@ -100,6 +100,21 @@ void CudaBackend::wait(Mark mark) {
     std::this_thread::yield();
   }
   check(status, "running a step");
+}
+
+Fence CudaBackend::fence() {
+  CudaEvent event = make_event(cudaEventBlockingSync);
+  check(cudaEventRecord(event.get(), stream()), "marking the stream");
+  return [event = std::move(event), card = place_.card] {
+    check(cudaSetDevice(card), "opening a card");
+    check(cudaEventSynchronize(event.get()), "running a step");
+  };
+}
+
+void CudaBackend::copy_now(void* destination, const void* source, size_t bytes) const {
+  check(cudaSetDevice(place_.card), "opening a card");
+  check(cudaMemcpyAsync(destination, source, bytes, cudaMemcpyDefault, cudaStreamPerThread), "copying");
+  check(cudaStreamSynchronize(cudaStreamPerThread), "copying");
 }
 
 void CudaBackend::begin_capture() {

@@ -17,7 +17,7 @@ using CudaEvent = std::shared_ptr<CUevent_st>;
 // Also makes the card this thread's current CUDA device. An urgent stream has high priority: its thread blocks are
 // scheduled first.
 Stream make_stream(int card, bool urgent = false);
-CudaEvent make_event();
+CudaEvent make_event(unsigned flags = 0);
 
 size_t cuda_workspace_bytes(const Workload& workload, int multiprocessors);
 
@@ -43,6 +43,8 @@ class CudaBackend final : public Backend, private GraphStream {
   void copy(void* destination, const void* source, size_t bytes) override;
   void mark(Mark mark) override;
   void wait(Mark mark) override;
+  Fence fence() override;
+  void copy_now(void* destination, const void* source, size_t bytes) const override;
   void replay(const GraphKey& key, const std::function<void()>& body) override;
   void forget_graphs() override;
 
@@ -83,7 +85,7 @@ class CudaBackend final : public Backend, private GraphStream {
   cuda::Queue queue_;
   mutable cuda::MatmulQueue matmuls_;
   std::array<CudaEvent, kMarks> marks_;
-  Buffer workspace_{nullptr, nullptr};  // the matmul kernels' workspace, followed by the other kernels' scratch memory
+  Buffer workspace_;  // the matmul kernels' workspace, followed by the other kernels' scratch memory
   GraphCache graphs_;
 };
 

@@ -19,6 +19,17 @@ using Tasks = std::vector<Task>;
 struct DeferredQueue {
   explicit DeferredQueue(int threads) : cpu(make_cpu_backend(threads)) {}
 
+  // Runs pending tasks until `count` have finished since the queue was made.
+  void run_until(size_t count) {
+    const std::scoped_lock lock(mutex);
+    while (finished < count) {
+      const Task task = std::move(pending.front());
+      pending.pop_front();
+      ++finished;
+      task();
+    }
+  }
+
   std::mutex mutex;
   std::unique_ptr<Backend> cpu;
   std::deque<Task> pending;
@@ -58,14 +69,11 @@ class DeferredBackend final : public Backend, private GraphStream {
     marks_[static_cast<int>(mark)] = queue_->finished + queue_->pending.size();
   }
 
-  void wait(Mark mark) override {
+  void wait(Mark mark) override { queue_->run_until(marks_[static_cast<int>(mark)]); }
+
+  Fence fence() override {
     const std::scoped_lock lock(queue_->mutex);
-    while (queue_->finished < marks_[static_cast<int>(mark)]) {
-      const Task task = std::move(queue_->pending.front());
-      queue_->pending.pop_front();
-      ++queue_->finished;
-      task();
-    }
+    return [queue = queue_, count = queue_->finished + queue_->pending.size()] { queue->run_until(count); };
   }
 
   void replay(const GraphKey& key, const Task& body) override { use_graphs_ ? graphs_.replay(key, body) : body(); }

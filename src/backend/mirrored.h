@@ -29,7 +29,7 @@ class Mirrored {
  private:
   Backend& backend_;
   T* device_;
-  std::array<Buffer, 2> slots_{Buffer{nullptr, nullptr}, Buffer{nullptr, nullptr}};
+  std::array<Buffer, 2> slots_;
 };
 
 }  // namespace ampflash

@@ -27,7 +27,7 @@ class RankCache {
   [[nodiscard]] std::byte* address(Place place) const;
 
   Backend* backend_ = nullptr;
-  Buffer blocks_{nullptr, nullptr};
+  Buffer blocks_;
   int64_t block_bytes_ = 1;
   int64_t host_blocks_ = 0;
   int64_t slab_blocks_ = 1;

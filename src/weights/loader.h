@@ -50,7 +50,7 @@ class Loader {
   Backend& backend_;
   Arena& arena_;
   ThreadPool threads_;
-  Buffer staging_{nullptr, nullptr};  // double-buffered: one half is filled while the other is uploaded
+  Buffer staging_;  // double-buffered: one half is filled while the other is uploaded
   int next_half_ = 0;
 };
 

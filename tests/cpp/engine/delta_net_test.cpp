@@ -210,8 +210,8 @@ class DeltaNet : public EveryBackend {
 
  private:
   std::vector<float> common_;
-  Buffer states_{nullptr, nullptr};
-  Buffer workspace_{nullptr, nullptr};
+  Buffer states_;
+  Buffer workspace_;
 };
 
 // The chunked form rounds q, k, S, the errors, the updates and both triangular matrices to bf16.

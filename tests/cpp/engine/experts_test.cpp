@@ -49,8 +49,8 @@ struct RandomStack {
 
   std::vector<RandomMatrix> matrices;
   std::vector<int32_t> orders;
-  Buffer tiles{nullptr, nullptr};
-  Buffer device_orders{nullptr, nullptr};
+  Buffer tiles;
+  Buffer device_orders;
   Matrix first;
 };
 
