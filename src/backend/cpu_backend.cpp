@@ -3,6 +3,7 @@
 #include <cstdlib>
 #include <cstring>
 
+#include "backend/releasable_memory.h"
 #include "core/errors.h"
 #include "kernels/cpu/operations.h"
 
@@ -11,16 +12,17 @@ namespace {
 
 class CpuBackend final : public Backend {
  public:
-  explicit CpuBackend(int threads) : threads_(threads) {}
+  CpuBackend(int threads, std::shared_ptr<ReleasableMemory> memory) : threads_(threads), memory_(std::move(memory)) {}
 
-  Buffer allocate(size_t bytes) override {
+  Buffer allocate(size_t bytes) override { return memory_ ? memory_->allocate(bytes) : allocate_staging(bytes); }
+
+  Buffer allocate_staging(size_t bytes) override {
     constexpr size_t kAlignment = 256;
     auto* data = static_cast<std::byte*>(std::aligned_alloc(kAlignment, round_up(bytes + 1, kAlignment)));
     if (data == nullptr) throw Error(concat("the system refused ", bytes, " bytes of memory"));
     return {data, [](std::byte* pointer) { std::free(pointer); }};
   }
 
-  Buffer allocate_staging(size_t bytes) override { return allocate(bytes); }
   void copy(void* destination, const void* source, size_t bytes) override { std::memcpy(destination, source, bytes); }
 
   PartialSums linear(const LinearArgs& args) override {
@@ -37,10 +39,13 @@ class CpuBackend final : public Backend {
 
  private:
   ThreadPool threads_;
+  std::shared_ptr<ReleasableMemory> memory_;
 };
 
 }  // namespace
 
-std::unique_ptr<Backend> make_cpu_backend(int threads) { return std::make_unique<CpuBackend>(threads); }
+std::unique_ptr<Backend> make_cpu_backend(int threads, std::shared_ptr<ReleasableMemory> memory) {
+  return std::make_unique<CpuBackend>(threads, std::move(memory));
+}
 
 }  // namespace ampflash

@@ -58,6 +58,7 @@ CudaBackend::CudaBackend(CudaRank place)
 void CudaBackend::bind_thread() { check(cudaSetDevice(place_.card), "opening a card"); }
 
 Buffer CudaBackend::allocate(size_t bytes) {
+  if (place_.memory) return place_.memory->allocate(bytes);
   void* data = nullptr;
   check(cudaMalloc(&data, bytes), "allocating planned memory, which another program may have taken since");
   return {static_cast<std::byte*>(data), [](std::byte* pointer) { cudaFree(pointer); }};

@@ -6,6 +6,7 @@
 #include "backend/backend.h"
 #include "backend/cards.h"
 #include "backend/graph_cache.h"
+#include "backend/releasable_memory.h"
 #include "backend/team.h"
 #include "kernels/cuda/linear/matmul_queue.h"
 
@@ -29,7 +30,8 @@ struct CudaRank {
   // Set when all ranks share one CUDA stream on one card. Each CUDA graph then holds the work of all ranks.
   bool shares_stream = false;
   bool use_graphs = true;
-  int multiprocessors = 0;  // the SM count to plan launches for; 0 means the card's own
+  int multiprocessors = 0;                   // the SM count to plan launches for; 0 means the card's own
+  std::shared_ptr<ReleasableMemory> memory;  // set only in sleep mode
 };
 
 class CudaBackend final : public Backend, private GraphStream {

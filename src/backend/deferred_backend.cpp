@@ -42,18 +42,18 @@ struct DeferredQueue {
 
 class DeferredBackend final : public Backend, private GraphStream {
  public:
-  DeferredBackend(std::shared_ptr<DeferredQueue> queue, Team& team, int rank, bool use_graphs)
-      : queue_(std::move(queue)), cpu_(queue_->cpu.get()), use_graphs_(use_graphs), graphs_(*this, team, rank, true) {}
+  DeferredBackend(std::shared_ptr<DeferredQueue> queue, Team& team, int rank, bool use_graphs,
+                  std::shared_ptr<ReleasableMemory> memory)
+      : queue_(std::move(queue)),
+        cpu_(queue_->cpu.get()),
+        memory_(std::move(memory)),
+        use_graphs_(use_graphs),
+        graphs_(*this, team, rank, true) {}
 
   Buffer allocate(size_t bytes) override {
-    Buffer buffer = cpu_->allocate(bytes);
-    std::byte* data = buffer.get();
-    const std::scoped_lock lock(queue_->mutex);
-    queue_->buffers.emplace(data + bytes, std::move(buffer));
-    return {data, [](std::byte*) {}};
+    return memory_ && bytes > 0 ? keep(memory_->allocate(bytes), bytes) : allocate_staging(bytes);
   }
-
-  Buffer allocate_staging(size_t bytes) override { return allocate(bytes); }
+  Buffer allocate_staging(size_t bytes) override { return keep(cpu_->allocate(bytes), bytes); }
 
   // As in CUDA, a pageable source is read before the call returns, but a pageable destination may be filled later.
   void copy(void* destination, const void* source, size_t bytes) override {
@@ -94,6 +94,13 @@ class DeferredBackend final : public Backend, private GraphStream {
 #undef AMPFLASH_DEFINE
 
  private:
+  Buffer keep(Buffer buffer, size_t bytes) {
+    std::byte* data = buffer.get();
+    const std::scoped_lock lock(queue_->mutex);
+    queue_->buffers.emplace(data + bytes, std::move(buffer));
+    return {data, [](std::byte*) {}};
+  }
+
   void push(Task task) {
     const std::scoped_lock lock(queue_->mutex);
     queue_->capture ? queue_->capture->push_back(std::move(task)) : queue_->pending.push_back(std::move(task));
@@ -119,6 +126,7 @@ class DeferredBackend final : public Backend, private GraphStream {
 
   std::shared_ptr<DeferredQueue> queue_;
   Backend* cpu_;
+  std::shared_ptr<ReleasableMemory> memory_;
   bool use_graphs_;
   std::array<size_t, kMarks> marks_{};  // for each mark, how many tasks had ever been queued when it was last set
   GraphCache graphs_;
@@ -126,11 +134,13 @@ class DeferredBackend final : public Backend, private GraphStream {
 
 }  // namespace
 
-std::vector<std::unique_ptr<Backend>> make_deferred_backends(Team& team, int threads, bool use_graphs) {
+std::vector<std::unique_ptr<Backend>> make_deferred_backends(Team& team, int threads, bool use_graphs,
+                                                             std::vector<std::shared_ptr<ReleasableMemory>> memories) {
+  memories.resize(team.size());
   const auto queue = std::make_shared<DeferredQueue>(threads);
   std::vector<std::unique_ptr<Backend>> backends(team.size());
   for (int rank = 0; rank < team.size(); ++rank) {
-    backends[rank] = std::make_unique<DeferredBackend>(queue, team, rank, use_graphs);
+    backends[rank] = std::make_unique<DeferredBackend>(queue, team, rank, use_graphs, memories[rank]);
   }
   return backends;
 }

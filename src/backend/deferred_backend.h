@@ -7,11 +7,14 @@
 #include <vector>
 
 #include "backend/backend.h"
+#include "backend/releasable_memory.h"
 #include "backend/team.h"
 
 namespace ampflash {
 
-// Makes one back end for each rank. They all share one work queue and one pool of `threads` threads.
-std::vector<std::unique_ptr<Backend>> make_deferred_backends(Team& team, int threads, bool use_graphs = true);
+// Makes one back end for each rank. They all share one work queue and one pool of `threads` threads. In sleep
+// mode, `memories` has each rank's device memory.
+std::vector<std::unique_ptr<Backend>> make_deferred_backends(
+    Team& team, int threads, bool use_graphs = true, std::vector<std::shared_ptr<ReleasableMemory>> memories = {});
 
 }  // namespace ampflash

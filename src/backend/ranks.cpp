@@ -10,12 +10,17 @@
 #include "backend/host_all_reduce.h"
 #include "backend/nccl_collective.h"
 #include "backend/peer_copy.h"
+#include "backend/releasable_memory.h"
 
 namespace ampflash {
 namespace {
 
 // The ratio of the largest all-reduce in prefill (1,024 tokens) to the largest in decoding (128 tokens).
 constexpr int kRoundsInMicroBatch = 8;
+
+std::shared_ptr<ReleasableMemory> releasable_memory(int device) {
+  return std::make_shared<ReleasableMemory>(device == kCpuDevice ? host_virtual_memory() : card_virtual_memory(device));
+}
 
 }  // namespace
 
@@ -24,15 +29,19 @@ Ranks::Ranks(const Placement& placement, int64_t invariant_size)
       threads_per_rank_(std::max(1, (placement.threads > 0 ? placement.threads : available_cores()) / size())),
       ranks_(size()),
       threads_(size()) {
-  for (int index = 0; index < size(); ++index) ranks_[index].shard = {index, size()};
+  std::vector<std::shared_ptr<ReleasableMemory>> memories(size());
+  for (int index = 0; index < size(); ++index) {
+    ranks_[index].shard = {index, size()};
+    if (placement.sleep_mode) ranks_[index].memory = memories[index] = releasable_memory(placement.devices[index]);
+  }
   const char* defer = std::getenv("AMPFLASH_TEST_DEFERRED_CPU");
   if (placement.devices[0] != kCpuDevice) {
     place_on_cards(placement, invariant_size);
   } else if (defer != nullptr && std::string_view(defer) == "1") {
-    auto backends = make_deferred_backends(team_, threads_per_rank_ * size(), placement.use_graphs);
+    auto backends = make_deferred_backends(team_, threads_per_rank_ * size(), placement.use_graphs, memories);
     for (Rank& rank : ranks_) rank.backend = std::move(backends[rank.shard.index]);
   } else {
-    for (Rank& rank : ranks_) rank.backend = make_cpu_backend(threads_per_rank_);
+    for (Rank& rank : ranks_) rank.backend = make_cpu_backend(threads_per_rank_, rank.memory);
   }
   for (Rank& rank : ranks_) {
     if (!rank.collective) rank.collective = make_local_collective(*rank.backend, team_, rank.shard.index);
@@ -51,9 +60,13 @@ void Ranks::place_on_cards(const Placement& placement, int64_t invariant_size) {
                                                                    .rank = index,
                                                                    .shares_stream = !use_nccl,
                                                                    .use_graphs = placement.use_graphs,
-                                                                   .multiprocessors = multiprocessors});
+                                                                   .multiprocessors = multiprocessors,
+                                                                   .memory = ranks_[index].memory});
   }
   if (!use_nccl) return;
+  // With peer access, NCCL may register the buffers that a graph uses. It would then keep their memory during sleep,
+  // and use that old memory after it.
+  if (placement.sleep_mode) setenv("NCCL_GRAPH_REGISTER", "0", 1);
   const NcclGroup group(placement.nccl_library, size());
   on_each([&](Rank& rank) {
     auto& backend = dynamic_cast<CudaBackend&>(*rank.backend);

@@ -11,13 +11,16 @@
 
 namespace ampflash {
 
+class ReleasableMemory;
+
 struct Placement {
   std::vector<int> devices;  // for each rank, a CUDA ordinal or kCpuDevice
   std::string nccl_library;
   bool force_nccl = false;
   bool try_host_all_reduce = true;
   bool use_graphs = true;
-  int threads = 0;  // CPU threads for all ranks together; 0 means one for each core
+  bool sleep_mode = false;  // whether the ranks' device memory can be released
+  int threads = 0;          // CPU threads for all ranks together; 0 means one for each core
 
   [[nodiscard]] bool uses_nccl() const { return force_nccl || devices.front() != devices.back(); }
 };
@@ -33,6 +36,7 @@ struct Rank {
   Shard shard;
   std::unique_ptr<Backend> backend;
   std::unique_ptr<Collective> collective;
+  std::shared_ptr<ReleasableMemory> memory;  // in sleep mode, the source of all of `backend`'s device memory
 };
 
 // A tensor-parallel group: a back end, a collective and a thread for each rank.
