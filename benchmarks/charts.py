@@ -41,11 +41,15 @@ def svg(width: int, height: int, parts: list[str]) -> str:
     return "\n".join([opening, *parts, "</svg>\n"])
 
 
+def attention_times(row: Json) -> dict[str, float]:
+    return {who: float(cell["us"]) for who, cell in row.items() if who in ("ampflash", *PEERS)}
+
+
 def times_in(sections: Json, name: str, key: str) -> dict[str, float]:
     """One measurement's time for each engine or kernel. Empty unless both ampflash and a competitor have one."""
     rows = sections.get(name, {}).get("rows", {})
     if name == "attention":
-        times = {who: cell["us"] for who, cell in rows.get(key, {}).items() if who in ("ampflash", *PEERS)}
+        times = attention_times(rows.get(key, {}))
     else:
         times = {who: row[key] for who, row in rows.items() if key in row}
     return times if {who.startswith("ampflash") for who in times} == {True, False} else {}

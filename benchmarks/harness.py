@@ -31,7 +31,7 @@ CHECKOUT = Path(__file__).resolve().parents[1]
 MINIATURE_DRAFTER = {"model": str(MINIATURE / "drafter-zlab"), "embedding_scale": 16}
 PACKAGES = {name: name for name in ("ampflash", "torch", "triton", "vllm", "marlin")}  # import name to package name
 PACKAGES |= {"flashinfer": "flashinfer-python", "llama_cpp": "llama-cpp-python", "humming": "humming-kernels"}
-CONTEXT = 1024
+CONTEXT, PREFILL = 1024, 8192  # the prompts' lengths when timing rounds, and when timing prefill
 SAMPLERS = {"temperature": 0.6, "top_k": 64, "top_p": 0.95}
 MEMORY_OF_A_3090 = "--gpu-memory-limit 22.5GiB --gpu-memory-utilization 0.96"
 

@@ -61,9 +61,8 @@ def render(name: str, sections: Json) -> str:
         return "Not yet measured on a card."
     if section.get("checks") == "failed" or section.get("quick"):
         sys.exit(f"The figures of {name} come from a --quick run, or one whose outputs were wrong.")
-    if name == "attention":
-        times = {case: charts.times_in(sections, name, case) for case in rows}
-        rows = {case: {who: float(time) for who, time in row.items()} for case, row in times.items() if row}
+    if name == "attention":  # without the errors, which only its variants' table shows
+        rows = {case: charts.attention_times(row) for case, row in rows.items()}
     return f"{table(FIRST_HEADINGS.get(name, ''), rows)}\n\n{caption(section)}"
 
 

@@ -3,11 +3,10 @@
 from ampflash.engine.runner import Runner
 from ampflash.specs.models import ExpertsSpec
 from ampflash.startup.prepare import prepare
-from harness import CONTEXT, Run, Skip
+from harness import CONTEXT, PREFILL, Run, Skip
 from sections import rounds as generic
 from sections.rounds import INT8_CACHE, timings
 
-PREFILL = 8192
 PLAIN_GOALS = {"gemma4": 2.4, "qwen3_5": 2.8}
 PREFILL_GOAL = 20_000
 

@@ -13,17 +13,14 @@ from pathlib import Path
 from ampflash.engine.runner import Runner
 from ampflash.startup.prepare import prepare
 from gguf_mixes import Mix, q4_k_m, ud_q4_k_xl
-from harness import CONTEXT, Run, Skip
+from harness import CONTEXT, PREFILL, Json, Run, Skip
 from random_gguf import write_gguf
 from random_weights import tensors_for, write_weights
-from sections.rounds import timings
+from sections.rounds import ONE_ROW, PREFILL_SPEED, SIXTEEN_ROWS, timings
 from sections.server import launched
 
-PREFILL = 8192
-ONE_ROW, SIXTEEN_ROWS, SPEED = "1 row at 1K, ms", "16 rows at 1K, ms", "Prefill of 8K, tokens/s"
 
-
-def stored_drafter(run: Run) -> dict[str, object]:
+def stored_drafter(run: Run) -> Json:
     """The run's drafter. A dummy one is given weights, since --load-format dummy does not go with a GGUF file."""
     drafter = dict(run.options().speculative_config or {})
     if run.options().load_format == "dummy":
@@ -33,7 +30,7 @@ def stored_drafter(run: Run) -> dict[str, object]:
     return drafter
 
 
-def time_ampflash(run: Run, path: Path, drafter: dict[str, object]) -> dict[str, float]:
+def time_ampflash(run: Run, path: Path, drafter: Json) -> dict[str, float]:
     flags = [flag.replace(run.options().model, str(path)) for flag in run.engine_flags]
     flags += ["--load-format", "gguf", "--language-model-only", "-sc", json.dumps(drafter)]
     with launched(flags) as (_, seconds):  # this autotunes, and the engines below reuse its results
@@ -45,9 +42,10 @@ def time_ampflash(run: Run, path: Path, drafter: dict[str, object]) -> dict[str,
         run.record("ampflash", {"Weights over the file": runner.plan.weight_bytes / path.stat().st_size})
     with closing(Runner(spec)) as runner:
         drafted, tuned = timings(run, runner, contexts, 16)
-    figures = {ONE_ROW: plain.round_ms, SIXTEEN_ROWS: drafted.round_ms, SPEED: tuned.prefill_tokens_per_second}
+    figures = {ONE_ROW: plain.round_ms, SIXTEEN_ROWS: drafted.round_ms}
+    figures[PREFILL_SPEED] = tuned.prefill_tokens_per_second
     run.record("ampflash", figures)
-    run.record("ampflash, bf16 prefill", {SPEED: exact.prefill_tokens_per_second})
+    run.record("ampflash, bf16 prefill", {PREFILL_SPEED: exact.prefill_tokens_per_second})
     run.section["model"] = "A GGUF file of the model's shape with its drafter, random weights"
     return figures
 
@@ -58,7 +56,7 @@ def time_llama_cpp(run: Run, path: Path, ours: dict[str, float]) -> None:
     start_llama_cpp(run)
     run.record("llama.cpp", theirs := time_file(run, path))
     ratios = {column: theirs[column] / ours[column] for column in (ONE_ROW, SIXTEEN_ROWS)}
-    run.record("Times as fast", ratios | {SPEED: ours[SPEED] / theirs[SPEED]})
+    run.record("Times as fast", ratios | {PREFILL_SPEED: ours[PREFILL_SPEED] / theirs[PREFILL_SPEED]})
 
 
 def measure(run: Run, mix: Mix) -> None:

@@ -12,12 +12,12 @@ from typing import Any
 import llama_cpp as llama
 import numpy as np
 from ampflash.startup.devices import CPU
-from harness import CONTEXT, Run, Skip
+from harness import CONTEXT, PREFILL, Run, Skip
+from llama_cpp._logger import set_verbose
 from random_gguf import ARCHITECTURES, Kind, write_gguf
-from sections.rounds import INT8_PREFILL, timings
+from sections.rounds import INT8_PREFILL, ONE_ROW, PREFILL_SPEED, SIXTEEN_ROWS, timings
 
-PREFILL, CHUNKS, ROUNDS = 8192, (512, 2048), 32
-COLUMNS = ("1 row at 1K, ms", "16 rows at 1K, ms", "Prefill of 8K, tokens/s")
+CHUNKS, ROUNDS = (512, 2048), 32
 
 
 class Context:
@@ -78,10 +78,11 @@ def time_file(run: Run, path: Path) -> dict[str, float]:
     llama.llama_model_free(model)
     if not speeds:
         raise Skip("llama.cpp's cache does not fit.")
-    return dict(zip(COLUMNS, (*round_ms, max(speeds)), strict=True))
+    return dict(zip((ONE_ROW, SIXTEEN_ROWS, PREFILL_SPEED), (*round_ms, max(speeds)), strict=True))
 
 
 def start_llama_cpp(run: Run) -> None:
+    set_verbose(False)  # printing its debug log would count in its times
     llama.llama_backend_init()
     if not (CPU in run.devices() or llama.llama_supports_gpu_offload()):
         raise Skip("llama-cpp-python was built without CUDA.")
@@ -101,9 +102,9 @@ def beside_llama_cpp(run: Run, kinds: tuple[Kind, ...] = (Kind.Q4_0, Kind.Q4_K))
     depth, prefill = run.scaled(CONTEXT), run.scaled(PREFILL)
     with run.engine(speculative_config=None) as runner:
         short, long = timings(run, runner, [depth, prefill])
-        run.record("ampflash", {COLUMNS[0]: short.round_ms, COLUMNS[2]: long.prefill_tokens_per_second})
+        run.record("ampflash", {ONE_ROW: short.round_ms, PREFILL_SPEED: long.prefill_tokens_per_second})
     with run.engine(INT8_PREFILL) as runner:
         drafter = runner.spec.drafter
         short, long = timings(run, runner, [depth, prefill], 16 if drafter and drafter.drafts_trees else None)
-        run.record("ampflash", {COLUMNS[1]: short.round_ms if short.rows_per_round == 16 else None})
-        run.record("ampflash, int8 prefill", {COLUMNS[2]: long.prefill_tokens_per_second})
+        run.record("ampflash", {SIXTEEN_ROWS: short.round_ms if short.rows_per_round == 16 else None})
+        run.record("ampflash, int8 prefill", {PREFILL_SPEED: long.prefill_tokens_per_second})

@@ -1,10 +1,9 @@
 """Measures Qwen3.8-27B with its DFlash2 drafter: rounds, prefill, a filled context, and llama.cpp beside it."""
 
-from harness import CONTEXT, Run, Skip, forced_acceptance
+from harness import CONTEXT, PREFILL, Run, Skip, forced_acceptance
 from sections import rounds as generic
 from sections.rounds import INT4_CACHE, INT8_PREFILL, record_contexts, record_setting
 
-PREFILL = 8192
 GOALS = {
     "1K, no drafter": {"Goal, ms": 5.8},
     "1K, 8 rows": {"Goal, ms": 6.8},

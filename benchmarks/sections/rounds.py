@@ -12,13 +12,15 @@ from ampflash.specs import Request
 from ampflash.startup.prepare import prepare
 from ampflash.timing import Timing, time_answers, time_requests, used_bytes
 from dummy_checkpoints import FP8_TARGET, TARGET
-from harness import CONTEXT, MEMORY_OF_A_3090, SAMPLERS, Run, Skip
+from harness import CONTEXT, MEMORY_OF_A_3090, PREFILL, SAMPLERS, Run, Skip
 
 ROUNDS = 64
 INT8_PREFILL, INT8_CACHE = "--prefill-arithmetic int8", "--kv-cache-dtype int8_per_token_head"
 INT4_CACHE = "--kv-cache-dtype int4_per_token_head"
 CACHES = {"16 bits": "", "int8": INT8_CACHE, "int4": INT4_CACHE}
 DEFAULT_SHARE_OF_A_3090 = "--gpu-memory-limit 22195MiB"  # the default 0.92 of 24,126 MiB
+# The columns of every comparison with llama.cpp.
+ONE_ROW, SIXTEEN_ROWS, PREFILL_SPEED = "1 row at 1K, ms", "16 rows at 1K, ms", "Prefill of 8K, tokens/s"
 
 
 def timings(run: Run, runner: Runner, contexts: list[int], rows: int | None = None, **samplers: Any) -> list[Timing]:
@@ -48,12 +50,12 @@ def record_setting(run: Run, setting: str, context: int, flags: str = "", **fiel
 
 def rounds(run: Run) -> None:
     with run.engine() as runner:
-        record_contexts(run, runner, [CONTEXT, 8192, 32768])
+        record_contexts(run, runner, [CONTEXT, PREFILL, 32768])
         [timing] = timings(run, runner, [run.scaled(CONTEXT)], top_k=0)
         run.record(f"{run.scaled(CONTEXT):,} tokens, no top-k", {"Round, ms": timing.round_ms})
     record_setting(run, "no drafter", CONTEXT, speculative_config=None)
-    record_setting(run, "int8", 8192, f"{INT8_PREFILL} --decode-arithmetic int8")
-    record_setting(run, "per-token int8 prefill", 8192, "--prefill-arithmetic int8_per_token")
+    record_setting(run, "int8", PREFILL, f"{INT8_PREFILL} --decode-arithmetic int8")
+    record_setting(run, "per-token int8 prefill", PREFILL, "--prefill-arithmetic int8_per_token")
     if run.options().model == str(run.folder / TARGET):
         record_setting(run, "FP8 weights", CONTEXT, model=str(run.folder / FP8_TARGET))
 

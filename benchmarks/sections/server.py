@@ -64,8 +64,10 @@ def launched(flags: Sequence[str]) -> Iterator[tuple[httpx.Client, float]]:
 def overhead(run: Run) -> None:
     run.need_drafter()
     flags, tokens = forced_acceptance(TOKENS_PER_ROUND), run.scaled(1000)
+    # An empty cache makes the server autotune, whatever ran before it. The bare engine then reuses its choices.
+    os.environ["AMPFLASH_CACHE_ROOT"] = str(run.folder / "cache-of-first-launch")
     with launched([*run.engine_flags, *flags.split()]) as (client, seconds):
-        run.record("From launch to the first answer, s", {"Measured": seconds})
+        run.record("From the first launch to the first answer, s", {"Measured": seconds})
         over_http = rate(lambda count: stream(client, count), tokens)
     run.record(f"Over HTTP with {TOKENS_PER_ROUND} tokens a round forced, tokens/s", {"Measured": over_http})
     model = prepare(run.options(flags))
