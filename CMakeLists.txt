@@ -10,7 +10,7 @@ set(AMPFLASH_GENCODE
 set(CMAKE_BUILD_TYPE Release CACHE STRING "Release, RelWithDebInfo or Debug")
 option(AMPFLASH_PYTHON "Build the Python module" ON)
 option(AMPFLASH_TESTS "Build the C++ tests and benchmarks" OFF)
-option(AMPFLASH_STRICT "Fail on warnings and on kernels that spill registers" OFF)
+option(AMPFLASH_RECORD "Save the compilers' warnings and PTX, for the tests to check" OFF)
 
 file(STRINGS pyproject.toml version REGEX "^version = ")
 string(REGEX MATCH "[0-9]+\\.[0-9]+\\.[0-9]+" version "${version}")
@@ -35,19 +35,17 @@ add_compile_options("$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr>")
 foreach(gencode IN LISTS AMPFLASH_GENCODE)
   add_compile_options("$<$<COMPILE_LANGUAGE:CUDA>:--generate-code=${gencode}>")
 endforeach()
+if(AMPFLASH_RECORD)
+  foreach(language CXX CUDA)
+    list(PREPEND CMAKE_${language}_COMPILER_LAUNCHER "${PROJECT_SOURCE_DIR}/cmake/record-compile.sh")
+  endforeach()
+endif()
 
 file(GLOB_RECURSE kernel_sources CONFIGURE_DEPENDS src/core/*.cpp src/kernels/*.cpp src/kernels/*.cu)
 add_library(ampflash_kernels STATIC ${kernel_sources})
 target_include_directories(ampflash_kernels PUBLIC "$<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/src>")
 target_compile_features(ampflash_kernels INTERFACE cxx_std_20)
 target_link_libraries(ampflash_kernels PUBLIC CUDA::cudart_static Threads::Threads)
-if(AMPFLASH_STRICT)
-  # The kept PTX is read by the test of the kernels' shared memory.
-  set(strict_cuda -Xptxas=--warn-on-spills,--warning-as-error --keep "--keep-dir=${CMAKE_BINARY_DIR}/ptx")
-  file(MAKE_DIRECTORY "${CMAKE_BINARY_DIR}/ptx")
-  target_compile_options(ampflash_kernels PUBLIC "$<BUILD_INTERFACE:$<$<COMPILE_LANGUAGE:CXX>:-Werror>>"
-                         PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:${strict_cuda}>")
-endif()
 
 # Every other folder of src/ belongs to the engine, except the Python bindings.
 file(GLOB_RECURSE engine_sources CONFIGURE_DEPENDS src/*.cpp)

@@ -130,7 +130,7 @@ def main() -> int:
     flag("--output", type=Path, default=Path("measurements.json"), help="default: %(default)s")
     flag("--quick", action="store_true", help="tiny lengths, whose figures mean nothing")
     flag("--commit", help="to record, where there is no git checkout")
-    flag("--matmul-benchmark", type=Path, default=CHECKOUT / "build/tests/linear_benchmark", help="linear.cpp, built")
+    flag("--matmul-benchmark", type=Path, default=CHECKOUT / "build/native/linear_benchmark", help="linear.cpp, built")
     given, engine_flags = parser.parse_known_args()
     if not given.output.parent.is_dir():
         parser.error(f"there is no folder {given.output.parent}")

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
-# Builds ampflash and installs it into .venv, unless that is up to date. With --tests, also builds the C++ tests, with
-# warnings and register spills as errors, and installs what the tests and linters need.
+# Builds ampflash and installs it into .venv, unless that is up to date. With --tests, also builds the C++ tests, and
+# installs what the tests and linters need. Both ways use one folder and the same flags, so no file is compiled twice.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
@@ -9,11 +9,16 @@ fail() {
   exit 1
 }
 
-mode=serve
-[[ ${1:-} == --tests ]] && mode=tests
-stamp=.venv/installed-$mode
-inputs=(src tests/cpp benchmarks/*.cpp scripts cmake CMakeLists.txt pyproject.toml)
-if [[ -e $stamp && -z $(find "${inputs[@]}" -newer "$stamp") ]]; then
+if [[ ${1:-} == --tests ]]; then
+  stamps=(.venv/installed-tests .venv/installed-serve)
+  wanted=('.[test,lint]' --no-compile -Ccmake.define.AMPFLASH_TESTS=ON)
+else
+  stamps=(.venv/installed-serve)
+  # AMPFLASH_TESTS keeps its cached value, because turning it off would make Ninja forget the tests' objects.
+  wanted=(. -Cbuild.targets=_native)
+fi
+inputs=(src tests/cpp benchmarks/*.cpp scripts/install.sh cmake CMakeLists.txt pyproject.toml)
+if [[ -e ${stamps[0]} && -z $(find "${inputs[@]}" -newer "${stamps[0]}") ]]; then
   exit 0
 fi
 
@@ -38,12 +43,11 @@ if nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null | grep -
   gencode+=';arch=compute_80,code=sm_80'
 fi
 
-package=.
-tests=OFF
-[[ $mode == tests ]] && package='.[test,lint]' tests=ON
-pip install --quiet --no-build-isolation --editable "$package" -Cbuild-dir="build/$mode" \
-  -Ccmake.define.AMPFLASH_GENCODE="$gencode" -Ccmake.define.AMPFLASH_TESTS=$tests -Ccmake.define.AMPFLASH_STRICT=$tests || {
-  rm -f "build/$mode/CMakeCache.txt" # the cached compiler would override a different CXX on the next try
+# The stamps get the time at which the build began, so that a file edited during the build counts as changed.
+began=$(date +@%s.%N)
+pip install --quiet --no-build-isolation --editable "${wanted[@]}" -Cbuild-dir=build/native \
+  -Ccmake.define.AMPFLASH_GENCODE="$gencode" -Ccmake.define.AMPFLASH_RECORD=ON || {
+  rm -f build/native/CMakeCache.txt # the cached compiler would override a different CXX on the next try
   exit 1
 }
-touch "$stamp"
+touch --date="$began" "${stamps[@]}"

@@ -9,4 +9,4 @@ ruff check .
 mypy
 find src include tests benchmarks examples \( -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh' \) -print0 |
   xargs -0 clang-format --dry-run --Werror
-python scripts/tidy.py build/tests
+python scripts/tidy.py build/native

@@ -14,11 +14,11 @@ endfunction()
 add_suite(attention ampflash_kernels)
 add_suite(engine ampflash_engine)
 
-if(AMPFLASH_STRICT)
-  add_test(NAME kernel_limits COMMAND "${Python_EXECUTABLE}" -m pytest -q "${CMAKE_CURRENT_SOURCE_DIR}/test_kernel_limits.py")
-  list(JOIN strict_cuda " " strict_flags)
-  set_tests_properties(kernel_limits PROPERTIES ENVIRONMENT
-                       "NVCC=${CMAKE_CUDA_COMPILER};STRICT_FLAGS=${strict_flags};PTX_FOLDER=${CMAKE_BINARY_DIR}/ptx")
+if(AMPFLASH_RECORD)
+  # Without -B, a new __pycache__ would look like a change of the sources to scripts/install.sh.
+  add_test(NAME compiler_output COMMAND "${Python_EXECUTABLE}" -B -m pytest -q "${CMAKE_CURRENT_SOURCE_DIR}/test_compiler_output.py")
+  set_tests_properties(compiler_output PROPERTIES ENVIRONMENT
+                       "CXX=${CMAKE_CXX_COMPILER};NVCC=${CMAKE_CUDA_COMPILER};BUILD_FOLDER=${CMAKE_BINARY_DIR}")
 endif()
 
 # The examples see only the installed package, as a user's program would.
