@@ -3,7 +3,7 @@
 #include <array>
 #include <cstdlib>
 
-#include "../no_card.h"
+#include "../test_card.h"
 #include "kernels/cpu/attention.h"
 #include "kernels/cuda/attention/attention.h"
 
@@ -11,7 +11,7 @@ namespace ampflash::attention_test {
 
 Device::Device(Place place) : place_(place) {
   if (!is_gpu()) return;
-  queue_ = {cudaStreamPerThread, 82};
+  queue_ = {cudaStreamPerThread, planned_multiprocessors()};
   if (place == Place::kGpu) {
     cuda::check(cudaDeviceGetAttribute(&queue_.multiprocessors, cudaDevAttrMultiProcessorCount, 0), "counting SMs");
   }
@@ -66,7 +66,7 @@ void OnEveryDevice::SetUp() {
 namespace {
 
 std::string place_name(const testing::TestParamInfo<Place>& info) {
-  return std::array{"Cpu", "Gpu", "Gpu82"}[info.index];
+  return std::array{"Cpu", "Gpu", "GpuAs3090"}[info.index];
 }
 
 }  // namespace

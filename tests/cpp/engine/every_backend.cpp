@@ -15,15 +15,6 @@ bool has_card() {
   }
 }
 
-namespace {
-
-int planned_multiprocessors() {
-  const char* count = std::getenv("AMPFLASH_TEST_MULTIPROCESSORS");
-  return count != nullptr ? std::stoi(count) : kRtx3090Multiprocessors;
-}
-
-}  // namespace
-
 void EveryBackend::SetUp() {
   if (GetParam() == Target::kCpu) {
     backend_ = std::move(make_deferred_backends(team_, 2)[0]);

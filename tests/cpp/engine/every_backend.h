@@ -10,7 +10,7 @@
 #include <string>
 #include <vector>
 
-#include "../no_card.h"
+#include "../test_card.h"
 #include "backend/backend.h"
 #include "backend/team.h"
 
