@@ -203,7 +203,7 @@ def test_a_call_that_no_allowed_token_continues_fails_its_request(chains, prompt
     assert "no token to choose" in reply.events[-1].error
 
 
-@pytest.mark.parametrize("swap_space", [0, pytest.param(1, marks=pytest.mark.heavy)])
+@pytest.mark.parametrize("swap_space", [0, 1])
 def test_preemption_keeps_calls_to_their_grammar(miniature, expected, device, calls, swap_space):
     prompt = expected["count-short"]["prompt_token_ids"]
     options = {"max_model_len": 1024, "kv_cache_memory_bytes": 13 << 20, "swap_space": swap_space}

@@ -21,6 +21,14 @@ def server(device):
         yield running
 
 
+@pytest.fixture(scope="session", params=["dense", "recurrent", "experts"])
+def each_kind(request, tmp_path_factory):
+    """Runs a test on each kind of model. Gives the arguments that serve it on the CPU, with its drafter."""
+    from model_kinds import serve_arguments  # imported late, as it needs transformers
+
+    return serve_arguments(request.param, tmp_path_factory.mktemp(request.param))
+
+
 @pytest.fixture(scope="module")
 def client(server):
     with server.openai() as client:

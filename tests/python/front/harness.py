@@ -122,10 +122,18 @@ class Server:
         return anthropic.Anthropic(base_url=self.url, api_key=key, max_retries=0, timeout=120)
 
     def metric(self, name, **labels):
-        families = text_string_to_metric_families(self.http.get("/metrics").text)
-        samples = [sample for family in families for sample in family.samples if sample.name == f"vllm:{name}"]
-        assert samples, f"there is no series vllm:{name}"
-        return sum(sample.value for sample in samples if labels.items() <= sample.labels.items())
+        return metric_in(self.http.get("/metrics").text, name, **labels)
+
+    def mebibytes(self, kind):
+        """The process's memory: `kind` is "VmRSS" for what it holds now, or "VmHWM" for the most that it has held."""
+        return int(re.search(rf"{kind}:\s*(\d+) kB", Path(f"/proc/{self.process.pid}/status").read_text())[1]) / 1024
+
+
+def metric_in(text, name, **labels):
+    families = text_string_to_metric_families(text)
+    samples = [sample for family in families for sample in family.samples if sample.name == f"vllm:{name}"]
+    assert samples, f"there is no series vllm:{name}"
+    return sum(sample.value for sample in samples if labels.items() <= sample.labels.items())
 
 
 def eventually(condition, seconds=30):

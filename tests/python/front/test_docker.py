@@ -9,7 +9,6 @@ import subprocess
 import sys
 
 import pytest
-import transformers
 import yaml
 from harness import CASES, CHECKOUT, MINIATURE, SPECULATORS, TARGET, ZLAB, Server
 
@@ -73,15 +72,11 @@ FLAG_SETS = {
 @pytest.fixture(scope="module")
 def workspace(tmp_path_factory):
     folder = tmp_path_factory.mktemp("workspace")
-    for name, model in {"autoround": TARGET, "compressed": COMPRESSED, "zlab": ZLAB, "redhat": SPECULATORS}.items():
+    drafters = {"zlab": ZLAB, "redhat": SPECULATORS, "assistant": MINIATURE / "drafter-assistant"}
+    for name, model in {"autoround": TARGET, "compressed": COMPRESSED, **drafters}.items():
         (folder / name).symlink_to(model)
     question, opening = "{{ messages[0].content }}<turn|>\n", "<|turn>model\n<|channel>thought\n<channel|>"
     (folder / "mounted.jinja").write_text(f"<bos><|turn>user\n{question}{opening}")
-    target = json.loads((TARGET / "config.json").read_bytes())["text_config"]
-    text = target | {"num_hidden_layers": 2, "layer_types": target["layer_types"][1:3], "vocab_size_per_layer_input": 0}
-    config = transformers.Gemma4AssistantConfig(text_config=text, backbone_hidden_size=target["hidden_size"])
-    transformers.set_seed(0)
-    transformers.Gemma4AssistantForCausalLM(config).save_pretrained(folder / "assistant")
     return folder
 
 

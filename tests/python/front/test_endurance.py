@@ -2,7 +2,7 @@
 
 import json
 import random
-import re
+import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -12,23 +12,19 @@ import pytest
 from ampflash.api import anthropic_request, chat_completions, completions, responses_request, tokenization
 from ampflash.chat.conversation import Conversation
 from ampflash.generation.params import Sampling
-from harness import CASES, TARGET, ZLAB, Server, copy_of, eventually, user
+from harness import CASES, TARGET, Server, copy_of, eventually, user
 from pydantic.json_schema import models_json_schema
 
 pytestmark = [pytest.mark.heavy, pytest.mark.timeout(1800)]
 
-DRAFTING = ["--speculative-config", json.dumps({"model": str(ZLAB)}), "--device", "cpu"]
 TOOLS = CASES["tool-calls-parallel"]["tools"]
 
 
 def run_tool(name, *arguments, cwd):
-    result = subprocess.run([Path(sys.executable).with_name(name), *arguments], capture_output=True, text=True, cwd=cwd)
+    program = shutil.which(name, path=Path(sys.executable).parent) or name
+    result = subprocess.run([program, *arguments], capture_output=True, text=True, cwd=cwd)
     assert result.returncode == 0, result.stdout + result.stderr
     return result.stdout
-
-
-def mebibytes(server, kind):
-    return int(re.search(rf"{kind}:\s*(\d+) kB", Path(f"/proc/{server.process.pid}/status").read_text())[1]) / 1024
 
 
 @pytest.mark.parametrize("route", ["/v1/chat/completions", "/v1/completions"])
@@ -89,9 +85,9 @@ def openapi():
     return {"openapi": "3.1.0", "info": info, "paths": paths, "components": {"schemas": schemas["$defs"]}}
 
 
-def test_schemathesis_finds_no_server_error_and_no_hang(tmp_path):
+def test_schemathesis_finds_no_server_error_and_no_hang(each_kind, tmp_path):
     (tmp_path / "openapi.json").write_text(json.dumps(openapi()))
-    with Server(TARGET, *DRAFTING, "--override-generation-config", '{"max_new_tokens": 4}') as server:
+    with Server(*each_kind, "--override-generation-config", '{"max_new_tokens": 4}') as server:
         report = run_tool(
             *("schemathesis", "run", "openapi.json", "--url", server.url, "--checks", "not_a_server_error"),
             *("--phases", "coverage,fuzzing", "--max-examples", "100", "--request-timeout", "60", "--seed", "0"),
@@ -140,9 +136,9 @@ def test_ten_times_the_request_costs_about_ten_times_as_much(tmp_path, body_of):
             return (sum(map(int, stat.read_text().split()[13:15])) - before) / 100
 
         seconds_for({"messages": user("Hi"), "structured_outputs": {"regex": "a"}})
-        idle = mebibytes(server, "VmRSS")
+        idle = server.mebibytes("VmRSS")
         for size in (1, 10):
-            costs.append((seconds_for(body_of(size)), mebibytes(server, "VmHWM") - idle))
+            costs.append((seconds_for(body_of(size)), server.mebibytes("VmHWM") - idle))
     print(body_of.__name__, costs)
     (usual_seconds, usual_memory), (seconds, memory) = costs
     assert seconds < 20 * max(usual_seconds, 0.03)  # tokenizers before 1.0 is O(n log n) in a text's length
@@ -176,14 +172,14 @@ def mixed_request(server, number):
             next(response.iter_lines())
 
 
-def test_memory_is_flat_over_2000_mixed_requests_with_disconnects():
+def test_memory_is_flat_over_2000_mixed_requests_with_disconnects(each_kind):
     caches = ["--kv-cache-memory-bytes", "32MiB", "--swap-space", 1 / 32]  # small enough to fill early in the run
-    with Server(TARGET, *DRAFTING, *caches) as server, ThreadPoolExecutor(8) as clients:
+    with Server(*each_kind, *caches) as server, ThreadPoolExecutor(8) as clients:
         sizes = []
         for first in range(0, 2000, 500):
             list(clients.map(lambda number: mixed_request(server, number), range(first, first + 500)))
             eventually(lambda: server.metric("num_requests_running") == server.metric("num_requests_waiting") == 0)
-            sizes.append(mebibytes(server, "VmRSS"))
+            sizes.append(server.mebibytes("VmRSS"))
         print(sizes)
         assert server.metric("kv_cache_usage_perc") == 0
         assert sizes[-1] - sizes[1] < 8

@@ -42,10 +42,6 @@ def send(server, path, body):
     return connection
 
 
-def peak_mebibytes(server):
-    return int(re.search(r"VmHWM:\s*(\d+) kB", Path(f"/proc/{server.process.pid}/status").read_text())[1]) / 1024
-
-
 def events_in(data):
     return [json.loads(line[6:]) for line in data.splitlines() if line.startswith(b"data: {")]
 
@@ -70,11 +66,11 @@ def test_preparation_that_never_ends_holds_up_neither_small_requests_nor_ctrl_c(
 def test_an_unread_response_stays_out_of_memory_and_arrives_whole(server, stream):
     replies, tokens = 32, 400  # 20 MiB of JSON, and several times that as Python objects
     server.http.post(CHAT, json=WIDE | {"max_tokens": 1, "stream": stream})
-    peak, finished = peak_mebibytes(server), server.metric("request_success_total")
+    peak, finished = server.mebibytes("VmHWM"), server.metric("request_success_total")
     with closing(send(server, CHAT, WIDE | {"n": replies, "max_tokens": tokens, "stream": stream})) as connection:
         eventually(lambda: server.metric("request_success_total") == finished + replies, seconds=120)
         data = connection.getresponse().read()
-    assert peak_mebibytes(server) - peak < 16
+    assert server.mebibytes("VmHWM") - peak < 16
     logprobs = [[] for _ in range(replies)]
     for choice in (
         choice for part in (events_in(data) if stream else [json.loads(data)]) for choice in part["choices"]

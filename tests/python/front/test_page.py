@@ -6,7 +6,7 @@ import shutil
 from contextlib import contextmanager
 
 import pytest
-from harness import CASES, TARGET, ZLAB, Server, counting, eventually
+from harness import CASES, TARGET, ZLAB, Server, counting, eventually, user
 
 pytestmark = pytest.mark.heavy
 
@@ -62,13 +62,33 @@ def test_a_conversation_with_thinking(page):
     assert reply.locator("details div").inner_text()
 
 
-def test_a_long_prompt_shows_its_progress_and_the_cache_s_use():
-    with Server(TARGET, "--device", "cpu", "--max-num-batched-tokens", 16) as server, opened(server) as page:
-        page.get_by_label("Message").fill("one two three " * 1000)
+def test_a_conversation_shows_what_the_api_answers(each_kind):
+    flags = ["--override-generation-config", '{"max_new_tokens": 24}', "--no-enable-prefix-caching"]
+    with Server(*each_kind, *flags) as server, opened(server) as page:
+        page.get_by_label("Temperature").fill("0")
+        messages = []
+        for question, thinks in (("Count from 3 to 40.", False), ("What is 47 + 35?", True)):
+            page.get_by_label("Think").set_checked(thinks)
+            reply = say(page, question)
+            messages += user(question)
+            body = {"messages": messages, "temperature": 0, "chat_template_kwargs": {"enable_thinking": thinks}}
+            wanted = server.http.post("/v1/chat/completions", json=body).json()
+            message, usage = wanted["choices"][0]["message"], wanted["usage"]
+            shown = [reply.locator(part).text_content() for part in ("details div", ".answer")]
+            assert shown == [message.get("reasoning") or "", message["content"] or ""]
+            assert any(shown)
+            summary = rf"{usage['completion_tokens']} tokens · .* prompt of {usage['prompt_tokens']},"
+            assert re.match(summary, reply.locator("small").text_content())
+            messages.append({"role": "assistant", "content": shown[1]})
+
+
+def test_a_long_prompt_shows_its_progress_and_the_cache_s_use(each_kind):
+    with Server(*each_kind, "--max-num-batched-tokens", 16) as server, opened(server) as page:
+        page.get_by_label("Message").fill("1234567890" * 400)
         page.keyboard.press("Enter")
         page.get_by_text(re.compile(r"Reading the prompt: \d+ of \d+ tokens, about \d+ s left")).wait_for()
         page.locator("#cache", has_text=re.compile(r"\d+%")).wait_for()
-        page.locator("#reading").wait_for(state="hidden")
+        page.locator("#reading").wait_for(state="hidden", timeout=120_000)
 
 
 def test_markup_stays_text(page):

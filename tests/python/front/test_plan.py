@@ -1,14 +1,28 @@
 """Tests `ampflash plan`."""
 
 import json
+import logging
 
 import pytest
 from ampflash import _native
+from ampflash.cli import plan
 from ampflash.options import EngineOptions
 from ampflash.startup.prepare import prepare
 from harness import TARGET, ZLAB, run
 
 NO_CARDS = {"CUDA_VISIBLE_DEVICES": ""}
+
+
+@pytest.fixture
+def on_a_3090(monkeypatch, capsys):
+    """Plans in this process, on a machine that seems to have no card, and returns the report's memory figures."""
+    monkeypatch.setattr(_native, "cards", list)
+
+    def memory(*arguments):
+        plan.main([*map(str, arguments), "--json"])
+        return json.loads(capsys.readouterr().out)["memory"]
+
+    return memory
 
 
 def test_the_plan_is_the_one_that_the_engine_makes(device):
@@ -17,9 +31,9 @@ def test_the_plan_is_the_one_that_the_engine_makes(device):
     report = json.loads(run("plan", TARGET, "-sc.model", ZLAB, *flags).stdout)
     options = {"device": device, "gpu_memory_limit": limit, "speculative_config": {"model": str(ZLAB)}}
     engine = _native.Engine(prepare(EngineOptions(model=str(TARGET), **options)).spec)
-    plan = engine.plan
+    made = engine.plan
     engine.close()
-    assert report["memory"] == {field: getattr(plan, field) for field in report["memory"]}
+    assert report["memory"] == {field: getattr(made, field) for field in report["memory"]}
     assert "free now" in report["device"]
 
 
@@ -32,9 +46,8 @@ def test_without_cards_it_plans_for_3090s(full_size):
 @pytest.mark.parametrize(
     ("cache", "tokens"), [("auto", 66_000), ("int8_per_token_head", 155_000), ("int4_per_token_head", 262_144)]
 )
-def test_what_one_3090_holds_beside_the_drafter(full_size, cache, tokens):
-    flags = ["-sc.model", full_size.zlab, "--kv-cache-dtype", cache, "--json"]
-    memory = json.loads(run("plan", full_size.target, *flags, env=NO_CARDS).stdout)["memory"]
+def test_what_one_3090_holds_beside_the_drafter(on_a_3090, full_size, cache, tokens):
+    memory = on_a_3090(full_size.target, "-sc.model", full_size.zlab, "--kv-cache-dtype", cache)
     assert memory["max_model_len"] >= tokens
     # The default utilization, less the CUDA context and what the driver may allocate later.
     assert memory["budget_bytes"] == pytest.approx((0.92 * 24126 - 512 - 256) * 2**20, abs=1)
@@ -43,11 +56,12 @@ def test_what_one_3090_holds_beside_the_drafter(full_size, cache, tokens):
 @pytest.mark.parametrize(
     ("flags", "rounded"), [([], True), (["--kv-cache-dtype", "bfloat16"], False), (["--max-model-len", 512], False)]
 )
-def test_the_cache_gets_8_bits_where_16_would_leave_a_useless_context(full_size, flags, rounded):
+def test_the_cache_gets_8_bits_where_16_would_leave_a_useless_context(on_a_3090, full_size, caplog, flags, rounded):
+    caplog.set_level(logging.INFO)
     stored = [f"--{name}-precision=stored" for name in ("embedding", "drafter", "drafter-head")]
-    result = run("plan", full_size.target, "-sc.model", full_size.zlab, *stored, *flags, "--json", env=NO_CARDS)
-    assert (json.loads(result.stdout)["memory"]["max_model_len"] >= 8192) == rounded
-    assert ("so it is rounded to 8 bits" in result.stderr) == rounded
+    memory = on_a_3090(full_size.target, "-sc.model", full_size.zlab, *stored, *flags)
+    assert (memory["max_model_len"] >= 8192) == rounded
+    assert ("so it is rounded to 8 bits" in caplog.text) == rounded
 
 
 @pytest.mark.parametrize(
@@ -57,18 +71,17 @@ def test_the_cache_gets_8_bits_where_16_would_leave_a_useless_context(full_size,
         ("Qwen3.6-35B-A3B-int4-AutoRound", "Qwen3.6-35B-A3B-DFlash", "int8_per_token_head"),
     ],
 )
-def test_one_3090_holds_the_whole_context_of_the_models_with_experts(full_size, target, drafter, cache):
-    flags = ["-sc.model", full_size.folder / drafter, "--kv-cache-dtype", cache, "--json"]
-    memory = json.loads(run("plan", full_size.folder / target, *flags, env=NO_CARDS).stdout)["memory"]
+def test_one_3090_holds_the_whole_context_of_the_models_with_experts(on_a_3090, full_size, target, drafter, cache):
+    memory = on_a_3090(full_size.folder / target, "-sc.model", full_size.folder / drafter, "--kv-cache-dtype", cache)
     assert memory["max_model_len"] == 262_144
 
 
-def test_the_35b_with_8_bit_attention_holds_its_whole_context_in_95_percent_of_a_3090(full_size, tmp_path):
+def test_the_35b_with_8_bit_attention_holds_its_whole_context_in_95_percent_of_a_3090(on_a_3090, full_size, tmp_path):
     config = json.loads((full_size.folder / "Qwen3.6-35B-A3B-int4-AutoRound" / "config.json").read_text())
     config["quantization_config"]["extra_config"] |= {name: {"bits": 8} for name in ("_attn.", "shared_expert.")}
     (tmp_path / "config.json").write_text(json.dumps(config))
-    flags = ["-sc.method", "mtp", "--kv-cache-dtype", "int8_per_token_head", "--gpu-memory-utilization", 0.95, "--json"]
-    assert json.loads(run("plan", tmp_path, *flags, env=NO_CARDS).stdout)["memory"]["max_model_len"] == 262_144
+    flags = ["-sc.method", "mtp", "--kv-cache-dtype", "int8_per_token_head", "--gpu-memory-utilization", 0.95]
+    assert on_a_3090(tmp_path, *flags)["max_model_len"] == 262_144
 
 
 @pytest.mark.parametrize(

@@ -10,11 +10,10 @@ from ampflash.api.app import build_app
 from ampflash.api.options import ServerOptions
 from ampflash.generation.generator import Generator
 from ampflash.options import EngineOptions
-from harness import TARGET, user
+from harness import TARGET, metric_in, user
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from openai.types.responses import ResponseStreamEvent
-from prometheus_client.parser import text_string_to_metric_families
 from pydantic import TypeAdapter
 from scripted_engine import ScriptedEngine
 from starlette.testclient import TestClient
@@ -56,12 +55,7 @@ def post(front, path, **fields):
 
 
 def metric(front, name, **labels):
-    samples = (
-        sample
-        for family in text_string_to_metric_families(front.http.get("/metrics").text)
-        for sample in family.samples
-    )
-    return sum(each.value for each in samples if each.name == f"vllm:{name}" and labels.items() <= each.labels.items())
+    return metric_in(front.http.get("/metrics").text, name, **labels)
 
 
 def joined_chat(chunks):
