@@ -1,7 +1,7 @@
 """Compares two engines' logprobs, token by token."""
 
 import math
-from collections.abc import Generator, Sequence
+from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import replace
 from itertools import chain
@@ -10,7 +10,6 @@ from typing import NamedTuple
 from ampflash import _native
 from ampflash.engine.replies import events_of, tokens_in
 from ampflash.engine.runner import Runner
-from ampflash.errors import Error
 from ampflash.specs import Request
 
 TOP_LOGPROBS = 20  # the most that the engine reports
@@ -29,15 +28,6 @@ def choices_in(events: Sequence[_native.Event]) -> list[Choice]:
     return [Choice(token.id, dict(token.top)) for token in tokens_in(events)]
 
 
-def events_or_error(runner: Runner, request: Request) -> Generator[_native.Event, None, None]:
-    """Like `events_of`, but raises if the request fails, for example because fp16 overflowed."""
-    with closing(events_of(runner, request)) as events:
-        for event in events:
-            if event.finish == "error":
-                raise Error(f"A request failed: {event.error}.")
-            yield event
-
-
 def led_along(runner: Runner, request: Request, reply: Sequence[Choice]) -> list[Choice]:
     """Teacher forcing: returns the engine's own choice at each position of `reply`.
 
@@ -47,7 +37,7 @@ def led_along(runner: Runner, request: Request, reply: Sequence[Choice]) -> list
     while (done := len(found)) < len(reply):
         prompt = (*request.prompt, *(choice.token for choice in reply[:done]))
         rest = replace(request, prompt=prompt, max_tokens=len(reply) - done)
-        with closing(events_or_error(runner, rest)) as events:
+        with closing(events_of(runner, rest)) as events:
             for choice in chain.from_iterable(choices_in([event]) for event in events):
                 found.append(choice)
                 if choice.token != reply[len(found) - 1].token:

@@ -24,11 +24,16 @@ class _Inbox(SimpleQueue["Event | Error"]):
 
 
 def events_of(runner: Runner, request: Request) -> Generator[Event, None, None]:
-    """Submits a request, and yields one event for each engine step. Closing the generator cancels the request."""
+    """Submits a request, and yields one event for each engine step. Closing the generator cancels the request.
+
+    Raises if the request fails, for example because fp16 overflowed.
+    """
     inbox = _Inbox()
     request_id = runner.submit(request, inbox)
     try:
         while not isinstance(event := inbox.get(), Error):
+            if event.finish == "error":
+                raise Error(f"A request failed: {event.error}.")
             yield event
             if event.finish:
                 return

@@ -233,8 +233,17 @@ def test_an_option_whose_logits_overflow_fails_and_is_not_tried_for_ever():
         with pytest.raises(Error, match="not finite"):
             led_along(runner, request, [Choice(5, {})])
         # The request fails in its first prefill chunk.
-        (event,) = events_of(runner, replace(request, prompt_logprobs=0))
-    assert (event.finish, event.prompt_logprobs) == ("error", [])
+        with pytest.raises(Error, match="not finite"):
+            next(events_of(runner, replace(request, prompt_logprobs=0)))
+
+
+def test_two_failed_replies_do_not_count_as_equal(monkeypatch):
+    options = EngineOptions(model=str(TARGET), device="cpu", embedding_precision="int4x2")
+    model = prepare(options)
+    broken = replace(model.spec, target=replace(model.spec.target, embedding_scale=math.nan))
+    monkeypatch.setattr(precision, "prepare", lambda *_, **__: replace(model, spec=broken))
+    with pytest.raises(Error, match="not finite"):
+        list(precision.check_head(options, 3))
 
 
 def test_a_small_engine_leaves_room_for_autotuning_s_prompts():

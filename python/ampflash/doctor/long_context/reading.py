@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from statistics import fmean
 
-from ampflash.doctor.comparison import TOP_LOGPROBS, Choice, choices_in, divergence, events_or_error, led_along
+from ampflash.doctor.comparison import TOP_LOGPROBS, Choice, choices_in, divergence, led_along
 from ampflash.doctor.long_context.document import Document, Question, Stage
-from ampflash.engine.replies import tokens_in
+from ampflash.engine.replies import events_of, tokens_in
 from ampflash.engine.runner import Runner
 from ampflash.specs import Request
 from ampflash.startup.prepare import PreparedModel
@@ -64,7 +64,7 @@ class Reader:
         asked = self._request(stage, self.document.summary_request, self.reply_tokens)
         asked = replace(asked, temperature=1.0, top_k=64, top_logprobs=TOP_LOGPROBS)
         if reference is None:
-            reading.reply = choices_in(list(events_or_error(self.runner, asked)))
+            reading.reply = choices_in(list(events_of(self.runner, asked)))
         else:
             followed = led_along(self.runner, asked, reference.reply)
             reading.reply_divergence = fmean(map(divergence, reference.reply, followed))
@@ -73,7 +73,7 @@ class Reader:
         request = replace(self._request(stage, (), 1), prompt_logprobs=TOP_LOGPROBS, first_scored=stage.start)
         wanted = iter(reference.top if reference else ())
         position, count, loss, divergences, changed = stage.start, 0, 0.0, 0.0, 0
-        for event in events_or_error(self.runner, request):
+        for event in events_of(self.runner, request):
             tokens = event.prompt_logprobs
             for token in (each for at, each in enumerate(tokens, position) if at not in self.document.unscored):
                 count, loss, top = count + 1, loss - token.logprob, token.top
@@ -90,7 +90,7 @@ class Reader:
 
     def _recalls(self, stage: Stage, question: Question) -> bool:
         assert self.model.tokenizer is not None
-        tokens = tokens_in(events_or_error(self.runner, self._request(stage, question.tokens, _ANSWER_TOKENS)))
+        tokens = tokens_in(events_of(self.runner, self._request(stage, question.tokens, _ANSWER_TOKENS)))
         return question.answer in self.model.tokenizer.decode([token.id for token in tokens]).replace(",", "")
 
     def _request(self, stage: Stage, question: tuple[int, ...], max_tokens: int) -> Request:
