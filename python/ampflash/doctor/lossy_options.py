@@ -6,12 +6,13 @@ from typing import Any, get_args, get_type_hints
 
 from ampflash.checkpoints.quantization import is_quantized
 from ampflash.options import EngineOptions
-from ampflash.specs import EngineSpec
+from ampflash.specs import AutotuneSpec, EngineSpec
 from ampflash.startup.devices import CPU
+from ampflash.startup.precision import has_quantized_tables
 
 Changes = Mapping[str, Any]
 
-NOTABLE_DIVERGENCE = 0.01
+NOTABLE_DIVERGENCE = AutotuneSpec.max_divergence  # warn of a KL above the limit that autotuning applies
 STORED_TARGET: Changes = {
     "language_model_only": True,  # drops the vision encoder, to make room for unquantized weights
     "embedding_precision": "stored",
@@ -21,13 +22,12 @@ STORED_TARGET: Changes = {
     "decode_arithmetic": "bf16",
 }
 STORED_DRAFTER: Changes = {"drafter_precision": "stored", "drafter_head_precision": "stored"}
-# The option values that are not measured. "fp8_e4m3" is lossy, but it is only an alias of "fp8", which is measured.
-_NOT_LOSSY = ("auto", "stored", "bfloat16", "bf16", "fp8_e4m3")
+_NOT_MEASURED = ("auto", "stored", "bfloat16", "bf16", "fp8_e4m3")  # "fp8_e4m3" is only an alias of "fp8"
 
 
 def _lossy(*names: str) -> list[Changes]:
     kinds = get_type_hints(EngineOptions)
-    return [{name: value} for name in names for value in get_args(kinds[name]) if value not in _NOT_LOSSY]
+    return [{name: value} for name in names for value in get_args(kinds[name]) if value not in _NOT_MEASURED]
 
 
 def target_options(spec: EngineSpec) -> list[Changes]:
@@ -37,7 +37,8 @@ def target_options(spec: EngineSpec) -> list[Changes]:
     """
     arithmetics = _lossy("prefill_arithmetic", "decode_arithmetic") if is_quantized(spec.target.checkpoint) else []
     effective = [each for each in arithmetics if CPU not in spec.devices or "fp16" not in each.values()]
-    return _lossy("embedding_precision", "kv_cache_dtype") + effective
+    tables = [] if has_quantized_tables(spec.target) else _lossy("embedding_precision")
+    return tables + _lossy("kv_cache_dtype") + effective
 
 
 def drafter_options() -> list[Changes]:

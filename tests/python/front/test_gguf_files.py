@@ -21,6 +21,7 @@ from ampflash.checkpoints.gguf.file_names import choose_model, projectors
 from ampflash.checkpoints.gguf.header import parse_header, read_header
 from ampflash.checkpoints.locate import open_model
 from ampflash.cli import plan
+from ampflash.doctor.lossy_options import target_options
 from ampflash.options import EngineOptions
 from ampflash.startup.configure import configure_here
 from ampflash.startup.prepare import prepare, prepare_without_weights
@@ -214,6 +215,14 @@ def test_a_tower_that_does_not_fit_is_refused_only_if_it_was_named(tmp_path, cap
     assert "holds no vision tower" in refusal(model, mmproj=str(QWEN3))
     assert "mmproj.gguf is missing. Check the path" in refusal(model, mmproj=str(tmp_path / "mmproj.gguf"))
     assert "--mmproj goes only with a GGUF file" in refusal(TARGET, mmproj=str(QWEN3))
+
+
+def test_quantized_tables_are_not_rounded_again(caplog):
+    with caplog.at_level("INFO"):
+        spec = prepared(GEMMA, embedding_precision="int8").spec
+    assert spec.target.table_precision == "stored"
+    assert "--embedding-precision int8 has no effect" in caplog.text
+    assert not any("embedding_precision" in changes for changes in target_options(spec))
 
 
 def test_random_weights_are_refused():

@@ -9,6 +9,7 @@ from ampflash.doctor.lossy_options import STORED_TARGET, flags_of, target_option
 from ampflash.options import EngineOptions
 from ampflash.specs import EngineSpec
 from ampflash.startup.devices import CPU
+from ampflash.startup.precision import cache_bits
 
 CONTROL = "Control: as stored, in short chunks"
 SERVED = "As served, with your flags"
@@ -17,7 +18,6 @@ SHORTEST_STAGE = 512
 # The control run differs from the full-precision run only in this prefill chunk size, in tokens. The chunk size affects
 # only rounding, so the control shows how much KL rounding alone causes.
 _CONTROL_CHUNK = 200
-_CACHE_BITS = {"auto": 16, "bfloat16": 16, "int4_per_token_head": 4}
 # The minimum --swap-space of a run. Each stage resumes from the prefix cache, which moves sliding-window keys and
 # values to host memory when the card is full.
 _SWAP_GIB = 4
@@ -43,15 +43,15 @@ def list_runs(options: EngineOptions, served: EngineSpec) -> list[Run]:
         Run(flags_of(each), replace(stored, **each), reads_on="kv_cache_dtype" in each)
         for each in target_options(served)
     ]
-    # `auto` may have chosen int8 for lack of memory. These runs have no drafter, so more memory is free and `auto`
-    # might choose differently. So ask for int8 explicitly.
+    # `--kv-cache-dtype auto` may have given the served engine an int8 cache for lack of memory. The SERVED run has no
+    # drafter, and so more free memory, so it must ask for int8 by name to get the same cache.
     if served.cache_precision == "int8":
         options = replace(options, kv_cache_dtype="int8_per_token_head")
     far = [*(run for run in lossy if run.reads_on), Run(SERVED, _alone(options))]
     return [
         Run("As stored", stored),
         Run(CONTROL, replace(stored, max_num_batched_tokens=_CONTROL_CHUNK)),
-        *sorted(far, key=lambda run: -_CACHE_BITS.get(run.options.kv_cache_dtype, 8)),
+        *sorted(far, key=lambda run: -cache_bits(run.options.kv_cache_dtype)),
         *(run for run in lossy if not run.reads_on),
         *(_attention_runs(stored) if CPU not in served.devices else ()),
     ]
