@@ -80,3 +80,15 @@ def test_a_tower_that_does_not_fit_leaves_a_text_model(tmp_path, fault):
     edited(tower_file("gemma4"), tmp_path / "mmproj.gguf", tensors=changes.get(fault))
     model = text_model("qwen3_5" if fault == "another family" else "gemma4", tmp_path / "model.gguf")
     assert spec_of(model, "cpu").vision is None
+
+
+def test_quantized_position_embeddings_are_read_like_their_values(tmp_path):
+    name, kinds = "v.position_embd.weight", gguf.GGMLQuantizationType
+    blocks = gguf.quantize(contents_of(tower_file("gemma4"))[1][name][0], kinds.Q8_0)
+    model = text_model("gemma4", tmp_path / "model.gguf")
+
+    def logprobs(*table):
+        edited(tower_file("gemma4"), tmp_path / "mmproj.gguf", tensors={name: table})
+        return logprobs_after_an_image(spec_of(model, "cpu", mm_processor_kwargs=DETAIL))
+
+    assert logprobs(blocks, kinds.Q8_0) == logprobs(gguf.dequantize(blocks, kinds.Q8_0), kinds.F32)

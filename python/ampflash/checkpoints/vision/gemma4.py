@@ -7,7 +7,7 @@ from typing import Literal
 from pydantic import Field, NonNegativeInt, PositiveFloat
 
 from ampflash.checkpoints.decoder import Count, Size
-from ampflash.checkpoints.safetensors import ITEM_BYTES
+from ampflash.checkpoints.gguf.tensor_types import BY_NAME
 from ampflash.checkpoints.vision.reading import ProcessorSettings, Tensors, TowerKind, VisionInputs
 from ampflash.errors import StartupError
 from ampflash.schema import Json, Schema
@@ -140,7 +140,7 @@ def _split_positions(vision: VisionSpec, tensors: Tensors) -> VisionSpec:
     shape = (vision.max_tokens * vision.pool_side, vision.tower.hidden_size)
     if len(table.shape) != 3 or (table.shape[0], table.shape[2]) != (2, shape[1]) or table.shape[1] < shape[0]:
         raise _bad_positions(vision, table, f"at least {[2, *shape]}")
-    axis_bytes = table.shape[1] * table.shape[2] * ITEM_BYTES[table.dtype]
+    axis_bytes = BY_NAME[table.dtype].bytes_of(table.shape[1:])
     for axis, name in enumerate(("columns.weight", "rows.weight")):
         tensors[name] = replace(table, shape=shape, offset=table.offset + axis * axis_bytes)
     return vision
