@@ -21,7 +21,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     arguments = sys.argv[1:] if arguments is None else arguments
     parser = Parser(
         prog="ampflash",
-        description="Gemma-4 with DFlash speculative decoding on Ampere GPUs.",
+        description="Gemma-4 and Qwen3.5 with speculative decoding on Ampere GPUs.",
         epilog="`ampflash COMMAND --help` lists a command's flags, and `ampflash --version` the version.",
     )
     commands = parser.add_subparsers(dest="command", required=True, title="commands", metavar="COMMAND")

@@ -2,22 +2,20 @@
 
 import argparse
 import io
-import os
 import sys
 from collections.abc import Sequence
 from contextlib import closing
 from typing import Any
 
-from ampflash.api.options import ServerOptions
 from ampflash.cli import values
 from ampflash.cli.engine_flags import add_engine_flags, take_engine_options
 from ampflash.cli.parser import Parser
 from ampflash.cli.process import interruptibly
+from ampflash.cli.remote_flags import Remote, add_remote_flags, remote_of
 from ampflash.terminal.partner import Partner, Settings
 from ampflash.terminal.session import Session
 
-_URL = f"http://{ServerOptions.host}:{ServerOptions.port}/v1"
-_SERVER_FLAGS = {"url", "model_name", "api_key"}
+_SERVER_FLAGS = set(Remote._fields)
 
 
 def main(arguments: Sequence[str]) -> None:
@@ -54,16 +52,13 @@ def _build_parser() -> Parser:
         conflict_handler="resolve",  # -q means --quick here, as in vLLM, and not --quantization
     )
     chat = parser.add_argument_group("chat").add_argument
-    server = parser.add_argument_group("server, without MODEL").add_argument
+    add_remote_flags(parser.add_argument_group("server, without MODEL"))
     add_engine_flags(parser, common=("model_argument", "speculative_config", "tensor_parallel_size"))
     chat("--quick", "-q", type=values.message, metavar="MESSAGE", help="answer this and leave")
     chat("--system-prompt", type=values.message, metavar="TEXT", help="comes before the first message")
     chat("--thinking", action=argparse.BooleanOptionalAction, help="reason first (default: the model's way)")
     chat("--temperature", type=float, metavar="T", help="0: greedy (default: the model's)")
     chat("--max-tokens", type=values.count, metavar="N", help="in a reply (default: all that fit)")
-    server("--url", help=f"default {_URL}")
-    server("--model-name", type=values.message, metavar="NAME", help="default: the server's first")
-    server("--api-key", metavar="KEY", help="default: $VLLM_API_KEY")
     return parser
 
 
@@ -75,5 +70,5 @@ def _find_partner(given: dict[str, Any]) -> Partner:
         return interruptibly(lambda: LocalPartner(options))
     from ampflash.terminal.remote import RemotePartner  # slow to import
 
-    key = given.get("api_key") or os.environ.get("VLLM_API_KEY")
-    return RemotePartner(given.get("url", _URL), given.get("model_name"), key)
+    server = remote_of(given)
+    return RemotePartner(server.url, server.model_name, server.api_key)

@@ -1,20 +1,17 @@
 """`ampflash connect`: prints the settings that point a client at a server."""
 
-import os
 import sys
 from collections.abc import Sequence
 from contextlib import closing
 
 from pydantic import Field, PositiveInt
 
-from ampflash.api.options import ServerOptions
 from ampflash.cli.client_settings import CLIENTS, KEY_VARIABLE, Served
 from ampflash.cli.parser import Parser
+from ampflash.cli.remote_flags import add_remote_flags, remote_of
 from ampflash.errors import Error
 from ampflash.schema import Schema
 from ampflash.terminal.connection import Connection
-
-_URL = f"http://{ServerOptions.host}:{ServerOptions.port}/v1"
 
 
 class _Model(Schema):
@@ -36,12 +33,9 @@ def main(arguments: Sequence[str]) -> None:
         "paste. No file is changed, and the API key is not printed.",
     )
     parser.add_argument("client", choices=CLIENTS, metavar="CLIENT", help=", ".join(CLIENTS))
-    parser.add_argument("--url", help=f"as the client will reach the server (default {_URL})")
-    parser.add_argument("--model-name", metavar="NAME", help="default: the server's first")
-    parser.add_argument("--api-key", metavar="KEY", help=f"default: ${KEY_VARIABLE}")
+    add_remote_flags(parser)
     given = parser.read(arguments)
-    key = given.get("api_key") or os.environ.get(KEY_VARIABLE)
-    served = ask_server(given.get("url", _URL), key, given.get("model_name"))
+    served = ask_server(*remote_of(given))
     settings = CLIENTS[given["client"]](served)
     print(settings.text, flush=True)
     key_note = f" The API key is read from {KEY_VARIABLE}, so export that first." if served.needs_key else ""

@@ -37,5 +37,7 @@ def server_options(given: Mapping[str, Any], model: str) -> ServerOptions:
         raise StartupError(f"--port must be from 0 to 65535, not {options.port}.")
     if options.max_num_queued_reqs < 1:
         raise StartupError(f"--max-num-queued-reqs must be at least 1, not {options.max_num_queued_reqs}.")
+    if not options.shutdown_timeout >= 0:
+        raise StartupError(f"--shutdown-timeout must be 0 or more seconds, not {options.shutdown_timeout}.")
     Tls(options)  # to report a bad certificate before the model loads
     return options

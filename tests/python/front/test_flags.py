@@ -82,6 +82,12 @@ def test_the_hub_s_token_is_used_and_not_logged(monkeypatch, caplog):
     assert (os.environ["HF_TOKEN"], "hf_token" in caplog.text, "hf_secret" in caplog.text) == ("hf_secret", True, False)
 
 
+@pytest.mark.parametrize("seconds", ["-1", "nan"])
+def test_a_shutdown_timeout_must_be_a_duration(seconds):
+    with pytest.raises(StartupError, match="--shutdown-timeout must be"):
+        serve.main(["m", "--shutdown-timeout", seconds])
+
+
 @pytest.mark.parametrize(
     ("line", "named"),
     [
