@@ -1,4 +1,4 @@
-"""Gemma-4 with DFlash speculative decoding on Ampere GPUs. The names in `__all__` are the public interface."""
+"""Gemma-4 and Qwen3.5 with speculative decoding on Ampere GPUs. The names in `__all__` are the public interface."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING

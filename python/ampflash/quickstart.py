@@ -90,12 +90,14 @@ def _usable_cards(given: Mapping[str, Any]) -> dict[int, UsableCard]:
     return usable_cards(options.gpu_memory_utilization, given.get("devices", ()))
 
 
-def _explain(model: str) -> None:
+def _explain(model: str, *, own_drafter: bool) -> None:
     choice = next((choice for choice in CHOICES if choice.model == model), None)
     if choice is not GEMMA_31B:
         name, needs = ("Gemma-4-31B", GEMMA_31B.needs) if choice else ("Gemma-4-12B", GEMMA_12B_INT4.needs)
         logger.info("%s needs %g GB to use on one card, or %g GB on each of two.", name, needs[1] / 1e9, needs[2] / 1e9)
-    if choice:
+    if choice and own_drafter:
+        logger.info("Serving %s with your --speculative-config.", model)
+    elif choice:
         logger.info("Serving %s with %s. The first start downloads %d GB.", model, choice.drafter, choice.download_gb)
     else:
         logger.info("Serving the small %s instead.", model)
@@ -137,8 +139,9 @@ def main(arguments: Sequence[str]) -> None:
         given, question = _demo() | given, "Count from 3 to 40."
         logger.info("The miniature knows a few tasks only; %s lists them.", MINIATURE / "README.md")
     elif "model" not in given:
-        given = choose_model(given, _usable_cards(given)) | given
-        _explain(given["model"])
+        chosen = choose_model(given, _usable_cards(given))
+        _explain(chosen["model"], own_drafter="speculative_config" in given)
+        given = chosen | given
     serve.run(given, lambda url, options, _: _print_request(url, options, question))
 
 

@@ -1,3 +1,6 @@
+"""The installed package's version."""
+
+
 def installed_version() -> str | None:
     from importlib import metadata  # slow to import
 

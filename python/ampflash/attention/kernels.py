@@ -10,7 +10,7 @@ from ampflash import _native
 
 VECTOR_BYTES = 16
 _CODECS = {torch.int8: _native.CacheCodec.INT8, torch.float8_e4m3fn: _native.CacheCodec.FP8}
-_ENDLESS_PAGE = 2**30
+_ENDLESS_PAGE = 2**30  # the page size given for an unpaged cache, so that each sequence lies in a single page
 
 
 @cache

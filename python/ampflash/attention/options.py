@@ -1,3 +1,5 @@
+"""The attention calls' keywords that flash-attn lacks."""
+
 from typing import Literal, TypedDict
 
 from torch import Tensor

@@ -10,13 +10,12 @@ from ampflash.errors import StartupError
 from ampflash.specs import DecoderSpec, StoredTensor
 from ampflash.specs.models import ExpertsSpec
 
-# The tensors that the engine reads of a linear module, and those that hold nothing it needs: the module's shape, and
-# settings for activations, whose precision the engine picks itself.
+# The tensors that a linear module may have. `weight_shape` and `input_*` are allowed, but the engine never reads them.
 _PARTS = (
     r"(?:weight(?:_packed|_scale|_scale_inv|_zero_point|_g_idx|_shape)?|qweight|qzeros|scales|g_idx|bias"
     r"|input_scale|input_zero_point)"
 )
-_MOST_TENSORS = 500_000  # four times as many as the largest model has; bounds what a damaged header can cost
+_MOST_TENSORS = 500_000  # limits the memory that a damaged header can take; real models have far fewer
 _IN_BLOCK = re.compile(r"layers\.\d+\.(?:mlp\.)?(?:experts|router|moe|shared_expert|shared_expert_gate|gate)\.")
 _UNDERSTOOD = re.compile(
     rf"(?:experts\.\d+|shared_expert|mlp)\.(?:gate|up|down)_proj\.{_PARTS}$"
@@ -29,20 +28,20 @@ _STACKED = re.compile(
 
 
 def per_expert(tensors: Iterable[StoredTensor], source: str) -> tuple[StoredTensor, ...]:
-    """Replaces each stack of experts by views of its parts, named as in `experts.0.gate_proj.weight`.
+    """Splits each tensor that stacks a layer's experts into views named as in `experts.0.gate_proj.weight`.
 
-    Any other tensor of an expert block that the engine would not read is an error, as the model would be wrong without.
+    Raises if an expert block has a tensor that the engine would not read, since ignoring it would give wrong output.
     """
     listed: dict[str, StoredTensor] = {}
     renamed = list(map(_without_moe, tensors))
-    # Gemma's shared expert is the `mlp` beside a layer's `experts`.
+    # In a Gemma layer that has `experts`, the `mlp` is the shared expert, so it counts as part of the expert block.
     with_experts = {tensor.name.partition(".experts.")[0] for tensor in renamed if ".experts." in tensor.name}
     for tensor in renamed:
         in_block = _IN_BLOCK.search(tensor.name) or tensor.name.partition(".mlp.")[0] in with_experts
         views: Iterable[StoredTensor] = (tensor,)
         if stacked := _STACKED.fullmatch(tensor.name) if "_proj" in tensor.name else None:
             views = _views(tensor, stacked, source)
-        # llm-compressor leaves an empty tensor beside its stacks.
+        # An empty tensor is allowed, because llm-compressor leaves one beside the stacked experts.
         elif in_block and not _UNDERSTOOD.search(tensor.name) and 0 not in tensor.shape:
             raise StartupError(
                 f"{source} has the tensor {tensor.name}, which ampflash does not understand. "
@@ -67,7 +66,7 @@ def _without_moe(tensor: StoredTensor) -> StoredTensor:
 
 
 def refuse_unread_experts(tensors: Iterable[StoredTensor], decoder: DecoderSpec, source: str) -> None:
-    """Without `enable_moe_block`, a Gemma's weights would load as a dense model that ignores its experts."""
+    """Raises if the weights have experts but the config has none. The model would otherwise load as a dense one."""
     if any(isinstance(layer.feed_forward, ExpertsSpec) for layer in decoder.layers):
         return
     if unread := next((tensor.name for tensor in tensors if _IN_BLOCK.search(tensor.name)), None):
@@ -77,11 +76,12 @@ def refuse_unread_experts(tensors: Iterable[StoredTensor], decoder: DecoderSpec,
 
 
 def _views(stack: StoredTensor, name: re.Match[str], source: str) -> Iterator[StoredTensor]:
-    if (part := name["part"]) is None:
+    if (part := name["part"]) is None:  # a stored shape or an activation scale, which the engine never reads
         return
     matrices = name["matrix"].split("_")
     experts, *shape = stack.shape or (0,)
-    # Gate's half comes before up's. They share an act-order, which lists inputs, and may share one scale.
+    # In gate_up_proj, the first half of the rows is gate and the second half is up. Both matrices share the whole of
+    # `_g_idx`, which has an entry for each input, and the whole of a scale that has only one row.
     is_halved = len(matrices) == 2 and part != "_g_idx" and shape[:1] > [1]
     is_valid = experts > 0 and (len(shape) == 2 or part in ("_g_idx", "_scale", "_scale_inv"))
     if not is_valid or stack.dtype not in ITEM_BYTES or (is_halved and shape[0] % 2):

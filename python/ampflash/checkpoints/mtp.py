@@ -17,7 +17,7 @@ _DEFAULT_DEPTH = 8  # the default for num_speculative_tokens
 # transformers does not load the MTP layer, so quantizers leave it out of the main weight files and copy it into one of
 # these. model.safetensors.index.json does not always list that file.
 _SIDE_FILES = ("model_mtp.safetensors", "model_extra_tensors.safetensors", "mtp.safetensors")
-_KNOWN_TENSOR = "pre_fc_norm_hidden.weight"  # the layer always has it, and it is never quantized
+_KNOWN_TENSOR = "pre_fc_norm_hidden.weight"  # a file holds the MTP layer if it has this tensor
 _ADVICE = 'Name a drafter as "model" in --speculative-config, or use "method": "ngram".'
 
 

@@ -66,7 +66,8 @@ def _examine_kernels(devices: tuple[int, ...], try_host_all_reduce: bool) -> Che
         return
     # Test each card alone, then tensor parallelism. Without a card, tensor parallelism is tested on two CPU ranks.
     singles = [(card,) for card in dict.fromkeys(devices) if card != CPU]
-    ranks = (CPU, CPU) if CPU in devices else devices[: 1 << len(devices).bit_length() - 1]
+    power_of_two = 2 ** (len(devices).bit_length() - 1)  # the test model splits only among 2, 4 or 8 ranks
+    ranks = (CPU, CPU) if CPU in devices else devices[:power_of_two]
     runs = [(single, variant) for single in singles for variant in self_test.VARIANTS]
     for place, variant in runs + [(ranks, self_test.PLAIN)] * (len(ranks) > 1):
         check = self_test.check_kernels(place, references[variant.model], variant, try_host_all_reduce)

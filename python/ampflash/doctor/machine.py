@@ -41,7 +41,8 @@ def check_cards(options: EngineOptions) -> Check[tuple[int, ...]]:
     usable = []
     for index, card in enumerate(cards):
         finding = _check_card(index, card)
-        usable += [index] if finding.status != Status.FAILED and _is_new_enough(card) else []
+        if finding.status != Status.FAILED and _is_new_enough(card):
+            usable.append(index)
         yield finding
     if cards and (named or not usable):
         try:

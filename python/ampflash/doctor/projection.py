@@ -104,14 +104,14 @@ def round_parts(machine: Machine, arithmetic: str, end: int, rows: int = 16) -> 
     """
     mhz, cards = machine.mhz[end], 2 if machine.link else 1
     tiles, hertz, read_rate = TILES / cards, mhz * 1e6, _interpolate(READ_RATE_BY_MHZ, mhz)
-    # The seconds that a round takes for each cycle that an SM spends on one tile. An SM splits a tile among four warps,
-    # one on each scheduler and tensor core. So a warp handles 32 outputs by 128 inputs, or 128 weights a thread.
-    seconds_per_tile_cycle = tiles / MULTIPROCESSORS / hertz
+    seconds_per_tile_cycle = tiles / MULTIPROCESSORS / hertz  # a round's time if an SM spent one cycle on each tile
     is_int8 = arithmetic == "int8"
     tensor_share = INT8_MATMUL_RATES[SLOW] / INT8_PEAK if is_int8 and end == SLOW else TENSOR_SHARE
     bounds = {
         "Memory": tiles * TILE_BYTES / read_rate / READ_SHARES[end],
         "L2": tiles * (TILE_BYTES + rows * TILE * (1 if is_int8 else 2)) / L2_BYTES_PER_CYCLE / hertz,
+        # An SM's four warps work in parallel, each on a quarter of a tile. That takes 2 * rows tensor core operations
+        # in each warp, and gives each thread TILE weights to unpack.
         "Tensor cores": seconds_per_tile_cycle * 2 * rows * TENSOR_CYCLES[arithmetic] / tensor_share,
         "Issue": seconds_per_tile_cycle * TILE * INSTRUCTIONS_PER_WEIGHT[arithmetic][rows] * ISSUE_CYCLES,
     }

@@ -8,7 +8,7 @@ from dataclasses import replace
 from ampflash.checkpoints.dflash import read_dflash
 from ampflash.checkpoints.gemma4 import Gemma4Config
 from ampflash.schema import parse
-from ampflash.specs import Checkpoint, EngineSpec, Quantization, Scheme, TargetSpec
+from ampflash.specs import Checkpoint, EngineSpec, Quantization, Scheme
 from ampflash.startup.devices import nccl_library
 
 VOCABULARY = 1024
@@ -31,6 +31,8 @@ _TARGET = _STACK | {
     "global_head_dim": 512,
     "attention_k_eq_v": True,
     "hidden_size_per_layer_input": 0,
+    "final_logit_softcapping": 30.0,
+    "tie_word_embeddings": False,  # a tied random head would mostly predict its own input token
 }
 _DRAFTER = _STACK | {
     "num_key_value_heads": 8,
@@ -41,20 +43,11 @@ _DRAFTER = _STACK | {
 
 
 def tiny_gemma(devices: tuple[int, ...]) -> EngineSpec:
-    gemma = parse(Gemma4Config, _TARGET, _NAME)
     int4 = Quantization(packing="gptq", scheme=Scheme(group_size=128))
-    target = TargetSpec(
-        checkpoint=Checkpoint(source=_NAME, tensors=None, quantization=int4),
-        decoder=gemma.decoder(_NAME, prefix="model."),
-        vocab_size=VOCABULARY,
-        tied_head=False,  # a tied random head would mostly predict its own input token
-        embedding_scale=gemma.embedding_scale(),
-        logit_cap=30.0,
-        max_positions=gemma.max_position_embeddings,
-        table_precision="int8",
-        head_in_halves=True,
-    )
-    drafter = read_dflash(_NAME, _DRAFTER, Checkpoint(source=_NAME, tensors=None, quantization=None), target)
+    checkpoint = Checkpoint(source=_NAME, tensors=None, quantization=int4)
+    stored = parse(Gemma4Config, _TARGET, _NAME).target(_NAME, checkpoint, "gemma4", "model.")
+    target = replace(stored, table_precision="int8", head_in_halves=True)
+    drafter = read_dflash(_NAME, _DRAFTER, replace(checkpoint, quantization=None), target)
     # Raise the drafter's attention score scale. With random weights its attention would otherwise be almost uniform,
     # and a wrong mask would barely change the output.
     layers = tuple(replace(layer, score_scale=1.0) for layer in drafter.decoder.attention_layers().values())

@@ -103,4 +103,4 @@ def nccl_library() -> str:
     try:
         return str(metadata.distribution("nvidia-nccl-cu13").locate_file("nvidia/nccl/lib/libnccl.so.2"))
     except metadata.PackageNotFoundError:
-        return "libnccl.so.2"
+        return EngineSpec.nccl_library

@@ -7,7 +7,7 @@ from ampflash.schema import Json, Schema
 _ATTENTION_MODULES = tuple(f"self_attn.{name}_proj" for name in "qkvo")
 _DELTA_NET_MODULES = (*(f"linear_attn.in_proj_{name}" for name in ("qkv", "z", "a", "b")), "linear_attn.out_proj")
 _MOST_LAYERS = 1024
-_MOST_EXPERTS = 256
+_MOST_EXPERTS = 256  # the engine refuses a model with more
 _FIRST_EXPERT = "experts.0."
 
 

@@ -124,7 +124,7 @@ def _read(inputs: VisionInputs) -> VisionSpec | None:
 
 
 def _axes_take_turns(rope: _Rope) -> bool:
-    """Whether the decoder's RoPE frequency i follows axis i % 3, which is what the kernels compute."""
+    """Whether RoPE frequencies 0, 1, 2, ... cycle through time, height and width. The kernels know no other order."""
     turns = [len(range(axis, sum(rope.mrope_section), _ROPE_AXES)) for axis in range(_ROPE_AXES)]
     return rope.mrope_interleaved and rope.mrope_section == turns
 
