@@ -116,7 +116,35 @@ class Probe:
     @property
     def acceptance_length(self) -> float: ...
 
+class DiskStats:
+    @property
+    def busy(self) -> bool:
+        """Files are being written."""
+
+    @property
+    def used_bytes(self) -> int:
+        """Includes other models' files in the same folder."""
+
+    @property
+    def read_bytes(self) -> int: ...
+
+    @property
+    def written_bytes(self) -> int: ...
+
+    @property
+    def loaded_tokens(self) -> int:
+        """Prompt tokens read from disk instead of being prefilled."""
+
+    @property
+    def problem(self) -> bytes:
+        """
+        The latest failure, if any. It may hold a path, and so need not be UTF-8.
+        """
+
 class Stats:
+    @property
+    def disk(self) -> DiskStats: ...
+
     @property
     def busy(self) -> bool:
         """True also while a finished request's last queued round runs."""

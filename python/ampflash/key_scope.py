@@ -3,13 +3,18 @@
 Otherwise one user could learn another's prompts from cache hits, through `cached_tokens` or timing.
 """
 
+import hashlib
+import json
 from contextvars import ContextVar
 
-# The index of the request's API key among the server's keys. None on a server without keys, and in `ampflash.LLM`.
-KEY_NUMBER: ContextVar[int | None] = ContextVar("key_number", default=None)
+# None on a server without keys, and in `ampflash.LLM`.
+API_KEY: ContextVar[str | None] = ContextVar("api_key", default=None)
 
 
 def scoped_salt(salt: str) -> str:
-    """Prefixes a prefix-cache salt with the API key's index, so that clients of different keys never share a salt."""
-    number = KEY_NUMBER.get()
-    return salt if number is None else f"{number}:{salt}"
+    """Combines a request's `cache_salt` with its API key, so that clients of different keys never share a prefix.
+
+    The result is a hash, because the disk cache stores it.
+    """
+    key = API_KEY.get()
+    return salt if key is None else hashlib.sha256(json.dumps([key, salt]).encode()).hexdigest()

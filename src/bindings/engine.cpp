@@ -30,7 +30,17 @@ void bind_reports(nb::module_& module) {
   nb::class_<Probe>(module, "Probe")
       .def_ro("embedding_scale", &Probe::embedding_scale)
       .def_ro("acceptance_length", &Probe::acceptance_length);
+  nb::class_<DiskStats>(module, "DiskStats")
+      .def_ro("busy", &DiskStats::busy, "Files are being written.")
+      .def_ro("used_bytes", &DiskStats::used_bytes, "Includes other models' files in the same folder.")
+      .def_ro("read_bytes", &DiskStats::read_bytes)
+      .def_ro("written_bytes", &DiskStats::written_bytes)
+      .def_ro("loaded_tokens", &DiskStats::loaded_tokens, "Prompt tokens read from disk instead of being prefilled.")
+      .def_prop_ro(
+          "problem", [](const DiskStats& stats) { return nb::bytes(stats.problem.data(), stats.problem.size()); },
+          "The latest failure, if any. It may hold a path, and so need not be UTF-8.");
   nb::class_<Stats>(module, "Stats")
+      .def_ro("disk", &Stats::disk)
       .def_ro("busy", &Stats::busy, "True also while a finished request's last queued round runs.")
       .def_ro("running", &Stats::running)
       .def_ro("waiting", &Stats::waiting)

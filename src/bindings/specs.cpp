@@ -78,6 +78,16 @@ void read_image(Fields& fields, Image& image) {
   image.pixels.assign(pixels.c_str(), pixels.c_str() + pixels.size());
 }
 
+void read_disk_cache(Fields& fields, DiskCacheSpec& spec) {
+  const auto folder = nb::cast<nb::bytes>(fields.take("folder"));
+  spec.folder.assign(folder.c_str(), folder.size());
+  fields.read("limit_bytes", spec.limit_bytes);
+  fields.read("identity", spec.identity);
+  fields.read("min_tokens", spec.min_tokens);
+  fields.read("urgent_tokens", spec.urgent_tokens);
+  fields.read("bytes_per_hour", spec.bytes_per_hour);
+}
+
 void read_engine(Fields& fields, EngineSpec& spec) {
   read_models(fields, spec);
   fields.read("devices", spec.placement.devices);
@@ -92,6 +102,7 @@ void read_engine(Fields& fields, EngineSpec& spec) {
   fields.read("kv_cache_bytes", spec.memory.cache_bytes);
   fields.read("prefix_caching", spec.memory.prefix_caching);
   fields.read("host_cache_bytes", spec.memory.host_cache_bytes);
+  fields.read("disk_cache", spec.disk_cache, read_disk_cache);
   fields.read("cache_precision", spec.cache_codec,
               {{"bf16", CacheCodec::kHalf},
                {"int8", CacheCodec::kInt8},

@@ -69,6 +69,7 @@ void BlockPool::give_back(Place place) {
 void BlockPool::move(Page& page, Place to) {
   moves_.copies.push_back({page.place, to});
   give_back(std::exchange(page.place, to));
+  ++page.version;
 }
 
 }  // namespace ampflash

@@ -11,10 +11,18 @@
 
 namespace ampflash {
 
+// The file that holds a copy of a page in the disk cache.
+struct PageFile {
+  uint64_t id = 0;  // 0 if there is none
+  uint64_t checksum = 0;
+};
+
 struct Page {
   Place place;
   int users = 0;                          // how many running sequences use the page; while any do, it stays on the card
   std::list<Page*>::iterator idle_entry;  // its entry in BlockPool::idle_; valid only while on the card with no users
+  PageFile file;
+  uint32_t version = 0;  // raised whenever the page moves to another block, or a sequence takes it over to overwrite it
 };
 
 // Destroying the last reference to a page frees its block of KV cache memory.

@@ -59,6 +59,16 @@ void PageCache::unshare_state(SequencePages& pages) {
   }
 }
 
+void PageCache::fill(SequencePages& pages) {
+  // The existing pages are marked as in use first, so that allocating the others cannot evict them.
+  pages.for_each_page([&](const PageRef& page) {
+    if (page) use(*page);
+  });
+  pages.for_each_page([&](PageRef& page) {
+    if (!page) page = new_page();
+  });
+}
+
 int PageCache::missing_blocks(const SequencePages& pages, int length) const {
   int missing = 0;
   for (size_t index = 0; index < pages.groups.size(); ++index)
@@ -100,12 +110,9 @@ void PageCache::slide(SequencePages& pages, int position) {
 }
 
 void PageCache::release(SequencePages& pages) {
-  for (const SequencePages::Run& run : pages.groups) {
-    for (const PageRef& page : run.pages) {
-      if (page) pool_.remove_user(*page);
-    }
-  }
-  for (const PageRef& page : pages.state.pages) pool_.remove_user(*page);
+  pages.for_each_page([&](const PageRef& page) {
+    if (page) pool_.remove_user(*page);
+  });
   pages = {};
 }
 
@@ -140,6 +147,8 @@ PageRef PageCache::make_writable(PageRef page) {
   }
   if (page.use_count() > 1) return pool_.copy(*page);
   use(*page);
+  page->file = {};
+  ++page->version;
   return page;
 }
 

@@ -25,6 +25,9 @@ class PageCache {
   // so this gives it a copy. If the card and the host have no room for both, the cached prefix is evicted and the
   // sequence keeps the original.
   void unshare_state(SequencePages& pages);
+  // Replaces the null pages with new ones, and keeps all of the pages on the card until `release`. The caller must have
+  // checked that the pool has enough available blocks.
+  void fill(SequencePages& pages);
 
   [[nodiscard]] int missing_blocks(const SequencePages& pages, int length) const;
   [[nodiscard]] bool can_grow(const SequencePages& pages, int length) const {

@@ -23,12 +23,6 @@ bool has_unused_page(const SequencePages& pages) {
   return has_unused(pages.state) || std::ranges::any_of(pages.groups, has_unused);
 }
 
-bool starts_no_later(const SequencePages& one, const SequencePages& other) {
-  return one.state.length <= other.state.length &&
-         std::ranges::equal(one.groups, other.groups, std::less_equal{}, &SequencePages::Run::first_page,
-                            &SequencePages::Run::first_page);
-}
-
 }  // namespace
 
 int common_length(std::span<const TokenId> one, std::span<const TokenId> other) {
@@ -41,6 +35,12 @@ int common_length(std::span<const TokenId> one, std::span<const TokenId> other) 
   while (length < most && one[length] == other[length]) ++length;
   return static_cast<int>(length);
 }
+
+bool is_same_conversation(int shared, int prefix_length) {
+  return shared >= std::max(kShortestPrefix, prefix_length - 2 * kPromptTail);
+}
+
+bool PrefixIndex::Prefix::is_fork() const { return uses >= kForkUses; }
 
 Match PrefixIndex::find(const Text& text) const {
   Match match;
@@ -63,20 +63,19 @@ Match PrefixIndex::find(const Text& text) const {
 void PrefixIndex::note_use(const Text& text, int length, const ResumePoints& points) {
   for (Prefix& prefix : prefixes_) {
     const int shared = shared_length(prefix, text);
-    // Skip parked prefixes. Also skip a prefix if the prompt diverges from it more than 2 * kPromptTail tokens before
-    // its end, since it then belongs to another conversation.
-    if (prefix.parked_request || shared < std::max(kShortestPrefix, prefix.length() - 2 * kPromptTail)) continue;
+    if (prefix.parked_request || !is_same_conversation(shared, prefix.length())) continue;
     const auto serves = [&](int point) { return point <= shared && prefix.pages.reach_back_to(layout_, point); };
     const bool is_used = serves(length);
     prefix.uses += is_used ? 1 : 0;
-    if ((is_used && prefix.uses >= kForkUses) ||
-        std::ranges::any_of(points, serves, &ResumePoints::value_type::first)) {
+    if ((is_used && prefix.is_fork()) || std::ranges::any_of(points, serves, &ResumePoints::value_type::first)) {
       renew(prefix);
     } else if (is_used) {
       // The conversation has grown past this prefix, so it may be evicted sooner. It is needed again only if the client
       // edits a later message, or branches off from here.
       prefix.priority = std::midpoint(floor_, priority_for(prefix.length()));
-    } else if (shared < length && prefix.uses < kForkUses) {
+      prefix.standing = Standing::kPrevious;
+    } else if (shared < length && !prefix.is_fork()) {
+      prefix.standing = Standing::kObsolete;
       prefix.priority = std::min(prefix.priority, floor_);
     }
   }
@@ -92,13 +91,14 @@ void PrefixIndex::keep(const Text& text, SequencePages pages, int gain, bool is_
   if (kept.length() < kShortestPrefix || !kept.pages.reach_back_to(layout_, kept.length())) return;
   for (auto old = prefixes_.begin(); old != prefixes_.end();) {
     const int shared = old->parked_request ? 0 : shared_length(*old, text);
-    if (shared == kept.length() && starts_no_later(old->pages, kept.pages)) {
+    if (shared == kept.length() && old->pages.reach_as_far_back_as(kept.pages)) {
       old->priority = std::max(old->priority, kept.priority);
       old->uses = std::max(old->uses, kept.uses);
       old->gain = std::max(old->gain, kept.gain);
+      old->standing = Standing::kCurrent;
       return;
     }
-    if (shared == old->length() && starts_no_later(kept.pages, old->pages)) {
+    if (shared == old->length() && kept.pages.reach_as_far_back_as(old->pages)) {
       renew(kept);
       kept.uses = std::max(old->uses, kept.uses);
       old = prefixes_.erase(old);
@@ -140,7 +140,7 @@ bool PrefixIndex::evict_some() {
 bool PrefixIndex::evict_cheap_state() {
   if (!layout_.has_state()) return false;
   const auto cheap = std::ranges::find_if(prefixes_, [](const Prefix& prefix) {
-    return !prefix.parked_request && prefix.gain < kLeastGainToSpill && prefix.uses < kForkUses &&
+    return !prefix.parked_request && prefix.gain < kLeastGainToSpill && !prefix.is_fork() &&
            !prefix.pages.state.pages.back()->place.on_host;
   });
   if (cheap == prefixes_.end()) return false;
@@ -167,6 +167,7 @@ double PrefixIndex::priority_for(int gain) const {
 void PrefixIndex::renew(Prefix& prefix) const {
   prefix.priority = std::max(prefix.priority, priority_for(prefix.length()));
   prefix.gain = prefix.length();
+  prefix.standing = Standing::kCurrent;
 }
 
 // Each eviction raises `floor_`, the base of new priorities, but only halfway to the evicted priority. If it rose all

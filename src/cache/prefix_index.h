@@ -4,6 +4,7 @@
 #include <list>
 #include <map>
 #include <optional>
+#include <ranges>
 #include <span>
 #include <string>
 #include <string_view>
@@ -20,6 +21,9 @@ inline constexpr int kShortestPrefix = 32;
 inline constexpr int kPromptTail = 64;
 
 int common_length(std::span<const TokenId> one, std::span<const TokenId> other);
+// Whether a prompt that has its first `shared` tokens in common with a cached prefix continues that prefix's
+// conversation. If they part long before the prefix's end, the prompt belongs to another one.
+bool is_same_conversation(int shared, int prefix_length);
 
 struct Text {
   std::span<const TokenId> tokens;
@@ -45,9 +49,37 @@ struct Match {
   SequencePages pages;
 };
 
+// How far a cached prefix's conversation has moved on.
+enum class Standing : uint8_t {
+  kObsolete,  // a later prompt has resumed from a longer prefix
+  kPrevious,  // the latest prompt resumed from this prefix, and will be cached in its place
+  kCurrent,   // the next prompt is likely to resume from it
+};
+
 class PrefixIndex {
  public:
+  struct Prefix {
+    std::vector<TokenId> tokens;
+    std::string salt;
+    SequencePages pages;
+    std::optional<int64_t> parked_request;
+    double priority = 0;  // the lowest is evicted first
+    int uses = 0;
+    int gain = 0;  // the tokens of prefill that a hit would save
+    Standing standing = Standing::kCurrent;
+    struct {
+      bool is_done = false;       // the prefix is in the disk cache, or is too short or too large for it
+      int64_t waiting_bytes = 0;  // if not 0, writing this many bytes waits for the disk cache's rate limit
+    } disk;
+
+    [[nodiscard]] int length() const { return static_cast<int>(tokens.size()); }
+    // Whether several conversations share the prefix, as they do a system prompt.
+    [[nodiscard]] bool is_fork() const;
+  };
+
   explicit PrefixIndex(const CacheLayout& layout) : layout_(layout) {}
+
+  [[nodiscard]] auto all() { return std::ranges::subrange(prefixes_); }
 
   [[nodiscard]] Match find(const Text& text) const;
   // Updates eviction priorities after the prompt `text` has reused `length` cached tokens. `points` are the lengths at
@@ -73,18 +105,6 @@ class PrefixIndex {
   void clear();
 
  private:
-  struct Prefix {
-    std::vector<TokenId> tokens;
-    std::string salt;
-    SequencePages pages;
-    std::optional<int64_t> parked_request;
-    double priority = 0;  // the lowest is evicted first
-    int uses = 0;
-    int gain = 0;  // the tokens of prefill that a hit would save
-
-    [[nodiscard]] int length() const { return static_cast<int>(tokens.size()); }
-  };
-
   static int shared_length(const Prefix& prefix, const Text& text);
   [[nodiscard]] double priority_for(int gain) const;
   void renew(Prefix& prefix) const;

@@ -15,6 +15,9 @@ class RankCache {
   RankCache(Backend& backend, const MemoryPlan& plan);
 
   [[nodiscard]] std::byte* blocks() const { return blocks_.get(); }
+  [[nodiscard]] int64_t block_bytes() const { return block_bytes_; }
+  [[nodiscard]] std::byte* address(Place place) const;
+  [[nodiscard]] Backend& backend() const { return *backend_; }
 
   // Allocates the pinned host memory that `moves` will copy KV blocks to. Pinning may wait for all work on every card,
   // which would deadlock with a collective that waits for this rank. So no rank may start a collective until all ranks
@@ -24,8 +27,6 @@ class RankCache {
   void apply(const CacheMoves& moves);
 
  private:
-  [[nodiscard]] std::byte* address(Place place) const;
-
   Backend* backend_ = nullptr;
   Buffer blocks_;
   int64_t block_bytes_ = 1;

@@ -13,6 +13,11 @@ bool SequencePages::reach_back_to(const CacheLayout& layout, int position) const
          });
 }
 
+bool SequencePages::reach_as_far_back_as(const SequencePages& other) const {
+  return state.length <= other.state.length &&
+         std::ranges::equal(groups, other.groups, std::less_equal{}, &Run::first_page, &Run::first_page);
+}
+
 SequencePages SequencePages::part(const CacheLayout& layout, int first, int end) const {
   SequencePages part{.state = state};
   for (size_t index = 0; index < groups.size(); ++index) {

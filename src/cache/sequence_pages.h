@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <deque>
 #include <vector>
@@ -33,9 +34,22 @@ struct SequencePages {
   // Whether the sequence can continue from `position`. False if a sliding-window page needed there has been released,
   // or the recurrent state has advanced past it.
   [[nodiscard]] bool reach_back_to(const CacheLayout& layout, int position) const;
+  // Whether these pages can be continued from every position that `other` can, up to the end of the shorter.
+  [[nodiscard]] bool reach_as_far_back_as(const SequencePages& other) const;
   // The pages needed to continue the sequence from any position in [first, end]. That leaves out the pages wholly at or
   // after position `end`, and the sliding-window pages before the window of the token at `first`.
   [[nodiscard]] SequencePages part(const CacheLayout& layout, int first, int end) const;
+
+  template <typename Visit>
+  void for_each_page(const Visit& visit) {
+    for (Run& run : groups) std::ranges::for_each(run.pages, visit);
+    std::ranges::for_each(state.pages, visit);
+  }
+  template <typename Visit>
+  void for_each_page(const Visit& visit) const {
+    for (const Run& run : groups) std::ranges::for_each(run.pages, visit);
+    std::ranges::for_each(state.pages, visit);
+  }
 
   // Calls `visit(index, entry)` for each entry of the sequence's page table that is in use.
   template <typename Visit>

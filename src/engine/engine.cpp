@@ -13,8 +13,11 @@ Engine::Engine(EngineSpec spec)
       autotune_result_(autotune(*stepper_)),
       vocab_size_(stepper_->spec().target.vocab_size),
       vision_(stepper_->spec().vision),
-      probes_(probe_embedding_scale(*stepper_)),
-      thread_([this] { run(); }) {}
+      probes_(probe_embedding_scale(*stepper_)) {
+  const Tuning& tuning = autotune_result_.tuning;
+  stepper_->open_disk_cache(concat(name_of(tuning.rounds), "; ", name_of(tuning.prefill)));
+  thread_ = std::thread([this] { run(); });
+}
 
 Stats Engine::stats() const {
   const std::scoped_lock lock(mutex_);
@@ -66,13 +69,14 @@ void Engine::close() {
   });
 }
 
-// Applies the queued submissions and cancellations. If there are none and no request is running, it first waits for
-// one. Returns false once close() has been called.
+// Applies the queued submissions and cancellations. If there are none and no step is due, it first waits for
+// either. Returns false once close() has been called.
 bool Engine::take_messages() {
   std::vector<Message> messages;
   {
     std::unique_lock lock(mutex_);
-    messages_arrived_.wait(lock, [&] { return closing_ || !messages_.empty() || !stepper_->idle(); });
+    if (const std::chrono::milliseconds spare = stepper_->time_to_next_step(); spare.count() > 0)
+      messages_arrived_.wait_for(lock, spare, [&] { return closing_ || !messages_.empty(); });
     if (stepper_->idle()) {
       // Requests sent in a burst arrive microseconds apart. Wait briefly for the rest of the burst, so that short
       // prompts can share one prefill step.
@@ -106,6 +110,7 @@ void Engine::run() {
       std::ranges::move(events, std::back_inserter(events_));
       if (!events_.empty()) events_arrived_.notify_all();
     }
+    stepper_->shut_down();
   } catch (const std::exception& error) {
     const std::scoped_lock lock(mutex_);
     failure_ = error.what();

@@ -45,9 +45,7 @@ class ModelRunner {
 
   ModelRunner(const CheckedSpec& checked, Rank& rank, const Footprint& footprint, const MemoryPlan& plan, int threads);
 
-  // Allocates the pinned host memory that the step needs to swap out KV cache pages. All ranks must finish this before
-  // any starts the step.
-  void prepare(const Step& step) { memory_.cache.prepare(step.moves); }
+  [[nodiscard]] RankCache& rank_cache() { return memory_.cache; }
 
   // Runs a prefill step. `inputs` holds the sampling settings for each of the step's chunks.
   Prefilled prefill(const Step& step, std::span<const RoundInput> inputs, const RuleLists& lists);

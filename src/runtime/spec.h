@@ -1,6 +1,7 @@
 #pragma once
 
 #include "backend/ranks.h"
+#include "cache/disk/spec.h"
 #include "cache/memory_plan.h"
 #include "drafters/spec.h"
 #include "models/vision.h"
@@ -22,6 +23,7 @@ struct EngineSpec {
   AutotuneSpec autotune;
   std::optional<VisionSpec> vision;
   std::vector<std::string> token_texts;
+  std::optional<DiskCacheSpec> disk_cache;
 
   [[nodiscard]] int wanted_context() const {
     return memory.max_model_len > 0 ? memory.max_model_len : target.max_positions;

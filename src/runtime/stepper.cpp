@@ -6,6 +6,7 @@
 #include <numeric>
 #include <utility>
 
+#include "cache/disk/disk_cache.h"
 #include "core/start_progress.h"
 
 namespace ampflash {
@@ -103,7 +104,44 @@ Stats Stepper::stats() const {
   stats.waiting = scheduler_.waiting();
   stats.cache_usage = scheduler_.cache_usage();
   stats.preemptions = scheduler_.preemptions();
+  if (disk_) stats.disk = disk_->stats();
   return stats;
+}
+
+std::chrono::milliseconds Stepper::time_to_next_step() const {
+  using std::chrono_literals::operator""ms;
+  if (scheduler_.is_loading() && scheduler_.running() == 0 && !queued_) return 1ms;
+  if (!idle()) return 0ms;
+  // An idle engine still takes steps now and then, to start the writes that wait for the disk cache's rate limit.
+  return disk_ && disk_->stats().busy ? 2ms : 10'000ms;
+}
+
+void Stepper::open_disk_cache(const std::string& tuning) {
+  if (!spec().disk_cache || !plan().prefix_caching) return;
+  CacheMemory memory{.apply = [this](const CacheMoves& moves) {
+    prepare(moves);
+    std::vector<Fence> fences(runners_.size());
+    ranks_.on_each([&](Rank& rank) {
+      runners_[rank.shard.index]->rank_cache().apply(moves);
+      fences[rank.shard.index] = rank.backend->fence();
+    });
+    return fences;
+  }};
+  for (const std::unique_ptr<ModelRunner>& runner : runners_) memory.ranks.push_back(&runner->rank_cache());
+  DiskCacheSpec own = *spec().disk_cache;
+  own.identity += tuning;
+  disk_ = std::make_unique<DiskCache>(own, scheduler_.cache(), std::move(memory));
+  scheduler_.use_disk(*disk_);
+}
+
+void Stepper::flush_disk_cache() {
+  scheduler_.cancel_load();
+  if (disk_) disk_->flush();
+}
+
+void Stepper::shut_down() {
+  scheduler_.remove_running();
+  flush_disk_cache();
 }
 
 void Stepper::cancel(RequestId id) {
@@ -117,6 +155,7 @@ std::vector<Event> Stepper::step() {
     const auto start = std::exchange(clock_, std::chrono::steady_clock::now());
     return std::chrono::duration<double>(clock_ - start).count();
   };
+  scheduler_.poll_disk();
   std::optional<Round> round = std::exchange(queued_, std::nullopt);
   if (!round) {
     lap();
@@ -140,12 +179,13 @@ std::vector<Event> Stepper::step() {
   return events;
 }
 
-void Stepper::prepare(const Step& step) {
-  if (step.moves.host_blocks > 0) on_each_runner([&](ModelRunner& runner) { runner.prepare(step); });
+// Pins the host memory that `moves` needs. All ranks must have done so before any starts a step (see RankCache).
+void Stepper::prepare(const CacheMoves& moves) {
+  if (moves.host_blocks > 0) on_each_runner([&](ModelRunner& runner) { runner.rank_cache().prepare(moves); });
 }
 
 std::vector<Event> Stepper::prefill(const Step& step) {
-  prepare(step);
+  prepare(step.moves);
   std::vector<RoundInput> inputs(step.entries.size());
   RuleLists lists;
   for (size_t index = 0; index < inputs.size(); ++index) {
@@ -175,7 +215,7 @@ std::vector<Event> Stepper::prefill(const Step& step) {
 }
 
 Round Stepper::queue_round(Step step, bool behind) {
-  prepare(step);
+  prepare(step.moves);
   totals_.rounds_ahead += behind ? 1 : 0;
   Round round = planner_.plan(std::move(step), behind);
   round.step.advance_states(planned_.layout, true);

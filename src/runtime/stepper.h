@@ -22,6 +22,7 @@ struct Stats {
   int64_t refused_tokens = 0;
   double round_seconds = 0;
   double distinct_experts = 0;  // the sum, over all rounds, of the mean number of distinct experts that a layer read
+  DiskStats disk;
 };
 
 // The engine's synchronous core. It loads the models. Each call to `step` runs one prefill step or decoding round, and
@@ -45,6 +46,17 @@ class Stepper : NoCopy {
   // Empties the prefix cache, and prompt lookup's index of earlier requests.
   void forget_prefixes();
   std::vector<Event> step();
+  // How long the caller may wait for a new request before `step` has work to do again.
+  [[nodiscard]] std::chrono::milliseconds time_to_next_step() const;
+
+  // Opens the disk cache, if the spec names one. `tuning` describes what autotuning chose, on which the keys and values
+  // also depend.
+  void open_disk_cache(const std::string& tuning);
+  // Writes the cached prefixes that are not on disk yet, for up to 10 seconds. The disk cache then leaves the KV
+  // cache's memory alone until the next `step`.
+  void flush_disk_cache();
+  // Ends the running requests, and flushes the disk cache with their tokens in it. No step may follow.
+  void shut_down();
 
   // Autotuning uses the members below, while no request runs.
   template <typename Task>
@@ -56,7 +68,7 @@ class Stepper : NoCopy {
   void reset_stats() { totals_ = {}; }
 
  private:
-  void prepare(const Step& step);
+  void prepare(const CacheMoves& moves);
   std::vector<Event> prefill(const Step& step);
   Round queue_round(Step step, bool behind);
   std::vector<Event> read_round(const Round& round);
@@ -70,6 +82,7 @@ class Stepper : NoCopy {
   Ranks ranks_;
   Scheduler scheduler_;
   std::vector<std::unique_ptr<ModelRunner>> runners_;
+  std::unique_ptr<DiskCache> disk_;  // its threads use the runners' memory, so it must be destroyed first
   RoundPlanner planner_;
   int counted_layers_ = 0;       // how many of the target's layers report their distinct experts
   std::optional<Round> queued_;  // a decoding round that is queued on the device, but whose results are unread

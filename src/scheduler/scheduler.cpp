@@ -4,6 +4,8 @@
 #include <ranges>
 #include <stdexcept>
 
+#include "cache/disk/disk_cache.h"
+
 namespace ampflash {
 namespace {
 
@@ -66,14 +68,47 @@ void Scheduler::remove(RequestId id) {
     cache_.release(found->pages);
     running_.erase(found);
   } else if (const auto queued = std::ranges::find_if(waiting_, has_id); queued != waiting_.end()) {
+    if (&*queued == loading_) cancel_load();
     cache_.prefixes().unpark(id);
     waiting_.erase(queued);
   }
 }
 
+void Scheduler::remove_running() {
+  while (!running_.empty()) remove(running_.front().request().id);
+}
+
+void Scheduler::forget_prefixes() {
+  cancel_load();
+  cache_.prefixes().clear();
+  if (disk_ != nullptr) disk_->clear();
+}
+
+void Scheduler::poll_disk() {
+  if (disk_ == nullptr) return;
+  disk_->poll_writes();
+  if (is_loading()) {
+    const PrefixReader::Outcome outcome = disk_->reader().poll();
+    if (outcome == PrefixReader::Outcome::kReading) return;
+    loading_->skips_disk = outcome != PrefixReader::Outcome::kDamaged;
+    loading_ = nullptr;
+  }
+  if (const auto newcomer = choose_newcomer(); newcomer != waiting_.end() && should_load(*newcomer)) {
+    loading_ = &*newcomer;
+    disk_->reader().start(newcomer->reusable_text());
+  }
+}
+
+bool Scheduler::cancel_load() {
+  if (is_loading()) disk_->reader().cancel();
+  return std::exchange(loading_, nullptr) != nullptr;
+}
+
 std::optional<Step> Scheduler::next() {
   for (Sequence& sequence : running_) cache_.slide(sequence.pages, sequence.computed);
-  for (auto newcomer = choose_newcomer(); newcomer != waiting_.end(); newcomer = choose_newcomer()) admit(newcomer);
+  for (auto newcomer = choose_newcomer(); newcomer != waiting_.end() && !should_load(*newcomer);
+       newcomer = choose_newcomer())
+    admit(newcomer);
   while (!running_.empty()) {
     const int before = running();
     std::optional<Step> step = prefilled_last_ ? plan_round() : plan_prefill();
@@ -83,7 +118,7 @@ std::optional<Step> Scheduler::next() {
       step->moves = cache_.take_moves();
       return step;
     }
-    if (running() < before) continue;
+    if (running() < before || cancel_load()) continue;
     // Nothing could be planned: all running sequences are in prefill, and the next chunk does not fit in the KV cache.
     if (running() == 1) throw std::logic_error("the cache is too small for the advertised length");
     preempt_youngest();
@@ -156,17 +191,31 @@ bool Scheduler::may_join_prompts(const Sequence& newcomer, int rows) const {
   return true;
 }
 
-// Picks the oldest waiting request that may start now.
+// Picks the oldest waiting request that may start now, or whose prefix may now be read from disk.
 Scheduler::Queue::iterator Scheduler::choose_newcomer() {
-  if (running_.empty()) return waiting_.begin();
+  if (running_.empty() && !is_loading()) return waiting_.begin();
   if (running() == limits_.max_running) return waiting_.end();
   auto candidate = waiting_.begin();
   for (int passed = 0; passed <= kMostOvertaken && candidate != waiting_.end(); ++passed, ++candidate) {
+    if (is_loading() && (&*candidate == loading_ || has_more_on_disk(*candidate))) continue;
+    if (should_load(*candidate)) return candidate;
     const Match match = cache_.prefixes().find(candidate->reusable_text());
     if (may_join_prompts(*candidate, candidate->length() - match.length) && !awaits_prefix(*candidate, match))
       return has_room_for(*candidate, match) ? candidate : waiting_.end();
   }
   return waiting_.end();
+}
+
+// Whether a prefix on disk would save `newcomer` enough more tokens than any in memory to be worth reading.
+bool Scheduler::has_more_on_disk(const Sequence& newcomer) const {
+  if (disk_ == nullptr || newcomer.skips_disk) return false;
+  const Text text = newcomer.reusable_text();
+  const int to_beat = disk_->store().find(text).length - disk_->store().spec().min_tokens;
+  return to_beat >= 0 && cache_.prefixes().find(text).length <= to_beat;
+}
+
+bool Scheduler::should_load(const Sequence& newcomer) const {
+  return has_more_on_disk(newcomer) && has_room_for(newcomer, {});
 }
 
 // Whether `newcomer` should wait, because a running prompt is about to compute a prefix that `newcomer` could reuse.
@@ -187,6 +236,7 @@ bool Scheduler::has_room_for(const Sequence& newcomer, const Match& match) const
     needed += !run.pages.empty() && run.pages.back()->users > 0 ? 1 : 0;
   }
   for (const Sequence& sequence : running_) needed += coming_blocks(sequence, sequence.pages, 1);
+  if (is_loading()) needed += coming_blocks(*loading_, disk_->reader().pages(), 1);
   return needed <= pool().available_blocks();
 }
 
@@ -221,6 +271,10 @@ void Scheduler::admit(Queue::iterator newcomer) {
     prefixes.unpark(sequence.request().id);
   } else {
     sequence.cached_tokens = match.length;
+    if (disk_ != nullptr) {
+      match.known = std::max(match.known, disk_->store().find(sequence.reusable_text()).known);
+      disk_->store().note_use(sequence.reusable_text(), sequence.resume_points());
+    }
     if (match.known >= match.length + kShortestPrefix) sequence.note_fork(match.known);
     prefixes.note_use(sequence.reusable_text(), match.length, sequence.resume_points());
     if (keeps_prefixes_ && cache_.layout().has_state()) sequence.add_fallback_points();
@@ -305,6 +359,7 @@ std::optional<Step> Scheduler::plan_round() {
   for (Sequence& sequence : running_) {
     if (is_prefilling(sequence)) continue;
     const int length = sequence.computed + limits_.lookahead;
+    if (!cache_.can_grow(sequence.pages, length)) cancel_load();
     while (!cache_.can_grow(sequence.pages, length) && &running_.back() != &sequence) preempt_youngest();
     if (!cache_.can_grow(sequence.pages, length)) {
       preempt_youngest();

@@ -12,6 +12,8 @@
 
 namespace ampflash {
 
+class DiskCache;
+
 // The work of one forward pass: either prefill chunks, or one round of speculative decoding for all decoding sequences.
 // Prefill and decoding never share a pass, so that a decoded token does not depend on other requests' prompts.
 struct Step {
@@ -59,9 +61,20 @@ class Scheduler {
   void add(Sequence sequence);
   // Removes a finished or cancelled request. Unknown ids are ignored.
   void remove(RequestId id);
+  // Removes all running requests, which leaves their tokens in the prefix cache.
+  void remove_running();
 
-  // Plans the next step, or returns nothing if there are no requests. The caller must run the step, since the KV
-  // cache's bookkeeping already assumes that the page copies in `Step::moves` are done.
+  // Adds a disk tier to the prefix cache. `disk` must have been made for `cache()`.
+  void use_disk(DiskCache& disk) { disk_ = &disk; }
+  // Starts the disk cache's next reads and writes, and takes in the finished ones. Call it before planning each step.
+  void poll_disk();
+  // Whether a waiting request's prefix is being read from disk.
+  [[nodiscard]] bool is_loading() const { return loading_ != nullptr; }
+  // Frees the pages of that prefix, which is read again later. Returns false if none was being read.
+  bool cancel_load();
+
+  // Plans the next step, or returns nothing if no request can run. The caller must run the step, since the KV cache's
+  // bookkeeping already assumes that the page copies in `Step::moves` are done.
   std::optional<Step> next();
   // Plans the next decoding round while `round` is still running, so that the device need not wait for the host.
   // Returns nothing if a prefill step is due, or if a sequence is short of KV cache or near its length limit. The
@@ -70,8 +83,8 @@ class Scheduler {
   // Records that the keys and values of `rows` more of the sequence's tokens are in the KV cache.
   void advance(Sequence& sequence, int rows);
 
-  // Empties the prefix cache.
-  void forget_prefixes() { cache_.prefixes().clear(); }
+  // Empties the prefix cache, on disk too.
+  void forget_prefixes();
 
   [[nodiscard]] int running() const { return static_cast<int>(running_.size()); }
   [[nodiscard]] int waiting() const { return static_cast<int>(waiting_.size()); }
@@ -81,6 +94,7 @@ class Scheduler {
     return 1 - static_cast<double>(pool().available_blocks()) / pool().total_blocks();
   }
   [[nodiscard]] const BlockPool& pool() const { return cache_.pool(); }
+  [[nodiscard]] PageCache& cache() { return cache_; }
 
  private:
   using Queue = std::list<Sequence>;
@@ -92,6 +106,8 @@ class Scheduler {
   [[nodiscard]] int uncut_rows(const Sequence& sequence) const;
   [[nodiscard]] bool may_join_prompts(const Sequence& newcomer, int rows) const;
   [[nodiscard]] Queue::iterator choose_newcomer();
+  [[nodiscard]] bool has_more_on_disk(const Sequence& newcomer) const;
+  [[nodiscard]] bool should_load(const Sequence& newcomer) const;
   [[nodiscard]] bool awaits_prefix(const Sequence& newcomer, const Match& match) const;
   [[nodiscard]] bool has_room_for(const Sequence& newcomer, const Match& match) const;
   [[nodiscard]] int coming_blocks(const Sequence& sequence, const SequencePages& pages, int own_users) const;
@@ -111,6 +127,8 @@ class Scheduler {
   bool keeps_prefixes_;
   Queue waiting_;
   Queue running_;  // oldest first
+  DiskCache* disk_ = nullptr;
+  Sequence* loading_ = nullptr;  // the waiting request whose prefix is being read from disk
   bool prefilled_last_ = false;
   bool oldest_prompts_turn_ = false;
   int64_t preemptions_ = 0;

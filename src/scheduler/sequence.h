@@ -69,6 +69,7 @@ class Sequence {
   int scored;                // with prompt logprobs: the position of the first prompt token that still needs one
   bool decoding = false;     // prefill is over: every token but the last is in the KV cache
   bool preempted = false;    // it was preempted at least once
+  bool skips_disk = false;   // the disk cache has been read for it already, or did not answer
   double prefill_began = 0;  // when its first prefill step began, in steady-clock seconds; 0 before that
   double prefill_seconds = 0;
 

@@ -56,8 +56,8 @@ class OriginCheck:
         await Refusal(403, message).response(scope["path"])(scope, receive, send)
 
 
-def check_key(request: Request, keys: Sequence[str]) -> int | None:
-    """Returns the index of the request's API key in `keys`, or None if the server requires no key."""
+def check_key(request: Request, keys: Sequence[str]) -> str | None:
+    """Returns the request's API key, which is one of `keys`, or None if the server requires no key."""
     if not keys:
         return None
     scheme, _, bearer = request.headers.get("authorization", "").partition(" ")
@@ -65,7 +65,7 @@ def check_key(request: Request, keys: Sequence[str]) -> int | None:
         # Starlette decodes headers as Latin-1, so encoding them that way gives back the bytes that were sent.
         matches = [secrets.compare_digest(offer.encode("latin-1"), key.encode()) for key in keys]
         if any(matches):
-            return matches.index(True)
+            return keys[matches.index(True)]
     raise Refusal(401, "The API key is missing or wrong. Send it as `Authorization: Bearer KEY`.")
 
 

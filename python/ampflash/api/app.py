@@ -22,7 +22,7 @@ from ampflash.api.workers import Kind, Workers
 from ampflash.errors import Error
 from ampflash.generation.generator import Generator
 from ampflash.generation.prompts import Prompts
-from ampflash.key_scope import KEY_NUMBER
+from ampflash.key_scope import API_KEY
 from ampflash.schema import Json
 
 # Guesses whether a request body has images, to choose the thread pool that prepares it. The body's size would not tell,
@@ -75,7 +75,7 @@ def build_app(generator: Generator, options: ServerOptions, crowded: Callable[[]
 
         @app.post(path)
         async def route(request: Request) -> Response:
-            KEY_NUMBER.set(admission.check_key(request, options.api_key))
+            API_KEY.set(admission.check_key(request, options.api_key))
             # Read the whole body before the checks below, because a client that is still sending would not see their
             # 429.
             raw = await admission.read_body(request)

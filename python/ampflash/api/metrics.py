@@ -48,6 +48,9 @@ class Metrics:
         self._new_tokens = counter("generation_tokens", "Tokens generated.")
         self._looked_up = counter("prefix_cache_queries", "Prompt tokens looked up in the prefix cache.")
         self._found = counter("prefix_cache_hits", "Prompt tokens found in the prefix cache.")
+        self._disk_used = gauge("disk_cache_bytes", "Size of the disk cache's folder.")
+        self._disk_found = counter("external_prefix_cache_hits", "Prompt tokens read from the disk cache.")
+        self._disk_written = counter("disk_cache_written_bytes", "Bytes written to the disk cache.")
         self._finished = counters("request_success", "Finished replies.", "finished_reason", ["stop", "length"])
         self._first_token = histogram("time_to_first_token_seconds", "From submission to the first token.")
         self._between = histogram("inter_token_latency_seconds", "Between two steps that gave a reply tokens.")
@@ -67,7 +70,7 @@ class Metrics:
         self._accepted_at = counters(
             "spec_decode_num_accepted_tokens_per_pos", "Accepted tokens by place in the draft.", "position", positions
         )
-        self._counted_preemptions = 0
+        self._counted: dict[Counter, int] = {}
         self._scraping = threading.Lock()
 
     def record(self, step: Step) -> None:
@@ -106,6 +109,13 @@ class Metrics:
             self._running.set(stats.running)
             self._waiting.set(stats.waiting)
             self._cache_usage.set(stats.cache_usage)
-            self._preemptions.inc(stats.preemptions - self._counted_preemptions)
-            self._counted_preemptions = stats.preemptions
+            self._disk_used.set(stats.disk.used_bytes)
+            totals = {
+                self._preemptions: stats.preemptions,
+                self._disk_found: stats.disk.loaded_tokens,
+                self._disk_written: stats.disk.written_bytes,
+            }
+            for counter, total in totals.items():
+                counter.inc(total - self._counted.get(counter, 0))
+            self._counted = totals
             return generate_latest(self._registry)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import logging
+import os
 import threading
 import time
 from dataclasses import replace
@@ -58,7 +59,8 @@ class Runner:
         self._watch = AcceptanceWatch() if spec.has_trained_drafter else None
         self.failure: EngineError | None = None  # why the engine stopped (a fault or `close`); None while it runs
         self._stall_seconds = self._closing_seconds = STALL_SECONDS["cpu" if CPU in spec.devices else "card"]
-        self._progress, self._stalled_polls = (0, 0), 0
+        self._progress, self._stalled_polls = (0, 0, 0), 0
+        self._disk_problems = {b""}
         self._ids = itertools.count(1)
         self._listeners: dict[int, Listener] = {}
         self._lock = threading.Lock()
@@ -126,7 +128,8 @@ class Runner:
 
     def _check_progress(self) -> None:
         stats = self._engine.stats()
-        progress = (stats.rounds, stats.prefill_tokens)
+        self._note_disk_problem(stats.disk.problem)
+        progress = (stats.rounds, stats.prefill_tokens, stats.disk.read_bytes)
         # Detect a hang by counting polls without progress. With wall-clock time, a suspended process would look hung.
         self._stalled_polls = self._stalled_polls + 1 if self._listeners and progress == self._progress else 0
         self._progress = progress
@@ -134,6 +137,11 @@ class Runner:
             raise TimeoutError(
                 f"no step has finished in {self._stall_seconds:g} seconds; see `dmesg` for a card's fault"
             )
+
+    def _note_disk_problem(self, problem: bytes) -> None:
+        if problem not in self._disk_problems:
+            self._disk_problems.add(problem)
+            logger.warning("Disk cache: %s. Prompts that it lacks are computed again.", os.fsdecode(problem))
 
     def _route(self, event: Event) -> None:
         if self._watch is not None and event.tokens:

@@ -1,6 +1,7 @@
 """The log lines about an engine that has just started."""
 
 import logging
+import os
 
 from ampflash import _native
 from ampflash.specs import EngineSpec
@@ -22,6 +23,8 @@ def log_start(spec: EngineSpec, engine: _native.Engine, seconds: float) -> None:
             "most %d.",
             *(plan.state_bytes / 2**20, plan.short_concurrency),
         )
+    if disk := spec.disk_cache:
+        logger.info("Prefixes are also cached in %s, up to %.4g GiB.", os.fsdecode(disk.folder), disk.limit_bytes / GIB)
     if plan.host_weight_bytes:
         logger.info("The vision tower waits in host memory (%.2f GiB a rank).", plan.host_weight_bytes / GIB)
     if plan.max_chunk != spec.max_num_batched_tokens:

@@ -22,6 +22,7 @@ from ampflash.generation.requests import Requests
 from ampflash.images.placement import ImagePlacer
 from ampflash.key_scope import scoped_salt
 from ampflash.options import EngineOptions
+from ampflash.startup.disk_cache import with_disk_cache
 from ampflash.startup.prepare import PreparedModel, prepare
 
 if TYPE_CHECKING:
@@ -89,7 +90,7 @@ class Generator:
         with ThreadPoolExecutor(1) as meanwhile:
             if markup.calls:
                 meanwhile.submit(grammars.prepare)  # result unused: if this fails, the first grammar retries it
-            self.runner = Runner(prepared.spec)
+            self.runner = Runner(with_disk_cache(prepared.spec, options))
         images = ImagePlacer(prepared.spec.vision, options.allowed_media_domains)
         self.prompts = Prompts(tokenizer, prepared.writer, markup, self.runner.plan.max_model_len, vocab_size, images)
         self.max_output_tokens = prepared.defaults.max_new_tokens

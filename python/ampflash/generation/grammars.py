@@ -13,7 +13,7 @@ from ampflash.chat.markup import Markup
 from ampflash.chat.tokenizer import Tokenizer
 from ampflash.errors import RequestError
 from ampflash.generation.job import Constraint, Job
-from ampflash.key_scope import KEY_NUMBER
+from ampflash.key_scope import API_KEY
 from ampflash.specs.grammar import CallRule, GrammarSpec, ReasoningRule
 
 MAX_GRAMMAR_BYTES = 4 * 2**20
@@ -45,14 +45,14 @@ class Grammars:
     def of(self, job: Job, max_tokens: int) -> GrammarSpec | None:
         reasoning, constraint, calls = self._reasoning(job, max_tokens), job.constraint, job.markup.calls
         if constraint and not constraint.each_call:
-            return GrammarSpec(self._compiled(constraint, KEY_NUMBER.get()), reasoning)
+            return GrammarSpec(self._compiled(constraint, API_KEY.get()), reasoning)
         budget = reasoning if reasoning and reasoning.budget is not None else None
         if constraint and calls:
             opener, closer = self._ids(calls.opener, calls.closer)
             # If the model can mention the opener in prose (`quotable`), no closer may follow. The call's grammar then
             # accepts the prose, and ends at any marker or stop token.
             closers = (*self._ids(*self._markup.markers), *self._stop_tokens) if calls.quotable else (closer,)
-            return GrammarSpec(None, budget, CallRule(opener, closers, self._compiled(constraint, KEY_NUMBER.get())))
+            return GrammarSpec(None, budget, CallRule(opener, closers, self._compiled(constraint, API_KEY.get())))
         return GrammarSpec(None, budget) if budget else None
 
     def _reasoning(self, job: Job, max_tokens: int) -> ReasoningRule | None:
@@ -82,7 +82,7 @@ class Grammars:
     def _ids(self, *markers: str) -> list[int]:
         return [token for token in map(self._tokenizer.token_id, markers) if token is not None]
 
-    def _compile(self, constraint: Constraint, _key_number: int | None) -> _native.Matcher:
+    def _compile(self, constraint: Constraint, _api_key: str | None) -> _native.Matcher:
         try:
             if len(constraint.lark.encode()) > MAX_GRAMMAR_BYTES:
                 raise ValueError(f"its grammar is larger than {MAX_GRAMMAR_BYTES // 2**20} MiB")

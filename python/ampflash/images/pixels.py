@@ -10,7 +10,7 @@ from PIL.Image import Transpose
 
 from ampflash.errors import RequestError
 from ampflash.images.sizes import Sizing
-from ampflash.key_scope import KEY_NUMBER
+from ampflash.key_scope import API_KEY
 from ampflash.specs.vision import Image, VisionSpec
 
 MOST_PIXELS = 2**26
@@ -30,7 +30,7 @@ _UPRIGHT = {
 def read_image(file: bytes, vision: VisionSpec) -> Image:
     """Decodes and resizes an image. Results are cached, because each turn of a conversation resends its images."""
     sizing = Sizing(vision.token_side, vision.max_tokens, vision.pixel_range)
-    known = _remembered(KEY_NUMBER.get(), hashlib.sha256(file).digest(), sizing)
+    known = _remembered(API_KEY.get(), hashlib.sha256(file).digest(), sizing)
     if not known:
         known.append(_scaled(file, sizing))
     return known[0]

@@ -3,7 +3,7 @@
 src/bindings reads them by field name.
 """
 
-from ampflash.specs.engine import AutotuneSpec, EngineSpec, Request
+from ampflash.specs.engine import AutotuneSpec, DiskCacheSpec, EngineSpec, Request
 from ampflash.specs.models import (
     AssistantSpec,
     DecoderSpec,
@@ -22,6 +22,7 @@ __all__ = [
     "Checkpoint",
     "DFlashSpec",
     "DecoderSpec",
+    "DiskCacheSpec",
     "EngineSpec",
     "LayerSpec",
     "ModelDrafterSpec",

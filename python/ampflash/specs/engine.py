@@ -38,6 +38,18 @@ class AutotuneSpec:
 
 
 @dataclass(frozen=True, kw_only=True)
+class DiskCacheSpec:
+    folder: bytes  # a path, as `os.fsencode` gives it
+    limit_bytes: int  # for the files of all models in the folder together
+    identity: str = ""  # stands for the weights, settings and build; files written under another identity are not read
+    min_tokens: int = 256  # a prefix is written only if it is this long, and read only if that saves this many tokens
+    # To spare the SSD, writing is limited to `bytes_per_hour` on average. The limit does not hold back a prefix that
+    # has `urgent_tokens` more than the disk has of it, or the writes before the engine sleeps or stops.
+    bytes_per_hour: int = 4 << 30
+    urgent_tokens: int = 8192
+
+
+@dataclass(frozen=True, kw_only=True)
 class EngineSpec(DirectOptions):
     target: TargetSpec
     drafter: DrafterSpec | None
@@ -53,6 +65,7 @@ class EngineSpec(DirectOptions):
     kv_cache_bytes: int = 0  # for each rank; 0: all the memory that is left
     prefix_caching: bool = True
     host_cache_bytes: int = 0  # host memory for swapped-out KV cache, for all ranks together
+    disk_cache: DiskCacheSpec | None = None
     cache_precision: Literal["bf16", "int8", "int4", "fp8"] = "bf16"  # with int4, sliding-window layers get int8
     unquantized_cache_layers: tuple[int, ...] = ()  # the target's layers whose cache stays in bf16
     forced_acceptance: float = 0.0  # for benchmarks: force this mean number of tokens a round; 0: off

@@ -13,6 +13,7 @@ from ampflash.errors import StartupError
 from ampflash.specs import EngineSpec
 from ampflash.startup.autotune_cache import keep_measurements, measurements_path, read_measurements
 from ampflash.startup.autotune_text import QUESTIONS, long_question
+from ampflash.startup.disk_cache import with_identity
 from ampflash.startup.prompting import as_prompt
 
 logger = logging.getLogger(__name__)
@@ -54,7 +55,7 @@ def start_engine(spec: EngineSpec) -> tuple[EngineSpec, _native.Engine]:
         keep_measurements(path, known)
     if checks_tables and _TABLES_KL in known and not _tables_pass(spec, known):
         return _start_with_stored_tables(spec, known)
-    engine = _native.Engine(replace(spec, autotune=replace(spec.autotune, known=known)))
+    engine = _native.Engine(with_identity(replace(spec, autotune=replace(spec.autotune, known=known))))
     found = engine.measurements
     if found != known:
         keep_measurements(path, found)
@@ -89,7 +90,7 @@ def _needs_separate_checks(spec: EngineSpec, known: dict[str, float]) -> bool:
 def _check_separately(spec: EngineSpec) -> dict[str, float]:
     """Runs the accuracy checks on the short prompts in a temporary engine: the target alone, with a bf16 KV cache."""
     logger.info("Checking precisions with a 16-bit KV cache first. Later starts skip this.")
-    alone = replace(spec, drafter=None, vision=None, autotune=replace(spec.autotune, only_checks=True))
+    alone = replace(spec, drafter=None, vision=None, disk_cache=None, autotune=replace(spec.autotune, only_checks=True))
     plain = replace(alone, cache_precision="bf16", unquantized_cache_layers=(), kv_cache_bytes=0, host_cache_bytes=0)
     small = replace(plain, max_model_len=_short_context(spec), max_num_seqs=len(spec.autotune.prompts))
     with closing(_native.Engine(small)) as engine:

@@ -89,12 +89,19 @@ SimulatedEngine::SimulatedEngine(SimulatedSetup setup)
       tables_(*backend_, table_memory_, layout_, 1),
       scheduler_(layout_, plan_, setup_.limits) {
   std::memset(memory_.blocks(), 0, plan_.cache_bytes);
+  if (!setup_.disk) return;
+  const auto apply = [this](const CacheMoves& moves) {
+    memory_.apply(moves);
+    return std::vector<Fence>();
+  };
+  disk_ = std::make_unique<DiskCache>(*setup_.disk, scheduler_.cache(), CacheMemory{{&memory_}, apply});
+  scheduler_.use_disk(*disk_);
 }
 
 RequestId SimulatedEngine::submit(Request request) {
   const RequestId id = request.id = std::ssize(records_);
   records_.push_back({request.prompt});
-  uint64_t hash = std::hash<std::string>{}(request.cache_salt);
+  uint64_t hash = std::hash<std::string>{}(request.cache_salt + (setup_.disk ? setup_.disk->identity : ""));
   for (const TokenId token : request.prompt) hashes_[id].push_back(hash = mix(hash, token));
   scheduler_.add({std::move(request), kVocabSize, setup_.max_length});
   return id;
@@ -107,10 +114,14 @@ void SimulatedEngine::cancel(RequestId id) {
 }
 
 Step SimulatedEngine::step() {
+  scheduler_.poll_disk();
+  // These steps take microseconds. Now and then, let the disk cache's threads catch up.
+  if (disk_ && (scheduler_.running() == 0 || std::random_device()() % 16 == 0))
+    std::this_thread::sleep_for(std::chrono::microseconds(20));
   std::optional<Round> round = std::exchange(queued_, std::nullopt);
   if (!round) {
     Step step = scheduler_.next().value_or(Step{});
-    EXPECT_EQ(step.entries.empty(), open() == 0);
+    EXPECT_EQ(step.entries.empty(), (disk_ ? scheduler_.running() : open()) == 0);
     if (step.entries.empty()) return step;
     if (!step.is_round()) {
       start(step);
@@ -133,6 +144,12 @@ void SimulatedEngine::finish_all() {
     ASSERT_LT(steps, 100'000) << "no progress";
     step();
   }
+}
+
+void SimulatedEngine::settle() {
+  do {
+    step();
+  } while (disk_->stats().busy);
 }
 
 const SimulatedEngine::Record& SimulatedEngine::complete(Request request) {
@@ -293,7 +310,7 @@ void SimulatedEngine::check_accounts(const Step& step) const {
   EXPECT_EQ(scheduler_.running() + scheduler_.waiting(), open());
   EXPECT_LE(scheduler_.running(), setup_.limits.max_running);
   EXPECT_LE(pool.used_host_blocks(), setup_.host_blocks);
-  if (std::ssize(step.entries) != scheduler_.running()) return;
+  if (std::ssize(step.entries) != scheduler_.running() || scheduler_.is_loading()) return;
   std::set<int32_t> used;
   for (const auto& [sequence, most_rows] : step.entries) {
     for (const SequencePages::Run& run : sequence->pages.groups) {

@@ -8,8 +8,8 @@
 #include <map>
 #include <random>
 
+#include "cache/disk/disk_cache.h"
 #include "cache/page_tables.h"
-#include "cache/rank_cache.h"
 #include "scheduler/scheduler.h"
 
 namespace ampflash {
@@ -32,6 +32,7 @@ struct SimulatedSetup {
   bool refuses = false;   // imitate a grammar that rejects tokens, so that some rounds generate none
   bool sits_out = false;  // imitate a row budget that leaves sequences out of a round
   uint32_t seed = 0;
+  std::optional<DiskCacheSpec> disk;  // the fake model's keys depend on its `identity`, as on weights
 };
 
 class SimulatedEngine {
@@ -58,6 +59,9 @@ class SimulatedEngine {
   [[nodiscard]] const Record& record(RequestId id) const { return records_.at(id); }
   [[nodiscard]] int open() const { return static_cast<int>(hashes_.size()); }
   [[nodiscard]] Scheduler& scheduler() { return scheduler_; }
+  [[nodiscard]] DiskCache& disk() { return *disk_; }
+  // Takes steps until the disk cache has nothing more to write.
+  void settle();
 
   // Blocks copied from the card to the host, back, and within the card.
   int spills = 0;
@@ -100,6 +104,7 @@ class SimulatedEngine {
   Arena table_memory_;
   PageTables tables_;
   Scheduler scheduler_;
+  std::unique_ptr<DiskCache> disk_;
   std::optional<Round> queued_;
   std::deque<Record> records_;
   std::map<RequestId, std::vector<uint64_t>> hashes_;  // for each unfinished request, the hash at each position

@@ -1,0 +1,57 @@
+"""Sets up the disk cache: its folder, and the identity that keeps one engine's files from any other."""
+
+import errno
+import hashlib
+import json
+import os
+from dataclasses import replace
+from pathlib import Path
+
+from ampflash import _native
+from ampflash.checkpoints.files import user_path
+from ampflash.errors import StartupError
+from ampflash.options import EngineOptions
+from ampflash.specs import Checkpoint, DiskCacheSpec, EngineSpec
+from ampflash.startup.devices import CPU
+
+# These fields of EngineSpec do not affect the keys and values, so the cache outlasts a change to them. The engine adds
+# the arithmetic that autotuning chose to the identity itself.
+_IRRELEVANT = {
+    *("max_model_len", "max_num_seqs", "memory_utilization", "memory_limit_bytes", "kv_cache_bytes"),
+    *("host_cache_bytes", "disk_cache", "devices", "nccl_library", "use_graphs", "threads", "autotune", "token_texts"),
+}
+
+
+def with_disk_cache(spec: EngineSpec, options: EngineOptions) -> EngineSpec:
+    if options.disk_cache is None:
+        return spec
+    folder = user_path(options.disk_cache).absolute()
+    try:
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):  # a full disk must not stop the server
+            raise StartupError(f"--disk-cache cannot use {folder} as a folder: {error.strerror}.") from None
+    return replace(spec, disk_cache=DiskCacheSpec(folder=os.fsencode(folder), limit_bytes=options.disk_cache_size))
+
+
+def with_identity(spec: EngineSpec) -> EngineSpec:
+    """Fills in `DiskCacheSpec.identity`. Call it on the final spec."""
+    if spec.disk_cache is None:
+        return spec
+    settings = {name: value for name, value in vars(spec).items() if name not in _IRRELEVANT}
+    cards = [_native.cards()[card].name if card != CPU else "cpu" for card in spec.devices]
+    described = json.dumps([_file_version(_native.__file__), cards, settings], default=_describe)
+    identity = hashlib.sha256(described.encode()).hexdigest()
+    return replace(spec, disk_cache=replace(spec.disk_cache, identity=identity))
+
+
+def _describe(part: object) -> object:
+    """Turns one of the spec's dataclasses into JSON's types."""
+    paths = {tensor.path for tensor in part.tensors or ()} if isinstance(part, Checkpoint) else set()
+    return type(part).__name__, vars(part), [_file_version(path) for path in sorted(paths)]
+
+
+def _file_version(path: str) -> tuple[int, ...]:
+    """Hashing the file would be slow. Its ctime serves instead: any write changes it, and no tool can set it."""
+    status = Path(path).stat()
+    return status.st_size, status.st_mtime_ns, status.st_ctime_ns

@@ -1,0 +1,31 @@
+// The prefix cache's third tier, below the card and host memory. docs/contributing/disk-cache.md gives its design.
+#pragma once
+
+#include "cache/disk/prefix_reader.h"
+#include "cache/disk/prefix_writer.h"
+
+namespace ampflash {
+
+class DiskCache : NoCopy {
+ public:
+  DiskCache(const DiskCacheSpec& spec, PageCache& cache, CacheMemory memory);
+
+  [[nodiscard]] DiskStore& store() { return store_; }
+  [[nodiscard]] PrefixReader& reader() { return reader_; }
+  [[nodiscard]] DiskStats stats() const;
+
+  // Call between steps, and now and then while no request runs. It never waits for the disk.
+  void poll_writes();
+  // Writes every prefix that is not on disk yet, and waits for that, but for no more than 10 seconds.
+  void flush();
+  // Deletes this engine's prefixes from the disk.
+  void clear();
+
+ private:
+  CacheMemory memory_;
+  DiskStore store_;
+  PrefixWriter writer_;
+  PrefixReader reader_;
+};
+
+}  // namespace ampflash

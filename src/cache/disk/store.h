@@ -1,0 +1,78 @@
+#pragma once
+
+#include <list>
+#include <mutex>
+
+#include "cache/disk/entry.h"
+#include "cache/disk/folder.h"
+#include "core/task_queue.h"
+
+namespace ampflash {
+
+struct DiskMatch {
+  EntryRef entry;  // null if there is no match
+  int length = 0;  // this and `known` mean the same as in Match
+  int known = 0;
+};
+
+// The index of the prefixes on disk. It changes at once, and a background thread then makes the files agree with it.
+// Only the engine's thread may call the members, except where noted.
+class DiskStore : NoCopy {
+ public:
+  // Reads the `.prefix` files, and skips any that are damaged or foreign.
+  DiskStore(DiskCacheSpec spec, const CacheLayout& layout);
+
+  [[nodiscard]] const DiskCacheSpec& spec() const { return spec_; }
+  [[nodiscard]] const CacheFolder& folder() const { return folder_; }
+
+  [[nodiscard]] DiskMatch find(const Text& text) const;
+  // Whether some prefix on disk serves every prompt that this one would.
+  [[nodiscard]] bool covers(const Text& text, const SequencePages& pages) const;
+  // Call when the prompt `text` starts, with the lengths at which it will be cached. The prefixes that it uses become
+  // the last to be evicted, and its conversation's earlier turns the first.
+  void note_use(const Text& text, const ResumePoints& points);
+
+  // The entry's pages must be on disk already.
+  void add(EntryRef entry);
+  // Deletes a damaged or missing page, and the prefixes that need it.
+  void remove_page(uint64_t id);
+  void clear();
+  // Removes from the index the prefixes that `make_room` has deleted.
+  void forget_evicted();
+
+  // Runs `task` on the background thread, after all earlier tasks. What it throws becomes DiskStats::problem.
+  void post(std::function<void()> task);
+  // For a posted task: calls CacheFolder::make_room, and records what it deleted.
+  void make_room(int64_t new_bytes, int64_t kept_bytes);
+
+  // Any thread may call these two.
+  template <typename Change>
+  void update_stats(const Change& change) {
+    const std::scoped_lock lock(mutex_);
+    change(stats_);
+  }
+  void report(std::string problem);
+  [[nodiscard]] DiskStats stats() const;
+
+ private:
+  using Entries = std::list<EntryRef>;
+
+  [[nodiscard]] std::vector<EntryRef> all() const;
+  void read_entries();
+  void remove_if(const std::function<bool(const EntryRef&)>& predicate);
+  void touch(const DiskEntry& entry) const;
+  void backdate(Entries entries);
+
+  DiskCacheSpec spec_;
+  const CacheLayout& layout_;
+  CacheFolder folder_;
+  Entries current_;     // least recently used first
+  Entries superseded_;  // earlier turns of conversations that have moved on; evicted before any in `current_`
+
+  mutable std::mutex mutex_;  // guards the next two members
+  DiskStats stats_;
+  std::vector<uint64_t> evicted_;
+  TaskQueue writer_{1};
+};
+
+}  // namespace ampflash
