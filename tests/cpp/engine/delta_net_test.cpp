@@ -307,8 +307,7 @@ TEST_P(DeltaNet, ATokensBitsDependOnNeitherRoundsNorTheStatesLagNorTheBatch) {
   }
 }
 
-INSTANTIATE_TEST_SUITE_P(On, DeltaNet, ::testing::Values(Target::kCpu, Target::kCuda),
-                         [](const auto& test) { return test.param == Target::kCpu ? "Cpu" : "Cuda"; });
+INSTANTIATE_TEST_SUITE_P(On, DeltaNet, ::testing::ValuesIn(kTargets), target_name);
 
 }  // namespace
 }  // namespace ampflash::testing

@@ -42,11 +42,10 @@ std::vector<Bf16> EveryBackend::random_bf16(size_t count, float deviation) {
   return values;
 }
 
-INSTANTIATE_TEST_SUITE_P(On, EveryBackend, ::testing::Values(Target::kCpu, Target::kCuda, Target::kCudaAs3090),
-                         [](const auto& test) {
-                           return test.param == Target::kCpu    ? "Cpu"
-                                  : test.param == Target::kCuda ? "Cuda"
-                                                                : "CudaAs3090";
-                         });
+std::string target_name(const ::testing::TestParamInfo<Target>& test) {
+  return std::array{"Cpu", "Cuda", "CudaAs3090"}.at(static_cast<size_t>(test.param));
+}
+
+INSTANTIATE_TEST_SUITE_P(On, EveryBackend, ::testing::ValuesIn(kTargets), target_name);
 
 }  // namespace ampflash::testing

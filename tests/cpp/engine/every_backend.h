@@ -4,6 +4,7 @@
 
 #include <gtest/gtest.h>
 
+#include <array>
 #include <cstdlib>
 #include <optional>
 #include <random>
@@ -17,6 +18,9 @@
 namespace ampflash::testing {
 
 enum class Target : uint8_t { kCpu, kCuda, kCudaAs3090 };
+inline constexpr std::array kTargets{Target::kCpu, Target::kCuda, Target::kCudaAs3090};
+
+std::string target_name(const ::testing::TestParamInfo<Target>& test);
 
 bool has_card();
 
