@@ -18,7 +18,7 @@ from ampflash.errors import Error, RequestError, StartupError
 from ampflash.generation.generator import Generator, Step
 from ampflash.generation.job import Job
 from ampflash.generation.logprobs import PromptLogprobs
-from ampflash.generation.outputs import CompletionOutput, Delta, RequestOutput, join_deltas
+from ampflash.generation.outputs import Delta, RequestOutput, join_deltas
 from ampflash.generation.params import SamplingParams, checked
 from ampflash.options import EngineOptions
 from ampflash.schema import parse, parse_request
@@ -54,7 +54,7 @@ class LLM:
         several = not isinstance(prompts, str) and all(hasattr(prompt, "__len__") for prompt in prompts[:1])
         batch: Sequence[Any] = prompts if several else [prompts]
         params = _one_for_each(sampling_params, len(batch))
-        return self._run(list(map(self._completion_job, batch, params)), params)
+        return self._run(list(map(self._completion_job, batch, params)))
 
     def chat(
         self,
@@ -69,7 +69,7 @@ class LLM:
         batch: Sequence[Any] = messages if messages and isinstance(messages[0], list | tuple) else [messages]
         params = _one_for_each(sampling_params, len(batch))
         options = {"tools": tools, "tool_choice": tool_choice, "chat_template_kwargs": chat_template_kwargs}
-        return self._run([self._chat_job(*pair, options) for pair in zip(batch, params, strict=True)], params)
+        return self._run([self._chat_job(*pair, options) for pair in zip(batch, params, strict=True)])
 
     def stream(
         self,
@@ -133,40 +133,22 @@ class LLM:
             for step in steps:
                 yield from step.deltas if isinstance(step, Step) else ()
 
-    def _run(self, jobs: Sequence[Job], params: Sequence[SamplingParams]) -> list[RequestOutput]:
+    def _run(self, jobs: Sequence[Job]) -> list[RequestOutput]:
         replies: list[list[Step | PromptLogprobs]] = [[] for job in jobs for _ in range(job.sampling.n)]
         for step in self._steps(jobs):
             replies[step.index].append(step)
         remaining = iter(replies)
-        return [
-            _output(job, each, list(islice(remaining, job.sampling.n))) for job, each in zip(jobs, params, strict=True)
-        ]
+        return [_output(job, list(islice(remaining, job.sampling.n))) for job in jobs]
 
 
-def _output(job: Job, params: SamplingParams, results: Sequence[Sequence[Step | PromptLogprobs]]) -> RequestOutput:
+def _output(job: Job, results: Sequence[Sequence[Step | PromptLogprobs]]) -> RequestOutput:
     replies = [[step for step in reply if isinstance(step, Step)] for reply in results]
     outputs = (join_deltas([delta for step in reply for delta in step.deltas]) for reply in replies)
     return RequestOutput(
         prompt_token_ids=list(job.prompt),
-        outputs=[
-            dataclasses.replace(_emptied(output) if params.max_tokens == 0 else output, index=index)
-            for index, output in enumerate(outputs)
-        ],
+        outputs=[dataclasses.replace(output, index=index) for index, output in enumerate(outputs)],
         prompt_logprobs=[row for part in results[0] if isinstance(part, PromptLogprobs) for row in part.rows] or None,
         num_cached_tokens=replies[0][0].cached_tokens,
-    )
-
-
-def _emptied(output: CompletionOutput) -> CompletionOutput:
-    return dataclasses.replace(
-        output,
-        text="",
-        token_ids=[],
-        reasoning=None,
-        tool_calls=[],
-        logprobs=None,
-        finish_reason="length",
-        stop_reason=None,
     )
 
 

@@ -54,10 +54,7 @@ class ChatExchange(OpenAIExchange):
         return super().whole(replies) | {"prompt_logprobs": None} | self._prompt_ids
 
     def _choice(self, deltas: Sequence[Delta]) -> Json:
-        logprobs = None if self._alternatives is None else {"content": [self._logprobs(delta) for delta in deltas]}
-        if self.streamed:
-            return {"delta": self._delta(deltas[0]), "logprobs": logprobs}
-        return {"message": self._message(deltas), "logprobs": logprobs}
+        return {"delta": self._delta(deltas[0])} if self.streamed else {"message": self._message(deltas)}
 
     def _message(self, deltas: Sequence[Delta]) -> Json:
         reply = join_deltas(deltas)
@@ -80,7 +77,10 @@ class ChatExchange(OpenAIExchange):
         self._announced_calls.add(piece.id)
         return {"index": piece.index, **_whole_call(piece)}
 
-    def _logprobs(self, delta: Delta) -> Json:
+    def _logprobs(self, deltas: Sequence[Delta]) -> Json:
+        return {"content": [self._token_logprobs(delta) for delta in deltas]}
+
+    def _token_logprobs(self, delta: Delta) -> Json:
         entries = {
             token: {
                 "token": self._token_name(token, entry.decoded_token),

@@ -13,8 +13,8 @@ from ampflash.api.openai import OpenAIExchange, SharedFields
 from ampflash.chat.tokenizer import Tokenizer
 from ampflash.errors import RequestError
 from ampflash.generation.logprobs import PromptLogprobs
-from ampflash.generation.outputs import Delta, Logprob
-from ampflash.generation.params import Sampling
+from ampflash.generation.outputs import Delta, Logprob, with_tokens
+from ampflash.generation.params import Sampling, SamplingWithOptionalReply
 from ampflash.generation.prompts import Prompts
 from ampflash.schema import Json, Many, parse_request
 
@@ -37,11 +37,9 @@ class CompletionExchange(OpenAIExchange):
 
     def __init__(self, body: Json, model: str, prompts: Prompts) -> None:
         fields = parse_request(_CompletionFields, body)
-        # A client sends `max_tokens: 0` to get only the prompt's echo or logprobs. Such a request runs with
-        # `max_tokens: 1`, and the generated token is left out of the response and its usage counts.
-        self._hides_reply = body.get("max_tokens") == 0 and (fields.echo or fields.prompt_logprobs is not None)
+        kind = SamplingWithOptionalReply if fields.echo or fields.prompt_logprobs is not None else Sampling
         # As in vLLM, `max_tokens` defaults to 16, and null means no limit.
-        sampling = parse_request(Sampling, {"max_tokens": 16} | body | ({"max_tokens": 1} if self._hides_reply else {}))
+        sampling = parse_request(kind, {"max_tokens": 16} | body)
         alternatives = fields.prompt_alternatives(sampling.logprobs)
         # With `echo`, the request's `logprobs` field also sets the number of alternatives shown for each prompt token.
         # So compute enough alternatives for both that field and `prompt_logprobs`.
@@ -67,11 +65,9 @@ class CompletionExchange(OpenAIExchange):
             for job, echo in zip(jobs, self._echoes, strict=True)
             if fields.echo and sampling.logprobs is not None
         ]
-        # `_opened` holds the indexes of the replies whose echo has been written. The two dicts are keyed by reply
-        # index.
-        self._opened: set[int] = set()
-        self._written: dict[int, int] = {}  # the text_offset of the next token
-        self._held: dict[int, Json] = {}  # the prompt's logprobs, kept for the reply's first streamed event
+        self._opened: set[int] = set()  # the indexes of the replies whose echo has been written
+        self._written: dict[int, int] = {}  # by reply index: the `text_offset` of the reply's next token
+        self._held: dict[int, Json] = {}  # by reply index: the prompt's logprobs, kept for the first streamed event
 
     def echoed_logprob_lists(self, part: PromptLogprobs) -> Json:
         if not self._echo_offsets:
@@ -85,37 +81,24 @@ class CompletionExchange(OpenAIExchange):
         for name, items in self.echoed_logprob_lists(part).items():
             held.setdefault(name, []).extend(items)
 
-    def count(self, delta: Delta) -> Delta:
-        return delta if self._hides_reply else super().count(delta)
-
-    def _full_choice(self, deltas: Sequence[Delta]) -> Json:
-        choice = super()._full_choice(deltas)
-        if not self._hides_reply:
-            return choice
-        emptied: Json = {name: [] for name in ("token_ids", "drafted") if name in choice}
-        return choice | emptied | {"finish_reason": "length", "stop_reason": None}
-
     def _choice(self, deltas: Sequence[Delta]) -> Json:
         index = deltas[0].index
         prompt_index = index // self._choices_each
-        shown = () if self._hides_reply else deltas
-        choice: Json = {"text": "".join(delta.text for delta in shown), "logprobs": None}
-        if self._alternatives is not None:
-            held = self._held.pop(index, {})
-            choice["logprobs"] = {
-                name: held.get(name, []) + each for name, each in self._logprobs(index, shown).items()
-            }
-        if not self.streamed or index not in self._opened:
+        choice: Json = {"text": "".join(delta.text for delta in deltas)}
+        if index not in self._opened:
             self._opened.add(index)
             choice["text"] = self._echoes[prompt_index] + choice["text"]
             if self._fields.return_token_ids:
                 choice["prompt_token_ids"] = self.jobs[prompt_index].prompt
         return choice if self.streamed else choice | {"prompt_logprobs": None}
 
-    def _logprobs(self, index: int, deltas: Sequence[Delta]) -> Json:
+    def _logprobs(self, deltas: Sequence[Delta]) -> Json:
+        index, deltas = deltas[0].index, with_tokens(deltas)
         start = self._written.get(index, len(self._echoes[index // self._choices_each]))
         *offsets, self._written[index] = accumulate((len(delta.text) for delta in deltas), initial=start)
-        return self._lists([delta.token_id for delta in deltas], [delta.logprobs for delta in deltas], offsets)
+        lists = self._lists([delta.token_id for delta in deltas], [delta.logprobs for delta in deltas], offsets)
+        held = self._held.pop(index, {})
+        return {name: held.get(name, []) + items for name, items in lists.items()}
 
     def _lists(self, tokens: Sequence[int], rows: Sequence[dict[int, Logprob] | None], offsets: Sequence[int]) -> Json:
         columns: Json = {"tokens": [], "token_logprobs": [], "top_logprobs": [], "text_offset": list(offsets)}

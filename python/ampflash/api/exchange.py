@@ -51,7 +51,7 @@ class Exchange(ABC):
         usage.last_token_seconds = max(usage.last_token_seconds, step.seconds_since_submission)
 
     def count(self, delta: Delta) -> Delta:
-        self.usage.completion_tokens += 1
+        self.usage.completion_tokens += delta.has_token
         self.usage.reasoning_tokens += delta.reasoning is not None
         return delta
 

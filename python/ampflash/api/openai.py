@@ -14,7 +14,7 @@ from ampflash.errors import RequestError
 from ampflash.generation.generator import Progress
 from ampflash.generation.job import Job
 from ampflash.generation.logprobs import PromptLogprobs
-from ampflash.generation.outputs import Delta, Logprob
+from ampflash.generation.outputs import Delta, Logprob, with_tokens
 from ampflash.generation.params import MAX_LOGPROBS
 from ampflash.schema import Json, Schema
 
@@ -66,12 +66,15 @@ class OpenAIExchange(Exchange):
     def _choice(self, deltas: Sequence[Delta]) -> Json:
         """Formats generated tokens as the API-specific fields of one entry in `choices`."""
 
+    @abstractmethod
+    def _logprobs(self, deltas: Sequence[Delta]) -> Json: ...
+
     def opening_events(self) -> str:
         return ""
 
     def delta_events(self, delta: Delta) -> str:
         self._unfinished -= delta.finish_reason is not None
-        choices = [self._full_choice([delta])]
+        choices = [self.choice_without_logprobs([delta]) | {"logprobs": self.logprob_lists([delta]) or None}]
         return self._chunk(choices) if self._unfinished else self._chunk(choices, timings=self._timings())
 
     def progress_events(self, progress: Progress) -> str:
@@ -91,13 +94,12 @@ class OpenAIExchange(Exchange):
         return event(refusal.openai_body()) + "data: [DONE]\n\n"
 
     def whole(self, replies: Sequence[Sequence[Delta]]) -> Json:
-        choices = [self._full_choice(reply) for reply in replies]
+        choices = [self.choice_without_logprobs(reply) for reply in replies]
         return self._envelope(self.whole_object, choices) | {"usage": self._usage(), "timings": self._timings()}
 
     def logprob_lists(self, deltas: Sequence[Delta]) -> Json:
         """Formats these tokens' logprobs as a choice's `logprobs` object. Empty if the request wants none."""
-        lists: Json = {} if self._alternatives is None else self._choice(deltas)["logprobs"]
-        return lists
+        return {} if self._alternatives is None else self._logprobs(deltas)
 
     def echoed_logprob_lists(self, part: PromptLogprobs) -> Json:
         """Formats prompt tokens' logprobs as a choice's `logprobs` object. Empty unless the prompt is echoed."""
@@ -109,24 +111,18 @@ class OpenAIExchange(Exchange):
         return part.rows if most is None else part.with_alternatives(most)
 
     def choice_without_logprobs(self, deltas: Sequence[Delta]) -> Json:
-        alternatives, self._alternatives = self._alternatives, None
-        try:
-            return self._full_choice(deltas)
-        finally:
-            self._alternatives = alternatives
-
-    def _full_choice(self, deltas: Sequence[Delta]) -> Json:
         last = deltas[-1]
         choice = {
             "index": last.index,
             **self._choice(deltas),
+            "logprobs": None,
             "finish_reason": last.finish_reason,
             "stop_reason": last.stop_reason,
         }
         if self._fields.return_token_ids:
-            choice["token_ids"] = [delta.token_id for delta in deltas]
+            choice["token_ids"] = [delta.token_id for delta in with_tokens(deltas)]
         if self._fields.return_drafted:
-            choice["drafted"] = [delta.drafted for delta in deltas]
+            choice["drafted"] = [delta.drafted for delta in with_tokens(deltas)]
         return choice
 
     def _chunk(self, choices: list[Json], **extra: object) -> str:

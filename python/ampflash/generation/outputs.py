@@ -32,6 +32,7 @@ class Delta:
     stop_reason: str | int | None  # the request's own stop string or stop token, if one ended the reply
     # The id of a partly streamed tool call that has turned out to be malformed. `text` then holds the call's raw text.
     withdrawn_call: str | None = None
+    has_token: bool = True  # False if `max_tokens` is 0: the reply's only delta then just carries the finish reason
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,6 +56,10 @@ class RequestOutput:
     num_cached_tokens: int = field(default=0, compare=False)  # prompt tokens found in the prefix cache
 
 
+def with_tokens(deltas: Sequence[Delta]) -> list[Delta]:
+    return [delta for delta in deltas if delta.has_token]
+
+
 def without_withdrawn_calls(deltas: Sequence[Delta]) -> Sequence[Delta]:
     """Drops the fragments of tool calls that turned out to be malformed.
 
@@ -72,7 +77,7 @@ def join_deltas(deltas: Sequence[Delta]) -> CompletionOutput:
     return CompletionOutput(
         index=deltas[0].index,
         text="".join(delta.text for delta in deltas),
-        token_ids=[delta.token_id for delta in deltas],
+        token_ids=[delta.token_id for delta in with_tokens(deltas)],
         reasoning="".join(delta.reasoning or "" for delta in deltas) or None,
         tool_calls=[
             replace(call[0], index=index, arguments="".join(piece.arguments for piece in call))

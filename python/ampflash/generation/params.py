@@ -37,7 +37,8 @@ AGENT_SAMPLING_FIELDS = (
 )
 
 # -1 is llama.cpp's and LM Studio's way to ask for no limit.
-MaxTokens = Annotated[PositiveInt | None, BeforeValidator(lambda limit: None if limit == -1 else limit)]
+_MINUS_ONE_IS_NONE = BeforeValidator(lambda limit: None if limit == -1 else limit)
+MaxTokens = Annotated[PositiveInt | None, _MINUS_ONE_IS_NONE]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -137,11 +138,11 @@ class Sampling(Schema, DirectSampling):  # type: ignore[misc]  # mypy does not s
         return ([stop] if stop else []) if isinstance(stop, str) else stop
 
 
-def checked(params: SamplingParams) -> Sampling:
-    """Validates the parameters.
+class SamplingWithOptionalReply(Sampling):
+    """Also accepts a `max_tokens` of 0. This is for requests that ask for their prompt's logprobs or echo."""
 
-    `max_tokens=0` asks for prompt logprobs only. The engine always generates a token, so 0 becomes 1 here, and the
-    caller discards that token.
-    """
-    only_scores = params.max_tokens == 0 and params.prompt_logprobs is not None
-    return parse_request(Sampling, vars(params) | ({"max_tokens": 1} if only_scores else {}))
+    max_tokens: Annotated[NonNegativeInt | None, _MINUS_ONE_IS_NONE] = None
+
+
+def checked(params: SamplingParams) -> Sampling:
+    return parse_request(Sampling if params.prompt_logprobs is None else SamplingWithOptionalReply, vars(params))

@@ -42,6 +42,8 @@ class Reply:
         A delta with a finish_reason ends the reply.
         """
         sampling = self._job.sampling
+        if sampling.max_tokens == 0:  # the engine always generates a token, which is discarded here
+            return self._ending_without(token)
         top = top[: sampling.logprobs]
         self._length += 1
         stop_reason: str | int | None = token if finish == "stop" and token in sampling.stop_token_ids else None
@@ -72,6 +74,20 @@ class Reply:
             finish_reason=finish,
             stop_reason=stop_reason,
             withdrawn_call=parsed.withdrawn_call,
+        )
+
+    def _ending_without(self, token: int) -> Delta:
+        return Delta(
+            index=self._index,
+            token_id=token,
+            has_token=False,
+            drafted=False,
+            text="",
+            reasoning=None,
+            tool_calls=(),
+            logprobs=None,
+            finish_reason="length",
+            stop_reason=None,
         )
 
     def _read(self, token: int) -> None:

@@ -41,7 +41,8 @@ class Requests:
         endless = sampling.ignore_eos and (job.constraint is None or job.constraint.each_call)
         stop_tokens = {*sampling.stop_token_ids, *(() if endless else self._stop_tokens)}
         room = self._prompts.context - len(job.prompt)
-        max_tokens = min(room, sampling.max_tokens or room, defaults.max_new_tokens or room)
+        asked = room if sampling.max_tokens is None else max(sampling.max_tokens, 1)  # the engine refuses 0
+        max_tokens = min(room, asked, defaults.max_new_tokens or room)
         if sampling.min_tokens > max_tokens:
             raise RequestError(
                 f"`min_tokens` is {sampling.min_tokens}, but the reply is limited to {max_tokens} tokens.", "min_tokens"
