@@ -11,6 +11,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import closing
 from itertools import islice
 from queue import SimpleQueue
+from types import UnionType
 from typing import Any
 
 from ampflash.chat.conversation import Conversation
@@ -51,7 +52,7 @@ class LLM:
 
     def generate(self, prompts: Prompt | Sequence[Prompt], sampling_params: Params = None) -> list[RequestOutput]:
         """Continues one prompt or several, each a text or token ids. Gives one output for each, in order."""
-        several = not isinstance(prompts, str) and all(hasattr(prompt, "__len__") for prompt in prompts[:1])
+        several = not isinstance(prompts, str | Mapping) and all(hasattr(prompt, "__len__") for prompt in prompts[:1])
         batch: Sequence[Any] = prompts if several else [prompts]
         params = _one_for_each(sampling_params, len(batch))
         return self._run(list(map(self._completion_job, batch, params)))
@@ -66,7 +67,7 @@ class LLM:
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> list[RequestOutput]:
         """Answers one conversation or several, in OpenAI's format. Gives one output for each, in order."""
-        batch: Sequence[Any] = messages if messages and isinstance(messages[0], list | tuple) else [messages]
+        batch: Sequence[Any] = messages if _starts_with(messages, list | tuple) else [messages]
         params = _one_for_each(sampling_params, len(batch))
         options = {"tools": tools, "tool_choice": tool_choice, "chat_template_kwargs": chat_template_kwargs}
         return self._run([self._chat_job(*pair, options) for pair in zip(batch, params, strict=True)])
@@ -85,7 +86,7 @@ class LLM:
         if params.prompt_logprobs is not None:
             raise RequestError("`prompt_logprobs` need `generate` or `chat`, not `stream`.", "prompt_logprobs")
         options = {"tools": tools, "tool_choice": tool_choice, "chat_template_kwargs": chat_template_kwargs}
-        if len(prompt) and isinstance(prompt[0], Mapping):
+        if _starts_with(prompt, Mapping):
             return self._deltas(self._chat_job(prompt, params, options))
         if any(options.values()):
             raise RequestError(
@@ -150,6 +151,10 @@ def _output(job: Job, results: Sequence[Sequence[Step | PromptLogprobs]]) -> Req
         prompt_logprobs=[row for part in results[0] if isinstance(part, PromptLogprobs) for row in part.rows] or None,
         num_cached_tokens=replies[0][0].cached_tokens,
     )
+
+
+def _starts_with(items: object, kind: type | UnionType) -> bool:
+    return isinstance(items, Sequence) and bool(items) and isinstance(items[0], kind)
 
 
 def _with_plain_paths(value: object) -> object:

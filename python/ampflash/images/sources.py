@@ -7,6 +7,7 @@ from urllib.parse import unquote
 
 import httpx
 
+from ampflash.cancellation import stop_if_abandoned
 from ampflash.errors import RequestError
 
 MOST_BYTES = 32 * 2**20
@@ -17,7 +18,7 @@ _SECONDS = 10
 def read_url(url: str, allowed_hosts: Sequence[str]) -> bytes:
     try:
         return _read_data(url) if url[:5].lower() == "data:" else _download(url, allowed_hosts)
-    except (httpx.HTTPError, httpx.InvalidURL) as error:
+    except (httpx.HTTPError, httpx.InvalidURL, UnicodeError) as error:
         raise RequestError(f"The image at {url!r:.200} could not be fetched: {error}") from None
 
 
@@ -38,6 +39,7 @@ def _download(url: str, allowed_hosts: Sequence[str]) -> bytes:
     # Parse with httpx, so that the host checked is the host contacted. Each redirect's host is checked too.
     place = httpx.URL(url)
     for _ in range(1 + _MOST_REDIRECTS):
+        stop_if_abandoned()
         if place.scheme not in ("http", "https") or place.host not in {host.lower() for host in allowed_hosts}:
             raise RequestError(
                 f"Images are not fetched from {str(place)!r:.200}. Send a data URL, or start the server with that "

@@ -1,7 +1,7 @@
 """An HTTP client for a running server. Each failure becomes one message that says what to do."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import TypeVar
 
 import httpx
@@ -78,10 +78,8 @@ class Connection:
 
 
 def _parse_url(url: str) -> httpx.URL:
-    try:
+    with suppress(httpx.InvalidURL, UnicodeError):
         address = httpx.URL(url)
-    except (httpx.InvalidURL, UnicodeError):
-        address = httpx.URL()
-    if address.scheme not in ("http", "https") or not address.host or not 0 <= (address.port or 0) < 2**16:
-        raise Error("--url must be an address such as http://127.0.0.1:8000/v1.")
-    return address.copy_with(path="/v1") if address.path == "/" else address
+        if address.scheme in ("http", "https") and address.host and 0 <= (address.port or 0) < 2**16:
+            return address.copy_with(path="/v1") if address.path == "/" else address
+    raise Error("--url must be an address such as http://127.0.0.1:8000/v1.")

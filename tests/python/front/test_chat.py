@@ -170,6 +170,7 @@ def test_piped_lines_are_one_message_whatever_their_bytes(scripted):
         (["-q", "a", "--url", "{url}/other"], 1, "does not speak OpenAI's API"),
         (["-q", "a", "--url", "{closed}"], 1, "cannot be reached"),
         (["-q", "a", "--url", "nonsense"], 1, "--url must be an address"),
+        (["-q", "a", "--url", "http://xn--/"], 1, "--url must be an address"),
         (["-q", "a", "-tp", "2"], 2, "--tensor-parallel-size is for loading a model"),
         (["-q", "a", "model"], 2, "--url is for talking to a server"),
         ([], 2, "the message is empty"),

@@ -147,3 +147,8 @@ def test_base64_as_encoders_write_it():
     for url in ("data:image/png;base64,!!!", "data:image/png,AAAA", "data:;base64,é"):
         with pytest.raises(RequestError, match="valid base64"):
             read_url(url, ())
+
+
+def test_a_host_name_that_is_not_valid_punycode_is_refused():
+    with pytest.raises(RequestError, match="Malformed A-label"):
+        read_url("http://xn--/cat.png", ())

@@ -104,6 +104,9 @@ def test_bad_input(llm):
         llm.generate([[5], [10**12]])
     with pytest.raises(RequestError, match="use `chat`"):
         llm.generate(user("Hi"))
+    for call in (llm.generate, llm.stream, llm.chat):
+        with pytest.raises(RequestError, match=r"a list of token ids|`messages`"):
+            call({"prompt": "Hi"})
     with pytest.raises(RequestError, match="surrogate"):
         llm.generate("\ud83d")
     with pytest.raises(RequestError, match="messages"):
