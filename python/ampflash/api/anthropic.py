@@ -15,7 +15,6 @@ from ampflash.generation.prompts import Prompts
 from ampflash.schema import Json, parse_request
 
 _STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
-_PIECES_PER_PING = 64
 
 
 def count_tokens(body: Json, prompts: Prompts) -> Json:
@@ -45,8 +44,6 @@ class MessagesExchange(Exchange):
     def delta_events(self, delta: Delta) -> str:
         deltas = self._with_calls_held(delta)
         events = "".join(_block_events(change, block) for each in deltas for change, block in self._blocks.add(each))
-        if delta.tool_calls and len(self._held) % _PIECES_PER_PING == _PIECES_PER_PING - 1:
-            events += self.keep_alive_events()
         if delta.finish_reason:
             events += _event("message_delta", delta=_ending(delta), usage=self._usage())
         return events

@@ -39,7 +39,7 @@ class _Container:
     keys: set[str] = field(default_factory=set)
 
 
-class ArgumentWriter:
+class JsonArguments:
     """An ArgumentReader for JSON and for Gemma's notation.
 
     Gemma's notation has unquoted keys, and delimits strings with a special quote token. The input starts after the

@@ -12,8 +12,8 @@ NO_ARGUMENTS = {"additionalProperties": False}
 # Inlining `$ref`s may grow a schema by at most this factor. Nested references could otherwise grow it exponentially.
 _MOST_GROWTH = 8
 _MERGEABLE = ("properties", "required", "description", "title")
-DATA_KEYWORDS = ("const", "default", "enum", "examples")  # keywords whose values are data, not schemas
-MAP_KEYWORDS = ("properties", "patternProperties", "dependentSchemas")  # keywords that map names to schemas
+_DATA_KEYWORDS = ("const", "default", "enum", "examples")  # keywords whose values are data, not schemas
+_MAP_KEYWORDS = ("properties", "patternProperties", "dependentSchemas")  # keywords that map names to schemas
 # Keywords that the grammars of tool calls do not enforce.
 UNENFORCED_KEYWORDS = (
     *("not", "if", "contains", "uniqueItems", "patternProperties", "propertyNames", "minProperties", "maxProperties"),
@@ -90,7 +90,7 @@ def standalone(part: Json, root: Json, on_dangling: Callable[[str], None]) -> Js
     def copy(schema: Any) -> Any:
         if not isinstance(schema, dict):
             return list(map(copy, schema)) if isinstance(schema, list) else schema
-        result = _with_subschemas({key: schema[key] for key in schema if key not in (*DEFINITIONS, "$id")}, copy)
+        result = with_subschemas({key: schema[key] for key in schema if key not in (*DEFINITIONS, "$id")}, copy)
         if not isinstance(pointer := result.pop("$ref", None), str):
             return result
         if (target := target_of(pointer, root)) is None:
@@ -106,14 +106,14 @@ def standalone(part: Json, root: Json, on_dangling: Callable[[str], None]) -> Js
     return whole | {"$defs": definitions} if definitions else whole
 
 
-def _with_subschemas(schema: Json, change: Callable[[Any], Any]) -> Json:
+def with_subschemas(schema: Json, change: Callable[[Any], Any]) -> Json:
     """A copy of `schema` with `change` applied to each keyword's schema, or list of schemas."""
     result = {}
     for key, value in schema.items():
-        if key in MAP_KEYWORDS and isinstance(value, dict):
+        if key in _MAP_KEYWORDS + DEFINITIONS and isinstance(value, dict):
             result[key] = {name: change(each) for name, each in value.items()}
         else:
-            result[key] = value if key in DATA_KEYWORDS else change(value)
+            result[key] = value if key in _DATA_KEYWORDS else change(value)
     return result
 
 
@@ -141,10 +141,10 @@ class _Inliner:
             return schema
         result = {}
         for key, value in schema.items():
-            if key in MAP_KEYWORDS and isinstance(value, dict):
+            if key in _MAP_KEYWORDS and isinstance(value, dict):
                 result[key] = {name: self.copy(each, inside, depth + 2) for name, each in value.items()}
             else:
-                result[key] = value if key in DATA_KEYWORDS else self.copy(value, inside, depth + 1)
+                result[key] = value if key in _DATA_KEYWORDS else self.copy(value, inside, depth + 1)
         pointer = result.get("$ref")
         if not isinstance(pointer, str):
             return result

@@ -1,6 +1,7 @@
 """Builds fragments of grammars in llguidance's Lark dialect. User text is JSON-escaped, so it cannot inject rules."""
 
 import json
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -52,6 +53,13 @@ def json_value(schema: Json, **options: object) -> str:
     own = schema.get("x-guidance")
     schema = with_writable_numbers(schema)
     return "%json " + json.dumps(schema | {"x-guidance": options | (own if isinstance(own, dict) else {})})
+
+
+def writable_name(name: str, pattern: str) -> str:
+    """Returns a tool's name. Raises RequestError unless it matches `pattern`, the chat format's rule for names."""
+    if not re.fullmatch(pattern, name):
+        raise RequestError(f"This model cannot write the tool name {json.dumps(name):.80}.", "tools")
+    return name
 
 
 def cannot_enforce(what: str) -> RequestError:

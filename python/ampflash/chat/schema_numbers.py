@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from ampflash.chat.json_schema import DATA_KEYWORDS, DEFINITIONS, MAP_KEYWORDS
+from ampflash.chat.json_schema import with_subschemas
 from ampflash.errors import RequestError
 from ampflash.schema import Json
 
@@ -25,12 +25,7 @@ def with_writable_numbers(schema: Any) -> Any:
     if not isinstance(schema, dict):
         return schema
     _check_constants([schema.get("const"), schema.get("enum")])
-    fitted: Json = {}
-    for keyword, value in schema.items():
-        if keyword in MAP_KEYWORDS + DEFINITIONS and isinstance(value, dict):
-            fitted[keyword] = {name: with_writable_numbers(each) for name, each in value.items()}
-        else:
-            fitted[keyword] = value if keyword in DATA_KEYWORDS else with_writable_numbers(value)
+    fitted = with_subschemas(schema, with_writable_numbers)
     _fit_bound(fitted, *_LOWER, sign=1)
     _fit_bound(fitted, *_UPPER, sign=-1)
     return fitted

@@ -24,7 +24,7 @@ class StopStrings:
             end, start, self.found = min(matches)
             self._held = ""
             return text[: end if self._keep_stop else start]
-        cut = min((_start_of_partial(text, stop) for stop in self._stops), default=len(text))
+        cut = min(_start_of_partial(text, stop) for stop in self._stops)
         self._held = text[cut:]
         return text[:cut]
 

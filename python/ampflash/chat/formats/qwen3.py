@@ -4,14 +4,13 @@ import json
 import re
 from collections.abc import Sequence
 
-from ampflash.chat.arguments import ArgumentWriter
+from ampflash.chat.arguments import JsonArguments
 from ampflash.chat.conversation import Function
 from ampflash.chat.formats import chatml
 from ampflash.chat.json_schema import NO_ARGUMENTS
-from ampflash.chat.lark import either, json_value, literal, token
+from ampflash.chat.lark import either, json_value, literal, token, writable_name
 from ampflash.chat.markup import CallMarkup, ChatFormat, Markup, ReasoningMarkup
 from ampflash.chat.tokenizer import Tokenizer
-from ampflash.errors import RequestError
 
 # The white space allowed in a call's JSON. It covers the spacing that calls have in the model's prompts.
 JSON_SPACING = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
@@ -56,9 +55,7 @@ def _free_grammar(functions: Sequence[Function], tokenizer: Tokenizer) -> str | 
 
 
 def _head(function: Function) -> str:
-    if not re.fullmatch(_NAME, function.name):
-        raise RequestError(f"This model cannot write the tool name {json.dumps(function.name):.80}.", "tools")
-    return literal(_BEFORE_NAME + function.name + _AFTER_NAME)
+    return literal(_BEFORE_NAME + writable_name(function.name, _NAME) + _AFTER_NAME)
 
 
 def _arguments(function: Function) -> str:
@@ -83,7 +80,7 @@ CALLS = CallMarkup(
     _OPENER,
     _CLOSER,
     head=re.compile(rf'\s*\{{\s*"name"\s*:\s*"({_NAME})"\s*,\s*"arguments"\s*:\s*\{{'),
-    arguments=lambda *_: ArgumentWriter(re.compile(r"[\s}]*")),
+    arguments=lambda *_: JsonArguments(re.compile(r"[\s}]*")),
     recover=_call_in_another_order,
     forced_grammar=_forced_grammar,
     free_grammar=_free_grammar,

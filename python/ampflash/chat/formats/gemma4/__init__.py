@@ -4,7 +4,7 @@ import hashlib
 import logging
 import re
 
-from ampflash.chat.arguments import ArgumentWriter
+from ampflash.chat.arguments import JsonArguments
 from ampflash.chat.formats.gemma4 import grammar, tokens
 from ampflash.chat.formats.gemma4.prompt import PromptBuilder
 from ampflash.chat.markup import CallMarkup, ChatFormat, Markup, ReasoningMarkup
@@ -62,7 +62,7 @@ CALLS = CallMarkup(
     tokens.CALL,
     tokens.END_CALL,
     head=re.compile(rf"\s*(?:call\s*:\s*|:?(?=[\w./-]+\s*\{{))({grammar.NAME})\s*\{{"),
-    arguments=lambda _, functions: ArgumentWriter(re.compile(r"[\s})\]]*"), functions.values()),
+    arguments=lambda _, functions: JsonArguments(re.compile(r"[\s})\]]*"), functions.values()),
     recover=_call_without_arguments,
     forced_grammar=grammar.forced_grammar,
     free_grammar=grammar.free_grammar,

@@ -1,7 +1,5 @@
 """The grammars of Gemma-4's tool calls."""
 
-import json
-import re
 from collections.abc import Sequence
 
 from ampflash.chat.conversation import Function
@@ -9,9 +7,8 @@ from ampflash.chat.formats.gemma4 import tokens
 from ampflash.chat.formats.gemma4.notation import BARE_KEY, is_bare
 from ampflash.chat.formats.gemma4.schema_rules import SchemaRules
 from ampflash.chat.json_schema import NO_ARGUMENTS, type_names, typed
-from ampflash.chat.lark import either, literal, token
+from ampflash.chat.lark import either, literal, token, writable_name
 from ampflash.chat.tokenizer import Tokenizer
-from ampflash.errors import RequestError
 
 NAME = r"[^\s{}()]+( +[^\s{}()]+)*"
 _MOST_TEXT_KEYS = 2048
@@ -85,9 +82,7 @@ def _token_rules(tokenizer: Tokenizer) -> str:
 
 
 def _head(function: Function, brace: str = "") -> str:
-    if not re.fullmatch(NAME, function.name):
-        raise RequestError(f"This model cannot write the tool name {json.dumps(function.name):.80}.", "tools")
-    return literal(f"call:{function.name}{brace}")
+    return literal(f"call:{writable_name(function.name, NAME)}{brace}")
 
 
 def _heads(functions: Sequence[Function]) -> str:

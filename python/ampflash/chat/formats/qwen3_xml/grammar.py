@@ -16,7 +16,16 @@ from ampflash.chat.formats import qwen3
 from ampflash.chat.formats.qwen3_xml.notation import INNER_CLOSER, INNER_OPENER, NAME
 from ampflash.chat.formats.qwen3_xml.value_types import SPELLINGS, ParameterTypes
 from ampflash.chat.json_schema import NO_ARGUMENTS, UNENFORCED_KEYWORDS, standalone, typed
-from ampflash.chat.lark import NUMBER_RULES, cannot_enforce, check_size, either, json_value, literal, token
+from ampflash.chat.lark import (
+    NUMBER_RULES,
+    cannot_enforce,
+    check_size,
+    either,
+    json_value,
+    literal,
+    token,
+    writable_name,
+)
 from ampflash.chat.patterns import search_pattern, string_conditions
 from ampflash.chat.tokenizer import Tokenizer
 from ampflash.errors import RequestError
@@ -59,9 +68,7 @@ def free_grammar(functions: Sequence[Function], tokenizer: Tokenizer) -> str | N
 
 
 def _tag(function: Function) -> str:
-    if not re.fullmatch(NAME, function.name):
-        raise RequestError(f"This model cannot write the tool name {json.dumps(function.name):.80}.", "tools")
-    return literal(f"<function={function.name}>")
+    return literal(f"<function={writable_name(function.name, NAME)}>")
 
 
 class _Rules:
