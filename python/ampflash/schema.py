@@ -13,7 +13,7 @@ _Item = TypeVar("_Item")
 # A list that stops validating at its first bad item: errors for a million items would take gigabytes.
 Many = Annotated[list[_Item], Field(fail_fast=True)]
 
-_BRANCH = re.compile(r"(constrained-)?(str|int|float|bool)|_[A-Z]\w+|.*\[.*")
+_UNION_MEMBER = re.compile(r"(constrained-)?(str|int|float|bool)|_[A-Z]\w+|.*\[.*")
 
 
 class Schema(BaseModel):
@@ -65,7 +65,7 @@ def _first_problem(error: ValidationError) -> tuple[str, str]:
     problem = max(siblings, key=lambda problem: len(problem["loc"]))
     # Drop the type names that pydantic puts in the path for a union, as in "content.list[Part].0" or
     # "tool_choice._NamedChoice.name".
-    field = ".".join(step for step in map(str, problem["loc"]) if not _BRANCH.fullmatch(step))
+    field = ".".join(step for step in map(str, problem["loc"]) if not _UNION_MEMBER.fullmatch(step))
     if problem["type"] == "missing":
         return field, f"`{field}` is missing"
     if problem["type"] == "extra_forbidden":

@@ -122,7 +122,7 @@ class ChoicesBody(WholeBody):
             _append_items(columns.setdefault(name, Buffer(self._spool)), items, is_first)
 
     def _prompt_writer(self, out: Buffer, index: int) -> dict[str, Callable[[], None]]:
-        """The `writers` for `_write_object` that write reply `index`'s `prompt_logprobs`, or {} if it has none."""
+        """Maps "prompt_logprobs" to a function that writes that list of reply `index` to `out`. {} if it has none."""
         items = self._prompt_logprobs.get(index)
         return {} if items is None else {"prompt_logprobs": partial(_write_list, out, [items])}
 

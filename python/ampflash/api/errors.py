@@ -23,7 +23,7 @@ _TYPES = {
 class StreamedRefusal(Error):
     """An error for a client that recognises it only inside an event stream, and not as an HTTP 400.
 
-    `events` is sent as the whole stream, with status 200. The /render routes never stream, so they still send a 400.
+    `events` is sent as the whole stream, with status 200.
     """
 
     def __init__(self, message: str, events: str) -> None:

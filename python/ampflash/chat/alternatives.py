@@ -22,7 +22,7 @@ class Alternatives:
     def __init__(self, root: Json) -> None:
         self._root = root
         self._steps_left = min(1000 + _STEPS_PER_CHARACTER * len(str(root)), _MOST_STEPS)
-        # What could not be resolved, for error messages. If there is any, the alternatives may allow too many values.
+        # Describes, for error messages, each restriction in the schema that the alternatives leave out.
         self.ignored: list[str] = []
 
     def of(self, schema: object) -> list[Json]:

@@ -127,8 +127,8 @@ def _results(step: _Step) -> Iterator[Message]:
     """Yields the results of one message's tool calls.
 
     Prompts have no call ids, so the model pairs a function's results with its calls by order. Each function's results
-    are therefore put in the order of its calls. An unanswered call gets a placeholder result if another call of the
-    same function was answered, or if no call at all was.
+    are therefore put in the order of its calls, with NO_RESULT filling any gaps. If no call at all was answered, each
+    gets NO_RESULT.
     """
     calls = step.message.tool_calls
     names = [call.function.name for call in calls]

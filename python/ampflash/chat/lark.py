@@ -13,13 +13,11 @@ from ampflash.errors import RequestError
 from ampflash.schema import Json
 
 MAX_SCHEMA_BYTES = 2**20
-# Limits on a schema. The number of distinct `$ref`s is limited because llguidance recurses for each one. The total
-# length of the patterns is limited because llguidance's compile time is quadratic in a pattern's length.
-MAX_REFERENCES = 256
-MAX_PATTERN_LENGTH = 8192
-# Any optional property may come next in an object, so each one adds to the cost of computing a token mask.
+MAX_REFERENCES = 256  # distinct `$ref`s in a schema; limited because llguidance recurses for each one
+MAX_PATTERN_LENGTH = 8192  # of a schema's regexes together; llguidance's compile time is quadratic in a regex's length
+# The model may write any of an object's optional properties next, so each one makes the token masks slower to compute.
 MAX_OPTIONAL_PROPERTIES = 2048
-MAX_PROPERTIES = 8192  # llguidance allows a grammar 65,000 symbols, and each property needs up to six
+MAX_PROPERTIES = 8192  # a grammar may have 65,000 symbols in llguidance, and each property needs up to six
 # At most 64 characters, because a model that is allowed unlimited white space sometimes never stops writing it.
 SOME_WHITESPACE = r"[ \t\r\n]{1,64}"
 # These limit the count of digits, because a model that is forced into a call may write digits forever.

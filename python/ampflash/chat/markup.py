@@ -23,7 +23,7 @@ class ReasoningMarkup:
     opener: str
     closer: str
     label: str = ""  # ordinary text after the opening token, such as Gemma's "thought\n"
-    gap: str = ""  # ordinary text after the closing token
+    gap: str = ""  # ordinary text between the closing token and the answer, such as Qwen's "\n\n"
     switch: str | None = None  # a token that turns thinking on if the system message starts with it
     quotable: bool = False  # the model may also mention `opener` and `closer` in prose, as ordinary words
 
@@ -71,7 +71,7 @@ class CallMarkup:
     # closing tokens, and returns (function name, text for the ArgumentReader), or None if it fails too.
     recover: Callable[[str], tuple[str, str] | None] | None = None
     separator: str = ""  # the text between two calls
-    quote: str | None = None
+    quote: str | None = None  # the special token, if any, that delimits strings in a call's arguments
     loop_is_one_turn: bool = False  # calls, their results and the final answer all lie in one turn of the model
     # Whether a tool result in the prompt names its function. If not, only the results' order ties them to the calls.
     names_results: bool = False

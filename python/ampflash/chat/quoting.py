@@ -22,15 +22,13 @@ class _Doubt:
     lacks_opener: bool
     pieces: list[str] = field(default_factory=list)  # texts and Markers
     names: set[str] = field(default_factory=set)  # the names of the functions that `pieces` call
-    past_reasoning: bool = False  # the reasoning has ended since the first piece
+    past_reasoning: bool = False  # `pieces` includes the token that closes the reasoning
 
 
 class QuotingParser:
     """Wraps a ReplyParser, and passes it a marker as plain text wherever the marker cannot be markup.
 
-    A call is held back as a `_Doubt` if it is in the reasoning or in Markdown code, or lacks its opening token. In
-    formats where a value can contain what looks like a call's end, a call stays open until the next call begins or the
-    reply ends.
+    A call is held back as a `_Doubt` if it is in the reasoning or in Markdown code, or lacks its opening token.
     """
 
     def __init__(self, markup: Markup, functions: Functions, *, in_reasoning: bool, one_call_only: bool) -> None:

@@ -163,8 +163,8 @@ class ReplyParser:
         if call.arguments and (not complete or call.arguments.close()):
             self._emit_arguments(call)
             self.finished_calls += complete
-        # Return a malformed call as plain text. But drop a call that was cut off before its function's name was
-        # complete, unless it is already too long for a name to follow.
+        # A malformed call is returned as plain text. A call that the reply's end cut off before its arguments is
+        # dropped, unless its text is too long to be just a function's name.
         elif complete or len(call.body) > LONGEST_HEAD:
             self._return_as_text(call, markup, closer)
 

@@ -15,7 +15,7 @@ ReasoningState = Literal["ahead", "open", "closed"]
 class Constraint:
     lark: str  # the grammar, in Lark syntax, of the answer: the part of the reply after any reasoning
     field: str  # the request field that the error message names if the grammar does not compile
-    each_call: bool = False  # if true, `lark` governs the body of each tool call instead, and other text is free
+    each_call: bool = False  # if true, `lark` constrains only the text inside each tool call, not the whole answer
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -64,8 +64,8 @@ class Requests:
             top_p=defaults.top_p if sampling.top_p is None else sampling.top_p,
             min_p=defaults.min_p if sampling.min_p is None else sampling.min_p,
             seed=self._seeds.getrandbits(64) if sampling.seed is None or sampling.seed == -1 else sampling.seed,
-            # Ask for at least 1 if logprobs are wanted. With 0, an LM head stored as two int4 halves computes only the
-            # top logits precisely, and the errors in the others would skew the softmax.
+            # Ask for at least 1 if logprobs are wanted. With 0, the engine may compute all but the highest logits at a
+            # lower precision, which would skew the softmax.
             top_logprobs=0 if sampling.logprobs is None else max(sampling.logprobs, 1),
             prompt_logprobs=sampling.prompt_logprobs,
             logit_bias=tuple(

@@ -14,8 +14,8 @@ from ampflash.chat.tokenizer import Tokenizer
 from ampflash.errors import RequestError
 
 _LONGEST_EMPTY_REASONING = 8  # the most tokens in an empty reasoning block at a prompt's end
-# The end of the tools gets a resume point only if about this many tokens of system text follow it. With fewer, the
-# point would save too little over the one at the end of the system turn.
+# A resume point is put after the tools' declarations only if at least this many tokens of the system turn follow them.
+# Otherwise the resume point at the end of that turn is nearly as good.
 _SHORTEST_OWN_SYSTEM_TEXT = 512
 
 
@@ -27,8 +27,8 @@ class ResumePoints:
 
     def __init__(self, tokenizer: Tokenizer, writer: PromptWriter, markup: Markup) -> None:
         header = _model_header(writer)
-        # Some templates open a reasoning block in every reply, and what follows its opener varies. So cut the header at
-        # that opener, to make it match every assistant turn.
+        # `header` is the text that starts an assistant turn. Some templates end it by opening a reasoning block, which
+        # earlier turns may lack. So only the text before that block is searched for.
         self._header = tuple(
             tokenizer.encode(header.partition(markup.reasoning.opener)[0] if markup.reasoning else header)
         )

@@ -45,6 +45,6 @@ class ChatMLTemplate(ChatTemplate):
     def _as_shown(self, index: int, message: Json) -> Json:
         if self._shows_late_system or index == 0 or message["role"] != "system":
             return message
-        # The system message's placeholder is made to look like a tool's result. A plain user message would count as a
-        # new question, so the template would drop all earlier reasoning and the prompt would miss the prefix cache.
+        # The template cannot show this system message, so it gets a placeholder that looks like a tool's result. After
+        # a plain user message it would drop all earlier reasoning, and the prompt would miss the prefix cache.
         return {"role": "user", "content": f"<tool_response>{self._mark}{index}</tool_response>"}

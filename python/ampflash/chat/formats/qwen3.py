@@ -12,7 +12,7 @@ from ampflash.chat.lark import either, json_value, literal, token, writable_name
 from ampflash.chat.markup import CallMarkup, ChatFormat, Markup, ReasoningMarkup
 from ampflash.chat.tokenizer import Tokenizer
 
-# The white space allowed in a call's JSON. It covers the spacing that calls have in the model's prompts.
+# llguidance's options for a call's JSON: the only white space allowed is one space after a comma or a colon.
 JSON_SPACING = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 _OPENER, _CLOSER = "<tool_call>", "</tool_call>"
 _BEFORE_NAME, _AFTER_NAME, _END = '{"name": "', '", "arguments": ', "}\n"

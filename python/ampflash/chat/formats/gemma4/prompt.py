@@ -39,8 +39,8 @@ class PromptBuilder:
                 turn = _TURN_NAMES[message.role]
                 out += (tokens.TURN, turn, "\n")
                 if turn == "model" and in_tool_loop and not message.reasoning:
-                    # When the model generated this turn, its prompt ended with `no_thought`. Write the same tokens
-                    # again, so that this prompt matches the cached prefix.
+                    # The prompt from which the model generated this turn ended with the empty thought block. Write
+                    # that block again, so that this prompt matches the cached prefix.
                     out += no_thought
             if message.reasoning and (
                 index > last_question or (variables.get("preserve_thinking") and message.tool_calls)

@@ -165,9 +165,8 @@ class SchemaRules:
 
     def _string(self, schema: Json) -> str:
         conditions = string_conditions(schema, self._search_pattern, self._cannot_enforce)
-        # Gemma may also use the quote token inside a string, and `string_end` allows that. But `conditions` apply only
-        # to the text before the first such token, and later text could break a pattern or a maximum length. So with
-        # either of those, the first quote token must end the string.
+        # The rule `string_end` lets a string go on after a quote token inside it, but `conditions` would not check the
+        # text after that token. So a string with a pattern or a maximum length must end at its first quote token.
         most = bounds(schema, "minLength", "maxLength")[1]
         end = "quote" if typed(schema.get("pattern"), str) or most is not None else "string_end"
         return f"quote {self._terminal(' & '.join(conditions))} {end}" if conditions else "string"

@@ -28,7 +28,7 @@ class XmlArguments:
         self._types = ParameterTypes((function and function.parameters) or {})
         self._keys: list[str] = []
         self._text = ""  # the input since the latest parameter's opening tag
-        self._plain = 0  # the length of the start of `_text` that certainly belongs to that parameter's value
+        self._plain = 0  # `_text[:_plain]` certainly belongs to that parameter's value
         self._sent = 0  # characters of that value already written to `_output`
         self._output: list[str] = []
 
@@ -50,9 +50,9 @@ class XmlArguments:
     def quotes_marker(self, *, is_closer: bool) -> bool:
         if not self._keys or exact_values(self._keys[-1], self._text):
             return False
-        # Text that looks like a call's end, but breaks the notation, is either a malformed call or a value that quotes
-        # a call's end. A closing token cannot tell them apart, so it counts as part of the value. Another marker, such
-        # as the next call's opening token, ends the call, unless the value holds a `<function=` of its own.
+        # The text so far is not a well-formed call, so the marker is taken as part of the value. The exception is a
+        # marker other than </tool_call> that follows closing tags such as </function>: it ends a malformed call. But if
+        # the value contains `<function=`, those tags may belong to a call that the value quotes.
         return is_closer or "<function=" in self._text or not _LIKE_AN_END.search(self._text)
 
     def close(self) -> bool:

@@ -1,7 +1,7 @@
 """The grammars of Qwen's XML tool calls.
 
 llguidance's lexer takes the longest match and never backs up. So a string and the tag that ends it are one terminal,
-which runs up to the "<" of the following tag.
+which also includes the "<" of the next tag.
 """
 
 import json
@@ -31,12 +31,10 @@ from ampflash.chat.tokenizer import Tokenizer
 from ampflash.errors import RequestError
 from ampflash.schema import Json
 
-_MOST_IN_ANY_ORDER = 64  # llguidance tracks which parameters were written in one 64-bit number
-# LINES matches a value and the line break after it, by notation.py's rules, with one difference: a line `</parameter>`
-# ends the value if any "<" follows, even a `</function>` that comes too early. A model that tries to omit a required
-# parameter is thus made to write it, instead of going on inside the value.
-# NO_TAG matches text without a parameter tag. It is not written as a single negated regex, because llguidance would
-# then try every length up to a `maxLength` before it saw that a match had failed.
+_MOST_IN_ANY_ORDER = 64  # parameters; llguidance has only 64 bits to record which of them the model has written
+# LINES matches a string value, up to its line `</parameter>`. That line ends the value whenever "<" follows it. If a
+# required parameter is still missing, the model must then write that parameter, and cannot go on inside the value.
+# NO_TAG matches text without a parameter tag. One negated regex would say the same, but is slow with a `maxLength`.
 _COMMON_RULES = rf"""
 {NUMBER_RULES}
 LINE: /[^\n]*\n/
@@ -161,13 +159,13 @@ class _Rules:
         return self._define("r", either(options)) if options else None
 
     def _string(self, schema: Json, kinds: frozenset[str]) -> str:
-        """The terminal of a string. It excludes the texts that would be read as another of the types in `kinds`."""
+        """The terminal for a string value. If `kinds` also allows integers, say, it excludes texts such as 3."""
         self._check_keywords(schema)
         spellings = "|".join(SPELLINGS[kind] for kind in sorted(kinds - {"string"}))
         others = [rf"((/.*/ & ~/{spellings}/) /(\n(?s:.*))?/)"] if spellings else []
         if conditions := string_conditions(schema, self._search_pattern, self._cannot_enforce):
-            # Combining LINES with a length limit is too costly, so a string with a length limit or a pattern may hold
-            # no parameter tags at all.
+            # Intersecting LINES with `conditions` is too slow in llguidance. So the simpler NO_TAG is used, although it
+            # forbids any parameter tag inside the value.
             return self._define("T", f"({' & '.join([*conditions, *others, 'NO_TAG'])}) VALUE_END")
         return self._define("T", f'({" & ".join(["LINES", *others])}) CLOSING_LINE "<"')
 

@@ -16,7 +16,7 @@ from collections.abc import Collection, Sequence
 
 # The reply parser and the call grammar share these three, so they must be valid for both Python's and Rust's regexes.
 NAME = r"[^<>\n]+"
-# A line that opens a parameter within a value: in this notation, or as an unindented element of ordinary XML.
+# A line inside a value that opens a nested parameter: `<parameter=KEY>`, or an unindented `<parameter name="KEY">`.
 INNER_OPENER = r"(?:(?:[^\n]*<\/parameter>)?[ \t]*<parameter=[^<>\n]*|<parameter(?: [^<>\n]*[^<>\n\/])?)>[ \t]*\n"
 INNER_CLOSER = r"[^\n]*<\/parameter>[ \t]*\n"
 
@@ -59,7 +59,7 @@ def sole_reading(keys: Sequence[str], text: str, declared: Collection[str]) -> V
 
 def exact_values(key: str, text: str) -> Values | None:
     """Reads the rest of a call, from after the tag of the parameter `key`. None unless it follows the notation."""
-    if not text.rstrip().endswith("</function>"):  # a shortcut, as this runs at each marker that a value quotes
+    if not text.rstrip().endswith("</function>"):  # a quick check before the slow regex below
         return None
     values, start = [], 0
     while found := _VALUE.match(text, start):
@@ -71,9 +71,9 @@ def exact_values(key: str, text: str) -> Values | None:
 
 
 def continues_call(text: str) -> bool:
-    """Whether `text`, which follows a call's apparent end, closes a parameter that is in no new call.
+    """Whether `text`, the text after a call's apparent end, has a `</parameter>` outside any new `<function=...>`.
 
-    If so, the apparent end may have been only a quotation inside a value.
+    If so, that apparent end was probably text inside one of the call's values.
     """
     depth = 0
     for starts_call, ends_call in _CALL_BOUNDARY.findall(text):
@@ -112,9 +112,9 @@ def _is_ambiguous(names: Sequence[str], texts: Sequence[str], declared: Collecti
         if text.endswith("\n</parameter>") and "<parameter" not in text:
             return True  # the model may have closed the value twice
         if "\n</parameter>\n</function>" in text and "<function=" not in text:
-            return True  # the model may have tried to end the call there, and a grammar made it go on
+            return True  # the model may have tried to end the call inside this value, but the grammar forbade it
         if tags := _PARAMETER_TAG.findall(text):
             if left_open and tags[0] == "</parameter>":
-                return True  # two values may be the halves of one
+                return True  # an earlier value opened a tag that this one closes, so the two may really be one value
             left_open |= tags[-1] == "<parameter="
     return False
