@@ -138,7 +138,7 @@ class Sampling(Schema, DirectSampling):  # type: ignore[misc]  # mypy does not s
         return ([stop] if stop else []) if isinstance(stop, str) else stop
 
 
-class SamplingWithOptionalReply(Sampling):
+class SamplingWithOptionalReply(Sampling):  # type: ignore[misc]  # mypy does not see that Sampling is frozen
     """Also accepts a `max_tokens` of 0. This is for requests that ask for their prompt's logprobs or echo."""
 
     max_tokens: Annotated[NonNegativeInt | None, _MINUS_ONE_IS_NONE] = None
