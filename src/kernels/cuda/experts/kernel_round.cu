@@ -49,13 +49,6 @@ __global__ void __launch_bounds__(kExpertThreads, 3) round_kernel(const __grid_c
   const BlockBatch batch(matmul, block);
   if (batch.rows == 0) return;
   if (part == RoundWork::kRoutedAfter) await_activations(matmul, batch, work.matmuls[RoundWork::kRouted].strips);
-  // In the router's launch, only the shared expert's few blocks stream weights. Their pipelines have too few loads in
-  // flight to use the memory's bandwidth, so they prefetch their weights into L2 first.
-  if (work.router_blocks > 0 && batch.index == 0) {
-    constexpr size_t kMostBytes = 192 << 10;
-    prefetch_bytes(batch.tiles, static_cast<int>(min(matmul.strip_bytes, kMostBytes)), static_cast<int>(threadIdx.x),
-                   kExpertThreads);
-  }
   multiply_bf16<ExpertBatch::kRoundRows>(matmul, batch);
   if (part == RoundWork::kRouted && work.matmuls[RoundWork::kRoutedAfter].blocks > 0)
     announce_activations(matmul.batches[batch.index]);
