@@ -71,7 +71,10 @@ class Iq4Table {
 };
 
 template <HoldsGgml StageT>
-class Operands<StageT> {
+class Operands<StageT> : public StageReader<StageT> {
+  using Reader = StageReader<StageT>;
+  using Reader::at, Reader::inputs_, Reader::row_scales_, Reader::stage_;
+
  public:
   __device__ explicit Operands(const MatrixFormat& format) : format_(StageT::known(format)) {
     if constexpr (StageT::kSmallest.has_table && !StageT::kTall) table_.keep_in_registers();
@@ -96,8 +99,6 @@ class Operands<StageT> {
       inputs_[1] = kept(ring + StageT::row_offset(in_warp % 8, 4 + in_warp / 8));
     }
   }
-
-  __device__ void move_to(int stage) { stage_ = stage; }
 
   [[nodiscard]] __device__ const GgmlFormat& format() const { return format_; }
   [[nodiscard]] __device__ int bias() const { return format_.has_table ? 128 : format_.zero(); }
@@ -165,21 +166,9 @@ class Operands<StageT> {
   // The thread's bf16 activations: inputs 2 * quarter and 2 * quarter + 1 of each eight in the slab.
   [[nodiscard]] __device__ __forceinline__ FourWords inputs(int row_tile, int slab) const {
     FourWords pairs;
-    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(pairs.at[0]), "=r"(pairs.at[1]), "=r"(pairs.at[2]), "=r"(pairs.at[3])
-                 : "r"(stage_ + (slab % 2 == 0 ? inputs_[0] : inputs_[1]) + slab / 2 * 8 * kChunkBytes +
-                       row_tile * kTileRows * StageT::kRowBytes));
+    load_matrices(pairs.at, stage_ + (slab % 2 == 0 ? inputs_[0] : inputs_[1]) + slab / 2 * 8 * kChunkBytes +
+                                row_tile * kTileRows * StageT::kRowBytes);
     return pairs;
-  }
-
-  [[nodiscard]] __device__ __forceinline__ Pack<uint2, StageT::kInt8Slabs> int8_inputs(int row_tile, int slab) const {
-    return load_as<Pack<uint2, StageT::kInt8Slabs>>(at(inputs_[0]) +
-                                                    (row_tile * StageT::kSlabs + slab) * kTileRows * kSlabInputs);
-  }
-
-  // The int8 activations' scales, for the thread's two rows in an even 8-row tile and its two in the next.
-  [[nodiscard]] __device__ __forceinline__ Pack<float, 4> row_scales(int row_tile, int slab) const {
-    return load_as<Pack<float, 4>>(at(row_scales_) + (slab * StageT::kRows + row_tile * kTileRows) * 4);
   }
 
   // The sum of the activations of row Lane::line of the row tile, over quantization group Lane::quarter, as
@@ -189,19 +178,14 @@ class Operands<StageT> {
   }
 
  private:
-  [[nodiscard]] __device__ const std::byte* at(int place) const { return shared_pointer(stage_ + place); }
-
   GgmlFormat format_;
   Iq4Table table_;
-  int stage_ = 0;  // the current pipeline stage's offset in shared memory
-  // The shared-memory addresses of this thread's first reads from pipeline stage 0. at() adds `stage_` to them.
+  // The shared-memory addresses of this thread's first reads from pipeline stage 0.
   int codes_ = 0;
   int scales_ = 0;
   int factors_ = 0;
   int minimum_factors_ = 0;
   int row_sums_ = 0;
-  int row_scales_ = 0;
-  int inputs_[2] = {};  // the activations of even and of odd slabs, which are swizzled differently
 };
 
 }  // namespace ampflash::cuda

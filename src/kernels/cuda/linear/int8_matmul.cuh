@@ -38,8 +38,7 @@ class Int8Matmul {
       if (tile == 0) slabs_[slab] = stage.slab(slab);
     }
     inputs_[index] = stage.int8_inputs(tile, first);
-    if (index % kRunReads == kRunReads - 2)
-      row_scales_[index / kRunReads] = stage.template row_scales<Pack<float, 4>>(tile, group);
+    if (index % kRunReads == kRunReads - 2) row_scales_[index / kRunReads] = stage.row_scales(tile, group);
   }
 
   __device__ __forceinline__ void multiply(const Operands<StageT>& stage, int index) {

@@ -97,8 +97,41 @@ struct SlabWeights {
   uint32_t pairs[4][4];
 };
 
+// The part of reading a pipeline stage that all weight formats share: the stage's address, and the activations. A
+// derived class sets `row_scales_` and `inputs_`.
 template <typename StageT>
-class Operands {
+class StageReader {
+ public:
+  __device__ void move_to(int stage) { stage_ = stage; }
+
+  // The thread's int8 activations for StageT::kInt8Slabs slabs from `slab` on: eight bytes for each.
+  [[nodiscard]] __device__ __forceinline__ Pack<uint2, StageT::kInt8Slabs> int8_inputs(int row_tile, int slab) const {
+    return load_as<Pack<uint2, StageT::kInt8Slabs>>(at(inputs_[0]) +
+                                                    (row_tile * StageT::kSlabs + slab) * kTileRows * kSlabInputs);
+  }
+
+  // The activation scales of the thread's two rows in an 8-row tile, if Scales is two floats. If it is four floats, the
+  // last two are the thread's scales in the next tile. In int8, `index` is the quantization group within the stage.
+  template <typename Scales = Pack<float, 4>>
+  [[nodiscard]] __device__ __forceinline__ Scales row_scales(int row_tile, int index) const {
+    return load_as<Scales>(at(row_scales_) + (index * StageT::kRows + row_tile * kTileRows) * 4);
+  }
+
+ protected:
+  // Turns `place`, a shared-memory address in pipeline stage 0, into a pointer to the same place in the current stage.
+  [[nodiscard]] __device__ const std::byte* at(int place) const { return shared_pointer(stage_ + place); }
+
+  int stage_ = 0;  // the current pipeline stage's offset in shared memory
+  // The shared-memory addresses of this thread's first reads from pipeline stage 0.
+  int row_scales_ = 0;
+  int inputs_[2] = {};  // the activations of even and of odd 32-input slabs, which are swizzled differently
+};
+
+template <typename StageT>
+class Operands : public StageReader<StageT> {
+  using Reader = StageReader<StageT>;
+  using Reader::at, Reader::inputs_, Reader::row_scales_;
+
  public:
   __device__ explicit Operands(const MatrixFormat& format) : format_(format) {
     // The fused kernel's arguments are indexed at run time, which makes them slow to read in every step. So kept()
@@ -119,8 +152,6 @@ class Operands {
       inputs_[1] = kept(ring + StageT::row_offset(lane.line, 4 + lane.quarter));
     }
   }
-
-  __device__ void move_to(int stage) { stage_ = stage; }
 
   [[nodiscard]] __device__ __forceinline__ PackedGroup group(int index) const {
     return {load_as<uint2>(at(scales_) + index * kStripOutputs * 2),
@@ -176,25 +207,10 @@ class Operands {
                           row_tile * kTileRows * StageT::kRowBytes);
   }
 
-  // The thread's int8 activations for StageT::kInt8Slabs slabs from `slab` on: eight bytes for each.
-  [[nodiscard]] __device__ __forceinline__ Pack<uint2, StageT::kInt8Slabs> int8_inputs(int row_tile, int slab) const {
-    return load_as<Pack<uint2, StageT::kInt8Slabs>>(at(inputs_[0]) +
-                                                    (row_tile * StageT::kSlabs + slab) * kTileRows * kSlabInputs);
-  }
-
-  // The activation scales of the thread's two rows in an 8-row tile, if Scales is two floats. If it is four floats, the
-  // last two are the thread's scales in the next tile. In int8, `index` is the quantization group within the stage.
-  template <typename Scales>
-  [[nodiscard]] __device__ __forceinline__ Scales row_scales(int row_tile, int index) const {
-    return load_as<Scales>(at(row_scales_) + (index * StageT::kRows + row_tile * kTileRows) * 4);
-  }
-
  private:
   static constexpr bool kIsInt4 = StageT::kCodec == Codec::kInt4;
   using Zeros = std::conditional_t<kIsInt4, uint16_t, uint32_t>;  // the zero points of four outputs
   static constexpr int kZerosBytes = sizeof(Zeros);
-
-  [[nodiscard]] __device__ const std::byte* at(int place) const { return shared_pointer(stage_ + place); }
 
   // The two weights whose codes start at bit `shift` of each half of `word`.
   __device__ __forceinline__ static uint32_t dequantize_pair(uint32_t word, int shift, uint32_t zero) {
@@ -217,13 +233,10 @@ class Operands {
   }
 
   MatrixFormat format_;
-  int stage_ = 0;  // the current pipeline stage's offset in shared memory
-  // The shared-memory addresses of this thread's first reads from pipeline stage 0. at() adds `stage_` to them.
+  // The shared-memory addresses of this thread's first reads from pipeline stage 0.
   int codes_ = 0;
   int scales_ = 0;
   int zeros_ = 0;
-  int row_scales_ = 0;
-  int inputs_[2] = {};  // the activations of even and of odd 32-input slabs, which are swizzled differently
 };
 
 }  // namespace ampflash::cuda
