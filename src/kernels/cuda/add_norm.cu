@@ -19,17 +19,13 @@ __global__ void __launch_bounds__(kMaxHiddenSize / kSliceColumns)
     prefetch_first_tiles(next_weights, next_split, thread / kPanelThreads, thread % kPanelThreads);
     return;
   }
-  const unsigned lane = threadIdx.x % kWarpSize;
   NormSlice slice(args, static_cast<int>(threadIdx.x) * kSliceColumns);
   const NormSlice::Values branch_gains = slice.load_gains(args.branch_norm);
   slice.load<kPartialSums>(row);
   // Keeps the compiler from moving the load of next_gains above slice.load(), where it would need extra registers.
   __syncwarp();
   const NormSlice::Values next_gains = slice.load_gains(args.next_norm);
-  const float4 dots = slice.warp_dots(branch_gains);
-  if (lane == 0) of_warp[threadIdx.x / kWarpSize] = dots;
-  __syncthreads();
-  slice.store(row, warp_sums(lane < blockDim.x / kWarpSize ? of_warp[lane] : float4{}), next_gains);
+  slice.store(row, block_sums(slice.warp_dots(branch_gains), of_warp), next_gains);
 }
 
 }  // namespace

@@ -1,9 +1,20 @@
-// How the blocks of one kernel wait for each other. They must all be resident, which a cooperative launch guarantees.
+// Synchronisation among the blocks of one kernel.
 #pragma once
 
 #include <cstdint>
 
 namespace ampflash::cuda {
+
+// Whether this is the last of `blocks` blocks to get here; it does not wait for the others. The last block sees all
+// that the others wrote before their calls. `counter` must start at zero, and the last block leaves it at zero.
+__device__ __forceinline__ bool arrives_last(uint32_t& counter, uint32_t blocks) {
+  __syncthreads();
+  if (blocks == 1) return true;
+  uint32_t earlier = 0;
+  if (threadIdx.x == 0)
+    asm volatile("atom.acq_rel.gpu.inc.u32 %0, [%1], %2;" : "=r"(earlier) : "l"(&counter), "r"(blocks - 1) : "memory");
+  return __syncthreads_or(static_cast<int>(earlier == blocks - 1)) != 0;
+}
 
 // Polls until `ready`. Traps after some tens of seconds, so that a block that never arrives cannot hang the card.
 template <typename Ready>
@@ -16,8 +27,9 @@ __device__ __forceinline__ void spin_until(const Ready& ready) {
 }
 
 // A grid-wide barrier, split into `arrive` and `wait` so that a block can do other work between them. What a block
-// wrote before `arrive` is visible to all blocks after `wait`. The counter starts at zero and is never reset: each use
-// adds 2^31 in total, so the last arrival flips its top bit.
+// wrote before `arrive` is visible to all blocks after `wait`. All blocks must be resident, which a cooperative launch
+// guarantees. The counter starts at zero and is never reset: each use adds 2^31 in total, so the last arrival flips
+// its top bit.
 class GridBarrier {
  public:
   __device__ explicit GridBarrier(uint32_t* counter) : counter_(counter) {}

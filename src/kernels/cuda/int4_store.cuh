@@ -9,16 +9,6 @@
 
 namespace ampflash::cuda {
 
-// Reduces `value` within each aligned group of kLanes lanes. Every lane gets its group's result.
-template <int kLanes, typename T, typename Combine>
-__device__ __forceinline__ T across_lanes(T value, Combine combine) {
-  if constexpr (kLanes == 1) {
-    return value;
-  } else {
-    return across_lanes<kLanes / 2>(combine(value, __shfl_xor_sync(kAllLanes, value, kLanes / 2)), combine);
-  }
-}
-
 // Quantizes a lane's kDims consecutive dimensions to 4 bits. Each group of 16 dimensions has one integer multiplier,
 // which the lanes that hold the group choose together.
 template <int kDims>
@@ -38,8 +28,8 @@ struct Int4Run {
       most = fmaxf(most, levels.at[i]);
       least = fminf(least, levels.at[i]);
     }
-    most = across_lanes<kGroupLanes>(most, Max{});
-    least = -across_lanes<kGroupLanes>(-least, Max{});
+    most = warp_reduce<kGroupLanes>(most, Max{});
+    least = -warp_reduce<kGroupLanes>(-least, Max{});
 
     float best = 1;
     float best_error = INFINITY;
@@ -53,7 +43,7 @@ struct Int4Run {
         const float miss = int4_step(level * inverse) * tried - level;
         error += miss * miss;
       }
-      error = across_lanes<kGroupLanes>(error, Sum{});
+      error = warp_reduce<kGroupLanes>(error, Sum{});
       best = error < best_error ? tried : best;
       best_error = fminf(error, best_error);
     }
@@ -65,7 +55,7 @@ struct Int4Run {
       nibbles |= int4_nibble_bits(step, first_dim % 8 + i);
       products += values.at[i] * step * best;
     }
-    nibbles = across_lanes<8 / kDims>(nibbles, std::bit_or{});
+    nibbles = warp_reduce<8 / kDims>(nibbles, std::bit_or{});
     multiplier = int4_multiplier_bits(best, first_dim / kInt4GroupDims);
   }
 };
@@ -96,7 +86,7 @@ __device__ void store_int4(Pack<float, kDims> low, Pack<float, kDims> high, int 
     words[(half + dim) / 8] = second.nibbles;
   }
   const auto store_scales = [&](int first_dim, uint32_t multipliers) {
-    multipliers = across_lanes<std::min(kWarpSize, kInt4WordDims / kDims)>(multipliers, std::bit_or{});
+    multipliers = warp_reduce<std::min(kWarpSize, kInt4WordDims / kDims)>(multipliers, std::bit_or{});
     if (dim < half && dim % kInt4WordDims == 0)
       scales[first_dim / kInt4WordDims] = __uint_as_float(scale | multipliers);
   };

@@ -14,6 +14,15 @@ __device__ __forceinline__ float4 warp_sums(float4 own) {
   return {warp_reduce(own.x, Sum{}), warp_reduce(own.y, Sum{}), warp_reduce(own.z, Sum{}), warp_reduce(own.w, Sum{})};
 }
 
+// Sums `own`, which is the same in all lanes of a warp, over the block's warps. `of_warp` is shared memory. No barrier
+// follows its reads, so two calls must not use the same array.
+__device__ __forceinline__ float4 block_sums(float4 own, float4* of_warp) {
+  const unsigned lane = threadIdx.x % kWarpSize;
+  if (lane == 0) of_warp[threadIdx.x / kWarpSize] = own;
+  __syncthreads();
+  return warp_sums(lane < blockDim.x / kWarpSize ? of_warp[lane] : float4{});
+}
+
 class NormSlice {
  public:
   using Values = Pack<float, kSliceColumns>;
@@ -63,13 +72,14 @@ class NormSlice {
     return rsqrtf(fmaf(squares, __frcp_rn(static_cast<float>(args_.width)), args_.epsilon));
   }
 
-  // Writes the new residual and the normed output. `dots` is warp_dots() summed over the whole row, and `normed` comes
-  // in as the next norm's weights. Returns the normed values in bf16, or zeros for a thread past the row's end.
-  __device__ __forceinline__ uint4 store(int row, float4 dots, Values normed) {
+  // Writes the new residual, and its RMSNorm with the weights `next_gains`. `dots` is warp_dots() summed over the whole
+  // row. Returns the normed values in bf16, or zeros for a thread past the row's end.
+  __device__ __forceinline__ uint4 store(int row, float4 dots, const Values& next_gains) {
     const auto [bb, rr, rg, gg] = dots;
     const float factor = args_.branch_norm != nullptr ? factor_of(bb) : 1;
     const float squares = fabsf(fmaf(factor, fmaf(factor, gg, 2 * rg), rr));
     next_factor_ = factor_of(squares * args_.scale * args_.scale);
+    Values normed = next_gains;
 #pragma unroll
     for (int i = 0; i < kSliceColumns; ++i) {
       residual_.at[i] = fmaf(factor, branch_.at[i], residual_.at[i]) * args_.scale;
@@ -85,9 +95,9 @@ class NormSlice {
     return pairs;
   }
 
-  // Call it after store(). Writes a second RMSNorm of the new residual to `out`. `normed` comes in as that norm's
-  // weights.
-  __device__ __forceinline__ void store_copy(Bf16* out, Values normed) const {
+  // Writes a second RMSNorm of the new residual, with the weights `gains`, to `out`. Call it after store().
+  __device__ __forceinline__ void store_copy(Bf16* out, const Values& gains) const {
+    Values normed = gains;
 #pragma unroll
     for (int i = 0; i < kSliceColumns; ++i) normed.at[i] *= residual_.at[i] * next_factor_;
     if (inside_) store_bf16(out + index_, normed);

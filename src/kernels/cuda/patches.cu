@@ -9,7 +9,6 @@ namespace {
 
 constexpr int kWarps = 4;
 
-__device__ int lane() { return static_cast<int>(threadIdx.x % kWarpSize); }
 __device__ int warp() { return static_cast<int>(blockIdx.x * kWarps + threadIdx.x / kWarpSize); }
 
 template <typename Value>

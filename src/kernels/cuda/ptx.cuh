@@ -9,6 +9,8 @@ namespace ampflash::cuda {
 inline constexpr int kWarpSize = 32;
 inline constexpr uint32_t kAllLanes = 0xffffffffU;
 
+__device__ __forceinline__ int lane() { return static_cast<int>(threadIdx.x % kWarpSize); }
+
 __device__ __forceinline__ uint32_t shared_address(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }

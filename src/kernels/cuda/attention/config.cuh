@@ -91,7 +91,6 @@ struct Config {
   static constexpr int kValuesReadAhead = kShortOfReads && kCompactKeys && !kFp16Sums ? 2 : 0;
 };
 
-__device__ __forceinline__ int lane() { return static_cast<int>(threadIdx.x % kWarpSize); }
 // A quad is four consecutive lanes, which together hold one row of an mma fragment. quad() is 0 to 7.
 __device__ __forceinline__ int quad() { return static_cast<int>(threadIdx.x % kWarpSize / 4); }
 __device__ __forceinline__ int quad_lane() { return static_cast<int>(threadIdx.x % 4); }

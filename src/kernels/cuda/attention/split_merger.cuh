@@ -4,6 +4,7 @@
 
 #include "kernels/cuda/attention/instructions.cuh"
 #include "kernels/cuda/attention/work.cuh"
+#include "kernels/cuda/reduce.cuh"
 
 namespace ampflash::cuda::flash {
 
@@ -68,13 +69,6 @@ class SplitMerger {
   static constexpr bool kReadsAll = kBatch * kTeams < kMergedAtOnce;
   static_assert(kMergedAtOnce == kWarpSize, "each lane computes the weight of one split");
   static_assert(kTeams == 1 || kTeams == 4);
-
-  // For two lanes `distance` apart: the lower lane returns the sum of their `first` values, and the upper lane the sum
-  // of their `second` values.
-  static __device__ float share_sums(float first, float second, int distance) {
-    const bool upper = (threadIdx.x & distance) != 0;
-    return (upper ? second : first) + __shfl_xor_sync(kAllLanes, upper ? first : second, distance);
-  }
 
   static __device__ int team() { return static_cast<int>(threadIdx.x % kWarpSize / kTeamLanes); }
 

@@ -19,7 +19,6 @@
 namespace ampflash::cuda::delta {
 namespace {
 
-constexpr int kVector = 8;  // bf16 values in 16 bytes
 constexpr int kPrepareWarps = 4;
 constexpr int kScanThreads = kDim / 16 * kWarpSize;
 
@@ -171,13 +170,8 @@ __device__ __forceinline__ void prepare_mixing(const DeltaSequence& sequence, in
     log_decay = sequence.args.weights.log_decay(head, to_float(gates[columns.a]));
     beta = sigmoid(to_float(gates[columns.b]));
   }
-  // A decay of e^-100 already erases the state. Clamping there keeps the prefix sums below small, and so precise.
-  log_decay = fmaxf(log_decay, -100);
-#pragma unroll
-  for (int distance = 1; distance < kWarpSize; distance *= 2) {
-    const float before = __shfl_up_sync(kAllLanes, log_decay, distance);
-    if (lane() >= distance) log_decay += before;
-  }
+  // A decay of e^-100 already erases the state. Clamping there keeps the prefix sums small, and so precise.
+  log_decay = warp_prefix_sum(fmaxf(log_decay, -100));
   record.decay_from_start[lane()] = __expf(log_decay);
   record.decay_to_end[lane()] = __expf(__shfl_sync(kAllLanes, log_decay, kChunk - 1) - log_decay);
 
@@ -386,9 +380,7 @@ class ScanBlock {
       out[run] = load_as<LaneValues>(&shared_.out[thread() / kTokenLanes][output_value(run)]);
       squares = dot(out[run], out[run], squares);
     }
-#pragma unroll
-    for (int distance = kTokenLanes / 2; distance > 0; distance /= 2)
-      squares += __shfl_xor_sync(kAllLanes, squares, distance);
+    squares = warp_reduce<kTokenLanes>(squares, Sum{});
     if (destination == nullptr) return;
     const float factor = rms_factor(squares, sequence_.args.weights.epsilon);
 #pragma unroll

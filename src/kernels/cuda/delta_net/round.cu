@@ -7,6 +7,7 @@
 // alone, verified in a tree or replayed. The chunked form would be cheaper, but its bits depend on where a chunk
 // starts.
 #include "kernels/cuda/delta_net/state_slice.cuh"
+#include "kernels/cuda/grid_barrier.cuh"
 #include "kernels/cuda/launch.cuh"
 #include "kernels/cuda/partial_sums.cuh"
 
@@ -14,7 +15,6 @@ namespace ampflash::cuda::delta {
 namespace {
 
 constexpr int kTileTokens = 36;  // how many tokens fit in shared memory; a longer log is replayed in several tiles
-constexpr int kVector = 8;       // bf16 values in 16 bytes
 
 // The shared memory of a block, which computes kValues of one head's kDim value dimensions.
 template <int kValues>
@@ -32,7 +32,6 @@ struct Shared {
   float gains[kValues];
   uint32_t ancestors[kMaxTreeRows];  // for each row, a bit mask of its ancestors, without the row itself
   int order[kMaxTreeRows];           // the rows, in the order in which they are verified
-  bool is_last_block;
 };
 
 // Loads eight inputs that a matmul left as split-K partial sums. The constructor starts loading the first kAhead
@@ -325,7 +324,7 @@ class RoundBlock {
       }
     }
     if constexpr (kBlocksPerHead > 1) {
-      if (finishes_last(counters)) scale_outputs();
+      if (arrives_last(counters[blockIdx.y * args_.shape.value_heads + head()], kBlocksPerHead)) scale_outputs();
     }
   }
 
@@ -348,18 +347,6 @@ class RoundBlock {
         if (row + i * kWarps < rows()) write_row(row + i * kWarps, values[i], squares[i]);
       }
     }
-  }
-
-  __device__ __forceinline__ bool finishes_last(uint32_t* counters) const {
-    __syncthreads();
-    if (thread() == 0) {
-      __threadfence();
-      uint32_t* counter = counters + blockIdx.y * args_.shape.value_heads + head();
-      shared_.is_last_block = atomicInc(counter, kBlocksPerHead - 1) == kBlocksPerHead - 1;
-      __threadfence();
-    }
-    __syncthreads();
-    return shared_.is_last_block;
   }
 
   __device__ __forceinline__ void write_row(int row, const float (&values)[UnscaledOutput::kParts],

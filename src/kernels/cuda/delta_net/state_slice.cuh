@@ -49,12 +49,12 @@ class StateSlice {
       if (kBoth) second_sums[row] = dot(own, load_as<LaneValues>(second + key), second_sums[row]);
     });
 #pragma unroll
-    for (int row = 0; row < kRows; ++row) sums[row] = sum_across(sums[row], kBoth ? second_sums[row] : sums[row], 16);
+    for (int row = 0; row < kRows; ++row) sums[row] = share_sums(sums[row], kBoth ? second_sums[row] : sums[row], 16);
 #pragma unroll
     for (int count = kRows / 2; count > 0; count /= 2) {
 #pragma unroll
       for (int row = 0; row < kRows / 2; ++row) {
-        if (row < count) sums[row] = sum_across(sums[row], sums[row + count], 2 * kRowGroups * count);
+        if (row < count) sums[row] = share_sums(sums[row], sums[row + count], 2 * kRowGroups * count);
       }
     }
     return sums[0] + __shfl_xor_sync(kAllLanes, sums[0], kRowGroups);
@@ -65,12 +65,6 @@ class StateSlice {
   static constexpr int kRowGroups = kWarpValues / kRows;
   static constexpr int kRowLanes = kWarpSize / kRowGroups;  // how many lanes share a row
   static constexpr int kRuns = kDim / (kRowLanes * kLaneDims);
-
-  // For two lanes `distance` apart, returns the sum of their `low` in the lower lane, and of their `high` in the upper.
-  static __device__ __forceinline__ float sum_across(float low, float high, int distance) {
-    const bool is_upper = (lane() & distance) != 0;
-    return (is_upper ? high : low) + __shfl_xor_sync(kAllLanes, is_upper ? low : high, distance);
-  }
 
   template <typename Visit>
   __device__ __forceinline__ void for_each(const Visit& visit) {

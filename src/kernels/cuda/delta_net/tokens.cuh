@@ -9,14 +9,17 @@
 
 namespace ampflash::cuda::delta {
 
+inline constexpr int kVector = 8;  // bf16 values in 16 bytes
 inline constexpr int kLaneDims = kDim / kWarpSize;
 using LaneValues = Pack<float, kLaneDims>;  // one lane's part of a q, k or v that is spread over a warp
 using Taps = Pack<float, kDeltaTaps>;       // one channel's convolution weights
 using LaneTaps = Pack<Taps, kLaneDims>;
 
 __device__ __forceinline__ int thread() { return static_cast<int>(threadIdx.x); }
-__device__ __forceinline__ int lane() { return thread() % kWarpSize; }
 __device__ __forceinline__ int warp() { return thread() / kWarpSize; }
+// The same value as cuda::lane(), from a signed remainder. With cuda::lane()'s unsigned one, nvcc makes the main loop
+// of the prefill kernel 13% longer.
+__device__ __forceinline__ int lane() { return thread() % kWarpSize; }
 
 __device__ __forceinline__ float silu_times(float x, float factor) { return gated(Epilogue::kGatedSilu, x, factor); }
 __device__ __forceinline__ float sigmoid(float x) { return fast_inverse(__fadd_rn(1, __expf(-x))); }

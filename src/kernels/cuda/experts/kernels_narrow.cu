@@ -25,7 +25,7 @@ __global__ void __launch_bounds__(kExpertThreads)
   const auto input = static_cast<int>(blockIdx.y * kWarpInputs + threadIdx.x % kWarpSize * 8);
   if (row >= args.rows) return;
   const uint4 pairs = load_own_inputs<StageT>(args, row, input);
-  const float scale = int8_scale(greatest_of_lanes<kGroupSize / 8>(greatest_magnitude(pairs)));
+  const float scale = int8_scale(warp_reduce<kGroupSize / 8>(greatest_magnitude(pairs), Max{}));
   if (input >= steps * StageT::kInputs) return;
   std::byte* tile =
       quantized + (int64_t{row} * steps + input / StageT::kInputs) * (StageT::kInputs + sizeof(Int8Groups));

@@ -4,6 +4,7 @@
 #pragma once
 
 #include "kernels/cuda/experts/batch.cuh"
+#include "kernels/cuda/grid_barrier.cuh"
 #include "kernels/cuda/reduce.cuh"
 #include "kernels/expert_choice.h"
 
@@ -22,17 +23,6 @@ struct Routing {
   uint32_t* counters;
   ExpertWorkspace workspace;
 };
-
-// Whether this is the last of `blocks` blocks to get here. If so, it sees all that the others wrote before, and the
-// counter is zero again.
-__device__ __forceinline__ bool arrives_last(uint32_t& counter, uint32_t blocks) {
-  __syncthreads();
-  if (blocks == 1) return true;
-  uint32_t earlier = 0;
-  if (threadIdx.x == 0)
-    asm volatile("atom.acq_rel.gpu.inc.u32 %0, [%1], %2;" : "=r"(earlier) : "l"(&counter), "r"(blocks - 1) : "memory");
-  return __syncthreads_or(static_cast<int>(earlier == blocks - 1)) != 0;
-}
 
 // A block scores each of its rows for 8 * kScoreTiles experts. With a larger kScoreTiles the rows are read less often,
 // and with a smaller one a call with few rows spreads over more SMs. A score's bits are the same either way.
@@ -81,8 +71,7 @@ class RouterBlock {
 
  private:
   __device__ static int thread() { return static_cast<int>(threadIdx.x); }
-  __device__ static int warp() { return thread() / kWarpSize; }
-  __device__ static int lane() { return thread() % kWarpSize; }
+  __device__ static int warp() { return static_cast<int>(threadIdx.x / kWarpSize); }
 
   // Loads eight values from one of a matrix's `rows` rows, or zeros from beyond its edges.
   [[nodiscard]] __device__ __forceinline__ uint4 load(const Bf16* matrix, int rows, int row, int input) const {
@@ -239,12 +228,7 @@ class RouterBlock {
       const int count = shared_.counts[kOwnExperts * thread() + i];
       own += ceil_div(count, kBatchRows) + (count > 0 ? kOneExpert : 0);
     }
-    int through = own;
-#pragma unroll
-    for (int distance = 1; distance < kWarpSize; distance *= 2) {
-      const int below = __shfl_up_sync(kAllLanes, through, distance);
-      if (lane() >= distance) through += below;
-    }
+    int through = warp_prefix_sum(own);
     if (lane() == kWarpSize - 1) shared_.warp_totals[warp()] = through;
     __syncthreads();
     int total = 0;

@@ -68,15 +68,6 @@ __device__ __forceinline__ float warp_squares(const Values& values) {
   return warp_reduce(squares, Sum{});
 }
 
-// Sums `own`, which is the same in all lanes of a warp, over the block's warps. `of_warp` is shared memory. No barrier
-// follows its reads, so two calls must not use the same array.
-__device__ __forceinline__ float4 block_sums(float4 own, float4* of_warp) {
-  const unsigned lane = threadIdx.x % kWarpSize;
-  if (lane == 0) of_warp[threadIdx.x / kWarpSize] = own;
-  __syncthreads();
-  return warp_sums(lane < blockDim.x / kWarpSize ? of_warp[lane] : float4{});
-}
-
 __global__ void __launch_bounds__(kMostThreads) sum_experts_kernel(const __grid_constant__ SumExpertsArgs args) {
   if (own_column() >= args.width) return;
   const RowSums sums(args.outputs, args.width);

@@ -32,7 +32,7 @@ __device__ __forceinline__ void narrow_rows(std::byte* stage) {
 #pragma unroll
   for (int i = 0; i < kChunks; ++i) {
     if (!exists(i)) break;
-    const uint32_t exponent = greatest_of_lanes<StageT::kRowChunks>(greatest_magnitude(chunks[i])) & 0x7f80U;
+    const uint32_t exponent = warp_reduce<StageT::kRowChunks>(greatest_magnitude(chunks[i]), Max{}) & 0x7f80U;
     const uint32_t scale = max(exponent, 5 * kExponentOne) - 4 * kExponentOne;
     const uint32_t reciprocals = (254 * kExponentOne - scale) * 0x10001U;
     const auto narrow = [reciprocals](uint32_t pair) {

@@ -72,7 +72,6 @@ class InputMaker {
  private:
   static_assert(kWarpInputs == kWarpSize * kSliceColumns);
 
-  __device__ static int lane() { return static_cast<int>(threadIdx.x % kWarpSize); }
   [[nodiscard]] __device__ int input() const { return part_ * kWarpInputs + lane() * kSliceColumns; }
 
   __device__ __forceinline__ uint4 normalize(int row) {

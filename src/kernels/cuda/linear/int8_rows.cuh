@@ -90,7 +90,7 @@ __device__ __forceinline__ void store_group_sum(std::byte* stage, unsigned row, 
 // it, with lane l + 1 holding the eight inputs that follow lane l's.
 template <typename StageT>
 __device__ __forceinline__ void store_int8(std::byte* quantized, int steps, unsigned row, unsigned input, uint4 pairs) {
-  const float scale = int8_scale(greatest_of_lanes<StageT::kGroupSize / 8>(greatest_magnitude(pairs)));
+  const float scale = int8_scale(warp_reduce<StageT::kGroupSize / 8>(greatest_magnitude(pairs), Max{}));
   if (static_cast<int>(input) >= steps * StageT::kInputs) return;
   const uint2 codes = int8_codes(pairs, scale);
   store_codes<StageT>(quantized, steps, row, input, codes);

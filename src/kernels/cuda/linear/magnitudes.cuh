@@ -1,7 +1,7 @@
 // The largest magnitude among eight bf16 values, as a bit pattern. Non-negative floats compare as their bits do.
 #pragma once
 
-#include "kernels/cuda/ptx.cuh"
+#include "kernels/cuda/reduce.cuh"
 
 namespace ampflash::cuda {
 
@@ -12,15 +12,6 @@ __device__ __forceinline__ uint32_t greatest_magnitude(uint4 pairs) {
   };
   const uint32_t pair = greater(greater(pairs.x, pairs.y), greater(pairs.z, pairs.w));
   return max(pair & 0x7fffU, pair >> 16);
-}
-
-// The maximum over each aligned group of kLanes lanes.
-template <int kLanes>
-__device__ __forceinline__ uint32_t greatest_of_lanes(uint32_t value) {
-#pragma unroll
-  for (int distance = 1; distance < kLanes; distance *= 2)
-    value = max(value, __shfl_xor_sync(kAllLanes, value, distance));
-  return value;
 }
 
 }  // namespace ampflash::cuda

@@ -22,9 +22,7 @@ struct alignas(16) Summary {
 };
 
 // The four logits that one lane holds of a 128-token segment of the vocabulary.
-struct alignas(16) Quad {
-  float at[kLaneTokens];
-};
+using Quad = Pack<float, kLaneTokens>;
 
 __host__ __device__ int segment_count(int vocab_size) { return ceil_div(vocab_size, kSegmentTokens); }
 

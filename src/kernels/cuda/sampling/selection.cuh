@@ -65,11 +65,7 @@ __device__ float cut_at(const Visit& visit, const Weight& weight_of, uint32_t go
       uint32_t total = 0;
 #pragma unroll
       for (int i = 0; i < kLaneBins; ++i) total += own[i] = bins[lane * kLaneBins + i], bins[lane * kLaneBins + i] = 0;
-      uint32_t running = total;
-      for (int distance = 1; distance < kWarpSize; distance *= 2) {
-        const uint32_t before = __shfl_up_sync(kAllLanes, running, distance);
-        if (lane >= distance) running += before;
-      }
+      uint32_t running = warp_prefix_sum(total);
       if (lane == kWarpSize - 1 && running < goal) found_bin = -1;
       running -= total;
 #pragma unroll
