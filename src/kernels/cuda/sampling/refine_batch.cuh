@@ -1,0 +1,36 @@
+// What the two steps of logit refinement pass to each other in scratch memory. kernels/refinement.h gives the method,
+// refine_seeds.cu has step 1, and refine_contenders.cu has step 2.
+#pragma once
+
+#include "kernels/cuda/device.h"
+#include "kernels/operations.h"
+#include "kernels/refinement.h"
+
+namespace ampflash::cuda::refine {
+
+inline constexpr int kMaxSeeds = seeds_for(kMaxRefinedTopK);
+inline constexpr int kMaxGroups = kMaxHiddenSize / Remainders::kGroupSize;
+inline constexpr int kBatchRows = 16;
+
+// The sums over the LM head's input that the error bound needs (GroupMoments), stored as bf16 mma operands. For
+// precision, GroupMoments::dither takes two bf16 values: its rounded value (kDither) and the rest (kDitherRest).
+enum Moment : uint8_t { kDither, kDitherRest, kSquares, kMoments };
+
+// The scratch memory of kBatchRows consecutive rows.
+struct alignas(256) Batch {
+  float peaks[kBatchRows][kTokenClasses];
+  Bf16 moments[kMoments][kBatchRows][kMaxGroups];
+  // Each quantization group's sum of (dither - 8) * x. A remainder is (code - dither), but what the kernels multiply x
+  // by is (code - 8), so they subtract this sum.
+  float offsets[kMaxGroups][kBatchRows];
+  float seeds[kBatchRows][kMaxSeeds];  // the highest refined logit of each class that has seeds
+  int seed_counts[kBatchRows];
+  uint32_t finished_blocks[kBatchRows];
+  float floors[kBatchRows];
+  int contender_count;
+};
+
+// Step 1, which fills `batches`. For a drafter it also corrects the seeds' logits, and step 2 is not needed.
+void run_seeds(const RefineArgs& args, Batch* batches, const Queue& queue);
+
+}  // namespace ampflash::cuda::refine
