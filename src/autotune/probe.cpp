@@ -1,6 +1,8 @@
 #include "autotune/probe.h"
 
 #include <algorithm>
+#include <numeric>
+#include <utility>
 
 #include "core/errors.h"
 
@@ -16,29 +18,39 @@ void set_scale(Stepper& stepper, float scale) {
   stepper.on_each_runner([&](ModelRunner& runner) { runner.set_draft_embedding_scale(scale); });
 }
 
-double acceptance_length(Stepper& stepper, const DFlashSpec& spec, float scale) {
+// Generates replies to all the prompts as one batch, and returns the mean number of tokens that a round gave a reply.
+// Stops early once the result can no longer exceed `to_beat`.
+double acceptance_length(Stepper& stepper, const DFlashSpec& spec, float scale, double to_beat) {
   set_scale(stepper, scale);
-  int rounds = 0;
-  int accepted = 0;
+  std::vector<int> tokens_left;  // by request id
   for (const std::vector<TokenId>& prompt : spec.probe_prompts) {
     if (std::ssize(prompt) >= stepper.plan().max_model_len) continue;
     // The salt keeps trials of other scales, and later requests, from reusing this prompt's KV cache.
-    const Request request{.prompt = prompt,
+    const Request request{.id = static_cast<RequestId>(tokens_left.size()),
+                          .prompt = prompt,
                           .max_tokens = kProbeTokens,
                           .stop_tokens = spec.probe_stop_tokens,
                           .judges_drafter = true,
                           .cache_salt = "embedding scale " + std::to_string(scale)};
     check_request(request, stepper.spec().target.vocab_size, stepper.plan().max_model_len);
     stepper.add(request);
-    while (!stepper.idle()) {
-      for (const Event& event : stepper.step()) {
-        if (event.internal) throw Error(event.error);
-        rounds += event.drafted > 0 ? 1 : 0;
-        accepted += event.accepted;
-      }
-    }
+    tokens_left.push_back(kProbeTokens);
   }
-  return 1 + static_cast<double>(accepted) / std::max(1, rounds);
+  int rounds = 0;
+  int accepted = 0;
+  const auto length_with = [&](int drafts) { return 1 + static_cast<double>(drafts) / std::max(1, rounds); };
+  while (!stepper.idle()) {
+    for (const Event& event : stepper.step()) {
+      if (event.internal) throw Error(event.error);
+      rounds += event.drafted > 0 ? 1 : 0;
+      accepted += event.accepted;
+      int& left = tokens_left[event.request_id];
+      left = event.finish == Finish::kNotYet ? left - static_cast<int>(event.tokens.size()) : 0;
+    }
+    if (length_with(accepted + std::reduce(tokens_left.begin(), tokens_left.end())) > to_beat) continue;
+    for (RequestId id = 0; std::cmp_less(id, tokens_left.size()); ++id) stepper.cancel(id);
+  }
+  return length_with(accepted);
 }
 
 }  // namespace
@@ -47,10 +59,14 @@ std::vector<Probe> probe_embedding_scale(Stepper& stepper) {
   const auto* spec = std::get_if<DFlashSpec>(&stepper.spec().drafter);
   if (spec == nullptr || spec->embedding_scales.size() < 2 || spec->probe_prompts.empty()) return {};
   std::vector<Probe> probes;
-  probes.reserve(spec->embedding_scales.size());
-  for (const float scale : spec->embedding_scales) probes.push_back({scale, acceptance_length(stepper, *spec, scale)});
-  Probe& best = *std::ranges::max_element(probes, {}, &Probe::acceptance_length);
-  if (best.acceptance_length > kClearLead * probes.front().acceptance_length) std::swap(probes.front(), best);
+  double to_beat = 0;
+  for (const float scale : spec->embedding_scales) {
+    const double length = acceptance_length(stepper, *spec, scale, to_beat);
+    probes.push_back({scale, length});
+    if (length <= to_beat) continue;
+    to_beat = probes.size() == 1 ? kClearLead * length : length;
+    std::swap(probes.front(), probes.back());
+  }
   set_scale(stepper, probes.front().embedding_scale);
   stepper.reset_stats();
   return probes;
