@@ -166,8 +166,11 @@ bool Autotuner::fusing_pays(Arithmetic arithmetic) {
   const auto seconds = [&](bool fused) {
     return log_.timing(
         concat("rounds: seconds for ", name_of(arithmetic), " matmuls ", fused ? "fused" : "apart"), [&] {
-          stepper_.on_each_runner([&](ModelRunner& runner) { embed_any_tokens(runner, kRoundRows); });
-          return best_seconds([&](ModelRunner& runner) { replay_feed_forward(runner, kRoundRows, arithmetic, fused); });
+          stepper_.on_each_runner([&](ModelRunner& runner) {
+            runner.buffers().tables.clear();
+            embed_any_tokens(runner, kRoundRows);
+          });
+          return best_seconds([&](ModelRunner& runner) { replay_layers(runner, kRoundRows, arithmetic, fused); });
         });
   };
   return seconds(true) < 0.99 * seconds(false);
@@ -316,8 +319,8 @@ AutotuneResult autotune(Stepper& stepper) {
                 spec.prefill ? Shortcuts{*spec.prefill, spec.attention} : autotuner.choose_shortcuts(false)};
   tuning.fuses_matmuls = on_card && autotuner.fusing_pays(tuning.rounds.matmuls);
   stepper.on_each_runner([&](ModelRunner& runner) { runner.set_tuning(tuning); });
-  // The scheduler uses a cost model to choose how many tokens to draft. Skip measuring it only on a CPU with a drafter
-  // that makes no trees, as such a drafter can do without it.
+  // The scheduler uses a cost model to choose how many tokens to draft. Measuring it is slow on a CPU, so there it is
+  // measured only for a drafter of trees, which cannot do without it.
   if (stepper.planned().drafter.limits.trees || on_card)
     stepper.set_round_costs(autotuner.measure_costs(tuning.rounds.matmuls));
   return {tuning, autotuner.measurements(), stepper.sums_through_host()};

@@ -7,9 +7,8 @@ namespace ampflash {
 namespace {
 
 constexpr int kShortReply = 96;
-// The length in tokens of the reply to a long prompt. Replaying a reply needs the KV pages of the prompt's last sliding
-// window, so no page is released during the reply. A sliding layer's page table is only sure to have room for the
-// window plus this many tokens.
+// The longest reply to a long prompt, in tokens. A sliding-window layer keeps the prompt's last window during the
+// reply, so that the reply can be run again, and its page table has room for only this many tokens beyond that window.
 constexpr int kLongReply = kMaxLogitRows;
 // Stop tokens are ignored until a reply has this many tokens. The per-token int8 matmul runs only on more than
 // kMaxShortRows rows, so a shorter text might not test its accuracy.
@@ -17,8 +16,8 @@ constexpr int kShortestReply = kMaxShortRows + 1;
 constexpr int kChunk = 512;
 constexpr PassMode kReference{.for_rounds = true};
 
-// The most tokens of one sequence in a pass that runs a decoding round's kernels. A recurrent state's log must hold the
-// tokens of both this pass and the previous one, which may lower the limit.
+// The most tokens of one sequence in a pass that uses decoding's kernels. A recurrent layer keeps its latest tokens in
+// a log of fixed size, which must hold those of two such passes.
 int round_rows(const CacheLayout& layout) {
   return layout.has_state() ? std::min(kMaxTreeRows, (layout.state().log_tokens - kDeltaHistory) / 2) : kMaxTreeRows;
 }
@@ -115,8 +114,8 @@ void Calibration::write_replies(std::vector<Text*> batch, int reply_tokens) {
   }
 }
 
-// Prefills the prompt in bf16, unless it is still cached. The chunk size differs from `replay`'s on purpose: otherwise
-// `control` would repeat the reference's rounding, and understate bf16's noise.
+// Prefills the prompt in bf16, unless it is still cached. The chunks are shorter than those of `replay`, so that the
+// two round differently. Otherwise control(), which compares them, would understate bf16's rounding noise.
 void Calibration::cache_prompt(Text& text) {
   Sequence& sequence = text.sequence;
   if (!text.prompt_is_cached) {
@@ -129,10 +128,9 @@ void Calibration::cache_prompt(Text& text) {
   sequence.computed = text.first_scored();
 }
 
-void Calibration::clear_cache(const Text* but) {
+void Calibration::clear_cache() {
   for (std::deque<Text>* all : {&short_texts_, &long_texts_}) {
     for (Text& text : *all) {
-      if (&text == but) continue;
       cache_.release(text.sequence.pages);
       text.prompt_is_cached = false;
     }
@@ -146,7 +144,7 @@ std::optional<Divergence> Calibration::replay(Context context, const PassMode& m
   for (Text& text : texts(context)) {
     // Running the reply has advanced any recurrent state past the prompt's end, and that cannot be undone. So a model
     // with recurrent layers always prefills the prompt again.
-    clear_cache(keeps_prompt && text.prompt_is_cached && !planned_.layout.has_state() ? &text : nullptr);
+    if (!keeps_prompt || !text.prompt_is_cached || planned_.layout.has_state()) clear_cache();
     if (keeps_prompt) {
       cache_prompt(text);
     } else {

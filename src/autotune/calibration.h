@@ -53,7 +53,7 @@ class Calibration {
   std::deque<Text>& texts(Context context);
   void write_replies(std::vector<Text*> batch, int reply_tokens);
   void cache_prompt(Text& text);
-  void clear_cache(const Text* but = nullptr);
+  void clear_cache();
   std::optional<Divergence> replay(Context context, const PassMode& mode, bool keeps_prompt);
   void feed(Text& text, int end, int chunk, const PassMode& mode, const OnRow& take);
   void run(std::vector<Step::Entry> entries, const PassMode& mode, int first_row, const OnRow& take);

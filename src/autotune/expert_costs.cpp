@@ -13,9 +13,9 @@ struct TimedRound {
   double experts = 0;  // how many distinct experts a layer read
 };
 
-// Times the rounds of one request that verifies `max_drafts` drafts a round. For any value above 0, the drafter makes
-// its longest chain and the target's pass has rows for all of it, but the unused rows are not routed to experts. So two
-// such timings differ only by the experts that they read.
+// Times the rounds of one request that verifies `max_drafts` draft tokens a round. Every value above 0 runs the same
+// drafter passes and the same dense matmuls, and changes only how many tokens are routed to experts. So the difference
+// between two such timings is the cost of the extra experts.
 TimedRound run_rounds(Stepper& stepper, int max_drafts) {
   constexpr int kWarmUpRounds = 3;  // the first ones load kernels and record graphs
   constexpr int kTimedRounds = 6;

@@ -11,6 +11,15 @@ Pass in_mode(Pass pass, const PassMode& mode) {
   return pass;
 }
 
+// A pass of `rows` new tokens, for one sequence that has `context` tokens in the KV cache.
+Pass pass_after(ModelRunner& runner, int context, int rows) {
+  const Mirrored<RowSettings>& settings = runner.buffers().rows;
+  settings.host(0)->prompt_starts = {0, rows};
+  settings.host(0)->lengths[0] = context + rows;
+  settings.upload(0, 0, 1);
+  return runner.prefill_pass(1, rows, rows);
+}
+
 ResidualStream stream_of(const Pass& pass, const Target& target) {
   return {pass, target.spec.decoder.hidden_size, target.spec.decoder.norm_epsilon};
 }
@@ -58,9 +67,7 @@ void embed_any_tokens(ModelRunner& runner, int rows) {
   const Mirrored<TokenId>& tokens = runner.buffers().prompt_tokens;
   for (int row = 0; row < rows; ++row) tokens.host(0)[row] = row % target.spec.vocab_size;
   tokens.upload(0, 0, rows);
-  runner.buffers().rows.host(0)->prompt_starts = {0, rows};  // only rows that belong to a sequence are sent to experts
-  runner.buffers().rows.upload(0, 0, 1);
-  const Pass pass = runner.prefill_pass(1, rows, rows);
+  const Pass pass = pass_after(runner, 0, rows);
   target.embedding.embed(pass, tokens.device());
   ResidualStream stream = stream_of(pass, target);
   stream.start(target.spec.embedding_scale);
@@ -78,24 +85,24 @@ void run_feed_forward(ModelRunner& runner, std::span<const Layer> layers, int ro
 
 // Uses a CUDA graph, as decoding does. Plain launches would leave longer gaps between the unfused kernels, and so
 // overstate the gain from fusing.
-void replay_feed_forward(ModelRunner& runner, int rows, Arithmetic arithmetic, bool fuses_matmuls) {
-  Pass pass = in_mode(runner.prefill_pass(1, rows, rows), {{arithmetic}, true});
+void replay_layers(ModelRunner& runner, int rows, Arithmetic arithmetic, bool fuses_matmuls) {
+  const Target& target = runner.target();
+  const std::span<const Layer> layers = target.decoder.layers();
+  Pass pass = in_mode(pass_after(runner, 0, rows), {{arithmetic}, true});
   pass.fuses_matmuls = fuses_matmuls;
   pass.backend().replay({.part = fuses_matmuls ? -2 : -1}, [&] {
-    ResidualStream stream = stream_of(pass, runner.target());
-    run_blocks(stream, runner.target().decoder.layers());
+    if (std::ranges::all_of(layers, &Layer::has_attention)) {
+      target.forward(pass, runner.buffers().prompt_tokens.device(), {});
+    } else {
+      ResidualStream stream = stream_of(pass, target);
+      run_blocks(stream, layers);
+    }
   });
   pass.backend().synchronize();
 }
 
-// The caller has cleared the page tables, so every KV cache page maps to block 0. That block's contents are arbitrary,
-// which does not affect the timing.
 void run_full_attention(ModelRunner& runner, int rows, int context, const PassMode& mode) {
-  const Mirrored<RowSettings>& settings = runner.buffers().rows;
-  settings.host(0)->prompt_starts = {0, rows};
-  settings.host(0)->lengths[0] = context + rows;
-  settings.upload(0, 0, 1);
-  const Pass pass = in_mode(runner.prefill_pass(1, rows, rows), mode);
+  const Pass pass = in_mode(pass_after(runner, context, rows), mode);
   for (const Layer& layer : runner.target().decoder.layers()) {
     if (layer.has_attention() && layer.attention().spec().cache_kind() == CacheKind::kFull)
       layer.attention().attend(pass);

@@ -20,8 +20,14 @@ struct PassMode {
 // would be too optimistic: a card draws less power on zeros, and so runs at higher clocks.
 void embed_any_tokens(ModelRunner& runner, int rows);
 void run_feed_forward(ModelRunner& runner, std::span<const Layer> layers, int rows, const PassMode& mode);
-// Replays a CUDA graph of every layer's feed-forward block, with a norm after each.
-void replay_feed_forward(ModelRunner& runner, int rows, Arithmetic arithmetic, bool fuses_matmuls);
+void run_head(ModelRunner& runner, int rows);
+
+// Clear the page tables before calling either of these two, so that every KV cache page maps to block 0. That block's
+// contents are arbitrary, which does not affect the timing.
+//
+// Replays a CUDA graph of all layers, with decoding's kernels. A recurrent layer cannot run without a real sequence's
+// state, so in a model that has any, only the feed-forward blocks run.
+void replay_layers(ModelRunner& runner, int rows, Arithmetic arithmetic, bool fuses_matmuls);
 // Runs the attention kernels of the global layers, for one sequence with `context` cached tokens and `rows` new ones.
 void run_full_attention(ModelRunner& runner, int rows, int context, const PassMode& mode);
 
@@ -39,8 +45,5 @@ void score_rows(ModelRunner& runner, const Step& step, const PassMode& mode, int
 // Runs only the LM head, on at most kMaxLogitRows hidden states. With `as_stored`, it uses the checkpoint's unquantized
 // weights, which are uploaded piece by piece because the card has no room for them.
 void score_head(ModelRunner& runner, std::span<const Bf16> hidden_states, bool as_stored, const OnRow& take);
-
-// Runs the LM head on the hidden states that `embed_any_tokens` wrote, and waits for the device.
-void run_head(ModelRunner& runner, int rows);
 
 }  // namespace ampflash
