@@ -37,11 +37,15 @@ Codec common_codec(Modules modules) {
   return common;
 }
 
+bool are_ggml_in_one_order(const StoredLinear& first, const StoredLinear& second) {
+  return first.ggml() != nullptr && second.ggml() != nullptr &&
+         std::ranges::equal(first.ggml()->column_order.runs, second.ggml()->column_order.runs);
+}
+
 // Whether tiles in the ggml type of `wide` can hold the weights of `narrow` exactly. For example, Q5_K tiles can hold
 // Q4_K weights. Both modules must also have the same column order.
 bool holds_ggml(const StoredLinear& wide, const StoredLinear& narrow) {
-  if (narrow.ggml() == nullptr || !std::ranges::equal(wide.ggml()->column_order.runs, narrow.ggml()->column_order.runs))
-    return false;
+  if (!are_ggml_in_one_order(wide, narrow)) return false;
   const GgmlFormat& tiles = wide.ggml()->ggml->format;
   const GgmlFormat& weights = narrow.ggml()->ggml->format;
   return tiles == weights || (tiles.two_levels == weights.two_levels && tiles.has_minimums == weights.has_minimums &&
@@ -122,8 +126,7 @@ bool keeps_ggml_type(const StoredLinear& module, Codec widest) {
 }
 
 bool have_one_ggml_type(const StoredLinear& first, const StoredLinear& second) {
-  return first.ggml() != nullptr && second.ggml() != nullptr && first.ggml()->ggml == second.ggml()->ggml &&
-         std::ranges::equal(first.ggml()->column_order.runs, second.ggml()->column_order.runs);
+  return are_ggml_in_one_order(first, second) && first.ggml()->ggml == second.ggml()->ggml;
 }
 
 Arrangement arrange(Modules modules, Range inputs, Codec widest, Q40As q4_0) {
@@ -140,6 +143,12 @@ std::vector<Arrangement> arrange_alike(std::span<const Modules> matrices, Range 
   const auto is_held = [&](const StoredLinear* module) { return holds_ggml(richest, *module); };
   if (keeps_ggml_type(richest, widest) && std::ranges::all_of(modules, is_held))
     return for_all(arrange_ggml(*richest.ggml(), inputs, q4_0));
+  // Only experts need this. A dense matrix of several types is divided into parts that keep their own.
+  const auto has_large_blocks = [&](const StoredLinear* module) {
+    return are_ggml_in_one_order(richest, *module) && module->ggml()->ggml->format.two_levels;
+  };
+  if (matrices.size() > 1 && widest == Codec::kBf16 && std::ranges::all_of(modules, has_large_blocks))
+    return for_all(arrange_as_two_terms(*richest.ggml(), inputs));
   std::vector<Arrangement> best = for_all({rounded_format(widest)});
   const Codec codec = common_codec(modules);
   if (codec == Codec::kBf16 || MatrixFormat{codec}.bits() > best[0].format.bits()) return best;

@@ -56,7 +56,7 @@ struct StoredTensor {
   std::vector<int64_t> shape;
   // The file's mtime when its header was read. Loading fails if it has changed since; 0 skips that check.
   int64_t modified_ns = 0;
-  // AxisOrder::runs for each axis. Empty unless the file stores that axis in another order than the model expects.
+  // Empty unless the file stores the rows, or the columns, in another order than the model expects: see AxisOrder.
   std::vector<int32_t> row_order;
   std::vector<int32_t> column_order;
 };

@@ -3,6 +3,7 @@
 #include <emmintrin.h>
 
 #include <algorithm>
+#include <numeric>
 
 #include "weights/ggml_types.h"
 
@@ -11,8 +12,8 @@ namespace {
 
 using Words = uint32_t __attribute__((vector_size(16)));
 
-// Sorts 16 inputs' codes into a word for each quarter q (see kernels/ggml_tile.h). The bytes of word q are the codes of
-// inputs 2q, 2q + 8, 2q + 1 and 2q + 9, as GgmlFormat::place_of() requires.
+// Sorts the codes of 16 inputs into four words, each of which one GPU thread reads (a "quarter" in
+// kernels/ggml_tile.h). The bytes of word q are the codes of inputs 2q, 2q + 8, 2q + 1 and 2q + 9.
 Words by_quarter(Codes16 codes) {
   const auto bytes = std::bit_cast<__m128i>(codes);
   return std::bit_cast<Words>(_mm_unpacklo_epi8(bytes, _mm_srli_si128(bytes, 8)));
@@ -29,7 +30,7 @@ T& element(std::byte* tile, int offset, int index) {
   return reinterpret_cast<T*>(tile + offset)[index];
 }
 
-// Writes a Q4_0 slab to a Codec::kInt4 tile (see kernels/matrix.h), as the index-th slab of the output `column`.
+// Writes 32 Q4_0 weights to a Codec::kInt4 tile (see kernels/matrix.h), as inputs 32 * index on of the output `column`.
 void pack_int4(const GgmlSlab& slab, int index, int column, std::byte* tile) {
   for (int half = 0; half < 2; ++half) {
     // Each word of `fours` holds the codes of four inputs, in its nibbles 0, 4, 1 and 5 in that order.
@@ -43,8 +44,8 @@ void pack_int4(const GgmlSlab& slab, int index, int column, std::byte* tile) {
   element<Fp16>(tile, kTileCodeBytes, index * kStripOutputs + column) = slab.scale;
 }
 
-// Converts a slab's codes from the format `narrow` to the codes that mean the same levels in `wide`.
-void widen(GgmlSlab& slab, const GgmlFormat& narrow, const GgmlFormat& wide) {
+// Converts a slab's codes from the format `narrow` to the codes that mean the same weights in the format `wide`.
+GgmlSlab widened(GgmlSlab slab, const GgmlFormat& narrow, const GgmlFormat& wide) {
   for (Codes16& codes : slab.codes) {
     if (narrow.has_table) {
       for (int i = 0; i < 16; ++i) codes[i] = narrow.level(codes[i]) + wide.zero();
@@ -52,6 +53,27 @@ void widen(GgmlSlab& slab, const GgmlFormat& narrow, const GgmlFormat& wide) {
       codes += static_cast<uint8_t>(wide.zero() - narrow.zero());
     }
   }
+  return slab;
+}
+
+// Returns the first or second (`term` is 0 or 1) of two Q6_K slabs whose weights add up to exactly those of `slab`.
+// `own` is the format of `slab`, and must have two levels of scales.
+GgmlSlab q6_k_term(GgmlSlab slab, const GgmlFormat& own, int term) {
+  if (own.has_minimums && term == 1) {
+    const Codes16 ones = Codes16{} + static_cast<uint8_t>(kQ6K.zero() + 1);
+    const auto factor = static_cast<int8_t>(slab.minimum_factor);
+    return {.codes = {ones, ones}, .scale = slab.minimum, .factors = {factor, factor}};
+  }
+  // IQ4_XS's levels have eight bits. The first term gets their top six, and the second their low two.
+  const int low_bits = own.has_table ? 2 : 0;
+  for (int half = 0; half < 2; ++half) {
+    for (int i = 0; i < 16; ++i) {
+      const int level = own.level(slab.codes[half][i]);
+      slab.codes[half][i] = kQ6K.zero() + (term == 0 ? level >> low_bits : level & ((1 << low_bits) - 1));
+    }
+    if (term == 0) slab.factors[half] = static_cast<int8_t>(slab.factors[half] << low_bits);
+  }
+  return slab;
 }
 
 void pack_codes(const GgmlSlab& slab, const GgmlFormat& format, int index, int column, std::byte* tile) {
@@ -90,16 +112,12 @@ void pack_scales(const GgmlSlab& slab, const GgmlFormat& format, int index, int 
       (slab.minimum_factor & 15) << GgmlFormat::minimum_factor_shift(column);
 }
 
-}  // namespace
-
-Arrangement arrange_ggml(const TensorView& tensor, Range inputs, Q40As q4_0) {
-  const GgmlFormat& format = tensor.ggml->format;
-  Arrangement arrangement{format == kQ40 && q4_0 == Q40As::kInt4 ? MatrixFormat{Codec::kInt4, GgmlSlab::kInputs}
-                                                                 : MatrixFormat{.codec = Codec::kGgml, .ggml = format},
-                          true};
+// The slabs, and if necessary the order of inputs, with which tiles in `format` hold `inputs`.
+Arrangement arrange_slabs(const GgmlFormat& format, const AxisOrder& column_order, Range inputs) {
+  Arrangement arrangement{{.codec = Codec::kGgml, .ggml = format}, true};
   // A unit is a run of `unit` inputs in the file that share one fp16 scale in a tile. Tiles can hold only whole units.
   const int unit = format.two_levels ? format.tile_inputs() : GgmlSlab::kInputs;
-  const auto in_file = [&](int input) { return static_cast<int>(tensor.column_order(inputs.first + input)); };
+  const auto in_file = [&](int input) { return static_cast<int>(column_order(inputs.first + input)); };
   std::vector<int32_t> units;
   bool is_aligned = true;
   for (int input = 0; input < inputs.count; ++input) {
@@ -126,19 +144,53 @@ Arrangement arrange_ggml(const TensorView& tensor, Range inputs, Q40As q4_0) {
   return arrangement;
 }
 
-void pack_ggml_row(const TensorView& tensor, int row, std::span<const int32_t> slabs, const MatrixFormat& format,
-                   int column, std::byte* tile) {
-  const std::byte* blocks = tensor.address(tensor.row_order(row), 0);
-  const GgmlFormat ggml = format.ggml;  // a copy, which the stores to `tile` cannot alias
-  const bool widens = tensor.ggml->format != ggml;
-  for (int index = 0; index < std::ssize(slabs); ++index) {
-    GgmlSlab slab = tensor.ggml->slab(blocks, slabs[index]);
-    if (format.codec == Codec::kInt4) {
-      pack_int4(slab, index, column, tile);
-    } else {
-      if (widens) widen(slab, tensor.ggml->format, ggml);
-      pack_codes(slab, ggml, index, column, tile);
-      pack_scales(slab, ggml, index, column, tile);
+}  // namespace
+
+Arrangement arrange_ggml(const TensorView& tensor, Range inputs, Q40As q4_0) {
+  Arrangement arrangement = arrange_slabs(tensor.ggml->format, tensor.column_order, inputs);
+  if (tensor.ggml->format == kQ40 && q4_0 == Q40As::kInt4) arrangement.format = {Codec::kInt4, GgmlSlab::kInputs};
+  return arrangement;
+}
+
+Arrangement arrange_as_two_terms(const TensorView& tensor, Range inputs) {
+  Arrangement arrangement = arrange_slabs(kQ6K, tensor.column_order, inputs);
+  std::vector<int32_t>& order = arrangement.order;
+  const size_t length = arrangement.slabs.size() * GgmlSlab::kInputs;
+  if (order.empty()) {
+    order.resize(length, kNoInput);
+    std::iota(order.begin(), order.begin() + inputs.count, 0);
+  }
+  order.resize(2 * length);
+  std::copy_n(order.data(), length, order.data() + length);
+  arrangement.has_two_terms = true;
+  return arrangement;
+}
+
+void pack_ggml_rows(const TensorView& tensor, const Arrangement& arrangement, int step, Range rows, int first_column,
+                    int column_step, std::byte* tile) {
+  const GgmlType& type = *tensor.ggml;
+  const GgmlFormat format = arrangement.format.ggml;  // a copy, which the stores to `tile` cannot alias
+  const size_t most = arrangement.format.tile_inputs() / GgmlSlab::kInputs;
+  const auto term = static_cast<int>(step * most / arrangement.slabs.size());
+  const std::span left = std::span(arrangement.slabs).subspan(step * most % arrangement.slabs.size());
+  const auto count = static_cast<int>(std::min(most, left.size()));
+  const bool is_int4 = arrangement.format.codec == Codec::kInt4;
+  const bool converts = !is_int4 && (arrangement.has_two_terms || type.format != format);
+  for (int row = 0; row < rows.count; ++row) {
+    const std::byte* blocks = tensor.address(tensor.row_order(rows.first + row), 0);
+    // The CPU's own prefetcher cannot follow a tile's 128 rows at once, so fetch what the next tiles will read.
+    for (const int bytes_ahead : {256, 320}) __builtin_prefetch(type.block_of(blocks, left[0]) + bytes_ahead);
+    const int column = first_column + row * column_step;
+    for (int index = 0; index < count; ++index) {
+      GgmlSlab slab = type.slab(blocks, left[index]);
+      if (converts)
+        slab = arrangement.has_two_terms ? q6_k_term(slab, type.format, term) : widened(slab, type.format, format);
+      if (is_int4) {
+        pack_int4(slab, index, column, tile);
+      } else {
+        pack_codes(slab, format, index, column, tile);
+        pack_scales(slab, format, index, column, tile);
+      }
     }
   }
 }

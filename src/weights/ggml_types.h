@@ -33,10 +33,12 @@ struct GgmlType {
   GgmlSlab (*read)(const uint8_t* block, int index);
 
   [[nodiscard]] int block_inputs() const { return format.two_levels ? 256 : GgmlSlab::kInputs; }
-  // Reads the weights of inputs 32 * index to 32 * index + 31. `row` points to an output channel's first block.
-  [[nodiscard]] GgmlSlab slab(const std::byte* row, int64_t index) const {
-    const int64_t block = format.two_levels ? index / 8 : index;
-    return read(reinterpret_cast<const uint8_t*>(row) + block * block_bytes, static_cast<int>(index % 8));
+  // `row` points to an output channel's first block, and its slab `index` holds inputs 32 * index to 32 * index + 31.
+  [[nodiscard]] const uint8_t* block_of(const std::byte* row, size_t index) const {
+    return reinterpret_cast<const uint8_t*>(row) + (format.two_levels ? index / 8 : index) * block_bytes;
+  }
+  [[nodiscard]] GgmlSlab slab(const std::byte* row, size_t index) const {
+    return read(block_of(row, index), static_cast<int>(index % 8));
   }
 };
 

@@ -9,6 +9,7 @@ namespace ampflash {
 namespace {
 
 constexpr int64_t kHalfBytes = 32 << 20;
+constexpr int64_t kRunsPerThread = 4;  // several, so that the others can take over from a thread that is held up
 
 }  // namespace
 
@@ -82,7 +83,12 @@ void Loader::stream(std::byte* destination, int64_t count, int64_t item_bytes,
     const int64_t batch = std::min(kHalfBytes / item_bytes, count - first);
     std::byte* half = staging_.get() + next_half_ * kHalfBytes;
     next_half_ = 1 - next_half_;
-    threads_.for_each(batch, [&](int64_t index) { fill(static_cast<int>(first + index), half + index * item_bytes); });
+    // Consecutive items come from the same cache lines and pages of the file, so a thread takes a run of them at once.
+    const int64_t runs = std::min(batch, kRunsPerThread * threads_.size());
+    threads_.for_each(runs, [&](int64_t run) {
+      for (int64_t index = run * batch / runs; index < (run + 1) * batch / runs; ++index)
+        fill(static_cast<int>(first + index), half + index * item_bytes);
+    });
     backend_.wait(Mark::kNow);
     backend_.copy(destination + first * item_bytes, half, batch * item_bytes);
     backend_.mark(Mark::kNow);

@@ -143,7 +143,7 @@ void read_checkpoints(const std::vector<const Checkpoint*>& checkpoints, const s
   try {
     survive_read_faults(read);
   } catch (...) {
-    check_all();
+    check_all();  // a changed file may be what made `read` throw, and is then the better error to report
     throw;
   }
   check_all();

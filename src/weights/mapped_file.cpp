@@ -54,6 +54,10 @@ int64_t modified_ns_of(const struct stat& status) {
   return status.st_mtim.tv_sec * 1'000'000'000 + status.st_mtim.tv_nsec;
 }
 
+std::string changed(const std::string& path) {
+  return concat(path, " changed while it was being loaded", kChangedAdvice);
+}
+
 std::string unreadable(const std::string& path) {
   const int failure = errno;
   return concat("cannot read ", path, ": ", std::generic_category().message(failure));
@@ -68,9 +72,7 @@ MappedFile::MappedFile(std::string path, int64_t modified_ns)
     struct stat status{};
     if (fstat(descriptor_, &status) != 0) throw Error(unreadable(path_));
     modified_ns_ = modified_ns_of(status);
-    if (modified_ns != 0 && modified_ns != modified_ns_) {
-      throw Error(concat(path_, " changed while it was being loaded", kChangedAdvice));
-    }
+    if (modified_ns != 0 && modified_ns != modified_ns_) throw Error(changed(path_));
     void* data = mmap(nullptr, status.st_size, PROT_READ, MAP_PRIVATE, descriptor_, 0);
     if (data == MAP_FAILED) throw Error(unreadable(path_));
     bytes_ = {static_cast<std::byte*>(data), static_cast<size_t>(status.st_size)};
@@ -98,9 +100,7 @@ void MappedFile::check_intact() const {
     throw Error(concat(path_, " was truncated from ", bytes_.size(), " to ", status.st_size,
                        " bytes while it was being loaded", kChangedAdvice));
   }
-  if (modified_ns_of(status) != modified_ns_) {
-    throw Error(concat(path_, " changed while it was being loaded", kChangedAdvice));
-  }
+  if (modified_ns_of(status) != modified_ns_) throw Error(changed(path_));
   if (faulted_) throw Error(concat("reading ", path_, " failed; check its disk or network folder, and start again"));
 }
 

@@ -66,9 +66,9 @@ int outputs_of(std::span<const MatrixPart> parts) {
                                [](const MatrixPart& part) { return part.outputs.count; });
 }
 
-// Divides `parts` into sections, each of which gets one tile format. A section is consecutive parts that keep the same
-// ggml type, or consecutive parts that keep none. It can end only after a multiple of 8 outputs. If that forces parts
-// of different types together, they count as keeping no ggml type.
+// Divides `parts` into sections, each of which gets one tile format. Consecutive parts share a section if they are
+// loaded in the same ggml type, or if neither is loaded in a ggml type. A section's outputs must be a multiple of 8,
+// and parts of different ggml types that this rule forces together count as having no ggml type.
 std::vector<std::vector<MatrixPart>> sections_of(std::span<const MatrixPart> parts, Codec widest) {
   std::vector<std::vector<MatrixPart>> sections;
   const StoredLinear* last_type = nullptr;
@@ -120,7 +120,7 @@ std::vector<MatrixRecipe> MatrixRecipe::alike(const std::vector<std::vector<Matr
   recipes.reserve(experts.size());
   std::vector<std::vector<const StoredLinear*>> modules;
   for (const std::vector<MatrixPart>& parts : experts) {
-    // The experts' kernels do not support Matrix::parts, so use the constructor that never makes sections.
+    // The experts' kernels need one format for a whole matrix, so use the constructor that never divides it by type.
     recipes.push_back({parts, inputs, float_codec, Q40As::kInt4});
     recipes.back().join_ = join;
     modules.push_back(recipes.back().modules());
@@ -147,8 +147,8 @@ void MatrixRecipe::adopt(Arrangement arrangement) {
 void MatrixRecipe::divide(std::vector<std::vector<MatrixPart>> sections, Codec float_codec) {
   shape_.parts_are_gate_and_up = join_ == Join::kInterleaved;
   for (std::vector<MatrixPart>& section : sections) {
-    // Only the kernels for Codec::kGgml can combine separate gate and up results (see split_by_part()), so Q4_0 must
-    // not become Codec::kInt4 in that case.
+    // If gate and up are separate sections, the second matmul applies the activation to both results. Only the kernels
+    // for Codec::kGgml can do that, so Q4_0 must then not become Codec::kInt4.
     sections_.push_back(
         {std::move(section), inputs_, float_codec, shape_.parts_are_gate_and_up ? Q40As::kGgml : Q40As::kInt4});
     const Matrix& shape = sections_.back().shape();
@@ -203,7 +203,8 @@ void MatrixRecipe::pack_tile(int strip, int step, std::byte* tile) const {
   const Codec codec = shape_.format.codec;
   std::fill_n(tile, shape_.format.tile_bytes(), std::byte{0});
   if (!arrangement_.slabs.empty()) {
-    pack_ggml_tile(strip, step, tile);
+    for (const Run& run : runs_of(strip))
+      pack_ggml_rows(*run.stored->ggml(), arrangement_, step, run.outputs, run.first_column, run.column_step, tile);
     return;
   }
   const std::span codes(reinterpret_cast<uint32_t*>(tile), kTileCodeBytes / sizeof(uint32_t));
@@ -221,17 +222,6 @@ void MatrixRecipe::pack_tile(int strip, int step, std::byte* tile) const {
     if (arrangement_.keeps_codes) pack_groups(run, step, tile);
   }
   if (arrangement_.keeps_codes) to_tile_order(codes, codec);
-}
-
-void MatrixRecipe::pack_ggml_tile(int strip, int step, std::byte* tile) const {
-  const size_t most = shape_.format.tile_inputs() / GgmlSlab::kInputs;
-  const std::span left = std::span(arrangement_.slabs).subspan(step * most);
-  for (const Run& run : runs_of(strip)) {
-    for (int i = 0; i < run.outputs.count; ++i) {
-      pack_ggml_row(*run.stored->ggml(), run.outputs.first + i, left.first(std::min(most, left.size())), shape_.format,
-                    run.first_column + i * run.column_step, tile);
-    }
-  }
 }
 
 void MatrixRecipe::gather_codes(const Run& run, int step, uint32_t* words) const {

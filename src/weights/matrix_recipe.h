@@ -63,7 +63,6 @@ class MatrixRecipe {
   // kNoInput for padding.
   [[nodiscard]] int input_at(int position) const;
   [[nodiscard]] WordBlock words_of(const Run& run, int step) const;
-  void pack_ggml_tile(int strip, int step, std::byte* tile) const;
   void gather_codes(const Run& run, int step, uint32_t* words) const;
   void round_run(const Run& run, int step, std::byte* tile) const;
   void pack_groups(const Run& run, int step, std::byte* tile) const;

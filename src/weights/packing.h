@@ -23,8 +23,8 @@ struct QuantizedModule {
   [[nodiscard]] Codec integer_codec(const char* suffix, const std::vector<int64_t>& int8_shape) const;
   // Infers the quantization group size from the scales tensor, which has one entry per group along `group_axis`.
   [[nodiscard]] int group_size(const char* scales_suffix, int group_axis) const;
-  // The zero points. The view is empty if there are none, or if all their bytes equal `symmetric_byte`, which is how
-  // the format stores the zero points of symmetric weights.
+  // The zero points, or an empty view if the weights are symmetric. They count as symmetric if there are no zero
+  // points, or if every byte of the zero points equals `symmetric_byte`.
   [[nodiscard]] TensorView zeros(const char* suffix, const std::vector<int64_t>& shape, Content content,
                                  uint8_t symmetric_byte) const;
   // Each input's quantization group, from act-order's g_idx tensor. Empty if every input i is in group i / group_size.

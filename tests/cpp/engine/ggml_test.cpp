@@ -382,6 +382,7 @@ TEST_P(EveryBackend, GgmlGateAndUpMayDifferInType) {
 TEST_P(EveryBackend, ExpertsGateAndUpOfDifferentTypesAreWidenedToOne) {
   constexpr int kOutputs = 8;
   constexpr int kInputs = 256;
+  backend().allocate_workspace({.max_rows = kInputs, .max_inputs = 2 * kInputs});
   for (const auto& [gate, up, bits] : {std::tuple{"Q4_K", "Q5_K", 5},
                                        {"Q6_K", "Q3_K", 6},
                                        {"Q3_K", "IQ3_S", 6},
@@ -389,8 +390,10 @@ TEST_P(EveryBackend, ExpertsGateAndUpOfDifferentTypesAreWidenedToOne) {
                                        {"Q5_1", "Q4_1", 5},
                                        {"IQ4_NL", "Q8_0", 8},
                                        {"Q8_0", "Q5_0", 8},
-                                       {"IQ4_XS", "Q6_K", 16},
-                                       {"Q4_K", "Q6_K", 16},
+                                       {"IQ4_XS", "Q6_K", 12},
+                                       {"Q4_K", "Q6_K", 12},
+                                       {"Q5_K", "IQ4_XS", 12},
+                                       {"Q3_K", "Q4_K", 12},
                                        {"Q4_0", "IQ4_NL", 16},
                                        {"F32", "Q4_K", 16}}) {
     const Modules modules({{gate, kOutputs, kInputs}, {up, kOutputs, kInputs}});
@@ -399,8 +402,7 @@ TEST_P(EveryBackend, ExpertsGateAndUpOfDifferentTypesAreWidenedToOne) {
     Loaded second(backend(), modules.parts);
     second.matrix = matrix_of_expert(
         loader.stack({modules.parts, modules.parts}, Join::kInterleaved, {0, kInputs}, Codec::kBf16), 1);
-    const MatrixFormat& format = second.matrix.format;
-    EXPECT_EQ(format.codec == Codec::kGgml ? format.ggml.bits : format.bits(), bits) << gate << " " << up;
+    EXPECT_EQ(second.matrix.format.bits() * second.matrix.tiled_inputs() / kInputs, bits) << gate << " " << up;
     const Rows found = second.weights();
     for (int i = 0; i < 2 * kOutputs * kInputs; ++i) {
       const float wanted = modules.values[i / kInputs % 2][i / kInputs / 2][i % kInputs];
@@ -412,9 +414,13 @@ TEST_P(EveryBackend, ExpertsGateAndUpOfDifferentTypesAreWidenedToOne) {
 // A router of zeros sends every row to both experts, in order. Each row's outputs must be the dense matmul's.
 TEST_P(EveryBackend, ExpertsRunInEveryGgmlType) {
   constexpr int kSize = 256;
-  backend().allocate_workspace({.max_rows = 140, .max_inputs = kSize});
-  for (const char* type : kTypes) {
-    const Modules modules(std::vector(4, Module{type, kSize, kSize}));
+  backend().allocate_workspace({.max_rows = 140, .max_inputs = 2 * kSize});
+  std::vector<std::pair<const char*, const char*>> types{{"Q4_K", "Q6_K"}};
+  for (const char* type : kTypes) types.emplace_back(type, type);
+  for (const auto& [type, up_type] : types) {
+    const Module gate{type, kSize, kSize};
+    const Module up{up_type, kSize, kSize};
+    const Modules modules({gate, up, gate, up});
     const std::vector<MatrixPart>& parts = modules.parts;
     Arena arena(backend().allocate(4 << 20));
     Loader loader(backend(), arena, 1);
@@ -426,7 +432,7 @@ TEST_P(EveryBackend, ExpertsRunInEveryGgmlType) {
     args.routed = {
         args.router_x = loader.array(random_bf16(size / 2)),
         loader.stack({{parts[0], parts[1]}, {parts[2], parts[3]}}, Join::kInterleaved, {0, kSize}, Codec::kBf16),
-        loader.stack({{parts[3]}, {parts[0]}}, Join::kStacked, {0, kSize}, Codec::kBf16), activated.get(), out.get()};
+        loader.stack({{parts[2]}, {parts[0]}}, Join::kStacked, {0, kSize}, Codec::kBf16), activated.get(), out.get()};
     args.weights = arena.take<ExpertWeights>(args.rows);
     args.workspace = arena.take<std::byte>(args.workspace_bytes());
     args.counters = loader.zeros<uint32_t>(args.counter_count());

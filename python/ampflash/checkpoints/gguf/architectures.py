@@ -50,7 +50,7 @@ def _note_mixed_experts(contents: Contents) -> None:
     pairs = [(kind, types.get(name.replace("ffn_gate_exps", "ffn_up_exps"), kind)) for name, kind in types.items()]
     if mixed := [f"{gate} and {up}" for gate, up in pairs if gate != up]:
         logger.warning(
-            "In %d layer(s) of %s, the experts' gate and up have different types (%s). Both take the memory of the "
-            "wider type, or of bf16 where that type cannot hold the other exactly.",
+            "In %d layer(s) of %s, the experts' gate and up have different types (%s). Both are widened to one format, "
+            "which can take three times their memory. See docs/formats.md.",
             *(len(mixed), contents.origin, "; ".join(sorted(set(mixed)))),
         )
