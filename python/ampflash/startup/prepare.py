@@ -4,6 +4,7 @@ import logging
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 
+from ampflash import _native
 from ampflash.chat.formats import choose_markup, choose_writer
 from ampflash.chat.markup import Markup, PromptWriter
 from ampflash.chat.template import find_template
@@ -19,6 +20,7 @@ from ampflash.options import EngineOptions
 from ampflash.specs import EngineSpec, TargetSpec
 from ampflash.startup.autotune import with_autotune_prompts
 from ampflash.startup.configure import ConfiguredModel, configure_here
+from ampflash.startup.devices import CPU
 from ampflash.startup.drafter_advice import advise_on_drafter
 from ampflash.startup.probe import with_probe
 from ampflash.startup.prompting import as_prompt
@@ -48,12 +50,14 @@ class PreparedModel:
 def prepare(options: EngineOptions, *, need_tokenizer: bool = False) -> PreparedModel:
     configured = configure_here(options)
     with ThreadPoolExecutor(1) as meanwhile:
-        # `needs_smaller_cache` plans the memory, and the first plan creates the CUDA contexts. That is slow, so it runs
-        # while the tokenizer is built.
+        # Creating a card's CUDA context is slow, so `free_bytes` creates it now, while the tokenizer is built. If that
+        # fails, starting the engine reports the error.
+        for card in set(configured.spec.devices) - {CPU}:
+            meanwhile.submit(_native.free_bytes, card)
         seems_short = meanwhile.submit(needs_smaller_cache, configured.spec, options)
         model = prepare_without_weights(configured, options, need_tokenizer=need_tokenizer)
     spec = model.spec if options.load_format == "dummy" else replace(configured, spec=model.spec).with_weights()
-    # That plan only estimated the weights' sizes, so check again now that the real tensors are known.
+    # `seems_short` rests on an estimate of the weights' sizes. `with_useful_context` plans again with the real tensors.
     if seems_short.result():
         spec = with_useful_context(spec, options)
     if spec.drafter and spec.drafter.needs_probe:

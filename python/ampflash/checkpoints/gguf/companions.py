@@ -58,7 +58,7 @@ def _tower(model: Contents, config: Json, named: str | None) -> Translated | Non
 
 
 def _mtp_layer(model: Contents, config: Json) -> Translated | None:
-    # Only a Qwen3.5 file that lacks its MTP layer has a 0 here.
+    # Look for a separate file only if the model is a Qwen3.5 without its MTP layer. Other families lack this key.
     if config.get("text_config", {}).get("mtp_num_hidden_layers") != 0:
         return None
     keys = ("general.architecture", f"{model.architecture}.embedding_length")

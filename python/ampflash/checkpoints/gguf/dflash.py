@@ -24,6 +24,14 @@ _NAMES = decoder_names("", LLAMA_LAYER | HEAD_NORMS | _CONVOLUTIONS) | {
     "selector_successor": "candidate_selector.successor_codebook",
     "selector_hidden": "candidate_selector.hidden_projection",
 }
+_SAME_IN_BOTH = {
+    "block_size",
+    "final_logit_softcapping",
+    "conv_kernel_size",
+    "conv_group_size",
+    "selector_rank",
+    "selector_top_k",
+}
 
 
 class _Settings(DecoderSettings):
@@ -47,8 +55,7 @@ def translate_dflash(contents: Contents) -> Translation:
     # If a drafter for Gemma has no embedding scale in its config, llama.cpp's converter guesses sqrt(hidden size).
     # Ignore that value, so that start-up measures which scale drafts better.
     guessed = math.isclose(settings.embedding_scale or 0, math.sqrt(settings.embedding_length), rel_tol=1e-6)
-    same_names = {"block_size", "final_logit_softcapping", "conv_kernel_size", "conv_group_size"}
-    drafting = settings.model_dump(include=same_names | {"selector_rank", "selector_top_k"}, exclude_none=True) | {
+    drafting = settings.model_dump(include=_SAME_IN_BOTH, exclude_none=True) | {
         "target_layer_ids": [layer - 1 for layer in settings.target_layers],
         "mask_token_id": vocabulary.mask_token_id,
         "causal": settings.causal,

@@ -54,7 +54,7 @@ def choose_model(source: str, files: Iterable[str], wanted: str | None) -> str:
 
 
 def projectors(files: Iterable[str], model: str, *, may_be_foreign: bool) -> list[str]:
-    """The mmproj (vision tower) files that may go with `model`, the most similar name first, and 16 bits in a tie.
+    """The mmproj (vision tower) files that may go with `model`. The closest name is first; 16-bit files win ties.
 
     Another model's tower of the same width would load, and give nonsense. So if `may_be_foreign` says that `files` may
     belong to other models, a file is left out if its name has words that the model's name lacks.

@@ -51,7 +51,7 @@ _UNROTATED = 1e29  # the converter marks a pair of dimensions that RoPE does not
 
 
 class _Settings(DecoderSettings):
-    """The inherited head size and RoPE keys apply to the global layers. Sliding layers have their own, below."""
+    """`head_dim` and `rope_theta` apply to the global layers. Sliding layers have their own, named `sliding_*`."""
 
     rope_theta: float = Field(default=1e6, alias="rope.freq_base")
     sliding: Many[bool] = Field(alias="attention.sliding_window_pattern", max_length=2**10)

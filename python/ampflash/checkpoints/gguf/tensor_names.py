@@ -96,7 +96,7 @@ def split_rows(contents: Contents, tensors: Tensors, joined: str, rows: Mapping[
 
 
 def with_separate_qkv(contents: Contents, query_rows_per_output: int = 1) -> Tensors:
-    """The file's tensors, with attention's q, k and v apart even if the converter ran with --fuse-qkv."""
+    """The file's tensors, with attention's q, k and v as three matrices even if the converter joined them."""
     tensors = dict(contents.tensors)
     for name, tensor in contents.tensors.items():
         layer, rest = in_layer(name)

@@ -4,8 +4,9 @@ A file has the tokens and merges, but only a name for the rules that normalize a
 those of each model's own tokenizer.json.
 """
 
-import json
 from enum import IntEnum
+
+from pydantic_core import to_json
 
 from ampflash.checkpoints.gguf.contents import Contents
 from ampflash.checkpoints.source import StoredTokenizer
@@ -83,7 +84,7 @@ def build_tokenizer(contents: Contents) -> StoredTokenizer:
     tokens, kinds = vocabulary.tokens, vocabulary.token_type or [_Kind.NORMAL] * len(vocabulary.tokens)
     if not tokens or len(kinds) != len(tokens):
         raise _refusal(contents, f"{len(tokens):,} tokens and {len(kinds):,} token types")
-    unused = int(_Kind.UNUSED)  # much faster to compare with than the enum
+    unused = _Kind.UNUSED  # looking it up for each token would be slow
     ids = {tokens[index]: index for index, kind in enumerate(kinds) if kind != unused}
     model: Json = {"type": "BPE", "vocab": ids, "merges": vocabulary.merges}
     # Ollama's files of Gemma-4 call their tokenizer "llama", and older ones of Llama 3 name no splitting rule.
@@ -117,7 +118,7 @@ def build_tokenizer(contents: Contents) -> StoredTokenizer:
         "pad_token": vocabulary.named(vocabulary.padding_token_id),
         "add_bos_token": usually_bos if vocabulary.add_bos_token is None else vocabulary.add_bos_token,
     }
-    return StoredTokenizer(json.dumps(definition), settings, f"The vocabulary in {contents.origin}")
+    return StoredTokenizer(to_json(definition).decode(), settings, f"The vocabulary in {contents.origin}")
 
 
 def _refusal(contents: Contents, what: str) -> StartupError:
@@ -160,7 +161,7 @@ def _merges_by_score(contents: Contents, tokens: list[str], kinds: list[int]) ->
 
 def _added_tokens(vocabulary: Vocabulary, kinds: list[int], is_gemma: bool) -> list[Json]:
     """The tokens that are matched in a text before it is split."""
-    named = (vocabulary.bos_token_id, vocabulary.eos_token_id)
+    named = {vocabulary.bos_token_id, vocabulary.eos_token_id}
     added = {_Kind.UNKNOWN, _Kind.CONTROL, _Kind.USER_DEFINED}
     plain = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
     return [
