@@ -1,4 +1,4 @@
-// Paged attention on raw pointers, for the CPU and CUDA. Link ampflash::kernels; docs/install.md lists what is public.
+// Paged attention on raw pointers, for the CPU and CUDA. Link ampflash::kernels; docs/cpp.md lists what is public.
 #pragma once
 
 #include "core/numbers.h"

@@ -1,4 +1,4 @@
-// The engine: token ids in, token ids out. Link ampflash::engine; docs/install.md lists what is public.
+// The engine: token ids in, token ids out. Link ampflash::engine; docs/cpp.md lists what is public.
 #pragma once
 
 #include "engine/engine.h"

@@ -89,7 +89,7 @@ bool HostAllReduce::passes_self_test() {
 
 bool HostAllReduce::choose() {
   const double own_seconds = passes_self_test() ? seconds() : INFINITY;
-  in_use_ = false;
+  in_use_ = false;  // so that `seconds` now times `other_`
   in_use_ = own_seconds < seconds() && !timed_out();
   set_timeout(kTimeout);
   return in_use_;

@@ -2,7 +2,10 @@
 
 #include <sched.h>
 
+#include <system_error>
 #include <utility>
+
+#include "core/errors.h"
 
 namespace ampflash {
 namespace {
@@ -22,10 +25,16 @@ int available_cores() {
 }
 
 ThreadPool::ThreadPool(int threads) {
-  for (int thread = 1; thread < threads; ++thread) workers_.emplace_back([this, thread] { work(thread); });
+  try {
+    for (int thread = 1; thread < threads; ++thread) workers_.emplace_back([this, thread] { work(thread); });
+  } catch (const std::system_error& error) {
+    stop_workers();  // or destroying `workers_` would wait forever for those that did start
+    throw Error(concat("the system started only ", size(), " of ", threads, " threads (", error.what(),
+                       "); raise its limit on threads (ulimit -u, or a container's --pids-limit)"));
+  }
 }
 
-ThreadPool::~ThreadPool() {
+void ThreadPool::stop_workers() {
   task_ = nullptr;
   ++generation_;
   generation_.notify_all();

@@ -19,7 +19,7 @@ int available_cores();
 class ThreadPool : NoCopy {
  public:
   explicit ThreadPool(int threads);
-  ~ThreadPool();
+  ~ThreadPool() { stop_workers(); }
 
   [[nodiscard]] int size() const { return static_cast<int>(workers_.size()) + 1; }
 
@@ -30,6 +30,7 @@ class ThreadPool : NoCopy {
   void for_each(int64_t count, const std::function<void(int64_t)>& task);
 
  private:
+  void stop_workers();
   void work(int thread);
   void run_task(int thread);
 

@@ -98,13 +98,7 @@ void Assistant::propose(const Pass& round, const RoundStart& start) const {
     beam_.extend(step, start, layout, depth);
     if (depth + 1 == layout.depth) break;
     recall.parents = outputs_;
-    step.backend().linear({.out = outputs_,
-                           .out_stride = target_width_,
-                           .x = step.activations.normed,
-                           .x_stride = post_projection_.inputs,
-                           .rows = step.rows(),
-                           .weights = post_projection_,
-                           .row_invariant = true});
+    bf16_matmul(step.backend(), outputs_, step.activations.normed, step.rows(), post_projection_);
   }
 }
 
@@ -114,13 +108,7 @@ void Assistant::run_layers(const Pass& step) const {
   step.backend().for_cells(
       step.rows(), target_width_,
       ScaleRows{inputs_, pre_projection_.inputs, act.branch, target_width_, target_.spec.embedding_scale});
-  step.backend().linear({.out = act.branch,
-                         .out_stride = pre_projection_.outputs,
-                         .x = inputs_,
-                         .x_stride = pre_projection_.inputs,
-                         .rows = step.rows(),
-                         .weights = pre_projection_,
-                         .row_invariant = true});
+  bf16_matmul(step.backend(), act.branch, inputs_, step.rows(), pre_projection_);
   decoder_.forward(step, 1, {});
 }
 

@@ -29,16 +29,6 @@ Matrix load_projection(const ModelSource& source, const DFlashSpec& spec) {
                                spec.lookup_codec()});
 }
 
-void multiply(Backend& backend, Bf16* out, const Bf16* x, int rows, const Matrix& weights) {
-  backend.linear({.out = out,
-                  .out_stride = weights.outputs,
-                  .x = x,
-                  .x_stride = weights.inputs,
-                  .rows = rows,
-                  .weights = weights,
-                  .row_invariant = rows <= kMaxLogitRows});
-}
-
 }  // namespace
 
 CodeBridge::CodeBridge(const ModelSource& source, const DFlashSpec& spec, int vocab_size)
@@ -57,12 +47,7 @@ CodeBridge::CodeBridge(const ModelSource& source, const DFlashSpec& spec, int vo
       projected_(source.scratch.take<Bf16>(size_t{kMaxLogitRows} * projection_.outputs)),
       messages_(source.scratch.take<Bf16>(size_t{kMaxLogitRows} * spec.bridge_rank)),
       last_states_(source.scratch.take<Bf16>(size_t{kMaxLogitRows} * spec.decoder.hidden_size)) {
-  // The sender buffers are all cut from one leased buffer, because only a lease's first buffer shares its memory with
-  // the large logits buffer. The first call just counts their bytes.
-  Arena counter;
-  senders_ = take_sender_buffers(counter);
-  Arena arena(Buffer(source.scratch.lease().take<std::byte>(counter.used()), [](std::byte*) {}));
-  senders_ = take_sender_buffers(arena);
+  source.scratch.lease_as_one([&](Arena& arena) { senders_ = take_sender_buffers(arena); });
 }
 
 CodeBridge::SenderBuffers CodeBridge::take_sender_buffers(Arena& arena) const {
@@ -90,13 +75,13 @@ void CodeBridge::run_layers(const Pass& blocks, const RoundStart& start, const P
   stream.flush();
 }
 
-// A drafter's pass is never split into micro-batches, so `batch` has all rows of `blocks`.
+// A DFlash pass is never split into micro-batches, so `batch` has all rows of `blocks`.
 void CodeBridge::pass_messages(MicroBatch& batch, const Pass& blocks, const LookUpCodes& anchors, size_t layer) const {
   constexpr float kTinyEpsilon = 1e-12F;  // so that the RMSNorm scales even a tiny code to an RMS of 1
   Backend& backend = blocks.backend();
   const int rows = blocks.rows();
   const int width = spec_.decoder.hidden_size;
-  multiply(backend, raw_codes_, batch.normed(), rows, reads_[layer]);
+  bf16_matmul(backend, raw_codes_, batch.normed(), rows, reads_[layer]);
   if (layer + 1 == reads_.size()) backend.for_cells(rows, width, ScaleRows{last_states_, width, batch.normed(), width});
   backend.add_norm({.normed = codes_,
                     .residual = unused_residual_,
@@ -107,11 +92,11 @@ void CodeBridge::pass_messages(MicroBatch& batch, const Pass& blocks, const Look
                     .next_norm = ones_,
                     .epsilon = kTinyEpsilon});
   backend.for_cells(blocks.sequences.count, spec_.code_size, anchors);
-  multiply(backend, projected_, codes_, rows, projection_);
+  bf16_matmul(backend, projected_, codes_, rows, projection_);
   backend.for_cells(rows, spec_.bridge_rank,
                     PassMessages{messages_, projected_, gate_, anchors.blocks.block_rows, blocks.activations.residual,
                                  batch.normed(), width});
-  multiply(backend, batch.branch(), messages_, rows, writes_[layer]);
+  bf16_matmul(backend, batch.branch(), messages_, rows, writes_[layer]);
 }
 
 void CodeBridge::rescore(const Pass& blocks, const RoundStart& start, const TokenTable& head,
@@ -121,10 +106,10 @@ void CodeBridge::rescore(const Pass& blocks, const RoundStart& start, const Toke
   const int senders = start.sequences * of_blocks.depth * table.count;
   search_.choose_candidates(blocks, of_blocks);
   backend.for_cells(senders, spec_.code_size, LookUpCodes{senders_.codes, codebook_, start, of_blocks, table});
-  multiply(backend, senders_.projected, senders_.codes, senders, projection_);
+  bf16_matmul(backend, senders_.projected, senders_.codes, senders, projection_);
   backend.for_cells(senders, spec_.bridge_rank,
                     SendMessages{senders_.messages, projected_, senders_.projected, gate_, of_blocks, table.count});
-  multiply(backend, senders_.updates, senders_.messages, senders, writes_.back());
+  bf16_matmul(backend, senders_.updates, senders_.messages, senders, writes_.back());
   Pass candidates = blocks;
   candidates.sequences.total_rows = senders;
   head.embed_own(candidates, table.tokens, senders_.head_rows);

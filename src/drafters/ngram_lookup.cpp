@@ -83,7 +83,7 @@ NgramDraft NgramLookup::draft(const Text& text) {
 NgramDraft NgramLookup::search(const Reader& reader, std::span<const TokenId> text, int shortest, bool wraps) const {
   const NgramIndex* source = &reader.conversation->index;
   NgramIndex::Match match = source->find(text, shortest);
-  // In other conversations, require a match twice as long, since short matches there are mostly coincidence.
+  // In other conversations, require twice the minimum match length, since short matches there are mostly coincidence.
   const auto least = static_cast<int>(std::min<int64_t>(int64_t{2} * settings_.min_match, settings_.max_match));
   const size_t searched = settings_.kept_tokens > 0 ? kConversationsOfASalt : 0;
   for (const Conversation& other : reader.scope->second | std::views::take(searched)) {

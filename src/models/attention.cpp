@@ -77,16 +77,14 @@ Attention::Attention(const LayerSource& source, int cached_layer, const Attentio
   frequencies.resize(dim / 2);  // pads with frequencies of 0, whose pairs RoPE does not rotate
   rope_frequencies_ = source.loader.array(frequencies);
   q_norm_ = load_head_norm(source, spec_, names.q_norm);
-  // A layer that reads another layer's keys also needs that layer's K-norm weights. The reason is
-  // PagedCache::compact_keys: most of a key is then read from the value, which lacks those weights, so they are applied
-  // to the queries instead.
+  // Gemma's global layers cache most of a key without the K-norm's weights, and apply those weights to the queries
+  // instead (PagedCache::compact_keys). So a layer that reads another layer's keys needs that layer's weights.
   k_norm_ = key_owner != nullptr ? key_owner->k_norm_ : load_head_norm(source, spec_, names.k_norm);
 
-  // `kvq_` and `head_outputs_` are taken as one scratch buffer to save memory. A lease's first buffer shares its memory
-  // with the logits buffer, which is large enough to hold both.
-  const size_t kvq_size = source.scratch.split_k_rows() * kvq_projection_.outputs;
-  kvq_ = source.scratch.lease().take<Bf16>(kvq_size + source.scratch.max_rows() * output_projection_.inputs);
-  head_outputs_ = kvq_ != nullptr ? kvq_ + kvq_size : nullptr;
+  source.scratch.lease_as_one([&](Arena& arena) {
+    kvq_ = arena.take<Bf16>(source.scratch.split_k_rows() * kvq_projection_.outputs);
+    head_outputs_ = arena.take<Bf16>(source.scratch.max_rows() * output_projection_.inputs);
+  });
 }
 
 void Attention::forward(ResidualStream& stream) const {
@@ -135,8 +133,8 @@ void Attention::attend(const Pass& pass) const {
   // Computing Q.K in int8 needs integer keys, and even a quantized KV cache may keep some layers in 16 bits.
   args.shortcuts.int8_scores &= has_integer_codes(args.cache.codec);
   if (pass.cached_lengths != nullptr) {
-    // This drafter writes no keys, so each query is placed at the last cached position, one before its true position.
-    // The window must still start at the same key, so it reaches one position less far back.
+    // A drafter that attends to the target's cache writes no keys, so its queries are placed at the last cached
+    // position, one before their true position. Shorten the window by one, so that it still starts at the same key.
     args.sequences.lengths = pass.cached_lengths;
     args.window_left = std::max(-1, args.window_left - 1);
   }

@@ -35,16 +35,16 @@ class Attention final : public Block {
   const LayerSpec& spec_;
   HeadShare share_;
   int cached_layer_;
-  // Its outputs are the keys, values, queries and any output gates, in that order, so that `cache_context` can compute
-  // just the keys and values.
+  // The outputs of this matrix are the keys, values, queries and any output gates, in that order, so that
+  // `cache_context` can compute just the keys and values.
   Matrix kvq_projection_;
   Matrix output_projection_;
   const float* rope_frequencies_;
   const float* q_norm_;
   const float* k_norm_;
 
-  Bf16* kvq_;
-  Bf16* head_outputs_;
+  Bf16* kvq_ = nullptr;
+  Bf16* head_outputs_ = nullptr;
 };
 
 }  // namespace ampflash

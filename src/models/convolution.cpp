@@ -15,7 +15,7 @@ class Convolved final : public Block {
   }
 
   // The second convolution reads the output of `inner_` with no explicit wait for its all-reduce. That is safe, because
-  // all-reduces are asynchronous only in a pass that is split into micro-batches, and a drafter's pass never is.
+  // all-reduces are asynchronous only in a pass that is split into micro-batches, and a DFlash pass never is.
   void forward(ResidualStream& stream) const override {
     const Pass& pass = stream.pass();
     stream.for_each_micro_batch([&](MicroBatch& batch) {

@@ -7,7 +7,8 @@
 
 namespace ampflash {
 
-// `taps` lists the layers whose outputs are copied for a drafter. This entry stands for the first layer's input.
+// A drafter lists by index the target's layers whose outputs it needs, its "taps". This index stands for the token
+// embeddings, which are the first layer's input.
 inline constexpr int kEmbeddingTap = -1;
 
 // One rank's shard of a transformer's layers and final norm. Used for both the target model and the drafters.
@@ -22,9 +23,9 @@ class Decoder {
   void forward(const Pass& pass, float embedding_scale, std::span<const int> taps) const;
 
   // `forward` split in two, to save work in prefill. The "top layers" are the last layer that writes to the KV cache
-  // and all layers after it. The cache does not depend on their outputs, so only tokens that get logits need those.
-  // `fill_cache` runs the lower layers and writes the first top layer's keys and values, for all tokens.
-  // `run_top_layers` can then run on just a few tokens.
+  // and all layers after it. Their outputs are needed only for tokens that get logits. So `fill_cache` runs the lower
+  // layers and writes the first top layer's keys and values, for all tokens, and `run_top_layers` can then run on just
+  // a few tokens.
   void fill_cache(const Pass& pass, float embedding_scale, std::span<const int> taps) const;
   void run_top_layers(Pass pass, std::span<const int> taps) const;
   [[nodiscard]] int first_top_layer() const { return first_top_layer_; }

@@ -1,5 +1,6 @@
-// The Gated DeltaNet mixer: the input and output projections around the recurrence in kernels/delta_net.h, which also
-// explains Q, K, V, Z, A and B. Each rank has a share of the key heads, and the value heads that use them.
+// The Gated DeltaNet mixer: the input and output projections around the recurrence in kernels/delta_net.h. Its inputs
+// are queries Q, keys K, values V, an output gate Z, and two gates A and B, which set the state's decay and update.
+// Each rank has a share of the key heads, and the value heads that use them.
 #include <array>
 #include <cmath>
 
@@ -102,12 +103,7 @@ class DeltaNet final : public Block {
     output_projection_ = tensors.output_projection();
     weights_ = tensors.small_weights();
 
-    // All buffers are cut from one leased buffer, because only a lease's first buffer shares its memory with the far
-    // larger logits buffer. The first call just counts their bytes.
-    Arena counter;
-    take_buffers(counter, source.scratch);
-    Arena arena(Buffer(source.scratch.lease().take<std::byte>(counter.used()), [](std::byte*) {}));
-    take_buffers(arena, source.scratch);
+    source.scratch.lease_as_one([&](Arena& arena) { take_buffers(arena, source.scratch); });
   }
 
   void forward(ResidualStream& stream) const override {
@@ -134,8 +130,8 @@ class DeltaNet final : public Block {
     return {input_projection_, gate_projection_, output_projection_};
   }
 
-  // The state matrix S never includes unverified drafts. So after a draft tree is verified, only the accepted tokens'
-  // entries in the log must be moved to consecutive positions.
+  // Verifying drafts does not change the recurrent state's matrix: the drafts are only appended to a log of recent
+  // tokens. So that log is the only buffer in which the accepted drafts must be moved to consecutive positions.
   void list_path_commits(const KvCache& cache, std::vector<CachePlane>& planes) const override {
     const RecurrentCache states = cache.recurrent(cached_layer_);
     const int words = shape_.log_width() / 2;

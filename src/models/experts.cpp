@@ -7,46 +7,10 @@
 namespace ampflash {
 namespace {
 
-// The tensors' names within a layer. Null means that the family has no such tensor.
-struct ExpertNames {
-  const char* experts;
-  const char* router;
-  const char* shared;
-  const char* shared_gate = nullptr;
-  // The rest are Gemma's. Its router and its routed experts each read the residual stream through a norm of their own.
-  // The routed experts' sum and the shared expert's output also get separate norms before they are added.
-  const char* router_gains = nullptr;
-  const char* routed_input_norm = nullptr;
-  const char* expert_scales = nullptr;
-  const char* routed_output_norm = nullptr;
-  const char* shared_output_norm = nullptr;
-};
-
-ExpertNames expert_names(const LayerSource& source) {
-  switch (source.decoder.family) {
-    case Family::kGemma4:
-      return {.experts = "experts",
-              .router = "router.proj",
-              .shared = "mlp",
-              .router_gains = "router.scale",
-              .routed_input_norm = "pre_feedforward_layernorm_2",
-              .expert_scales = "router.per_expert_scale",
-              .routed_output_norm = "post_feedforward_layernorm_2",
-              .shared_output_norm = "post_feedforward_layernorm_1"};
-    case Family::kQwen35:
-      return {.experts = "mlp.experts",
-              .router = "mlp.gate",
-              .shared = "mlp.shared_expert",
-              .shared_gate = "mlp.shared_expert_gate"};
-    case Family::kQwen3:
-    case Family::kLlama:
-      break;
-  }
-  throw Error(concat(source.checkpoint.source(), " has experts, which its family does not have"));
-}
-
-void check_sizes(const ExpertsSpec& spec, const LayerSource& source) {
+void check_experts(const ExpertsSpec& spec, const LayerSource& source) {
   const std::string& name = source.checkpoint.source();
+  if (source.decoder.traits().expert_names.experts == nullptr)
+    throw Error(concat(name, " has experts, which its family does not have"));
   if (spec.experts < 2 || spec.chosen < 1 || spec.chosen > std::min(spec.experts, kMaxChosenExperts) ||
       spec.experts > kMaxExperts) {
     throw Error(concat(name, " chooses ", spec.chosen, " of ", spec.experts, " experts; only up to ", kMaxChosenExperts,
@@ -115,8 +79,8 @@ Router load_router(const LayerSource& source, const ExpertsSpec& spec, const Exp
 class Experts final : public FeedForward {
  public:
   Experts(const LayerSource& source, const ExpertsSpec& spec) : layer_(source.index) {
-    check_sizes(spec, source);
-    const ExpertNames names = expert_names(source);
+    check_experts(spec, source);
+    const ExpertNames& names = source.decoder.traits().expert_names;
     const int hidden = source.decoder.hidden_size;
     std::vector<std::string> modules(spec.experts);
     for (int expert = 0; expert < spec.experts; ++expert) modules[expert] = concat(names.experts, ".", expert);

@@ -43,12 +43,28 @@ struct TensorNames {
   const char* layer_scalar = nullptr;
 };
 
+// The names of a mixture-of-experts block's tensors within a layer. Null means that the family has no such tensor.
+struct ExpertNames {
+  const char* experts = nullptr;
+  const char* router = nullptr;
+  const char* shared = nullptr;
+  const char* shared_gate = nullptr;
+  // The rest are Gemma's. Its router and its routed experts each read the residual stream through a norm of their own.
+  // The routed experts' sum and the shared expert's output also get separate norms before they are added.
+  const char* router_gains = nullptr;
+  const char* routed_input_norm = nullptr;
+  const char* expert_scales = nullptr;
+  const char* routed_output_norm = nullptr;
+  const char* shared_output_norm = nullptr;
+};
+
 struct FamilyTraits {
   Epilogue activation = Epilogue::kGatedSilu;  // between the MLP's two matmuls
   bool normalises_values = false;              // each value head gets an RMSNorm with no learned weights
   bool shares_keys = false;                    // a layer may attend to an earlier layer's keys and values
   bool multimodal_rope = false;                // RoPE takes its positions from Pass::rope_positions (M-RoPE)
   TensorNames names;
+  ExpertNames expert_names;
 };
 
 const FamilyTraits& traits_of(Family family);

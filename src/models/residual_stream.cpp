@@ -29,7 +29,7 @@ void ResidualStream::start(float embedding_scale) {
 // call follows, it uses the previous ones and its normed output goes unread.
 void ResidualStream::add_branch(const float* gains) {
   fused_ = {.width = fused_.width, .branch_norm = gains, .next_norm = fused_.next_norm, .epsilon = fused_.epsilon};
-  has_notes_ = true;
+  has_pending_add_ = true;
 }
 
 void ResidualStream::copy_to(Bf16* out, int64_t stride) {
@@ -55,7 +55,7 @@ void ResidualStream::prepare_input(MicroBatch& batch) const {
   AddNormArgs args = fused_;
   args.partial_sums = batch.finish_branch();
   const ExpertOutputs experts = batch.take_expert_outputs();
-  if (!has_notes_) return;
+  if (!has_pending_add_) return;
   args.normed = batch.normed();
   args.residual = batch.part_of(pass_.activations.residual, args.width);
   args.branch = batch.branch();

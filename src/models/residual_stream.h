@@ -40,7 +40,7 @@ class ResidualStream {
       prepare_input(batch);
       work(batch);
     }
-    has_notes_ = false;
+    has_pending_add_ = false;
     copies_ = {};
   }
   // Runs the pending add and norm now, so that Activations::normed is ready for all rows.
@@ -59,7 +59,7 @@ class ResidualStream {
   std::vector<MicroBatch> batches_;
   AddNormArgs fused_;
   std::array<NormedCopy, 2> copies_{};
-  bool has_notes_ = false;
+  bool has_pending_add_ = false;
 };
 
 }  // namespace ampflash

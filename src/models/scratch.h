@@ -35,6 +35,15 @@ class Scratch {
 
   // Starts a set of temporary buffers, which keep their contents only until another part of the model runs.
   Lease lease() { return Lease(*this); }
+  // Like `lease`, but cuts all buffers from the lease's first one. That saves memory, because the first one overlaps
+  // the large logits buffer. `take_buffers(Arena&)` is called twice, the first time only to count bytes.
+  template <typename TakeBuffers>
+  void lease_as_one(const TakeBuffers& take_buffers) {
+    Arena counter;
+    take_buffers(counter);
+    Arena arena(Buffer(lease().take<std::byte>(counter.used()), [](std::byte*) {}));
+    take_buffers(arena);
+  }
   // Returns a buffer that keeps its contents through a model's whole forward pass. Every call returns the same memory,
   // so a model can use it for only one purpose at a time.
   template <typename T>

@@ -102,10 +102,19 @@ void check_decoder(const DecoderSpec& spec, const std::string& source, int ranks
   }
 }
 
+Range share_of(int size, Shard shard) {
+  if (size % shard.count != 0) {
+    throw Error(concat("the model has a width of ", size, ", which ", shard.count,
+                       " ranks cannot share; choose a --tensor-parallel-size that divides it"));
+  }
+  return {size / shard.count * shard.index, size / shard.count};
+}
+
 // Gemma applies separate norms to the routed experts' sum and to the shared expert's output, so the ranks must
 // all-reduce those two vectors separately.
 int all_reduced_width(const DecoderSpec& spec) {
-  for (int index = 0; index < std::ssize(spec.layers) && spec.family == Family::kGemma4; ++index) {
+  if (spec.traits().expert_names.routed_output_norm == nullptr) return spec.hidden_size;
+  for (int index = 0; index < std::ssize(spec.layers); ++index) {
     if (std::holds_alternative<ExpertsSpec>(spec.feed_forward(index))) return 2 * spec.hidden_size;
   }
   return spec.hidden_size;

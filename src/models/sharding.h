@@ -15,7 +15,8 @@ namespace ampflash {
 // its layers may read.
 void check_decoder(const DecoderSpec& spec, const std::string& source, int ranks, const DecoderSpec* target = nullptr);
 
-inline Range share_of(int size, Shard shard) { return {size / shard.count * shard.index, size / shard.count}; }
+// This rank's equal share of `size` heads or channels. Throws if the ranks cannot have equal shares.
+Range share_of(int size, Shard shard);
 
 // The most values per token in any of the decoder's all-reduces.
 int all_reduced_width(const DecoderSpec& spec);

@@ -60,7 +60,7 @@ void TokenTable::sample(const Pass& pass, int first_row, SampleArgs request, boo
 }
 
 void TokenTable::sample_as_stored(const Pass& pass, SampleArgs request) const {
-  if (stored_.is_quantized()) {  // then it was loaded unchanged, and `matrix_` has the original weights
+  if (stored_.is_quantized()) {  // such a table is not rounded at load, so `matrix_` has the stored weights
     sample(pass, 0, request, true);
     return;
   }
@@ -72,8 +72,8 @@ void TokenTable::sample_as_stored(const Pass& pass, SampleArgs request) const {
   if (part.strip_bytes() > room) throw Error("the hidden size is too small to check the rounded LM head");
   part.tiles = on_device;
   const auto part_strips = static_cast<int>(room / part.strip_bytes());
-  // The weights are uploaded in parts of `part_strips` strips, which fit in `room` bytes. The host repacks 16 parts at
-  // once, to keep its threads busy.
+  // The card has room for only `part_strips` strips (kStripOutputs tokens' weights each) at a time. The host repacks 16
+  // times as many at once, to keep its threads busy.
   const int batch_strips = 16 * part_strips;
   std::vector<std::byte> tiles(batch_strips * part.strip_bytes());
   ThreadPool threads(std::max(1, available_cores() / ranks_));

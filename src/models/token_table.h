@@ -24,14 +24,14 @@ class TokenTable {
   // Like `embed`, but writes to `out` and skips the all-reduce, so a token in another rank's shard gets a row of zeros.
   void embed_own(const Pass& pass, const TokenId* tokens, Bf16* out) const;
 
-  // Computes this rank's logits of `x`, with the shape [rows][shard_size()]. If is_in_halves(), most logits are only
-  // approximate. The precise ones are those that can affect sampling with `settings` and the soft cap `cap`. If
-  // `settings` is null, only the highest few are precise.
+  // Computes this rank's logits of `x`, with the shape [rows][shard_size()]. A table in two int4 halves gives precise
+  // logits only for the tokens that can affect sampling with `settings` and the soft cap `cap`, or for the likeliest
+  // few if `settings` is null. Its other logits are approximate.
   void project(const Pass& pass, const Bf16* x, int rows, float* logits, const SamplingRow* settings = nullptr,
                float cap = 0) const;
-  // For drafts: computes this rank's logits of Activations::normed, without the error matrix's corrections if
-  // is_in_halves(). The tokens in `skipped` get a very low logit, and their weights are not read. That range must start
-  // and end at multiples of kStripOutputs.
+  // A cheaper `project` of Activations::normed, for drafts. The tokens in `skipped` get a very low logit, and their
+  // weights are not read. That range must start and end at multiples of kStripOutputs. Of a table in two int4 halves,
+  // only the first half is used.
   void project_except(const Pass& pass, Range skipped, float* logits) const;
 
   // Samples a token for each of `request.rows` rows of Activations::normed, from `first_row` on. `request.logits` needs
@@ -41,6 +41,8 @@ class TokenTable {
   // tokens each, which requires that `request.shortlists` is set and that no row needs_all_logits().
   void sample(const Pass& pass, int first_row, SampleArgs request, bool gathers_logits) const;
 
+  // Returns `request` with its shard and vocabulary fields filled in.
+  [[nodiscard]] SampleArgs for_shard(const Pass& pass, SampleArgs request) const;
   // Like `sample`, but with the checkpoint's original weights instead of the quantized ones, for accuracy checks. It is
   // slow, and overwrites Activations::residual, which must have room for kStripOutputs rows.
   void sample_as_stored(const Pass& pass, SampleArgs request) const;
@@ -55,8 +57,7 @@ class TokenTable {
   void sample_shards(const Pass& pass, SampleArgs request) const;
 
   [[nodiscard]] bool is_in_halves() const { return remainders_.inputs > 0; }
-  // The bytes of weights that `project` reads, not counting the int4 corrections that it reads for the likeliest
-  // tokens.
+  // The bytes of weights that `project` reads. For a table in two int4 halves, this counts only the first half.
   [[nodiscard]] size_t bytes() const { return matrix_.bytes(); }
   // The part of bytes() that holds the weights of `tokens`.
   [[nodiscard]] size_t bytes_of(Range tokens) const {
@@ -72,7 +73,6 @@ class TokenTable {
   [[nodiscard]] Range own_part(Range tokens) const;
   void embed_stored(const Pass& pass, Bf16* out) const;
   void multiply(const Pass& pass, const Bf16* x, int rows, const Matrix& weights, float* logits) const;
-  [[nodiscard]] SampleArgs for_shard(const Pass& pass, SampleArgs request) const;
   void sample_projected(const Pass& pass, const SampleArgs& request, bool gathers_logits) const;
 
   StoredLinear stored_;

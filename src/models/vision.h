@@ -1,11 +1,11 @@
-// A vision tower's shape, and an image in a prompt. python/ampflash/specs/vision.py explains the fields.
+// A vision tower's shape. python/ampflash/specs/vision.py explains the fields.
 #pragma once
 
 #include <array>
 #include <memory>
 #include <variant>
-#include <vector>
 
+#include "kernels/patch_cells.h"
 #include "weights/checkpoint.h"
 
 namespace ampflash {
@@ -60,18 +60,9 @@ struct VisionSpec {
   TokenId pad_token = 0;
 
   [[nodiscard]] int token_side() const { return patch_side * pool_side; }
-};
-
-struct Image {
-  int first = 0;
-  int columns = 0;
-  int rows = 0;
-  std::vector<uint8_t> pixels;
-  std::array<uint32_t, 8> digest{};
-  bool bidirectional = true;  // Engine::submit copies this from the VisionSpec
-
-  [[nodiscard]] int tokens() const { return columns * rows; }
-  [[nodiscard]] int end() const { return first + tokens(); }
+  // How many colour values the pixels of one patch, or of one token, have.
+  [[nodiscard]] int patch_values() const { return kChannels * patch_side * patch_side; }
+  [[nodiscard]] int token_values() const { return kChannels * token_side() * token_side(); }
 };
 
 }  // namespace ampflash

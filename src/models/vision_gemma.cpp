@@ -50,16 +50,14 @@ class GemmaTower final : public VisionTower {
   Matrix projection_;
 };
 
-int patch_values(const VisionSpec& spec) { return kChannels * spec.patch_side * spec.patch_side; }
-
 GemmaTower::GemmaTower(const TowerSource& source, const GemmaTowerSpec& spec)
     : VisionTower(source, source.spec.pool_side * source.spec.pool_side, spec.hidden_size,
-                  {patch_values(source.spec), 4 * spec.heads * spec.head_dim, 2 * spec.intermediate_size}),
+                  {source.spec.patch_values(), 4 * spec.heads * spec.head_dim, 2 * spec.intermediate_size}),
       spec_(spec),
       rope_table_(load_rope_table(source, spec)) {
   const int hidden = spec.hidden_size;
   const int longest_side = vision().max_tokens * vision().pool_side;
-  patch_projection_ = load_matrix(source, "input_proj", hidden, patch_values(vision()));
+  patch_projection_ = load_matrix(source, "input_proj", hidden, vision().patch_values());
   position_embeddings_ = {load_matrix(source, "columns", longest_side, hidden),
                           load_matrix(source, "rows", longest_side, hidden)};
   for (int index = 0; index < spec.layers; ++index)

@@ -9,17 +9,15 @@ namespace {
 
 constexpr float kLayerNormEpsilon = 1e-5F;  // PyTorch's default; the config's epsilon is for the RMSNorm only
 
-int token_values(const VisionSpec& spec) { return kChannels * spec.token_side() * spec.token_side(); }
-
 class PatchEmbedder final : public VisionTower {
  public:
   // The first LayerNorm is over a token's pixels, so the residual stream must be at least that wide.
   PatchEmbedder(const TowerSource& source, const PatchEmbedderSpec& spec)
-      : VisionTower(source, 1, std::max(spec.hidden_size, token_values(source.spec)),
-                    {spec.hidden_size, token_values(source.spec)}),
+      : VisionTower(source, 1, std::max(spec.hidden_size, source.spec.token_values()),
+                    {spec.hidden_size, source.spec.token_values()}),
         spec_(spec),
-        pixel_norm_(load_layer_norm(source, "patch_ln1", token_values(vision()), kLayerNormEpsilon)),
-        dense_(load_matrix(source, "patch_dense", spec.hidden_size, token_values(vision()))),
+        pixel_norm_(load_layer_norm(source, "patch_ln1", vision().token_values(), kLayerNormEpsilon)),
+        dense_(load_matrix(source, "patch_dense", spec.hidden_size, vision().token_values())),
         dense_bias_(source.loader.gains(source.checkpoint, "patch_dense_bias", spec.hidden_size)),
         dense_norm_(load_layer_norm(source, "patch_ln2", spec.hidden_size, kLayerNormEpsilon)),
         position_table_(load_matrix(source, "pos_embedding", 2 * spec.positions, spec.hidden_size)),

@@ -49,11 +49,9 @@ class QwenTower final : public VisionTower {
   Linear merger_down_;
 };
 
-int frame_values(const VisionSpec& spec) { return kChannels * spec.patch_side * spec.patch_side; }
-
 QwenTower::QwenTower(const TowerSource& source, const QwenTowerSpec& spec)
     : VisionTower(source, source.spec.pool_side * source.spec.pool_side, spec.hidden_size,
-                  {spec.frames * frame_values(source.spec), 3 * spec.hidden_size, spec.intermediate_size}),
+                  {spec.frames * source.spec.patch_values(), 3 * spec.hidden_size, spec.intermediate_size}),
       spec_(spec),
       rope_table_(load_rope_table(source, spec)) {
   const int hidden = spec.hidden_size;
@@ -86,7 +84,7 @@ void QwenTower::load_patch_embedding(const TowerSource& source) {
   const int parts = source.checkpoint.has("patch_embed.proj.1.weight") ? spec_.frames : 1;
   for (int part = 0; part < parts; ++part) {
     const std::string module = part == 0 ? "patch_embed.proj" : concat("patch_embed.proj.", part);
-    patch_projections_.push_back({load_matrix(source, module, hidden, spec_.frames / parts * frame_values(vision()))});
+    patch_projections_.push_back({load_matrix(source, module, hidden, spec_.frames / parts * vision().patch_values())});
   }
   patch_projections_[0].bias = source.loader.gains(source.checkpoint, "patch_embed.proj_bias", hidden);
 

@@ -33,7 +33,7 @@ VisionTower::VisionTower(const TowerSource& source, int patches_per_token, int h
 void VisionTower::place_buffers(Arena& arena) {
   const size_t size = max_patches_ * hidden_size_;
   // The pixels are read before anything writes the residual stream, so the two share memory.
-  const size_t pixel_bytes = size_t{kChannels} * vision_.max_tokens * vision_.token_side() * vision_.token_side();
+  const size_t pixel_bytes = size_t{1} * vision_.max_tokens * vision_.token_values();
   pixels_ = arena.take<uint8_t>(std::max(pixel_bytes, size * sizeof(float)));
   buffers_ = {.residual = reinterpret_cast<float*>(pixels_),
               .normed = arena.take<Bf16>(size),

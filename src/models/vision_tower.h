@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "models/image.h"
 #include "models/source.h"
 #include "models/vision.h"
 

@@ -28,6 +28,21 @@ std::array<int32_t, kRopeAxes> rope_axes(const Sequence& sequence, int index) {
 
 }  // namespace
 
+void check_images(const Request& request, const std::optional<VisionSpec>& vision) {
+  int earliest = 0;
+  for (const Image& image : request.images) {
+    if (!vision) throw InvalidRequest("this engine takes no images");
+    check_range("an image's width in tokens", image.columns, 1, vision->max_tokens);
+    check_range("an image's height in tokens", image.rows, 1, vision->max_tokens / image.columns);
+    check_range("an image's place", image.first, earliest,
+                static_cast<int>(request.prompt.size()) - 1 - image.tokens());
+    if (std::ssize(image.pixels) != int64_t{image.tokens()} * vision->token_values()) {
+      throw InvalidRequest("an image's pixels do not fill its size");
+    }
+    earliest = image.end();
+  }
+}
+
 ImageInputs::ImageInputs(Backend& backend, Arena& arena, Scratch& scratch, const CheckedSpec& checked,
                          const VisionSpec& spec, VisionTower& tower)
     : backend_(backend),
@@ -39,12 +54,7 @@ ImageInputs::ImageInputs(Backend& backend, Arena& arena, Scratch& scratch, const
       spans_(arena.take<KeySpan>(spec.bidirectional ? scratch.max_rows() : 0)),
       axes_(arena.take<int32_t>(multimodal_rope_ ? kRopeAxes * (scratch.max_rows() + kMaxPackedPrompts) : 0)),
       offsets_(backend, arena, checked.limits.max_running) {
-  // The temporary buffers are all cut from one leased buffer, because only a lease's first buffer shares its memory
-  // with the large logits buffer. The first call just counts their bytes.
-  Arena counter;
-  place_buffers(counter, scratch.max_rows());
-  Arena shared(Buffer(scratch.lease().take<std::byte>(counter.used()), [](std::byte*) {}));
-  place_buffers(shared, scratch.max_rows());
+  scratch.lease_as_one([&](Arena& leased) { place_buffers(leased, scratch.max_rows()); });
 }
 
 void ImageInputs::place_buffers(Arena& arena, size_t max_rows) {

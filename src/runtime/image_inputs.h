@@ -12,6 +12,9 @@
 
 namespace ampflash {
 
+// Throws InvalidRequest unless the request's images fit its prompt and the vision tower.
+void check_images(const Request& request, const std::optional<VisionSpec>& vision);
+
 class ImageInputs {
  public:
   ImageInputs(Backend& backend, Arena& arena, Scratch& scratch, const CheckedSpec& checked, const VisionSpec& spec,

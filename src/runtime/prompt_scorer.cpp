@@ -47,11 +47,8 @@ void PromptScorer::score_slice(const Pass& pass, std::span<const Row> rows) cons
   backend.copy(tokens_, tokens.data(), count * sizeof(TokenId));
   backend.copy(buffers_.rows.device()->sampling.data(), settings.data(), count * sizeof(SamplingRow));
 
-  RankArgs args{ranks_, tokens_, buffers_.sample_args(count)};
+  RankArgs args{ranks_, tokens_, head_.for_shard(pass, buffers_.sample_args(count))};
   head_.sample(pass, first, args.sampled, false);
-  args.sampled.shard_size = head_.shard_size();
-  args.sampled.vocab_size = head_.size();
-  args.sampled.shard = pass.rank.shard.index;
   backend.for_cells(count, 1, PickLogits{args});
   pass.rank.collective->all_gather(ranks_, count * sizeof(TokenRank));
   backend.rank_tokens(args);

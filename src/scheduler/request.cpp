@@ -4,8 +4,6 @@
 #include <limits>
 #include <set>
 
-#include "core/errors.h"
-
 namespace ampflash {
 namespace {
 
@@ -14,12 +12,6 @@ void check_tokens(const std::vector<TokenId>& tokens, const char* field, int voc
     if (token >= 0 && token < vocab_size) continue;
     throw InvalidRequest(concat(field, " holds the token id ", token, ", but ids run from 0 to ", vocab_size - 1));
   }
-}
-
-template <typename T>
-void check_range(const char* field, T value, T lowest, T highest) {
-  if (value >= lowest && value <= highest) return;
-  throw InvalidRequest(concat(field, " is ", value, " but must be from ", lowest, " to ", highest));
 }
 
 void check_allowed(const Request& request, const std::vector<TokenId>& allowed, int vocab_size) {
@@ -31,21 +23,6 @@ void check_allowed(const Request& request, const std::vector<TokenId>& allowed, 
 }
 
 }  // namespace
-
-void check_images(const Request& request, const std::optional<VisionSpec>& vision) {
-  int earliest = 0;
-  for (const Image& image : request.images) {
-    if (!vision) throw InvalidRequest("this engine takes no images");
-    check_range("an image's width in tokens", image.columns, 1, vision->max_tokens);
-    check_range("an image's height in tokens", image.rows, 1, vision->max_tokens / image.columns);
-    check_range("an image's place", image.first, earliest,
-                static_cast<int>(request.prompt.size()) - 1 - image.tokens());
-    if (std::ssize(image.pixels) != int64_t{3} * image.tokens() * vision->token_side() * vision->token_side()) {
-      throw InvalidRequest("an image's pixels do not fill its size");
-    }
-    earliest = image.end();
-  }
-}
 
 void check_request(const Request& request, int vocab_size, int max_model_len) {
   if (request.prompt.empty()) throw InvalidRequest("the prompt is empty; it needs at least one token");

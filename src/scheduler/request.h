@@ -7,8 +7,9 @@
 #include <string>
 #include <vector>
 
+#include "core/errors.h"
 #include "drafters/trace.h"
-#include "models/vision.h"
+#include "models/image.h"
 #include "scheduler/grammar.h"
 
 namespace ampflash {
@@ -48,9 +49,14 @@ struct Request {
   bool queue_ahead = true;
 };
 
-// Both throw InvalidRequest, with a message for the client.
+// Throws InvalidRequest, with a message for the client.
 void check_request(const Request& request, int vocab_size, int max_model_len);
-void check_images(const Request& request, const std::optional<VisionSpec>& vision);
+
+template <typename T>
+void check_range(const char* field, T value, T lowest, T highest) {
+  if (value >= lowest && value <= highest) return;
+  throw InvalidRequest(concat(field, " is ", value, " but must be from ", lowest, " to ", highest));
+}
 
 struct Token {
   TokenId id = 0;

@@ -40,13 +40,13 @@ struct RoundCosts {
   AttentionWork drafter_attention{};
   double rare_token_bytes = 0;  // added to `drafter_bytes` when the drafter's LM head does not skip rare tokens
 
-  // The remaining fields are for a model with experts. The byte counts above include only the experts that one row
-  // reads. The next two are the extra time of a forward pass in which every layer reads one more expert.
+  // For a model with experts: how much longer a forward pass takes if every layer reads one more expert. The byte
+  // counts above include only the experts that one row reads.
   double seconds_per_target_expert = 0;
   double seconds_per_drafter_expert = 0;
   ExpertSpread expert_spread{};
-  // Seconds per forward pass that the bytes read do not account for, such as kernel launches and all-reduces. A model
-  // with experts reads so few bytes for one token that this is a large part of a round.
+  // Seconds per forward pass that the bytes read do not account for, such as kernel launches and all-reduces. They are
+  // measured only for a model with experts, which reads so few bytes that they are a large part of a round.
   double target_overhead = 0;
   double drafter_overhead = 0;
 

@@ -33,12 +33,12 @@ NgramLookup::Text text_of(const Sequence& sequence) {
 }  // namespace
 
 RoundPlanner::RoundPlanner(const DrafterLimits& drafter, int vocab_size, double forced_acceptance, bool prefix_caching,
-                           const std::vector<std::string>& token_texts)
+                           std::vector<std::string> token_texts)
     : drafter_(drafter),
       vocab_size_(vocab_size),
       forced_acceptance_(forced_acceptance),
       lookup_({drafter.min_match, drafter.max_match, prefix_caching ? kKeptLookupTokens : 0},
-              drafter.max_match > 0 ? token_texts : std::vector<std::string>{}) {}
+              drafter.max_match > 0 ? std::move(token_texts) : std::vector<std::string>{}) {}
 
 Round RoundPlanner::plan(Step step, bool behind) {
   for (const Step::Entry& entry : step.entries) {

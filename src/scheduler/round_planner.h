@@ -3,7 +3,7 @@
 #include <map>
 #include <vector>
 
-#include "drafters/drafter.h"
+#include "drafters/limits.h"
 #include "drafters/ngram_lookup.h"
 #include "scheduler/row_budget.h"
 #include "scheduler/scheduler.h"
@@ -34,7 +34,7 @@ class RoundPlanner {
   // python/ampflash/specs/engine.py explains `forced_acceptance` and `token_texts`. Without `prefix_caching`, prompt
   // lookup searches only a request's own text.
   RoundPlanner(const DrafterLimits& drafter, int vocab_size, double forced_acceptance, bool prefix_caching = false,
-               const std::vector<std::string>& token_texts = {});
+               std::vector<std::string> token_texts = {});
 
   // Also resets the overall acceptance rates, because so far they come only from autotuning's requests.
   void set_costs(const RoundCosts& costs) {

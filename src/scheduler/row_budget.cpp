@@ -16,9 +16,9 @@ constexpr float kRateAfterRest = 0.5F;
 // While drafting is switched off because it does not pay, an occasional round drafts anyway, to measure the acceptance
 // rate again. Those rounds may waste at most this fraction of the time.
 constexpr double kRetryShare = 0.01;
-// Draft tokens are grouped into bands by their rank in the tree. After n consecutive rounds rejected all of a band's
-// tokens, its estimated acceptance rate rises only at the n-th of these low learning rates. That delays the next
-// attempt to verify the band.
+// A band is a group of draft tokens of similar rank in the tree. If n consecutive rounds rejected all of a band's
+// tokens, its estimated acceptance rate may rise only slowly, with the n-th of these learning rates. That delays the
+// next attempt to verify the band.
 constexpr std::array kRatesAfterFailures{0.02F, 0.02F, 0.01F, 0.005F, 0.0025F};
 // A band's failures are forgotten once the acceptance rate of the band before it has risen by this much, since the text
 // has then become easier to predict.
@@ -161,10 +161,9 @@ RowChoice choose_rows(std::span<const RowDemand> demands, const DrafterLimits& d
   Option plain;
   Option drafting;
   const auto consider = [&](Option& best, int count, int rows, int drafts) {
-    // Leaving requests out normally must raise throughput by the factor kSitOutGain. That rule is waived if every
-    // request that runs gets the same number of draft tokens, all almost certain to be accepted. Otherwise the whole
-    // batch would run with its rows shared unevenly: the same requests would get fewer drafts in every round, and would
-    // finish last, in a nearly empty batch.
+    // Leaving requests out of a round must raise throughput by the factor kSitOutGain, unless it lets every remaining
+    // request verify the same number of almost certain drafts. Running the whole batch would then share the drafts
+    // unevenly: the same requests would get fewer in every round, and would finish last, in a nearly empty batch.
     const bool is_even = drafts > 0 && rows % count == 0 && rows / count <= 1 + forecast.certain_drafts;
     const bool needs_gain = count < all && !is_even;
     if (needs_gain && count < kFewestWithSitOuts) return;

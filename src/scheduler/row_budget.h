@@ -5,7 +5,7 @@
 #include <array>
 #include <span>
 
-#include "drafters/drafter.h"
+#include "drafters/limits.h"
 #include "scheduler/round_costs.h"
 
 namespace ampflash {
@@ -64,7 +64,7 @@ class DraftAllowance {
  private:
   static constexpr double kMostBalance = 12;  // enough for a good drafter to outlast a run of bad luck
 
-  // The unit of both is the time of one round without drafts. `token_worth_` is the time that an accepted draft saves.
+  // Both of these count time in units of one round without drafts. `token_worth_` is what an accepted draft saves.
   double balance_ = kMostBalance;
   double token_worth_ = 0;
 };

@@ -6,14 +6,10 @@
 #include <string>
 #include <vector>
 
+#include "core/range.h"
 #include "weights/checkpoint.h"
 
 namespace ampflash {
-
-struct Range {
-  int first = 0;
-  int count = 0;
-};
 
 // A rectangle of a weight matrix: a range of output channels, and a range of 32-bit words in each. A word holds the
 // weights of consecutive input channels, the first in its lowest bits.

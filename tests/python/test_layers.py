@@ -62,3 +62,13 @@ def test_a_part_uses_only_those_below_it(layers, find_uses):
 def test_models_drafters_and_the_cache_name_no_device():
     files = [file for folder in ("models", "drafters", "cache") for file in (SOURCES / folder).rglob("*.*")]
     assert not [file for file in files if re.search(r"^#include .*(cuda|cpu)", file.read_text(), re.MULTILINE)]
+
+
+def test_the_scheduler_knows_no_weights_or_layers():
+    reached = set()
+    pending = [file.relative_to(SOURCES).as_posix() for file in (SOURCES / "scheduler").iterdir()]
+    while pending:
+        included = set(re.findall(r'^#include "(.+)"', (SOURCES / pending.pop()).read_text(), re.MULTILINE))
+        pending += included - reached
+        reached |= included
+    assert {name for name in reached if name.startswith(("weights/", "models/"))} == {"models/image.h"}
