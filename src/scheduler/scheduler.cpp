@@ -93,6 +93,8 @@ void Scheduler::poll_disk() {
     loading_->skips_disk = outcome != PrefixReader::Outcome::kDamaged;
     loading_ = nullptr;
   }
+  if (waiting_.empty()) return;
+  slide_windows();
   if (const auto newcomer = choose_newcomer(); newcomer != waiting_.end() && should_load(*newcomer)) {
     loading_ = &*newcomer;
     disk_->reader().start(newcomer->reusable_text());
@@ -105,7 +107,7 @@ bool Scheduler::cancel_load() {
 }
 
 std::optional<Step> Scheduler::next() {
-  for (Sequence& sequence : running_) cache_.slide(sequence.pages, sequence.computed);
+  slide_windows();
   for (auto newcomer = choose_newcomer(); newcomer != waiting_.end() && !should_load(*newcomer);
        newcomer = choose_newcomer())
     admit(newcomer);
@@ -128,7 +130,7 @@ std::optional<Step> Scheduler::next() {
 
 std::optional<Step> Scheduler::extend(const Step& round) {
   if (std::ranges::any_of(running_, is_prefilling)) return std::nullopt;
-  for (Sequence& sequence : running_) cache_.slide(sequence.pages, sequence.computed);
+  slide_windows();
   if (choose_newcomer() != waiting_.end()) return std::nullopt;
   Step step;
   for (Sequence& sequence : running_) {
@@ -156,6 +158,11 @@ void Scheduler::advance(Sequence& sequence, int rows) {
   sequence.scored += static_cast<int>(sequence.tokens_to_score(rows).size());
   sequence.computed += rows;
   sequence.decoding |= sequence.rows_to_prefill() == 0;
+}
+
+// Call this before counting free blocks. It also drops the null entries that a prefill chunk's scratch pages left.
+void Scheduler::slide_windows() {
+  for (Sequence& sequence : running_) cache_.slide(sequence.pages, sequence.computed);
 }
 
 // Whether two requests may share a cached prefix or a prefill step. Sharing changes rounding slightly, which lets one

@@ -99,6 +99,7 @@ class Scheduler {
  private:
   using Queue = std::list<Sequence>;
 
+  void slide_windows();
   [[nodiscard]] bool may_share(const Sequence& one, const Sequence& other) const;
   // The most tokens that the next prefill step may have.
   [[nodiscard]] int chunk_limit() const;
