@@ -161,13 +161,15 @@ def assert_drafts_match(reference, model, prompt, reply):
             exact, rough = (reference.draft_logits(each, tokens, drafts) for each in (model, rough_model))
             ids = torch.tensor([[token for token, _ in draft.top] for draft in chain])
             found = torch.tensor([[logit for _, logit in draft.top] for draft in chain])
+            assert not found.isnan().any()  # max() below would ignore a NaN
             error = max(error, (found - exact.gather(1, ids)).abs().max())
             allowed = max(allowed, 2 * (rough - exact).gather(1, ids).abs().max())
             # The engine's top tokens must not omit any token that clearly ranks higher in the reference.
             rivals = exact.masked_fill(~sure[: len(chain)], -torch.inf)
             error = max(error, (rivals.topk(5).values - found).max())
         tokens += [token.id for token in event.tokens]
-    assert error <= allowed < 0.25
+    assert 0 < allowed < 0.25
+    assert error <= allowed
 
 
 def sure_candidates(reference, model, tokens):

@@ -105,11 +105,13 @@ def assert_rounds_match(reference, model, tokens, rounds):
             )
         ids = torch.tensor([[token for token, _ in draft.top] for draft in event.drafts])
         found = torch.tensor([[logit for _, logit in draft.top] for draft in event.drafts])
+        assert not found.isnan().any()  # max() below would ignore a NaN
         assert len(found) == reference.block - reference.first_row
         error = max(error, (found - exact.gather(1, ids)).abs().max(), (found - exact.topk(5).values).abs().max())
         allowed = max(allowed, 2 * (rough - exact).gather(1, ids).abs().max())
         tokens += [token.id for token in event.tokens]
-    assert error <= allowed < 0.25
+    assert 0 < allowed < 0.25
+    assert error <= allowed
 
 
 @pytest.mark.parametrize("name", VARIANTS)

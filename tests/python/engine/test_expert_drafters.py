@@ -10,6 +10,7 @@ from mtp_reference import Mtp
 from random_models import random_prompt, save
 from test_chained_drafters import FEW, MANY, SAMPLED, assert_drafts_match, assistant, successor
 from test_dflash import FULL, HIDDEN, SLIDING, zlab
+from test_qwen_drafters import plain_dflash
 
 
 def qwen_with_mtp(folder, vocabulary, **changes):
@@ -45,13 +46,9 @@ def gemma_dflash(folder, vocabulary):
     return successor(folder, vocabulary, zlab(), {}, layers=((True, True), (False, False)), embedding_scale=13.875)
 
 
-def qwen_dflash(folder, vocabulary):
-    return successor(folder, vocabulary, zlab(), {}, layers=((True, True), (False, False)))
-
-
-@pytest.mark.parametrize("make_drafter", [assistant, gemma_dflash, qwen_dflash])
+@pytest.mark.parametrize("make_drafter", [assistant, gemma_dflash, plain_dflash])
 def test_other_drafters_read_the_states_that_experts_leave(tmp_path, device, make_drafter):
-    if make_drafter is qwen_dflash:
+    if make_drafter is plain_dflash:
         layers = ["linear_attention", FULL] * 2
         model = qwen_with_experts(vocab_size=MANY, hidden_size=HIDDEN, layer_types=layers, num_experts_per_tok=EXPERTS)
     else:
