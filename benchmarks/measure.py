@@ -42,6 +42,7 @@ SECTIONS = {
     "attention-variants": "attention.variants",
     "long-context": "rounds.long_context",
     "memory": "rounds.memory",
+    "sleep": "sleep.levels",
     "drafting": "drafting.drafting",
     "lookup": "lookup.replayed",
     "lookup-time": "lookup.host_time",

@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from ampflash.errors import EngineError, Error, RequestError, StartupError
+from ampflash.errors import EngineError, Error, RequestError, SleepError, StartupError
 
 if TYPE_CHECKING:
     from ampflash.chat.reply_parser import ToolCall
@@ -21,6 +21,7 @@ __all__ = [
     "RequestError",
     "RequestOutput",
     "SamplingParams",
+    "SleepError",
     "StartupError",
     "ToolCall",
 ]

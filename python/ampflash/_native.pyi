@@ -15,6 +15,9 @@ class InvalidRequest(Error):
 class OutOfMemory(Error):
     pass
 
+class SleepError(Error):
+    pass
+
 def oldest_capability() -> tuple[int, int]: ...
 
 class Card:
@@ -108,6 +111,22 @@ class MemoryPlan:
 
     def round_bytes(self, context: int) -> int:
         """Bytes that one sequence's round reads."""
+
+class SleepReport:
+    """Bytes are for all ranks together."""
+
+    @property
+    def level(self) -> int: ...
+
+    @property
+    def freed_bytes(self) -> int: ...
+
+    @property
+    def host_bytes(self) -> int: ...
+
+    @property
+    def evicted_bytes(self) -> int:
+        """Of cached prefixes, for which the host had no room."""
 
 class Probe:
     @property
@@ -294,6 +313,11 @@ class Engine:
     def drain(self, timeout_seconds: float) -> list[Event]: ...
 
     def forget_prefixes(self) -> None: ...
+
+    def sleep(self, level: int, host_bytes: int) -> SleepReport:
+        """`host_bytes` is the most host memory to take."""
+
+    def wake_up(self) -> None: ...
 
     def stats(self) -> Stats: ...
 

@@ -13,6 +13,10 @@ class EngineError(Error):
     """The engine has failed or was closed, and serves no more requests."""
 
 
+class SleepError(Error):
+    """The engine is asleep, or could not fall asleep or wake up. It has not failed, so a later try may succeed."""
+
+
 class RequestError(Error, ValueError):
     """One request cannot be served. Others are not affected."""
 

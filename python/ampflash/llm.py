@@ -15,6 +15,7 @@ from types import UnionType
 from typing import Any
 
 from ampflash.chat.conversation import Conversation
+from ampflash.engine.sleep import Mode
 from ampflash.errors import Error, RequestError, StartupError
 from ampflash.generation.generator import Generator, Step
 from ampflash.generation.job import Job
@@ -93,6 +94,21 @@ class LLM:
                 "`tools`, `tool_choice` and `chat_template_kwargs` need a conversation, not a plain prompt."
             )
         return self._deltas(self._completion_job(prompt, params))
+
+    def sleep(self, level: int = 1, mode: Mode = "abort") -> None:
+        """Frees the card until `wake_up`, but keeps the cached prefixes. Needs `enable_sleep_mode=True`.
+
+        Level 1 moves the weights to host memory, level 2 drops them, and level 0 only pauses. `mode` says whether
+        unfinished requests are aborted, waited for, or kept until waking. New requests raise SleepError meanwhile.
+        """
+        self._generator.runner.sleeper.sleep(level, mode)
+
+    def wake_up(self, tags: Sequence[str] | None = None) -> bool:
+        """Returns whether the model is awake: with `tags`, only once "weights" and "kv_cache" have both been named.
+
+        Raises SleepError, and stays asleep, if another program holds the card's memory.
+        """
+        return self._generator.runner.sleeper.wake_up(tags)
 
     def close(self) -> None:
         """Frees the model's memory. Unfinished and later requests raise EngineError."""

@@ -86,6 +86,13 @@ class HardwareOptions:
 
 
 @dataclass(frozen=True, kw_only=True)
+class SleepOptions:
+    enable_sleep_mode: bool = flag(False, "let POST /sleep free the card")
+    sleep_idle_seconds: float = flag(-1, "also free it after this long idle, until the next request", "SECONDS")
+    sleep_idle_level: int = flag(1, "1 keeps the weights in host memory; 2 loads them again", "N", largest=2)
+
+
+@dataclass(frozen=True, kw_only=True)
 class PrecisionOptions:
     kv_cache_dtype: Literal["auto", "bfloat16", "int8_per_token_head", "int4_per_token_head", "fp8", "fp8_e4m3"] = flag(
         "auto",
@@ -132,6 +139,7 @@ class ImageOptions:
 HELP_SECTIONS = {
     "model": (ModelOptions,),
     "hardware and memory": (SizeOptions, DirectOptions, HardwareOptions),
+    "sharing the card": (SleepOptions,),
     "precision": (PrecisionOptions,),
     "prompts and replies": (PromptOptions,),
     "images": (ImageOptions,),
@@ -140,7 +148,14 @@ HELP_SECTIONS = {
 
 @dataclass(frozen=True, kw_only=True)
 class EngineOptions(
-    ImageOptions, PromptOptions, PrecisionOptions, HardwareOptions, DirectOptions, SizeOptions, ModelOptions
+    ImageOptions,
+    PromptOptions,
+    PrecisionOptions,
+    SleepOptions,
+    HardwareOptions,
+    DirectOptions,
+    SizeOptions,
+    ModelOptions,
 ):
     def __post_init__(self) -> None:
         if not self.model:
@@ -159,6 +174,8 @@ class EngineOptions(
             raise StartupError("--disk-cache is empty. Name a folder, or leave the flag out.")
         if self.disk_cache and not self.enable_prefix_caching:
             raise StartupError("--disk-cache needs prefix caching. Leave out --no-enable-prefix-caching.")
+        if not (self.sleep_idle_seconds > 0 or self.sleep_idle_seconds == -1):
+            raise self._invalid("sleep_idle_seconds", "a number of seconds above 0, or -1 for never")
 
     def _invalid(self, name: str, rule: str) -> StartupError:
         return StartupError(f"--{name.replace('_', '-')} must be {rule}, not {getattr(self, name)}.")

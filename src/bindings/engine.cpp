@@ -27,6 +27,11 @@ void bind_reports(nb::module_& module) {
       .def_ro("short_concurrency", &MemoryPlan::short_concurrency, "How many very short sequences fit at once.")
       .def_ro("state_bytes", &MemoryPlan::state_bytes, "One sequence's recurrent state; 0 if the model has none.")
       .def("round_bytes", &MemoryPlan::round_bytes, nb::arg("context"), "Bytes that one sequence's round reads.");
+  nb::class_<SleepReport>(module, "SleepReport", "Bytes are for all ranks together.")
+      .def_prop_ro("level", [](const SleepReport& report) { return static_cast<int>(report.level); })
+      .def_ro("freed_bytes", &SleepReport::freed_bytes)
+      .def_ro("host_bytes", &SleepReport::host_bytes)
+      .def_ro("evicted_bytes", &SleepReport::evicted_bytes, "Of cached prefixes, for which the host had no room.");
   nb::class_<Probe>(module, "Probe")
       .def_ro("embedding_scale", &Probe::embedding_scale)
       .def_ro("acceptance_length", &Probe::acceptance_length);
@@ -147,6 +152,11 @@ void bind_engine(nb::module_& module) {
           "drain", [](Engine& engine, double seconds) { return engine.drain(std::chrono::duration<double>(seconds)); },
           nb::arg("timeout_seconds"), WithoutGil())
       .def("forget_prefixes", &Engine::forget_prefixes)
+      .def(
+          "sleep",
+          [](Engine& engine, uint8_t level, int64_t host_bytes) { return engine.sleep(SleepLevel{level}, host_bytes); },
+          nb::arg("level"), nb::arg("host_bytes"), WithoutGil(), "`host_bytes` is the most host memory to take.")
+      .def("wake_up", &Engine::wake_up, WithoutGil())
       .def("stats", &Engine::stats)
       .def("close", &Engine::close, WithoutGil());
 }

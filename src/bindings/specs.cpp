@@ -95,6 +95,7 @@ void read_engine(Fields& fields, EngineSpec& spec) {
   fields.read("force_nccl", spec.placement.force_nccl);
   fields.read("try_host_all_reduce", spec.placement.try_host_all_reduce);
   fields.read("use_graphs", spec.placement.use_graphs);
+  fields.read("sleep_mode", spec.placement.sleep_mode);
   fields.read("threads", spec.placement.threads);
   fields.read("max_model_len", spec.memory.max_model_len);
   fields.read("memory_utilization", spec.memory.utilization);

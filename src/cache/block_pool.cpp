@@ -10,6 +10,13 @@ BlockPool::BlockPool(int blocks, int scratch_blocks, int host_blocks)
   for (int block = blocks - 1; block >= 0; --block) give_back({block});
 }
 
+std::vector<bool> BlockPool::taken_blocks() const {
+  std::vector<bool> taken(total_, true);
+  for (const int32_t block : free_) taken[block] = false;
+  for (const int32_t block : free_scratch_) taken[block] = false;
+  return taken;
+}
+
 PageRef BlockPool::create() {
   return {new Page{take_block(), 1}, [this](const Page* page) {
             if (page->users == 0 && !page->place.on_host) idle_.erase(page->idle_entry);

@@ -45,6 +45,8 @@ class BlockPool : NoCopy {
   [[nodiscard]] int available_blocks() const {
     return free_blocks() + static_cast<int>(free_scratch_.size()) + idle_blocks();
   }
+  // For each of the card's blocks, whether it holds a page.
+  [[nodiscard]] std::vector<bool> taken_blocks() const;
   [[nodiscard]] int used_host_blocks() const { return touched_host_ - static_cast<int>(free_host_.size()); }
   [[nodiscard]] int first_scratch_block() const { return first_scratch_; }
   [[nodiscard]] bool scratch_is_free() const {

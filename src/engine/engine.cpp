@@ -45,8 +45,40 @@ void Engine::cancel(RequestId id) {
 
 void Engine::forget_prefixes() {
   const std::scoped_lock lock(mutex_);
-  messages_.emplace_back(ForgetPrefixes{});
+  messages_.emplace_back(Task([this] { stepper_->forget_prefixes(); }));
   messages_arrived_.notify_one();
+}
+
+SleepReport Engine::sleep(SleepLevel level, int64_t host_bytes) {
+  SleepReport report;
+  run_between_steps([&] { report = sleep_->fall_asleep(level, host_bytes); });
+  return report;
+}
+
+void Engine::wake_up() {
+  run_between_steps([&] { sleep_->wake_up(); });
+}
+
+// Runs the task on the engine's thread, and waits for it. A SleepError reaches only the caller; any other error also
+// ends the engine.
+void Engine::run_between_steps(const Task& task) {
+  bool is_done = false;
+  std::exception_ptr refusal;
+  std::unique_lock lock(mutex_);
+  messages_.emplace_back(Task([&] {
+    try {
+      task();
+    } catch (const SleepError&) {
+      refusal = std::current_exception();
+    }
+    const std::scoped_lock done_lock(mutex_);
+    is_done = true;
+    events_arrived_.notify_all();
+  }));
+  messages_arrived_.notify_one();
+  events_arrived_.wait(lock, [&] { return is_done || has_stopped_; });
+  if (!is_done) throw Error(failure_.value_or("the engine is closed"));
+  if (refusal) std::rethrow_exception(refusal);
 }
 
 std::vector<Event> Engine::drain(std::chrono::duration<double> timeout) {
@@ -65,6 +97,7 @@ void Engine::close() {
     messages_arrived_.notify_one();
     events_arrived_.notify_all();
     thread_.join();
+    sleep_.reset();
     stepper_.reset();
   });
 }
@@ -75,8 +108,12 @@ bool Engine::take_messages() {
   std::vector<Message> messages;
   {
     std::unique_lock lock(mutex_);
-    if (const std::chrono::milliseconds spare = stepper_->time_to_next_step(); spare.count() > 0)
-      messages_arrived_.wait_for(lock, spare, [&] { return closing_ || !messages_.empty(); });
+    const auto has_news = [&] { return closing_ || !messages_.empty(); };
+    if (sleep_->is_asleep()) {
+      messages_arrived_.wait(lock, has_news);
+    } else if (const std::chrono::milliseconds spare = stepper_->time_to_next_step(); spare.count() > 0) {
+      messages_arrived_.wait_for(lock, spare, has_news);
+    }
     if (stepper_->idle()) {
       // Requests sent in a burst arrive microseconds apart. Wait briefly for the rest of the burst, so that short
       // prompts can share one prefill step.
@@ -95,7 +132,7 @@ bool Engine::take_messages() {
     } else if (const auto* id = std::get_if<RequestId>(&message)) {
       stepper_->cancel(*id);
     } else {
-      stepper_->forget_prefixes();
+      std::get<Task>(message)();
     }
   }
   return true;
@@ -104,18 +141,20 @@ bool Engine::take_messages() {
 void Engine::run() {
   try {
     while (take_messages()) {
-      std::vector<Event> events = stepper_->step();
+      std::vector<Event> events = sleep_->is_asleep() ? std::vector<Event>() : stepper_->step();
       const std::scoped_lock lock(mutex_);
       stats_ = stepper_->stats();
       std::ranges::move(events, std::back_inserter(events_));
       if (!events_.empty()) events_arrived_.notify_all();
     }
-    stepper_->shut_down();
+    if (sleep_->has_device_memory()) stepper_->shut_down();
   } catch (const std::exception& error) {
     const std::scoped_lock lock(mutex_);
     failure_ = error.what();
-    events_arrived_.notify_all();
   }
+  const std::scoped_lock lock(mutex_);
+  has_stopped_ = true;
+  events_arrived_.notify_all();
 }
 
 }  // namespace ampflash

@@ -9,6 +9,7 @@
 
 #include "autotune/autotuner.h"
 #include "autotune/probe.h"
+#include "engine/sleep.h"
 
 namespace ampflash {
 
@@ -30,6 +31,10 @@ class Engine : NoCopy {
   void cancel(RequestId id);
   // Empties the prefix cache, after the earlier calls of `submit` and `cancel` have taken effect.
   void forget_prefixes();
+  // Frees the device memory after the current step, as Sleep::fall_asleep does. No step runs until `wake_up`, and
+  // requests wait. Both calls block until they are done. After a SleepError from either, the engine is as it was.
+  SleepReport sleep(SleepLevel level, int64_t host_bytes);
+  void wake_up();
   // Returns the queued events, waiting up to `timeout` if there are none. If the engine has failed, calls return the
   // events that are still queued, and throw Error once there are none.
   std::vector<Event> drain(std::chrono::duration<double> timeout);
@@ -37,13 +42,15 @@ class Engine : NoCopy {
   void close();
 
  private:
-  struct ForgetPrefixes {};
-  using Message = std::variant<Sequence, RequestId, ForgetPrefixes>;  // a RequestId is a request to cancel
+  using Task = std::function<void()>;
+  using Message = std::variant<Sequence, RequestId, Task>;  // a RequestId is a request to cancel
 
+  void run_between_steps(const Task& task);
   void run();
   bool take_messages();
 
   std::unique_ptr<Stepper> stepper_;
+  std::unique_ptr<Sleep> sleep_ = std::make_unique<Sleep>(*stepper_);
   MemoryPlan plan_;
   AutotuneResult autotune_result_;
   int vocab_size_;
@@ -58,6 +65,7 @@ class Engine : NoCopy {
   Stats stats_;
   std::optional<std::string> failure_;
   bool closing_ = false;
+  bool has_stopped_ = false;  // the engine's thread takes no more messages
 
   std::once_flag closed_;
   std::thread thread_;

@@ -67,6 +67,18 @@ ModelRunner::ModelRunner(const CheckedSpec& checked, Rank& rank, Memory memory, 
     images_.emplace(*rank.backend, memory_.activations, scratch_, checked, *vision, *models_.tower);
 }
 
+// Building the models a second time over the same buffers repeats every upload. The new models are then discarded.
+void ModelRunner::reload_weights(const Footprint& footprint, int threads) {
+  const auto from_start = [](const Arena& arena, size_t bytes) {
+    return Arena(Buffer(arena.base(), [](std::byte*) {}), bytes);
+  };
+  Arena weights = from_start(memory_.weights, footprint.weights);
+  Arena tower = from_start(memory_.tower, footprint.tower);
+  Arena activations = from_start(memory_.activations, footprint.activations);
+  Scratch scratch(activations, checked_.max_rows(), footprint.scratch_regions);
+  const LoadedModels models(checked_, rank_, weights, tower, memory_.tower_on_host, scratch, threads);
+}
+
 Activations ModelRunner::take_activations() {
   const size_t hidden = checked_.spec.target.decoder.hidden_size;
   const size_t size = scratch_.max_rows() * hidden;

@@ -45,7 +45,15 @@ class ModelRunner {
 
   ModelRunner(const CheckedSpec& checked, Rank& rank, const Footprint& footprint, const MemoryPlan& plan, int threads);
 
+  [[nodiscard]] const Rank& rank() const { return rank_; }
   [[nodiscard]] RankCache& rank_cache() { return memory_.cache; }
+
+  // Whether `reload_weights` restores the buffer that starts at this address.
+  [[nodiscard]] bool is_weight_buffer(const std::byte* buffer) const {
+    return buffer == memory_.weights.base() || buffer == memory_.tower.base();
+  }
+  // Loads the weights from their files again, to the addresses that they had. This may overwrite the activations.
+  void reload_weights(const Footprint& footprint, int threads);
 
   // Runs a prefill step. `inputs` holds the sampling settings for each of the step's chunks.
   Prefilled prefill(const Step& step, std::span<const RoundInput> inputs, const RuleLists& lists);

@@ -58,12 +58,15 @@ class Stepper : NoCopy {
   // Ends the running requests, and flushes the disk cache with their tokens in it. No step may follow.
   void shut_down();
 
-  // Autotuning uses the members below, while no request runs.
+  // Autotuning and sleep use the members below, between steps.
   template <typename Task>
   void on_each_runner(const Task& task) {
     ranks_.on_each([&](Rank& rank) { task(*runners_[rank.shard.index]); });
   }
   [[nodiscard]] ModelRunner& first_runner() const { return *runners_[0]; }
+  [[nodiscard]] std::span<const std::unique_ptr<ModelRunner>> runners() const { return runners_; }
+  [[nodiscard]] int threads_per_rank() const { return ranks_.threads_per_rank(); }
+  [[nodiscard]] PageCache& cache() { return scheduler_.cache(); }
   void set_round_costs(const RoundCosts& costs) { planner_.set_costs(costs); }
   void reset_stats() { totals_ = {}; }
 

@@ -17,6 +17,7 @@ from ampflash.api.origins import OriginPolicy
 from ampflash.api.page import add_page
 from ampflash.api.sending import ExchangeResponse, while_connected
 from ampflash.api.server_routes import add_server_routes
+from ampflash.api.sleep_routes import add_sleep_routes
 from ampflash.api.unsupported import refuse_unsupported
 from ampflash.api.workers import Kind, Workers
 from ampflash.errors import Error
@@ -62,6 +63,7 @@ def build_app(generator: Generator, options: ServerOptions, crowded: Callable[[]
     limit = admission.ReplyLimit(options.max_num_queued_reqs)
     add_page(app)
     add_server_routes(app, generator, options)
+    add_sleep_routes(app, generator.runner.sleeper, options, workers)
 
     def post(path: str, answer: Callable[[Json, str], Response], *, generates: bool = False) -> None:
         """Adds a POST route. With `generates`, the route refuses requests while the queue of replies is full.

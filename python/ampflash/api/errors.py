@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from starlette.responses import JSONResponse
 
-from ampflash.errors import ContextOverflowError, EngineError, Error, RequestError
+from ampflash.errors import ContextOverflowError, EngineError, Error, RequestError, SleepError
 from ampflash.schema import Json
 
 # For each HTTP status, the error's `type` in vLLM's API and in Anthropic's.
@@ -45,7 +45,7 @@ class Refusal(Error):
         if isinstance(error, StreamedRefusal):
             return Refusal(400, str(error))
         if not isinstance(error, RequestError):
-            return Refusal(503 if isinstance(error, EngineError) else 500, str(error))
+            return Refusal(503 if isinstance(error, EngineError | SleepError) else 500, str(error))
         refusal = Refusal(400, str(error), error.param)
         # Anthropic's clients recognise a context overflow by the exact wording below, and parse the numbers in it.
         if isinstance(error, ContextOverflowError):

@@ -12,6 +12,7 @@ from ampflash.generation.generator import Step, Totals
 _LABELS = ("engine", "model_name")
 _TOKENS = tuple(first * 10**power for power in range(6) for first in (1, 2, 5))
 _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 160, 320, 640)
+_SLEEP_STATES = {None: "awake", 1: "weights_offloaded", 2: "discard_all"}  # by sleep level
 
 
 class Metrics:
@@ -43,6 +44,13 @@ class Metrics:
         self._running = gauge("num_requests_running", "Requests in the engine's batch.")
         self._waiting = gauge("num_requests_waiting", "Requests in the queue.")
         self._cache_usage = gauge("kv_cache_usage_perc", "Share of the KV cache in use, from 0 to 1.")
+        sleep_state = Gauge(
+            "vllm:engine_sleep_state",
+            "1 for the state that the engine is in.",
+            (*_LABELS, "sleep_state"),
+            registry=registry,
+        )
+        self._sleep_states = {level: sleep_state.labels(*labels, name) for level, name in _SLEEP_STATES.items()}
         self._preemptions = counter("num_preemptions", "Requests put back in the queue to free the cache.")
         self._prompt_tokens = counter("prompt_tokens", "Prompt tokens read.")
         self._new_tokens = counter("generation_tokens", "Tokens generated.")
@@ -109,6 +117,8 @@ class Metrics:
             self._running.set(stats.running)
             self._waiting.set(stats.waiting)
             self._cache_usage.set(stats.cache_usage)
+            for level, state in self._sleep_states.items():
+                state.set(level == self._runner.sleeper.level)
             self._disk_used.set(stats.disk.used_bytes)
             totals = {
                 self._preemptions: stats.preemptions,

@@ -95,6 +95,9 @@ class ExchangeResponse(Response):
         await response.stream_response(send)
 
     async def _start(self) -> None:
+        # `start` would end an idle sleep too, but it would hold one of the threads that tokenize for that long.
+        if (sleeper := self._generator.runner.sleeper).needs_waking():
+            await self._workers.run("sleep", 0, sleeper.wake_for_request)
         jobs = self._exchange.jobs
         deliver = partial(self._deliver, asyncio.get_running_loop())
         start = partial(self._generator.start, jobs, deliver, deliver)

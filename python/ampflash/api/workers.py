@@ -12,10 +12,11 @@ from ampflash.errors import EngineError
 
 _Result = TypeVar("_Result")
 
-Kind = Literal["text", "images", "grammar"]
+Kind = Literal["text", "images", "grammar", "sleep"]
 # The number of threads in each pool, by kind of work. Text work holds the GIL, so more threads would not speed it up,
-# and would slow down the streaming of other replies. Image and grammar work releases the GIL.
-_THREADS: dict[Kind, int] = {"text": 2, "images": 4, "grammar": 4}
+# and would slow down the streaming of other replies. Image and grammar work releases the GIL. Sleep work
+# only waits for the engine.
+_THREADS: dict[Kind, int] = {"text": 2, "images": 4, "grammar": 4, "sleep": 2}
 # Each kind of work has four pools, and these three boundaries on `run`'s `size` choose among them. The size is a rough
 # measure of the work, such as the body's bytes or the number of tokens.
 _SIZES = (2**14, 2**17, 2**20)

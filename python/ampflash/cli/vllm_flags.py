@@ -137,7 +137,7 @@ REFUSED = (
     Refused("Pass the template as --chat-template.", "response-role=assistant", "trust-request-chat-template"),
     Refused("Pass the settings as --mm-processor-kwargs.", switches="trust-request-mm-kwargs"),
     Refused("Send the images as data URLs.", "allowed-local-media-path"),
-    Refused("Stop the server to free the card.", switches="enable-sleep-mode checkpoint-prepare-on-startup"),
+    Refused("To free the card, pass --enable-sleep-mode and call /sleep.", switches="checkpoint-prepare-on-startup"),
     Refused("Clients can use HTTP on --host and --port.", "grpc-port uds", "grpc"),
     Refused("Put a proxy in front of the server for that.", "middleware", "enable-request-id-headers"),
     Refused(

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Protocol
 
 from ampflash import _native
 from ampflash.engine.advice import AcceptanceWatch, note_limits
+from ampflash.engine.sleep import IdleSleep, Sleeper
 from ampflash.engine.start_log import log_start
 from ampflash.engine.start_progress import logging_progress
 from ampflash.errors import EngineError, Error, RequestError, StartupError
@@ -42,7 +43,7 @@ class Listener(Protocol):
 class Runner:
     """Runs the C++ engine, and passes each of its events to the listener of that event's request. Thread-safe."""
 
-    def __init__(self, spec: EngineSpec) -> None:
+    def __init__(self, spec: EngineSpec, idle: IdleSleep | None = None) -> None:
         logger.info("Loading %s on %s", spec.target.checkpoint.source, describe_devices(spec))
         started = time.monotonic()
         try:
@@ -64,6 +65,7 @@ class Runner:
         self._ids = itertools.count(1)
         self._listeners: dict[int, Listener] = {}
         self._lock = threading.Lock()
+        self.sleeper = Sleeper(self._engine, self, spec.sleep_mode, idle)
         self._thread = threading.Thread(target=self._route_events, name="ampflash-events", daemon=True)
         self._thread.start()
 
@@ -72,7 +74,11 @@ class Runner:
         return len(self._listeners)
 
     def submit(self, request: Request, listener: Listener) -> int:
-        """Submits a request to the engine, and returns the id assigned to it."""
+        """Submits a request to the engine, and returns the id assigned to it. First ends an idle sleep."""
+        with self.sleeper.admitting():
+            return self._submit(request, listener)
+
+    def _submit(self, request: Request, listener: Listener) -> int:
         with self._lock:
             if self.failure is not None:
                 raise EngineError(str(self.failure))
@@ -91,6 +97,17 @@ class Runner:
     def cancel(self, request_id: int) -> None:
         if self._listeners.pop(request_id, None) is not None:
             self._engine.cancel(request_id)
+
+    def abort_all(self, error: Error) -> None:
+        """Cancels every unfinished request, and tells its listener why."""
+        with self._lock:
+            listeners, self._listeners = self._listeners, {}
+        for request_id, listener in list(listeners.items()):
+            self._engine.cancel(request_id)
+            try:
+                listener.on_failure(error)
+            except Exception:  # the remaining requests must still be failed
+                logger.exception("Failing a request failed")
 
     def forget_prefixes(self) -> None:
         """Empties the prefix cache. This takes effect before any request that is submitted after this call."""
@@ -117,6 +134,7 @@ class Runner:
                     self._route(event)
                 if not events:
                     self._check_progress()
+                self.sleeper.sleep_if_idle()
         except BaseException as error:  # if this thread died silently, every request would hang
             expected = isinstance(error, _native.Error | TimeoutError)
             if not expected:
@@ -131,7 +149,8 @@ class Runner:
         self._note_disk_problem(stats.disk.problem)
         progress = (stats.rounds, stats.prefill_tokens, stats.disk.read_bytes)
         # Detect a hang by counting polls without progress. With wall-clock time, a suspended process would look hung.
-        self._stalled_polls = self._stalled_polls + 1 if self._listeners and progress == self._progress else 0
+        is_stalled = self._listeners and progress == self._progress and not self.sleeper.pauses_steps
+        self._stalled_polls = self._stalled_polls + 1 if is_stalled else 0
         self._progress = progress
         if self._stalled_polls * _POLL_SECONDS > self._stall_seconds:
             raise TimeoutError(
@@ -162,9 +181,4 @@ class Runner:
     def _fail(self, error: EngineError) -> None:
         with self._lock:
             self.failure = self.failure or error
-            listeners, self._listeners = list(self._listeners.values()), {}
-        for listener in listeners:
-            try:
-                listener.on_failure(error)
-            except Exception:  # the remaining requests must still be failed
-                logger.exception("Failing a request failed")
+        self.abort_all(error)

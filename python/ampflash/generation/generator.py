@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 
 from ampflash.chat.tokenizer import Tokenizer
 from ampflash.engine.runner import Runner
+from ampflash.engine.sleep import IdleSleep
 from ampflash.errors import Error, RequestError
 from ampflash.generation.grammars import Grammars
 from ampflash.generation.job import Job
@@ -87,10 +88,13 @@ class Generator:
         tokenizer, markup, vocab_size = prepared.tokenizer, prepared.markup, prepared.spec.target.vocab_size
         assert tokenizer is not None
         grammars = Grammars(tokenizer, markup, vocab_size, prepared.stop_tokens)
+        idle = (
+            IdleSleep(options.sleep_idle_seconds, options.sleep_idle_level) if options.sleep_idle_seconds > 0 else None
+        )
         with ThreadPoolExecutor(1) as meanwhile:
             if markup.calls:
                 meanwhile.submit(grammars.prepare)  # result unused: if this fails, the first grammar retries it
-            self.runner = Runner(with_disk_cache(prepared.spec, options))
+            self.runner = Runner(with_disk_cache(prepared.spec, options), idle)
         images = ImagePlacer(prepared.spec.vision, options.allowed_media_domains)
         self.prompts = Prompts(tokenizer, prepared.writer, markup, self.runner.plan.max_model_len, vocab_size, images)
         self.max_output_tokens = prepared.defaults.max_new_tokens

@@ -127,6 +127,7 @@ def configure(options: EngineOptions, devices: tuple[int, ...]) -> ConfiguredMod
         host_cache_bytes=int(options.swap_space * 2**30),
         forced_acceptance=(speculation and speculation.synthetic_acceptance_length) or 0.0,
         try_host_all_reduce=not options.disable_custom_all_reduce,
+        sleep_mode=options.enable_sleep_mode or options.sleep_idle_seconds > 0,
         use_graphs=not options.enforce_eager,
         **{field.name: getattr(options, field.name) for field in fields(DirectOptions)},
     )
