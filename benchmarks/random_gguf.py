@@ -70,7 +70,7 @@ def describe_gemma(writer: gguf.GGUFWriter, config: Json) -> None:
 
 
 def qwen_tensors(config: Json, kind: Kind) -> Tensors:
-    """The head has 4 bits too, since that is all that ampflash reads of its own in most rounds."""
+    """The LM head gets `kind` too, for a fair comparison: in most rounds ampflash reads only 4 bits of its head."""
     hidden, width, size = config["hidden_size"], mlp_width(config), config["head_dim"]
     attended, cached = config["num_attention_heads"] * size, config["num_key_value_heads"] * size
     heads, linear_size = config["linear_num_value_heads"], config["linear_key_head_dim"]
@@ -138,7 +138,8 @@ ARCHITECTURES = {
 SUFFIXES = {"ssm_dt": ".bias", "ssm_a": "", "scale": ""}  # all other tensors' names end in ".weight"
 
 
-# The largest fp16 scale of a block, which gives weights of about 0.02. Where there is a second, it centres them.
+# The largest fp16 scale of a random block, chosen to give weights of about 0.02. A second number is the block's
+# largest minimum, chosen so that the weights average zero.
 SCALES = {
     Kind.Q4_0: [5e-3],
     Kind.Q8_0: [3e-4],
@@ -193,7 +194,7 @@ def write_gguf(path: Path, whole_config: Json, kind: Kind | Mix) -> None:
     decays = memoryview((-np.frombuffer(pools[Kind.F32], "<f4")).tobytes())
     # With only positive weights, a router would send all tokens to the same few experts.
     routers = memoryview((np.frombuffer(pools[Kind.F32], "<f4") - np.float32(0.5)).tobytes())
-    # Gemma's global layers rotate a quarter of their pairs. A huge divisor stops the others.
+    # Gemma's global layers apply RoPE to a quarter of their dimensions. A huge divisor turns it off for the rest.
     divisors = np.repeat(np.array([1, 1e30, 1e30, 1e30], "<f4"), config.get("global_head_dim", 0) // 8)
     own_pools = {"ssm_a": decays, "ffn_gate_inp": routers, "rope_freqs": memoryview(divisors.tobytes())}
     contents = []

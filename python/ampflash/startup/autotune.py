@@ -82,8 +82,8 @@ def _needs_separate_checks(spec: EngineSpec, known: dict[str, float]) -> bool:
         return False
     if spec.cache_precision == "bf16" and not 0 < spec.max_model_len < _short_context(spec):
         return False
-    if spec.autotune.checks_tables and (_TABLES_KL not in known or not _tables_pass(spec, known)):
-        return _TABLES_KL not in known
+    if spec.autotune.checks_tables and not _tables_pass(spec, known):
+        return _TABLES_KL not in known  # after a known failure, the caller starts again with unrounded tables
     return not any(name.startswith("rounds: KL with") for name in known)
 
 
