@@ -180,7 +180,7 @@ constexpr int scale_words(CacheCodec codec, int dims) {
   return is_scaled(codec) ? 1 : 0;
 }
 
-// Whether the cache holds int8 values, or int4 values that are expanded to int8.
+// True for an int8 cache, and for an int4 cache, whose values are expanded to int8 when they are read.
 constexpr bool has_integer_codes(CacheCodec codec) { return codec == CacheCodec::kInt8 || codec == CacheCodec::kInt4; }
 
 // The largest finite magnitude of a quantized cache's codes. Meaningless for a 16-bit cache.

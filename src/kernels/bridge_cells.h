@@ -1,5 +1,6 @@
-// Small operations of the DSpine drafter's code bridge, which drafters/code_bridge.h describes. Each is a functor for
-// Backend::for_cells.
+// Small operations of the DSpine drafter (see drafters/code_bridge.h), as functors for Backend::for_cells. In DSpine,
+// each draft position has a `code`, a short vector that stands for its token. A `message` vector made from that code is
+// added to the next position's hidden state.
 //
 // A `level` is one draft position of one sequence, as in CandidateTable. A `sender` is one candidate for the token
 // before a level. Senders are numbered level * CandidateTable::count + the candidate's index. A `block` is one
@@ -16,7 +17,7 @@ AMPFLASH_HOST_DEVICE inline int row_of_level(const Proposals& blocks, int level)
   return blocks.index(0, level / blocks.depth, 0, level % blocks.depth);
 }
 
-// Writes the exact codes of known tokens, which are their scaled rows of `codebook`. It has two uses:
+// Looks up the codes of known tokens. A token's code is its row of `codebook`, times sqrt(code size).
 // - If `candidates.tokens` is null, it is launched over (sequences, code size), and writes the code of each sequence's
 //   last token to the first row of its block.
 // - Otherwise it is launched over (senders, code size), and writes each sender's code.
@@ -82,8 +83,8 @@ struct PassMessages {
   }
 };
 
-// For each sender, writes the message that its level's row would get if the row before had the sender's exact code.
-// Launched over (senders, gate.rank).
+// For each candidate token (sender), writes the message that the next draft position would get if that candidate were
+// chosen. Launched over (senders, gate.rank).
 struct SendMessages {
   Bf16* out = nullptr;
   const Bf16* of_rows = nullptr;  // the projected codes of the pass's rows

@@ -27,7 +27,7 @@ struct DeltaSequence {
     const int entry = (extent.prefix() + index) % args.cache.table.page_tokens;
     return reinterpret_cast<Bf16*>(state + args.shape.matrix_bytes()) + entry * args.shape.log_width();
   }
-  // A row's q, k and v before the convolution, and its z.
+  // Points to a row's inputs: q, k and v before the convolution, and then the output gate z.
   [[nodiscard]] AMPFLASH_HOST_DEVICE const Bf16* row_inputs(int index) const {
     return args.inputs + row(index) * (args.shape.channels() + args.shape.value_width());
   }
@@ -49,7 +49,7 @@ struct DeltaSequence {
   const DeltaNetArgs& args;
   SequenceExtent extent;
   int first;       // the index of the first token that the stored S does not include before the call
-  int stored_end;  // the same after the call
+  int stored_end;  // the index of the first token that it does not include after the call
   std::byte* state;
 
  private:

@@ -19,9 +19,9 @@ ExpertWorkspace::ExpertWorkspace(const ExpertsArgs& args)
     bytes += round_up(count * sizeof(T), size_t{256});
   };
   const int pairs = args.rows * args.router.chosen;
-  // Batches are most numerous when as many experts as possible (`used`) open one with a single pair. Each further batch
-  // then takes `size` more pairs. An expert has at most one pair for each row, so it needs a second batch only if there
-  // are more than `size` rows.
+  // The worst case gives the first `used` pairs to different experts, which makes one batch each. Every `size` further
+  // pairs can then add a batch. But an expert has at most one pair for each row, so with at most `size` rows, no expert
+  // needs a second batch.
   const int used = std::min(pairs, args.router.experts);
   const auto batches_of = [&](int size) { return used + (args.rows > size ? (pairs - used) / size : 0); };
   most_batches = batches_of(is_round ? ExpertBatch::kRoundRows : ExpertBatch::kMostRows);

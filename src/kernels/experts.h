@@ -62,8 +62,8 @@ struct ExpertsArgs {
   // The routed experts. The matrices are expert 0's: see matrix_of_expert(). `x` has `rows` rows, while `activated` and
   // `out` have one row for each pair.
   GatedMlp routed;
-  // The shared expert, which is skipped if its `x` is null. It may be given only as in a decoding round: with at most
-  // PartialSums::kMostRows rows, bf16 arithmetic, and matrices that have neither an act-order nor Matrix::parts.
+  // The shared expert, which is skipped if its `x` is null. It is supported only for at most PartialSums::kMostRows
+  // rows, in bf16 arithmetic, and with matrices that have neither an act-order nor Matrix::parts.
   GatedMlp shared;
   Epilogue activation = Epilogue::kGatedSilu;
   Arithmetic arithmetic = Arithmetic::kBf16;
@@ -93,8 +93,8 @@ struct ExpertOutputs {
   const float* shared_norm = nullptr;
 };
 
-// Writes the sums of ExpertOutputs to `out`, for an all-reduce. A row's two sums are added together, unless `outputs`
-// has norms. Each sum must then be normalized on its own after the all-reduce, so `out` is [row][2][width].
+// Writes each row's routed sum plus its shared sum to `out`, for an all-reduce. If `outputs` has norms, the two sums
+// must be normalized separately after the all-reduce. They are then written side by side, as [row][2][width].
 struct SumExpertsArgs {
   Bf16* out = nullptr;
   ExpertOutputs outputs;

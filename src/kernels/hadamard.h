@@ -1,6 +1,6 @@
 // The Hadamard rotation that is applied before quantizing the KV cache. It spreads outlier dimensions over their
-// neighbours, which reduces the quantization error. Each run of 64 dimensions is rotated separately. Where RoPE affects
-// only part of a head and only that part of a key is cached (PagedCache::compact_keys), the two parts thus never mix.
+// neighbours, which reduces the quantization error. Each run of 64 dimensions is rotated separately, so that the key
+// dimensions that PagedCache::compact_keys stores (0-63 and 256-319) never mix with the others.
 //
 // The rotation is orthogonal and its own inverse. So rotating both queries and keys leaves the scores unchanged, and
 // rotating attention's output undoes the rotation of the values.

@@ -111,8 +111,7 @@ struct Matrix {
   static constexpr int kMostParts = 4;
   std::array<Part, kMostParts> parts{};
   uint8_t part_count = 0;
-  // True if the two parts are an MLP's gate and up projections, whose outputs a matrix without parts would interleave.
-  // The matmul must then have a gated epilogue.
+  // True if part 0 is an MLP's gate projection and part 1 its up projection. The epilogue must then be a gated one.
   bool parts_are_gate_and_up = false;
 
   [[nodiscard]] AMPFLASH_HOST_DEVICE int tiled_inputs() const { return ordered_inputs > 0 ? ordered_inputs : inputs; }

@@ -158,9 +158,9 @@ struct RopeArgs {
   float epsilon = 0;
   const float* frequencies = nullptr;  // [head_dim / 2]
   float magnitude = 1;                 // scales the pairs of dimensions that RoPE rotates (frequency not 0)
-  // `cache.compact_keys` is set where keys and values come from one projection. Only the key dimensions that RoPE
-  // rotates are then stored, and attention reads the key's other dimensions from the value. The value has not been
-  // multiplied by the `k_norm` weights, so in those dimensions the query is instead, which gives the same Q.K.
+  // With `cache.compact_keys`, attention reads the key dimensions that RoPE does not rotate from the value, which lacks
+  // the `k_norm` weights. So this operation multiplies those dimensions of the query by `k_norm`, which gives the same
+  // Q.K.
   PagedCache cache;
   Sequences sequences;
   // For draft trees: each row's bit mask of its ancestors, as in AttentionArgs. A row's depth in the tree gives its

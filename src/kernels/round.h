@@ -46,14 +46,13 @@ struct RoundInput {
   bool behind = false;
   int shift = 0;  // the sequence's index in the previous round, minus its index in this one
   SamplingRow settings;
-  int early_mask = kNoMask;  // the token mask for positions below `early_end`; later ones use settings.mask
+  int early_mask = kNoMask;  // replaces settings.mask at positions below `early_end`
   int early_end = 0;
   int max_drafts = kMaxDepth;
   int forced = -1;  // for benchmarks: if >= 0, accept this many draft tokens whether or not they are right
   NgramDraft ngram;
 
-  [[nodiscard]] AMPFLASH_HOST_DEVICE int mask_of(int row, int position) const {
-    if (settings.mask == kMaskOfRow) return row;
+  [[nodiscard]] AMPFLASH_HOST_DEVICE int mask_at(int position) const {
     return position < early_end ? early_mask : settings.mask;
   }
 };

@@ -38,7 +38,7 @@ struct SamplingRow {
     return temperature > 0 && (top_k > 0 ? top_k > kShortlistTokens : top_p < 1);
   }
   [[nodiscard]] AMPFLASH_HOST_DEVICE bool shortlists_top_k() const { return temperature > 0 && top_k > 0; }
-  [[nodiscard]] AMPFLASH_HOST_DEVICE bool shortlists_chain() const { return temperature > 0 && min_p > 0; }
+  [[nodiscard]] AMPFLASH_HOST_DEVICE bool shortlists_fallbacks() const { return temperature > 0 && min_p > 0; }
 };
 
 // The sampled token of one row, with the top logits. All logits here are scaled and soft-capped, but have no mask,

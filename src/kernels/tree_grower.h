@@ -209,7 +209,7 @@ class TreeGrower {
     args.out.ancestors[row] = node.ancestors;
     SamplingRow settings = input.settings;
     settings.position = trees_[node.sequence].cached + 1 + node.depth;
-    settings.mask = input.mask_of(row, settings.position);
+    settings.mask = settings.mask == kMaskOfRow ? row : input.mask_at(settings.position);
     args.settings[row] = settings;
     if (settings.penalties.count == 0) return;
 

@@ -110,7 +110,7 @@ Prefilled ModelRunner::prefill(const Step& step, std::span<const RoundInput> inp
   RowSettings& settings = *buffers_.rows.host(0);
   for (int index = 0; index < count; ++index) {
     settings.sampling[index] = inputs[index].settings;
-    settings.sampling[index].mask = inputs[index].mask_of(index, inputs[index].settings.position);
+    settings.sampling[index].mask = inputs[index].mask_at(inputs[index].settings.position);
     settings.recent[index] = {};
   }
   Pass pass = start_prefill(step);

@@ -78,7 +78,7 @@ void write_shortlist(Shortlist& list, Candidates candidates, const SampleArgs& a
   list.last_ties = 1;
   if (settings.temperature > 0) keep_likeliest(candidates, settings, highest_logit(candidates));
   if (!settings.shortlists_top_k()) {
-    while (!candidates.empty() && list.count < (settings.shortlists_chain() ? kShortlistTokens : 1)) {
+    while (!candidates.empty() && list.count < (settings.shortlists_fallbacks() ? kShortlistTokens : 1)) {
       const Candidate winner = *std::ranges::find(candidates, choose(candidates, settings), &Candidate::token);
       list.entries[list.count++] = entry_of(winner);
       std::erase_if(candidates, [&](const Candidate& candidate) { return candidate.logit <= winner.logit; });

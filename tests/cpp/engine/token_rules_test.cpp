@@ -131,7 +131,7 @@ std::vector<TokenId> reply_in_rounds(const Request& request, std::mt19937& rando
     EXPECT_LE(lists.masks.size(), 2);
     std::vector<TokenId> tokens;
     for (int row = 0; row <= input.max_drafts; ++row, ++position) {
-      const int mask = input.mask_of(row, position);
+      const int mask = input.mask_at(position);
       tokens.push_back(favourite(request.seed, position, mask == kNoMask ? ~0U : lists.masks.at(mask)));
     }
     return tokens;

@@ -20,9 +20,8 @@ constexpr int kMaxGridHeight = 65535;
 // In decoding, drafting and verifying, each sequence has at most kShortRows query rows, and typically kTypicalRows.
 constexpr int kShortRows = kMaxTreeRows;
 constexpr int kTypicalRows = 16;
-// Keys are assigned to the flash-decoding splits round-robin, in runs. A run has this many keys when only the query
-// tiles of the last wave of blocks are split (see last_wave_slots). Runs are long there so that a short context
-// occupies few splits: merging more of them would cost more time than splitting saves.
+// Launch::run_keys for the query tiles of the last, partly filled wave of blocks. The splits take turns at runs of this
+// many keys. A long run leaves most splits of a short context without keys, which keeps their merge cheap.
 constexpr int kLastWaveRunKeys = 8 * kKeyTile;
 // divide_window() is used only for sliding windows of up to this many tokens. It gives each key split one contiguous
 // part of the window. Most contexts fill only the start of a longer window, so most splits would get no keys.
@@ -33,10 +32,9 @@ constexpr size_t kWorkspacePerMultiprocessor = size_t{4} * 65 * 1024;
 
 int group_size(const AttentionArgs& args) { return args.heads / args.kv_heads; }
 
-// Keys are assigned to the flash-decoding splits round-robin, in runs of this many. A split with keys writes partial
-// results, whose size grows with the GQA group, so a larger group needs longer runs to repay that cost. With
-// `row_invariant`, the number of splits cannot be lowered for a short context. Large heads then get still longer runs,
-// which leave most splits without keys, and so cheap.
+// Keys are assigned to the flash-decoding splits round-robin, in runs of this many. With longer runs, fewer splits of a
+// short context get any keys, and so fewer write partial results. That matters most where those results are large: with
+// a large GQA group or head size.
 int run_keys(const AttentionArgs& args) {
   if (group_size(args) < 4) return kKeyTile;
   return args.row_invariant && args.head_dim > 256 ? 4 * kKeyTile : 2 * kKeyTile;
@@ -58,9 +56,8 @@ int fit_to_window(const Launch& launch, int splits) {
 // occupies every SM. A sliding window has too few keys to gain from more than one block on each SM.
 int invariant_splits(const AttentionArgs& args, const Kernel& kernel, int multiprocessors) {
   const int typical_tiles = ceil_div(kTypicalRows * group_size(args), kernel.tile_pairs);
-  // The splits are normally counted for `typical_tiles` query tiles. A round with few rows has only one tile, and would
-  // then put a single block on each SM. At head size 256 that is too few to hide memory latency, so the splits are
-  // counted for one tile.
+  // At head size 256, plan for a single query tile. Otherwise a round with few rows, which has only one tile, would put
+  // one block on each SM, and that is too few to hide memory latency.
   const int tiles = args.head_dim == 256 ? 1 : typical_tiles;
   const int resident_blocks = args.window_left < 0 ? std::max(1, kernel.resident_blocks / tiles) : 1;
   return std::max(1, multiprocessors * resident_blocks / args.kv_heads);

@@ -64,8 +64,8 @@ struct Config {
   static constexpr int kKeyDims = kCompactKeys ? kCompactKeyDims : kHeadDim;
   static constexpr int kKeyStages = kTiling.stages;
   static constexpr int kValueStages = kCompactKeys ? std::max(2, kKeyStages) : kKeyStages;
-  // Issuing cp.async delays the shared-memory reads that follow it. So compute-bound kernels read the other warps'
-  // partial Q.K scores before they fetch the next keys. Memory-bound kernels fetch the keys first.
+  // Whether a warp reads the other warps' partial Q.K scores before it starts fetching the next keys. Issuing cp.async
+  // delays the shared-memory reads that follow it, which slows the compute-bound kernels, those with 32 pairs a warp.
   static constexpr bool kLateKeyFetch = kRowTiles > 1;
 
   // 8-bit caches are dequantized to fp16 in registers, whatever the queries' type.

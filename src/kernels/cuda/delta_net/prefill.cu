@@ -22,8 +22,8 @@ namespace {
 constexpr int kPrepareWarps = 4;
 constexpr int kScanThreads = kDim / 16 * kWarpSize;
 
-// A sequence's logged tokens and rows, cut into chunks of up to kChunk. S is known only at the end of a chunk, so one
-// chunk is cut short at `stored_end`, where S must be stored.
+// Cuts the tokens to compute (those replayed from the log, then the new rows) into chunks of up to kChunk. The state S
+// must be stored after token `stored_end` - 1, and is known only at a chunk's end, so one chunk is cut short there.
 class Chunks {
  public:
   __device__ Chunks(const DeltaSequence& sequence, int place_in_launch)

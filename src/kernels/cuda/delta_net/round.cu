@@ -105,8 +105,8 @@ class RoundBlock {
            (sequence_.extent.first_row + row) * args_.shape.value_heads + head();
   }
 
-  // Maps a column of Shared::inputs to its column in DeltaNetArgs::inputs. The columns of Shared::z are numbered on
-  // from the last of Shared::inputs.
+  // Maps a column of Shared::inputs to its column in DeltaNetArgs::inputs. Column 2 * kDim + kValues + i stands for
+  // column i of Shared::z.
   [[nodiscard]] __device__ int input_column(int column) const {
     if (column < 2 * kDim) return column < kDim ? columns_.k + column : columns_.q + column - kDim;
     column -= 2 * kDim;
@@ -214,8 +214,7 @@ class RoundBlock {
       if (column < kInputs && (column >= 2 * kDim || logs_keys))
         store_bf16(sequence_.log_entry(row) + input_column(column), sums);
     };
-    // A block that takes half a head has half as many threads, so each has the registers for three loads at once. That
-    // covers 16 rows in one pass.
+    // Half-head blocks have fewer threads and so more registers for each, enough to keep three loads in flight.
     constexpr int kAtOnce = kBlocksPerHead == 1 ? 1 : 3;
     for (int task = thread(); task < tasks; task += kAtOnce * kThreads) {
       if constexpr (kAtOnce == 1) {

@@ -14,8 +14,8 @@ class StateSlice {
  public:
   // This thread's first row, among its warp's.
   static __device__ int first_row() { return lane() % kRowGroups * kRows; }
-  // times() returns one row's dot product in each lane. has_sum(0) says whether this lane is the one to use a product
-  // with `first`, and has_sum(1) one with `second`. That product is for row first_row() + summed_row().
+  // times(first, second) leaves its results spread over the lanes. If has_sum(0), this lane gets an element of
+  // S * first, and if has_sum(1), one of S * second. The element's row is first_row() + summed_row().
   static __device__ bool has_sum(int vector) { return lane() / 16 == vector && (lane() & kRowGroups) == 0; }
   static __device__ int summed_row() { return lane() % 16 / (2 * kRowGroups); }
 

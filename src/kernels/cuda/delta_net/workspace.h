@@ -8,8 +8,9 @@ namespace ampflash::cuda::delta {
 
 inline constexpr int kDim = kDeltaHeadDim;
 
-// Where a round's two blocks that share a head leave one row's output. `values` are gated, but not yet multiplied by
-// the RMSNorm's factor. That factor comes from `squares`: the ungated output's sum of squares over each 32 dimensions.
+// One row's output for one head, before its RMSNorm is finished. In a round, two blocks may share a head, and each then
+// writes its half here. `values` still lack the norm's factor, which is computed from `squares`: the sum of squares of
+// each 32 dimensions of the output before gating.
 struct UnscaledOutput {
   static constexpr int kParts = 4;
 

@@ -109,9 +109,8 @@ __device__ __forceinline__ void multiply_batch(const GroupedMatmul& grouped, con
   wait_copies<0>();
 }
 
-// Multiplies int4 weights, with code for kRows / 2 rows if the batch fits in that, because the tensor cores take as
-// long for padding as for real rows. Formats of more than five bits have no such half-size code: they do less
-// arithmetic for each byte of weights, so padding costs them less.
+// Multiplies a batch by int4 weights. A batch of at most kRows / 2 rows takes a variant that is compiled for that many
+// rows, because the tensor cores take as long for padding as for real rows.
 template <int kGroupSize, bool kMayHaveZeros, Arithmetic kArithmetic, int kRows>
 __device__ __forceinline__ void multiply_fitting(const GroupedMatmul& matmul, const BlockBatch& batch) {
   if (batch.rows <= kRows / 2)

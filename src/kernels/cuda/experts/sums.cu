@@ -105,7 +105,7 @@ struct NextReads {
   static constexpr int kRouterBlocks = 16;
   static constexpr int kSharedSteps = 4;
 
-  Matrix weights;   // of a dense matmul, or with `router`, of the shared expert's gate and up
+  Matrix weights;   // the shared expert's gate and up if `router` is set, and otherwise a dense matmul's
   WorkSplit split;  // for a dense matmul
   const Bf16* router = nullptr;
   int router_bytes = 0;

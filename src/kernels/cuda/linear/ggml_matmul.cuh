@@ -48,7 +48,7 @@ class GgmlMatmul {
   TileSums sums[kTiles] = {};
 
   __device__ GgmlMatmul() {
-    // kept() holds the accumulators' starting values in registers. The compiler would reload a constant for every mma.
+    // kept() pins the accumulators' starting value in registers, or the compiler would reload it for every mma.
 #pragma unroll
     for (int i = 0; i < 4 && kInt8; ++i) start_[i] = kept(std::bit_cast<int>(kIntegerShift));
   }
@@ -83,12 +83,11 @@ class GgmlMatmul {
 
  private:
   static constexpr bool kInt8 = StageT::kArithmetic == Arithmetic::kInt8;
-  // Quantization groups in a slab (32 inputs). The wide formats share code for groups of 16, so each of Q8_0's groups
-  // of 32 is treated as two.
+  // How many quantization groups a slab (32 inputs) has. One kernel serves 6-bit weights, in groups of 16, and 8-bit
+  // weights, in groups of 32, by treating each group of 32 as two.
   static constexpr int kSlabGroups = StageT::kWide ? 2 : 1;
-  // Whether share_scales() runs after a group's first mma instructions instead of before them. The compiler moves no
-  // work across the first shuffle in a loop, so the shuffles' place affects the speed. The condition was chosen by
-  // timing.
+  // Whether lanes exchange a group's scales (share_scales()) after the group's first mma instructions instead of before
+  // them. The result is the same, and the condition was chosen by timing.
   static constexpr bool kScalesComeLate = !kInt8 && !StageT::kTall && !StageT::kMayAddMinimums;
 
   __device__ __forceinline__ void enter_stage(const Operands<StageT>& stage) {

@@ -39,10 +39,10 @@ __device__ __forceinline__ T from_group(T own, int group) {
 __device__ __forceinline__ uint32_t even_bytes(uint32_t bytes) { return bytes & 0x00ff00ffU; }
 __device__ __forceinline__ uint32_t odd_bytes(uint32_t bytes) { return __byte_perm(bytes, 0, 0x4341); }
 
-// Looks up IQ4's 16 levels with prmt, whose table has only eight bytes. So there are two lookups, and one is subtracted
-// from the other: in the positive levels (codes 8 to 15), and in the magnitudes of the negative ones (codes 0 to 7). If
-// a selector's top bit is set, prmt returns the byte's sign, which is 0 in both tables. That makes each lookup give 0
-// for the other's codes.
+// Maps IQ4's 4-bit codes to their 16 levels. The byte-permute instruction (prmt) can look up only eight bytes, so there
+// are two tables: the positive levels (codes 8 to 15), and the magnitudes of the negative ones (codes 0 to 7). A level
+// is the first lookup minus the second. In the table that does not hold a code, the selector's top bit is set. prmt
+// then returns a table byte's sign, which is always 0.
 class Iq4Table {
  public:
   // Returns one byte, 128 + level, for each of the four 4-bit codes in the low 16 bits of `codes`.

@@ -38,9 +38,9 @@ __device__ __forceinline__ uint4 load_inputs(const LinearArgs& args, int row, in
   return input < args.weights.inputs ? load_as<uint4>(args.x + row * args.x_stride + input) : uint4{};
 }
 
-// Loads the eight activations whose codes store_codes() stores for `input`. Normally they are `input` to `input` + 7.
-// ggml tiles order their inputs differently: with q = input % 32 / 8, they are inputs 2q and 2q + 1 of each run of
-// eight in the slab (32 inputs) that contains `input`.
+// Loads the eight activations of `row` that this thread quantizes. Normally they are `input` to `input` + 7. For ggml's
+// tiles, they come from the aligned 32 inputs that contain `input`: with q = input % 32 / 8, they are inputs 2q and
+// 2q + 1 of each of its four runs of eight.
 template <typename StageT>
 __device__ __forceinline__ uint4 load_own_inputs(const LinearArgs& args, int row, int input) {
   if constexpr (HoldsGgml<StageT>) {

@@ -124,10 +124,9 @@ struct Schedule {
     if (kReads < 4 || (StageT::kFused && StageT::kRows == 16 && !kInt8)) return 1;
     return kCrowded && !kTallSymmetricInt8 ? 2 : std::clamp(kReads / 4, 2, 4);
   }();
-  // The cp.async copies that refill the pipeline are issued after this part of a stage. If they came right after the
-  // barrier, all warps would issue theirs at once and wait for each other. -1 means before the first part. A stage of
-  // one part needs -1, since refill() must precede release(). -1 is also faster for ggml kernels of up to 32 rows that
-  // have only two pipeline stages, or that multiply in bf16 without minimums.
+  // The cp.async copies that refill the pipeline are issued after this part of a stage, or before the first part if it
+  // is -1. Most kernels delay them, because right after the barrier all warps would issue theirs at once and wait for
+  // each other. A stage of a single part needs -1, since refill() must precede release().
   static constexpr int kRefillPart = [] {
     if constexpr (HoldsGgml<StageT>) {
       if (StageT::kTall) return StageT::kArithmetic == Arithmetic::kInt8PerToken ? 0 : 6;

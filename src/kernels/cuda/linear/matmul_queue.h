@@ -13,7 +13,7 @@
 
 namespace ampflash::cuda {
 
-// From one attention's output to the next one's input, a layer has four matmuls.
+// The most matmuls in one fused kernel. There are four between two attention calls: out, gate and up, down, and QKV.
 inline constexpr int kMaxFusedCalls = 4;
 // The most rows that the fused kernel takes. With more, the norms run faster as kernels of their own.
 inline constexpr int kMaxFusedRows = 32;
@@ -61,8 +61,8 @@ class MatmulQueue {
   std::optional<ExpertNormArgs> expert_norm_;  // a held-back norm; while it is set, `calls_` and `norm_` are empty
 };
 
-// Launches `calls` and then any `rope`, fused into one kernel if possible. Unless it is a single matmul with no norm
-// and no RoPE, all calls must have the same weight format, arithmetic and row count, with at most kMaxFusedRows rows.
+// Launches `calls` and then any `rope`, fused into one kernel if possible. If there is more to launch than one matmul,
+// all calls must have the same weight format, arithmetic and row count, with at most kMaxFusedRows rows.
 void launch_matmuls(std::span<const MatmulCall> calls, const RopeArgs* rope, std::byte* workspace, const Queue& queue);
 // Launches the call's norm, if it has one, as a separate kernel. In decoding, that kernel also prefetches the matmul's
 // first weights into L2.

@@ -101,9 +101,8 @@ class TileMatmul {
 
   __device__ __forceinline__ void enter_group(const Group& group) {
     group_ = group;
-    // The accumulators are divided by the scale, so a tiny constant is added to keep the scale from being zero. The
-    // constant does not change scales above 2^-25. It has more significant bits than a bf16, so no negative scale can
-    // cancel it. Divided by it, totals up to 2^77 still fit in fp32.
+    // The accumulators are divided by the scale, so this tiny constant is added to keep the scale from being zero. It
+    // has more significant bits than a bf16, so no negative scale can cancel it.
     constexpr float kLeastUnit = 0x1.008p-50F;
 #pragma unroll
     for (int output = 0; output < 4 && StageT::kRescalesTotal; ++output) {

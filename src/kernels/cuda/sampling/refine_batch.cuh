@@ -20,8 +20,8 @@ enum Moment : uint8_t { kDither, kDitherRest, kSquares, kMoments };
 struct alignas(256) Batch {
   float peaks[kBatchRows][kTokenClasses];
   Bf16 moments[kMoments][kBatchRows][kMaxGroups];
-  // Each quantization group's sum of (dither - 8) * x. A remainder is (code - dither), but what the kernels multiply x
-  // by is (code - 8), so they subtract this sum.
+  // A remainder weight is (4-bit code - dither), but the kernels multiply the head's input x by (code - 8). To correct
+  // that, they subtract this: each quantization group's sum of (dither - 8) * x.
   float offsets[kMaxGroups][kBatchRows];
   float seeds[kBatchRows][kMaxSeeds];  // the highest refined logit of each class that has seeds
   int seed_counts[kBatchRows];

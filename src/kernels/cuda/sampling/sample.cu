@@ -289,7 +289,7 @@ __device__ void shortlist_winners(Shortlist& list, const Candidates& candidates,
   const float highest = candidates.highest();
   float floor = settings.temperature == 0 ? highest : lowest_likely(candidates, settings, highest);
   int count = 0;
-  for (const int most = settings.shortlists_chain() ? kShortlistTokens : 1; count < most; ++count) {
+  for (const int most = settings.shortlists_fallbacks() ? kShortlistTokens : 1; count < most; ++count) {
     const Ranked winner = best_of(candidates.from(floor), [&](float logit, TokenId token) {
       return count == 0 || logit > floor ? noisy_rank(settings, highest, logit, token) : Ranked{0};
     });
