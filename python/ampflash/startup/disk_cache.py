@@ -18,7 +18,8 @@ from ampflash.startup.devices import CPU
 # the arithmetic that autotuning chose to the identity itself.
 _IRRELEVANT = {
     *("max_model_len", "max_num_seqs", "memory_utilization", "memory_limit_bytes", "kv_cache_bytes"),
-    *("host_cache_bytes", "disk_cache", "devices", "nccl_library", "use_graphs", "threads", "autotune", "token_texts"),
+    *("host_cache_bytes", "disk_cache", "sleep_mode", "devices", "nccl_library", "use_graphs", "threads"),
+    *("autotune", "token_texts"),
 }
 
 

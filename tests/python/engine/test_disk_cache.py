@@ -68,6 +68,7 @@ def test_only_the_same_weights_and_arithmetic_reuse_a_prefix(miniature, tmp_path
 
     assert cached() == 0
     assert cached(max_model_len=512, max_num_seqs=2, kv_cache_memory_bytes=32 << 20, swap_space=0) == 49
+    assert cached(enable_sleep_mode=True) == 49
     assert cached(prefill_arithmetic="int8") == 0
     assert cached(kv_cache_dtype="fp8") == 0
     assert cached(hf_overrides={"text_config": {"rms_norm_eps": 1e-5}}) == 0
