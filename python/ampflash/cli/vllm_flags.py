@@ -121,7 +121,7 @@ REFUSED = (
     ),
     Refused("Set the cache's size with --kv-cache-memory-bytes.", "num-gpu-blocks-override"),
     Refused(
-        "Leave it out. Prefixes are cached on the card and, with --swap-space, in host memory.",
+        "Leave it out. Prefixes are cached on the card, in host memory (--swap-space) and on disk (--disk-cache).",
         "ec-events-config ec-transfer-config kv-events-config kv-transfer-config",
     ),
     Refused("Limit the queue with --max-num-queued-reqs.", "max-num-queued-tokens"),

@@ -13,7 +13,7 @@ def available_bytes(root: Path = Path("/")) -> int:
 
 
 def _room_in_cgroups(root: Path) -> Iterator[int]:
-    """Yields a figure for each limit. A limit may be on any ancestor, and a container sees only some of those."""
+    """Yields the bytes left under each memory limit, of this process's cgroup and of every ancestor that is visible."""
     mounts = root / "sys/fs/cgroup"
     with suppress(OSError):
         for line in (root / "proc/self/cgroup").read_text().splitlines():

@@ -61,7 +61,7 @@ class Runner:
         self.failure: EngineError | None = None  # why the engine stopped (a fault or `close`); None while it runs
         self._stall_seconds = self._closing_seconds = STALL_SECONDS["cpu" if CPU in spec.devices else "card"]
         self._progress, self._stalled_polls = (0, 0, 0), 0
-        self._disk_problems = {b""}
+        self._disk_problems = {b""}  # the problems that were already logged; the empty one means no problem
         self._ids = itertools.count(1)
         self._listeners: dict[int, Listener] = {}
         self._lock = threading.Lock()

@@ -12,6 +12,7 @@ from typing import Literal, NamedTuple, Protocol, get_args
 from ampflash import _native
 from ampflash.engine import host_memory
 from ampflash.errors import EngineError, Error, RequestError, SleepError
+from ampflash.startup.devices import GIB
 
 logger = logging.getLogger(__name__)
 
@@ -19,8 +20,8 @@ logger = logging.getLogger(__name__)
 Mode = Literal["abort", "wait", "keep"]
 
 _MEMORY_TAGS = frozenset({"weights", "kv_cache"})  # vLLM's names for the parts that wake separately
-_SCHEDULING_TAG = "scheduling"  # all that level 0 puts to sleep
-_SPARE_HOST_BYTES = 2**30  # left to other programs; at most half of what is available
+_SCHEDULING_TAG = "scheduling"  # vLLM's name for the scheduler, the only part that sleeps at level 0
+_SPARE_HOST_BYTES = GIB  # sleep leaves this much host memory free, or half of the free memory if that is less
 _POLL_SECONDS = 0.02
 
 
@@ -37,7 +38,7 @@ class Requests(Protocol):
 
 
 class Sleeper:
-    """Thread-safe. `sleep`, `wake_up`, `wake_for_request` and `admitting` block while the engine sleeps or wakes."""
+    """Thread-safe. A method that sleeps or wakes the engine blocks until that is done, which may take seconds."""
 
     def __init__(self, engine: _native.Engine, requests: Requests, enabled: bool, idle: IdleSleep | None) -> None:
         self._engine = engine
@@ -77,7 +78,10 @@ class Sleeper:
                 raise
 
     def wake_up(self, tags: Collection[str] | None = None) -> bool:
-        """Returns whether the engine is awake. With `tags`, it wakes once all that sleep have been named."""
+        """Returns whether the engine is now awake.
+
+        vLLM wakes only the parts that `tags` names. This engine wakes as a whole, once calls have named every part.
+        """
         if unknown := set(tags or ()) - _MEMORY_TAGS - {_SCHEDULING_TAG}:
             raise RequestError(f"`tags` may be weights, kv_cache and scheduling, not {min(unknown)!r:.40}.", "tags")
         with self._transition:
@@ -124,7 +128,7 @@ class Sleeper:
                 self._state.notify_all()
 
     def sleep_if_idle(self) -> None:
-        """Call this many times a second."""
+        """Sleeps if there has been no request for the idle time. It has no timer, so the caller must poll it."""
         if self._idle is None or not self._transition.acquire(blocking=False):
             return
         try:
@@ -134,7 +138,7 @@ class Sleeper:
                 if time.monotonic() - self._active_at < self._idle.seconds:
                     return
                 self._closed = True
-            # `_fall_asleep` logs a refusal, and the engine reports its own failure.
+            # Neither error is lost: a SleepError is already logged, and the engine's next `drain` raises its failure.
             with suppress(SleepError, EngineError):
                 self._fall_asleep(self._idle.level)
             if self.level is None:
@@ -165,11 +169,11 @@ class Sleeper:
         elif report.level < level:
             logger.warning("The model's files have changed, so the weights are kept in host memory.")
         if report.evicted_bytes and not self.level:
-            logger.warning("The host has no room for %.2f GiB of cached prefixes.", report.evicted_bytes / 2**30)
+            logger.warning("The host has no room for %.2f GiB of cached prefixes.", report.evicted_bytes / GIB)
         self.level = report.level
         logger.info(
             f"Asleep at level {report.level} after {time.monotonic() - began:.2f} s: freed "
-            f"{report.freed_bytes / 2**30:.2f} GiB, and keeping {report.host_bytes / 2**30:.2f} GiB in host memory."
+            f"{report.freed_bytes / GIB:.2f} GiB, and keeping {report.host_bytes / GIB:.2f} GiB in host memory."
         )
         return report.level
 

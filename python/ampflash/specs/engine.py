@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from ampflash.options import DirectOptions
+from ampflash.options import DirectOptions, HardwareOptions
 from ampflash.specs.models import DrafterSpec, TargetSpec
 from ampflash.specs.vision import Image, VisionSpec
 
@@ -41,10 +41,10 @@ class AutotuneSpec:
 class DiskCacheSpec:
     folder: bytes  # a path, as `os.fsencode` gives it
     limit_bytes: int  # for the files of all models in the folder together
-    identity: str = ""  # stands for the weights, settings and build; files written under another identity are not read
+    identity: str = ""  # a hash of the weights, settings and build; files written under another one are not read
     min_tokens: int = 256  # a prefix is written only if it is this long, and read only if that saves this many tokens
-    # To spare the SSD, writing is limited to `bytes_per_hour` on average. The limit does not hold back a prefix that
-    # has `urgent_tokens` more than the disk has of it, or the writes before the engine sleeps or stops.
+    # To spare the SSD, writes average at most `bytes_per_hour`. Two kinds ignore that limit: the write of a prefix that
+    # has at least `urgent_tokens` tokens not yet on disk, and the writes before the engine sleeps or stops.
     bytes_per_hour: int = 4 << 30
     urgent_tokens: int = 8192
 
@@ -60,7 +60,7 @@ class EngineSpec(DirectOptions):
     force_nccl: bool = False  # use NCCL even for ranks that share a card, which needs NCCL 2.30
     try_host_all_reduce: bool = True  # use pinned host memory for decoding's all-reduces, if faster than NCCL
     max_model_len: int = 0  # 0: the longest that fits, up to target.max_positions
-    memory_utilization: float = 0.92  # share of each card's total memory; the plan never exceeds what is free
+    memory_utilization: float = HardwareOptions.gpu_memory_utilization  # a share of each card's total memory
     memory_limit_bytes: int = 0  # the most memory that one rank may use in total; 0: no limit
     kv_cache_bytes: int = 0  # for each rank; 0: all the memory that is left
     prefix_caching: bool = True
