@@ -17,11 +17,12 @@ from typing import Any
 from ampflash.chat.conversation import Conversation
 from ampflash.engine.sleep import Mode
 from ampflash.errors import Error, RequestError, StartupError
-from ampflash.generation.generator import Generator, Step
+from ampflash.generation.generator import Generator
 from ampflash.generation.job import Job
 from ampflash.generation.logprobs import PromptLogprobs
 from ampflash.generation.outputs import Delta, RequestOutput, join_deltas
 from ampflash.generation.params import SamplingParams, checked
+from ampflash.generation.steps import Step
 from ampflash.options import EngineOptions
 from ampflash.schema import parse, parse_request
 

@@ -78,8 +78,7 @@ def build_app(generator: Generator, options: ServerOptions, crowded: Callable[[]
         @app.post(path)
         async def route(request: Request) -> Response:
             API_KEY.set(admission.check_key(request, options.api_key))
-            # Read the whole body before the checks below, because a client that is still sending would not see their
-            # 429.
+            # Read the whole body first, because a client that is still sending would not see a 429 raised below.
             raw = await admission.read_body(request)
             if crowded():
                 raise Refusal(429, "The server has too many open connections. Try again later.")

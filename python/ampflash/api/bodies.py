@@ -13,9 +13,9 @@ from ampflash.api.errors import Refusal
 from ampflash.api.exchange import Exchange
 from ampflash.api.openai import OpenAIExchange
 from ampflash.api.spool import Buffer, Spool
-from ampflash.generation.generator import Progress
 from ampflash.generation.logprobs import PromptLogprobs
 from ampflash.generation.outputs import Delta, Logprob
+from ampflash.generation.steps import Progress
 from ampflash.schema import Json
 
 _encode = json.JSONEncoder(ensure_ascii=False, allow_nan=False, separators=(",", ":"), check_circular=False).encode

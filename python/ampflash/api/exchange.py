@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from itertools import accumulate
 
 from ampflash.api.errors import Refusal
-from ampflash.generation.generator import Progress, Step
 from ampflash.generation.job import Job
 from ampflash.generation.logprobs import PromptLogprobs
 from ampflash.generation.outputs import Delta
+from ampflash.generation.steps import Progress, Step
 from ampflash.schema import Json
 
 # This encoder escapes all non-ASCII characters. Some clients take U+2028 and U+0085 for line breaks, and would split an

@@ -7,7 +7,7 @@ from functools import cache, partial
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
 
 from ampflash.engine.runner import Runner
-from ampflash.generation.generator import Step, Totals
+from ampflash.generation.steps import Step, Totals
 
 _LABELS = ("engine", "model_name")
 _TOKENS = tuple(first * 10**power for power in range(6) for first in (1, 2, 5))

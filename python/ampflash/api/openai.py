@@ -11,11 +11,11 @@ from pydantic import Field
 from ampflash.api.errors import Refusal
 from ampflash.api.exchange import Exchange, event
 from ampflash.errors import RequestError
-from ampflash.generation.generator import Progress
 from ampflash.generation.job import Job
 from ampflash.generation.logprobs import PromptLogprobs
 from ampflash.generation.outputs import Delta, Logprob, with_tokens
 from ampflash.generation.params import MAX_LOGPROBS
+from ampflash.generation.steps import Progress
 from ampflash.schema import Json, Schema
 
 

@@ -18,8 +18,9 @@ from ampflash.api.exchange import Exchange
 from ampflash.api.spool import Buffer, Spool
 from ampflash.api.workers import Kind, Workers
 from ampflash.errors import Error
-from ampflash.generation.generator import Generator, Progress, Step
+from ampflash.generation.generator import Generator
 from ampflash.generation.logprobs import PromptLogprobs
+from ampflash.generation.steps import Progress, Step
 
 logger = logging.getLogger(__name__)
 

@@ -7,7 +7,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 from ampflash.engine.runner import Runner
-from ampflash.generation.generator import Step
+from ampflash.generation.steps import Step
 
 logger = logging.getLogger(__name__)
 

@@ -49,8 +49,8 @@ class Grammars:
         budget = reasoning if reasoning and reasoning.budget is not None else None
         if constraint and calls:
             opener, closer = self._ids(calls.opener, calls.closer)
-            # If the model can mention the opener in prose (`quotable`), no closer may follow. The call's grammar then
-            # accepts the prose, and ends at any marker or stop token.
+            # In a `quotable` format the model may just mention the opener in prose, and then never writes the closer.
+            # So the call's grammar also ends at any other marker or stop token.
             closers = (*self._ids(*self._markup.markers), *self._stop_tokens) if calls.quotable else (closer,)
             return GrammarSpec(None, budget, CallRule(opener, closers, self._compiled(constraint, API_KEY.get())))
         return GrammarSpec(None, budget) if budget else None
@@ -65,8 +65,8 @@ class Grammars:
         label = 0 if already_open else len(self._tokenizer.encode(markup.label))
         asked = job.sampling.thinking_token_budget
         budget = max_tokens if asked is None or asked < 0 else label + asked
-        # Whether call tokens are forbidden during reasoning. A `quotable` format allows them, since reasoning can
-        # mention a call and go on. But not if a grammar constrains the answer: a call in the reasoning would bypass it.
+        # Whether a tool call's opener and closer are forbidden inside the reasoning. In a `quotable` format the model
+        # may mention them there, unless the answer has a grammar, which a real call in the reasoning would bypass.
         call_is_exit = calls and (not calls.quotable or (job.constraint and not job.constraint.each_call))
         return ReasoningRule(
             opener=opener,
@@ -83,6 +83,7 @@ class Grammars:
         return [token for token in map(self._tokenizer.token_id, markers) if token is not None]
 
     def _compile(self, constraint: Constraint, _api_key: str | None) -> _native.Matcher:
+        """`_api_key` is only part of the cache's key, so that no user can detect another's grammars by timing."""
         try:
             if len(constraint.lark.encode()) > MAX_GRAMMAR_BYTES:
                 raise ValueError(f"its grammar is larger than {MAX_GRAMMAR_BYTES // 2**20} MiB")

@@ -38,6 +38,7 @@ def read_image(file: bytes, vision: VisionSpec) -> Image:
 
 @lru_cache(maxsize=64)
 def _remembered(*_key: object) -> list[Image]:
+    """The cache's slot for a key: an empty list, to which the caller adds the image."""
     return []
 
 
