@@ -1,6 +1,7 @@
 """vLLM's routes for sleep mode, with its parameters and replies."""
 
 from functools import partial
+from typing import Any
 
 from fastapi import FastAPI, Request, Response
 from fastapi.responses import JSONResponse
@@ -10,7 +11,7 @@ from ampflash.api.options import ServerOptions
 from ampflash.api.workers import Workers
 from ampflash.engine.sleep import Sleeper
 
-_LEVELS = {"0": 0, "1": 1, "2": 2}
+_LEVELS = ("0", "1", "2")
 
 
 def add_sleep_routes(app: FastAPI, sleeper: Sleeper, options: ServerOptions, workers: Workers) -> None:
@@ -21,8 +22,8 @@ def add_sleep_routes(app: FastAPI, sleeper: Sleeper, options: ServerOptions, wor
         raw = await admission.read_body(request)
         given = await workers.run("text", len(raw), partial(admission.parse_body, raw or b"{}"))
         given |= request.query_params
-        level = given.get("level", 1)
-        work = partial(sleeper.sleep, _LEVELS.get(str(level), level), given.get("mode", "abort"))
+        level: Any = given.get("level", 1)  # `sleeper.sleep` validates it
+        work = partial(sleeper.sleep, int(level) if level in _LEVELS else level, given.get("mode", "abort"))
         return JSONResponse({"status": "sleeping", "level": await workers.run("sleep", 0, work)})
 
     @app.post("/wake_up")
