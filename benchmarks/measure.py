@@ -43,6 +43,7 @@ SECTIONS = {
     "long-context": "rounds.long_context",
     "memory": "rounds.memory",
     "sleep": "sleep.levels",
+    "disk-cache": "disk_cache.restart",
     "drafting": "drafting.drafting",
     "lookup": "lookup.replayed",
     "lookup-time": "lookup.host_time",

@@ -19,6 +19,8 @@ def pytest_runtest_setup(item):
 
     This is a hook because it must run before the module-scoped fixtures that start engines.
     """
+    if item.get_closest_marker("heavy") and "heavy" not in item.config.option.markexpr:
+        pytest.skip("runs with -m heavy")
     os.environ[DEFERRED_CPU] = DEFERRED_CPU_AT_START or ("1" if item.path.parent.name == "engine" else "0")
 
 

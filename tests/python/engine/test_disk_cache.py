@@ -100,27 +100,28 @@ def test_two_hundred_kills_never_change_a_token(miniature, expected, tmp_path, m
         return generate(engine, [*first, 300, 301], 6, cache_salt=str(number)).ids
 
     with running(spec) as engine:
+        began = time.monotonic()
         right = [converse(engine, number) for number in range(12)]
-    ready, loads = tmp_path / "ready", tmp_path / "loads"
+        seconds_each = (time.monotonic() - began) / 12
+    loads = 0
     for kill in range(200):
-        ready.unlink(missing_ok=True)
+        reports, reporter = os.pipe()
         if (child := os.fork()) == 0:
             try:
-                with running(with_disk(spec, folder, 3 << 20)) as engine:
-                    ready.touch()
+                with running(with_disk(spec, folder, 24 << 20)) as engine:
                     while converse(engine, number := draw.randrange(12)) == right[number]:
-                        if engine.stats().disk.loaded_tokens:
-                            (loads / str(kill)).mkdir(parents=True, exist_ok=True)
+                        os.write(reporter, b"1" if engine.stats().disk.loaded_tokens else b"0")
             finally:
                 os._exit(1)
-        deadline = time.monotonic() + 60
-        while kill % 10 and not ready.exists() and time.monotonic() < deadline:
-            time.sleep(0.002)
-        time.sleep(draw.uniform(0, 0.4))
+        os.close(reporter)
+        # Most kills come after a conversation or two. The others hit the start, or the first conversation.
+        loads += b"1" in [os.read(reports, 1) for _ in range(draw.randrange(3))]
+        time.sleep(draw.uniform(0, 2 * seconds_each))
         os.kill(child, signal.SIGKILL)
         assert os.waitpid(child, 0)[1] == signal.SIGKILL, f"kill {kill}"
+        os.close(reports)
         if kill % 4 == 0 and (files := sorted(folder.glob("*/*"))):
             content = (victim := draw.choice(files)).read_bytes()
             cut = draw.randrange(len(content) + 1)
             victim.write_bytes(draw.choice([content[:cut], content[:cut] + draw.randbytes(len(content) - cut)]))
-    assert len(list(loads.iterdir())) > 20
+    assert loads > 20

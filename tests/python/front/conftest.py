@@ -7,11 +7,6 @@ import pytest
 from harness import CHECKOUT, TARGET, ZLAB, Server, device_flags
 
 
-def pytest_runtest_setup(item):
-    if item.get_closest_marker("heavy") and "heavy" not in item.config.option.markexpr:
-        pytest.skip("runs with -m heavy")
-
-
 @pytest.fixture(scope="session")
 def server(device):
     """A server of the tiny test model. It has a drafter, so that replies also end in the middle of accepted drafts."""
