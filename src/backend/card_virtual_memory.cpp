@@ -17,6 +17,7 @@ Function* driver_function(const char* name) {
   return reinterpret_cast<Function*>(function);
 }
 
+// NOLINTNEXTLINE(bugprone-macro-parentheses): `name` is being declared
 #define AMPFLASH_DRIVER_FUNCTION(name) decltype(&::name) name = driver_function<decltype(::name)>(#name)
 
 struct Driver {

@@ -4,7 +4,7 @@
 
 #include "every_backend.h"
 
-namespace ampflash {
+namespace ampflash::testing {
 namespace {
 
 // The host's virtual memory, with a limit on the bytes that are mapped at once.
@@ -53,11 +53,11 @@ TEST(ReleasableMemory, ACardThatIsTooFullRefusesAndStaysUsable) {
   if (!has_card()) END_FOR_LACK_OF_A_CARD();
   const auto memory = std::make_shared<ReleasableMemory>(card_virtual_memory(0));
   EXPECT_THAT([&] { memory->allocate(size_t{1} << 39); },
-              testing::ThrowsMessage<Error>(testing::HasSubstr("too little memory")));
+              ::testing::ThrowsMessage<Error>(::testing::HasSubstr("too little memory")));
   const Buffer buffer = memory->allocate(1);
   memory->release();
   EXPECT_TRUE(memory->reclaim());
 }
 
 }  // namespace
-}  // namespace ampflash
+}  // namespace ampflash::testing
