@@ -22,7 +22,7 @@ int64_t bytes_of(const std::vector<ByteRange>& ranges) {
   return bytes;
 }
 
-// A rank's device memory. Any buffer that is not known here counts as `rest`, which is always saved.
+// A rank's device buffers. All but the weights and the KV cache go in `rest`, which sleep always copies to the host.
 struct Contents {
   explicit Contents(ModelRunner& runner) : cache(runner.rank_cache().blocks()) {
     for (const ByteRange buffer : runner.rank().memory->buffers()) {
@@ -102,7 +102,8 @@ void Sleep::free_memory(SleepLevel level, int64_t host_bytes) {
   };
   if (const std::optional<std::string> failure = attempt_on_each(save)) throw SleepError(*failure);
 
-  // A card that was nearly full before must not be asked for more room than it had.
+  // Waking requires that `headroom_` bytes stay free. Ask for at most half of what is free now, or an engine that
+  // nearly fills its card could never wake.
   headroom_ = kMostHeadroom;
   for (const Device& device : describe_devices(stepper_.spec().placement.devices))
     headroom_ = std::min(headroom_, device.free_bytes / 2);
@@ -168,7 +169,8 @@ void Sleep::restore_memory() {
   throw SleepError(*failure);
 }
 
-// Checks before taking anything. Taking part of the memory, even briefly, could make another program run out.
+// Throws unless each card has room for all of its buffers. Finding that out by allocating them could make another
+// program run out of memory.
 void Sleep::check_free_memory() const {
   for (const Device& device : describe_devices(stepper_.spec().placement.devices)) {
     const int64_t needed = report_.freed_bytes / std::ssize(saved_) * device.ranks + headroom_;
@@ -179,7 +181,7 @@ void Sleep::check_free_memory() const {
   }
 }
 
-// Describes why the weights could not be loaded from their files again, if that is so.
+// If a checkpoint's file has changed since it was loaded, returns a message that says so.
 std::optional<std::string> Sleep::changed_file() const {
   const CheckedSpec& checked = stepper_.planned();
   try {
@@ -191,8 +193,8 @@ std::optional<std::string> Sleep::changed_file() const {
   }
 }
 
-// Runs the task on every rank, and returns an error's message, since a throw would end all ranks for good. So the task
-// must not wait for other ranks.
+// Runs the task on every rank. An error is returned as its message, since throwing it would disable the ranks for good.
+// The other ranks do not learn of the error, so the task must not wait for them.
 std::optional<std::string> Sleep::attempt_on_each(const std::function<void(ModelRunner&)>& task) {
   std::mutex mutex;
   std::optional<std::string> failure;

@@ -81,7 +81,7 @@ Stepper::Stepper(EngineSpec spec)
       scheduler_(planned_.layout, plan(), planned_.limits),
       runners_(ranks_.size()),
       planner_(planned_.drafter.limits, planned_.spec.target.vocab_size, planned_.spec.forced_acceptance,
-               plan().prefix_caching, planned_.spec.token_texts) {
+               plan().prefix_caching, std::move(planned_.spec.token_texts)) {
   start_progress.begin(plan().weight_bytes * std::ssize(runners_));
   ranks_.on_each([&](Rank& rank) {
     const int index = rank.shard.index;

@@ -160,7 +160,7 @@ void Scheduler::advance(Sequence& sequence, int rows) {
   sequence.decoding |= sequence.rows_to_prefill() == 0;
 }
 
-// Call this before counting free blocks. It also drops the null entries that a prefill chunk's scratch pages left.
+// Releases the pages that have left the running sequences' sliding windows. Call this before counting free blocks.
 void Scheduler::slide_windows() {
   for (Sequence& sequence : running_) cache_.slide(sequence.pages, sequence.computed);
 }

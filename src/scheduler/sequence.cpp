@@ -79,8 +79,8 @@ void Sequence::add_fallback_points() {
 }
 
 int Sequence::rows_to_next_saved_state() const {
-  // A resume point in the prompt's last kStateTail tokens need not end a chunk. Those tokens stay in the state's log,
-  // so the state saved at the prompt's end can also resume from any of them.
+  // A recurrent state that is saved at the prompt's end can also be resumed from any of the prompt's last kStateTail
+  // tokens. So a resume point among those tokens needs no state of its own, and need not end a chunk.
   for (const int point : resume_points_within(std::max(0, rows_to_prefill() - kStateTail - 1)) | std::views::keys) {
     const int rows = point - computed;
     if (point >= saved + kShortestPrefix && rows_before_cut_image(rows) == rows) return rows;

@@ -20,7 +20,7 @@ struct PrefixWriter::Job {
     // No sequence will write to the page again, so later prefixes can share its file. That is not so for a recurrent
     // state, or for the page that holds a prefix's last token.
     bool is_final = false;
-    PageRef on_disk;      // the entry's page
+    PageRef on_disk;      // the page's counterpart in `entry`
     bool is_new = false;  // set by the background thread: the page had no file, so this job writes one
   };
 
@@ -75,7 +75,7 @@ PrefixWriter::Prefix* PrefixWriter::choose(bool flushes) const {
   return best;
 }
 
-// Whether the rate limit allows the write. It is not spent on a prefix that its conversation has grown past.
+// Whether the rate limit allows the write. It never does for a prefix that its conversation has already grown past.
 bool PrefixWriter::may_write(const Prefix& prefix, int64_t bytes) const {
   return prefix.standing == Standing::kCurrent && static_cast<double>(bytes) <= allowance_;
 }

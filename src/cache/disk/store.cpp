@@ -21,6 +21,8 @@ bool includes(const Text& text, const SequencePages& pages, const Text& other, c
 
 DiskStore::DiskStore(DiskCacheSpec spec, const CacheLayout& layout)
     : spec_(std::move(spec)), layout_(layout), folder_(spec_) {
+  // With a minimum of 0, even a prompt that matches nothing would count as worth reading from disk.
+  spec_.min_tokens = std::max(spec_.min_tokens, kShortestPrefix);
   try {
     read_entries();
   } catch (const std::exception& error) {

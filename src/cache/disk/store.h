@@ -11,8 +11,8 @@ namespace ampflash {
 
 struct DiskMatch {
   EntryRef entry;  // null if there is no match
-  int length = 0;  // this and `known` mean the same as in Match
-  int known = 0;
+  int length = 0;  // how many of the prompt's leading tokens can be reused from `entry`
+  int known = 0;   // the most leading tokens that match any prefix on disk, even one that cannot be resumed there
 };
 
 // The index of the prefixes on disk. It changes at once, and a background thread then makes the files agree with it.
