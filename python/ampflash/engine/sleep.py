@@ -72,7 +72,7 @@ class Sleeper:
             try:
                 self._settle_requests(mode)
                 return self._fall_asleep(level)
-            except BaseException:
+            except Error:  # after Ctrl-C the engine may be asleep, so requests stay refused until `wake_up`
                 with self._state:
                     self._closed, self._sleeping_tags = earlier
                 raise
@@ -161,7 +161,7 @@ class Sleeper:
         try:
             with _translating_errors("The model cannot sleep"):
                 report = self._engine.sleep(level, available - min(_SPARE_HOST_BYTES, available // 2))
-        except BaseException:
+        except Error:
             self.pauses_steps = self.level is not None
             raise
         if report.level > max(level, self.level or 0):
@@ -178,7 +178,7 @@ class Sleeper:
         return report.level
 
     def _wake(self) -> None:
-        if self.level is not None:
+        if self.pauses_steps:
             began = time.monotonic()
             with _translating_errors("The model is asleep and cannot wake"):
                 self._engine.wake_up()

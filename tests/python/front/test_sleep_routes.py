@@ -11,7 +11,7 @@ from itertools import product
 from pathlib import Path
 
 import pytest
-from ampflash import LLM, RequestError, SamplingParams, SleepError, StartupError
+from ampflash import LLM, RequestError, SamplingParams, SleepError, StartupError, _native
 from ampflash.engine import host_memory
 from harness import CASES, TARGET, Server, device_flags, eventually, user
 
@@ -182,6 +182,22 @@ def test_requests_that_race_with_sleep_finish_or_are_refused(device):
         for asker in askers:
             asker.result()
         assert llm.generate("Hi", GREEDY)[0].outputs[0].token_ids == wanted
+
+
+def test_waking_recovers_from_an_interrupted_sleep(llm, monkeypatch):
+    sleep = _native.Engine.sleep
+
+    def interrupted(*arguments):
+        sleep(*arguments)
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(_native.Engine, "sleep", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        llm.sleep()
+    with pytest.raises(SleepError, match="wake_up"):
+        llm.generate("Hi", GREEDY)
+    assert llm.wake_up()
+    assert llm.generate("Hi", GREEDY)[0].outputs[0].token_ids
 
 
 def test_a_host_without_memory_refuses_and_stays_awake(llm, monkeypatch):
