@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <ranges>
 #include <stdexcept>
+#include <utility>
 
 #include "cache/disk/disk_cache.h"
 

@@ -1,6 +1,7 @@
 #include "cache/disk/prefix_reader.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "core/thread_pool.h"
 

@@ -1,6 +1,7 @@
 #include "cache/disk/prefix_writer.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "core/errors.h"
 
