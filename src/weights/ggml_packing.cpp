@@ -3,9 +3,11 @@
 #include <emmintrin.h>
 
 #include <algorithm>
+#include <array>
 #include <numeric>
+#include <utility>
 
-#include "weights/ggml_types.h"
+#include "weights/ggml_readers.h"
 
 namespace ampflash {
 namespace {
@@ -112,6 +114,49 @@ void pack_scales(const GgmlSlab& slab, const GgmlFormat& format, int index, int 
       (slab.minimum_factor & 15) << GgmlFormat::minimum_factor_shift(column);
 }
 
+// The weights that one tensor contributes to one tile: see pack_ggml_rows().
+struct TileRows {
+  const TensorView& tensor;
+  Range rows;
+  std::span<const int32_t> slabs;
+  int first_column;
+  int column_step;
+};
+
+// Calls pack(blocks, index, column) for each slab of each row. `blocks` is the row in the file, `index` the slab's
+// place in `part.slabs`, and `column` the row's output in the tile.
+template <typename Pack>
+void for_each_slab(const TileRows part, const Pack& pack) {
+  for (int row = 0; row < part.rows.count; ++row) {
+    const std::byte* blocks = part.tensor.address(part.tensor.row_order(part.rows.first + row), 0);
+    // The CPU's own prefetcher cannot follow a tile's 128 rows at once, so fetch what the next tiles will read.
+    const uint8_t* first = part.tensor.ggml->block_of(blocks, part.slabs[0]);
+    for (const int bytes_ahead : {256, 320}) __builtin_prefetch(first + bytes_ahead);
+    constexpr int kMostSlabs = 4;
+#pragma GCC unroll kMostSlabs
+    for (int index = 0; index < kMostSlabs; ++index) {
+      if (index < std::ssize(part.slabs)) pack(blocks, index, part.first_column + row * part.column_step);
+    }
+  }
+}
+
+// Repacks rows of the type kTypes[kIndex] into tiles of that type's own format. Nearly all of a model's weights take
+// this path, and with the type known at compile time it runs twice as fast.
+template <size_t kIndex>
+[[gnu::flatten]] void pack_in_own_format(const TileRows& part, std::byte* __restrict tile) {
+  static constexpr GgmlType kType = ggml_readers::kTypes[kIndex];
+  for_each_slab(part, [&](const std::byte* blocks, int index, int column) {
+    const size_t wanted = part.slabs[index];
+    const GgmlSlab slab = kType.read(kType.block_of(blocks, wanted), static_cast<int>(wanted % 8));
+    pack_codes(slab, kType.format, index, column, tile);
+    pack_scales(slab, kType.format, index, column, tile);
+  });
+}
+
+constexpr auto kOwnFormatPackers = []<size_t... kIndices>(std::index_sequence<kIndices...>) {
+  return std::array{&pack_in_own_format<kIndices>...};
+}(std::make_index_sequence<ggml_readers::kTypes.size()>{});
+
 // The slabs, and if necessary the order of inputs, with which tiles in `format` hold `inputs`.
 Arrangement arrange_slabs(const GgmlFormat& format, const AxisOrder& column_order, Range inputs) {
   Arrangement arrangement{{.codec = Codec::kGgml, .ggml = format}, true};
@@ -169,29 +214,25 @@ Arrangement arrange_as_two_terms(const TensorView& tensor, Range inputs) {
 void pack_ggml_rows(const TensorView& tensor, const Arrangement& arrangement, int step, Range rows, int first_column,
                     int column_step, std::byte* tile) {
   const GgmlType& type = *tensor.ggml;
-  const GgmlFormat format = arrangement.format.ggml;  // a copy, which the stores to `tile` cannot alias
+  const GgmlFormat& format = arrangement.format.ggml;
   const size_t most = arrangement.format.tile_inputs() / GgmlSlab::kInputs;
   const auto term = static_cast<int>(step * most / arrangement.slabs.size());
   const std::span left = std::span(arrangement.slabs).subspan(step * most % arrangement.slabs.size());
-  const auto count = static_cast<int>(std::min(most, left.size()));
-  const bool is_int4 = arrangement.format.codec == Codec::kInt4;
-  const bool converts = !is_int4 && (arrangement.has_two_terms || type.format != format);
-  for (int row = 0; row < rows.count; ++row) {
-    const std::byte* blocks = tensor.address(tensor.row_order(rows.first + row), 0);
-    // The CPU's own prefetcher cannot follow a tile's 128 rows at once, so fetch what the next tiles will read.
-    for (const int bytes_ahead : {256, 320}) __builtin_prefetch(type.block_of(blocks, left[0]) + bytes_ahead);
-    const int column = first_column + row * column_step;
-    for (int index = 0; index < count; ++index) {
-      GgmlSlab slab = type.slab(blocks, left[index]);
-      if (converts)
-        slab = arrangement.has_two_terms ? q6_k_term(slab, type.format, term) : widened(slab, type.format, format);
-      if (is_int4) {
-        pack_int4(slab, index, column, tile);
-      } else {
-        pack_codes(slab, format, index, column, tile);
-        pack_scales(slab, format, index, column, tile);
-      }
-    }
+  const TileRows part{tensor, rows, left.first(std::min(most, left.size())), first_column, column_step};
+  const auto read = [&](const std::byte* blocks, int index) { return type.slab(blocks, part.slabs[index]); };
+  if (arrangement.format.codec == Codec::kInt4) {
+    for_each_slab(part, [&](const std::byte* blocks, int index, int column) {
+      pack_int4(read(blocks, index), index, column, tile);
+    });
+  } else if (type.format == format && !arrangement.has_two_terms) {
+    kOwnFormatPackers.at (&type - ggml_readers::kTypes.data())(part, tile);
+  } else {
+    for_each_slab(part, [&](const std::byte* blocks, int index, int column) {
+      const GgmlSlab slab = arrangement.has_two_terms ? q6_k_term(read(blocks, index), type.format, term)
+                                                      : widened(read(blocks, index), type.format, format);
+      pack_codes(slab, format, index, column, tile);
+      pack_scales(slab, format, index, column, tile);
+    });
   }
 }
 
