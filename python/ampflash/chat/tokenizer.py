@@ -135,18 +135,27 @@ class Tokenizer:
     def piece(self, token_id: int) -> Piece:
         if token_id not in self._pieces:
             special = not self.decode([token_id], skip_special_tokens=True) and bool(self.decode([token_id]))
-            self._pieces[token_id] = Piece(self._bytes(token_id), special)
+            self._pieces[token_id] = Piece(self._bytes([token_id])[0], special)
         return self._pieces[token_id]
 
     def texts(self, vocab_size: int) -> list[bytes]:
         """The bytes that each token adds to a text; empty for special tokens and unused ids."""
-        return [self._bytes(token_id, skip_special=True) for token_id in range(vocab_size)]
+        return self._bytes(range(vocab_size), skip_special=True)
 
-    def _bytes(self, token_id: int, *, skip_special: bool = False) -> bytes:
-        # Decode after a dummy token, since SentencePiece drops a space at the start of a text.
-        text = self.decode([*self._lead, token_id], skip_special_tokens=skip_special).removeprefix(self._lead_text)
-        if "\ufffd" not in text:
-            return text.encode()
+    def _bytes(self, ids: Sequence[int], *, skip_special: bool = False) -> list[bytes]:
+        # Decode each after a dummy token, since SentencePiece drops a space at the start of a text.
+        led = [(*self._lead, token_id) for token_id in ids]
+        if _IS_1_0 or len(led) == 1:
+            decoded = [self.decode(each, skip_special_tokens=skip_special) for each in led]
+        else:  # this uses all cores, but `tokenizers` 1.0 does not have it
+            decoded = self._codec.decode_batch(led, skip_special_tokens=skip_special)
+        texts = (text.removeprefix(self._lead_text) for text in decoded)
+        return [
+            self._partial_bytes(token_id, text) if "\ufffd" in text else text.encode()
+            for token_id, text in zip(ids, texts, strict=True)
+        ]
+
+    def _partial_bytes(self, token_id: int, text: str) -> bytes:
         # `tokenizers` cannot decode part of a character, so such bytes are read from the token's name.
         name: str = self._codec.id_to_token(token_id)
         if fallback := re.fullmatch(r"<0x([0-9A-F]{2})>", name):
