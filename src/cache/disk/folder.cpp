@@ -155,7 +155,8 @@ int CacheFolder::open_descriptor(FileName name, int flags) const {
     return fstat(folder, &status) == 0 && status.st_uid == geteuid() && (status.st_mode & (S_IRWXG | S_IRWXO)) == 0;
   };
   // Copying the cache, as to another disk, may have widened the subfolder's permissions, so try to restore them.
-  if (!is_private() && !(status.st_uid == geteuid() && fchmod(folder, S_IRWXU) == 0 && is_private())) {
+  const bool is_usable = is_private() || (status.st_uid == geteuid() && fchmod(folder, S_IRWXU) == 0 && is_private());
+  if (!is_usable) {
     close(folder);
     throw Error(concat(own_.string(), " belongs to another user, or its file system cannot keep it private"));
   }

@@ -35,7 +35,7 @@ SequencePages resident_part(const SequencePages& stored, const SequencePages& re
 
 struct PrefixReader::Job {
   std::vector<PageFile> files;
-  std::optional<Transfer> transfer;
+  std::unique_ptr<Transfer> transfer;
   std::atomic<size_t> done = 0;
   std::atomic<uint64_t> bad_file = 0;  // the id of a file that is missing or damaged
 };
@@ -70,7 +70,7 @@ void PrefixReader::start(const Text& text) {
     }
     ++file;
   });
-  job_->transfer.emplace(memory_, cache_.take_moves(), places);
+  job_->transfer = std::make_unique<Transfer>(memory_, cache_.take_moves(), places);
   for (size_t index = 0; index < places.size(); ++index)
     threads_.post([this, job = job_, index](int thread) { read_page(*job, index, buffers_[thread]); });
   counted_bytes_ = 0;

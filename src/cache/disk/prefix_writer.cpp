@@ -28,7 +28,7 @@ struct PrefixWriter::Job {
   std::shared_ptr<DiskEntry> entry;
   std::vector<Source> sources;
   int64_t page_bytes = 0;
-  std::optional<Transfer> transfer;
+  std::unique_ptr<Transfer> transfer;
   std::atomic<size_t> done = 0;  // the background thread has dealt with this many sources
   std::atomic<bool> has_ended = false;
   std::atomic<bool> has_failed = false;
@@ -122,7 +122,7 @@ void PrefixWriter::start(const Prefix& prefix) {
     for (PageRef& page : run.pages) add(page, &page != &run.pages.back());
   }
   for (PageRef& page : job_->entry->pages.state.pages) add(page, false);
-  job_->transfer.emplace(memory_, cache_.take_moves(), places);
+  job_->transfer = std::make_unique<Transfer>(memory_, cache_.take_moves(), places);
   store_.post([job = job_, &store = store_, buffer = buffer_] {
     try {
       write_pages(*job, store, *buffer);
@@ -155,7 +155,10 @@ void PrefixWriter::write_pages(Job& job, DiskStore& store, const Buffer& buffer)
       folder.remove(name);
       throw;
     }
-    if (job.transfer->is_cancelled()) return folder.remove(name);
+    if (job.transfer->is_cancelled()) {
+      folder.remove(name);
+      return;
+    }
     store.update_stats([&](DiskStats& stats) { stats.written_bytes += job.page_bytes; });
   }
 }
