@@ -16,7 +16,7 @@ namespace ampflash {
 
 using Buffer = std::unique_ptr<std::byte, std::function<void(std::byte*)>>;
 
-// Calling a fence blocks until the work that was queued before it was made is done. Any thread may call it.
+// Calling a Fence waits for all work queued before the Backend::fence() call that made it. Any thread may call it.
 using Fence = std::function<void()>;
 
 // The largest shapes that operations will be called with, from which a back end sizes its workspace.
@@ -33,10 +33,10 @@ struct GraphKey {
   int part = 0;  // one round of speculative decoding is captured as several graphs; this numbers them
   int sequences = 0;
   int rows = 0;                 // tokens in the whole batch
-  int max_rows = 0;             // the most tokens of any one sequence
+  int max_rows = 0;             // the most of those tokens that belong to one sequence
   bool branches = false;        // the drafts form trees rather than chains
   bool gathers_logits = false;  // the ranks exchange all their logits, and not only the top candidates
-  int max_length = 0;           // an upper bound on the sequences' lengths in tokens; 0 if none is given
+  int max_length = 0;           // an upper bound on any sequence's length, cached tokens included; 0 if none is given
 
   auto operator<=>(const GraphKey&) const = default;
 };

@@ -39,7 +39,7 @@ class GraphCache {
   // rarely a loss, since few batch shapes are in use at any one time.
   static constexpr size_t kMaxGraphs = 96;
   // After a graph fails, this many calls of `replay` launch their kernels directly before graphs are tried again. That
-  // is about 1,000 decoding rounds.
+  // is about 1,000 decoding rounds, at three calls a round.
   static constexpr int64_t kEagerCalls = 3000;
   // Capturing a graph pauses all requests for several milliseconds, and a large batch changes size often. So work for
   // more than kFewSequences sequences is captured only after it has run kEagerUses times without a graph.

@@ -22,8 +22,8 @@ inline std::vector<LinearArgs> split_by_part(const LinearArgs& args) {
     if (!args.weights.parts_are_gate_and_up) out += call.weights.outputs * (args.epilogue == Epilogue::kFloat ? 4 : 2);
   }
   if (!args.weights.parts_are_gate_and_up) return calls;
-  // Gate and up: the first matmul writes its plain result to `out`, and the second reads that to compute
-  // activation(gate) * up. Only the kernels for Codec::kGgml can do the second, so a part in that codec goes last.
+  // The parts are gate and up. calls[0] writes its plain result to `out`, and calls[1] reads it back to compute
+  // activation(gate) * up. Only the kernels for Codec::kGgml can read `out` back, so a part in that codec goes last.
   const bool up_is_last = calls[1].weights.format.codec == Codec::kGgml;
   if (!up_is_last) std::ranges::reverse(calls);
   calls[0].epilogue = Epilogue::kBf16;

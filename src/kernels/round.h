@@ -142,8 +142,8 @@ struct Proposals {
   static constexpr int kNoLink = -1;
 
   // The lists, each with the top kProposedTokens tokens of one vocabulary shard. Shape:
-  // [shards][sequences][block_rows], where a sequence's lists start at `first_row`. In a beam search, each list's
-  // `token` field holds its link.
+  // [shards][sequences][block_rows], where a sequence's lists start at `first_row`. In a beam search, a list's link
+  // (see link()) is stored in Sampled::token.
   Sampled* best = nullptr;
   int depth = 0;
   int block_rows = 0;
@@ -197,7 +197,7 @@ struct Proposals {
 struct TreeShape {
   // How many tokens the target verifies, over all sequences. If there are too few draft tokens, the rest is padding.
   int rows = 0;
-  int max_rows = 1;       // the most tokens of any one sequence
+  int max_rows = 1;       // the most of those tokens that belong to one sequence
   bool branches = false;  // false: each sequence's drafts form a single chain
 };
 

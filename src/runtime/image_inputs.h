@@ -47,9 +47,9 @@ class ImageInputs {
   VisionTower& tower_;
   int64_t width_;
   bool multimodal_rope_;
-  // The tower's output for the image that it encoded last. Unless images are bidirectional, a prefill chunk may end
-  // inside one. The output is then kept for the next step, and `encoded_` identifies its image.
-  Bf16* whole_image_;
+  Bf16* whole_image_;  // the tower's output for the image that it encoded last
+  // Which image `whole_image_` holds, so that the next step can reuse it if a prefill chunk ends inside that image.
+  // Never set for images with bidirectional attention, since no chunk ends inside those.
   std::optional<ImageKey> encoded_;
   Bf16* features_ = nullptr;  // [rows of the step][width_]; only the images' rows are written
   std::vector<ImageRows> placed_;

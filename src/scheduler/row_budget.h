@@ -37,7 +37,8 @@ class DraftRecord {
   // The latest run of rounds in which all of a band's draft tokens were rejected.
   struct Failures {
     int count = 0;
-    float chance_before = 0;  // the acceptance rate of the band before this one, in the last of those rounds
+    // chances_[band - 1] at the latest failure. If that rate later rises clearly above this, `count` is reset.
+    float chance_before = 0;
   };
 
   explicit DraftRecord(float first_chance);
@@ -62,7 +63,8 @@ class DraftAllowance {
   void note_accepted(int drafts) { balance_ = std::min(balance_ + drafts * token_worth_, kMostBalance); }
 
  private:
-  static constexpr double kMostBalance = 12;  // enough for a good drafter to outlast a run of bad luck
+  // The cap on `balance_`. It is high enough that a few unlucky rounds do not switch a good drafter off.
+  static constexpr double kMostBalance = 12;
 
   // Both of these count time in units of one round without drafts. `token_worth_` is what an accepted draft saves.
   double balance_ = kMostBalance;

@@ -7,7 +7,7 @@ from pathlib import Path, PurePosixPath
 
 
 def available_bytes(root: Path = Path("/")) -> int:
-    """The least of what Linux reports as available, and of what the limits of this process's cgroups leave."""
+    """Linux's MemAvailable, or the bytes left under this process's tightest cgroup limit if that is less."""
     kibibytes = _numbers(root / "proc/meminfo")["MemAvailable"]
     return min([1024 * kibibytes, *_room_in_cgroups(root)])
 
@@ -31,7 +31,7 @@ def _room_in_cgroups(root: Path) -> Iterator[int]:
 
 def _room(group: Path, limit_file: str, usage_file: str, stat_prefix: str) -> Iterator[int]:
     """Yields nothing if the group has no such limit. Cached files count as free, since the system can drop them."""
-    with suppress(OSError, ValueError):  # the value "max" means no limit
+    with suppress(OSError, ValueError):  # with no limit, the file is missing or holds "max"
         room = int((group / limit_file).read_text()) - int((group / usage_file).read_text())
         stat = _numbers(group / "memory.stat") if (group / "memory.stat").exists() else {}
         yield room + sum(stat.get(stat_prefix + name, 0) for name in ("active_file", "inactive_file"))

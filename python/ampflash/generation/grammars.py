@@ -65,8 +65,9 @@ class Grammars:
         label = 0 if already_open else len(self._tokenizer.encode(markup.label))
         asked = job.sampling.thinking_token_budget
         budget = max_tokens if asked is None or asked < 0 else label + asked
-        # Whether a tool call's opener and closer are forbidden inside the reasoning. In a `quotable` format the model
-        # may mention them there, unless the answer has a grammar, which a real call in the reasoning would bypass.
+        # Whether a tool call's opener and closer are forbidden inside the reasoning. A `quotable` format normally
+        # allows them, since the model may just mention them in prose. But if the whole answer has a grammar, they are
+        # forbidden there too: a real call would end the reasoning and bypass that grammar.
         call_is_exit = calls and (not calls.quotable or (job.constraint and not job.constraint.each_call))
         return ReasoningRule(
             opener=opener,

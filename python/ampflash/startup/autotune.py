@@ -83,7 +83,9 @@ def _needs_separate_checks(spec: EngineSpec, known: dict[str, float]) -> bool:
     if spec.cache_precision == "bf16" and not 0 < spec.max_model_len < _short_context(spec):
         return False
     if spec.autotune.checks_tables and not _tables_pass(spec, known):
-        return _TABLES_KL not in known  # after a known failure, the caller starts again with unrounded tables
+        # The check of the rounded embedding and LM head ("tables") has either not run or failed. If it failed,
+        # `start_engine` starts over without rounding them, so checking this spec further would be wasted.
+        return _TABLES_KL not in known
     return not any(name.startswith("rounds: KL with") for name in known)
 
 

@@ -34,7 +34,7 @@ double total_mass(const Candidates& candidates, float highest, float temperature
   return total;
 }
 
-// Applies min-p and top-k.
+// Applies min-p and top-k. Also drops tokens so far below `highest` that no Gumbel noise could make them win.
 void keep_likeliest(Candidates& candidates, const SamplingRow& settings, float highest) {
   drop_below(candidates, highest + settings.temperature * std::max(-kNoiseSpan, std::log(settings.min_p)));
   if (settings.top_k > 0 && settings.top_k < std::ssize(candidates)) {

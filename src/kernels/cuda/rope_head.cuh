@@ -129,8 +129,8 @@ class RopeHead {
         index_(index),
         slot_(slot) {}
 
-  // Whether the row and the head are in range: the OR is negative if any term is. extent_.length never is: it is
-  // included only so that the compiler loads it with the rest of `extent_`, which saves a round trip to memory.
+  // Whether the row and the head are in range. (a | b) >= 0 means a >= 0 && b >= 0. extent_.length is never negative,
+  // but testing it makes the compiler load it with the rest of `extent_`, which saves a round trip to memory.
   [[nodiscard]] __device__ bool exists() const {
     return (extent_.length | (extent_.rows - 1 - index_) | (args_.heads + 2 * args_.kv_heads - 1 - slot_)) >= 0;
   }
@@ -158,7 +158,7 @@ class RopeHead {
   __device__ __forceinline__ void finish(const Input& input, const Constants& constants) const {
     const Head values = transformed<kGeneral>({input.low.sum(), input.high.sum()}, constants);
     // Discards the split-K partial sums from L2, so that they are never written back to memory. Skipped if another warp
-    // may still read the same cache line: at head size 64, or if k and v are the same tensor.
+    // may still read the same cache line: if kDims is 1 (head size 64), or if k and v are the same tensor.
     if (kPartialSums > 1 && kDims > 1 && (is_query() || args_.k != args_.v)) {
       __syncwarp();
       discard_partial_sums(own_source(), args_.partial_sums);

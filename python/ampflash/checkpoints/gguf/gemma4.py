@@ -47,7 +47,7 @@ _ASSISTANT_NAMES = decoder_names("model.", _LAYER) | {
     "nextn.pre_projection": "pre_projection",
     "nextn.post_projection": "post_projection",
 }
-_UNROTATED = 1e29  # the converter marks a pair of dimensions that RoPE does not rotate with a divisor above this
+_UNROTATED = 1e29  # a RoPE frequency divisor above this means that its pair of dimensions is not rotated
 
 
 class _Settings(DecoderSettings):
@@ -83,8 +83,8 @@ def translate_gemma4(contents: Contents) -> Translation:
             "top_k_experts": settings.expert_used_count,
             "moe_intermediate_size": settings.expert_feed_forward_length,
         }
-    # The 12B needs its own `model_type`, so that generation.py suppresses its stray image and audio tokens. A GGUF file
-    # does not record that type, so recognize the 12B by its size.
+    # The 12B writes image and audio tokens into its text, so checkpoints/generation.py suppresses them for its
+    # `model_type`, "gemma4_unified". A GGUF file does not record that type, so recognize the 12B by its size.
     model_type = "gemma4_unified" if (settings.block_count, settings.embedding_length) == (48, 3840) else "gemma4"
     return Translation({"model_type": model_type, "text_config": text}, tuple(renamed(contents, tensors, _NAMES)))
 

@@ -87,8 +87,9 @@ def build_tokenizer(contents: Contents) -> StoredTokenizer:
     unused = _Kind.UNUSED  # looking it up for each token would be slow
     ids = {tokens[index]: index for index, kind in enumerate(kinds) if kind != unused}
     model: Json = {"type": "BPE", "vocab": ids, "merges": vocabulary.merges}
-    # Ollama's files of Gemma-4 call their tokenizer "llama", and older ones of Llama 3 name no splitting rule.
+    # In Ollama's files of Gemma-4, `model` is "llama" and only `pre` is "gemma4".
     is_gemma = "gemma4" in (vocabulary.model, vocabulary.pre)
+    # Older files of Llama 3 name no splitting rule in `pre`, so recognize them by the token <|eot_id|>.
     rule = "llama-bpe" if vocabulary.pre in ("", "default") and "<|eot_id|>" in ids else vocabulary.pre
     if is_gemma or vocabulary.model == "llama":
         stages = _sentencepiece_stages(space_prefix=vocabulary.add_space_prefix and not is_gemma)
@@ -165,7 +166,7 @@ def _added_tokens(vocabulary: Vocabulary, kinds: list[int], is_gemma: bool) -> l
     added = {_Kind.UNKNOWN, _Kind.CONTROL, _Kind.USER_DEFINED}
     plain = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
     return [
-        # The converter marks Gemma-4's markers for thoughts and calls as user-defined, though they are special.
+        # GGUF files list Gemma-4's tokens for thoughts and tool calls as USER_DEFINED, though they are special.
         {"id": index, "content": vocabulary.tokens[index], "special": is_gemma or kind != _Kind.USER_DEFINED} | plain
         for index, kind in enumerate(kinds)
         if kind in added or (index in named and kind != _Kind.UNUSED)

@@ -165,8 +165,8 @@ class Outputs {
     return values;
   }
 
-  // Some weights are read more than once. The load is volatile so that the compiler repeats it each time, instead of
-  // holding the weights in registers.
+  // Loads a fragment of softmax weights from shared memory. Some fragments are needed more than once, and `volatile`
+  // makes the compiler load them again instead of holding them in registers.
   static __device__ void read_weights(uint32_t (&fragment)[4], uint32_t first, int m, int step) {
     asm volatile("ld.volatile.shared.v4.b32 {%0,%1,%2,%3}, [%4];"
                  : "=r"(fragment[0]), "=r"(fragment[1]), "=r"(fragment[2]), "=r"(fragment[3])

@@ -40,8 +40,9 @@ class QueryTile {
     const int first_slot = launch.packed ? packed_slot(launch, sequence) : sequence * launch.slots_per_sequence.value();
     extent = sequence_extent(launch.args.sequences, sequence);
     first_pair = (slot - first_slot) * launch.tile_pairs;
-    // The OR is negative if any term is. extent.length never is: it is included only so that the compiler loads it
-    // together with the rest of `extent`, which saves a round trip to memory.
+    // Whether first_pair >= 0 and the sequence's row count is within `launch.rows`: an OR is negative if any term is.
+    // extent.length is never negative, but testing it makes the compiler load it with the rest of `extent`, which saves
+    // a round trip to memory.
     const bool served =
         (first_pair | extent.length | (extent.rows - launch.rows.least) | (launch.rows.most - extent.rows)) >= 0;
     pairs = served ? min(launch.tile_pairs, extent.rows * launch.group.value() - first_pair) : 0;
@@ -69,7 +70,7 @@ class QueryTile {
 
  private:
   // The slot (block index) of a sequence's first query tile when Launch::packed is set, that is, when sequences get
-  // different numbers of tiles. The formula, (earlier sequences' queries / tile size) + sequence, needs no prefix sum.
+  // different numbers of tiles. The formula, pairs_before / tile_pairs + sequence, needs no prefix sum.
   // It leaves enough room because each earlier sequence adds at most one partly filled tile.
   static __device__ int packed_slot(const Launch& launch, int sequence) {
     const int pairs_before = launch.args.sequences.row_starts[sequence] * launch.group.value();

@@ -105,9 +105,9 @@ struct Sums {
 };
 
 struct PrepareMemory {
-  // q and k are normalized, so they cannot overflow fp16, which is more precise than bf16. That matters for a head
-  // whose state decays fast: its output is proportional to the token's own q.k. If that product is nearly zero, the
-  // output's RMSNorm magnifies its rounding error.
+  // q and k are fp16 rather than bf16 to make q.k more precise. They are normalized, so they cannot overflow. In a head
+  // whose state decays fast, a token's output is proportional to its own q.k. If q.k is nearly zero, the output's
+  // RMSNorm magnifies the rounding error.
   struct alignas(16) Keys {
     Fp16 q[kChunk][kDim + kPadding];
     Fp16 k[kChunk][kDim + kPadding];

@@ -9,7 +9,7 @@
 
 namespace ampflash::cuda {
 
-// Prefetches into L2 the weights for the first two steps along K of stream-K share `share` (one block's work).
+// Prefetches into L2 the weights for a share's first two steps along K. A share is one block's work under stream-K.
 // kPanelThreads threads must call it, each with its index as `thread`. On an RTX 3090, the prefetches of all shares
 // together come to 2.8 MB, about half of L2.
 __device__ __forceinline__ void prefetch_first_tiles(const Matrix& weights, const WorkSplit& split, int share,

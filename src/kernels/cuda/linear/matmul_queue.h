@@ -13,7 +13,7 @@
 
 namespace ampflash::cuda {
 
-// The most matmuls in one fused kernel. There are four between two attention calls: out, gate and up, down, and QKV.
+// The most matmuls in one fused kernel. There are four between two attention calls: output, gate-up, down and QKV.
 inline constexpr int kMaxFusedCalls = 4;
 // The most rows that the fused kernel takes. With more, the norms run faster as kernels of their own.
 inline constexpr int kMaxFusedRows = 32;
@@ -67,9 +67,9 @@ void launch_matmuls(std::span<const MatmulCall> calls, const RopeArgs* rope, std
 // Launches the call's norm, if it has one, as a separate kernel. In decoding, that kernel also prefetches the matmul's
 // first weights into L2.
 void launch_norm(const MatmulCall& call, const Queue& queue);
-// Launches the norm before or after a layer's experts, and prefetches for the operation `next`. For a matmul, that is
-// its first weights, as in launch_norm(). For experts, it is the router's weights and the shared expert's first ones.
+// Launches the norm before or after a layer's experts, and prefetches the first weights of the matmul `next`.
 void launch_expert_norm(const ExpertNormArgs& args, const LinearArgs& next, const Queue& queue);
+// The same, but prefetches the router's weights and the shared expert's first weights.
 void launch_expert_norm(const ExpertNormArgs& args, const ExpertsArgs& next, const Queue& queue);
 // How many split-K partial sums the matmul writes, given that args.may_leave_partial_sums() holds.
 int partial_sum_count(const LinearArgs& args, int multiprocessors);

@@ -39,8 +39,8 @@ class PromptBuilder:
                 turn = _TURN_NAMES[message.role]
                 out += (tokens.TURN, turn, "\n")
                 if turn == "model" and in_tool_loop and not message.reasoning:
-                    # The prompt from which the model generated this turn ended with the empty thought block. Write
-                    # that block again, so that this prompt matches the cached prefix.
+                    # A system message interrupted the tool loop, so the model wrote this message in a new turn, after
+                    # a prompt that ended with `no_thought`. Repeat that, so that this prompt matches the cached prefix.
                     out += no_thought
             if message.reasoning and (
                 index > last_question or (variables.get("preserve_thinking") and message.tool_calls)
