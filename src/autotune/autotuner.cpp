@@ -271,8 +271,8 @@ Verdict Autotuner::check(Context context, const PassMode& mode) {
   return *divergence - *noise <= spec_.max_divergence ? Verdict::kPasses : Verdict::kFails;
 }
 
-// How much of a measured KL may be mere rounding noise: the control (see kMaxControl), plus two standard errors of the
-// difference between two such measurements. Empty if the control cannot be measured, or exceeds kMaxControl.
+// How much of a measured KL may be mere rounding noise: the KL between two bf16 runs (the control), plus two standard
+// errors of a difference between two such KLs. Empty if the control cannot be measured, or exceeds kMaxControl.
 std::optional<double> Autotuner::noise_allowance(Context context, bool for_rounds) {
   std::optional<Divergence> control;
   const auto part = [&](const char* name, double Divergence::* field) {

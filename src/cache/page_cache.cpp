@@ -28,8 +28,7 @@ SequencePages PageCache::resume(Match match) {
   pages.first_scratch_block = pool_.first_scratch_block();
 
   // The sequence shares its pages with the prefix cache, except each group's last page. That one must be writable,
-  // because the sequence appends to it, and a drafter may rewrite the entry of the last cached token. Pages already on
-  // the card are marked as in use first, so that bringing the others back from the host cannot evict them.
+  // because the sequence appends to it, and a drafter may rewrite the entry of the last cached token.
   std::vector<Page*> on_host;
   std::vector<PageRef*> last_pages;
   for (size_t index = 0; index < pages.groups.size(); ++index) {
@@ -45,6 +44,7 @@ SequencePages PageCache::resume(Match match) {
       }
     }
   }
+  // Fetching from the host may evict idle pages, so the loop above first marked the shared ones on the card as in use.
   for (Page* page : on_host) use(*page);
   for (PageRef* page : last_pages) *page = make_writable(std::move(*page));
   pages.state.pages.resize(layout_.state().blocks);

@@ -87,7 +87,8 @@ enum class SpanRule : uint8_t {
 // Faster, lower-precision arithmetic. It is meant for GeForce cards, where tensor core throughput limits Gemma's global
 // attention layers. Only the GPU kernels for head sizes above 256 use these options.
 struct AttentionShortcuts {
-  // Sums the softmax-weighted values in fp16 within each tile of 32 keys. Needs |values| < 2,047.
+  // Sums the softmax-weighted values in fp16 within each tile of 32 keys. Needs |values| < 2,047, so that a sum of 32
+  // stays below fp16's maximum of 65,504.
   bool fp16_value_sums = false;
   bool int8_scores = false;  // computes Q.K in int8 by quantizing the queries; needs an int8 or int4 cache
 };
@@ -189,7 +190,7 @@ constexpr float largest_code(CacheCodec codec) {
     case CacheCodec::kInt8:
       return 127;
     case CacheCodec::kInt4:
-      return 120;
+      return 120;  // a 4-bit value of -8 times a multiplier of -15: see cache_codes.h
     case CacheCodec::kFp8:
     case CacheCodec::kHalf:
       break;

@@ -47,7 +47,7 @@ struct PairKeptTokens {
     }
   }
 
-  // Makes `row` the pair for the sequence's index-th kept token.
+  // Points pairs[row] to the embedding of the sequence's index-th kept token, and the state of the token before it.
   AMPFLASH_HOST_DEVICE void pair(int row, int sequence, const SequenceExtent& extent, int index) const {
     const auto row_of = [&](int kept) {
       return extent.first_row + (accepted != nullptr ? accepted[sequence].rows[kept] : kept);

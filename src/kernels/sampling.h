@@ -57,8 +57,8 @@ struct Sampled {
 //
 // Without top-k, entry 0 is the token that would be sampled from this shard alone. Min-p may reject that token if
 // another shard has a much higher logit, so fallbacks follow: entry i + 1 is the token that would be sampled from those
-// whose logits exceed entry i's. The expected number of entries is at most 14, and the probability that they overflow
-// `entries` is below 1e-20.
+// whose logits exceed entry i's. The token with the n-th highest logit becomes an entry with probability at most 1 / n.
+// Summed over kMaxVocabSize tokens, that is under 14 entries, and the probability of overflow is below 1e-20.
 struct Shortlist {
   struct Entry {
     TokenId token;

@@ -25,8 +25,8 @@ void ResidualStream::start(float embedding_scale) {
   fused_.scale = embedding_scale;
 }
 
-// Resets `fused_` except for `next_norm`. The fused add-and-norm kernel always needs norm weights, so if no normalize()
-// call follows, it uses the previous ones and its normed output goes unread.
+// `next_norm` is kept from the previous launch, because the fused add-and-norm kernel always needs norm weights. If no
+// normalize() call replaces them, the kernel's normed output goes unread.
 void ResidualStream::add_branch(const float* gains) {
   fused_ = {.width = fused_.width, .branch_norm = gains, .next_norm = fused_.next_norm, .epsilon = fused_.epsilon};
   has_pending_add_ = true;

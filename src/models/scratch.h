@@ -35,8 +35,8 @@ class Scratch {
 
   // Starts a set of temporary buffers, which keep their contents only until another part of the model runs.
   Lease lease() { return Lease(*this); }
-  // Like `lease`, but cuts all buffers from the lease's first one. That saves memory, because the first one overlaps
-  // the large logits buffer. `take_buffers(Arena&)` is called twice, the first time only to count bytes.
+  // Leases a single buffer, which `take_buffers(Arena&)` divides into smaller ones. That saves memory, since a lease's
+  // first buffer shares its memory with the large logits buffer. `take_buffers` runs twice, first only to count bytes.
   template <typename TakeBuffers>
   void lease_as_one(const TakeBuffers& take_buffers) {
     Arena counter;

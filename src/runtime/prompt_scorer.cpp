@@ -39,9 +39,8 @@ void PromptScorer::score_slice(const Pass& pass, std::span<const Row> rows) cons
   std::vector<SamplingRow> settings(count);
   for (const Row& row : rows) {
     tokens[row.index - first] = row.next_token;
-    // An LM head may be stored as the high and low four bits of 8-bit weights. It then normally uses the low bits only
-    // for the likeliest tokens, and the prompt's token may not be among them. Asking for at least one top logprob turns
-    // that shortcut off.
+    // With top_count = 0, the LM head may compute only the highest logits at full precision (kernels/refinement.h). A
+    // prompt's token can have any logit, so ask for at least one top logprob.
     settings[row.index - first].top_count = std::max(1, row.top_count);
   }
   backend.copy(tokens_, tokens.data(), count * sizeof(TokenId));

@@ -14,7 +14,8 @@ constexpr size_t kMostResumePoints = 16;
 // that a prompt edited n tokens before its end prefills at most about 4n tokens again.
 constexpr int kNearestFallback = 512;
 constexpr int kFallbackRatio = 4;
-constexpr int kFallbackMultiple = 128;  // chunks whose length is a multiple of this fill whole matmul tiles
+// A prefill chunk ends at a fallback point, so the rows up to it are rounded down to fill matmul tiles of this size.
+constexpr int kFallbackMultiple = 128;
 
 }  // namespace
 

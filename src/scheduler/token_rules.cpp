@@ -164,9 +164,8 @@ bool TokenRules::admits(TokenId token) {
 void TokenRules::mask_next_token() {
   Mask mask(mask_words_);
   grammar_->write_mask(mask);
-  // Drop a mask that allows every token, so that the output matches an unconstrained request's bit for bit. Even such a
-  // mask could change the output: an LM head that is stored as the high and low four bits of 8-bit weights uses the low
-  // bits for more of its logits when there is a mask.
+  // Drop a mask that allows every token, so that the output matches an unconstrained request's bit for bit. Having any
+  // mask makes the LM head compute all logits at full precision, not just the highest ones (kernels/refinement.h).
   if (!masks_every_row() && is_full(mask)) return;
   narrow(mask, next_position_);
   next_mask_ = std::move(mask);
@@ -182,7 +181,7 @@ void TokenRules::note(TokenId token) {
 
 bool TokenRules::is_stop(TokenId token) const { return std::ranges::count(stop_tokens_, token) > 0; }
 
-// Appends `mask` to `lists.masks`, and returns its index there. If `mask` is empty, appends one that allows all tokens.
+// Appends `mask` to `lists.masks`, and returns its index there. A `mask` of size 0 stands for allowing all tokens.
 int TokenRules::add_mask(const Mask& mask, RuleLists& lists) const {
   lists.masks.resize(lists.masks.size() + mask_words_, ~0U);
   std::ranges::copy(mask, lists.masks.end() - mask_words_);

@@ -32,7 +32,8 @@ T& element(std::byte* tile, int offset, int index) {
   return reinterpret_cast<T*>(tile + offset)[index];
 }
 
-// Writes 32 Q4_0 weights to a Codec::kInt4 tile (see kernels/matrix.h), as inputs 32 * index on of the output `column`.
+// Writes a slab of 32 Q4_0 weights to a Codec::kInt4 tile (see kernels/matrix.h). They become the weights of the tile's
+// output `column` for its inputs 32 * index to 32 * index + 31.
 void pack_int4(const GgmlSlab& slab, int index, int column, std::byte* tile) {
   for (int half = 0; half < 2; ++half) {
     // Each word of `fours` holds the codes of four inputs, in its nibbles 0, 4, 1 and 5 in that order.
@@ -157,7 +158,7 @@ constexpr auto kOwnFormatPackers = []<size_t... kIndices>(std::index_sequence<kI
   return std::array{&pack_in_own_format<kIndices>...};
 }(std::make_index_sequence<ggml_readers::kTypes.size()>{});
 
-// The slabs, and if necessary the order of inputs, with which tiles in `format` hold `inputs`.
+// Lists the file's slabs (runs of 32 inputs) that tiles in `format` must hold to cover the input channels `inputs`.
 Arrangement arrange_slabs(const GgmlFormat& format, const AxisOrder& column_order, Range inputs) {
   Arrangement arrangement{{.codec = Codec::kGgml, .ggml = format}, true};
   // A unit is a run of `unit` inputs in the file that share one fp16 scale in a tile. Tiles can hold only whole units.
@@ -169,8 +170,8 @@ Arrangement arrange_slabs(const GgmlFormat& format, const AxisOrder& column_orde
     if (input % unit == 0) units.push_back(in_file(input) / unit);
     is_aligned &= in_file(input) == units.back() * unit + input % unit;
   }
-  // If `inputs` or the file's column order cuts through a unit, the tiles hold every unit that has a wanted input.
-  // `order` then permutes the activations to match, and multiplies the unwanted inputs by zero (kNoInput).
+  // If `inputs` or the file's column order cuts through a unit, the tiles hold every unit that has any of `inputs`.
+  // order[i] then says which activation the tiles' input i reads. Those outside `inputs` get kNoInput, and read zero.
   if (!is_aligned) {
     units.clear();
     for (int input = 0; input < inputs.count; ++input) units.push_back(in_file(input) / unit);

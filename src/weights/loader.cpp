@@ -9,7 +9,8 @@ namespace ampflash {
 namespace {
 
 constexpr int64_t kHalfBytes = 32 << 20;
-constexpr int64_t kRunsPerThread = 4;  // several, so that the others can take over from a thread that is held up
+// An upload's items are prepared in this many runs for each thread, so that a slow thread's later runs go to others.
+constexpr int64_t kRunsPerThread = 4;
 
 }  // namespace
 

@@ -60,7 +60,7 @@ class Alternatives:
         return parts + ([{"anyOf": schema["oneOf"]}] if "oneOf" in schema else [])
 
     def _combined(self, first: Json, second: Json) -> Json:
-        """The keywords of a value that fits both schemas."""
+        """Merges two schemas into one, for values that must fit both."""
         second = {key: value for key, value in second.items() if key not in _DROPPED}
         if second.get("type"):
             second["type"] = [_TYPES.get(name, ANY) for name in type_names(second)]

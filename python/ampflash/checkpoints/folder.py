@@ -55,8 +55,8 @@ class ModelFolder:
     def has(self, file: str) -> bool:
         """Whether the model has this file.
 
-        Downloads the file if the hub lists it but the cache lacks it. Otherwise the caller would take it for absent,
-        and silently use default settings.
+        A file that the hub lists but the cache lacks is downloaded first, so that the caller does not take it for
+        absent and silently use default settings.
         """
         if self._snapshot and file in self._snapshot.listed and not exists(self.path / file):
             self._snapshot.fetch([file])

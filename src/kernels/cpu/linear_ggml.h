@@ -12,7 +12,8 @@ namespace ampflash::cpu {
 void dequantize_ggml(const std::byte* tile, const GgmlFormat& format, int first_output, const float* factors,
                      Band* weights);
 
-// The multiplier_factor() of each output in the band that starts at `first_output`.
+// For each output in the band that starts at `first_output`, the factor with which its weights are requantized to int8:
+// multiplier_factor() (kernels/int8_per_token.h) of their largest magnitude.
 std::vector<float> ggml_multiplier_factors(const Matrix& matrix, int first_output);
 
 }  // namespace ampflash::cpu

@@ -15,8 +15,8 @@ __global__ void __launch_bounds__(kExpertThreads, 4) router_kernel(const __grid_
   PrefillRouter(routing, shared, static_cast<int>(blockIdx.x)).run();
 }
 
-// For GPTQ's act-order, in which each expert has its own order of inputs: writes one row of `ordered` for each pair (a
-// row and one of its experts), permuted for that expert. A thread writes one column, for all pairs of a batch.
+// With GPTQ's act-order, each expert has its own order of inputs. For each (token, expert) pair, this copies the
+// activations to a row of `ordered`, in that expert's order. A thread writes one column for all of an ExpertBatch.
 __global__ void __launch_bounds__(kExpertThreads)
     order_kernel(const __grid_constant__ GroupedMatmul matmul, Bf16* ordered) {
   const ExpertBatch& batch = matmul.batches[blockIdx.x];

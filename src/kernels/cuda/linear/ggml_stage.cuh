@@ -5,8 +5,8 @@
 
 namespace ampflash::cuda {
 
-// To keep the build short, one kernel serves all formats whose tiles have the same number of inputs, and branches on
-// the format as it runs. If `kOnlyOf` names a format, the kernel serves that alone, with no branches.
+// To keep the build short, one kernel serves all formats of more than 5 bits (`kWideOf`) and another all the rest. Each
+// branches on the format as it runs. If `kOnlyOf` names a format, the kernel serves that alone, with no branches.
 template <bool kWideOf, Arithmetic kArithmeticOf, int kRowsOf, GgmlFormat kOnlyOf = GgmlFormat{}>
 struct GgmlStage : StageShape<kArithmeticOf, kRowsOf, false> {
   using Shape = StageShape<kArithmeticOf, kRowsOf, false>;

@@ -147,9 +147,9 @@ def _types_of_branches(schema: Json) -> list[str]:
 
 
 def _unsaid(schema: Json, said: tuple[str, ...], name: str) -> Json:
-    """The schema's keywords that are not in `said`, the ones already written, and that tell the model something.
+    """The schema's keywords that would tell the model something and have not been written yet.
 
-    `name` is the name of the function or parameter that the schema describes.
+    `said` lists the keywords already written. `name` names the function or parameter that the schema describes.
     """
 
     def is_news(key: str, value: object) -> bool:
