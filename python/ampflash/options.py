@@ -79,7 +79,7 @@ class HardwareOptions:
     enable_prefix_caching: bool = flag(True, "reuse earlier prompts (default on)")
     swap_space: float = flag(4, "host memory for the cache (default %(default)s)", "GIB")
     disk_cache: str | None = flag(None, "keep prefixes there too, across restarts", "FOLDER")
-    disk_cache_size: int = flag(32 << 30, "that folder's limit (default 32GiB)", "SIZE", parse="size", largest=2**50)
+    disk_cache_size: int | None = flag(None, "that folder's limit (default 32GiB)", "SIZE", parse="size", largest=2**50)
     enforce_eager: bool = flag(False, "turn CUDA graphs off")
     disable_custom_all_reduce: bool = flag(False, "all-reduce across cards by NCCL alone")
     attention_backend: str | None = flag(None, None)
@@ -172,6 +172,8 @@ class EngineOptions(
             raise self._invalid("swap_space", "a number of GiB from 0 to 16,384")
         if self.disk_cache == "":
             raise StartupError("--disk-cache is empty. Name a folder, or leave the flag out.")
+        if self.disk_cache_size and not self.disk_cache:
+            raise StartupError("--disk-cache-size has no effect alone. Name the cache's folder with --disk-cache.")
         if self.disk_cache and not self.enable_prefix_caching:
             raise StartupError("--disk-cache needs prefix caching. Leave out --no-enable-prefix-caching.")
         if not (self.sleep_idle_seconds > 0 or self.sleep_idle_seconds == -1):

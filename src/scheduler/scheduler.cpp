@@ -214,16 +214,27 @@ Scheduler::Queue::iterator Scheduler::choose_newcomer() {
   return waiting_.end();
 }
 
-// Whether a prefix on disk would save `newcomer` enough more tokens than any in memory to be worth reading.
-bool Scheduler::has_more_on_disk(const Sequence& newcomer) const {
-  if (disk_ == nullptr || newcomer.skips_disk) return false;
-  const Text text = newcomer.reusable_text();
-  const int to_beat = disk_->store().find(text).length - disk_->store().spec().min_tokens;
-  return to_beat >= 0 && cache_.prefixes().find(text).length <= to_beat;
+// Searching the disk cache's index can take milliseconds, and every step asks this for the waiting requests. So the
+// answer is kept until the index changes.
+int Scheduler::length_on_disk(const Sequence& newcomer) const {
+  const DiskStore& store = disk_->store();
+  if (newcomer.on_disk.version != store.version())
+    newcomer.on_disk = {store.version(), store.find(newcomer.reusable_text()).length};
+  return newcomer.on_disk.length;
 }
 
+// Whether a prefix on disk would save `newcomer` enough more tokens than any in memory to be worth reading.
+bool Scheduler::has_more_on_disk(const Sequence& newcomer) const {
+  if (newcomer.skips_disk) return false;
+  const int to_beat = length_on_disk(newcomer) - disk_->store().spec().min_tokens;
+  return to_beat >= 0 && cache_.prefixes().find(newcomer.reusable_text()).length <= to_beat;
+}
+
+// A prefix is read only when its request could start right afterwards. If the request kept waiting, the prefixes
+// that are read for later requests could evict it.
 bool Scheduler::should_load(const Sequence& newcomer) const {
-  return has_more_on_disk(newcomer) && has_room_for(newcomer, {});
+  return disk_ != nullptr && has_room_for(newcomer, {}) && has_more_on_disk(newcomer) &&
+         may_join_prompts(newcomer, newcomer.length() - length_on_disk(newcomer));
 }
 
 // Whether `newcomer` should wait, because a running prompt is about to compute a prefix that `newcomer` could reuse.
@@ -302,6 +313,7 @@ void Scheduler::preempt_youngest() {
   cache_.release(sequence.pages);
   sequence.computed = 0;
   sequence.preempted = true;
+  sequence.on_disk = {};
   waiting_.splice(waiting_.begin(), running_, std::prev(running_.end()));
   ++preemptions_;
 }

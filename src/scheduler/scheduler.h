@@ -107,6 +107,7 @@ class Scheduler {
   [[nodiscard]] int uncut_rows(const Sequence& sequence) const;
   [[nodiscard]] bool may_join_prompts(const Sequence& newcomer, int rows) const;
   [[nodiscard]] Queue::iterator choose_newcomer();
+  [[nodiscard]] int length_on_disk(const Sequence& newcomer) const;
   [[nodiscard]] bool has_more_on_disk(const Sequence& newcomer) const;
   [[nodiscard]] bool should_load(const Sequence& newcomer) const;
   [[nodiscard]] bool awaits_prefix(const Sequence& newcomer, const Match& match) const;

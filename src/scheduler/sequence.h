@@ -72,6 +72,11 @@ class Sequence {
   bool skips_disk = false;   // the disk cache has been read for it already, or did not answer
   double prefill_began = 0;  // when its first prefill step began, in steady-clock seconds; 0 before that
   double prefill_seconds = 0;
+  // While the sequence waits: how many of its tokens the disk cache holds, as of DiskStore::version() `version`.
+  mutable struct {
+    uint64_t version = 0;
+    int length = 0;
+  } on_disk;
 
  private:
   Request request_;

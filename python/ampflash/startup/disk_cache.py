@@ -14,6 +14,7 @@ from ampflash.options import EngineOptions
 from ampflash.specs import Checkpoint, DiskCacheSpec, EngineSpec
 from ampflash.startup.devices import CPU
 
+_DEFAULT_LIMIT_BYTES = 32 << 30
 # These fields of EngineSpec do not affect the keys and values, so the cache outlasts a change to them. The engine adds
 # the arithmetic that autotuning chose to the identity itself.
 _IRRELEVANT = {
@@ -32,7 +33,8 @@ def with_disk_cache(spec: EngineSpec, options: EngineOptions) -> EngineSpec:
     except OSError as error:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT):  # a full disk must not stop the server
             raise StartupError(f"--disk-cache cannot use {folder} as a folder: {error.strerror}.") from None
-    return replace(spec, disk_cache=DiskCacheSpec(folder=os.fsencode(folder), limit_bytes=options.disk_cache_size))
+    limit_bytes = options.disk_cache_size or _DEFAULT_LIMIT_BYTES
+    return replace(spec, disk_cache=DiskCacheSpec(folder=os.fsencode(folder), limit_bytes=limit_bytes))
 
 
 def with_identity(spec: EngineSpec) -> EngineSpec:

@@ -22,7 +22,7 @@ DiskCache::DiskCache(const DiskCacheSpec& spec, PageCache& cache, CacheMemory me
 
 DiskStats DiskCache::stats() const {
   DiskStats stats = store_.stats();
-  stats.busy |= writer_.is_busy();
+  stats.busy |= writer_.is_busy(false);
   return stats;
 }
 
@@ -37,7 +37,7 @@ void DiskCache::flush() {
   do {
     writer_.poll(true);
     if (store_.stats().busy) std::this_thread::sleep_for(std::chrono::microseconds(200));
-  } while (stats().busy && std::chrono::steady_clock::now() < deadline);
+  } while ((writer_.is_busy(true) || store_.stats().busy) && std::chrono::steady_clock::now() < deadline);
   writer_.cancel();
 }
 

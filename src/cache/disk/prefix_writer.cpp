@@ -46,17 +46,13 @@ PrefixWriter::~PrefixWriter() { cancel(); }
 
 void PrefixWriter::poll(bool flushes) {
   if (job_) check_job();
-  is_busy_ = job_ != nullptr;
   const Clock::time_point now = Clock::now();
   if (job_ || now < paused_until_) return;
   const auto rate = static_cast<double>(store_.spec().bytes_per_hour);
   const std::chrono::duration<double, std::ratio<3600>> hours = now - std::exchange(refilled_, now);
   allowance_ = std::min(allowance_ + hours.count() * rate, kBurstHours * rate);
   // Only one prefix is considered in each call, since comparing it with all those on disk can take a millisecond.
-  if (Prefix* prefix = choose(flushes)) {
-    consider(*prefix, flushes);
-    is_busy_ = true;
-  }
+  if (Prefix* prefix = choose(flushes)) consider(*prefix, flushes);
 }
 
 void PrefixWriter::cancel() {

@@ -19,8 +19,10 @@ class PrefixWriter : NoCopy {
 
   // Checks on the running write, or starts the next. `flushes` lifts the limit on the rate of writing.
   void poll(bool flushes);
-  // Whether the latest `poll` left work for the next one. Prefixes that wait for the rate limit do not count.
-  [[nodiscard]] bool is_busy() const { return is_busy_; }
+  // Whether a write is running, or `poll(flushes)` may start one.
+  [[nodiscard]] bool is_busy(bool flushes) const {
+    return job_ || (Clock::now() >= paused_until_ && choose(flushes) != nullptr);
+  }
   // After a failed write, no other starts for a while. This ends that pause.
   void end_pause() { paused_until_ = {}; }
   // Abandons the running write. Once this returns, the KV cache's memory is not read until the next `poll`.
@@ -43,7 +45,6 @@ class PrefixWriter : NoCopy {
   const CacheMemory& memory_;
   std::shared_ptr<Buffer> buffer_;
   std::shared_ptr<Job> job_;
-  bool is_busy_ = false;
   // A token bucket, which limits the SSD's wear: the bytes that may be written now.
   double allowance_;
   Clock::time_point refilled_ = Clock::now();

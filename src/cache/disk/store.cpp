@@ -96,6 +96,7 @@ void DiskStore::add(EntryRef entry) {
     touch(*entry);
   });
   current_.push_back(entry);
+  ++version_;
   remove_if([&](const EntryRef& old) {
     return old != entry && includes(entry->text(), entry->pages, old->text(), old->pages);
   });
@@ -115,6 +116,7 @@ void DiskStore::remove_page(uint64_t id) {
 void DiskStore::clear() {
   superseded_.clear();
   current_.clear();
+  ++version_;
   post([this] {
     for (const CacheFolder::Listed& file : folder_.list()) folder_.remove(file.name);
     make_room(0, 0);
@@ -135,6 +137,7 @@ void DiskStore::remove_if(const std::function<bool(const EntryRef&)>& predicate)
   for (const EntryRef& entry : removed) {
     superseded_.remove(entry);
     current_.remove(entry);
+    ++version_;
     post([this, id = entry->id] { folder_.remove({FileKind::kPrefix, id}); });
   }
   backdate(std::move(removed));

@@ -25,6 +25,8 @@ class DiskStore : NoCopy {
   [[nodiscard]] const DiskCacheSpec& spec() const { return spec_; }
   [[nodiscard]] const CacheFolder& folder() const { return folder_; }
 
+  // Rises whenever a prefix is added or removed. Never 0.
+  [[nodiscard]] uint64_t version() const { return version_; }
   [[nodiscard]] DiskMatch find(const Text& text) const;
   // Whether some prefix on disk serves every prompt that this one would.
   [[nodiscard]] bool covers(const Text& text, const SequencePages& pages) const;
@@ -68,6 +70,7 @@ class DiskStore : NoCopy {
   CacheFolder folder_;
   Entries current_;     // least recently used first
   Entries superseded_;  // earlier turns of conversations that have moved on; evicted before any in `current_`
+  uint64_t version_ = 1;
 
   mutable std::mutex mutex_;  // guards the next two members
   DiskStats stats_;

@@ -270,6 +270,42 @@ TEST_F(DiskCacheTest, RequestsRunWhileAWriteHangs) {
   EXPECT_EQ(run_once(spec(), text(15'001, 7)), 15'000);
 }
 
+// An idle engine takes further steps only while the disk cache is busy.
+TEST_F(DiskCacheTest, APrefixFromTheLastStepMakesItBusy) {
+  SimulatedEngine engine(gemma(spec()));
+  engine.settle();
+  engine.complete(ask(text(300, 0), 1));
+  EXPECT_TRUE(engine.disk().stats().busy);
+}
+
+TEST_F(DiskCacheTest, PrefixesReadForWaitingRequestsDoNotEvictEachOther) {
+  for (const uint32_t seed : {0, 1}) run_once(spec(), text(8000, seed));
+  SimulatedSetup setup = gemma(spec());
+  setup.host_blocks = 0;
+  setup.spare_blocks = 70;  // enough for two of the three requests
+  SimulatedEngine engine(setup);
+  engine.submit(ask(text(9000, 2), 1));
+  engine.step();
+  const std::array turns{engine.submit(ask(text(13'000, 0), 1)), engine.submit(ask(text(13'000, 1), 1))};
+  // Neither turn may start beside the first prompt, so time passes in which both prefixes could be read.
+  do {
+    engine.scheduler().poll_disk();
+  } while (engine.scheduler().is_loading());
+  engine.finish_all();
+  for (const RequestId turn : turns) EXPECT_EQ(engine.record(turn).cached_tokens, 8000);
+}
+
+TEST_F(DiskCacheTest, AWaitingRequestNoticesThatItsPrefixLeftTheDisk) {
+  run_once(spec(), text(8000, 0));
+  SimulatedEngine engine(gemma(spec()));
+  const RequestId id = engine.submit(ask(text(8001, 0), 1));
+  engine.step();
+  ASSERT_TRUE(engine.scheduler().is_loading());
+  engine.scheduler().forget_prefixes();
+  engine.finish_all();
+  EXPECT_EQ(engine.record(id).cached_tokens, 0);
+}
+
 TEST_F(DiskCacheTest, ACancelledLoadFreesItsPages) {
   run_once(spec(), text(15'000, 0));
   SimulatedEngine engine(gemma(spec()));

@@ -34,6 +34,7 @@ def test_prefixes_outlast_a_kill_and_stay_with_their_key_when_the_keys_change(tm
     [
         (["--disk-cache", TARGET / "config.json"], "cannot use"),
         (["--disk-cache", ""], "is empty"),
+        (["--disk-cache-size", "32GiB"], "no effect alone"),
         (["--disk-cache", "cache", "--no-enable-prefix-caching"], "needs prefix caching"),
     ],
 )
