@@ -105,8 +105,9 @@ class LLM:
         self._generator.runner.sleeper.sleep(level, mode)
 
     def wake_up(self, tags: Sequence[str] | None = None) -> bool:
-        """Returns whether the model is awake: with `tags`, only once "weights" and "kv_cache" have both been named.
+        """Ends `sleep`, and returns whether the model is now awake.
 
+        With `tags`, it wakes only once this call and earlier ones have named both "weights" and "kv_cache".
         Raises SleepError, and stays asleep, if another program holds the card's memory.
         """
         return self._generator.runner.sleeper.wake_up(tags)

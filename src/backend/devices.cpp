@@ -15,7 +15,7 @@ namespace {
 Device describe_host() {
   const int64_t total = sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE);
   Device host{"the host", true, total, total};
-  // Use MemAvailable, not MemFree, since it includes the file cache that Linux would give up on demand.
+  // Unlike MemFree, MemAvailable includes the file cache that Linux would give up on demand.
   std::ifstream info("/proc/meminfo");
   std::string name;
   for (int64_t kibibytes = 0; info >> name >> kibibytes; info.ignore(std::numeric_limits<int>::max(), '\n')) {

@@ -23,7 +23,8 @@ class CodeBridge {
   // Takes the place of Decoder::forward. `of_blocks` tells which row holds which draft position.
   void run_layers(const Pass& blocks, const RoundStart& start, const Proposals& of_blocks, const Decoder& decoder,
                   float embedding_scale) const;
-  // Like CandidateSelector::rescore. `head` is the LM head that gave the top tokens.
+  // Rescores each position's top tokens by how well they follow the previous position's. `head` is the LM head that
+  // gave those tokens. The other arguments are as in CandidateSelector::rescore.
   void rescore(const Pass& blocks, const RoundStart& start, const TokenTable& head, const Proposals& of_blocks,
                const Proposals& proposals) const;
 
@@ -46,7 +47,7 @@ class CodeBridge {
   const DFlashSpec& spec_;
   std::vector<Matrix> reads_;   // for each layer: projects the layer's output to a code
   std::vector<Matrix> writes_;  // for each layer: projects a message to the vector added to the layer's output
-  Matrix projection_;           // see BridgeGate
+  Matrix projection_;           // projects a code to the three vectors from which BridgeGate makes messages
   BridgeGate gate_;
   Matrix codebook_;
   const float* ones_;

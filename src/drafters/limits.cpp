@@ -7,9 +7,9 @@
 namespace ampflash {
 
 int drafted_block_rows(int block_rows, int sequences, int rows) {
-  // The block is shortened when the target cannot verify all of it, but not below this many tokens, because a shorter
-  // block gives worse drafts. In DFlash's paper, a drafter trained on blocks of 16 and run at 8 is about 2% worse than
-  // one trained on 8. Shorter blocks are untested.
+  // The block is shortened when the target cannot verify all of it, but not below this many tokens. 8 is known to cost
+  // little: in DFlash's paper, a drafter trained on blocks of 16 and run at 8 is only about 2% worse than one trained
+  // on 8. Shorter blocks are untested.
   constexpr int kShortest = 8;
   const int verifiable = sequences == 1 ? block_rows : kMostTimesAverageRows * ceil_div(rows, sequences);
   return std::min(fitting_block_rows(block_rows, sequences), std::max(kShortest, verifiable));

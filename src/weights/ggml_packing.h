@@ -12,8 +12,8 @@ Arrangement arrange_ggml(const TensorView& tensor, Range inputs, Q40As q4_0);
 // A weight of any type with blocks of 256 is exactly the sum of two Q6_K weights, so the tiles hold each input twice.
 Arrangement arrange_as_two_terms(const TensorView& tensor, Range inputs);
 
-// Writes `rows` (output channels) of `tensor` to a tile, the step-th of its strip, which must start zeroed. The i-th of
-// those rows becomes the tile's output first_column + i * column_step.
+// Writes `rows` (output channels) of `tensor` to `tile`, which must start zeroed. `step` is the tile's index along the
+// inputs. The i-th of those rows becomes the tile's output first_column + i * column_step.
 void pack_ggml_rows(const TensorView& tensor, const Arrangement& arrangement, int step, Range rows, int first_column,
                     int column_step, std::byte* tile);
 

@@ -67,13 +67,14 @@ int outputs_of(std::span<const MatrixPart> parts) {
 }
 
 // Divides `parts` into sections, each of which gets one tile format. Consecutive parts share a section if they are
-// loaded in the same ggml type, or if neither is loaded in a ggml type. A section's outputs must be a multiple of 8,
-// and parts of different ggml types that this rule forces together count as having no ggml type.
+// loaded in the same ggml type, or if neither is loaded in a ggml type.
 std::vector<std::vector<MatrixPart>> sections_of(std::span<const MatrixPart> parts, Codec widest) {
   std::vector<std::vector<MatrixPart>> sections;
   const StoredLinear* last_type = nullptr;
   for (size_t first = 0, end = 0; first < parts.size(); first = end) {
     const StoredLinear* type = keeps_ggml_type(parts[first].stored, widest) ? &parts[first].stored : nullptr;
+    // A section's outputs must be a multiple of 8, so take parts [first, end) together until theirs are. If these parts
+    // differ in type, they count as having no ggml type.
     for (int outputs = 0; end == first || outputs % 8 != 0; ++end) {
       outputs += parts[end].outputs.count;
       if (type != nullptr && !have_one_ggml_type(*type, parts[end].stored)) type = nullptr;
@@ -147,8 +148,8 @@ void MatrixRecipe::adopt(Arrangement arrangement) {
 void MatrixRecipe::divide(std::vector<std::vector<MatrixPart>> sections, Codec float_codec) {
   shape_.parts_are_gate_and_up = join_ == Join::kInterleaved;
   for (std::vector<MatrixPart>& section : sections) {
-    // If gate and up are separate sections, the second matmul applies the activation to both results. Only the kernels
-    // for Codec::kGgml can do that, so Q4_0 must then not become Codec::kInt4.
+    // Each section gets its own matmul. If they are gate and up, the later matmul reads the earlier one's result and
+    // writes activation(gate) * up. Only Codec::kGgml's kernels can do so, so Q4_0 must then not become Codec::kInt4.
     sections_.push_back(
         {std::move(section), inputs_, float_codec, shape_.parts_are_gate_and_up ? Q40As::kGgml : Q40As::kInt4});
     const Matrix& shape = sections_.back().shape();

@@ -163,8 +163,8 @@ class ReplyParser:
         if call.arguments and (not complete or call.arguments.close()):
             self._emit_arguments(call)
             self.finished_calls += complete
-        # A malformed call is returned as plain text. A call that the reply's end cut off before its arguments is
-        # dropped, unless its text is too long to be just a function's name.
+        # A complete call that gets here is malformed, and becomes plain text. An incomplete one was cut off before its
+        # arguments: it becomes text if it is too long to be just a function's name, and is otherwise dropped.
         elif complete or len(call.body) > LONGEST_HEAD:
             self._return_as_text(call, markup, closer)
 

@@ -11,7 +11,7 @@ from ampflash.doctor.nvml import NvmlUnavailableError, Reading, Sensors
 from ampflash.doctor.projection import STOCK_MHZ, WIDE_LINK, Link, Machine, round_seconds, tokens_per_second
 from ampflash.errors import Error
 
-_RTX_3090 = re.compile(r"(NVIDIA )?(GeForce )?RTX 3090")  # not the Ti, nor a card that emulates a 3090's limits
+_RTX_3090 = re.compile(r"(NVIDIA )?(GeForce )?RTX 3090")  # not the Ti, nor a card under AMPFLASH_EMULATE_RTX_3090
 _NOTABLE_SLOWDOWN = 1.05
 _WITHOUT_NVML = (
     "ampflash runs without it. In a container, add utility to NVIDIA_DRIVER_CAPABILITIES. Under WSL2, run "

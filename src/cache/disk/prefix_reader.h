@@ -15,7 +15,7 @@ class PrefixReader : NoCopy {
   enum class Outcome : uint8_t {
     kReading,
     kLoaded,
-    kDamaged,  // the prefix has been deleted, but a shorter one may still match
+    kDamaged,  // a page was missing or corrupt, so the prefix was deleted; a shorter one may still match
     kGaveUp,   // the disk does not answer
   };
 

@@ -10,8 +10,9 @@ namespace ampflash {
 
 // Writes the prefixes in memory to disk, one at a time, on the DiskStore's background thread.
 //
-// It reserves no memory, so that it can never delay a request. A page may thus be moved, overwritten or freed while it
-// is being copied. That is detected afterwards; the copy is then discarded, and made again if the prefix still exists.
+// It does not hold the KV cache pages that it copies, so that it can never delay a request. A page may thus be moved,
+// overwritten or freed during the copy. That is detected afterwards; the copy is then discarded, and made again if the
+// prefix still exists.
 class PrefixWriter : NoCopy {
  public:
   PrefixWriter(DiskStore& store, PageCache& cache, const CacheMemory& memory);

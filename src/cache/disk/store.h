@@ -12,14 +12,16 @@ namespace ampflash {
 struct DiskMatch {
   EntryRef entry;  // null if there is no match
   int length = 0;  // how many of the prompt's leading tokens can be reused from `entry`
-  int known = 0;   // the most leading tokens that match any prefix on disk, even one that cannot be resumed there
+  // The most leading tokens that the prompt shares with any prefix on disk. This can exceed `length`, since a prefix
+  // may lack the sliding-window pages or the recurrent state needed to continue from where the two diverge.
+  int known = 0;
 };
 
 // The index of the prefixes on disk. It changes at once, and a background thread then makes the files agree with it.
 // Only the engine's thread may call the members, except where noted.
 class DiskStore : NoCopy {
  public:
-  // Reads the `.prefix` files, and skips any that are damaged or foreign.
+  // Reads the `.prefix` files, and skips any that are damaged or were written for another DiskCacheSpec::identity.
   DiskStore(DiskCacheSpec spec, const CacheLayout& layout);
 
   [[nodiscard]] const DiskCacheSpec& spec() const { return spec_; }
@@ -28,10 +30,12 @@ class DiskStore : NoCopy {
   // Rises whenever a prefix is added or removed. Never 0.
   [[nodiscard]] uint64_t version() const { return version_; }
   [[nodiscard]] DiskMatch find(const Text& text) const;
-  // Whether some prefix on disk serves every prompt that this one would.
+  // Whether writing the prefix (`text`, `pages`) is needless: a prefix on disk starts with `text`, and can be resumed
+  // from every position that `pages` can.
   [[nodiscard]] bool covers(const Text& text, const SequencePages& pages) const;
-  // Call when the prompt `text` starts, with the lengths at which it will be cached. The prefixes that it uses become
-  // the last to be evicted, and its conversation's earlier turns the first.
+  // Updates the eviction order when the prompt `text` starts. `points` holds the lengths at which it will be cached.
+  // Prefixes that let `text` resume at those lengths, or at its longest match, will be evicted last. Other prefixes
+  // from earlier turns of its conversation will be evicted first.
   void note_use(const Text& text, const ResumePoints& points);
 
   // The entry's pages must be on disk already.

@@ -16,8 +16,9 @@ struct Tilings {
       .head_dim = 128, .row_groups = 4, .stages = 2, .resident_blocks = 3, .holds_masks = true};
   static constexpr Tiling k128Wide{
       .head_dim = 128, .row_tiles = 2, .row_groups = 4, .stages = 2, .resident_blocks = 2, .parks_scores = true};
-  // Verifying drafts in a sliding layer has just 32 query vectors for each KV head. Giving each warp half of the head's
-  // dimensions spreads the work over four warps, and so over all four of an SM's tensor cores.
+  // For at most 32 query vectors a KV head, as when a sliding layer verifies 16 rows with 2 query heads a KV head. At
+  // 16 vectors a warp, that is work for only two warps. Halving the head's dimensions (`slices`) makes it four, one for
+  // each of an SM's tensor cores.
   static constexpr Tiling k256Narrow{
       .head_dim = 256, .slices = 2, .row_groups = 2, .stages = kStages, .resident_blocks = 2, .can_merge = true};
   static constexpr Tiling k256Wide{.head_dim = 256,
@@ -57,8 +58,8 @@ Kernel choose_kernel(const AttentionArgs& args, int pairs) {
   // With a 4-bit cache, Q.K is always in int8: rounding the queries adds next to nothing to the cache's own error.
   constexpr AttentionShortcuts kAlways{.int8_scores = kCached == Element::kInt4};
   if constexpr (kCached == Element::kInt4) {
-    // Each query tile's block expands the 4-bit keys to int8 for itself, so fewer, larger query tiles save work. The
-    // wide tiling therefore pays off above 64 pairs, and not only above 128 as with a 16-bit cache.
+    // Every query tile expands the 4-bit keys to int8 anew, so k128Wide's larger query tiles save work. It therefore
+    // pays off from 65 query vectors a KV head (`pairs`), where a 16-bit cache needs 129.
     if (args.head_dim <= 128 && pairs > 64) return kernel_for<T::k128Wide, kCached, kAlways>();
   }
   if (args.head_dim <= 128) return kernel_for<T::k128, kCached, kAlways>();

@@ -20,8 +20,8 @@ bool makes_input(const AddNormArgs& norm, const LinearArgs& args) {
 }
 
 // The fused kernel's RoPE is compiled only for head sizes 256 and 512, bf16 and int8 caches, and one position for each
-// token (no M-RoPE axes). It treats every sequence as if it had max_rows rows, so a batch in which that padding is
-// large is left to the standalone RoPE kernel.
+// token (no M-RoPE axes). It pads every sequence to max_rows rows. The last condition limits the padded total, and
+// leaves larger batches to the standalone RoPE kernel.
 bool can_fuse(const RopeArgs& args) {
   return (args.head_dim == 256 || args.head_dim == 512) &&
          (args.cache.codec == CacheCodec::kHalf || args.cache.codec == CacheCodec::kInt8) &&

@@ -13,7 +13,9 @@ constexpr int kWarps = 8;
 constexpr int kOutputs = 8;
 constexpr int kRows = 16;
 constexpr int kTileInputs = MatrixFormat{Codec::kBf16}.tile_inputs();
-constexpr int kTilesAtOnce = 3;  // tiles that a warp loads together; one pass then covers 6,144 inputs
+// The tiles that a warp loads together. With 8 split-K blocks of 8 warps, and 32 inputs a tile, one such load covers
+// 8 * 8 * 3 * 32 = 6,144 inputs.
+constexpr int kTilesAtOnce = 3;
 
 // A lane's mma operands for one tile: 8 consecutive inputs of activation rows r (`upper`) and r + 8 (`lower`), and one
 // output's weights for those inputs. mma assigns inputs to lanes differently, but a dot product may take its inputs in

@@ -32,8 +32,8 @@ from ampflash.errors import RequestError
 from ampflash.schema import Json
 
 _MOST_IN_ANY_ORDER = 64  # parameters; llguidance has only 64 bits to record which of them the model has written
-# LINES matches a string value, up to its line `</parameter>`. That line ends the value whenever "<" follows it. If a
-# required parameter is still missing, the model must then write that parameter, and cannot go on inside the value.
+# LINES matches the lines of a string value, which may contain whole nested parameters (INNER_PARAMETER). Outside those,
+# a line `</parameter>` ends the value if the next line starts with "<", and is otherwise part of the value.
 # NO_TAG matches text without a parameter tag. One negated regex would say the same, but is slow with a `maxLength`.
 _COMMON_RULES = rf"""
 {NUMBER_RULES}
@@ -159,7 +159,11 @@ class _Rules:
         return self._define("r", either(options)) if options else None
 
     def _string(self, schema: Json, kinds: frozenset[str]) -> str:
-        """The terminal for a string value. If `kinds` also allows integers, say, it excludes texts such as 3."""
+        """The terminal for a string value and its closing tag.
+
+        `kinds` holds all the types that the parameter may have. Values are not quoted, so the terminal excludes texts
+        that would be parsed as another of those types, such as 3 if integers are allowed.
+        """
         self._check_keywords(schema)
         spellings = "|".join(SPELLINGS[kind] for kind in sorted(kinds - {"string"}))
         others = [rf"((/.*/ & ~/{spellings}/) /(\n(?s:.*))?/)"] if spellings else []
