@@ -11,19 +11,11 @@ namespace ampflash {
 namespace {
 
 constexpr int64_t kMiB = 1 << 20;
-// Kept free for what the driver allocates after start-up: kernels, graphs and its own page tables.
-constexpr int64_t kDriverGrowthBytes = 256 * kMiB;
 // Kept free for NCCL's kernels and buffers when there are several cards.
 constexpr int64_t kLinkBytes = 384 * kMiB;
 // The KV cache's default size when the model runs on the CPU, where other programs need the rest of the memory.
 constexpr int64_t kHostCacheBytes = 4096 * kMiB;
 constexpr int kShortestContext = 256;
-
-std::string spell(int64_t bytes) {
-  const double mebibytes = static_cast<double>(bytes) / kMiB;
-  return mebibytes < 1024 ? concat(std::fixed, std::setprecision(1), mebibytes, " MiB")
-                          : concat(std::fixed, std::setprecision(2), mebibytes / 1024, " GiB");
-}
 
 struct Budget {
   int64_t bytes;
@@ -39,17 +31,18 @@ Budget budget_of(const Device& device, int64_t reserved, const MemoryOptions& op
   // of 1 thus leaves no margin.
   const int64_t spare = std::min(device.spare_bytes, device.total_bytes - share);
   const std::string kept =
-      spare > 0 ? concat(", of which ", spell(spare),
+      spare > 0 ? concat(", of which ", spell_bytes(spare),
                          " is left for the desktop and other programs unless --gpu-memory-utilization is 1")
                 : "";
   std::vector<Budget> bounds{{(device.free_bytes - spare) / device.ranks,
-                              concat(device.name, " has ", spell(device.free_bytes), " free", kept)}};
+                              concat(device.name, " has ", spell_bytes(device.free_bytes), " free", kept)}};
   if (!device.is_host) {
-    bounds.push_back({(share - context) / device.ranks,
-                      concat("--gpu-memory-utilization is ", options.utilization, " of ", spell(device.total_bytes))});
+    bounds.push_back({(share - context) / device.ranks, concat("--gpu-memory-utilization is ", options.utilization,
+                                                               " of ", spell_bytes(device.total_bytes))});
   }
   if (options.limit_bytes > 0) {
-    bounds.push_back({options.limit_bytes - context, concat("--gpu-memory-limit is ", spell(options.limit_bytes))});
+    bounds.push_back(
+        {options.limit_bytes - context, concat("--gpu-memory-limit is ", spell_bytes(options.limit_bytes))});
   }
   Budget budget = std::ranges::min(bounds, {}, &Budget::bytes);
   budget.bytes = std::max<int64_t>(0, budget.bytes - reserved);
@@ -67,6 +60,12 @@ int longest_sequence(int64_t blocks, const MemoryNeeds& needs, const CacheLayout
 }
 
 }  // namespace
+
+std::string spell_bytes(int64_t bytes) {
+  const double mebibytes = static_cast<double>(bytes) / kMiB;
+  return mebibytes < 1024 ? concat(std::fixed, std::setprecision(1), mebibytes, " MiB")
+                          : concat(std::fixed, std::setprecision(2), mebibytes / 1024, " GiB");
+}
 
 int64_t MemoryPlan::round_bytes(int context) const {
   int64_t bytes = round_weight_bytes + state.matrix_bytes;
@@ -97,11 +96,12 @@ MemoryPlan plan_memory(const std::vector<Device>& devices, const MemoryOptions& 
 
   if (cache_bytes > left || (longest < required && options.cache_bytes == 0)) {
     const bool shorter_fits = cache_bytes <= left && longest >= kShortestContext;
-    throw OutOfMemory(concat("too little memory: each rank needs ", spell(needs.weight_bytes), " for weights, ",
-                             spell(needs.activation_bytes), " for activations and ",
-                             options.cache_bytes > 0 ? spell(cache_bytes) + " for --kv-cache-memory-bytes"
-                                                     : concat(spell(required_bytes), " for ", required, " tokens"),
-                             ", but can use ", spell(budget.bytes), " because ", budget.reason, ". ",
+    throw OutOfMemory(concat("too little memory: each rank needs ", spell_bytes(needs.weight_bytes), " for weights, ",
+                             spell_bytes(needs.activation_bytes), " for activations and ",
+                             options.cache_bytes > 0
+                                 ? spell_bytes(cache_bytes) + " for --kv-cache-memory-bytes"
+                                 : concat(spell_bytes(required_bytes), " for ", required, " tokens"),
+                             ", but can use ", spell_bytes(budget.bytes), " because ", budget.reason, ". ",
                              shorter_fits ? concat("Set --max-model-len to ", longest, " or less, or leave it out")
                                           : "Give it more memory, raise --tensor-parallel-size, lower "
                                             "--max-num-batched-tokens, or use a smaller model"));

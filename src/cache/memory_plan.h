@@ -2,12 +2,19 @@
 #pragma once
 
 #include <cstdint>
+#include <string>
 #include <vector>
 
 #include "backend/devices.h"
 #include "cache/layout.h"
 
 namespace ampflash {
+
+// Kept free on each card for what the driver allocates after start-up: kernels, graphs and its own page tables.
+inline constexpr int64_t kDriverGrowthBytes = 256 << 20;
+
+// A size as error messages give it, such as "12.5 MiB" or "1.50 GiB".
+std::string spell_bytes(int64_t bytes);
 
 struct MemoryOptions {
   int max_model_len = 0;  // 0: the longest that fits

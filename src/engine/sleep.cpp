@@ -1,20 +1,15 @@
 #include "engine/sleep.h"
 
 #include <algorithm>
-#include <iomanip>
 #include <mutex>
 #include <utility>
+
+#include "cache/memory_plan.h"
 
 namespace ampflash {
 namespace {
 
-// After waking, the driver still needs memory for CUDA graphs, and for kernels that it loads at their first launch.
-constexpr int64_t kMostHeadroom = 256 << 20;
 constexpr const char* kMemoryTaken = "another program holds the memory that it needs";
-
-std::string gibibytes(int64_t bytes) {
-  return concat(std::fixed, std::setprecision(2), static_cast<double>(bytes) / (1 << 30), " GiB");
-}
 
 int64_t bytes_of(const std::vector<ByteRange>& ranges) {
   int64_t bytes = 0;
@@ -85,8 +80,8 @@ void Sleep::free_memory(SleepLevel level, int64_t host_bytes) {
   if (weight_bytes + taken * page_bytes > room && !changed_file()) level = SleepLevel::kWeightsDropped;
   if (level == SleepLevel::kWeightsOnHost) room -= weight_bytes;
   if (const int64_t missing = running_blocks(pool) * page_bytes - room; missing > 0) {
-    throw SleepError(concat("that needs ", gibibytes(host_bytes + missing), " of host memory, and only ",
-                            gibibytes(host_bytes), " can be spared"));
+    throw SleepError(concat("that needs ", spell_bytes(host_bytes + missing), " of host memory, and only ",
+                            spell_bytes(host_bytes), " can be spared"));
   }
   evict_down_to(room / page_bytes);
 
@@ -102,9 +97,9 @@ void Sleep::free_memory(SleepLevel level, int64_t host_bytes) {
   };
   if (const std::optional<std::string> failure = attempt_on_each(save)) throw SleepError(*failure);
 
-  // Waking requires that `headroom_` bytes stay free. Ask for at most half of what is free now, or an engine that
-  // nearly fills its card could never wake.
-  headroom_ = kMostHeadroom;
+  // Waking requires room for the buffers plus `headroom_`. That is limited to half of the memory that is free now, or
+  // an engine that nearly fills its card could never wake.
+  headroom_ = kDriverGrowthBytes;
   for (const Device& device : describe_devices(stepper_.spec().placement.devices))
     headroom_ = std::min(headroom_, device.free_bytes / 2);
   release_memory();
@@ -112,12 +107,11 @@ void Sleep::free_memory(SleepLevel level, int64_t host_bytes) {
   report_ = {.level = level, .freed_bytes = device_bytes, .evicted_bytes = (taken - taken_blocks(pool)) * page_bytes};
 }
 
-// Afterwards nothing uses the device memory, and every page is in the block that the pool lists for it.
+// Stops all use of the device memory. Page copies that were planned for the next step are made now, since sleep saves
+// only the blocks that they lead to.
 void Sleep::finish_device_work() {
   stepper_.flush_disk_cache();
-  const CacheMoves moves = stepper_.cache().take_moves();
-  stepper_.on_each_runner([&](ModelRunner& runner) { runner.rank_cache().prepare(moves); });
-  stepper_.on_each_runner([&](ModelRunner& runner) { runner.rank_cache().apply(moves); });
+  stepper_.apply(stepper_.cache().take_moves());
   synchronize();
 }
 
@@ -175,8 +169,8 @@ void Sleep::check_free_memory() const {
   for (const Device& device : describe_devices(stepper_.spec().placement.devices)) {
     const int64_t needed = report_.freed_bytes / std::ssize(saved_) * device.ranks + headroom_;
     if (!device.is_host && device.free_bytes < needed) {
-      throw SleepError(concat(kMemoryTaken, ": ", device.name, " has ", gibibytes(device.free_bytes), " free, and ",
-                              gibibytes(needed), " is needed"));
+      throw SleepError(concat(kMemoryTaken, ": ", device.name, " has ", spell_bytes(device.free_bytes), " free, and ",
+                              spell_bytes(needed), " is needed"));
     }
   }
 }

@@ -119,12 +119,9 @@ std::chrono::milliseconds Stepper::time_to_next_step() const {
 void Stepper::open_disk_cache(const std::string& tuning) {
   if (!spec().disk_cache || !plan().prefix_caching) return;
   CacheMemory memory{.apply = [this](const CacheMoves& moves) {
-    prepare(moves);
+    apply(moves);
     std::vector<Fence> fences(runners_.size());
-    ranks_.on_each([&](Rank& rank) {
-      runners_[rank.shard.index]->rank_cache().apply(moves);
-      fences[rank.shard.index] = rank.backend->fence();
-    });
+    ranks_.on_each([&](Rank& rank) { fences[rank.shard.index] = rank.backend->fence(); });
     return fences;
   }};
   for (const std::unique_ptr<ModelRunner>& runner : runners_) memory.ranks.push_back(&runner->rank_cache());
@@ -182,6 +179,11 @@ std::vector<Event> Stepper::step() {
 // Pins the host memory that `moves` needs. All ranks must have done so before any starts a step (see RankCache).
 void Stepper::prepare(const CacheMoves& moves) {
   if (moves.host_blocks > 0) on_each_runner([&](ModelRunner& runner) { runner.rank_cache().prepare(moves); });
+}
+
+void Stepper::apply(const CacheMoves& moves) {
+  prepare(moves);
+  on_each_runner([&](ModelRunner& runner) { runner.rank_cache().apply(moves); });
 }
 
 std::vector<Event> Stepper::prefill(const Step& step) {

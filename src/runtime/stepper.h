@@ -67,6 +67,8 @@ class Stepper : NoCopy {
   [[nodiscard]] std::span<const std::unique_ptr<ModelRunner>> runners() const { return runners_; }
   [[nodiscard]] int threads_per_rank() const { return ranks_.threads_per_rank(); }
   [[nodiscard]] PageCache& cache() { return scheduler_.cache(); }
+  // Queues the page copies in `moves` on every rank.
+  void apply(const CacheMoves& moves);
   void set_round_costs(const RoundCosts& costs) { planner_.set_costs(costs); }
   void reset_stats() { totals_ = {}; }
 

@@ -8,6 +8,7 @@ import ctypes
 import os
 import shutil
 from dataclasses import replace
+from itertools import cycle
 from pathlib import Path
 
 import pytest
@@ -54,6 +55,19 @@ def second_turn(engine, between, salt):
     return outcome(generate(engine, text(80), 6, cache_salt=salt, trace_drafts=True))
 
 
+def between_naps(engine, asked):
+    """Runs a request, and sleeps as often as possible meanwhile, at levels 1 and 2 in turn."""
+    engine.sleep(1, PLENTY)
+    engine.submit(asked)
+    assert not engine.drain(0.05)
+    reply, levels = Reply(), cycle((2, 1))
+    while not reply.finish:
+        engine.wake_up()
+        engine.sleep(next(levels), PLENTY)
+        reply.events += engine.drain(0)
+    return reply
+
+
 def nap(engine, level, host_bytes=PLENTY):
     report = engine.sleep(level, host_bytes)
     engine.wake_up()
@@ -74,28 +88,20 @@ def test_a_running_request_continues_after_each_sleep(device, name):
     model, options = SETUPS[name]
     with running(sleepy(model, device, max_num_batched_tokens=32, **options)) as engine:
         wanted = generate(engine, text(40), 10, cache_salt="awake")
-        engine.sleep(1, PLENTY)
-        engine.submit(request(text(40), 10))
-        assert not engine.drain(0.05)
-        reply, naps = Reply(), 0
-        while not reply.finish:
-            engine.wake_up()
-            naps += 1
-            engine.sleep(1 + naps % 2, PLENTY)
-            reply.events += engine.drain(0)
-        assert reply.exact == wanted.exact
+        assert between_naps(engine, request(text(40), 10)).exact == wanted.exact
 
 
-def test_the_vision_tower_is_restored(tmp_path, device):
+def test_a_prompt_with_images_continues_after_each_sleep(tmp_path, device):
     from random_models import save
     from seeing_model import picture, prompt_with, seeing_gemma
 
-    spec = sleepy(save(seeing_gemma(), tmp_path), device, enable_prefix_caching=False, max_model_len=None)
-    prompt, images = prompt_with(spec, 3, picture(90, 60))
+    options = {"enable_prefix_caching": False, "max_model_len": None, "max_num_batched_tokens": 32}
+    spec = sleepy(save(seeing_gemma(), tmp_path), device, **options)
+    prompt, images = prompt_with(spec, 20, picture(90, 60), 20, picture(60, 90), 5)
     with running(spec) as engine:
         wanted = generate(engine, prompt, 2, images=images).exact
         nap(engine, 2)
-        assert generate(engine, prompt, 2, images=images).exact == wanted
+        assert between_naps(engine, request(prompt, 2, images=images)).exact == wanted
 
 
 def test_a_small_host_loses_the_weights_first_and_then_prefixes(device):
@@ -201,7 +207,7 @@ def test_waking_waits_until_the_card_has_room(device, ranks, monkeypatch):
                 size = min(free - 2**26, _native.free_bytes(0) + 2**32)
                 assert driver.cuMemAlloc_v2(ctypes.byref(taken), ctypes.c_size_t(size)) == 0
                 try:
-                    with pytest.raises(_native.SleepError, match=r"another program holds .* GiB free"):
+                    with pytest.raises(_native.SleepError, match=r"another program holds .* [MG]iB free"):
                         engine.wake_up()
                 finally:
                     driver.cuMemFree_v2(taken)
