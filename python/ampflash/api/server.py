@@ -78,6 +78,10 @@ class _Server(uvicorn.Server):
         self._deadline = time.monotonic() + (self._drain_seconds if patient else 0)
         self.should_exit = True
 
+    def _must_abort(self) -> bool:
+        # A server that is stopping accepts no /wake_up, so the requests that sleep has paused could never finish.
+        return time.monotonic() >= self._deadline or (self.should_exit and self._runner.sleeper.awaits_wake_up)
+
     async def main_loop(self) -> None:
         """Accepts connections here, not in uvicorn, so that accepting can pause when file descriptors run short."""
         protocol: Callable[..., asyncio.Protocol] = self.config.http_protocol_class
@@ -94,7 +98,7 @@ class _Server(uvicorn.Server):
             await asyncio.sleep(0.01)
         if self.started:
             on_ready()
-        while not serving.done() and not self._runner.failure and time.monotonic() < self._deadline:
+        while not serving.done() and not self._runner.failure and not self._must_abort():
             self._status.tick()
             await asyncio.wait([serving], timeout=0.1)
         failure = self._runner.failure

@@ -46,7 +46,7 @@ class Sleeper:
         self._enabled = enabled
         self._idle = idle
         self.level: int | None = None  # None while awake
-        self.pauses_steps = False  # like `level is not None`, but also True while falling asleep
+        self.pauses_steps = False  # True while the engine is asleep or falling asleep
         self._transition = threading.Lock()  # held while falling asleep or waking
         self._state = threading.Condition()  # guards the fields below; never held for long
         # True from the decision to sleep until the engine is awake again. No submission starts meanwhile.
@@ -55,6 +55,11 @@ class Sleeper:
         self._sleeping_tags: frozenset[str] = frozenset()
         self._submitting = 0
         self._active_at = time.monotonic()
+
+    @property
+    def awaits_wake_up(self) -> bool:
+        """Whether the engine sleeps on command, so that no request can progress until `wake_up`."""
+        return self.level is not None and bool(self._sleeping_tags)
 
     def sleep(self, level: int = 1, mode: Mode = "abort") -> int:
         """Sleeps until `wake_up`, and returns the level reached. The host's free memory may force another level."""

@@ -43,7 +43,8 @@ def complete(server):
 
 
 def test_vllms_routes(device):
-    with Server(TARGET, *device_flags(device), "--enable-sleep-mode", "--api-key", "secret") as server:
+    flags = ("--api-key", "secret", "--shutdown-timeout", 600)
+    with Server(TARGET, *device_flags(device), "--enable-sleep-mode", *flags) as server:
         http = server.http
         for method, path in (("POST", "/sleep"), ("POST", "/wake_up"), ("GET", "/is_sleeping")):
             assert http.request(method, path).status_code == 401
@@ -69,9 +70,14 @@ def test_vllms_routes(device):
         assert http.post("/wake_up?tags=kv_cache").json() == {"status": "awake", "tags": ["kv_cache"]}
         assert complete(server) == (text, 99)
 
-        http.post("/sleep?level=2").raise_for_status()
-        server.process.send_signal(signal.SIGTERM)
-        assert server.process.wait(30) == 0
+        # SIGTERM does not wait for a request that sleep has paused.
+        endless = {"prompt": "Hi", "max_tokens": 4000, "ignore_eos": True, "stream": True}
+        with http.stream("POST", "/v1/completions", json=endless) as response:
+            next(lines := response.iter_lines())
+            http.post("/sleep?level=2&mode=keep").raise_for_status()
+            server.process.send_signal(signal.SIGTERM)
+            assert server.process.wait(30) == 0
+            assert "shut down" in "".join(lines)
 
 
 def test_sleeping_needs_the_flag(server):
