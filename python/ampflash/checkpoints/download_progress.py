@@ -21,7 +21,8 @@ class _LoggedBar(tqdm):
     def display(self, *_: object, **__: object) -> None:
         if self.total and time.monotonic() - self._logged >= REPORT_SECONDS:
             self._logged = time.monotonic()
-            logger.info("Downloading %s: %.1f of %.1f GB.", self.desc, self.n / 1e9, self.total / 1e9)
+            file = self.desc.rpartition("/")[2]  # the description may be the end of the file's URL
+            logger.info("Downloading %s: %.1f of %.1f GB.", file, self.n / 1e9, self.total / 1e9)
 
 
 def progress_bar_class() -> type[tqdm]:

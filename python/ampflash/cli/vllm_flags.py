@@ -72,7 +72,8 @@ INERT_VALUES = _names("""
 
     api-server-count/-asc cohere-format custom-histogram-buckets endpoint-plugin-stop-timeout fingerprint-mode
     fingerprint-value h11-max-header-count h11-max-incomplete-event-size jit-monitor-mode kv-cache-metrics-sample
-    logging-config max-log-len renderer-num-workers show-hidden-metrics-for-version uvicorn-log-level watchdog-config
+    log-config-file logging-config max-log-len renderer-num-workers show-hidden-metrics-for-version uvicorn-log-level
+    watchdog-config
 """)
 # These take one value or more.
 INERT_LISTS = _names("""

@@ -101,6 +101,7 @@ def test_a_slow_start_logs_its_progress(monkeypatch, caplog):
 
 def test_a_download_logs_its_progress_where_there_is_no_terminal(monkeypatch, caplog):
     monkeypatch.setattr(download_progress, "REPORT_SECONDS", 0)
-    with caplog.at_level(logging.INFO), download_progress.progress_bar_class()(desc="a.gguf", total=4e9) as bar:
+    bar = download_progress.progress_bar_class()(desc="(…)629380bac/a.gguf", total=4e9)
+    with caplog.at_level(logging.INFO), bar:
         bar.update(1e9)
     assert "Downloading a.gguf: 1.0 of 4.0 GB." in caplog.messages
