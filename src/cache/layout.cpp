@@ -15,17 +15,18 @@ namespace {
 constexpr int kSmallestPage = 32;
 constexpr int kPageMultiple = 16;
 constexpr int64_t kStateAlignment = 128;
-// Writing a recurrent state's matrix S costs about as much as replaying ten tokens from its log. So rounds leave S as
-// it is until more than this many confirmed tokens are waiting to be added to it.
+// A round writes a recurrent state's matrix S only if more than this many confirmed tokens are not yet in it. Until
+// then, every round replays those tokens from the log. One write costs about as much as ten replays of a token, so at
+// one token a round, the total cost is lowest if about every fourth round writes.
 constexpr int kMostDeferredTokens = 3;
 
-// A page holds a multiple of kPageMultiple tokens, so the global layers may leave the end of each block unused. Returns
-// the block size `bytes`, enlarged by up to 2% if the global layers then fill it exactly. The added bytes are wasted in
-// the sliding layers' blocks, but a long sequence has only about a quarter as many of those. So the size grows only if
-// the growth is less than four times the unused bytes of a global block.
+// Returns the block size `bytes`, enlarged by up to 2% if that wastes less memory. A page holds a multiple of
+// kPageMultiple tokens, so a page of the global layers may otherwise leave the end of its block unused.
 int64_t fitted_block_bytes(int64_t bytes, const CacheGroup& global) {
   const int64_t step = kPageMultiple * global.token_bytes;
   const int64_t growth = round_up(bytes, step) - bytes;
+  // Growing saves the unused `bytes % step` in each block of the global layers, and wastes `growth` in each block of
+  // the sliding layers. A long sequence has about four global blocks for each sliding one.
   return growth < 4 * (bytes % step) && growth <= bytes / 50 ? bytes + growth : bytes;
 }
 
@@ -88,11 +89,14 @@ CacheLayout::CacheLayout(std::vector<CachedLayer> layers, int max_length, int ma
 }
 
 void CacheLayout::plan_state(int layers, int lookahead) {
-  // The log holds the tokens that the matrix S does not include yet. Round n may be queued before the host has read
-  // round n - 1, so S advances at most to the end of round n - 2, starting from the end of round n - 3. The log must
-  // therefore hold three rounds. After prefill, it must hold the prompt's last kStateTail tokens and the first round.
   static_assert(kDeltaHistory + 3 * kMaxTreeRows <= kMaxLoggedTokens);
+  // `pending` is the log's room for tokens that the matrix S does not include yet. A round logs up to `lookahead`.
+  // - Round n needs the tokens of three rounds: n - 2, which it adds to S; n - 1, which the host may not have confirmed
+  //   yet; and its own. That is 3 * lookahead.
+  // - The first round needs the prompt's last kStateTail tokens and its own. Their sum is at most twice the larger of
+  //   kStateTail and `lookahead`, so one of the two terms covers it.
   const int pending = std::max(3 * lookahead, 2 * kStateTail);
+  // The convolution also reads the last kDeltaHistory tokens that S already includes.
   state_.log_tokens = kDeltaHistory + pending;
   state_.most_deferred = std::min(kMostDeferredTokens, pending - 3 * lookahead);
   for (const CachedLayer& layer : layers_) {
@@ -101,12 +105,12 @@ void CacheLayout::plan_state(int layers, int lookahead) {
     state_.matrix_bytes += layer.matrix_bytes;
   }
 
-  // Choose how many layers' states share a block. The block size is rounded up so that a page of the global layers
-  // fills it exactly, since a long sequence has hundreds of those pages. The best count is the one that needs the
-  // fewest bytes for a short sequence, which has its state and one page of each group.
+  // `block_for` is the size of a block that holds `count` layers' states. It is rounded up so that a page of the global
+  // layers fills a block exactly, since a long sequence has hundreds of those pages.
   const auto global = std::ranges::find(groups_, CacheKind::kFull, &CacheGroup::kind);
   const int64_t step = global != groups_.end() ? kPageMultiple * global->token_bytes : kStateAlignment;
   const auto block_for = [&](int count) { return round_up(std::max(block_bytes_, count * state_.layer_stride), step); };
+  // Choose the count that takes the least memory for a short sequence: the state's blocks, plus one for each group.
   const auto short_sequence_bytes = [&](int count) {
     return (ceil_div(layers, count) + std::ssize(groups_)) * block_for(count);
   };

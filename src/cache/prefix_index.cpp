@@ -70,8 +70,8 @@ void PrefixIndex::note_use(const Text& text, int length, const ResumePoints& poi
     if ((is_used && prefix.is_fork()) || std::ranges::any_of(points, serves, &ResumePoints::value_type::first)) {
       renew(prefix);
     } else if (is_used) {
-      // The conversation has grown past this prefix, so it may be evicted sooner. It is needed again only if the client
-      // edits a later message, or branches off from here.
+      // The conversation has grown past this prefix, so lower the prefix's priority. The prefix is needed again only if
+      // the client edits a later message, or branches off from here.
       prefix.priority = std::midpoint(floor_, priority_for(prefix.length()));
       prefix.standing = Standing::kPrevious;
     } else if (shared < length && !prefix.is_fork()) {
@@ -170,8 +170,9 @@ void PrefixIndex::renew(Prefix& prefix) const {
   prefix.standing = Standing::kCurrent;
 }
 
-// Each eviction raises `floor_`, the base of new priorities, but only halfway to the evicted priority. If it rose all
-// the way, then after evicting one valuable prefix, every new prefix would outrank all the existing ones.
+// A new prefix's priority is `floor_` plus its own score, so raising `floor_` ages the older prefixes. An eviction
+// raises it only halfway to the evicted prefix's priority. Otherwise, evicting one valuable prefix would let even
+// worthless new prefixes outrank old ones that are about as valuable.
 void PrefixIndex::evict(std::list<Prefix>::iterator prefix) {
   if (!prefix->parked_request) floor_ = std::max(floor_, std::midpoint(floor_, prefix->priority));
   prefixes_.erase(prefix);

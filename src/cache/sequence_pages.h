@@ -34,7 +34,8 @@ struct SequencePages {
   // Whether the sequence can continue from `position`. False if a sliding-window page needed there has been released,
   // or the recurrent state has advanced past it.
   [[nodiscard]] bool reach_back_to(const CacheLayout& layout, int position) const;
-  // Whether these pages can be continued from every position that `other` can, up to the end of the shorter.
+  // Whether a sequence can continue from these pages at every position at which it can from `other`. Positions past
+  // the end of either are ignored.
   [[nodiscard]] bool reach_as_far_back_as(const SequencePages& other) const;
   // The pages needed to continue the sequence from any position in [first, end]. That leaves out the pages wholly at or
   // after position `end`, and the sliding-window pages before the window of the token at `first`.
@@ -51,7 +52,7 @@ struct SequencePages {
     std::ranges::for_each(state.pages, visit);
   }
 
-  // Calls `visit(index, entry)` for each entry of the sequence's page table that is in use.
+  // Calls `visit(index, entry)` for each page, where the sequence's page table must have table[index] = entry.
   template <typename Visit>
   void for_each_entry(const CacheLayout& layout, const Visit& visit) const {
     for (size_t index = 0; index < groups.size(); ++index) {

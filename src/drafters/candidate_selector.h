@@ -21,9 +21,12 @@ class CandidateSelector {
   Matrix projection_;
   Matrix predecessors_;
   Matrix successors_;
-  // The hidden states times `projection_`, as each card computed them: [card][row][DFlashSpec::selector_rank].
+  // The hidden states times `projection_`, gathered from all cards: [card][row][DFlashSpec::selector_rank]. Only the
+  // first card's part is used, so that all cards choose the same drafts.
   Bf16* projected_;
-  float* before_;  // this and `after_` hold the candidates' embeddings; see LookUpCandidates
+  // Vectors for each position: `before_` for the previous position's candidates, and `after_` for its own. The dot
+  // product of one with the other says how well the second token follows the first.
+  float* before_;
   float* after_;
   CandidateSearch search_;
 };

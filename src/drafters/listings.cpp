@@ -10,8 +10,8 @@ namespace {
 constexpr size_t kNone = std::string_view::npos;
 constexpr size_t kLongestPath = 256;
 constexpr size_t kHeaderBytes = 16;  // opens_hunk() needs at most this many bytes from the start of a line
-// While the reply writes a diff hunk, prompt lookup matches at most this many of the hunk's last tokens. That is well
-// above the longest n-gram, because the hunk's '+' lines or its '-' lines are dropped before matching.
+// While the reply writes a diff hunk, prompt lookup takes up to this many of the hunk's last tokens, drops the '+' or
+// the '-' lines among them, and searches for the rest. The number is large so that the rest still fills an n-gram.
 constexpr int kQuotedTokens = 96;
 
 struct Line {
@@ -118,7 +118,8 @@ std::vector<TokenId> ListingCopier::with_copies(std::span<const TokenId> tokens,
     while (in_hunk_ && count < rest.size() && is_diff_mark(rest[count].text[0])) ++count;
     if (count > 0) {
       const std::span<const Line> hunk = rest.first(count);
-      // Copy the new text after the old text, so that it is preferred: of equally long matches, the later one wins.
+      // Copy the file's old text (without the '+' lines), and then its new text (without the '-' lines). Of equally
+      // long matches the later one wins, so the new text is preferred.
       if (std::ranges::any_of(hunk, [](Line line) { return line.text[0] == '-'; })) add_copy(hunk, one_side(hunk, '+'));
       add_copy(hunk, one_side(hunk, '-'));
     } else {

@@ -9,9 +9,9 @@ namespace ampflash {
 CallGrammar::CallGrammar(CallRule rule, std::unique_ptr<Grammar> text)
     : rule_(std::move(rule)), text_(std::move(text)) {}
 
-// Whether `text_` constrains the next token. It does outside a call, and also wherever the call's grammar may end. The
-// reason is that a model may merely quote the opener in prose. The call's grammar then accepts any text and may end
-// anywhere, and the rules for text, such as a thinking budget, must still hold.
+// Whether `text_`, the grammar for text outside tool calls, constrains the next token. The `may_end` case is for an
+// opener that the model only quoted in prose. `call_` is then set, but accepts any text and may end at every token.
+// Rules such as a thinking budget must still hold for that prose.
 bool CallGrammar::text_applies() { return text_ && (!call_ || call_->may_end()); }
 
 bool CallGrammar::is_closer(TokenId token) const { return std::ranges::count(rule_.closers, token) > 0; }

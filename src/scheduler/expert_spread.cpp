@@ -12,8 +12,9 @@ double ExpertSpread::extra_experts(int sequences, int rows) const {
   return experts_ * (1 - std::pow(miss_chance(), independent_rows)) - chosen_;
 }
 
-// Updates the two exponents by one step of normalized least mean squares. The quantity fitted is the logarithm of the
-// number of independent rows that would read `distinct` experts, which is linear in the exponents.
+// Updates the two exponents by one step of normalized least mean squares. Let n be the number of independent rows that
+// would read `distinct` experts. Then `seen` is log n, and the exponents predict it as
+// across_sequences_ * log(sequences) + within_sequence_ * log(rows / sequences).
 void ExpertSpread::learn(int sequences, int rows, double distinct) {
   constexpr double kLearningRate = 0.25;
   if (rows == 1 || chosen_ >= experts_) return;

@@ -12,7 +12,7 @@ class ExpertSpread {
   ExpertSpread() = default;  // a model without experts
   ExpertSpread(int experts, int chosen) : experts_(experts), chosen_(chosen) {}
 
-  // How many more distinct experts `rows` rows read than one row does.
+  // The predicted number of distinct experts that a layer reads for all the rows, less the `chosen` that one row needs.
   [[nodiscard]] double extra_experts(int sequences, int rows) const;
   // Learns from a finished round, whose layers each read `distinct` experts on average.
   void learn(int sequences, int rows, double distinct);

@@ -32,7 +32,8 @@ struct Step {
   std::vector<StateAdvance> advances;  // for each entry; empty for a model without recurrent layers
 
   // Fills `advances`, and records in each sequence how far its recurrent state will then have advanced. Call it once,
-  // when the entries are final. `as_round` says whether the step runs a round's kernels or prefill's.
+  // when the entries are final. `as_round` equals is_round(), except that autotuning may run a prefill step with a
+  // round's kernels.
   void advance_states(const CacheLayout& layout, bool as_round);
 
   [[nodiscard]] bool is_round() const { return kind == Kind::kRound; }
@@ -70,7 +71,7 @@ class Scheduler {
   void poll_disk();
   // Whether a waiting request's prefix is being read from disk.
   [[nodiscard]] bool is_loading() const { return loading_ != nullptr; }
-  // Frees the pages of that prefix, which is read again later. Returns false if none was being read.
+  // Stops reading a prefix from disk and frees its pages. The read starts over later. Returns false if there is none.
   bool cancel_load();
 
   // Plans the next step, or returns nothing if no request can run. The caller must run the step, since the KV cache's

@@ -17,7 +17,7 @@ struct GgmlSlab {
   std::array<Codes16, 2> codes;
   Fp16 scale;
   Fp16 minimum{};
-  std::array<int8_t, 2> factors{1, 1};  // of the scale: one for weights 0 to 15, and one for 16 to 31
+  std::array<int8_t, 2> factors{1, 1};  // multiply `scale`: [0] for weights 0 to 15, and [1] for 16 to 31
   uint8_t minimum_factor = 1;
 
   [[nodiscard]] float weight(const GgmlFormat& format, int input) const {

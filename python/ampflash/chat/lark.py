@@ -14,7 +14,8 @@ from ampflash.schema import Json
 
 MAX_SCHEMA_BYTES = 2**20
 MAX_REFERENCES = 256  # distinct `$ref`s in a schema; limited because llguidance recurses for each one
-MAX_PATTERN_LENGTH = 8192  # of a schema's regexes together; llguidance's compile time is quadratic in a regex's length
+# The most characters in all of a schema's regexes together. llguidance's compile time is quadratic in a regex's length.
+MAX_PATTERN_LENGTH = 8192
 # The model may write any of an object's optional properties next, so each one makes the token masks slower to compute.
 MAX_OPTIONAL_PROPERTIES = 2048
 MAX_PROPERTIES = 8192  # a grammar may have 65,000 symbols in llguidance, and each property needs up to six

@@ -73,7 +73,7 @@ class EngineSpec(DirectOptions):
     # Each token's bytes; empty for special tokens. Prompt lookup (n-gram drafting) needs them to match text that the
     # prompt shows with line numbers or as a diff.
     token_texts: tuple[bytes, ...] = field(default=(), repr=False)
-    sleep_mode: bool = False  # allocate the device memory so that sleep can free it
+    sleep_mode: bool = False  # use a device allocator whose memory can be given back while the engine sleeps
     use_graphs: bool = True
     threads: int = 0  # 0: every core
 

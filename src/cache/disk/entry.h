@@ -32,7 +32,7 @@ struct DiskEntry {
   // `decode` returns nothing for another engine's file, just as for a damaged one.
   [[nodiscard]] std::string encode(std::string_view identity) const;
   static std::optional<DiskEntry> decode(std::string_view file, std::string_view identity, const CacheLayout& layout);
-  // The size of the `.prefix` file of such a prefix.
+  // The size that `encode` would return for an entry with this text and these pages.
   static int64_t encoded_bytes(const Text& text, const SequencePages& pages);
 };
 

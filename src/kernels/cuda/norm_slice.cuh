@@ -36,8 +36,8 @@ class NormSlice {
     return gains != nullptr ? load_as<Values>(gains + column_) : Values{{1, 1, 1, 1, 1, 1, 1, 1}};
   }
 
-  // A kernel that computes the branch (the term added to the residual) itself calls load_residual() and set_branch()
-  // instead of load().
+  // The "branch" is the term added to the residual. load() reads both from memory. A kernel that already has the branch
+  // in registers calls load_residual() and set_branch() instead.
   __device__ __forceinline__ void load_residual(int row) {
     index_ = row * args_.width + column_;
     residual_ = args_.starts_stream ? Values{} : load_as<Values>(args_.residual + index_);

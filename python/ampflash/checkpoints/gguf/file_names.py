@@ -80,6 +80,6 @@ def _base(file: str) -> str:
 
 
 def _unlikeness(companion: str, model: str) -> tuple[int, int]:
-    """A sort key for file names: (the count of words that only `companion` has, minus the count of shared words)."""
+    """A sort key for file names: first the fewest words that `model` lacks, then the most words shared with it."""
     own, models = (set(re.split(r"[-._ ]+", _QUANTIZATION.sub("", _base(file)).lower())) for file in (companion, model))
     return len(own - models - {"mmproj", "mtp", "model", ""}), -len(own & models)

@@ -10,7 +10,7 @@
 
 namespace ampflash::cuda::flash {
 
-// Of a tile's 32 keys, a thread holds the scores of keys 8 n + 2 quad_lane + {0, 1}, for n = 0 to 3.
+// Of a tile's 32 keys, a thread holds the scores of eight: keys 8 * n + 2 * (lane % 4) + {0, 1}, for n = 0 to 3.
 inline constexpr int kThreadKeys = kKeyTile / 4;
 
 __device__ __forceinline__ int key_offset(int index) { return index / 2 * 8 + index % 2; }
@@ -51,8 +51,9 @@ class Exchange {
 
   __device__ Exchange(Seat<C> seat, Boxes& boxes) : seat_(seat), boxes_(boxes) {}
 
-  // Sends two partial scores to the warp that computes the softmax of `octet` (a group of 8 queries). If that is this
-  // warp, the scores stay in `own`, or are spilled to shared memory if the kernel is short of registers.
+  // Sends two partial scores to the warp that computes the softmax of `octet` (a group of 8 queries). Each warp numbers
+  // the octets so that its own are those below kOwnedOctets. Their scores stay in `own`, or are spilled ("parked") to
+  // shared memory if the kernel is short of registers.
   __device__ void send_scores(int octet, int tile, float2 scores, OctetScores (&own)[C::kOwnedOctets]) const {
     if (octet >= C::kOwnedOctets) {
       sent(box(octet / C::kOwnedOctets), octet - C::kOwnedOctets, tile) = scores;
@@ -109,8 +110,8 @@ class Exchange {
   // The shared-memory buffer of warp number `seat_.warp ^ distance`. box(0) is this warp's own.
   __device__ Box& box(int distance) const { return reinterpret_cast<Box*>(&boxes_)[seat_.warp ^ distance]; }
 
-  // The place in `box` for two partial scores that another warp sends for the `tile`-th group of 8 keys. Here `octet`
-  // is (distance - 1) * kOwnedOctets + the receiver's number for the octet, where distance is sender XOR receiver.
+  // The place in the receiver's `box` for two partial scores of the `tile`-th group of 8 keys. The box has kOwnedOctets
+  // slots for each sending warp, and `octet` is the slot's index, as computed in received().
   static __device__ float2& sent(Box& box, int octet, int tile) {
     return box.scores[octet / kJoint * kColumnTiles + tile][lane()][octet % kJoint];
   }

@@ -102,7 +102,7 @@ class TileMatmul {
   __device__ __forceinline__ void enter_group(const Group& group) {
     group_ = group;
     // The accumulators are divided by the scale, so this tiny constant is added to keep the scale from being zero. It
-    // has more significant bits than a bf16, so no negative scale can cancel it.
+    // is not representable in bf16 or fp16, so no scale is exactly its negative.
     constexpr float kLeastUnit = 0x1.008p-50F;
 #pragma unroll
     for (int output = 0; output < 4 && StageT::kRescalesTotal; ++output) {
@@ -130,7 +130,7 @@ class TileMatmul {
   Group group_{};
   SlabWeights weights_;
   std::conditional_t<kFp16, Fp16Sums, TileSums> unscaled_[kTiles];
-  float units_[4] = {};  // the scales by which `sums` is divided
+  float units_[4] = {};  // with kRescalesTotal, the current group's scales, by which `sums` is kept divided
   float ratios_[4];      // the previous group's scales divided by this group's
 };
 
