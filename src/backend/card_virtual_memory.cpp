@@ -79,11 +79,10 @@ class CardVirtualMemory final : public VirtualMemory {
     return true;
   }
 
-  // Unlike cudaFree, cuMemUnmap need not wait for the kernels that still use the memory. Errors are ignored, since this
-  // runs in destructors. A card's fault is reported again by its next call.
+  // Errors are ignored, since this runs in destructors. If the card has failed, the next CUDA call reports that again.
   void unmap(ByteRange range) noexcept override {
     cudaSetDevice(card_);
-    cudaDeviceSynchronize();
+    cudaDeviceSynchronize();  // unlike cudaFree, cuMemUnmap might not wait for kernels that still use the memory
     driver_.cuMemUnmap(address_of(range), range.size());
   }
 

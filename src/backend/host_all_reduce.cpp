@@ -101,7 +101,7 @@ void HostAllReduce::check() const {
 
 bool HostAllReduce::timed_out() const { return std::atomic_ref(args_.flags->timed_out.value) != 0; }
 
-// Times `all_reduce`, and returns the slowest rank's time. It runs in a CUDA graph to exclude launch overhead.
+// Returns the slowest rank's time for kTestSums calls of `all_reduce`, run in a CUDA graph to exclude launch overhead.
 double HostAllReduce::seconds() {
   double best = INFINITY;
   for (int tries = 0; tries < 4; ++tries) {

@@ -53,8 +53,8 @@ class BlockPool : NoCopy {
     return first_scratch_ < total_ && first_scratch_ + std::ssize(free_scratch_) == total_;
   }
 
-  // Each of these allocates a block on the card, and returns a page whose `users` is 1. `copy` also lists a copy of
-  // `page`'s contents to the new block.
+  // Each of these allocates a block on the card, and returns a page whose `users` is 1. `copy` also schedules a copy
+  // of `page`'s contents into that block, which the caller of take_moves() carries out.
   PageRef create();
   PageRef copy(const Page& page);
 

@@ -28,7 +28,7 @@ enum class SleepLevel : uint8_t {
 struct SleepReport {
   SleepLevel level = SleepLevel::kPaused;
   int64_t freed_bytes = 0;    // of device memory
-  int64_t host_bytes = 0;     // of host memory, taken by the copy
+  int64_t host_bytes = 0;     // of host memory, which holds the device memory's contents until waking
   int64_t evicted_bytes = 0;  // of cached prefixes, for which the host had no room
 };
 
@@ -40,8 +40,8 @@ class Sleep {
   [[nodiscard]] bool is_asleep() const { return is_asleep_; }
   [[nodiscard]] bool has_device_memory() const { return saved_.empty(); }
 
-  // Takes at most `host_bytes` of host memory. To fit in that, it first drops the weights, and then evicts prefixes.
-  // Weights whose files have changed are never dropped. If the engine is asleep already, its level can only rise.
+  // Takes at most `host_bytes` of host memory. If that is too little, it drops the weights, and then evicts prefixes.
+  // Weights are never dropped if their files have changed since loading. If already asleep, the level can only rise.
   SleepReport fall_asleep(SleepLevel level, int64_t host_bytes);
   void wake_up();
 

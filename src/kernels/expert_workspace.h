@@ -29,8 +29,8 @@ struct alignas(kMaxChosenExperts) ChosenExperts {
   std::array<uint8_t, kMaxChosenExperts> at;
 };
 
-// In int8 arithmetic, a row of quantized activations is stored in runs, each as long as a weight tile has inputs. Each
-// run is followed by this struct, which has an entry for each quantization group in the run.
+// In int8 arithmetic, a row of quantized activations is stored in runs, one for each weight tile along K. Each run is
+// followed by this struct, which has an entry for each quantization group in the run.
 struct alignas(16) Int8Groups {
   std::array<float, 4> scales;
   std::array<uint32_t, 4> sums;  // of each group's activations, needed only for ggml's types that have minimums

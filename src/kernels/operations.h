@@ -99,7 +99,7 @@ struct LinearArgs {
   // The arithmetic that this call really uses, which may differ from the requested one. For example, kInt8PerToken is
   // less accurate than kInt8 and faster only in large prefill matmuls, so other matmuls use kInt8 in its place.
   [[nodiscard]] Arithmetic effective_arithmetic() const {
-    if (weights.part_count > 0) return arithmetic;  // each part decides for itself
+    if (weights.part_count > 0) return arithmetic;  // a matrix of mixed formats: decided later, for each part
     const bool is_ggml = weights.format.codec == Codec::kGgml;
     if (is_ggml ? arithmetic == Arithmetic::kFp16 : weights.format.codec != Codec::kInt4) return Arithmetic::kBf16;
     if (arithmetic == Arithmetic::kBf16 || arithmetic == Arithmetic::kFp16) return arithmetic;
@@ -107,8 +107,8 @@ struct LinearArgs {
     return row_invariant || rows <= kMaxShortRows ? Arithmetic::kInt8 : arithmetic;
   }
 
-  // Whether this matmul may write split-K partial sums instead of the finished result. It may not with a gated
-  // epilogue, which needs the finished result, or in prefill, whose output is too large to store once for each split.
+  // Whether this matmul may write split-K partial sums instead of the finished result. A gated epilogue needs the
+  // finished result. Prefill, where `row_invariant` is false, has outputs too large to store once for each split.
   [[nodiscard]] bool may_leave_partial_sums() const {
     return partial_sum_stride > 0 && row_invariant && epilogue == Epilogue::kBf16 && rows <= PartialSums::kMostRows;
   }

@@ -71,7 +71,8 @@ LayerInputs::LayerInputs(const ModelSource& source, const TargetSpec& spec)
 void LayerInputs::make(const Pass& pass, const TokenId* tokens) const {
   const DecoderSpec& decoder = spec_.decoder;
   table_.embed_own(pass, tokens, inputs_);
-  // One all-reduce takes at most hidden_size values per token, so wider per-layer embeddings are reduced in parts.
+  // The per-layer embeddings can be wider than hidden_size, so they are all-reduced in parts. A part is no larger than
+  // a block's all-reduce: hidden_size values for each row of this pass, or of the largest round if that has more rows.
   const int64_t size = int64_t{pass.rows()} * decoder.layer_inputs_width();
   const int64_t part = int64_t{std::max(pass.rows(), kMaxLogitRows)} * decoder.hidden_size;
   for (int64_t first = 0; first < size; first += part) {

@@ -112,7 +112,8 @@ std::chrono::milliseconds Stepper::time_to_next_step() const {
   using std::chrono_literals::operator""ms;
   if (scheduler_.is_loading() && scheduler_.running() == 0 && !queued_) return 1ms;
   if (!idle()) return 0ms;
-  // An idle engine still takes steps now and then, to start the writes that wait for the disk cache's rate limit.
+  // The disk cache's writes start in steps, so an idle engine takes steps too: every 2 ms while writes are under
+  // way, and otherwise every 10 s, to start any that the disk cache's rate limit has held back.
   return disk_ && disk_->stats().busy ? 2ms : 10'000ms;
 }
 

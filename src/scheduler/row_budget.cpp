@@ -16,9 +16,9 @@ constexpr float kRateAfterRest = 0.5F;
 // While drafting is switched off because it does not pay, an occasional round drafts anyway, to measure the acceptance
 // rate again. Those rounds may waste at most this fraction of the time.
 constexpr double kRetryShare = 0.01;
-// A band is a group of draft tokens of similar rank in the tree. If n consecutive rounds rejected all of a band's
-// tokens, its estimated acceptance rate may rise only slowly, with the n-th of these learning rates. That delays the
-// next attempt to verify the band.
+// A band is a group of draft tokens of similar rank in the tree. A failure is a round that verifies the band and
+// accepts none of its tokens. After n failures in a row, the band's estimated acceptance rate rises with the n-th of
+// these learning rates in place of kLearningRate. The slow rise delays the next attempt to verify the band.
 constexpr std::array kRatesAfterFailures{0.02F, 0.02F, 0.01F, 0.005F, 0.0025F};
 // A band's failures are forgotten once the acceptance rate of the band before it has risen by this much, since the text
 // has then become easier to predict.
@@ -33,8 +33,8 @@ constexpr float kCertain = 0.95F;
 // rate gets at most this weight.
 constexpr float kOwnWeight = 0.5F;
 
-// Guesses the acceptance rate of a band of draft tokens that was not verified, from the rate `chance` of the band
-// before it. The nearer `chance` is to 1, the smaller the drop, so that the tree grows on predictable text.
+// Guesses the acceptance rate of a band of draft tokens that was not verified, as a fraction of `chance`, the rate of
+// the band before it. That fraction approaches 1 as `chance` does, so that the tree grows on predictable text.
 float untried_after(float chance) { return chance * std::max(kBandDecay, chance * chance); }
 
 // The batch's mean acceptance rate for the `row`-th likeliest draft token. Each request is weighted by how often it has
@@ -161,10 +161,10 @@ RowChoice choose_rows(std::span<const RowDemand> demands, const DrafterLimits& d
   Option plain;
   Option drafting;
   const auto consider = [&](Option& best, int count, int rows, int drafts) {
-    // Leaving requests out of a round must raise throughput by the factor kSitOutGain, unless it lets every remaining
-    // request verify the same number of almost certain drafts. Running the whole batch would then share the drafts
-    // unevenly: the same requests would get fewer in every round, and would finish last, in a nearly empty batch.
+    // Whether each of the `count` requests that run verifies the same number of drafts, all of them almost certain.
     const bool is_even = drafts > 0 && rows % count == 0 && rows / count <= 1 + forecast.certain_drafts;
+    // A round that leaves requests out must raise throughput by the factor kSitOutGain. An even round is exempt: with
+    // uneven shares, the same requests would get fewer drafts in every round, and finish last, in a nearly empty batch.
     const bool needs_gain = count < all && !is_even;
     if (needs_gain && count < kFewestWithSitOuts) return;
     // Requests take turns, so the `count` that run are assumed to have the average context and acceptance.
@@ -174,8 +174,8 @@ RowChoice choose_rows(std::span<const RowDemand> demands, const DrafterLimits& d
     if (rate > best.rate) best = {{count, rows}, seconds, rate};
   };
   for (int count = all; count >= ceil_div(all, 4); --count) {
-    // Without drafts, try only the whole batch and the sizes in kTimedRows, each of which fills a matmul kernel
-    // exactly.
+    // Without drafts, a request is one row. So try only the whole batch, and the counts in kTimedRows, each of which
+    // fills a matmul kernel exactly.
     if (count == all || std::ranges::binary_search(kTimedRows, count)) consider(plain, count, count, 0);
     const int block = fitting_block_rows(drafter.block_rows, count);
     if (wanted == 0 || block == 1) continue;

@@ -73,7 +73,7 @@ class ResponsesExchange(Exchange):
         return "".join(self._event(f"response.{name}", response=self._response()) for name in names)
 
     def keep_alive_events(self) -> str:
-        # Repeat the `response.in_progress` event, because an SSE comment may not reset a client's idle timer.
+        # Repeat the `response.in_progress` event, because an SSE comment might not reset a client's idle timer.
         return self.opening_events()
 
     def delta_events(self, delta: Delta) -> str:
@@ -171,7 +171,7 @@ def _custom_input(block: Block) -> str:
     """The input of a call to a custom tool, which takes free text in place of JSON arguments.
 
     The model sees such a tool as a function with one string parameter. That string is the input, whatever name the
-    model gave it. If the model wrote other arguments, their JSON text is the input.
+    model gave it. If the model wrote several arguments, or one that is not a string, the input is their JSON text.
     """
     match list((block.arguments or {}).values()):
         case []:

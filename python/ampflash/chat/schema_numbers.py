@@ -42,7 +42,7 @@ def _fit_bound(schema: Json, inclusive: str, exclusive: str, sign: int) -> None:
         if _is_number(schema.get(inclusive)):
             lowest = max(lowest, sign * schema[inclusive])
         schema[inclusive] = sign * lowest
-        # llguidance needs a maximum beside a minimum above _LARGEST_EXACT, and likewise with the signs reversed.
+        # If the minimum exceeds _LARGEST_EXACT, llguidance also needs a maximum. Likewise with the signs reversed.
         if lowest > _LARGEST_EXACT:
             schema.setdefault(_UPPER[0] if sign > 0 else _LOWER[0], sign * LARGEST_NUMBER)
 

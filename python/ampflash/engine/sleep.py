@@ -77,7 +77,8 @@ class Sleeper:
             try:
                 self._settle_requests(mode)
                 return self._fall_asleep(level)
-            except Error:  # after Ctrl-C the engine may be asleep, so requests stay refused until `wake_up`
+            # KeyboardInterrupt is not caught: the engine may be asleep by then, so `_closed` must stay set.
+            except Error:
                 with self._state:
                     self._closed, self._sleeping_tags = earlier
                 raise
@@ -93,7 +94,7 @@ class Sleeper:
             if tags and (remaining := self._sleeping_tags - set(tags)):
                 self._sleeping_tags = remaining
                 return False
-            # Requests that arrive from now on wait for the outcome, instead of being refused.
+            # Requests are refused while any tag is set. Clear the tags first, so that new requests wait for `_wake`.
             earlier, self._sleeping_tags = self._sleeping_tags, frozenset()
             try:
                 self._wake()
@@ -117,7 +118,7 @@ class Sleeper:
 
     @contextmanager
     def admitting(self) -> Iterator[None]:
-        """Ends an idle sleep, and keeps the engine awake while the block submits a request."""
+        """Ends an idle sleep, and keeps the engine awake while the body of the `with` submits a request."""
         while True:
             with self._state:
                 if not self.needs_waking():

@@ -36,7 +36,7 @@ class Companions:
 
 
 def _tower(model: Contents, config: Json, named: str | None) -> Translated | None:
-    if "text_config" not in config and named is None:  # Llama and Qwen3 have no towers
+    if "text_config" not in config and named is None:  # a text-only family, such as Llama or Qwen3
         return None
     candidates: Iterable[Contents]
     if named is None:

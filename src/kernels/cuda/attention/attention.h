@@ -8,8 +8,8 @@
 
 namespace ampflash::cuda {
 
-// The workspace size to allocate for attention(). It serves any batch, because a batch whose key splits' partial
-// results do not fit at once is run in several launches.
+// The workspace size to allocate for attention(), for any batch. The workspace holds the partial results of split-KV
+// attention, and a batch with more of those than fit is run in several launches.
 size_t attention_workspace_bytes(int multiprocessors);
 
 // Launches paged attention. Safe to capture in a CUDA graph: lengths, row starts and page tables are read on the

@@ -20,7 +20,7 @@ constexpr bool is_scaled(Element element) { return element != Element::kBf16 && 
 
 inline constexpr float kMinusInfinity = -std::numeric_limits<float>::infinity();
 
-// Hides how a pointer was computed from the optimiser, which would otherwise redo that arithmetic at every use.
+// Returns `pointer`, but hides its origin, so that the optimiser does not recompute the address at every use.
 template <typename T>
 __device__ __forceinline__ T* opaque(T* pointer) {
   asm("" : "+l"(pointer));
@@ -31,8 +31,8 @@ __device__ __forceinline__ T* opaque(T* pointer) {
 // A no-op shuffle, which forces the compiler to compute `value` here and not later at its first use.
 __device__ __forceinline__ uint32_t pinned(uint32_t value) { return __shfl_xor_sync(kAllLanes, value, 0); }
 
-// A 16-byte load that starts where it is written. It is volatile so that the compiler cannot delay it past a barrier,
-// to where its result is first used.
+// A 16-byte load that is issued at the point of the call. `volatile` keeps the compiler from moving it down, past a
+// barrier, to the first use of its result.
 __device__ __forceinline__ uint4 load_now(const void* source) {
   uint4 words;
   asm volatile("ld.global.v4.b32 {%0,%1,%2,%3}, [%4];"

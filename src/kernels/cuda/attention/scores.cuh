@@ -18,8 +18,8 @@ namespace ampflash::cuda::flash {
 template <typename C, typename Place = Seat<C>>
 class Queries {
  public:
-  // How many groups of 8 keys Q.K processes at once. Four independent accumulators are enough to hide the mma latency,
-  // and only int8 queries leave registers for more.
+  // How many groups of 8 keys Q.K processes at once. That makes kRowTiles * kColumnTiles independent accumulators. Four
+  // are enough to hide the mma latency, and only int8 queries leave registers for more.
   static constexpr int kColumnTiles = C::kInt8Scores ? 4 : 4 / C::kRowTiles;
   using Sums = std::conditional_t<C::kInt8Scores, uint32_t, float>[C::kRowTiles][kColumnTiles][4];
 
@@ -156,7 +156,7 @@ class Queries {
     return fragments_[octet / 2][index / 2][index % 2 * 2 + octet % 2];
   }
 
-  // A thread's 32-bit query words i to i + 3 hold 8 consecutive dimensions of the head. Returns the first of them.
+  // The first of the 8 consecutive head dimensions that this thread's 32-bit query words i to i + 3 hold.
   [[nodiscard]] __device__ int dim_of(int i) const {
     return (first_chunk() + chunk_step(2 * i / kChunkDims, C::kHeadDim / kChunkDims)) * kChunkDims + 2 * i % kChunkDims;
   }

@@ -87,7 +87,7 @@ __device__ __forceinline__ void store_group_sum(std::byte* stage, unsigned row, 
 }
 
 // Quantizes eight inputs, and writes their int8 values and their quantization group's scale. The whole warp must call
-// it, with lane l + 1 holding the eight inputs that follow lane l's.
+// it, with `input` rising by 8 from each lane to the next.
 template <typename StageT>
 __device__ __forceinline__ void store_int8(std::byte* quantized, int steps, unsigned row, unsigned input, uint4 pairs) {
   const float scale = int8_scale(warp_reduce<StageT::kGroupSize / 8>(greatest_magnitude(pairs), Max{}));

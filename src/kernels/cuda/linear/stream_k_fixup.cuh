@@ -41,7 +41,8 @@ class StreamKFixup {
  private:
   static constexpr bool kIsCrowded =
       StageT::kCodec == Codec::kGgml || (StageT::kArithmetic == Arithmetic::kInt8 && StageT::kGroupSize < 128);
-  // How many float4 partial sums a thread polls for together: as many as fit in its registers.
+  // A thread polls for as many partial sums together as fit in its registers: kChunksAtOnce float4 from each of
+  // kSharesAtOnce other blocks.
   static constexpr int kChunksAtOnce = StageT::kTall ? kChunks / (kIsCrowded ? 4 : 2) : kChunks;
   static constexpr int kSharesAtOnce = StageT::kTall ? 1 : std::clamp(16 / kChunks, 1, 4);
   static constexpr int kAtOnce = kSharesAtOnce * kChunksAtOnce;

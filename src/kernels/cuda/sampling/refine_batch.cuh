@@ -23,14 +23,16 @@ struct alignas(256) Batch {
   // A remainder weight is (4-bit code - dither), but the kernels multiply the head's input x by (code - 8). To correct
   // that, they subtract this: each quantization group's sum of (dither - 8) * x.
   float offsets[kMaxGroups][kBatchRows];
-  float seeds[kBatchRows][kMaxSeeds];  // the highest refined logit of each class that has seeds
+  // For each token class (id modulo kTokenClasses) that has a seed: the highest of its seeds' refined logits.
+  float seeds[kBatchRows][kMaxSeeds];
   int seed_counts[kBatchRows];
   uint32_t finished_blocks[kBatchRows];
   float floors[kBatchRows];
   int contender_count;
 };
 
-// Step 1, which fills `batches`. For a drafter it also corrects the seeds' logits, and step 2 is not needed.
+// Step 1: refines each row's highest rough logits (the seeds), and fills `batches` for step 2. A drafter skips step 2,
+// so its refined logits are written straight back to `args.logits`.
 void run_seeds(const RefineArgs& args, Batch* batches, const Queue& queue);
 
 }  // namespace ampflash::cuda::refine
