@@ -1,27 +1,30 @@
 """Runs clang-tidy on every C++ and CUDA file of a build folder's compile commands.
 
-Most of clang-tidy's time goes to headers, so a folder's files are checked several at a time, as one translation unit.
-A batch that fails is halved until the fault is in one file, or is gone because two files' private names had clashed.
+Most of clang-tidy's time goes to headers, so a folder's files are checked several at a time. They are concatenated
+rather than included, because some checks read only the main file. A batch that fails is halved until the fault is in
+one file, or is gone because two files' private names had clashed.
 """
 
 import json
 import os
+import re
 import shlex
 import subprocess
 import sys
+import tempfile
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 CHECKOUT = Path(__file__).resolve().parents[1]
-BATCH = 6
+BATCH = 12
 
 
 def flags_for(entry: dict[str, str]) -> tuple[str, ...]:
     command = shlex.split(entry["command"])
     if not entry["file"].endswith(".cu"):
         # Clang cannot read GCC's precompiled header, whose flags come last.
-        return tuple(command[1 : command.index("-Winvalid-pch" if "-Winvalid-pch" in command else "-o")])
+        return ("-Werror", *command[1 : command.index("-Winvalid-pch" if "-Winvalid-pch" in command else "-o")])
     # Clang cannot parse nvcc's flags, and cannot detect the version of a pip-installed CUDA toolkit.
     toolkit = Path(next(word for word in command if word.endswith("nvcc"))).resolve().parents[1]
     return (
@@ -31,11 +34,25 @@ def flags_for(entry: dict[str, str]) -> tuple[str, ...]:
     )
 
 
-def clean_files(files: list[str], flags: tuple[str, ...]) -> int:
+def concatenated(files: list[Path]) -> str:
+    """Joins the files, without the #include lines that an earlier file has, which would be reported as duplicates."""
+    lines: list[str] = []
+    for file in files:
+        included = {line for line in lines if line.startswith("#include")}
+        text = file.read_text()
+        if file.stem.endswith("_test"):  # a test exports nothing, so a namespace of its own can keep its names apart
+            text = re.sub(r"(?m)^(namespace [\w:]+) \{", rf"\1::{file.stem} {{", text)
+        lines += [line for line in text.splitlines(keepends=True) if line not in included]
+    return "".join(lines)
+
+
+def clean_files(files: list[Path], flags: tuple[str, ...]) -> int:
     """Returns how many of `files` pass, and prints the findings in the others."""
-    included = [word for file in files[1:] for word in ("-include", file)]
-    command = ["clang-tidy", "--quiet", files[0], "--checks=-bugprone-suspicious-include"]  # batches include sources
-    result = subprocess.run([*command, "--", *flags, *included], capture_output=True, text=True)
+    with tempfile.NamedTemporaryFile("w", suffix=files[0].suffix) as batch:
+        print(concatenated(files), file=batch, flush=True)
+        main_file = batch.name if len(files) > 1 else files[0]
+        command = ["clang-tidy", "--quiet", f"--config-file={CHECKOUT / '.clang-tidy'}", main_file]
+        result = subprocess.run([*command, "--", *flags, f"-iquote{files[0].parent}"], capture_output=True, text=True)
     if result.returncode == 0:
         return len(files)
     if len(files) > 1:
@@ -48,8 +65,9 @@ def main(build: str, *only: str) -> int:
     folders = [Path(path).resolve() for path in only] or [CHECKOUT / name for name in ("src", "tests", "benchmarks")]
     alike = defaultdict(list)
     for entry in json.loads((Path(build) / "compile_commands.json").read_bytes()):
-        if any(Path(entry["file"]).is_relative_to(folder) for folder in folders):
-            alike[Path(entry["file"]).parent, flags_for(entry)].append(entry["file"])
+        file = Path(entry["file"]).resolve()
+        if any(file.is_relative_to(folder) for folder in folders):
+            alike[file.parent, flags_for(entry)].append(file)
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as threads:
         batches = [
             threads.submit(clean_files, files[first : first + BATCH], flags)
