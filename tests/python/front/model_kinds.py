@@ -41,4 +41,5 @@ def experts(folder):
 
 def serve_arguments(kind, folder):
     target, drafter = {"dense": dense, "recurrent": recurrent, "experts": experts}[kind](folder)
+    drafter["num_speculative_tokens"] = 3  # left to choose, the engine would hardly draft on a CPU
     return [target, "--speculative-config", json.dumps(drafter), "--device", "cpu"]

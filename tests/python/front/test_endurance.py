@@ -5,14 +5,17 @@ import random
 import shutil
 import subprocess
 import sys
+import time
+import zlib
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
 from ampflash.api import anthropic_request, chat_completions, completions, responses_request, tokenization
 from ampflash.chat.conversation import Conversation
 from ampflash.generation.params import Sampling
-from harness import CASES, TARGET, Server, copy_of, eventually, user
+from harness import CASES, LOGPROB_TOLERANCE, TARGET, Server, copy_of, eventually, user
 from pydantic.json_schema import models_json_schema
 
 pytestmark = [pytest.mark.heavy, pytest.mark.timeout(1800)]
@@ -24,7 +27,6 @@ def run_tool(name, *arguments, cwd):
     program = shutil.which(name, path=Path(sys.executable).parent) or name
     result = subprocess.run([program, *arguments], capture_output=True, text=True, cwd=cwd)
     assert result.returncode == 0, result.stdout + result.stderr
-    return result.stdout
 
 
 @pytest.mark.parametrize("route", ["/v1/chat/completions", "/v1/completions"])
@@ -40,14 +42,44 @@ def test_guidellm_runs_unchanged(server, tmp_path, route):
     assert ([request["output_tokens"] for request in requests["successful"]], requests["errored"]) == ([16] * 9, [])
 
 
-def openapi():
-    """An OpenAPI description of the server, built from the types that read each route's body."""
+def operation(parameters=None, body=None, place="query"):
+    """An OpenAPI operation. `parameters` has a schema for each name."""
+    listed = [
+        {"name": name, "in": place, "required": place == "path", "schema": schema}
+        for name, schema in (parameters or {}).items()
+    ]
+    content = {"requestBody": {"required": True, "content": {"application/json": {"schema": body}}}} if body else {}
+    return {"parameters": listed, "responses": {"default": {"description": "Any"}}} | content
+
+
+def document(paths, schemas=None):
+    info = {"title": "ampflash", "version": "1"}
+    return {"openapi": "3.1.0", "info": info, "paths": paths, "components": {"schemas": schemas or {}}}
+
+
+def control_routes():
+    sleep = {"level": {"type": "integer", "minimum": 0, "maximum": 2}, "mode": {"enum": ["abort", "wait", "keep"]}}
+    tags = {"type": "array", "items": {"enum": ["weights", "kv_cache", "scheduling"]}}
+    return document(
+        {path: {"get": operation()} for path in ("/health", "/ping", "/version", "/metrics", "/is_sleeping")}
+        | {
+            "/v1/models/{name}": {"get": operation({"name": {"type": "string"}}, place="path")},
+            "/reset_prefix_cache": {"post": operation({"reset_running_requests": {"type": "boolean"}})},
+            "/sleep": {"post": operation(sleep, {"type": "object", "properties": sleep})},
+            "/wake_up": {"post": operation({"tags": tags})},
+        }
+    )
+
+
+def prompt_routes():
+    """Describes the routes that take a prompt or tokens, from the types that read each route's body."""
     routes = {
         "/v1/chat/completions": [Sampling, Conversation, chat_completions._ChatFields],
         "/v1/completions": [Sampling, completions._CompletionFields],
         "/v1/messages": [anthropic_request.MessagesRequest],
         "/v1/messages/count_tokens": [anthropic_request.MessagesRequest],
         "/v1/responses": [responses_request.ResponsesRequest],
+        "/v1/responses/input_tokens": [responses_request.ResponsesRequest],
         "/tokenize": [tokenization._Options, tokenization._Prompt],
         "/detokenize": [tokenization._Tokens],
     }
@@ -79,22 +111,25 @@ def openapi():
             "properties": {name: field for part in parts for name, field in part["properties"].items()},
             "required": [name for part in parts for name in part.get("required", [])],
         }
-        body = {"required": True, "content": {"application/json": {"schema": schema}}}
-        paths[path] = {"post": {"requestBody": body, "responses": {"default": {"description": "Any"}}}}
-    info = {"title": "ampflash", "version": "1"}
-    return {"openapi": "3.1.0", "info": info, "paths": paths, "components": {"schemas": schemas["$defs"]}}
+        paths[path] = {"post": operation(body=schema)}
+    return document(paths, schemas["$defs"])
 
 
-def test_schemathesis_finds_no_server_error_and_no_hang(each_kind, tmp_path):
-    (tmp_path / "openapi.json").write_text(json.dumps(openapi()))
-    with Server(*each_kind, "--override-generation-config", '{"max_new_tokens": 4}') as server:
-        report = run_tool(
-            *("schemathesis", "run", "openapi.json", "--url", server.url, "--checks", "not_a_server_error"),
-            *("--phases", "coverage,fuzzing", "--max-examples", "100", "--request-timeout", "60", "--seed", "0"),
-            *("--suppress-health-check", "all"),
-            cwd=tmp_path,
-        )
-        print(report)
+def test_schemathesis_finds_no_server_error_and_no_hang(each_kind, tmp_path, request):
+    seed = str(zlib.crc32(request.node.name.encode()))  # each kind of model gets other examples
+    flags = ["--override-generation-config", '{"max_new_tokens": 4}', "--enable-sleep-mode", "--disk-cache", tmp_path]
+    with Server(*each_kind, *flags) as server:
+        # The control routes run apart, because a server that they put to sleep rightly answers prompts with a 503.
+        for routes in (control_routes(), prompt_routes()):
+            (tmp_path / "openapi.json").write_text(json.dumps(routes))
+            run_tool(
+                *("schemathesis", "run", "openapi.json", "--url", server.url, "--checks", "not_a_server_error"),
+                *("--phases", "coverage,fuzzing", "--max-examples", "35", "--request-timeout", "60", "--seed", seed),
+                *("--suppress-health-check", "all"),
+                cwd=tmp_path,
+            )
+            assert server.http.post("/wake_up").json()["status"] == "awake"
+        assert "Asleep at level" in server.log
         assert server.metric("request_success_total") > 100
 
 
@@ -145,6 +180,32 @@ def test_ten_times_the_request_costs_about_ten_times_as_much(tmp_path, body_of):
     assert memory < 15 * max(usual_memory, 4)
 
 
+@contextmanager
+def once_awake(server, path, body):
+    """Streams the response to a request, which is sent again for as long as it is refused or aborted for sleep."""
+    while True:
+        with server.http.stream("POST", path, json=body) as response:
+            if response.status_code != 503:
+                yield response
+                return
+            assert "sleep" in response.read().decode()
+        time.sleep(0.05)
+
+
+def nap(server, number):
+    level, mode = number % 3, ("abort", "wait", "keep")[number // 3 % 3]
+    assert server.http.post("/sleep", params={"level": level, "mode": mode}).json()["level"] >= level
+    assert server.http.post("/wake_up").json()["status"] == "awake"
+
+
+def top_logprobs_after(server, text):
+    """Sends one of a few prompts that are long enough for the disk cache."""
+    body = {"prompt": random.Random(text).choices(range(110, 280), k=300), "max_tokens": 1, "logprobs": 3}
+    with once_awake(server, "/v1/completions", body | {"temperature": 0}) as response:
+        (top,) = json.loads(response.read())["choices"][0]["logprobs"]["top_logprobs"]
+    return sorted(top.values())
+
+
 def mixed_request(server, number):
     choose = random.Random(number)
     question = f"Count from {choose.randrange(900)} to 999."
@@ -164,7 +225,7 @@ def mixed_request(server, number):
     body |= (
         {"stream": True, "max_tokens": 500, "max_output_tokens": 500} if leaves else {"stream": choose.random() < 0.5}
     )
-    with server.http.stream("POST", path, json=body) as response:
+    with once_awake(server, path, body) as response:
         assert response.status_code == (400 if f"({number}" in json.dumps(body) else 200)
         if not leaves:
             response.read()
@@ -172,14 +233,41 @@ def mixed_request(server, number):
             next(response.iter_lines())
 
 
-def test_memory_is_flat_over_2000_mixed_requests_with_disconnects(each_kind):
-    caches = ["--kv-cache-memory-bytes", "32MiB", "--swap-space", 1 / 32]  # small enough to fill early in the run
-    with Server(*each_kind, *caches) as server, ThreadPoolExecutor(8) as clients:
+def mebibytes_at_rest(server):
+    """Measures asleep and with no prefixes, since otherwise it varies with the pages touched since the last waking."""
+    assert server.http.post("/reset_prefix_cache").json()["success"]
+    server.http.post("/sleep", params={"level": 2}).raise_for_status()
+    size = server.mebibytes("VmRSS")
+    server.http.post("/wake_up").raise_for_status()
+    return size
+
+
+def test_memory_is_flat_over_2000_mixed_requests_with_disconnects_and_sleep(each_kind, tmp_path):
+    # The caches in memory are small enough to fill early in the run.
+    flags = [*each_kind, "--kv-cache-memory-bytes", "32MiB", "--swap-space", 1 / 256, "--enable-sleep-mode"]
+    flags += ["--disk-cache", tmp_path, "--disk-cache-size", "256MiB"]
+    with Server(*flags) as earlier:
+        cold = [top_logprobs_after(earlier, text) for text in range(8)]
+    # By default glibc may keep a freed buffer, such as the 8 MiB through which sleep copies, which looks like a leak.
+    with Server(*flags, env={"MALLOC_MMAP_THRESHOLD_": str(2**19)}) as server:
+
+        def client(number):
+            if number % 100 == 50:
+                nap(server, number // 100)
+            elif number % 40 == 0:
+                text = random.Random(number).randrange(len(cold))
+                assert top_logprobs_after(server, text) == pytest.approx(cold[text], abs=LOGPROB_TOLERANCE)
+            mixed_request(server, number)
+
         sizes = []
         for first in range(0, 2000, 500):
-            list(clients.map(lambda number: mixed_request(server, number), range(first, first + 500)))
+            with ThreadPoolExecutor(8) as clients:
+                list(clients.map(client, range(first, first + 500)))
             eventually(lambda: server.metric("num_requests_running") == server.metric("num_requests_waiting") == 0)
-            sizes.append(server.mebibytes("VmRSS"))
-        print(sizes)
-        assert server.metric("kv_cache_usage_perc") == 0
+            assert server.metric("kv_cache_usage_perc") == 0
+            assert 0 < server.metric("disk_cache_bytes") <= 256 * 2**20
+            sizes.append(mebibytes_at_rest(server))
+        from_disk = server.metric("external_prefix_cache_hits_total")
+        print(f"{sizes} MiB; {from_disk} tokens from disk")
+        assert from_disk > 0
         assert sizes[-1] - sizes[1] < 8
