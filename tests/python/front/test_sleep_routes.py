@@ -71,7 +71,7 @@ def test_vllms_routes(device):
         assert complete(server) == (text, 99)
 
         # SIGTERM does not wait for a request that sleep has paused.
-        endless = {"prompt": "Hi", "max_tokens": 4000, "ignore_eos": True, "stream": True}
+        endless = {"prompt": "Hi", "n": 32, "max_tokens": 4000, "ignore_eos": True, "stream": True}
         with http.stream("POST", "/v1/completions", json=endless) as response:
             next(lines := response.iter_lines())
             http.post("/sleep?level=2&mode=keep").raise_for_status()
