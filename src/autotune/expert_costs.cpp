@@ -13,9 +13,9 @@ struct TimedRound {
   double experts = 0;  // how many distinct experts a layer read
 };
 
-// Times the rounds of one request that verifies `max_drafts` draft tokens a round. Every value above 0 runs the same
-// drafter passes and the same dense matmuls, and changes only how many tokens are routed to experts. So the difference
-// between two such timings is the cost of the extra experts.
+// Times the rounds of one request that verifies `max_drafts` draft tokens a round. For any `max_drafts` above 0,
+// `judges_drafter` gives the round the rows of a full-length chain, but unused rows are not routed to experts. So two
+// such timings differ only by the cost of the extra experts.
 TimedRound run_rounds(Stepper& stepper, int max_drafts) {
   constexpr int kWarmUpRounds = 3;  // the first ones load kernels and record graphs
   constexpr int kTimedRounds = 6;
@@ -76,7 +76,7 @@ void add_expert_costs(RoundCosts& costs, Stepper& stepper, MeasurementLog& log) 
 
     const int rows = 1 + drafter.depth;
     DraftWork work = draft_work(drafter, 1, rows);
-    if (drafter.is_autoregressive()) work.rows = 1;  // the timed rounds draft chains
+    if (drafter.is_autoregressive()) work.rows = 1;  // the timed rounds draft one token a pass, not a beam
     const double explained = costs.seconds(1, rows, work, 0) + per_expert * (one.experts - target.chosen_experts);
     costs.drafter_overhead = std::max(0.0, one.seconds - explained) / work.passes;
     costs.seconds_per_drafter_expert = per_expert * static_cast<double>(decoder->weights_read().expert_bytes) /

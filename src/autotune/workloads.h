@@ -22,8 +22,8 @@ void embed_any_tokens(ModelRunner& runner, int rows);
 void run_feed_forward(ModelRunner& runner, std::span<const Layer> layers, int rows, const PassMode& mode);
 void run_head(ModelRunner& runner, int rows);
 
-// Clear the page tables before calling either of these two, so that every KV cache page maps to block 0. That block's
-// contents are arbitrary, which does not affect the timing.
+// Clear the page tables before calling replay_layers or run_full_attention, so that every KV cache page maps to block
+// 0. That block's contents are arbitrary, which does not affect the timing.
 //
 // Replays a CUDA graph of all layers, with decoding's kernels. A recurrent layer cannot run without a real sequence's
 // state, so in a model that has any, only the feed-forward blocks run.

@@ -31,9 +31,9 @@ enum class CacheKind : uint8_t {
 
 constexpr CacheKind cache_kind_of(int window) { return window > 0 ? CacheKind::kWindow : CacheKind::kFull; }
 
-// Prefill leaves this many of a prompt's last tokens in the log, without adding them to S, so that a later prompt that
-// differs in them can still reuse the state. The number must not depend on the drafter, or replies would: a logged
-// token is rounded differently from one that prefill adds to S.
+// Prefill leaves this many of a prompt's last tokens in the recurrent state's log, without adding them to its matrix S,
+// so that a later prompt that differs in them can still reuse the state. A logged token is rounded differently from one
+// that prefill adds to S. So the number is the same for all drafters, to keep replies independent of the drafter.
 inline constexpr int kStateTail = 8;
 
 // The shape of one layer's keys and values, or of its recurrent state, on one rank.

@@ -11,7 +11,7 @@ class DraftHead {
     int top_count = kProposedTokens;
     float logit_scale = 1;
     float logit_cap = 0;
-    Range rare_tokens;  // see DrafterLimits
+    Range rare_tokens;  // the ids of seldom-used tokens, which the head skips unless Pass::drafts_rare_tokens is set
   };
 
   // Some drafters predict only a subset of the target's vocabulary. `target_ids[i]` is then the target's id for the
@@ -48,7 +48,8 @@ class DraftHead {
   Sampled* best_;
 };
 
-// Loads `stored` as a drafter's LM head, or returns the target's head if that can serve.
+// Loads `stored` as a drafter's LM head. Returns the target's head instead if it has the same weights and a copy in
+// `codec` is not needed to make drafting faster.
 TokenTable head_for_drafts(const ModelSource& source, const Target& target, const StoredLinear& stored, Codec codec);
 
 }  // namespace ampflash

@@ -149,7 +149,7 @@ struct DemoteTokens {
   float* logits = nullptr;
   int64_t stride = 0;
   const int32_t* cluster_of_token = nullptr;
-  const int32_t* places = nullptr;  // from RankClusters
+  const int32_t* places = nullptr;  // [row][cluster]: the cluster's rank by score, 0 for the best
   int clusters = 0;
   int kept = 0;
 
@@ -274,7 +274,7 @@ struct MergeCandidates {
 // CandidateTable, and `column` is the candidate's index * width + the dimension.
 struct LookUpCandidates {
   // The outputs, both [level][candidate][width]. `before` gets the embeddings of the previous position's candidates,
-  // multiplied elementwise by this position's row of `projected`. `after` gets those of this position's candidates.
+  // multiplied elementwise by this position's row of `projected`. `after` gets this position's candidates' embeddings.
   float* before = nullptr;
   float* after = nullptr;
   CandidateTable candidates;

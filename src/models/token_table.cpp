@@ -60,7 +60,8 @@ void TokenTable::sample(const Pass& pass, int first_row, SampleArgs request, boo
 }
 
 void TokenTable::sample_as_stored(const Pass& pass, SampleArgs request) const {
-  if (stored_.is_quantized()) {  // such a table is not rounded at load, so `matrix_` has the stored weights
+  // A table that is quantized in the checkpoint is not rounded again at load, so `matrix_` has the stored weights.
+  if (stored_.is_quantized()) {
     sample(pass, 0, request, true);
     return;
   }

@@ -49,13 +49,14 @@ class Stepper : NoCopy {
   // How long the caller may wait for a new request before `step` has work to do again.
   [[nodiscard]] std::chrono::milliseconds time_to_next_step() const;
 
-  // Opens the disk cache, if the spec names one. `tuning` describes what autotuning chose, on which the keys and values
-  // also depend.
+  // Opens the disk cache, if the spec names one. `tuning` describes autotuning's choices. They change the computed keys
+  // and values, so only files that were written with the same `tuning` are reused.
   void open_disk_cache(const std::string& tuning);
   // Writes the cached prefixes that are not on disk yet, for up to 10 seconds. The disk cache then leaves the KV
   // cache's memory alone until the next `step`.
   void flush_disk_cache();
-  // Ends the running requests, and flushes the disk cache with their tokens in it. No step may follow.
+  // Ends the running requests, which leaves their tokens in the prefix cache, and then calls flush_disk_cache(). No
+  // step may follow.
   void shut_down();
 
   // Autotuning and sleep use the members below, between steps.

@@ -45,8 +45,8 @@ struct RoundCosts {
   double seconds_per_target_expert = 0;
   double seconds_per_drafter_expert = 0;
   ExpertSpread expert_spread{};
-  // Seconds per forward pass that the bytes read do not account for, such as kernel launches and all-reduces. They are
-  // measured only for a model with experts, which reads so few bytes that they are a large part of a round.
+  // Seconds per forward pass that the bytes read do not account for, such as kernel launches and all-reduces. Measured
+  // only for a model with experts, where a pass reads so few bytes that this overhead is a large part of a round.
   double target_overhead = 0;
   double drafter_overhead = 0;
 

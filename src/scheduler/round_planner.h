@@ -20,8 +20,8 @@ struct Round {
   RuleLists lists;
   bool has_grammar = false;  // some request needs a grammar mask for each draft token, so the host must read the drafts
   bool is_traced = false;    // some request wants the drafter's logits
-  bool drafts_rare_tokens = true;  // see DrafterLimits::rare_tokens
-  int max_length = 0;              // an upper bound on the sequences' lengths in tokens, or 0 for none
+  bool drafts_rare_tokens = true;  // if false, the drafter's LM head skips the seldom-used token ids
+  int max_length = 0;              // an upper bound on the sequences' lengths in tokens; 0 means no bound
   int slot = 0;                    // which of two alternating sets of pinned host buffers the round uses
 
   [[nodiscard]] int sequences() const { return static_cast<int>(inputs.size()); }
@@ -31,8 +31,8 @@ struct Round {
 // Decides which sequences run in each round, and what they draft.
 class RoundPlanner {
  public:
-  // python/ampflash/specs/engine.py explains `forced_acceptance` and `token_texts`. Without `prefix_caching`, prompt
-  // lookup searches only a request's own text.
+  // A nonzero `forced_acceptance` forces that mean number of tokens a round, for benchmarks. Without `prefix_caching`,
+  // prompt lookup searches only a request's own text. `token_texts` has each token's bytes, for prompt lookup.
   RoundPlanner(const DrafterLimits& drafter, int vocab_size, double forced_acceptance, bool prefix_caching = false,
                std::vector<std::string> token_texts = {});
 
@@ -53,8 +53,8 @@ class RoundPlanner {
   void note_experts(const Round& round, int rows, double distinct) {
     costs_.expert_spread.learn(round.sequences(), rows, distinct);
   }
-  // Adds the next slice of the sequence's prompt, or its reply's new tokens, to prompt lookup's n-gram index. `plan`
-  // does the same before it looks up a draft.
+  // Adds the sequence's tokens that are not indexed yet to prompt lookup's n-gram index. A long prompt takes several
+  // calls. `plan` does the same before it looks up a draft.
   void index(const Sequence& sequence);
   void forget(RequestId id);
   void forget_ended_requests() { lookup_.clear(); }
@@ -87,7 +87,7 @@ class RoundPlanner {
   RoundCosts costs_;
   std::map<RequestId, Record> records_;
   DraftRecord overall_;
-  DraftAllowance allowance_;  // used only for a model with experts
+  DraftAllowance allowance_;  // pauses drafting when it costs more time than it saves; only for models with experts
   int64_t planned_ = 0;
 };
 

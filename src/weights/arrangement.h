@@ -18,7 +18,7 @@ struct Arrangement {
   // Only for ggml's types with `keeps_codes`. A slab is 32 consecutive inputs of a row in the file. This lists the
   // indices of the slabs that the tiles hold, in the tiles' order.
   std::vector<int32_t> slabs;
-  bool has_two_terms = false;  // the tiles hold `slabs` twice: see arrange_as_two_terms()
+  bool has_two_terms = false;  // each weight is stored as the sum of two Q6_K weights, so the tiles hold `slabs` twice
 };
 
 // Which codec Q4_0 weights get. Both hold them exactly, but Codec::kInt4 has more kernels.

@@ -1,4 +1,5 @@
-// Reads 32 weights (a slab) from a block of each of ggml's types. This is a header so that repacking can inline them.
+// One reader for each of ggml's block types, which returns slab `index` (32 consecutive weights) of a block. The
+// readers are in a header so that the repacking loop can inline them.
 #pragma once
 
 #include <cstring>
@@ -125,7 +126,7 @@ inline GgmlSlab read_q6_k(const uint8_t* block, int index) {
 }
 
 // A block is 32 bytes with the codes' top bits, 64 bytes with their low two bits, 12 bytes with sixteen 6-bit factors,
-// and the fp16 scale. Tiles have no 3-bit format, so the codes are converted to 6-bit ones.
+// and the fp16 scale. Tiles have no 3-bit format, so the codes (zero point 4) become 6-bit codes (zero point 32).
 inline GgmlSlab read_q3_k(const uint8_t* block, int index) {
   GgmlSlab slab{.scale = load<Fp16>(block + 108)};
   for (int half = 0; half < 2; ++half) {

@@ -68,7 +68,7 @@ def build_app(generator: Generator, options: ServerOptions, crowded: Callable[[]
     def post(path: str, answer: Callable[[Json, str], Response], *, generates: bool = False) -> None:
         """Adds a POST route. With `generates`, the route refuses requests while the queue of replies is full.
 
-        `answer` gets the parsed body and the model's name. It can be slow, so it runs on a worker thread.
+        `answer` can be slow, so it runs on a worker thread. It gets the parsed body and the model's name.
         """
 
         def admit(raw: bytes) -> Response:

@@ -128,6 +128,6 @@ def _call(item: Json, call_id: object, toolbox: Toolbox) -> Iterator[Json]:
     yield {"role": "assistant", "tool_calls": [{"id": call_id, "function": {"name": name, "arguments": arguments}}]}
     if kind == "image_generation":
         yield {"role": "tool", "tool_call_id": call_id, "content": left_out("a generated image")}
-    # OpenAI's servers ran this tool, so no separate item holds its result.
     elif results or (kind.endswith("_search") and "call_id" not in item):
+        # OpenAI's servers ran this tool, so no separate item holds its result.
         yield {"role": "tool", "tool_call_id": call_id, "content": as_text(results or item.get("status"))}

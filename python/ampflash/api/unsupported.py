@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from ampflash.errors import RequestError
 from ampflash.schema import Json
 
-# For each unsupported field, the values that change nothing and so are accepted. Null is always accepted.
 _EMPTY: tuple[object, ...] = (0, "", [], {})
+# For each unsupported field, the values that change nothing and so are accepted. Null is always accepted.
 _NEUTRAL: Mapping[str, tuple[object, ...]] = {
     "length_penalty": (1,),
     "modalities": (["text"], []),

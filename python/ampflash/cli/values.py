@@ -20,6 +20,7 @@ _CACHE_TYPES = {
     **dict.fromkeys(("turboquant_4bit_nc", "turboquant_k3v4_nc", "turboquant_3bit_nc"), "int4_per_token_head"),
     **dict.fromkeys(("octave_k3v4", "octave_k3v3", "octave_k3v3_compact"), "int4_per_token_head"),
     **dict.fromkeys(("ultraquant_4bit", "nvfp4", "nvfp4_4over6"), "int4_per_token_head"),
+    # These two keep sliding-window layers in 8 bits, as our int4 cache does.
     **dict.fromkeys(("nvfp4_swa_fp8", "nvfp4_4over6_swa_fp8"), "int4_per_token_head"),
 }
 _SAFETENSORS_READERS = ("hf", "fastsafetensors", "instanttensor", "runai_streamer")

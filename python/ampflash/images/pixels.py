@@ -38,7 +38,7 @@ def read_image(file: bytes, vision: VisionSpec) -> Image:
 
 @lru_cache(maxsize=64)
 def _remembered(*_key: object) -> list[Image]:
-    """The cache's slot for a key: an empty list, to which the caller adds the image."""
+    """The cache's slot for a key: a list that starts empty, and to which the caller adds the image."""
     return []
 
 

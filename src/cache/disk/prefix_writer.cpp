@@ -18,8 +18,8 @@ struct PrefixWriter::Job {
   struct Source {
     std::weak_ptr<Page> page;
     uint32_t version = 0;
-    // No sequence will write to the page again, so later prefixes can share its file. That is not so for a recurrent
-    // state, or for the page that holds a prefix's last token.
+    // Whether no sequence will write to the page again, so that later prefixes can share its file. False for a
+    // recurrent state, and for the page that holds a prefix's last token.
     bool is_final = false;
     PageRef on_disk;      // the page's counterpart in `entry`
     bool is_new = false;  // set by the background thread: the page had no file, so this job writes one
@@ -159,7 +159,8 @@ void PrefixWriter::write_pages(Job& job, DiskStore& store, const Buffer& buffer)
   }
 }
 
-// Checks that the pages written since the last call did not change meanwhile. Adds the prefix once all are written.
+// Cancels the job if a page that it wrote since the last call has changed in the KV cache, or was freed. Once the job
+// has succeeded, adds its prefix to the store.
 void PrefixWriter::check_job() {
   Job& job = *job_;
   const bool has_ended = job.has_ended;

@@ -6,12 +6,13 @@
 namespace ampflash::cpu {
 namespace {
 
-// One quantization group's parameters for kLanes outputs: weight = level * scale + minimum. For per-token int8, the
-// level is first requantized by GgmlFolding::code() with `multipliers` and `addends`, and `scales` holds the output
-// channels' int8 scales.
+// One quantization group's parameters for kLanes outputs: weight = level * scale + minimum, where the level is the
+// integer that the weight's code stands for.
 struct alignas(kLanes * 4) GroupLanes {
   Floats scales;
   Floats minimums;
+  // Only for per-token int8 matmuls, which first requantize each level to int8 as GgmlFolding::code(level, multiplier,
+  // addend). `scales` then holds each output's int8 scale, and `minimums` is 0.
   Integers multipliers;
   Integers addends;
 };

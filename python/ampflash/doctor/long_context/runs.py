@@ -79,7 +79,7 @@ def safe_context(spec: EngineSpec, card_bytes: int = 0) -> int:
 
 
 def stage_ends(lengths: Sequence[int]) -> list[int]:
-    """The token positions at which stages end: `lengths` sorted, less any that makes a stage under SHORTEST_STAGE."""
+    """The token positions at which stages end: `lengths` sorted, skipping any within SHORTEST_STAGE of the last end."""
     ends: list[int] = []
     for length in sorted(lengths):
         if length >= max(ends, default=0) + SHORTEST_STAGE:

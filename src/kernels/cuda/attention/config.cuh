@@ -68,24 +68,24 @@ struct Config {
   // delays the shared-memory reads that follow it, which slows the compute-bound kernels, those with 32 pairs a warp.
   static constexpr bool kLateKeyFetch = kRowTiles > 1;
 
-  // 8-bit caches are dequantized to fp16 in registers, whatever the queries' type.
   static constexpr Element kElement = kCached;
   static constexpr bool kScaled = is_scaled(kCached);
   static constexpr bool kPacked = kCached == Element::kInt4;  // 4-bit tiles are expanded to int8 (loader.cuh)
   static constexpr int kElementBytes = kScaled ? 1 : 2;       // bytes for each dimension in shared memory
   static constexpr bool kFp16Sums = kShortcuts.fp16_value_sums;
   static constexpr bool kInt8Scores = kShortcuts.int8_scores;
+  // Whether Q.K and P.V multiply in bf16. A quantized cache never does, even if the queries are bf16.
   static constexpr bool kBf16Scores = kCached == Element::kBf16;
   static constexpr bool kBf16Weights = kCached == Element::kBf16 && !kFp16Sums;
   static_assert(!kScaled || kKeyStages > 1, "the softmax needs the value scales before a single stage has landed");
 
-  // The output has the queries' type. A 16-bit cache has that type too, so the result is then a compile-time constant.
+  // Always equals `query_type`. A 16-bit cache has the queries' type, so kCached then gives it at compile time.
   static constexpr HalfType output_type(HalfType query_type) {
     return kScaled ? query_type : kCached == Element::kBf16 ? HalfType::kBf16 : HalfType::kFp16;
   }
 
-  // With 32 queries per warp and a 16-bit cache, the mma instructions would stall on shared-memory reads. So spare
-  // registers prefetch either the next chunk of keys or the first values, whichever measured faster.
+  // Whether the mma instructions would stall on shared-memory reads. Spare registers then prefetch one more chunk of
+  // keys or, with compact keys, the first two chunks of values. Each choice measured faster for its kernel.
   static constexpr bool kShortOfReads = !kScaled && kRowTiles > 1 && kSlices > 1;
   static constexpr int kKeysReadAhead = kShortOfReads && !kCompactKeys ? 2 : 1;
   static constexpr int kValuesReadAhead = kShortOfReads && kCompactKeys && !kFp16Sums ? 2 : 0;
@@ -108,9 +108,9 @@ struct Seat {
   [[nodiscard]] __device__ int slice() const { return warp & (C::kSlices - 1); }
   [[nodiscard]] __device__ int row_group() const { return static_cast<int>(static_cast<uint32_t>(warp) / C::kSlices); }
 
-  // The index within the query tile of this thread's query in `octet` (a group of 8 queries). `octet` is numbered
-  // separately by each warp: the XOR makes octets 0 to kOwnedOctets - 1 the ones whose softmax this warp computes. All
-  // warps can then index their register arrays with the same constants.
+  // The index within the query tile of this thread's query in `octet` (a group of 8 queries). The XOR renumbers the
+  // octets for each warp, so that those whose softmax the warp computes are always 0 to kOwnedOctets - 1. Register
+  // arrays can then be indexed by constants.
   [[nodiscard]] __device__ int pair(int octet) const {
     return row_group() * C::kGroupPairs + (octet ^ slice() * C::kOwnedOctets) * 8 + quad();
   }

@@ -50,9 +50,10 @@ class XmlArguments:
     def quotes_marker(self, *, is_closer: bool) -> bool:
         if not self._keys or exact_values(self._keys[-1], self._text):
             return False
-        # The text so far is not a well-formed call, so the marker is taken as part of the value. The exception is a
-        # marker other than </tool_call> that follows closing tags such as </function>: it ends a malformed call. But if
-        # the value contains `<function=`, those tags may belong to a call that the value quotes.
+        # The text so far is not a well-formed call. The special token (marker) is taken as part of the value if:
+        # - it is </tool_call>, which ends only a well-formed call;
+        # - the value may be quoting a call, to which any closing tags then belong; or
+        # - the text does not end in closing tags such as </function>.
         return is_closer or "<function=" in self._text or not _LIKE_AN_END.search(self._text)
 
     def close(self) -> bool:
@@ -77,7 +78,7 @@ class XmlArguments:
         return self._text[: self._plain].removeprefix("\n")
 
     def _next_key(self) -> re.Match[str] | None:
-        """If the next parameter's tag follows in the exact notation, ends the current value and returns that match."""
+        """Returns the match of the next parameter's opening tag, if it has arrived, and then ends the current value."""
         if not self._keys:
             return _FIRST_KEY.match(self._text)
         end = _POSSIBLE_END.search(self._text, self._plain)
