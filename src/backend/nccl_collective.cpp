@@ -70,11 +70,11 @@ Communicator connect(const NcclGroup& group, int card, int rank) {
   const Stream stream = make_stream(card);
   NcclApi::Communicator joined = nullptr;
   api.check(api.init_rank(&joined, group.size, {group.id}, rank), "connecting the cards");
-  // Unlike ncclCommDestroy, ncclCommAbort does not wait for the other ranks, which may have failed.
+  // The deleter is ncclCommAbort, because ncclCommDestroy would wait for the other ranks, which may have failed.
   const Communicator communicator(joined, api.abort);
 
-  // The test's small buffer is never freed. cudaFree waits for all work on the card, and would deadlock if another
-  // rank's collective there were waiting for this rank.
+  // `memory` is small, and is never freed. cudaFree waits for all work on the card, so it would deadlock if another
+  // rank on the same card had started a collective that waits for this rank.
   constexpr int kPart = 1 << 16;
   void* memory = nullptr;
   cuda::check(cudaMalloc(&memory, sizeof(Bf16) * kPart * group.size), "trying the link");

@@ -9,8 +9,8 @@
 namespace ampflash {
 
 // A hash index of a growing token history, which finds earlier occurrences of a text's last tokens in constant time. As
-// in zlib, positions that follow the same n-gram are linked in a hash chain. Up to three n-gram lengths are indexed,
-// because a short n-gram may occur too often to try every occurrence.
+// in zlib, positions that follow the same n-gram are linked in a hash chain. Up to three n-gram lengths are indexed:
+// if a short n-gram occurs too often to try every occurrence, the search goes on with a longer, rarer one.
 class NgramIndex {
  public:
   static constexpr int kMostTries = 16;  // the most positions that a search tries for each length of n-gram

@@ -102,7 +102,7 @@ struct DeltaNetArgs {
   // chunkwise parallel algorithm, whose rounding depends on where the chunks start.
   bool row_invariant = false;
   const uint32_t* ancestors = nullptr;  // the tree mask, as in AttentionArgs; null for chains
-  std::byte* workspace = nullptr;       // scratch memory of delta_net_workspace_bytes(), with any contents
+  std::byte* workspace = nullptr;       // delta_net_workspace_bytes() of scratch memory; it need not be zeroed
 };
 
 // `max_rows` is the most rows in any call, prefill or round. `max_prompts` is the most sequences in a prefill call.

@@ -15,7 +15,7 @@ namespace ampflash {
 
 struct Remainders {
   static constexpr int kGroupSize = rounded_format(Codec::kInt4).group_size;
-  // The number of values of `low`; a coarse scale is this times a remainder scale.
+  // The 16 in 16 * high + low. So a group's scale in the coarse matrix is 16 times its scale in the remainders.
   static constexpr int kLowLevels = 16;
 
   const std::byte* rows = nullptr;

@@ -2,8 +2,8 @@
 // The CPU and the GPU share this code.
 //
 // A node's `chance` of acceptance is its parent's chance times its token's probability. That is normally the drafter's
-// probability p. But if the path to the parent follows prompt lookup's draft, the two sources are mixed with g =
-// ngram_chance(): prompt lookup's next token gets g + (1 - g) * p, and any other token gets (1 - g) * p.
+// probability p. But if the path to the parent follows prompt lookup's draft, let g = ngram_chance() be the
+// probability that this draft's next token is right. That token gets g + (1 - g) * p, and any other gets (1 - g) * p.
 #pragma once
 
 #include <algorithm>
@@ -157,9 +157,9 @@ class TreeGrower {
     const Proposals& proposals = args.proposals;
     if (parent.list == kNoList || parent.depth + 1 >= proposals.depth) return kNoList;
     const int first = parent.sequence * proposals.lists() + (parent.depth + 1) * proposals.slots();
-    // Without a beam search, a position has only one list. For a chain, take the best beam entry's list without
-    // checking its link: if two tokens nearly tied, the beam search may have continued from the one that the chain did
-    // not take, and the check would then cut the chain short.
+    // Without a beam search (`width` is 0), a position has only one list. With one, it has a list for each beam entry,
+    // best first, and List::link says which draft the list continues. A chain takes the first list whatever its link:
+    // after a near tie, the beam may hold another token than the chain, and a search by link would end the chain early.
     if (proposals.width == 0 || !args.shape.branches) return first;
     const int link = Proposals::link(parent.list - (first - proposals.width), parent.offered);
     int found = kNoList;

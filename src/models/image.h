@@ -13,7 +13,7 @@ struct Image {
   int rows = 0;
   std::vector<uint8_t> pixels;
   std::array<uint32_t, 8> digest{};
-  bool bidirectional = true;  // Engine::submit copies this from the VisionSpec
+  bool bidirectional = true;  // its tokens all attend to each other; Engine::submit copies this from the VisionSpec
 
   [[nodiscard]] int tokens() const { return columns * rows; }
   [[nodiscard]] int end() const { return first + tokens(); }

@@ -35,8 +35,9 @@ class Sequence {
   // The prompt tokens whose logprobs the next `rows` tokens of prefill produce.
   [[nodiscard]] std::span<const TokenId> tokens_to_score(int rows) const;
 
+  // A resume point is the length of a prefix of the prompt that is to be added to the prefix cache.
   [[nodiscard]] const ResumePoints& resume_points() const { return resume_points_; }
-  // The prefix lengths to add to the prefix cache once the next `rows` tokens are prefilled.
+  // The resume points that prefilling the next `rows` tokens reaches.
   [[nodiscard]] std::ranges::subrange<ResumePoints::const_iterator> resume_points_within(int rows) const {
     return {resume_points_.upper_bound(computed), resume_points_.upper_bound(computed + rows)};
   }
@@ -45,8 +46,8 @@ class Sequence {
   void choose_resume_points(int tail);
   // Asks for the prefix of `length` tokens to be cached, because another prompt diverges from this one there.
   void note_fork(int length);
-  // If much of the prompt is still to be prefilled, asks for a few more prefixes to be cached (Reason::kFallback).
-  // Their ends lie further apart the further they are from the prompt's end.
+  // If much of the prompt is still to be prefilled, adds resume points at growing distances before its end. A later
+  // prompt that diverges from this one can then resume from one of them, and not from the start.
   void add_fallback_points();
   // Like `rows_to_prefill`, but stops at the next resume point at which a recurrent state is to be saved. A state can
   // be saved only at a chunk's end.

@@ -46,7 +46,7 @@ class OriginPolicy:
 
     def _is_own_page(self, origin: Origin, headers: Mapping[str, str]) -> bool:
         # With HTTPS, a proxy may have rewritten `Host`, so use the browser's Sec-Fetch-Site header instead. No page can
-        # forge that header, and the certificate proves that the host name is the server's or the proxy's.
+        # forge that header, and the TLS certificate rules out the DNS rebinding that is described below.
         if origin.scheme == "https":
             return headers.get("sec-fetch-site") == "same-origin"
         # A hostile site can make its domain resolve to this server (DNS rebinding), and its origin then matches `Host`.

@@ -79,8 +79,8 @@ def _attention(
         spans = attention_mask if attention_mask.dtype == torch.int32 else _to_spans(attention_mask[..., : k.shape[1]])
         spans = spans[:, 0].expand(batch, rows, 2)
     elif rows > 1 and (getattr(module, "is_causal", True) if is_causal is None else is_causal):
-        # transformers omits the causal mask of several rows only if they start at position 0. Any keys after the first
-        # `rows` are then a static cache's unused slots, so cut them off.
+        # With several query rows, transformers passes no mask only if the first row is at position 0. So any keys after
+        # the first `rows` are a static cache's unused slots, and are cut off.
         causal, k, v = True, k[:, :rows], v[:, :rows]
     out = flash_attn_func(q, k, v, dropout, scaling, causal, softcap=softcap or 0.0, spans=spans, span_rule="only")
     return out, None

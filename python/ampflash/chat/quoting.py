@@ -26,7 +26,7 @@ class _Doubt:
 
 
 class QuotingParser:
-    """Wraps a ReplyParser, and passes it a marker as plain text wherever the marker cannot be markup.
+    """Wraps a ReplyParser. A marker (special token) that is only mentioned reaches that parser as plain text.
 
     A call is held back as a `_Doubt` if it is in the reasoning or in Markdown code, or lacks its opening token.
     """

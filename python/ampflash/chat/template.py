@@ -105,7 +105,7 @@ def _as_variable(message: Message) -> Json:
     variable = message.model_dump(exclude_none=True, include={"role", "content", "name", "reasoning", "tool_call_id"})
     if not isinstance(message.content, str):
         variable["content"] = [part.model_dump(include={"type", part.type}) for part in message.content]
-    if message.role == "developer":  # OpenAI's newer name for "system", which few templates know
+    if message.role == "developer":  # few templates know this role, OpenAI's newer name for "system"
         variable["role"] = "system"
     if message.reasoning is not None:
         variable["reasoning_content"] = message.reasoning

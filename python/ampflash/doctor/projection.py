@@ -65,8 +65,11 @@ TARGET_WEIGHTS = 50 * _layer_weights(16384, 8192, 21504) + 10 * _layer_weights(1
 DRAFTER_WEIGHTS = 5 * (_layer_weights(10240, 8192, 10752) + 2048 * HIDDEN) + 6 * HIDDEN * HIDDEN
 # The LM head counts twice, as the target and the drafter both read it.
 TILES = (TARGET_WEIGHTS + DRAFTER_WEIGHTS + 2 * VOCABULARY * HIDDEN) / TILE**2
-# The bytes that a decoding round moves besides those tiles. The terms are: the KV cache; four passes over both models'
-# logits; and the LM head's int4 remainders, which refine the logits of each row's likeliest tokens.
+# The bytes that a decoding round moves besides those tiles. The three terms are:
+# - the KV cache;
+# - the logits: 2 models, 4 passes, 16 rows, 4 bytes each;
+# - the low 4 bits of the LM head's weights, which are read only for each row's likeliest tokens: 16 rows, with about
+#   256 tokens for the target and 64 for the drafter.
 OTHER_BYTES = 0.93e9 + 2 * 4 * 16 * VOCABULARY * 4 + 16 * (256 + 64) * HIDDEN / 2
 H100_OTHER_KERNELS_SECONDS = (
     H100_ROUND_SECONDS
@@ -110,9 +113,10 @@ def round_parts(machine: Machine, arithmetic: str, end: int, rows: int = 16) -> 
     bounds = {
         "Memory": tiles * TILE_BYTES / read_rate / READ_SHARES[end],
         "L2": tiles * (TILE_BYTES + rows * TILE * (1 if is_int8 else 2)) / L2_BYTES_PER_CYCLE / hertz,
-        # An SM's four warps work in parallel, each on a quarter of a tile. That takes 2 * rows tensor core operations
-        # in each warp, and gives each thread TILE weights to unpack.
+        # Each of an SM's four tensor cores takes a quarter of a tile, which is 16 blocks of 16 x 16 weights. One
+        # operation multiplies a block by 8 rows, so a core runs 16 * rows / 8 = 2 * rows operations.
         "Tensor cores": seconds_per_tile_cycle * 2 * rows * TENSOR_CYCLES[arithmetic] / tensor_share,
+        # An SM's four warps (128 threads) share a tile, so each thread unpacks TILE weights.
         "Issue": seconds_per_tile_cycle * TILE * INSTRUCTIONS_PER_WEIGHT[arithmetic][rows] * ISSUE_CYCLES,
     }
     # Launches and small kernels are bound by latency, so a second card does not shorten them. They take as long as on

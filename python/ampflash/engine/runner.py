@@ -74,7 +74,7 @@ class Runner:
         return len(self._listeners)
 
     def submit(self, request: Request, listener: Listener) -> int:
-        """Submits a request to the engine, and returns the id assigned to it. First ends an idle sleep."""
+        """Submits a request, and returns the id assigned to it. Wakes the engine if it fell asleep while idle."""
         with self.sleeper.admitting():
             return self._submit(request, listener)
 

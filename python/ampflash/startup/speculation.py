@@ -21,7 +21,7 @@ logger = logging.getLogger(__name__)
 _PROMPT_LOOKUP = ("ngram", "[ngram]", "ngram_gpu")
 # Without a "model", these values of "method" mean the target's own MTP layer.
 _MTP = ("mtp", "qwen3_5_mtp", "qwen3_next_mtp", "deepseek_mtp", "gemma4_mtp")
-# The values of "method" allowed with a "model". The drafter's kind is read from its checkpoint, whichever is given.
+# The values of "method" allowed with a "model". The drafter's kind comes from its checkpoint, not from "method".
 _MODEL_METHODS = ("dflash", "dflash2", "dspark", "dspine", "draft_model", *_MTP)
 # Keys that only tune vLLM's drafting. They are accepted and ignored.
 _INERT_KEYS = (

@@ -56,7 +56,8 @@ void list_subfolder(const fs::path& subfolder, std::vector<CacheFolder::Listed>&
   }
 }
 
-// A prefix has the same time as its pages. It sorts before them, so that eviction leaves no prefix that lacks a page.
+// Sorts the least recently used files first. Using a prefix gives its file and its pages' files the same time. Such
+// ties put the prefix first, so that it is evicted before the pages that it needs.
 void sort_by_use(std::vector<CacheFolder::Listed>& files) {
   std::ranges::sort(files, {}, [](const CacheFolder::Listed& file) { return std::pair(file.used, file.name.kind); });
 }
@@ -145,8 +146,8 @@ CacheFolder::Eviction CacheFolder::make_room(int64_t new_bytes, int64_t kept_byt
 
 fs::path CacheFolder::path_of(FileName name) const { return own_ / name_from(name.id, suffix_of(name.kind)); }
 
-// Returns -1 and sets errno if it fails. A subfolder that another user can enter is refused, since that user could read
-// prompts from it or plant files in it.
+// Returns -1 and sets errno if opening fails. Throws if another user can enter the subfolder, since that user could
+// read prompts from it or plant files in it.
 int CacheFolder::open_descriptor(FileName name, int flags) const {
   const int folder = ::open(own_.c_str(), O_RDONLY | O_DIRECTORY | O_NOFOLLOW | O_CLOEXEC);
   if (folder < 0) return -1;

@@ -59,7 +59,7 @@ class VisionInputs:
 @dataclass(frozen=True, kw_only=True)
 class TowerKind:
     spec: type  # the class of VisionSpec.tower
-    read: Callable[[VisionInputs], VisionSpec | None]  # None if the config asks for something that is not implemented
+    read: Callable[[VisionInputs], VisionSpec | None]  # returns None if the config needs an unimplemented feature
     long_name: re.Pattern[str]  # matches the tower's tensors; its one group is a tensor's short name
     key_tensors: frozenset[str]  # short names; if one is missing, the checkpoint was saved without its tower
     # Splits or reshapes the tensors for which `flattened` is not enough, by changing the dict in place. Returns the

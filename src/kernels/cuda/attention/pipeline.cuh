@@ -138,8 +138,8 @@ class Pipeline {
  private:
   static constexpr int kGroupThreads = C::kSlices * kWarpSize;
   static constexpr int kKeyLead = std::max(1, C::kKeyStages - 1);
-  // Whether 4-bit tiles are expanded to int8 at the start of a step, in before_step(), and not at its end, in
-  // advance(). The warp-specialized kernel does that, so that the expansion overlaps its other warps' Q.K.
+  // If true, 4-bit tiles are expanded to int8 in before_step(); otherwise in advance(), at the step's end. It is true
+  // in the warp-specialized kernel, where the expansion then overlaps the Q.K that other warps compute.
   static constexpr bool kExpandsEarly = C::kPacked && C::kScoreLead > 0;
   static constexpr int kHalfRing = kPageSteps / 2;
   static_assert(2 * C::kValueStages - C::kScoreLead < kHalfRing, "a page number must land before it is needed");

@@ -222,7 +222,7 @@ __device__ __forceinline__ void multiply_share(Prefetcher<StageT>& stages, const
   wait_copies<0>();
 }
 
-// A single matmul, with no fused norm or quantization.
+// A single matmul, with no fused norm. For int8 arithmetic, an earlier kernel has put the activations in `quantized`.
 template <typename StageT>
 __global__ void __launch_bounds__(StageT::kThreads, StageT::kResident)
     linear_kernel(const __grid_constant__ LinearArgs args, const __grid_constant__ WorkSplit split, float4* slots,

@@ -14,9 +14,9 @@ from ampflash.schema import Json
 
 _INTEGER = "-?(0|[1-9][0-9]*)"
 # If a parameter may be either a string or another type, it gets the other type when its text matches that type's regex
-# here. The regexes must be valid in both Python and Rust. Qwen3.5's template writes Python's True, False and None, so
-# the model does too.
+# here. grammar.py also gives these regexes to llguidance, so they must be valid in both Python and Rust.
 SPELLINGS = {
+    # Qwen3.5's template writes Python's None, True and False, so the model does too.
     "null": "null|None",
     "boolean": "true|false|True|False",
     "integer": _INTEGER,
