@@ -18,15 +18,16 @@ class PageCache {
   [[nodiscard]] PrefixIndex& prefixes() { return prefixes_; }
   [[nodiscard]] const PrefixIndex& prefixes() const { return prefixes_; }
 
-  // Gives a new sequence the pages of the cached prefix in `match`, if any. Each group's last page is copied, and so is
-  // the recurrent state. The caller must have checked that the pool has enough available blocks.
+  // Gives a new sequence the pages of the cached prefix in `match`, if any. They are shared, except those that the
+  // sequence will write to, which are copied: the last page of each group of layers, and the recurrent state. The
+  // caller must have checked that the pool has enough available blocks.
   SequencePages resume(Match match);
   // Call after putting a running sequence's recurrent state in the prefix cache. The sequence will overwrite its state,
   // so this gives it a copy. If the card and the host have no room for both, the cached prefix is evicted and the
   // sequence keeps the original.
   void unshare_state(SequencePages& pages);
-  // Replaces the null pages with new ones, and keeps all of the pages on the card until `release`. The caller must have
-  // checked that the pool has enough available blocks.
+  // Makes room for a prefix that is read from disk: allocates a page for each null entry of `pages`, and keeps all of
+  // the pages on the card until `release`. The caller must have checked that the pool has enough available blocks.
   void fill(SequencePages& pages);
 
   [[nodiscard]] int missing_blocks(const SequencePages& pages, int length) const;

@@ -17,7 +17,8 @@ struct DeltaSequence {
 
   [[nodiscard]] AMPFLASH_HOST_DEVICE bool exists(int index) const { return extent.prefix() + index >= 0; }
   [[nodiscard]] AMPFLASH_HOST_DEVICE bool has_stored_matrices() const { return exists(first - 1); }
-  // The index of the first row that this call must write to the log. No later call needs the rows before it.
+  // The index of the first row that this call must write to the log. Later calls replay the rows from `stored_end` on,
+  // and their convolution also reads the kDeltaHistory rows before those.
   [[nodiscard]] AMPFLASH_HOST_DEVICE int first_logged_row() const { return std::max(0, stored_end - kDeltaHistory); }
 
   [[nodiscard]] AMPFLASH_HOST_DEVICE float* matrix(int head) const {
@@ -48,8 +49,8 @@ struct DeltaSequence {
 
   const DeltaNetArgs& args;
   SequenceExtent extent;
-  int first;       // the index of the first token that the stored S does not include before the call
-  int stored_end;  // the index of the first token that it does not include after the call
+  int first;       // before the call, the stored state matrix S includes the tokens with index < first
+  int stored_end;  // after the call, it includes those with index < stored_end
   std::byte* state;
 
  private:

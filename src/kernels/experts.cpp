@@ -19,10 +19,10 @@ ExpertWorkspace::ExpertWorkspace(const ExpertsArgs& args)
     bytes += round_up(count * sizeof(T), size_t{256});
   };
   const int pairs = args.rows * args.router.chosen;
-  // The worst case gives the first `used` pairs to different experts, which makes one batch each. Every `size` further
-  // pairs can then add a batch. But an expert has at most one pair for each row, so with at most `size` rows, no expert
-  // needs a second batch.
   const int used = std::min(pairs, args.router.experts);
+  // The most batches that any routing can need, if a batch holds up to `size` (row, expert) pairs of one expert. Each
+  // of `used` experts starts a batch with its first pair, and every `size` of the remaining pairs can start one more.
+  // With at most `size` rows no expert needs a second batch, as it has at most one pair for each row.
   const auto batches_of = [&](int size) { return used + (args.rows > size ? (pairs - used) / size : 0); };
   most_batches = batches_of(is_round ? ExpertBatch::kRoundRows : ExpertBatch::kMostRows);
   take(scores, size_t{1} * args.rows * score_stride);

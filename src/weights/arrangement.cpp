@@ -11,7 +11,7 @@ namespace {
 
 using Modules = std::span<const StoredLinear* const>;
 
-// Whether this weight format can represent all 16 values of an int4 weight exactly.
+// Whether int4 weights convert to this codec exactly. Bf16 has no scales, so it would round each code * scale.
 bool holds_int4(Codec codec) {
   switch (codec) {
     case Codec::kInt4:
@@ -143,10 +143,11 @@ std::vector<Arrangement> arrange_alike(std::span<const Modules> matrices, Range 
   const auto is_held = [&](const StoredLinear* module) { return holds_ggml(richest, *module); };
   if (keeps_ggml_type(richest, widest) && std::ranges::all_of(modules, is_held))
     return for_all(arrange_ggml(*richest.ggml(), inputs, q4_0));
-  // Only experts need this. A dense matrix of several types is divided into parts that keep their own.
   const auto has_large_blocks = [&](const StoredLinear* module) {
     return are_ggml_in_one_order(richest, *module) && module->ggml()->ggml->format.two_levels;
   };
+  // Experts (several `matrices`) that mix types such as Q4_K and Q6_K need one format, so each weight is stored as a
+  // sum of two Q6_K weights. Dense matrices do not need this: MatrixRecipe divides them into a section for each type.
   if (matrices.size() > 1 && widest == Codec::kBf16 && std::ranges::all_of(modules, has_large_blocks))
     return for_all(arrange_as_two_terms(*richest.ggml(), inputs));
   std::vector<Arrangement> best = for_all({rounded_format(widest)});

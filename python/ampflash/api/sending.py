@@ -96,7 +96,8 @@ class ExchangeResponse(Response):
         await response.stream_response(send)
 
     async def _start(self) -> None:
-        # `start` would end an idle sleep too, but it would hold one of the threads that tokenize for that long.
+        # Wake a sleeping engine on a thread of the "sleep" pool. `Generator.start` would wake it too, but would block a
+        # thread that other requests need for tokenizing while it waits.
         if (sleeper := self._generator.runner.sleeper).needs_waking():
             await self._workers.run("sleep", 0, sleeper.wake_for_request)
         jobs = self._exchange.jobs

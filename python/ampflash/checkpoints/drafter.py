@@ -84,7 +84,7 @@ def refuse_other_drafters(source: ModelSource, config: Json) -> None:
 
 
 def read_own_mtp(source: ModelSource, config: Json, target: TargetSpec) -> Drafter:
-    """The MTP layer of the target, which was read from `source` and `config`."""
+    """Reads the target's own MTP layer as a drafter. `source` and `config` are the target's."""
     return Drafter(read_mtp(source.config_origin, config, target, target), source, target.vocab_size)
 
 

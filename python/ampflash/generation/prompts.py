@@ -100,7 +100,7 @@ class Prompts:
     def _encoded(
         self, segments: Segments, sampling: Sampling, needed: int, add_special_tokens: bool, *, may_skip: bool = True
     ) -> list[int]:
-        """Tokenizes a prompt, raising ContextOverflowError as soon as it exceeds the context.
+        """Tokenizes a prompt. Unless it will be truncated, raises ContextOverflowError once it exceeds the context.
 
         With `may_skip`, text that `truncate_prompt_tokens` would drop is not tokenized.
         """

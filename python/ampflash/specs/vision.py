@@ -52,8 +52,8 @@ class PatchEmbedderSpec:
 
 @dataclass(frozen=True, kw_only=True)
 class VisionSpec:
-    # The tower's tensors under their short names, each with at most two dimensions. A bias is named MODULE_bias, since
-    # the loader refuses a matrix that has a MODULE.bias.
+    # The tower's tensors, named without a prefix such as `model.visual.`, and flattened to at most two dimensions.
+    # MODULE.bias is renamed to MODULE_bias, since the loader refuses a matrix that has a `.bias` tensor.
     checkpoint: Checkpoint
     tower: GemmaTowerSpec | QwenTowerSpec | PatchEmbedderSpec
     patch_side: int  # in pixels

@@ -65,7 +65,8 @@ class CacheFolder {
   void remove(FileName name) const;
 
   // Deletes the least recently used files until `new_bytes` more fit within the size limit and the disk's free space.
-  // Throws, and deletes nothing, if there can be no room for those together with `kept_bytes` of existing files.
+  // `kept_bytes` is the size of the existing files that the caller still needs. Throws, and deletes nothing, if
+  // new_bytes + kept_bytes would not fit even with all other files deleted.
   [[nodiscard]] Eviction make_room(int64_t new_bytes, int64_t kept_bytes) const;
 
  private:

@@ -24,7 +24,7 @@ struct CacheMemory {
 class Transfer : NoCopy {
  public:
   // `places` lists the pages' blocks. `pending` are the block copies that the pool has planned but no step has run yet.
-  // They are queued now, since until then the blocks do not hold the pages that the pool assigns to them.
+  // The constructor queues those copies, since a page may not be in its block until they have run.
   Transfer(const CacheMemory& memory, const CacheMoves& pending, const std::vector<Place>& places);
 
   // These copy the page at `places[index]`. `write` returns the file's checksum, and `read` whether the file had
@@ -49,7 +49,7 @@ class Transfer : NoCopy {
 
   std::vector<const RankCache*> ranks_;
   std::vector<Fence> fences_;
-  std::vector<std::byte*> blocks_;  // for each page, each rank's block
+  std::vector<std::byte*> blocks_;  // the blocks' addresses, indexed [page][rank]
   std::shared_mutex copying_;
   std::atomic<bool> cancelled_ = false;
   std::atomic<int64_t> copied_bytes_ = 0;

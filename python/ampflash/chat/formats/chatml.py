@@ -45,6 +45,7 @@ class ChatMLTemplate(ChatTemplate):
     def _as_shown(self, index: int, message: Json) -> Json:
         if self._shows_late_system or index == 0 or message["role"] != "system":
             return message
-        # The template cannot show this system message, so it gets a placeholder that looks like a tool's result. After
-        # a plain user message it would drop all earlier reasoning, and the prompt would miss the prefix cache.
+        # The template cannot show this system message, so pass a placeholder, which `_render` replaces. The placeholder
+        # looks like a tool's result, because a plain user message would make the template drop all earlier reasoning,
+        # and the prompt would then miss the prefix cache.
         return {"role": "user", "content": f"<tool_response>{self._mark}{index}</tool_response>"}

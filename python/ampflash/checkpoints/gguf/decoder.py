@@ -84,8 +84,8 @@ class DecoderSettings(Schema):
         }
         if self.rope_scaling == "none" or self.rope_factor in (0, 1):
             return rope
-        # A file's `context_length` may already include linear scaling. Divide the factor out, or the context would be
-        # multiplied by it twice.
+        # `Rope.scaled_context` later multiplies this length by the factor. With linear scaling, the file's
+        # `context_length` may already include the factor, so it is divided out here.
         unscaled = (
             self.context_length if self.rope_scaling == "yarn" else self.context_length // max(self.rope_factor, 1)
         )

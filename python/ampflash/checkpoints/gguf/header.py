@@ -87,7 +87,7 @@ def parse_header(file: IO[bytes], path: Path, file_bytes: int, modified_ns: int 
     data_bytes = 0
     for tensor in sorted(tensors.values(), key=lambda tensor: tensor.offset):
         expected = data_bytes + -data_bytes % alignment
-        # Tensors lie end to end. A gap is possible only where one of an unsupported type, and so unknown size, lies.
+        # Tensors lie end to end. Gaps are allowed only if the file has `unsupported` tensors, whose sizes are unknown.
         if tensor.offset < expected or (tensor.offset > expected and not unsupported):
             raise reader.damaged(
                 f"{tensor.name!r} is at offset {tensor.offset:,}, but the tensors before it end at {expected:,}"

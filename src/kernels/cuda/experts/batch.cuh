@@ -11,7 +11,8 @@ namespace ampflash::cuda {
 
 inline constexpr int kExpertThreads = kStripThreads;
 inline constexpr int kExpertWarps = kExpertThreads / kWarpSize;
-// The shared memory of one block, sized so that two fit on an RTX 3090's SM. CUDA reserves 1 KiB for the second.
+// The shared memory of one block, sized so that two fit on an RTX 3090's SM. CUDA reserves 1 KiB for each block, and
+// kMaxSharedBytes already leaves out the first block's.
 inline constexpr int kExpertSharedBytes = (kMaxSharedBytes - 1024) / 2;
 
 // Prefetches `bytes` into L2. `threads` threads share the work, and this one has the index `thread`.
@@ -27,7 +28,7 @@ struct GroupedMatmul {
   const void* x = nullptr;              // activations: bf16, or int8 in the layout described at Int8Groups
   int pairs_in_row = 1;                 // how many consecutive pairs read the same row of `x`
   Bf16* out = nullptr;                  // one row for each pair
-  Epilogue epilogue = Epilogue::kBf16;  // not kFloat
+  Epilogue epilogue = Epilogue::kBf16;  // kFloat is not supported
   ExpertBatch* batches = nullptr;       // null: there is one expert, and its pairs are 0 to `rows` - 1
   int rows = 0;
   // The host computes the fields below, to spare each block the divisions.

@@ -61,8 +61,9 @@ __device__ __forceinline__ uint32_t int8_pair(uint32_t codes) {
   return add_pairs(mask_into(codes, 0x007f007fU, kBases), mask_into(codes, 0x00800080U, kBases | kSignBits));
 }
 
-// Converts the E4M3 codes in bytes 0 and 2 to bf16, as their value / 256. The addition carries each sign up to bit 15;
-// the multiplication corrects the exponent's bias and normalises subnormals.
+// Converts the E4M3 codes in bytes 0 and 2 to bf16, as their value / 256. Multiplying by 16 lines a code's exponent and
+// mantissa up with bf16's, and adding 0x7800 carries its sign from bit 11 to bit 15. The bf16 multiplication by kRebias
+// then corrects the exponent's bias and normalises subnormals.
 __device__ __forceinline__ uint32_t fp8_pair(uint32_t codes) {
   constexpr uint32_t kRebias = 0x77807780U;  // 2^120 / kFp8Divisor
   return multiply_add_pairs(((codes & 0x00ff00ffU) * 16 + 0x78007800U) & 0x87f087f0U, kRebias, kSignBits);
@@ -110,8 +111,8 @@ class StageReader {
                                                     (row_tile * StageT::kSlabs + slab) * kTileRows * kSlabInputs);
   }
 
-  // The activation scales of the thread's two rows in an 8-row tile, if Scales is two floats. If it is four floats, the
-  // last two are the thread's scales in the next tile. In int8, `index` is the quantization group within the stage.
+  // The activation scales of the thread's two rows in the 8-row tile `row_tile`. In int8, Scales is four floats, the
+  // last two for the next tile, and `index` is the quantization group within the stage. In fp16, `index` is 0.
   template <typename Scales = Pack<float, 4>>
   [[nodiscard]] __device__ __forceinline__ Scales row_scales(int row_tile, int index) const {
     return load_as<Scales>(at(row_scales_) + (index * StageT::kRows + row_tile * kTileRows) * 4);

@@ -153,7 +153,8 @@ class Candidates {
   float highest_[kThreadSegments];
 };
 
-// The lowest logit that min-p and top-k keep.
+// The lowest logit that min-p and top-k keep. It is at most kNoiseSpan * temperature below `highest`, since the Gumbel
+// noise can never make a lower logit win.
 __device__ float lowest_likely(const Candidates& candidates, const SamplingRow& settings, float highest) {
   float floor = highest + settings.temperature * max(-kNoiseSpan, logf(settings.min_p));
   if (settings.top_k > 0) {
