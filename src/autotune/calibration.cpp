@@ -8,8 +8,9 @@ namespace ampflash {
 namespace {
 
 constexpr int kShortReply = 96;
-// The longest reply to a long prompt, in tokens. A sliding-window layer keeps the prompt's last window during the
-// reply, so that the reply can be run again, and its page table has room for only this many tokens beyond that window.
+// The longest reply to a long prompt, in tokens. Sliding windows release no pages during the reply, so that it can be
+// run again without a new prefill. So the reply must fit in the room that their page tables have beyond the window,
+// which is one forward pass of at least kMaxLogitRows tokens.
 constexpr int kLongReply = kMaxLogitRows;
 // Stop tokens are ignored until a reply has this many tokens. The per-token int8 matmul runs only on more than
 // kMaxShortRows rows, so a shorter text might not test its accuracy.
@@ -18,7 +19,7 @@ constexpr int kChunk = 512;
 constexpr PassMode kReference{.for_rounds = true};
 
 // The most tokens of one sequence in a pass that uses decoding's kernels. A recurrent layer keeps its latest tokens in
-// a log of fixed size, which must hold those of two such passes.
+// a log of fixed size, which must hold two such passes, plus kDeltaHistory earlier tokens for the convolution.
 int round_rows(const CacheLayout& layout) {
   return layout.has_state() ? std::min(kMaxTreeRows, (layout.state().log_tokens - kDeltaHistory) / 2) : kMaxTreeRows;
 }

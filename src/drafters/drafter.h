@@ -38,12 +38,14 @@ class Drafter : NoCopy {
   // is the pass's input. `accepted` says which drafts each sequence accepted; it is in device memory, and null in
   // prefill. Cache entries for rejected draft tokens are discarded later.
   virtual void observe(const Pass& /*pass*/, const TokenId* /*tokens*/, const Acceptance* /*accepted*/) const {}
-  // Like Block::list_path_commits, for a drafter whose `observe` caches every row of a draft tree.
+  // Appends to `planes` the KV cache buffers in which `observe` caches every row of a draft tree. In each, the engine
+  // then moves the accepted tokens' entries to consecutive positions.
   virtual void list_path_commits(const KvCache& /*cache*/, std::vector<CachePlane>& /*planes*/) const {}
 
   virtual void set_embedding_scale(float /*scale*/) {}
 
-  // The bytes of weights that the drafter reads to make one full-length draft, if its LM head skips the rare tokens.
+  // The bytes of weights that the drafter reads to make one full-length draft. This leaves out the LM head's rows for
+  // seldom-used tokens (DrafterLimits::rare_tokens), which a round may skip.
   [[nodiscard]] virtual size_t round_bytes() const { return 0; }
   // The extra bytes of weights that each forward pass reads if the LM head does not skip the rare tokens.
   [[nodiscard]] virtual size_t rare_token_bytes() const { return 0; }
@@ -51,8 +53,8 @@ class Drafter : NoCopy {
   [[nodiscard]] virtual const Decoder* decoder() const { return nullptr; }
 };
 
-// Throws unless `tokens` is empty, or lies inside the vocabulary and starts and ends at positive multiples of
-// kStripOutputs.
+// `tokens` is the range of ids that the drafter's LM head may skip. Throws unless it is empty, or lies inside the
+// vocabulary with both ends at positive multiples of kStripOutputs.
 void check_rare_tokens(Range tokens, int vocab_size);
 
 // A drafter may keep the target's final hidden states as an extra KV cache layer (half as the key, half as the value),

@@ -48,8 +48,9 @@ class Mtp final : public Drafter {
   RoundRows rows_;
   MtpPair* pairs_;
   Bf16* joined_;
-  Bf16* step_states_;  // a step's output after `state_norm_`, for the next step
-  Bf16* beam_states_;  // a step's output for the beam's rows alone, for the LM head
+  // `propose` runs a beam search, in steps of one forward pass and one draft position each.
+  Bf16* step_states_;  // a step's hidden states after `state_norm_`; the next step's input
+  Bf16* beam_states_;  // a step's hidden states for only the drafts that it extends; the LM head's input
 };
 
 const float* load_norm(const ModelSource& source, const DecoderSpec& spec, const char* module) {

@@ -103,7 +103,7 @@ struct Matrix {
   int ordered_inputs = 0;
   const int32_t* order = nullptr;
   // In a GGUF file, the modules that are fused into a matrix may have different types. The matrix then consists of
-  // `part_count` matrices, stored one after another, and its own `format` and tiles have no meaning.
+  // `part_count` matrices, stored one after another from `tiles`. Its own `format` and tile() are then invalid.
   struct Part {
     int outputs = 0;
     MatrixFormat format;

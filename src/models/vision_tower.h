@@ -75,7 +75,7 @@ class VisionTower : NoCopy {
   Buffers buffers_{};
   uint8_t* pixels_ = nullptr;
   int32_t* indices_ = nullptr;
-  int32_t* extent_ = nullptr;            // two values: 0, and the current image's patch count (see `attend`)
+  int32_t* extent_ = nullptr;            // {0, the image's patch count}: the attention kernel's range of rows
   std::byte* fetched_matrix_ = nullptr;  // with `on_host_`, the card's copy of the matrix in use
 };
 

@@ -181,17 +181,17 @@ int Scheduler::uncut_rows(const Sequence& sequence) const {
   return cache_.layout().has_state() ? sequence.rows_to_next_saved_state() : sequence.rows_to_prefill();
 }
 
-// Whether a request with `rows` tokens to prefill may start while other prompts are being prefilled. It must be able to
-// share one step with all the prompts whose remaining tokens fit in a step. For each longer prompt, `rows` must be at
-// most half of that prompt's remaining tokens.
+// Whether a request with `rows` tokens to prefill may start while other prompts are being prefilled.
 bool Scheduler::may_join_prompts(const Sequence& newcomer, int rows) const {
   const int limit = chunk_limit();
   int step_rows = rows;
   for (const Sequence& other : running_) {
     if (!is_prefilling(other)) continue;
     if (other.rows_to_prefill() > limit) {
+      // `other` needs several more steps. Only a much shorter prompt may take turns with it.
       if (rows > other.rows_to_prefill() / 2) return false;
     } else {
+      // `other` can finish in one step. The newcomer must be able to share that step with all such prompts.
       step_rows += other.rows_to_prefill();
       if (step_rows > limit || !may_share(newcomer, other)) return false;
     }
@@ -223,7 +223,7 @@ int Scheduler::length_on_disk(const Sequence& newcomer) const {
   return newcomer.on_disk.length;
 }
 
-// Whether a prefix on disk would save `newcomer` enough more tokens than any in memory to be worth reading.
+// Whether `newcomer`'s longest prefix on disk is at least `min_tokens` longer than its longest prefix in memory.
 bool Scheduler::has_more_on_disk(const Sequence& newcomer) const {
   if (newcomer.skips_disk) return false;
   const int to_beat = length_on_disk(newcomer) - disk_->store().spec().min_tokens;
@@ -340,7 +340,7 @@ void Scheduler::pack_prompts(Step& step) {
     if (step.entries.size() == kMaxPackedPrompts) break;
     const int rows = uncut_rows(sequence);
     if (!is_prefilling(sequence) || &sequence == &first || rows > free_rows || !may_share(sequence, first)) continue;
-    // Count only free and idle blocks. Those reserved for prefill's temporary pages are for the step's first chunk.
+    // Unlike `first`, an added prompt may not use the scratch blocks that the pool reserves for prefill.
     const int blocks = cache_.missing_blocks(sequence.pages, sequence.computed + rows);
     if (blocks > pool().free_blocks() + pool().idle_blocks()) continue;
     if (seen + sequence.rules.seen_count() > kSeenTokensOfAnyStep) continue;
@@ -358,11 +358,11 @@ std::optional<Step> Scheduler::plan_chunk(Sequence& sequence) {
   lasting.push_back(sequence.computed + most);
   if (cache_.grow_with_scratch(sequence.pages, lasting)) return Step{Step::Kind::kPrefill, {{&sequence, most}}};
 
-  // The KV cache is too full for `most` tokens, so find the longest chunk that fits. The pool reserves some blocks for
-  // pages that are needed only during one chunk. As a last resort, a chunk of up to `min_chunk` tokens may take those
-  // blocks for its ordinary pages.
+  // The KV cache is too full for `most` tokens, so find the longest chunk that fits.
   const auto sizes = std::views::iota(1, most + 1);
   const auto fits = [&](int rows) {
+    // available_blocks() also counts the scratch blocks, which are reserved for pages that last only during one chunk.
+    // As a last resort, a chunk of up to `min_chunk` tokens may use them for its ordinary pages.
     const int blocks =
         rows <= limits_.min_chunk ? pool().available_blocks() : pool().free_blocks() + pool().idle_blocks();
     return cache_.missing_blocks(sequence.pages, sequence.computed + rows) <= blocks;
@@ -392,10 +392,11 @@ std::optional<Step> Scheduler::plan_round() {
 }
 
 // How many tokens of prefill a later request would save if the first `length` tokens of this ended sequence were
-// cached. The prompt is normally cached already, and does not count. With recurrent layers there may have been no room
-// to cache the prompt's state, so the prefix cache is asked how much it holds.
+// cached.
 int Scheduler::final_gain(const Sequence& sequence, int length) const {
+  // There may have been no room to cache the prompt's recurrent state, so ask the prefix cache how much it holds.
   if (cache_.layout().has_state()) return length - cache_.prefixes().find(sequence.text(length + 1)).length;
+  // If the sequence got past its prompt, the prompt is normally cached already, so only the reply counts.
   return length > sequence.prompt_length() ? length - sequence.prompt_length() : length;
 }
 

@@ -139,8 +139,8 @@ def _toml_string(text: str) -> str:
 def _exports(variables: Mapping[str, str], key_variable: str, served: Served) -> str:
     """Shell `export` lines for `variables`, and for `key_variable`, from which the client reads its API key.
 
-    If the server needs no key, a placeholder is exported. Without one, the client would send the user's key for another
-    service, or ask the user to log in.
+    If the server needs no key, `key_variable` is set to a placeholder. Left alone, it would make the client ask for a
+    login, or send this server a key that the user had set for another service.
     """
     words = {name: shlex.quote(value) for name, value in variables.items()}
     words[key_variable] = f'"${KEY_VARIABLE}"' if served.needs_key else "none"

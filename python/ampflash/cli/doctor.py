@@ -37,7 +37,7 @@ def main(arguments: Sequence[str]) -> None:
     at_length, text_path = "long" in given or "text" in given, given.get("text")
     if not logging.getLogger("ampflash").isEnabledFor(logging.DEBUG):
         logging.disable(logging.WARNING)  # the report is meant to be shared, and the log may name private paths
-    # To check the machine alone, --devices is enough. EngineOptions would also demand a model and the number of ranks.
+    # The options need a model, and one rank for each of --devices. Supply both, so that the user need not.
     implied = {"model": "none", "tensor_parallel_size": len(given.get("devices", (0,)))}
     options = take_engine_options(implied | given)
 

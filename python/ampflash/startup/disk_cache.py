@@ -1,4 +1,7 @@
-"""Sets up the disk cache: its folder, and the identity that keeps one engine's files from any other."""
+"""Sets up the disk cache's folder and identity.
+
+The identity is a hash of the weights, settings and build. An engine reads only files written under its own identity.
+"""
 
 import errno
 import hashlib
@@ -15,8 +18,8 @@ from ampflash.specs import Checkpoint, DiskCacheSpec, EngineSpec
 from ampflash.startup.devices import CPU
 
 _DEFAULT_LIMIT_BYTES = 32 << 30
-# These fields of EngineSpec do not affect the keys and values, so the cache outlasts a change to them. The engine adds
-# the arithmetic that autotuning chose to the identity itself.
+# The fields of EngineSpec that the identity leaves out, because they do not affect the cached keys and values. What
+# autotuning chooses does affect them, but is known only later, so the C++ engine adds that to the identity.
 _IRRELEVANT = {
     *("max_model_len", "max_num_seqs", "memory_utilization", "memory_limit_bytes", "kv_cache_bytes"),
     *("host_cache_bytes", "disk_cache", "sleep_mode", "devices", "nccl_library", "use_graphs", "threads"),
@@ -55,6 +58,6 @@ def _describe(part: object) -> object:
 
 
 def _file_version(path: str) -> tuple[int, ...]:
-    """Hashing the file would be slow. Its ctime serves instead: any write changes it, and no tool can set it."""
+    """A cheap substitute for a hash of the file. It includes the ctime, which tools cannot set, unlike the mtime."""
     status = Path(path).stat()
     return status.st_size, status.st_mtime_ns, status.st_ctime_ns

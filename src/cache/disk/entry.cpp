@@ -5,8 +5,9 @@
 namespace ampflash {
 namespace {
 
-// A `.prefix` file is a checksum, this header, each group's first page number, the pages' PageFiles, the tokens and the
-// salt. Only the build that wrote a file reads it, so the format needs no version or fixed byte order.
+// A `.prefix` file holds, in order: a checksum, this header, the number of the first stored page in each CacheGroup,
+// each page's Page::file, the tokens and the salt. Only the build that wrote a file reads it, so the format needs no
+// version or fixed byte order.
 struct Header {
   uint64_t id = 0;
   int32_t tokens = 0;

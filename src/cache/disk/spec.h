@@ -17,7 +17,7 @@ struct DiskCacheSpec {
 
 struct DiskStats {
   bool busy = false;       // files are being written, or are about to be
-  int64_t used_bytes = 0;  // the cache's size, with the files of other models in the same folder
+  int64_t used_bytes = 0;  // the cache's size, including the files of other models in the same folder
   int64_t read_bytes = 0;
   int64_t written_bytes = 0;
   int64_t loaded_tokens = 0;  // prompt tokens that were read from disk instead of being prefilled

@@ -100,8 +100,8 @@ class Row {
   std::span<float> logits_;
   std::span<const Bf16> x_;
   std::vector<GroupMoments> moments_;
-  // For each quantization group, the sum of (dither - 8) * x. correction() subtracts it to cancel the dither, the
-  // pseudo-random offset that was added to the weights.
+  // For each quantization group, the sum of (dither - 8) * x; the dither is a pseudo-random offset that was added to
+  // the weights. correction() sums (code - 8) * x and subtracts this, which leaves the sum of (code - dither) * x.
   std::vector<float> offsets_;
 };
 

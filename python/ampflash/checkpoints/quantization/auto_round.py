@@ -13,8 +13,8 @@ _PACKINGS: dict[str, Packing] = {
     "auto_round": "gptq_v2",
     "auto_round:auto_awq": "awq",
 }
-# A key of `extra_config` is treated as a regex only if it holds one of these characters. Other keys are matched as
-# substrings, because compiling every key would take seconds for some configs.
+# A key of `extra_config` with only letters, digits, underscores and dots is matched as a substring, and any other key
+# as a regex. Compiling every key would take seconds for some configs.
 _PATTERN_SIGNS = re.compile(r"[^\w.]")
 
 

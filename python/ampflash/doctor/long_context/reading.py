@@ -1,4 +1,4 @@
-"""Runs one stage of the long text through one engine, and compares the result with a reference's."""
+"""Runs one section (a stage) of the long text through an engine, and compares the result with a reference run's."""
 
 import math
 from array import array

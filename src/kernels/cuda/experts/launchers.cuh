@@ -17,10 +17,12 @@ struct RoundWork {
   std::array<GroupedMatmul, 3> matmuls;  // indexed by Part; kRoutedAfter (down) reads the output of kRouted (gate_up)
 };
 
-// For batches of up to ExpertBatch::kRoundRows rows, in bf16.
+// For batches of up to ExpertBatch::kRoundRows rows. It multiplies in bf16.
 void launch_round(const RoundWork& work, const Queue& queue);
+
+// Each of these runs one grouped matmul, in the arithmetic that its name gives.
 void launch_bf16(const GroupedMatmul& matmul, const Queue& queue);
-// For int4 weights.
+// Only for int4 weights.
 void launch_fp16(const GroupedMatmul& matmul, const Queue& queue);
 // For int4 and ggml's types. `matmul.x` holds `x_rows` rows in bf16, which are first quantized into `quantized`.
 void launch_int8(GroupedMatmul matmul, int x_rows, std::byte* quantized, const Queue& queue);

@@ -13,14 +13,14 @@ class Int8Matmul {
   static constexpr int kLoadSlabs = StageT::kInt8Slabs;
   static constexpr int kRunReads = 2 * StageT::kGroupSlabs / kLoadSlabs;
   static constexpr int kGroupReads = kTiles / 2 * kRunReads;
-  // Whether `start_` holds the accumulators' starting value in registers. In blocks of many rows, registers are scarce,
-  // and the compiler would reload the constant for every quantization group. With groups of fewer than 128 inputs,
-  // those loads would be up to a quarter of all instructions.
+  // Whether to pin the accumulators' starting value, kIntegerShift, in the registers `start_`. Otherwise, in blocks of
+  // many rows, the compiler saves registers by reloading it for every quantization group. With groups of fewer than 128
+  // inputs, those loads would be up to a quarter of all instructions.
   static constexpr bool kKeepsStart = StageT::kTall && StageT::kGroupSize < 128;
 
  public:
   // How many parts a pipeline stage is multiplied in; each is 8 rows by 32 or 64 inputs. Consecutive parts alternate
-  // between two 8-row tiles, so that four independent chains of mma instructions hide each other's latency.
+  // between two 8-row tiles, and each tile has two mma accumulators, so four independent chains hide mma's latency.
   static constexpr int kReads = StageT::kGroups * kGroupReads;
 
   TileSums sums[kTiles] = {};
@@ -127,7 +127,7 @@ class Int8Matmul {
   Pack<uint2, kLoadSlabs> inputs_[kReads];
   Pack<float, 4> row_scales_[kReads / kRunReads];
   Group group_;
-  uint32_t bytes_[StageT::kSlabs][2][4];  // mma fragments, indexed by [32 inputs][pair of output channels]
+  uint32_t bytes_[StageT::kSlabs][2][4];  // mma fragments: [slab of 32 inputs][pair of outputs][register]
   float scales_[4];
   float shifts_[4];  // scale * kIntegerShift, subtracted in add_group(); exact, as a scale has few bits
   // The int32 accumulators start at the bit pattern of kIntegerShift (1.5 * 2^23). Read as a float, each then equals

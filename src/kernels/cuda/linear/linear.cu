@@ -77,7 +77,8 @@ LinearArgs rows_of(LinearArgs args, int first, int most) {
 WorkSplit split_of(const LinearArgs& args, int block_rows, int multiprocessors) {
   const bool has_waves = block_rows > kMaxShortRows && !args.row_invariant;
   const int steps = args.weights.steps();
-  const int worthwhile_steps = has_waves ? 4 : 2;  // a block with fewer steps along K saves less than split-K costs
+  // The fewest steps along K to give a thread block. Splitting K more finely would cost more time than it saves.
+  const int worthwhile_steps = has_waves ? 4 : 2;
   const int steps_for_partial_sums = args.partial_sum_stride > 0 ? ceil_div(steps - 1, PartialSums::kMost - 1) : 0;
   return {ceil_div(args.weights.strips(), kPanelStrips),
           ceil_div(args.rows, block_rows),
