@@ -29,8 +29,8 @@ class Arena {
   static constexpr size_t kAlignment = 256;
 
   Buffer buffer_;
-  // The buffer's size in bytes. It was measured from the checkpoint's files, which may have changed since, so `take`
-  // checks it.
+  // The buffer's size in bytes. `take` checks for overflow, because the checkpoint's files may have changed since this
+  // size was planned from them.
   size_t capacity_ = SIZE_MAX;
   size_t used_ = 0;
 };

@@ -22,13 +22,13 @@ void GraphCache::replay(const GraphKey& key, const std::function<void()>& body) 
   body();
 }
 
-// Work for a small batch is captured at its first use, and for a large batch after kEagerUses runs without a graph. A
-// key's count restarts at its capture, so after an eviction it needs those runs again. Otherwise, with more than
-// kMaxGraphs batch shapes in use, every call could evict one graph and capture another.
+// Work for a small batch is captured at its first use, and for a large batch after kEagerUses runs without a graph.
 bool GraphCache::is_worth_recording(const GraphKey& key) {
   if (key.sequences <= kFewSequences) return true;
   if (eager_uses_.size() > 8 * kMaxGraphs) eager_uses_.clear();
   if (++eager_uses_[key] <= kEagerUses) return false;
+  // Restart the count, so that an evicted graph needs kEagerUses runs again. Without that, every call could evict one
+  // graph and capture another when more than kMaxGraphs batch shapes are in use.
   eager_uses_.erase(key);
   return true;
 }
@@ -87,9 +87,9 @@ void GraphCache::fall_back() {
   team_.meet();
 }
 
-// Returns false if `action` throws, so that the caller falls back to eager launches. That is meant for a lack of
-// memory, but NCCL has no status code for it, so every Error is caught. One with another cause happens again in the
-// eager launches, and propagates from there.
+// Returns false if `action` throws, so that the caller falls back to eager launches. The fallback is meant for
+// running out of memory, but NCCL has no status code for that, so every Error is caught. An Error with any other cause
+// is thrown again by the eager launches, where it is not caught.
 bool GraphCache::attempt(const std::function<void()>& action) {
   try {
     action();

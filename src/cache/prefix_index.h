@@ -52,7 +52,7 @@ struct Match {
 // How far a cached prefix's conversation has moved on.
 enum class Standing : uint8_t {
   kObsolete,  // a later prompt has resumed from a longer prefix
-  kPrevious,  // the latest prompt resumed from this prefix, and will be cached in its place
+  kPrevious,  // the latest prompt resumed from this prefix, and a longer prefix of that prompt will be cached
   kCurrent,   // the next prompt is likely to resume from it
 };
 
@@ -69,7 +69,7 @@ class PrefixIndex {
     Standing standing = Standing::kCurrent;
     struct {
       bool is_done = false;       // the prefix is in the disk cache, or is too short or too large for it
-      int64_t waiting_bytes = 0;  // if not 0, writing this many bytes waits for the disk cache's rate limit
+      int64_t waiting_bytes = 0;  // the size of a write that the disk cache's rate limit is delaying, or 0
     } disk;
 
     [[nodiscard]] int length() const { return static_cast<int>(tokens.size()); }

@@ -36,8 +36,8 @@ struct DFlashSpec {
   int code_size = 0;
   int bridge_rank = 0;
 
-  // The weight format of the extra tables of DFlash's variants, and of DSpine's bridge. If the LM head is quantized,
-  // they get int8, because int4 is too inaccurate for them.
+  // The weight format of the variants' per-token tables, and of CodeBridge's matrices. They get int8 even if the LM
+  // head is int4, because int4 is too inaccurate for them.
   [[nodiscard]] Codec lookup_codec() const { return head_codec == Codec::kBf16 ? Codec::kBf16 : Codec::kInt8; }
 
   [[nodiscard]] DrafterDescription describe(const TargetSpec& target, int ranks, CacheCodec codec) const;

@@ -99,7 +99,7 @@ NgramDraft NgramLookup::search(const Reader& reader, std::span<const TokenId> te
   NgramDraft ngram{.matched = match.length};
   for (TokenId& token : ngram.tokens) {
     const TokenId next = rest[ngram.count % rest.size()];
-    if (next < 0 || (ngram.count == std::ssize(rest) && !wraps)) break;  // kBreak and images cannot be drafted
+    if (next < 0 || (ngram.count == std::ssize(rest) && !wraps)) break;  // negative ids are kBreak or image tokens
     token = next;
     ++ngram.count;
   }

@@ -64,7 +64,7 @@ void Sleep::free_memory(SleepLevel level, int64_t host_bytes) {
   finish_device_work();
   std::vector<Contents> contents;
   int64_t weight_bytes = 0;
-  int64_t room = host_bytes;  // for the weights and the KV cache
+  int64_t room = host_bytes;  // the host memory left for the weights and the KV cache
   int64_t device_bytes = 0;
   for (const std::unique_ptr<ModelRunner>& runner : stepper_.runners()) {
     contents.emplace_back(*runner);

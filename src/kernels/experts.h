@@ -93,8 +93,8 @@ struct ExpertOutputs {
   const float* shared_norm = nullptr;
 };
 
-// Writes each row's routed sum plus its shared sum to `out`, for an all-reduce. If `outputs` has norms, the two sums
-// must be normalized separately after the all-reduce. They are then written side by side, as [row][2][width].
+// Writes each row's routed sum plus its shared sum to `out`, for an all-reduce. If `outputs` has norms, it instead
+// writes the two sums side by side, as [row][2][width], since each must be normalized by itself after the all-reduce.
 struct SumExpertsArgs {
   Bf16* out = nullptr;
   ExpertOutputs outputs;

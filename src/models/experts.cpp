@@ -146,11 +146,11 @@ class Experts final : public FeedForward {
     args.router_x = input(router_input_);
     args.routed.x = input(routed_input_);
     if (pass.row_invariant) {
-      // A decoding round keeps the default bf16 arithmetic. Each expert gets so few rows that reading its weights
-      // limits the speed, and int8 would gain nothing.
       args.used_rows = pass.sequences.row_starts + pass.sequences.count;
       if (pass.distinct_experts != nullptr && layer_ < kCountedLayers) args.distinct = pass.distinct_experts + layer_;
     } else {
+      // Only prefill may use int8. In a decoding round, each expert gets so few rows that reading its weights limits
+      // the speed, so the round keeps the default, bf16.
       args.arithmetic = pass.shortcuts.matmuls;
     }
     // In a decoding round, setting `shared.x` makes the routed experts' kernels compute the shared expert too. With

@@ -20,7 +20,7 @@ class Layer {
   [[nodiscard]] const Block& mixer() const { return *mixer_; }
   [[nodiscard]] const Block& feed_forward() const { return *feed_forward_; }
   [[nodiscard]] bool has_attention() const { return attention_ != nullptr; }
-  // The layer's attention alone. `mixer()` is the same attention, but wrapped in convolutions in a DFlash2 drafter.
+  // The same block as `mixer()`, except in a DFlash2 drafter, where `mixer()` wraps this attention in convolutions.
   [[nodiscard]] const Attention& attention() const { return *attention_; }
 
  private:

@@ -28,7 +28,8 @@ void Target::forward(const Pass& pass, const TokenId* tokens, std::span<const in
 
 // The top layers (see Decoder::fill_cache) run on just the tokens that get logits, as `logit_pass`. If their output is
 // also needed for all tokens, as by some drafters, they run a second time on all of them. The logits never come from
-// that larger run: a prefill matmul's rounding depends on its number of rows, so they would change with the drafter.
+// that second run. A prefill matmul's rounding depends on its number of rows, so the logits would then depend on which
+// drafter is loaded.
 void Target::prefill(const Pass& pass, const TokenId* tokens, const PrefillOutputs& outputs) const {
   embed(pass, tokens);
   decoder.fill_cache(pass, spec.embedding_scale, outputs.taps);

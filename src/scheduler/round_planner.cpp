@@ -154,11 +154,12 @@ TreeShape RoundPlanner::choose_shape(Round& round) {
     all_fixed &= request.tree_rows > 0;
   }
   if (std::ranges::any_of(demands, &RowDemand::max_drafts) && 2 * count <= kMaxLogitRows) {
-    // Two cases skip the cost model and draft full-length chains. One is the autotuner's requests that measure the
-    // drafter. The other is a small batch whose drafter cannot make trees, since its extra rows are nearly free. They
-    // are not free in a model with experts, which therefore uses the cost model unless acceptance is forced.
     const int chain_rows = std::min(1 + drafter_.depth, kMaxLogitRows / count);
+    // Verifying a few more rows is nearly free in a dense model, but not in one with experts. So experts rule out
+    // `keeps_chains`, except in a benchmark with forced acceptance.
     const bool keeps_chains = !drafter_.trees && (!costs_.has_experts() || forced_acceptance_ > 0);
+    // Skip the cost model and draft full-length chains if the autotuner is measuring the drafter, or if `keeps_chains`
+    // holds and the batch is small.
     if (round.step.entries[0].sequence->request().judges_drafter ||
         (keeps_chains && count * chain_rows <= kMaxTreeRows)) {
       return {count * chain_rows, chain_rows};

@@ -11,7 +11,8 @@ namespace {
 // A read is given up, and the prompt prefilled instead, if the disk delivers nothing for this long.
 constexpr std::chrono::seconds kPatience{10};
 
-// One thread reads and checksums about 2 GB/s. Half of the cores are left to the engine and the HTTP server.
+// Several threads read, since one reads and checksums only about 2 GB/s. They take half of the cores, to leave the
+// rest to the engine and the HTTP server.
 int reader_threads() { return std::clamp(available_cores() / 2, 2, 8); }
 
 // Returns pages of the same shape as `stored`. Those that `resident` has on the card already, such as a shared system
@@ -37,7 +38,7 @@ struct PrefixReader::Job {
   std::vector<PageFile> files;
   std::unique_ptr<Transfer> transfer;
   std::atomic<size_t> done = 0;
-  std::atomic<uint64_t> bad_file = 0;  // the id of a file that is missing or damaged
+  std::atomic<uint64_t> bad_file = 0;  // the id of a file that is missing or damaged, or 0 if none is
 };
 
 PrefixReader::PrefixReader(DiskStore& store, PageCache& cache, const CacheMemory& memory)

@@ -13,8 +13,8 @@ namespace {
 using Step = Int8Rows::Step;
 using Shorts = int16_t __attribute__((vector_size(kLanes * 4)));
 
-// How many 32-bit words of int4 weights are accumulated in int16 before widening to int32. Each int16 then sums 16
-// products of at most 15 x 127, so it cannot overflow.
+// How many 32-bit words of int4 weights are accumulated in int16 before widening to int32. Four words hold 32 weights,
+// whose products go into two int16 sums. So each sum is at most 16 x 15 x 127 = 30,480, and cannot overflow.
 constexpr int kWordsAtOnce = 4;
 
 Step quantize_step(std::span<const Bf16> values, int group_size) {

@@ -23,11 +23,11 @@ constexpr int kTypicalRows = 16;
 // Launch::run_keys for the query tiles of the last, partly filled wave of blocks. The splits take turns at runs of this
 // many keys. A long run leaves most splits of a short context without keys, which keeps their merge cheap.
 constexpr int kLastWaveRunKeys = 8 * kKeyTile;
-// divide_window() is used only for sliding windows of up to this many tokens. It gives each key split one contiguous
-// part of the window. Most contexts fill only the start of a longer window, so most splits would get no keys.
+// The longest sliding window for which divide_window() gives each key split one contiguous part of the window. With a
+// longer window, most contexts would fill only its first parts, and the other splits would get no keys.
 constexpr int kLongestDividedWindow = 1024;
 // Workspace bytes for each SM: the partial results of four blocks of the largest kernel. Each block writes 64 query
-// vectors x 512 dimensions x 2 bytes, plus a float for each vector.
+// vectors x 512 dimensions x 2 bytes, plus a float for each vector, which rounds up to 65 KiB.
 constexpr size_t kWorkspacePerMultiprocessor = size_t{4} * 65 * 1024;
 
 int group_size(const AttentionArgs& args) { return args.heads / args.kv_heads; }
@@ -56,8 +56,8 @@ int fit_to_window(const Launch& launch, int splits) {
 // occupies every SM. A sliding window has too few keys to gain from more than one block on each SM.
 int invariant_splits(const AttentionArgs& args, const Kernel& kernel, int multiprocessors) {
   const int typical_tiles = ceil_div(kTypicalRows * group_size(args), kernel.tile_pairs);
-  // At head size 256, plan for a single query tile. Otherwise a round with few rows, which has only one tile, would put
-  // one block on each SM, and that is too few to hide memory latency.
+  // At head size 256, plan for a single query tile, as a round with few rows has. Planning for `typical_tiles` would
+  // give such a round only one block on each SM, which is too few to hide memory latency.
   const int tiles = args.head_dim == 256 ? 1 : typical_tiles;
   const int resident_blocks = args.window_left < 0 ? std::max(1, kernel.resident_blocks / tiles) : 1;
   return std::max(1, multiprocessors * resident_blocks / args.kv_heads);
@@ -95,7 +95,7 @@ Launch describe(const AttentionArgs& args, const Kernel& kernel, RowRange rows) 
   const PagedCache& cache = args.cache;
   const int bytes = element_bytes(cache.codec);
   const int key_dims = cache.compact_keys ? kCompactKeyDims : args.head_dim;
-  // The kernel's fp8 decoding gives a key's value / 256, so multiply the softmax scale by 256.
+  // The kernel decodes fp8 keys 256 times too small, so multiply the softmax scale by 256.
   const float scale = args.scale * (cache.codec == CacheCodec::kFp8 ? 256.0F : 1.0F);
   const bool capped = args.soft_cap > 0;
   return {
@@ -121,8 +121,8 @@ int choose_splits(const Launch& launch, const Kernel& kernel, int slots, int mul
   const int busy_slots = launch.rows.most < args.sequences.max_rows ? args.sequences.count : slots;
   const int wanted = args.row_invariant ? invariant_splits(args, kernel, multiprocessors)
                                         : balanced_splits(int64_t{busy_slots} * args.kv_heads, kernel, multiprocessors);
-  // The merge kernel reads kMergedAtOnce splits in each round trip to memory. If there are more splits than that, round
-  // their number down to a multiple of 8, so that no round trip is made for just a few splits.
+  // The merge kernel reads kMergedAtOnce (32) splits in each round trip to memory. Round a larger number of splits
+  // down to a multiple of 8, so that the last round trip reads at least 8.
   return fit_to_window(launch, wanted > kMergedAtOnce ? wanted / 8 * 8 : wanted);
 }
 

@@ -83,8 +83,8 @@ class GgmlMatmul {
 
  private:
   static constexpr bool kInt8 = StageT::kArithmetic == Arithmetic::kInt8;
-  // How many quantization groups a slab (32 inputs) has. One kernel serves 6-bit weights, in groups of 16, and 8-bit
-  // weights, in groups of 32, by treating each group of 32 as two.
+  // How many quantization groups a slab (32 inputs) has. A kWide kernel serves both 6-bit weights, whose groups have 16
+  // inputs, and 8-bit weights, whose groups of 32 it treats as two of 16.
   static constexpr int kSlabGroups = StageT::kWide ? 2 : 1;
   // Whether lanes exchange a group's scales (share_scales()) after the group's first mma instructions instead of before
   // them. The result is the same, and the condition was chosen by timing.

@@ -1,5 +1,5 @@
-// Reads a pipeline stage of weights in ggml's block types from shared memory, and decodes them. kernels/ggml_tile.h
-// has the layout.
+// Reads a pipeline stage of weights in ggml's block types from shared memory, and decodes them. Each stored code stands
+// for an integer "level", and a weight is scale * level + minimum. kernels/ggml_tile.h has the layout.
 #pragma once
 
 #include "kernels/cuda/linear/ggml_stage.cuh"
@@ -41,8 +41,9 @@ __device__ __forceinline__ uint32_t odd_bytes(uint32_t bytes) { return __byte_pe
 
 // Maps IQ4's 4-bit codes to their 16 levels. The byte-permute instruction (prmt) can look up only eight bytes, so there
 // are two tables: the positive levels (codes 8 to 15), and the magnitudes of the negative ones (codes 0 to 7). A level
-// is the first lookup minus the second. In the table that does not hold a code, the selector's top bit is set. prmt
-// then returns a table byte's sign, which is always 0.
+// is the first lookup minus the second, and the table that does not hold the code must give 0. So for that table, the
+// selector has its top bit set. That makes prmt return the byte's sign in place of the byte, and every byte's sign bit
+// is 0 in both tables.
 class Iq4Table {
  public:
   // Returns one byte, 128 + level, for each of the four 4-bit codes in the low 16 bits of `codes`.

@@ -114,7 +114,7 @@ class PerTokenTotals {
   static constexpr int kTiles = StageT::kRowTiles;
 
  public:
-  static constexpr int kReads = StageT::kSlabs / 2 * kTiles;  // parts in a stage, each 8 rows by 64 inputs
+  static constexpr int kReads = StageT::kSlabs / 2 * kTiles;  // a stage is read in parts of 8 rows by 64 inputs
 
   TileSums sums[StageT::kRowTiles];
 
@@ -216,7 +216,8 @@ class PerTokenMatmul : public PerTokenTotals<StageT> {
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
       const int output = i / 2;
-      const bool high = i % 2 == 1;  // a high nibble, left unshifted, is already 16 times its code
+      const bool high = i % 2 == 1;
+      // Both cases compute 16 * code * multiplier + bias. A high nibble, left unshifted, is 16 * code already.
       const auto fold = [&](uint32_t word) {
         return (word & (high ? 0x00f000f0U : 0x000f000fU)) * (folding.multipliers[output] * (high ? 1 : 16)) +
                folding.biases[output];
