@@ -178,6 +178,8 @@ class EngineOptions(
             raise StartupError("--disk-cache needs prefix caching. Leave out --no-enable-prefix-caching.")
         if not (self.sleep_idle_seconds > 0 or self.sleep_idle_seconds == -1):
             raise self._invalid("sleep_idle_seconds", "a number of seconds above 0, or -1 for never")
+        if self.sleep_idle_level != 1 and self.sleep_idle_seconds == -1:
+            raise StartupError("--sleep-idle-level has no effect alone. Give the idle time with --sleep-idle-seconds.")
 
     def _invalid(self, name: str, rule: str) -> StartupError:
         return StartupError(f"--{name.replace('_', '-')} must be {rule}, not {getattr(self, name)}.")

@@ -244,3 +244,8 @@ def test_available_memory_minds_cgroups(tmp_path, files, wanted):
         file.parent.mkdir(parents=True, exist_ok=True)
         file.write_text(content)
     assert host_memory.available_bytes(tmp_path) == wanted
+
+
+def test_an_idle_level_needs_an_idle_time():
+    with pytest.raises(StartupError, match="--sleep-idle-level has no effect alone"):
+        LLM(TARGET, sleep_idle_level=2)
