@@ -75,13 +75,13 @@ TEST(ModelRunner, PromptsInOneStepGetTheLogitsThatTheyGetAlone) {
 }
 
 TEST(ModelRunner, PromptsInOneStepKeepTheirOwnMasks) {
-  // Mask m allows only token 10 + m. The first and the last prompt have a grammar that masks every row.
+  // Mask m allows only token 10 + m. The third prompt has no mask.
   RuleLists lists{.masks = std::vector<uint32_t>(size_t{4} * mask_words(kVocabSize))};
   for (int64_t mask = 0; mask < 4; ++mask) lists.masks[mask * mask_words(kVocabSize)] = 1U << (10 + mask);
-  const std::vector<RoundInput> inputs{{.settings = {.mask = kMaskOfRow}},
+  const std::vector<RoundInput> inputs{{.settings = {.mask = 0}},
                                        {.settings = {.mask = 1}, .early_mask = 2, .early_end = 1},
                                        {},
-                                       {.settings = {.mask = kMaskOfRow}}};
+                                       {.settings = {.mask = 3}}};
   const std::vector<Sampled> choices = prefill_together(small_model(), {5, 6, 7, 8}, inputs, lists);
   EXPECT_EQ(choices[0].token, 10);
   EXPECT_EQ(choices[1].token, 12);
