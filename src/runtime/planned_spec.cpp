@@ -16,8 +16,8 @@ PlannedSpec::PlannedSpec(EngineSpec unchecked, int64_t card_bytes) : CheckedSpec
       plan(devices, tower_on_host);
       if (memory.max_model_len == spec.wanted_context()) return;
     } catch (const Error&) {
-      // Go on to the next attempt, which needs less device memory. The last attempt, after this loop, does not catch
-      // its error, which tells the user how much memory is needed.
+      // The next attempt needs less device memory. If the last attempt, after this loop, fails too, its error tells the
+      // user how much memory is needed.
       continue;
     }
   }

@@ -25,10 +25,10 @@ class PrefixReader : NoCopy {
   // Starts to read the best prefix on disk for `text`. The caller must have checked that there is one, and that the
   // pool has enough available blocks for it.
   void start(const Text& text);
-  // These two are valid from `start` until `poll` returns anything but kReading, or `cancel` is called.
+  // Call `poll` and `pages` only during a read. Any outcome other than kReading ends the read, and so does `cancel`.
   Outcome poll();
   [[nodiscard]] const SequencePages& pages() const { return pages_; }
-  // Frees the pages.
+  // Stops the read, if there is one, and releases its pages.
   void cancel();
 
  private:

@@ -13,7 +13,7 @@ from ampflash.errors import StartupError
 
 logger = logging.getLogger(__name__)
 
-# By the value of `general.architecture`.
+# For each `general.architecture`, the function that presents such a file as a transformers checkpoint.
 _ARCHITECTURES: dict[str, Callable[[Contents], Translation]] = {
     "gemma4": translate_gemma4,
     "qwen35": translate_qwen3_5,

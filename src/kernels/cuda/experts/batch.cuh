@@ -24,7 +24,7 @@ __device__ __forceinline__ void prefetch_bytes(const void* first, int bytes, int
 }
 
 struct GroupedMatmul {
-  Matrix weights;                       // the first expert's
+  Matrix weights;                       // the first expert's; the other experts' tiles follow in memory
   const void* x = nullptr;              // activations: bf16, or int8 in the layout described at Int8Groups
   int pairs_in_row = 1;                 // how many consecutive pairs read the same row of `x`
   Bf16* out = nullptr;                  // one row for each pair

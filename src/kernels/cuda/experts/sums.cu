@@ -18,8 +18,8 @@ int threads_for(int width) { return round_up(width / kSliceColumns, kWarpSize); 
 
 __device__ int own_column() { return static_cast<int>(threadIdx.x) * kSliceColumns; }
 
-// One thread's columns of a row's two weighted sums: that of its routed experts' outputs, and the shared expert's
-// output times its weight. Both are zero past the row's end.
+// One thread's columns of a row's two sums. `routed` is the weighted sum of the routed experts' outputs. `shared` has
+// one term: the shared expert's output times its weight. Both are zero past the row's end.
 struct RowSums {
   __device__ __forceinline__ RowSums(const ExpertOutputs& outputs, int width) {
     const int64_t row = blockIdx.x;

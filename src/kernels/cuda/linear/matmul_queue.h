@@ -25,8 +25,8 @@ struct MatmulCall {
   AddNormArgs norm;  // computes the matmul's input; norm.rows is 0 if no norm is needed
 };
 
-// The size of the memory through which a matmul's blocks signal each other and pass partial sums. It must be zero
-// before its first use, and only matmuls may write to it. Queue::scratch, in contrast, is shared with other kernels.
+// The size of the memory through which a matmul's blocks signal each other and pass partial sums. That memory must
+// start zeroed, and only matmuls may write to it. Queue::scratch, in contrast, is shared with other kernels.
 size_t linear_workspace_bytes(int multiprocessors);
 size_t linear_scratch_bytes(int max_rows, int max_inputs);
 

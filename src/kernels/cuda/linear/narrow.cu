@@ -13,8 +13,8 @@ constexpr int kWarps = 8;
 constexpr int kOutputs = 8;
 constexpr int kRows = 16;
 constexpr int kTileInputs = MatrixFormat{Codec::kBf16}.tile_inputs();
-// The tiles that a warp loads together. With 8 split-K blocks of 8 warps, and 32 inputs a tile, one such load covers
-// 8 * 8 * 3 * 32 = 6,144 inputs.
+// How many tiles a warp loads in one iteration of the kernel's loop. A single iteration is enough for a matrix of up to
+// 6,144 inputs: 8 split-K blocks * 8 warps * 3 tiles * 32 inputs.
 constexpr int kTilesAtOnce = 3;
 
 // A lane's mma operands for one tile: 8 consecutive inputs of activation rows r (`upper`) and r + 8 (`lower`), and one
@@ -44,7 +44,7 @@ __device__ __forceinline__ TileOperands load_tile(const LinearArgs& args, int st
 }
 
 __global__ void __launch_bounds__(kWarps* kWarpSize) narrow_kernel(const __grid_constant__ LinearArgs args) {
-  __shared__ float2 warp_sums[kWarps][2 * kWarpSize];  // [warp][row][pair of outputs]
+  __shared__ float2 warp_sums[kWarps][2 * kWarpSize];  // [warp][4 * row + output / 2]
   const int warp = static_cast<int>(threadIdx.x / kWarpSize);
   const int first_output = static_cast<int>(blockIdx.x) * kOutputs;
   const int partial_sum = static_cast<int>(blockIdx.y);
