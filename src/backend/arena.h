@@ -29,8 +29,8 @@ class Arena {
   static constexpr size_t kAlignment = 256;
 
   Buffer buffer_;
-  // The buffer's size in bytes. `take` checks for overflow, because the checkpoint's files may have changed since this
-  // size was planned from them.
+  // The most bytes that `take` may hand out. For weights, this is their planned size, which they can exceed if the
+  // checkpoint's files have changed since the plan was made.
   size_t capacity_ = SIZE_MAX;
   size_t used_ = 0;
 };

@@ -15,9 +15,10 @@ namespace {
 constexpr int kSmallestPage = 32;
 constexpr int kPageMultiple = 16;
 constexpr int64_t kStateAlignment = 128;
-// A round writes a recurrent state's matrix S only if more than this many confirmed tokens are not yet in it. Until
-// then, every round replays those tokens from the log. One write costs about as much as ten replays of a token, so at
-// one token a round, the total cost is lowest if about every fourth round writes.
+// A recurrent state is a matrix S and a log of recent tokens. Every round replays the logged tokens that S does not
+// include yet, but writes S back only if more than this many of them are confirmed. A write costs about as much as
+// replaying ten tokens. With one token a round and a write every k rounds, a round thus costs about 10 / k + k / 2
+// replays, which is lowest near k = 4.
 constexpr int kMostDeferredTokens = 3;
 
 // Returns the block size `bytes`, enlarged by up to 2% if that wastes less memory. A page holds a multiple of

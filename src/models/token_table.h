@@ -24,9 +24,9 @@ class TokenTable {
   // Like `embed`, but writes to `out` and skips the all-reduce, so a token in another rank's shard gets a row of zeros.
   void embed_own(const Pass& pass, const TokenId* tokens, Bf16* out) const;
 
-  // Computes this rank's logits of `x`, with the shape [rows][shard_size()]. A table in two int4 halves gives precise
-  // logits only for the tokens that can affect sampling with `settings` and the soft cap `cap`, or for the likeliest
-  // few if `settings` is null. Its other logits are approximate.
+  // Writes this rank's logits of `x` to `logits`, as [rows][shard_size()]. For a table in two int4 halves, most logits
+  // are approximate. The precise ones are those that can affect sampling with `settings` and the soft cap `cap`. If
+  // `settings` is null, the highest few are precise.
   void project(const Pass& pass, const Bf16* x, int rows, float* logits, const SamplingRow* settings = nullptr,
                float cap = 0) const;
   // A cheaper `project` of Activations::normed, for drafts. The tokens in `skipped` get a very low logit, and their
@@ -51,9 +51,9 @@ class TokenTable {
   // That call must have had `rows` rows and a null `request.shortlists`.
   [[nodiscard]] std::vector<float> read_logits(Backend& backend, float* logits, int row, int rows) const;
 
-  // Each rank samples from its own part of the logits, as left by `project`. Only the results are gathered, so no
-  // logits pass between cards. `request.out` has the shape [ranks][rows], and its token ids count from each rank's
-  // first token.
+  // Each rank samples a token for each row from its own logits, as left by `project`, as if they were the whole
+  // vocabulary. These tokens, and no logits, are all-gathered into `request.out`, as [ranks][rows]. A token's id is its
+  // index within its rank's shard.
   void sample_shards(const Pass& pass, SampleArgs request) const;
 
   [[nodiscard]] bool is_in_halves() const { return remainders_.inputs > 0; }

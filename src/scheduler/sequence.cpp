@@ -14,7 +14,8 @@ constexpr size_t kMostResumePoints = 16;
 // that a prompt edited n tokens before its end prefills at most about 4n tokens again.
 constexpr int kNearestFallback = 512;
 constexpr int kFallbackRatio = 4;
-// A prefill chunk ends at a fallback point, so the rows up to it are rounded down to fill matmul tiles of this size.
+// A prefill chunk must end at a fallback point. So that the chunk fills whole matmul tiles, the number of tokens to
+// prefill before the point is rounded down to a multiple of this.
 constexpr int kFallbackMultiple = 128;
 
 }  // namespace
@@ -58,8 +59,9 @@ void Sequence::choose_resume_points(int tail) {
   // A hint is a prefix length that the request asks to have cached. If there are too many, keep the shortest, which is
   // probably the system prompt, and the longest ones, which end at the conversation's latest turns.
   while (resume_points_.size() > kMostHints) resume_points_.erase(std::next(resume_points_.begin()));
-  // The conversation's next prompt may differ in this prompt's last `tail` tokens, so also cache the prefix
-  // without them. It needs its own entry: its sliding-window pages may be gone by the time the whole prompt is cached.
+  // The conversation's next prompt may differ in this prompt's last `tail` tokens, so also cache the prefix without
+  // them. Caching the whole prompt is not enough: the shorter prefix's sliding window starts `tail` tokens earlier, in
+  // pages that may have been freed by then.
   resume_points_.try_emplace(prompt_length_ - tail_, Reason::kExpected);
   resume_points_.try_emplace(prompt_length_, Reason::kExpected);
 }

@@ -88,8 +88,8 @@ void TokenRules::describe(RoundInput& input, RuleLists& lists) const {
     forbid(std::span(lists.masks).last(mask_words_), stop_tokens_);
     return mask;
   };
-  // If the grammar rejected a token, that position is sampled again with `next_mask_`. If `input.behind`, the previous
-  // round is still running and is the one that resamples it, so this round must not.
+  // After the grammar refuses a token, the next round samples that token's position again, under `next_mask_`. If
+  // `input.behind`, that next round is already running, and the round described here is the one after it.
   const bool retries = has_refused() && !input.behind;
   const int rows_without_stops = stop_tokens_.empty() ? 0 : first_stop_position_ - next_position_;
   if (retries && rows_without_stops > 1) {

@@ -27,8 +27,8 @@ std::unique_ptr<QuantizedLinear> open_quantized(const Checkpoint& checkpoint, co
   throw std::logic_error("invalid packing");
 }
 
-// Trusts the tensor's shape over the quantization config, whose per-module overrides may name modules in a way that we
-// do not recognise.
+// Tells int4 from int8 by the packed weights' shape. That is more reliable than the quantization config, whose
+// per-module overrides may name modules in a way that we do not recognise.
 Codec QuantizedModule::integer_codec(const char* suffix, const std::vector<int64_t>& int8_shape) const {
   const auto stored = shape_of(suffix);
   return (stored ? stored == int8_shape : scheme.codec == Codec::kInt8) ? Codec::kInt8 : Codec::kInt4;

@@ -40,7 +40,7 @@ class LayerSpec:
     rope_magnitude: float = 1.0  # multiplies cosine and sine (YaRN)
     values_from_keys: bool = False  # Gemma's attention_k_eq_v: the layer has no v_proj
     keys_from: int = -1  # the target model's layer whose KV cache this layer shares; -1: it has its own
-    gated_output: bool = False  # q_proj also gives a gate for each head, whose sigmoid multiplies the head's output
+    gated_output: bool = False  # q_proj also gives gates, whose sigmoids multiply the heads' outputs elementwise
     feed_forward: FeedForwardSpec = MlpSpec()
 
 
@@ -70,10 +70,9 @@ class DecoderSpec:
     layers: tuple[AnyLayerSpec, ...]
     precision: Literal["stored", "int4"] = "stored"  # "int4" quantizes floating-point weights at load
     layer_input_size: int = 0  # the width of each of Gemma's per-layer embeddings; 0: the model has none
-    # The DFlash2 drafter runs short convolutions across its draft tokens. These are their length in tokens (0: no
-    # convolutions), and the number of channels in each of their groups.
-    conv_kernel_size: int = 0
-    conv_group_size: int = 0
+    # DFlash2 runs short convolutions across its draft tokens. Each token adds its own offsets to the filter.
+    conv_kernel_size: int = 0  # the filter's length in tokens; 0: no convolutions
+    conv_group_size: int = 0  # how many channels share one such offset
 
     def attention_layers(self) -> dict[int, LayerSpec]:
         """The attention layers (not the Gated DeltaNet ones), by their index in `layers`."""
@@ -143,11 +142,9 @@ class DFlashSpec:
     # DFlash2 rescores each position's `selector_top_k` best tokens by a low-rank function of the previous draft token.
     # `selector_rank` is that rank; 0: no rescoring.
     selector_rank: int = 0
-    selector_top_k: int = 0
-    # In DSpine, each draft position makes a vector of `code_size` values for the token that it predicts (0: not
-    # DSpine), and from that a vector of `bridge_rank` values for the next position. DSpine also uses `selector_top_k`.
-    code_size: int = 0
-    bridge_rank: int = 0
+    selector_top_k: int = 0  # DSpine uses this too
+    code_size: int = 0  # the width of DSpine's code, a vector for the token that a position predicts; 0: not DSpine
+    bridge_rank: int = 0  # the width of the vector that DSpine computes from that code and passes to the next position
 
     @property
     def drafts_trees(self) -> bool:

@@ -92,9 +92,9 @@ void launch_calls(std::span<const MatmulCall> calls, const Launch& where) {
   launch_rope(where);
 }
 
-// Divides a matmul's rows among launches, and calls `launch` with each one's arguments. If the matmul is
-// batch-invariant, a launch has at most `most_in_round` rows. Thread blocks take `tall` rows each. If that leaves a
-// remainder of at most kMaxShortRows rows, it gets its own launch, so that it is not padded to `tall`.
+// Divides a matmul's rows among launches, and calls `launch` with each one's arguments. With `args.row_invariant`, a
+// launch has at most `most_in_round` rows. Thread blocks take `tall` rows each. If the last block would have at most
+// kMaxShortRows rows, those rows go to the next launch, so that they are not padded to `tall`.
 template <typename LaunchPart>
 void for_each_launch(const LinearArgs& args, int most_in_round, int tall, const LaunchPart& launch) {
   for (int row = 0; row < args.rows;) {
