@@ -102,8 +102,8 @@ void Engine::close() {
   });
 }
 
-// Applies the queued submissions and cancellations. If there are none and no step is due, it first waits for
-// either. Returns false once close() has been called.
+// Waits until a message is queued or a step is due. Then applies the queued messages: submissions, cancellations and
+// tasks. Returns false once close() has been called.
 bool Engine::take_messages() {
   std::vector<Message> messages;
   {

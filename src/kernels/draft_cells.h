@@ -281,8 +281,8 @@ struct LookUpCandidates {
   Proposals proposals;
   RoundStart start;
   const Bf16* projected = nullptr;  // each draft position's hidden state, projected to the embeddings' width
-  Matrix predecessors;              // embedding table for the previous token; `successors` is that for the candidate
-  Matrix successors;
+  Matrix predecessors;              // the embedding table for `before`
+  Matrix successors;                // the embedding table for `after`
 
   AMPFLASH_HOST_DEVICE void operator()(int level, int column) const {
     const int width = successors.inputs;

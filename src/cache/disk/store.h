@@ -17,8 +17,8 @@ struct DiskMatch {
   int known = 0;
 };
 
-// The index of the prefixes on disk. It changes at once, and a background thread then makes the files agree with it.
-// Only the engine's thread may call the members, except where noted.
+// An in-memory index of the prefixes on disk. Calls update the index immediately, and a background thread writes or
+// deletes the files later. Only the engine's thread may call the members, except where noted.
 class DiskStore : NoCopy {
  public:
   // Reads the `.prefix` files, and skips any that are damaged or were written for another DiskCacheSpec::identity.
@@ -33,9 +33,9 @@ class DiskStore : NoCopy {
   // Whether writing the prefix (`text`, `pages`) is needless: a prefix on disk starts with `text`, and can be resumed
   // from every position that `pages` can.
   [[nodiscard]] bool covers(const Text& text, const SequencePages& pages) const;
-  // Updates the eviction order when the prompt `text` starts. `points` holds the lengths at which it will be cached.
-  // Prefixes that let `text` resume at those lengths, or at its longest match, will be evicted last. Other prefixes
-  // from earlier turns of its conversation will be evicted first.
+  // Updates the eviction order when a request with the prompt `text` starts. Worth keeping are the prompt's first
+  // find(text).length tokens, and its first n tokens for each length n in `points`. Prefixes on disk that supply those
+  // will be evicted last. Other prefixes from earlier turns of the same conversation will be evicted first.
   void note_use(const Text& text, const ResumePoints& points);
 
   // The entry's pages must be on disk already.

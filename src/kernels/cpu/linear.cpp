@@ -96,7 +96,7 @@ using BandWeights = std::array<Band, MatrixFormat{Codec::kInt4}.tile_inputs()>;
 }
 
 // Adds each row's products for one band of outputs to `sums`. `factors` is null, except for per-token int8 with ggml's
-// types, where it is the result of ggml_multiplier_factors().
+// types. There it holds, for each output, the factor with which that output's weights are requantized to int8.
 AMPFLASH_VECTORISED void multiply_band(const Matrix& matrix, int first_output, const float* factors, const float* x,
                                        int rows, Band* sums) {
   BandWeights weights;

@@ -1,4 +1,7 @@
-"""Translates a vision tower: llama.cpp's mmproj file, or the tower inside one of Ollama's model files."""
+"""Translates a vision tower from GGUF to transformers' config and tensor names.
+
+The tower is in llama.cpp's mmproj file, or inside one of Ollama's model files.
+"""
 
 import math
 import re
@@ -60,7 +63,7 @@ class _Kind:
 def translate_projector(contents: Contents, config: Json, tokens: list[str]) -> Translation | None:
     """The tower's part of the config, and its tensors. None if `contents` has no tower that fits the text model.
 
-    `config` and `tokens` are the text model's.
+    `config` is the text model's config, and `tokens` is its vocabulary, indexed by token id.
     """
     is_inside_model = contents.architecture != "clip"
     tensors = [tensor for name, tensor in contents.tensors.items() if _OF_THE_TOWER.fullmatch(name)]

@@ -111,7 +111,8 @@ class Exchange {
   __device__ Box& box(int distance) const { return reinterpret_cast<Box*>(&boxes_)[seat_.warp ^ distance]; }
 
   // The place in the receiver's `box` for two partial scores of the `tile`-th group of 8 keys. The box has kOwnedOctets
-  // slots for each sending warp, and `octet` is the slot's index, as computed in received().
+  // slots for each sending warp. Here `octet` is the slot's index: ((sender ^ receiver) - 1) * kOwnedOctets + the
+  // octet's index among those that the receiver owns.
   static __device__ float2& sent(Box& box, int octet, int tile) {
     return box.scores[octet / kJoint * kColumnTiles + tile][lane()][octet % kJoint];
   }
