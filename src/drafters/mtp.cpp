@@ -29,7 +29,8 @@ class Mtp final : public Drafter {
   static constexpr std::array kTaps{kEmbeddingTap};
 
   void normalize(const Pass& pass, Bf16* out, const Bf16* x, const float* gains) const;
-  // Queues the projection of `pairs_` into Activations::branch, the layer's input.
+  // Concatenates each row's token embedding and hidden state, which `pairs_` points to, and multiplies them by
+  // `projection_`. The result goes to Activations::branch, where `decoder_` expects its input embeddings.
   void project_pairs(Pass pass) const;
   [[nodiscard]] CachedStates target_states(const Pass& pass) const {
     return cached_states(pass.cache.layer(decoder_.cached_layers_end()));
@@ -50,7 +51,7 @@ class Mtp final : public Drafter {
   Bf16* joined_;
   // `propose` runs a beam search, in steps of one forward pass and one draft position each.
   Bf16* step_states_;  // a step's hidden states after `state_norm_`; the next step's input
-  Bf16* beam_states_;  // a step's hidden states for only the drafts that it extends; the LM head's input
+  Bf16* beam_states_;  // a step's hidden states for only the drafts now in the beam; the LM head's input
 };
 
 const float* load_norm(const ModelSource& source, const DecoderSpec& spec, const char* module) {
@@ -181,7 +182,8 @@ DrafterDescription MtpSpec::describe(const TargetSpec& target, int ranks, CacheC
   check_depth(depth);
   check_rare_tokens(rare_tokens, target.vocab_size);
   std::vector<CachedLayer> layers = cached_layers(decoder, ranks, codec);
-  // To continue from position p, the drafter needs the target's hidden state at p - 1. A window of 2 keeps that one.
+  // To continue from position p, the drafter needs the target's hidden state at p - 1. So those states are cached as
+  // one more layer, with a sliding window of 2 positions: p - 1 and p.
   layers.push_back(cached_states_layer(decoder.hidden_size, 2));
   return {limits(), &checkpoint, layers};
 }

@@ -26,8 +26,8 @@ struct PagedTensor {
 };
 
 // The scales of a quantized cache, normally one for each token and head. A stride of zero shares a scale along that
-// axis; with all strides zero, the whole tensor has one scale. With int4, each token and head has `scale_words`
-// consecutive words here, which are bit fields and not floats.
+// axis; with all strides zero, the whole tensor has one scale. With int4, each token and head has several
+// consecutive 32-bit words here (see scale_words()), which are bit fields and not floats.
 struct PagedScales {
   float* data = nullptr;
   int64_t page_stride = 0;

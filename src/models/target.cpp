@@ -26,10 +26,8 @@ void Target::forward(const Pass& pass, const TokenId* tokens, std::span<const in
   decoder.forward(pass, spec.embedding_scale, taps);
 }
 
-// The top layers (see Decoder::fill_cache) run on just the tokens that get logits, as `logit_pass`. If their output is
-// also needed for all tokens, as by some drafters, they run a second time on all of them. The logits never come from
-// that second run. A prefill matmul's rounding depends on its number of rows, so the logits would then depend on which
-// drafter is loaded.
+// The top layers are the last layer that writes to the KV cache and all layers after it. They run on just the tokens
+// that get logits, as `logit_pass`.
 void Target::prefill(const Pass& pass, const TokenId* tokens, const PrefillOutputs& outputs) const {
   embed(pass, tokens);
   decoder.fill_cache(pass, spec.embedding_scale, outputs.taps);
@@ -38,6 +36,8 @@ void Target::prefill(const Pass& pass, const TokenId* tokens, const PrefillOutpu
               spec.decoder.hidden_size);
   gather_rows(pass.backend(), gathered.normed, pass.activations.normed, outputs.logit_rows, spec.decoder.hidden_size);
 
+  // An extra run gives the top layers' output for all tokens, as some drafters need. `logit_pass` is still computed on
+  // its own: a prefill matmul's rounding depends on its number of rows, and the logits must not vary with the drafter.
   const auto is_top_layer = [&](int layer) { return layer >= decoder.first_top_layer(); };
   if (outputs.hidden_states || std::ranges::any_of(outputs.taps, is_top_layer))
     decoder.run_top_layers(pass, outputs.taps);

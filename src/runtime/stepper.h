@@ -90,7 +90,7 @@ class Stepper : NoCopy {
   std::vector<std::unique_ptr<ModelRunner>> runners_;
   std::unique_ptr<DiskCache> disk_;  // its threads use the runners' memory, so it must be destroyed first
   RoundPlanner planner_;
-  int counted_layers_ = 0;       // how many of the target's layers report their distinct experts
+  int counted_layers_ = 0;       // the number of target layers that count how many distinct experts a round reads
   std::optional<Round> queued_;  // a decoding round that is queued on the device, but whose results are unread
   std::chrono::steady_clock::time_point clock_;
   Stats totals_;

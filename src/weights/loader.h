@@ -22,8 +22,8 @@ class Loader {
   Matrix stack(const std::vector<std::vector<MatrixPart>>& experts, Join join, Range inputs, Codec float_codec);
   // Uploads the modules' weights as one untiled bf16 matrix, [all modules' outputs][inputs], dequantizing if needed.
   const Bf16* bf16_rows(std::span<const StoredLinear> modules);
-  // An embedding or LM head may be quantized to 8 bits and stored as two halves. This uploads the low four bits (the
-  // remainders) for the token ids in `tokens`. Ids past the table's end get zeros.
+  // An embedding or LM head may be quantized to 8 bits, with each weight's high and low four bits stored apart. This
+  // uploads the low bits (the remainders) for the token ids in `tokens`. Ids past the table's end get zeros.
   Remainders remainders(const StoredLinear& table, Range tokens);
   // Uploads a norm's weights in fp32, with `offset` added to each.
   const float* gains(const Checkpoint& checkpoint, const std::string& name, int size, float offset = 0);

@@ -73,8 +73,8 @@ std::vector<std::vector<MatrixPart>> sections_of(std::span<const MatrixPart> par
   const StoredLinear* last_type = nullptr;
   for (size_t first = 0, end = 0; first < parts.size(); first = end) {
     const StoredLinear* type = keeps_ggml_type(parts[first].stored, widest) ? &parts[first].stored : nullptr;
-    // A section's outputs must be a multiple of 8, so take parts [first, end) together until theirs are. If these parts
-    // differ in type, they count as having no ggml type.
+    // A section must have a multiple of 8 outputs, so advance `end` until parts [first, end) have such a total. If
+    // these parts differ in type, they count as having no ggml type.
     for (int outputs = 0; end == first || outputs % 8 != 0; ++end) {
       outputs += parts[end].outputs.count;
       if (type != nullptr && !have_one_ggml_type(*type, parts[end].stored)) type = nullptr;
@@ -121,7 +121,8 @@ std::vector<MatrixRecipe> MatrixRecipe::alike(const std::vector<std::vector<Matr
   recipes.reserve(experts.size());
   std::vector<std::vector<const StoredLinear*>> modules;
   for (const std::vector<MatrixPart>& parts : experts) {
-    // The experts' kernels need one format for a whole matrix, so use the constructor that never divides it by type.
+    // The public constructor may divide a matrix into sections with different tile formats. The experts' kernels need
+    // one format for a whole matrix, so use the private one.
     recipes.push_back({parts, inputs, float_codec, Q40As::kInt4});
     recipes.back().join_ = join;
     modules.push_back(recipes.back().modules());
@@ -148,8 +149,9 @@ void MatrixRecipe::adopt(Arrangement arrangement) {
 void MatrixRecipe::divide(std::vector<std::vector<MatrixPart>> sections, Codec float_codec) {
   shape_.parts_are_gate_and_up = join_ == Join::kInterleaved;
   for (std::vector<MatrixPart>& section : sections) {
-    // Each section gets its own matmul. If they are gate and up, the later matmul reads the earlier one's result and
-    // writes activation(gate) * up. Only Codec::kGgml's kernels can do so, so Q4_0 must then not become Codec::kInt4.
+    // Each section has its own tile format and matmul. If the sections are an MLP's gate and up, the second matmul
+    // reads the first one's result and writes activation(gate) * up. Only Codec::kGgml has kernels for that, so Q4_0
+    // weights must then not be converted to Codec::kInt4.
     sections_.push_back(
         {std::move(section), inputs_, float_codec, shape_.parts_are_gate_and_up ? Q40As::kGgml : Q40As::kInt4});
     const Matrix& shape = sections_.back().shape();

@@ -5,7 +5,8 @@
 namespace ampflash {
 namespace {
 
-// Adds the blocks' layout to the identity, so that a page is never read into a block of another shape.
+// A file is reused only by an engine with the same `spec.identity` as its writer. This appends the KV cache's layout to
+// that string, so that a page is never read into a block of another shape.
 DiskCacheSpec with_layout(DiskCacheSpec spec, const CacheLayout& layout, size_t ranks) {
   spec.identity += concat(" ", ranks, " ", layout.block_bytes(), " ", layout.state().log_tokens);
   for (const CacheGroup& group : layout.groups()) spec.identity += concat(" ", group.window, " ", group.page_tokens);

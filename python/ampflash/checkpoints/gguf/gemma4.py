@@ -1,4 +1,4 @@
-"""Translates GGUF files of Gemma-4 and of its assistant."""
+"""Translates GGUF files of Gemma-4 and of its assistant drafter into transformers' configs and tensor names."""
 
 from pydantic import Field
 

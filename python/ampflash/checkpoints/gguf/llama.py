@@ -1,4 +1,4 @@
-"""Translates GGUF files of Llama and Qwen3."""
+"""Translates GGUF files of Llama and Qwen3 into transformers' configs and tensor names."""
 
 from dataclasses import replace
 
@@ -39,8 +39,8 @@ def translate_llama(contents: Contents) -> Translation:
 def _unpermuted(heads: int, head_dim: int) -> tuple[int, ...]:
     """For each row of q_proj or k_proj in transformers' order, its index in the file.
 
-    For Llama, llama.cpp's RoPE rotates dimensions (2j, 2j + 1) together, where transformers' rotates (j, j + head_dim /
-    2). So its converter interleaves the two halves of each head.
+    transformers' RoPE rotates dimensions (j, j + head_dim / 2) together. For Llama, llama.cpp's rotates (2j, 2j + 1),
+    so llama.cpp's converter interleaves the two halves of each head.
     """
     within = [*range(0, head_dim, 2), *range(1, head_dim, 2)]
     return tuple(head * head_dim + row for head in range(heads) for row in within)
