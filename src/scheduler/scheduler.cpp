@@ -63,7 +63,7 @@ void Scheduler::add(Sequence sequence) {
 void Scheduler::remove(RequestId id) {
   const auto has_id = [&](const Sequence& sequence) { return sequence.request().id == id; };
   if (const auto found = std::ranges::find_if(running_, has_id); found != running_.end()) {
-    // Never cache the last token: a request that reuses this prefix must compute at least one token to get logits.
+    // Leave out the last token: a request with these same tokens would have to compute it anyway, to get its logits.
     const int length = std::min(found->computed, found->length() - 1);
     if (keeps_prefixes_) keep_prefix(*found, length - kPromptTail, length, final_gain(*found, length), false);
     cache_.release(found->pages);

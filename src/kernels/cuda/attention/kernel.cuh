@@ -51,7 +51,7 @@ class WarpAttention {
     OctetWeights weights[C::kOctets];
     float decays[C::kOwnedOctets];
     const bool decayed = weigh(scores, weights, decays);
-    // Issue the first loads for the P.V matmul now, so that they overlap the barrier and the rescaling.
+    // Compute the value tile's address before the barrier, so that P.V's first loads can start right after it.
     const uint32_t values = pinned(outputs_.address_in(shared_.values.tile_at(pipeline_.step())));
     const bool any_decayed = pipeline_.before_values(decayed);
     if constexpr (!C::kFp16Sums) exchange_.receive_weights(0, weights);

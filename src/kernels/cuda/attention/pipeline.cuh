@@ -11,11 +11,11 @@ inline constexpr int kPageSteps = 16;
 using PageRing = int32_t[kPageSteps];
 
 // Iterates over the key tiles (steps) and keeps the stages full. With a single stage, the next keys are fetched while
-// the values are in use, and the next values while the keys are. Below are one step's phases, the methods that the
-// kernel calls between them, and what each method waits for or fetches:
+// the values are in use, and the next values while the keys are. A step then runs in this order:
 //
-//     scores      before_softmax      softmax      before_values      P.V      advance
-//                 fetch next keys                  values landed               keys landed, fetch their values
+// 1. Q.K. Then before_softmax() or after_receiving_scores() starts fetching the next step's keys.
+// 2. The softmax. Then before_values() waits for this step's values.
+// 3. P.V. Then advance() waits for the next step's keys, and starts fetching its values.
 //
 // An SM returns loads in order, so a plain load of a page number would wait for all the copies issued before it. Page
 // numbers are therefore prefetched with cp.async too, half a PageRing at a time.

@@ -1,6 +1,6 @@
-// Multiplies pipeline stages of weights in ggml's block types, in each arithmetic. Such a weight is scale * level +
-// minimum, with a scale and a minimum for each quantization group (kernels/ggml_tile.h). The classes have the interface
-// described in tile_matmul.cuh, except that multiply() of part 0 also reads shared memory, for the stage's scales.
+// The matmul classes for weights in ggml's block types. Such a weight is scale * level + minimum, with a scale and a
+// minimum for each quantization group (kernels/ggml_tile.h). The classes have the interface described in
+// tile_matmul.cuh, except that multiply(stage, 0) also reads shared memory, for the pipeline stage's scales.
 #pragma once
 
 #include "kernels/cuda/linear/ggml_operands.cuh"
@@ -43,7 +43,8 @@ class GgmlMatmul {
   static constexpr int kTiles = StageT::kRowTiles;
 
  public:
-  static constexpr int kReads = StageT::kSlabs * kTiles;  // how many parts a stage has; each is 8 rows by 32 inputs
+  // How many calls of read() a pipeline stage takes. Each loads the activations of 8 rows and 32 inputs.
+  static constexpr int kReads = StageT::kSlabs * kTiles;
 
   TileSums sums[kTiles] = {};
 

@@ -1,5 +1,7 @@
-// What the two steps of logit refinement pass to each other in scratch memory. kernels/refinement.h gives the method,
-// refine_seeds.cu has step 1, and refine_contenders.cu has step 2.
+// What the two steps of logit refinement pass to each other in scratch memory. An int4 LM head gives rough logits, and
+// refining one adds the contribution of its weights' quantization errors (the remainders). Step 1 (refine_seeds.cu)
+// refines a row's highest logits, called seeds. Step 2 (refine_contenders.cu) refines the others that may be in the top
+// k, judged by a bound on their error. kernels/refinement.h gives the method.
 #pragma once
 
 #include "kernels/cuda/device.h"
@@ -12,7 +14,7 @@ inline constexpr int kMaxSeeds = seeds_for(kMaxRefinedTopK);
 inline constexpr int kMaxGroups = kMaxHiddenSize / Remainders::kGroupSize;
 inline constexpr int kBatchRows = 16;
 
-// The sums over the LM head's input that the error bound needs (GroupMoments), stored as bf16 mma operands. For
+// The fields of GroupMoments, from which step 2 bounds a rough logit's error, stored as bf16 mma operands. For
 // precision, GroupMoments::dither takes two bf16 values: its rounded value (kDither) and the rest (kDitherRest).
 enum Moment : uint8_t { kDither, kDitherRest, kSquares, kMoments };
 
@@ -20,10 +22,11 @@ enum Moment : uint8_t { kDither, kDitherRest, kSquares, kMoments };
 struct alignas(256) Batch {
   float peaks[kBatchRows][kTokenClasses];
   Bf16 moments[kMoments][kBatchRows][kMaxGroups];
-  // A remainder weight is (4-bit code - dither), but the kernels multiply the head's input x by (code - 8). To correct
-  // that, they subtract this: each quantization group's sum of (dither - 8) * x.
+  // A remainder is (4-bit code - dither), where the dither is a pseudo-random offset of its input channel. The kernels
+  // multiply the head's input x by (code - 8) instead, and then subtract this: each group's sum of (dither - 8) * x.
   float offsets[kMaxGroups][kBatchRows];
-  // For each token class (id modulo kTokenClasses) that has a seed: the highest of its seeds' refined logits.
+  // A row's refined seed logits, `seed_counts[row]` of them, in no order. Of seeds whose token ids are equal modulo
+  // kTokenClasses, only the highest is listed.
   float seeds[kBatchRows][kMaxSeeds];
   int seed_counts[kBatchRows];
   uint32_t finished_blocks[kBatchRows];
