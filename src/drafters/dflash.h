@@ -68,7 +68,7 @@ class DFlash final : public Drafter {
   TokenTable embedding_;
   DraftHead head_;
   Range fused_taps_;  // this rank's range of the input features of `fuse_taps_`
-  Matrix fuse_taps_;
+  Matrix fuse_taps_;  // projects the concatenated hidden states of the target layers `spec_.taps` to one vector
   const float* context_norm_;
   Decoder decoder_;
   std::optional<MarkovHead> markov_;

@@ -97,8 +97,8 @@ void Sleep::free_memory(SleepLevel level, int64_t host_bytes) {
   };
   if (const std::optional<std::string> failure = attempt_on_each(save)) throw SleepError(*failure);
 
-  // Waking requires room for the buffers plus `headroom_`. That is limited to half of the memory that is free now, or
-  // an engine that nearly fills its card could never wake.
+  // Waking will require `headroom_` free bytes beyond the buffers, for the driver's own allocations. Ask for at most
+  // half of what is free now, or an engine that nearly fills its card could never wake.
   headroom_ = kDriverGrowthBytes;
   for (const Device& device : describe_devices(stepper_.spec().placement.devices))
     headroom_ = std::min(headroom_, device.free_bytes / 2);
@@ -107,8 +107,8 @@ void Sleep::free_memory(SleepLevel level, int64_t host_bytes) {
   report_ = {.level = level, .freed_bytes = device_bytes, .evicted_bytes = (taken - taken_blocks(pool)) * page_bytes};
 }
 
-// Stops all use of the device memory. Page copies that were planned for the next step are made now, since sleep saves
-// only the blocks that they lead to.
+// Stops all use of the device memory. Page copies that were planned for the next step are made now, since their source
+// blocks may already count as free, and sleep does not save free blocks.
 void Sleep::finish_device_work() {
   stepper_.flush_disk_cache();
   stepper_.apply(stepper_.cache().take_moves());

@@ -84,7 +84,8 @@ AMPFLASH_HOST_DEVICE inline float int4_first_scale(float peak) {
   return fmaxf(cache_scale(CacheCodec::kInt4, peak), int4_scale(0));
 }
 
-// The `candidate`-th multiplier to try for a group whose levels range from `least` to `most`.
+// The `candidate`-th multiplier to try for a group whose levels range from `least` to `most`. Candidate 1 comes closest
+// to making the level of largest magnitude -8 times the multiplier. The other candidates are its neighbours in size.
 AMPFLASH_HOST_DEVICE inline float int4_candidate(float least, float most, int candidate) {
   const float size = fminf(fmaxf(rintf(fmaxf(most, -least) / 8) + static_cast<float>(candidate - 1), 1), 15);
   return most > -least ? -size : size;

@@ -53,8 +53,8 @@ class RoundPlanner {
   void note_experts(const Round& round, int rows, double distinct) {
     costs_.expert_spread.learn(round.sequences(), rows, distinct);
   }
-  // Adds the sequence's tokens that are not indexed yet to prompt lookup's n-gram index. A long prompt takes several
-  // calls. `plan` does the same before it looks up a draft.
+  // Adds the sequence's new tokens to prompt lookup's n-gram index. One call adds only a limited slice of the prompt,
+  // so a long prompt takes several. `plan` also does this, before it looks up a draft.
   void index(const Sequence& sequence);
   void forget(RequestId id);
   void forget_ended_requests() { lookup_.clear(); }

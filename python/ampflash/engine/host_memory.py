@@ -30,7 +30,7 @@ def _room_in_cgroups(root: Path) -> Iterator[int]:
 
 
 def _room(group: Path, limit_file: str, usage_file: str, stat_prefix: str) -> Iterator[int]:
-    """Yields nothing if the group has no such limit. Cached files count as free, since the system can drop them."""
+    """Yields the bytes left under one limit, if it is set. Cached files count as free, as the system can drop them."""
     with suppress(OSError, ValueError):  # with no limit, the file is missing or holds "max"
         room = int((group / limit_file).read_text()) - int((group / usage_file).read_text())
         stat = _numbers(group / "memory.stat") if (group / "memory.stat").exists() else {}

@@ -25,8 +25,8 @@ class AutoRound(Schema):
     data_type: str = "int"
     act_bits: int = 16
     packing_format: str = "auto_round:auto_gptq"
-    # The modules whose layers were quantized, as a list or a comma-separated string. It is read only to see whether
-    # Qwen's MTP layer is among them.
+    # The names of the stacks of layers that were quantized, such as "model.layers", in a list or a comma-separated
+    # string. It is read only to see whether Qwen's MTP layer was quantized.
     block_name_to_quantize: str | list[str | list[str]] = ""
     extra_config: dict[str, Override] = {}
 
