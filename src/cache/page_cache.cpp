@@ -44,7 +44,8 @@ SequencePages PageCache::resume(Match match) {
       }
     }
   }
-  // Fetching from the host may evict idle pages, so the loop above first marked the shared ones on the card as in use.
+  // Fetching a page from the host may evict idle pages. So do it only now, when the shared pages that are already on
+  // the card are marked as in use.
   for (Page* page : on_host) use(*page);
   for (PageRef* page : last_pages) *page = make_writable(std::move(*page));
   pages.state.pages.resize(layout_.state().blocks);

@@ -32,7 +32,8 @@ struct SleepReport {
   int64_t evicted_bytes = 0;  // of cached prefixes, for which the host had no room
 };
 
-// Use it between steps, and run no step while it is asleep. Requests may be in progress; they continue after waking.
+// Puts the engine to sleep and wakes it. Call it between steps, and run no step while the engine is asleep. Requests
+// may be in progress; they continue after waking.
 class Sleep {
  public:
   explicit Sleep(Stepper& stepper) : stepper_(stepper) {}
@@ -40,8 +41,9 @@ class Sleep {
   [[nodiscard]] bool is_asleep() const { return is_asleep_; }
   [[nodiscard]] bool has_device_memory() const { return saved_.empty(); }
 
-  // Takes at most `host_bytes` of host memory. If that is too little, it drops the weights, and then evicts prefixes.
-  // Weights are never dropped if their files have changed since loading. If already asleep, the level can only rise.
+  // Copies at most `host_bytes` to host memory. If not everything fits, the level becomes kWeightsDropped, and then
+  // cached prefixes are evicted. Weights whose files have changed are never dropped, since they could not be reloaded.
+  // If the engine is already asleep, the level can only rise.
   SleepReport fall_asleep(SleepLevel level, int64_t host_bytes);
   void wake_up();
 

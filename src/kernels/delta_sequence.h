@@ -57,7 +57,8 @@ struct DeltaSequence {
   [[nodiscard]] AMPFLASH_HOST_DEVICE int64_t row(int index) const { return extent.first_row + index; }
 };
 
-// The columns of one value head: q, k, v and z among a token's inputs, a and b among its gates.
+// Where one value head's data starts. q, k, v and the output gate z are offsets into a token's inputs. a and b are
+// offsets into its gates: the decay is computed from the value at a, and the update's strength (beta) from that at b.
 struct DeltaColumns {
   constexpr DeltaColumns(DeltaNetShape shape, int head)
       : key_head(head / (shape.value_heads / shape.key_heads)),

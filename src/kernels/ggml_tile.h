@@ -1,12 +1,13 @@
 // The tile layout of weights that a GGUF file stores in ggml's block types (Q4_K and its relatives). One parametrised
 // layout holds them all exactly. See kernels/matrix.h for how tiles make up a matrix.
 //
-//   weight = group's scale * level + group's minimum        level = code - zero, or with `has_table`, table[code]
+//   weight = group's scale * level + group's minimum        level = code - zero(), or with `has_table`, table[code]
 //
 // A tile has 128 outputs. It has 128 inputs if a code has 4 or 5 bits, and 64 inputs if it has 6 or 8. A group is a run
 // of inputs that share a scale. The tile's arrays are in the order in which a thread block reads them. Thread t holds
 // outputs 4 * (t / 4) to 4 * (t / 4) + 3. Of every 16 inputs it holds 2q, 2q + 1, 2q + 8 and 2q + 9, where q = t % 4 is
-// called its quarter. It also decodes the scales of the tile's group q. Below, [32] is indexed by output / 4.
+// called its quarter. It also decodes the scales of group q of the tile's four groups, or of group q / 2 with 8-bit
+// codes, where a tile has only two. Below, [32] is indexed by output / 4.
 //
 //   codes            planes, each uint32 [32][4 quarters][4 outputs]. With 8-bit codes, a plane holds 16 inputs.
 //                    Otherwise a plane holds the low four bits of 32 inputs. The fifth and sixth bits of all the tile's
@@ -64,7 +65,8 @@ struct GgmlFormat {
     return minimums_offset() + (has_minimums ? kOutputs * (two_levels ? 2 + 2 : 2 * groups()) : 0);
   }
 
-  // The index of element [output / 4][middle][output % 4] in an array of the shape [32][count][4 outputs].
+  // The index of element [output / 4][middle][output % 4] in one of the tile's arrays, whose shape is
+  // [32][count][4 outputs]. `middle` is a quarter in a plane of codes, and a group in the other arrays.
   static constexpr int index_of(int output, int middle, int count = 4) {
     return (output / 4 * count + middle) * 4 + output % 4;
   }

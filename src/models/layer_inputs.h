@@ -31,8 +31,8 @@ class LayerInputs {
   Bf16* projected_;
 };
 
-// Loads the extra sublayer that runs after attention and the MLP, and adds the per-layer embedding to the residual
-// stream. Returns null if the model has no per-layer embeddings.
+// Loads a layer's third block, or returns null if the model has no per-layer embeddings. The block runs after attention
+// and the MLP, and adds a gated projection of the layer's embedding to the residual stream.
 std::unique_ptr<Block> load_layer_input_block(const LayerSource& source);
 
 }  // namespace ampflash

@@ -75,13 +75,13 @@ class CallMarkup:
     loop_is_one_turn: bool = False  # calls, their results and the final answer all lie in one turn of the model
     # Whether a tool result in the prompt names its function. If not, only the results' order ties them to the calls.
     names_results: bool = False
-    # Set if the model may also mention `opener` in prose. It matches the text after `opener` for as long as that text
-    # could still grow into a match of `head`.
+    # Only for a model that may also mention `opener` in prose. This pattern matches the text after `opener` for as long
+    # as that text could still grow into a match of `head`. Once it fails, the text is prose.
     partial_head: re.Pattern[str] | None = None
     # A line that starts with this text may be a call whose `opener` the model left out.
     start_without_opener: str | None = None
-    # Set if an argument's value can contain text that looks like the call's end. It takes the text from an apparent end
-    # onwards, and returns whether that text looks like more of the same call.
+    # Only for a format in which an argument's value can contain what looks like the call's end. This function takes the
+    # text from an apparent end onwards, and returns whether it looks like more of the same call.
     continues_call: Callable[[str], bool] | None = None
 
     @property

@@ -61,7 +61,7 @@ class OutputFormat(Schema):
     @model_validator(mode="before")
     @classmethod
     def _infer_type(cls, data: Any) -> Any:
-        """Fills in a missing `type`: plain text if the format is empty, and otherwise a JSON schema."""
+        """Without a `type`, an empty format means plain text, and one with a schema means json_schema."""
         given = {key for key, value in data.items() if value is not None} if isinstance(data, dict) else set()
         if "json_schema" in given and not (isinstance(inner := data["json_schema"], dict) and "schema" in inner):
             raise ValueError("its `json_schema` needs a `schema`")

@@ -64,7 +64,7 @@ class ConfiguredModel:
         return self._with_weights_from(lambda source: source if source.has_weights() else None)
 
     def for_planning(self, options: EngineOptions) -> EngineSpec:
-        """The spec with the tensors of any GGUF file listed, since the config alone does not give their sizes."""
+        """The spec, plus the list of tensors of each GGUF model, since a config alone does not give their sizes."""
 
         def planned(source: ModelSource) -> ModelSource | None:
             if (found := source.for_planning()) and options.load_format == "dummy":
@@ -77,7 +77,10 @@ class ConfiguredModel:
         return self._with_weights_from(planned)
 
     def _with_weights_from(self, reader: Callable[[ModelSource], ModelSource | None]) -> EngineSpec:
-        """`reader` gives the source that lists a model's tensors, or None to leave that model's spec as it is."""
+        """The spec with the target's and the drafter's tensors filled in.
+
+        `reader` maps each model's source to the source to read its tensors from, or to None to skip that model.
+        """
         drafter = self.spec.drafter
         if self.drafter and drafter and drafter.has_weights and (source := reader(self.drafter.source)):
             drafter = replace(self.drafter, spec=drafter, source=source).with_weights()

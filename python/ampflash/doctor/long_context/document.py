@@ -26,7 +26,7 @@ _LONGEST_LINE = 100  # a secret is inserted at the next line break, or after thi
 
 
 class Question(NamedTuple):
-    # The tokens to append to the text: the question, then the answer's opening words, up to the secret number.
+    # The tokens to append to the text: the question, then the words that come before the number in the answer.
     tokens: tuple[int, ...]
     answer: str
 

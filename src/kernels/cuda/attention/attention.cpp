@@ -1,6 +1,6 @@
 // The launch plan of attention: which kernel runs, and how the keys are split among blocks (flash-decoding). The plan
-// depends on shapes only, so a captured CUDA graph stays valid when the sequence lengths change. launch.h describes how
-// the work is divided.
+// depends only on shapes and on the optional bound Sequences::max_length, so a captured CUDA graph stays valid when the
+// sequences' lengths change within that bound. launch.h describes how the work is divided.
 #include "kernels/cuda/attention/attention.h"
 
 #include <algorithm>
@@ -20,8 +20,8 @@ constexpr int kMaxGridHeight = 65535;
 // In decoding, drafting and verifying, each sequence has at most kShortRows query rows, and typically kTypicalRows.
 constexpr int kShortRows = kMaxTreeRows;
 constexpr int kTypicalRows = 16;
-// Launch::run_keys for the query tiles of the last, partly filled wave of blocks. The splits take turns at runs of this
-// many keys. A long run leaves most splits of a short context without keys, which keeps their merge cheap.
+// In the last, partly filled wave of blocks, keys are assigned to the splits round-robin in runs of this many. Such
+// long runs leave most splits of a short context without keys, which keeps their merge cheap.
 constexpr int kLastWaveRunKeys = 8 * kKeyTile;
 // The longest sliding window for which divide_window() gives each key split one contiguous part of the window. With a
 // longer window, most contexts would fill only its first parts, and the other splits would get no keys.
@@ -195,8 +195,9 @@ bool merges_in_place(const Launch& launch, const Kernel& kernel, int slots, int 
 }
 
 // Chooses the key splits for batch-invariant attention in a sliding window, and returns their number. Each split gets
-// one contiguous run of keys, so a short context uses few splits. The runs are as short as possible while one
-// sequence's blocks can still all be resident and merge their own results.
+// one contiguous run of keys, so a short context uses few splits. The runs are lengthened until the splits are few
+// enough for the kernel to merge them itself. For that, there may be at most kMergedInPlace, and all of one
+// sequence's blocks must be resident at once.
 int divide_window(Launch& launch, const Kernel& kernel, int multiprocessors) {
   const int most = std::clamp(multiprocessors * kernel.resident_blocks / launch.args.kv_heads, 2, kMergedInPlace);
   while (window_runs(launch.args, launch.run_keys) > most) launch.run_keys *= 2;
