@@ -8,9 +8,9 @@ namespace ampflash {
 namespace {
 
 constexpr int kShortReply = 96;
-// The longest reply to a long prompt, in tokens. Sliding windows release no pages during the reply, so that it can be
-// run again without a new prefill. So the reply must fit in the room that their page tables have beyond the window,
-// which is one forward pass of at least kMaxLogitRows tokens.
+// The longest reply to a long prompt, in tokens. To run a reply again without a new prefill, sliding-window layers keep
+// the prompt's last window as well as the whole reply. Their page tables hold only a window plus the tokens of the
+// largest forward pass, and that pass has at least kMaxLogitRows tokens.
 constexpr int kLongReply = kMaxLogitRows;
 // Stop tokens are ignored until a reply has this many tokens. The per-token int8 matmul runs only on more than
 // kMaxShortRows rows, so a shorter text might not test its accuracy.

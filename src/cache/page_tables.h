@@ -18,7 +18,8 @@ class PageTables {
 
   // Queues uploads of the entries that have changed. `slot` (0 or 1) picks the pinned buffer that they go through.
   void upload(int slot, std::span<const SequencePages* const> sequences);
-  // Sets every entry to 0, and waits for the device. Autotuning can then time passes without allocating any pages.
+  // Points every entry at the start of the cache's memory, and waits for the device. That lets the autotuner time a
+  // forward pass without allocating any pages.
   void clear();
 
  private:

@@ -7,7 +7,7 @@
 namespace ampflash {
 
 // A range of consecutive rows (tokens) of a forward pass. Buffers passed to its methods must start at the range's first
-// row, and have no padding between rows.
+// row. Unless a stride is given, they must have no padding between rows.
 class MicroBatch {
  public:
   // `width` is the model's hidden size.

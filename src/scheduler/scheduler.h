@@ -14,7 +14,7 @@ namespace ampflash {
 
 class DiskCache;
 
-// The work of one forward pass: either prefill chunks, or one round of speculative decoding for all decoding sequences.
+// The work of one forward pass: either prefill chunks, or one round of speculative decoding for a batch of sequences.
 // Prefill and decoding never share a pass, so that a decoded token does not depend on other requests' prompts.
 struct Step {
   enum class Kind : uint8_t { kRound, kPrefill };

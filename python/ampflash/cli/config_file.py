@@ -103,7 +103,7 @@ def _switch(flag: str, action: argparse.Action, node: yaml.Node) -> list[str]:
 def _check_keys(items: list[yaml.Node]) -> None:
     """Rejects an `api-key` that has no value, or whose value is an unexpanded variable such as $KEY.
 
-    YAML reads `api-key: #abc` as a comment with no value, which would silently start the server without a key.
+    In `api-key: #abc`, YAML takes `#abc` for a comment, so the server would silently start without a key.
     """
     if not items or any(item.tag == _TAG + "null" for item in items):
         raise argparse.ArgumentTypeError(

@@ -27,7 +27,8 @@ class StateSlice {
     for_each([&](LaneValues& own, int row, int key) { store_as(rows + row * kDim + key, own); });
   }
 
-  // S = decay * S + u k^T. `u` points at the entry for this thread's first row.
+  // S = decay * S + u k^T, where k is a token's key, and u is the delta rule's correction, with one entry for each row
+  // of S (see kernels/delta_net.h). `u` points at the entry for this thread's first row.
   __device__ __forceinline__ void update(float decay, const float* u, const float* k) {
     const auto updates = load_as<Pack<float, kRows>>(u);
     for_each([&](LaneValues& own, int row, int key) {

@@ -1,5 +1,5 @@
-// The arithmetic that turns a token's inputs into its q, k, v and beta. Roundings are explicit, so that every kernel
-// instance that replays a token gets the same bits.
+// The arithmetic that turns a token's inputs into Gated DeltaNet's q, k, v and beta (see kernels/delta_net.h). Later
+// rounds may compute a token again, in another instance of the kernel. Roundings are explicit, so that the bits agree.
 #pragma once
 
 #include "kernels/activations.h"

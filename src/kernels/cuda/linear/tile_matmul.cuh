@@ -123,14 +123,15 @@ class TileMatmul {
     }
   }
 
-  PackedGroup groups_[StageT::kSlabs];  // indexed by the group's first slab
+  // A slab is 32 consecutive inputs. groups_[i] is used only if a quantization group starts at the stage's i-th slab.
+  PackedGroup groups_[StageT::kSlabs];
   PackedSlab<StageT> slabs_[StageT::kSlabs];
   uint4 inputs_[kReads];
   float2 row_scales_[kReads];
   Group group_{};
   SlabWeights weights_;
   std::conditional_t<kFp16, Fp16Sums, TileSums> unscaled_[kTiles];
-  float units_[4] = {};  // with kRescalesTotal, the current group's scales, by which `sums` is kept divided
+  float units_[4] = {};  // with kRescalesTotal, each output's current scale; `sums` is not yet multiplied by it
   float ratios_[4];      // the previous group's scales divided by this group's
 };
 
