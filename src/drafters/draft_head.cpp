@@ -63,9 +63,9 @@ void DraftHead::find_best(const Pass& pass, float* logits, Sampled* out) const {
 }
 
 TokenTable head_for_drafts(const ModelSource& source, const Target& target, const StoredLinear& stored, Codec codec) {
-  // A quantized `codec` asks for the drafter's own copy of the LM head, which costs memory, but makes drafting read
-  // fewer bytes. No copy is needed if the head is already int4. Nor is one if the target stores each weight as a coarse
-  // and a fine int4 half, since drafting then reads only the coarse halves.
+  // A quantized copy of the LM head costs memory, but makes drafting read fewer bytes. It saves nothing if `stored` is
+  // already int4, or if the target's head is in halves: an int4 matrix, which is all that drafting reads, and a second
+  // one that holds its quantization error.
   const bool wants_copy = codec != Codec::kBf16 && !stored.is_int4() && !target.head.is_in_halves();
   if (!wants_copy && (&stored == &target.stored_head || stored.same_floats_as(target.stored_head))) return target.head;
   return {source, stored, codec};

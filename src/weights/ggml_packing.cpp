@@ -67,7 +67,8 @@ GgmlSlab q6_k_term(GgmlSlab slab, const GgmlFormat& own, int term) {
     const auto factor = static_cast<int8_t>(slab.minimum_factor);
     return {.codes = {ones, ones}, .scale = slab.minimum, .factors = {factor, factor}};
   }
-  // IQ4_XS's levels have eight bits. The first term gets their top six, and the second their low two.
+  // IQ4_XS's codes index a table of 8-bit integers ("levels"), but Q6_K has only six bits. So the first term gets each
+  // level's top six bits, with `factors` (the scales) multiplied by 4, and the second term gets the low two bits.
   const int low_bits = own.has_table ? 2 : 0;
   for (int half = 0; half < 2; ++half) {
     for (int i = 0; i < 16; ++i) {
@@ -170,8 +171,8 @@ Arrangement arrange_slabs(const GgmlFormat& format, const AxisOrder& column_orde
     if (input % unit == 0) units.push_back(in_file(input) / unit);
     is_aligned &= in_file(input) == units.back() * unit + input % unit;
   }
-  // If `inputs` or the file's column order cuts through a unit, the tiles hold every unit that has any of `inputs`.
-  // order[i] then says which activation the tiles' input i reads. Those outside `inputs` get kNoInput, and read zero.
+  // If `inputs` covers only part of a unit, or reorders it, the tiles still hold the whole unit, in the file's order.
+  // order[i] is then the index within `inputs` of the tiles' input i, or kNoInput (read as zero) if it is not wanted.
   if (!is_aligned) {
     units.clear();
     for (int input = 0; input < inputs.count; ++input) units.push_back(in_file(input) / unit);

@@ -17,7 +17,7 @@
 namespace ampflash::cuda::flash::specialized {
 
 inline constexpr int kScoreWarps = 4;
-inline constexpr int kWarpPairs = 16;  // the queries of one score warp
+inline constexpr int kWarpPairs = 16;  // how many queries a score warp has; a query is a (token, head) pair
 inline constexpr Tiling kTiling{.head_dim = 512,
                                 .slices = 8,
                                 .row_tiles = kScoreWarps,
@@ -174,7 +174,8 @@ class ScoreWarp {
 
   [[nodiscard]] __device__ int pair(int octet) const { return Part{{}, warp_, 0}.pair(octet); }
 
-  // Calls take(octet, key, sum, query scale) for each of the thread's sums. `key` indexes OctetScores.
+  // Calls take(octet, key, sum, query scale) for each of the thread's Q.K sums. `octet` is 0 for the warp's first 8
+  // queries and 1 for its last 8. `key` is an index into OctetScores::of.
   template <typename Take>
   static __device__ void for_each_sum(const Sums& sums, float2 query_scales, const Take& take) {
 #pragma unroll
