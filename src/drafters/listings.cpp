@@ -118,8 +118,8 @@ std::vector<TokenId> ListingCopier::with_copies(std::span<const TokenId> tokens,
     while (in_hunk_ && count < rest.size() && is_diff_mark(rest[count].text[0])) ++count;
     if (count > 0) {
       const std::span<const Line> hunk = rest.first(count);
-      // Copy the file's old text (without the '+' lines), and then its new text (without the '-' lines). Of equally
-      // long matches the later one wins, so the new text is preferred.
+      // Copy the file's old text (without the '+' lines), and then its new text (without the '-' lines). Prompt
+      // lookup takes the later of two equally long matches, so this order makes it prefer the new text.
       if (std::ranges::any_of(hunk, [](Line line) { return line.text[0] == '-'; })) add_copy(hunk, one_side(hunk, '+'));
       add_copy(hunk, one_side(hunk, '-'));
     } else {

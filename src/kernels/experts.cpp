@@ -36,8 +36,8 @@ size_t ExpertsArgs::workspace_bytes() const { return ExpertWorkspace(*this).byte
 
 size_t ExpertsArgs::counter_count() const { return 1 + ceil_div(rows, kRouterRows); }
 
-// `row_invariant` is set here to turn kInt8PerToken into kInt8. Per-token int8 requantizes the weights in every matmul,
-// which does not pay for the few rows of an ExpertBatch.
+// `row_invariant` is set only so that effective_arithmetic() returns kInt8 in place of kInt8PerToken. The latter
+// requantizes the weights in every matmul, which does not pay for the few rows that one expert multiplies at a time.
 Arithmetic ExpertsArgs::arithmetic_of(const Matrix& matrix) const {
   return LinearArgs{.weights = matrix, .row_invariant = true, .arithmetic = arithmetic}.effective_arithmetic();
 }

@@ -20,11 +20,10 @@ struct MtpPair {
 // over (1, the target pass's rows).
 struct PairKeptTokens {
   MtpPair* pairs = nullptr;
-  RoundRows out;  // only `row_starts` and `lengths` are written
-  // The target's pass. `accepted` is null in prefill.
-  Sequences sequences;
-  const Acceptance* accepted = nullptr;
-  const Bf16* embeddings = nullptr;  // [row][width], like `states`
+  RoundRows out;                         // only `row_starts` and `lengths` are written
+  Sequences sequences;                   // of the target's pass
+  const Acceptance* accepted = nullptr;  // null in prefill
+  const Bf16* embeddings = nullptr;      // [row][width], like `states`
   const Bf16* states = nullptr;
   int64_t width = 0;
   CachedStates earlier_states;

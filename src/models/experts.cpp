@@ -145,7 +145,7 @@ class Experts final : public FeedForward {
     args.rows = batch.rows();
     args.router_x = input(router_input_);
     args.routed.x = input(routed_input_);
-    if (pass.row_invariant) {
+    if (pass.row_invariant) {  // a decoding round
       args.used_rows = pass.sequences.row_starts + pass.sequences.count;
       if (pass.distinct_experts != nullptr && layer_ < kCountedLayers) args.distinct = pass.distinct_experts + layer_;
     } else {

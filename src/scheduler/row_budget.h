@@ -37,7 +37,8 @@ class DraftRecord {
   // The latest run of rounds in which all of a band's draft tokens were rejected.
   struct Failures {
     int count = 0;
-    // chances_[band - 1] at the latest failure. If that rate later rises clearly above this, `count` is reset.
+    // The previous band's acceptance rate at the time of the latest failure. `count` is reset once that band does
+    // clearly better.
     float chance_before = 0;
   };
 

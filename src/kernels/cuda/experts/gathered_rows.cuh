@@ -24,7 +24,7 @@ class GatheredRows {
     for (int i = 0; i < kCopies; ++i) sources_[i] = source_of(own_row() + i * kRowsAtOnce, chunk);
     chunks_left_ = row_chunks - chunk;
     if constexpr (kInt8) {
-      constexpr int kRun = 2 * StageT::kInt8Slabs;  // how many chunks of one row lie together
+      constexpr int kRun = 2 * StageT::kInt8Slabs;  // how many 16-byte chunks of one row are adjacent in the stage
       const int row = own_row();
       place_ = StageT::kRowsOffset + row / kTileRows * kTileRows * StageT::kRowBytes +
                ((chunk / kRun * kTileRows + row % kTileRows) * kRun + chunk % kRun) * kChunkBytes;

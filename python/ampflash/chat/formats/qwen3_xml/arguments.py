@@ -50,10 +50,10 @@ class XmlArguments:
     def quotes_marker(self, *, is_closer: bool) -> bool:
         if not self._keys or exact_values(self._keys[-1], self._text):
             return False
-        # The text so far is not a well-formed call. The special token (marker) is taken as part of the value if:
-        # - it is </tool_call>, which ends only a well-formed call;
-        # - the value may be quoting a call, to which any closing tags then belong; or
-        # - the text does not end in closing tags such as </function>.
+        # The text so far is not a well-formed call. The special token (marker) is part of the value in three cases:
+        # - The marker is </tool_call>. That is not allowed to end a malformed call.
+        # - The value contains "<function=", so any closing tags may belong to a call that the value quotes.
+        # - The text does not end in closing tags such as </function>.
         return is_closer or "<function=" in self._text or not _LIKE_AN_END.search(self._text)
 
     def close(self) -> bool:
@@ -78,7 +78,7 @@ class XmlArguments:
         return self._text[: self._plain].removeprefix("\n")
 
     def _next_key(self) -> re.Match[str] | None:
-        """Returns the match of the next parameter's opening tag, if it has arrived, and then ends the current value."""
+        """If the next parameter's opening tag has arrived, ends the current value and returns the tag's match."""
         if not self._keys:
             return _FIRST_KEY.match(self._text)
         end = _POSSIBLE_END.search(self._text, self._plain)
