@@ -17,8 +17,9 @@ constexpr float kRateAfterRest = 0.5F;
 // rate again. Those rounds may waste at most this fraction of the time.
 constexpr double kRetryShare = 0.01;
 // A band is a group of draft tokens of similar rank in the tree. A failure is a round that verifies the band and
-// accepts none of its tokens. After n failures in a row, the band's estimated acceptance rate rises with the n-th of
-// these learning rates in place of kLearningRate. The slow rise delays the next attempt to verify the band.
+// accepts none of its tokens. In rounds that leave a band out, its estimated acceptance rate drifts back up towards
+// untried_after()'s guess, so that the band is tried again. After n failures in a row, that rise uses the n-th of these
+// learning rates in place of kLearningRate, which delays the next try.
 constexpr std::array kRatesAfterFailures{0.02F, 0.02F, 0.01F, 0.005F, 0.0025F};
 // A band's failures are forgotten once the acceptance rate of the band before it has risen by this much, since the text
 // has then become easier to predict.
@@ -163,8 +164,9 @@ RowChoice choose_rows(std::span<const RowDemand> demands, const DrafterLimits& d
   const auto consider = [&](Option& best, int count, int rows, int drafts) {
     // Whether each of the `count` requests that run verifies the same number of drafts, all of them almost certain.
     const bool is_even = drafts > 0 && rows % count == 0 && rows / count <= 1 + forecast.certain_drafts;
-    // A round that leaves requests out must raise throughput by the factor kSitOutGain. An even round is exempt: with
-    // uneven shares, the same requests would get fewer drafts in every round, and finish last, in a nearly empty batch.
+    // A round that leaves requests out must raise throughput by the factor kSitOutGain. An even round is exempt, as
+    // running all requests instead would share the rows unevenly. The same requests would then get fewer drafts in
+    // every round, and finish last, in a nearly empty batch.
     const bool needs_gain = count < all && !is_even;
     if (needs_gain && count < kFewestWithSitOuts) return;
     // Requests take turns, so the `count` that run are assumed to have the average context and acceptance.
@@ -174,8 +176,8 @@ RowChoice choose_rows(std::span<const RowDemand> demands, const DrafterLimits& d
     if (rate > best.rate) best = {{count, rows}, seconds, rate};
   };
   for (int count = all; count >= ceil_div(all, 4); --count) {
-    // Without drafts, a request is one row. So try only the whole batch, and the counts in kTimedRows, each of which
-    // fills a matmul kernel exactly.
+    // A round without drafts has `count` rows. Leaving requests out of it is worth trying only if the rest fill a
+    // matmul kernel exactly, as the row counts in kTimedRows do.
     if (count == all || std::ranges::binary_search(kTimedRows, count)) consider(plain, count, count, 0);
     const int block = fitting_block_rows(drafter.block_rows, count);
     if (wanted == 0 || block == 1) continue;

@@ -33,7 +33,7 @@ struct GgmlType {
   GgmlSlab (*read)(const uint8_t* block, int index);
 
   [[nodiscard]] int block_inputs() const { return format.two_levels ? 256 : GgmlSlab::kInputs; }
-  // `row` points to an output channel's first block, and its slab `index` holds inputs 32 * index to 32 * index + 31.
+  // The block that holds weights 32 * index to 32 * index + 31 of the output channel whose blocks start at `row`.
   [[nodiscard]] const uint8_t* block_of(const std::byte* row, size_t index) const {
     return reinterpret_cast<const uint8_t*>(row) + (format.two_levels ? index / 8 : index) * block_bytes;
   }

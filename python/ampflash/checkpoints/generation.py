@@ -54,7 +54,7 @@ class _Overrides(GenerationDefaults, _EndOfText):  # type: ignore[misc]  # as ab
 def read_defaults(source: ModelSource, choice: str, overrides: Mapping[str, Any]) -> GenerationDefaults:
     """Reads the default sampling parameters. `choice` is the value of --generation-config."""
     stored = GenerationDefaults() if choice == "vllm" else parse(GenerationDefaults, *_chosen_config(source, choice))
-    # If the chosen config sets no suppress_tokens, use the model's own list, or the model would write those tokens.
+    # If the chosen config sets no suppress_tokens, use the model's own list. Without it, those tokens would be sampled.
     if "suppress_tokens" not in stored.model_fields_set:
         own = parse(_Suppressed, *source.generation_config()).suppress_tokens
         stray = _STRAY_TOKENS.get(str(source.config().get("model_type")), [])

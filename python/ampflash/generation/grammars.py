@@ -49,7 +49,7 @@ class Grammars:
         budget = reasoning if reasoning and reasoning.budget is not None else None
         if constraint and calls:
             opener, closer = self._ids(calls.opener, calls.closer)
-            # In a `quotable` format the model may just mention the opener in prose, and then never writes the closer.
+            # `quotable` means that the model may just mention the opener in prose, and then never write the closer.
             # So the call's grammar also ends at any other marker or stop token.
             closers = (*self._ids(*self._markup.markers), *self._stop_tokens) if calls.quotable else (closer,)
             return GrammarSpec(None, budget, CallRule(opener, closers, self._compiled(constraint, API_KEY.get())))
@@ -65,9 +65,9 @@ class Grammars:
         label = 0 if already_open else len(self._tokenizer.encode(markup.label))
         asked = job.sampling.thinking_token_budget
         budget = max_tokens if asked is None or asked < 0 else label + asked
-        # Whether a tool call's opener and closer are forbidden inside the reasoning. A `quotable` format normally
-        # allows them, since the model may just mention them in prose. But if the whole answer has a grammar, they are
-        # forbidden there too: a real call would end the reasoning and bypass that grammar.
+        # An exit is a token that ends the reasoning without `closer`. If the whole answer has a grammar, exits are
+        # forbidden, since they would bypass that grammar. A tool call's opener and closer are then always exits.
+        # Otherwise they are exits only if the model never just mentions them in prose (they are not `quotable`).
         call_is_exit = calls and (not calls.quotable or (job.constraint and not job.constraint.each_call))
         return ReasoningRule(
             opener=opener,

@@ -57,7 +57,8 @@ def prepare(options: EngineOptions, *, need_tokenizer: bool = False) -> Prepared
         seems_short = meanwhile.submit(needs_smaller_cache, configured.spec, options)
         model = prepare_without_weights(configured, options, need_tokenizer=need_tokenizer)
     spec = model.spec if options.load_format == "dummy" else replace(configured, spec=model.spec).with_weights()
-    # `seems_short` rests on an estimate of the weights' sizes. `with_useful_context` plans again with the real tensors.
+    # `seems_short` says that too little context fits in memory, going by an estimate of the weights' sizes.
+    # `with_useful_context` checks again with the real tensors, and switches to an int8 KV cache if that helps.
     if seems_short.result():
         spec = with_useful_context(spec, options)
     if spec.drafter and spec.drafter.needs_probe:

@@ -2,6 +2,8 @@
 // tokens since (see kernels/delta_net.h). The kernel replays those tokens, then verifies a draft tree, with one read
 // and at most one write of S. Logged tokens have negative indices, and the tree's rows count from 0.
 //
+// Each token updates S by:  u = beta * (v - decay * S k);  S = decay * S + u k^T. Its gates give decay and beta.
+//
 // The rows of S (one for each value dimension) evolve independently, so a warp keeps eight of them in registers and
 // runs the recurrence token by token in fp32. Every token therefore sees the same arithmetic, whether it is decoded
 // alone, verified in a tree or replayed. The chunked form would be cheaper, but its bits depend on where a chunk
@@ -21,7 +23,7 @@ template <int kValues>
 struct Shared {
   float k[kTileTokens][kDim];
   float q[kMaxTreeRows][kDim];
-  float v[kTileTokens][kValues];  // each token's v, until its update u replaces it
+  float v[kTileTokens][kValues];  // each token's v, until predict() replaces it by u = beta * (v - decay * S k)
   union {
     Bf16 inputs[kDeltaHistory + kTileTokens][2 * kDim + kValues];  // k, q and v before the convolution
     float recalled[kMaxTreeRows][kValues];                         // S q, with S from before the row's own update

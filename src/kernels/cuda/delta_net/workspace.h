@@ -31,8 +31,10 @@ struct alignas(16) ChunkKeys {
   Bf16 k[kChunk][kDim + kPadding];
 };
 
-// One value head's coefficients for a chunk, which can be computed without the state S. Below, i and j are tokens of
-// the chunk, G_i is the sum of the log decays of tokens 0 to i, and d(i, j) = exp(G_i - G_j).
+// One value head's coefficients for a chunk, which can be computed without the state S. Each token updates S by:
+//   u = beta * (v - decay * S k);  S = decay * S + u k^T. Its gates give decay and beta.
+// Below, i and j are tokens of the chunk, G_i is the sum of the log decays of tokens 0 to i, and
+// d(i, j) = exp(G_i - G_j).
 struct alignas(16) ChunkMixing {
   // (I + A)^-1 diag(beta), where A(i, j) = beta_i d(i, j) k_i.k_j for j < i, and otherwise 0. It maps the tokens'
   // errors v_i - exp(G_i) S k_i, with S from the chunk's start, to their updates u.

@@ -36,8 +36,8 @@ BOOLEAN: "true" | "false"
 # Gemma delimits strings with a special quote token, and sometimes uses it for quotes inside a string too. The grammar
 # must allow such inner quotes, or it would cut those strings short. For calls that `tool_choice` forces,
 # _FORCED_STRINGS allows only inner quotes that cannot be mistaken for the string's end. For other calls,
-# _CHOSEN_STRINGS also allows those that can. If the parser then cannot tell where a string ends, the client gets the
-# call as plain text.
+# _CHOSEN_STRINGS allows ambiguous inner quotes too. If the parser then cannot tell where a string ends, the client gets
+# the call as plain text.
 _FORCED_STRINGS = r"""
 string_end: quote
 member_text: string | quote /(?s:.+)/ (quote QUOTATION quote /(?s:.*)/)+ quote
