@@ -7,8 +7,8 @@
 
 namespace ampflash {
 
-// Divides a matmul into one matmul for each of its Matrix::parts, or none if it has no parts. They must run in the
-// order returned.
+// A fused matrix from a GGUF file may consist of parts (such as Q, K and V) of different types. Returns one matmul for
+// each part, or none if the matrix has no parts. Run them in order, because one may read the output of the one before.
 inline std::vector<LinearArgs> split_by_part(const LinearArgs& args) {
   std::vector<LinearArgs> calls;
   auto* out = static_cast<std::byte*>(args.out);

@@ -67,9 +67,9 @@ DRAFTER_WEIGHTS = 5 * (_layer_weights(10240, 8192, 10752) + 2048 * HIDDEN) + 6 *
 TILES = (TARGET_WEIGHTS + DRAFTER_WEIGHTS + 2 * VOCABULARY * HIDDEN) / TILE**2
 # The bytes that a decoding round moves besides those tiles. The three terms are:
 # - the KV cache;
-# - the logits: 2 models, 4 passes, 16 rows, 4 bytes each;
-# - the low 4 bits of the LM head's weights, which are read only for each row's likeliest tokens: 16 rows, with about
-#   256 tokens for the target and 64 for the drafter.
+# - the logits: each of the 2 models writes or reads them 4 times, for 16 rows, at 4 bytes a logit;
+# - the second int4 half of the LM head's 8-bit weights (TILES counts the first). It is read only for each row's
+#   likeliest tokens: 16 rows, with about 256 tokens for the target and 64 for the drafter.
 OTHER_BYTES = 0.93e9 + 2 * 4 * 16 * VOCABULARY * 4 + 16 * (256 + 64) * HIDDEN / 2
 H100_OTHER_KERNELS_SECONDS = (
     H100_ROUND_SECONDS
@@ -113,7 +113,7 @@ def round_parts(machine: Machine, arithmetic: str, end: int, rows: int = 16) -> 
     bounds = {
         "Memory": tiles * TILE_BYTES / read_rate / READ_SHARES[end],
         "L2": tiles * (TILE_BYTES + rows * TILE * (1 if is_int8 else 2)) / L2_BYTES_PER_CYCLE / hertz,
-        # Each of an SM's four tensor cores takes a quarter of a tile, which is 16 blocks of 16 x 16 weights. One
+        # A tile is 64 blocks of 16 x 16 weights, so each of an SM's four tensor cores takes 16 blocks. One
         # operation multiplies a block by 8 rows, so a core runs 16 * rows / 8 = 2 * rows operations.
         "Tensor cores": seconds_per_tile_cycle * 2 * rows * TENSOR_CYCLES[arithmetic] / tensor_share,
         # An SM's four warps (128 threads) share a tile, so each thread unpacks TILE weights.

@@ -51,7 +51,7 @@ class Sleeper:
         self._state = threading.Condition()  # guards the fields below; never held for long
         # True from the decision to sleep until the engine is awake again. No submission starts meanwhile.
         self._closed = False
-        # What `wake_up` must still wake. Only `sleep` fills it, so it is empty during an idle sleep.
+        # The tags, such as "weights", that `sleep` set and no `wake_up` has named yet. Empty during an idle sleep.
         self._sleeping_tags: frozenset[str] = frozenset()
         self._submitting = 0
         self._active_at = time.monotonic()
@@ -62,7 +62,10 @@ class Sleeper:
         return self.level is not None and bool(self._sleeping_tags)
 
     def sleep(self, level: int = 1, mode: Mode = "abort") -> int:
-        """Sleeps until `wake_up`, and returns the level reached. The host's free memory may force another level."""
+        """Sleeps until `wake_up`, and returns the level reached.
+
+        Level 1 becomes 2 if host memory cannot hold the weights. Level 2 becomes 1 if the model's files have changed.
+        """
         if not self._enabled:
             raise RequestError("Sleeping needs --enable-sleep-mode (in Python, `enable_sleep_mode=True`) at start-up.")
         if not isinstance(level, int) or level not in (0, 1, 2):

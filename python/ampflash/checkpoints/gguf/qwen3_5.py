@@ -1,4 +1,4 @@
-"""Translates GGUF files of Qwen3.5 and its successors, dense or with experts, and their MTP layer."""
+"""Presents a GGUF file of Qwen3.5 or a successor, with any experts and MTP layer, as a transformers checkpoint."""
 
 from dataclasses import replace
 
@@ -135,8 +135,8 @@ def _value_head_order(settings: _Settings) -> tuple[int, ...]:
 
 
 def _as_in_transformers(tensor: StoredTensor, settings: _Settings, order: tuple[int, ...]) -> StoredTensor:
-    # In attn_qkv and ssm_conv1d, the query and key heads precede the value heads. All heads are equally wide, so one
-    # order of whole heads covers the tensor.
+    # In attn_qkv and ssm_conv1d, the query and key heads come first and stay in place. Only the value heads after them
+    # are reordered. `row_order` permutes equal blocks of rows, and all heads are equally wide, so a block is one head.
     before = 2 * settings.key_heads
     after_keys = (*range(before), *(before + head for head in order))
     match in_layer(tensor.name)[1].partition(".")[0]:
