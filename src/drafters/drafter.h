@@ -30,7 +30,8 @@ class Drafter : NoCopy {
   // Element i is the target's id for token i of the drafter's LM head. In host memory; empty if there is no LM head.
   [[nodiscard]] virtual std::span<const TokenId> target_ids() const { return {}; }
 
-  // The indices of the target's layers whose hidden states the drafter takes as input, or kEmbeddingTap.
+  // The indices of the target's layers whose outputs the drafter takes as input. The index kEmbeddingTap stands for the
+  // token embeddings.
   [[nodiscard]] virtual std::span<const int> taps() const { return {}; }
   // Whether the drafter takes the target's final hidden states as input, for every token of a prompt.
   [[nodiscard]] virtual bool reads_final_states() const { return false; }
@@ -67,7 +68,7 @@ inline CachedStates cached_states(const PagedCache& layer) {
   return {{layer.k.data, layer.k.page_stride, 2 * layer.k.token_stride}, layer.table};
 }
 
-// out = x * transpose(weights), in bf16 whatever precision autotuning chose for the layers.
+// out = x * transpose(weights). It always multiplies in bf16, even if autotuning chose another arithmetic for layers.
 void bf16_matmul(Backend& backend, Bf16* out, const Bf16* x, int rows, const Matrix& weights);
 
 // Allocates the buffers for a drafter's input tokens, row starts and sequence lengths.

@@ -57,8 +57,7 @@ struct Sampled {
 //
 // Without top-k, entry 0 is the token that would be sampled from this shard alone. Min-p may reject that token if
 // another shard has a much higher logit, so fallbacks follow: entry i + 1 is the token that would be sampled from those
-// whose logits exceed entry i's. The token with the n-th highest logit becomes an entry with probability at most 1 / n.
-// Summed over kMaxVocabSize tokens, that is under 14 entries, and the probability of overflow is below 1e-20.
+// whose logits exceed entry i's.
 struct Shortlist {
   struct Entry {
     TokenId token;
@@ -73,6 +72,9 @@ struct Shortlist {
   // How many tokens tie at this shard's top-k cutoff. Of those, only the one with the highest Gumbel noise can be
   // sampled, so only it is stored, as the last entry.
   int last_ties;
+  // This is room enough for the fallbacks. The token with the n-th highest logit is listed only if it would be sampled
+  // from among the top n, which has probability at most 1 / n. Summing that over kMaxVocabSize tokens gives a mean of
+  // under 14 entries, and the probability of overflow is below 1e-20.
   std::array<Entry, kShortlistTokens> entries;
 };
 

@@ -49,8 +49,8 @@ class OnlineSoftmax {
   // Whether follow() is needed: one of this thread's scores may exceed the running maximum by more than kSlack.
   [[nodiscard]] __device__ bool outgrown(const OctetScores& scores, float factor, const ValueScales<C>& scales) const {
     if constexpr (C::kScaled) {
-      // thread_peak() takes the logarithm of all eight scales. The highest score with the largest scale bounds it from
-      // above with one logarithm, whose error 2^-10 covers. A needless `true` is harmless: follow() tests exactly.
+      // thread_peak() takes eight logarithms. An upper bound on it takes one: pair the highest score with the largest
+      // scale, and add 2^-10 for the logarithm's error. A needless `true` is harmless, since follow() tests exactly.
       const float scale = highest([&](int i) { return fabsf(scales.of[i]); });
       return fmaf(highest([&](int i) { return scores.of[i]; }), factor, log_scale(scale) + 0x1p-10F) >
              reference_ + kSlack;

@@ -9,8 +9,8 @@
 
 namespace ampflash::cuda {
 
-// The most rows that one thread block multiplies. Formats that are not wide have 128 inputs in a tile instead of 64, so
-// more than 96 rows would not fit in shared memory (in bf16) or in registers (in int8).
+// The most rows that one thread block multiplies. A tile has 64 inputs if the format is `wide` (over five bits), and
+// otherwise 128. With 128, more than 96 rows would not fit in shared memory (in bf16) or in registers (in int8).
 constexpr int tallest_ggml_block(bool wide) { return wide ? kTallRows : 96; }
 
 template <bool kWide, GgmlFormat kOnly, Arithmetic kArithmetic>

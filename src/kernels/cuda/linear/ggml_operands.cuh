@@ -40,14 +40,14 @@ __device__ __forceinline__ uint32_t even_bytes(uint32_t bytes) { return bytes & 
 __device__ __forceinline__ uint32_t odd_bytes(uint32_t bytes) { return __byte_perm(bytes, 0, 0x4341); }
 
 // Maps IQ4's 4-bit codes to their 16 levels. The byte-permute instruction (prmt) can look up only eight bytes, so there
-// are two tables: the positive levels (codes 8 to 15), and the magnitudes of the negative ones (codes 0 to 7). A level
-// is the first lookup minus the second, and the table that does not hold the code must give 0. So for that table, the
-// selector has its top bit set. That makes prmt return the byte's sign in place of the byte, and every byte's sign bit
-// is 0 in both tables.
+// are two tables: the positive levels (codes 8 to 15), and the magnitudes of the negative ones (codes 0 to 7). A code
+// is looked up in both, and its level is the first result minus the second.
 class Iq4Table {
  public:
   // Returns one byte, 128 + level, for each of the four 4-bit codes in the low 16 bits of `codes`.
   [[nodiscard]] __device__ __forceinline__ uint32_t bytes(uint32_t codes) const {
+    // Given a 4-bit index of 8 or more, prmt returns a byte's sign, which is 0 throughout both tables. So the table
+    // that lacks a code gives 0. The XOR turns codes 8 to 15 into indices 0 to 7, and the other way round.
     return 0x80808080U + look_up(first_positive_, kIq4PositiveLevels >> 32, codes ^ 0x8888U) -
            look_up(first_negated_, kNegated >> 32, codes);
   }
@@ -164,7 +164,7 @@ class Operands<StageT> : public StageReader<StageT> {
     return own;
   }
 
-  // The thread's bf16 activations: inputs 2 * quarter and 2 * quarter + 1 of each eight in the slab.
+  // The thread's bf16 activations. Word i holds the slab's inputs n and n + 1, for n = 8 * i + 2 * (lane % 4).
   [[nodiscard]] __device__ __forceinline__ FourWords inputs(int row_tile, int slab) const {
     FourWords pairs;
     load_matrices(pairs.at, stage_ + (slab % 2 == 0 ? inputs_[0] : inputs_[1]) + slab / 2 * 8 * kChunkBytes +
@@ -172,8 +172,8 @@ class Operands<StageT> : public StageReader<StageT> {
     return pairs;
   }
 
-  // The sum of the activations of row Lane::line of the row tile, over quantization group Lane::quarter, as
-  // split_in_bf16() encodes it.
+  // One row's activations summed over one quantization group, as a high and a low bf16 value (split_in_bf16()). A
+  // thread gets the row tile's row lane / 4, and group lane % 4.
   [[nodiscard]] __device__ __forceinline__ uint32_t row_sum(int row_tile) const {
     return load_as<uint32_t>(at(row_sums_) + row_tile * kWarpSize * 4);
   }
