@@ -48,8 +48,8 @@ class DraftHead {
   Sampled* best_;
 };
 
-// Loads `stored` as a drafter's LM head. Returns the target's head instead if it has the same weights and a copy in
-// `codec` is not needed to make drafting faster.
+// Loads `stored` as a drafter's LM head. If the target's head has the same weights, returns that head instead, unless a
+// copy quantized to `codec` would make drafting read fewer bytes.
 TokenTable head_for_drafts(const ModelSource& source, const Target& target, const StoredLinear& stored, Codec codec);
 
 }  // namespace ampflash

@@ -9,9 +9,9 @@ namespace ampflash {
 CallGrammar::CallGrammar(CallRule rule, std::unique_ptr<Grammar> text)
     : rule_(std::move(rule)), text_(std::move(text)) {}
 
-// Whether `text_`, the grammar for text outside tool calls, constrains the next token. The `may_end` case is for an
-// opener that the model only quoted in prose. `call_` is then set, but accepts any text and may end at every token.
-// Rules such as a thinking budget must still hold for that prose.
+// Whether `text_`, the grammar for text outside tool calls, constrains the next token. If the model only mentions a
+// call's opening token in prose, `call_` is set all the same, and rules such as a thinking budget must still hold.
+// `may_end()` detects that case: it is true after any prose, and false inside arguments that `call_` constrains.
 bool CallGrammar::text_applies() { return text_ && (!call_ || call_->may_end()); }
 
 bool CallGrammar::is_closer(TokenId token) const { return std::ranges::count(rule_.closers, token) > 0; }

@@ -110,8 +110,8 @@ Range share_of(int size, Shard shard) {
   return {size / shard.count * shard.index, size / shard.count};
 }
 
-// The most values that an all-reduce sums for one row. Gemma applies separate norms to the routed experts' sum and to
-// the shared expert's output, so its ranks cannot add the two first, and all-reduce both vectors side by side.
+// The most values that an all-reduce sums for one row. Gemma with experts needs twice the hidden size: the routed
+// experts' sum and the shared expert's output have separate norms, so they are all-reduced as two vectors.
 int all_reduced_width(const DecoderSpec& spec) {
   if (spec.traits().expert_names.routed_output_norm == nullptr) return spec.hidden_size;
   for (int index = 0; index < std::ssize(spec.layers); ++index) {

@@ -14,7 +14,8 @@ class DiskCache : NoCopy {
   [[nodiscard]] PrefixReader& reader() { return reader_; }
   [[nodiscard]] DiskStats stats() const;
 
-  // Call between steps, and now and then while no request runs. It never waits for the disk.
+  // Checks on the running write of a prefix, or starts the next, and never waits for the disk. Call it between steps,
+  // and now and then while no request runs.
   void poll_writes();
   // Writes every prefix that is not on disk yet, and waits for that, but for no more than 10 seconds.
   void flush();

@@ -56,7 +56,7 @@ class CacheFolder {
 
   // This subfolder's files, least recently used first.
   [[nodiscard]] std::vector<Listed> list() const;
-  // The result is false if the file cannot be opened. Throws if other users have access to the subfolder.
+  // Returns a null File if the file cannot be opened. Throws if other users have access to the subfolder.
   [[nodiscard]] File open(FileName name) const;
   // Throws if it fails.
   [[nodiscard]] File create(FileName name) const;

@@ -39,8 +39,8 @@ __device__ __forceinline__ uint4 load_inputs(const LinearArgs& args, int row, in
 }
 
 // Loads the eight activations of `row` that this thread quantizes. Normally they are `input` to `input` + 7. For ggml's
-// tiles, they come from the aligned 32 inputs that contain `input`: with q = input % 32 / 8, they are inputs 2q and
-// 2q + 1 of each of its four runs of eight.
+// tiles, four threads share an aligned block of 32 inputs, and thread q = input % 32 / 8 takes the block's pairs that
+// start at 2q, 2q + 8, 2q + 16 and 2q + 24.
 template <typename StageT>
 __device__ __forceinline__ uint4 load_own_inputs(const LinearArgs& args, int row, int input) {
   if constexpr (HoldsGgml<StageT>) {
@@ -48,7 +48,7 @@ __device__ __forceinline__ uint4 load_own_inputs(const LinearArgs& args, int row
       const int first = (input & -kSlabInputs) + 8 * eight + (input & (kSlabInputs - 1)) / 4;
       return first < args.weights.inputs ? load_as<uint32_t>(args.x + row * args.x_stride + first) : 0;
     };
-    return {pair(0), pair(2), pair(1), pair(3)};
+    return {pair(0), pair(2), pair(1), pair(3)};  // int8_codes() puts the first and third of these in one word
   } else {
     return load_inputs(args, row, input);
   }

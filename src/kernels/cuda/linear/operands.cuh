@@ -105,7 +105,7 @@ class StageReader {
  public:
   __device__ void move_to(int stage) { stage_ = stage; }
 
-  // The thread's int8 activations for StageT::kInt8Slabs slabs from `slab` on: eight bytes for each.
+  // The thread's int8 activations for StageT::kInt8Slabs slabs from `slab` on: eight of each slab's 32 inputs.
   [[nodiscard]] __device__ __forceinline__ Pack<uint2, StageT::kInt8Slabs> int8_inputs(int row_tile, int slab) const {
     return load_as<Pack<uint2, StageT::kInt8Slabs>>(at(inputs_[0]) +
                                                     (row_tile * StageT::kSlabs + slab) * kTileRows * kSlabInputs);
@@ -219,7 +219,7 @@ class Operands : public StageReader<StageT> {
     if constexpr (StageT::kArithmetic == Arithmetic::kFp16) {
       return int4_fp16_pair(codes, shift % 8 != 0, zero);
     } else if constexpr (kIsInt4) {
-      constexpr uint32_t kSymmetricOffset = 0xbe00be00U;
+      constexpr uint32_t kSymmetricOffset = 0xbe00be00U;  // -8 / kBf16LevelDivisor
       const uint32_t offset =
           StageT::kMayHaveZeros ? multiply_add_pairs(zero * 0x10001U, 0xff00ff00U, kSignBits) : kSymmetricOffset;
       return int4_bf16_pair(codes, shift % 8 != 0, offset);

@@ -1,7 +1,7 @@
 """The grammars of Qwen's XML tool calls.
 
-llguidance's lexer takes the longest match and never backs up. So a string and the tag that ends it are one terminal,
-which also includes the "<" of the next tag.
+llguidance's lexer takes the longest match and never backs up, so a terminal for a string alone would run on into the
+closing tag. One terminal therefore covers the string, its closing tag and the "<" of the next tag.
 """
 
 import json
