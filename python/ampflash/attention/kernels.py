@@ -99,11 +99,11 @@ def attend(
     fp16_value_sums: bool = False,
     int8_scores: bool = False,
 ) -> None:
-    """Runs attention. `q` and `out` are [row, head, dim]. The meaning of `table` depends on the shape of `k`:
+    """Runs attention. `q` and `out` are [row, head, dim]. The meaning of `table` depends on its shape and that of `k`:
 
-    - `k` is [page, token, head, dim]: table[sequence, i] is the sequence's i-th page;
-    - `k` is [batch, token, head, dim]: table[sequence] is its batch index;
-    - `k` is [token, head, dim]: table[sequence] is its first token.
+    - `table` is 2-D, and `k` is [page, token, head, dim]: table[sequence, i] is the sequence's i-th page;
+    - `table` is 1-D, and `k` is [batch, token, head, dim]: table[sequence] is the sequence's batch index;
+    - `table` is 1-D, and `k` is [token, head, dim]: table[sequence] is the index of the sequence's first token.
     """
     q = _aligned(q)
     table = table if table.stride(-1) == 1 else table.contiguous()

@@ -9,7 +9,7 @@ from ampflash.schema import Json
 
 LARGEST_NUMBER = 2**63 - 1024  # the largest double that fits in an int64
 # The smallest magnitude of a nonzero bound. llguidance turns a bound into a regex, which nests one level deeper for
-# each zero after the decimal point.
+# each zero after the decimal point, so a tiny bound such as 5e-324 would nest too deeply.
 _SMALLEST_NUMBER = 1e-30
 _LARGEST_EXACT = 2**53 - 1
 _LOWER, _UPPER = ("minimum", "exclusiveMinimum"), ("maximum", "exclusiveMaximum")

@@ -1,4 +1,4 @@
-"""Turns the fields of EngineOptions into the flags that every command takes."""
+"""Turns the fields of EngineOptions into flags, for the commands that load or plan a model."""
 
 import argparse
 import dataclasses

@@ -149,7 +149,8 @@ void DiskStore::touch(const DiskEntry& entry) const {
   entry.pages.for_each_page([&](const PageRef& page) { folder_.touch({FileKind::kPage, page->file.id}, now); });
 }
 
-// Dates the entries' files a year back, so that they are evicted first. Pages that a current prefix needs are exempt.
+// Dates the entries' files a year back, so that they are evicted first. Pages that they share with an entry in
+// `current_` (a prefix that its conversation has not grown past) are exempt.
 void DiskStore::backdate(Entries entries) {
   if (entries.empty()) return;
   post([this, entries = std::move(entries), current = current_] {

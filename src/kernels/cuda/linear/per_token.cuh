@@ -1,4 +1,5 @@
-// The kernels and the matmul class of Arithmetic::kInt8PerToken, as kernels/int8_per_token.h defines it.
+// The CUDA side of Arithmetic::kInt8PerToken: an int8 matmul with one scale for each token and one for each output
+// channel. The weights are requantized to int8 as they are read. kernels/int8_per_token.h gives the formulas.
 #pragma once
 
 #include "kernels/cuda/linear/int8_rows.cuh"
@@ -114,7 +115,8 @@ class PerTokenTotals {
   static constexpr int kTiles = StageT::kRowTiles;
 
  public:
-  static constexpr int kReads = StageT::kSlabs / 2 * kTiles;  // a stage is read in parts of 8 rows by 64 inputs
+  // How many reads a pipeline stage takes. Each covers 64 inputs (two slabs) of 8 rows (one row tile).
+  static constexpr int kReads = StageT::kSlabs / 2 * kTiles;
 
   TileSums sums[StageT::kRowTiles];
 

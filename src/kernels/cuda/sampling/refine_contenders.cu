@@ -26,8 +26,9 @@ struct Workspace {
   ListedToken* contenders;  // [batches][coarse.outputs]
 };
 
-// Computes the error bounds of 32 tokens' logits for 16 rows, as one warp's matmul of the rows' per-group input sums
-// with the tokens' per-group scales.
+// One warp computes the error bounds (RoughError) of 32 tokens' logits for 16 rows. A bound needs two sums over the
+// quantization groups: of scale * dither, and of scale^2 * squares. `scale` is the token's, and the other factors are
+// the row's GroupMoments, so each sum is a matmul.
 class ErrorMatmul {
  public:
   __device__ ErrorMatmul(const RefineArgs& args, const Batch& batch) {
