@@ -101,8 +101,8 @@ void CopyAllReduce::finish_all_reduce(int lane) {
   backend_.sum_parts({{data, reinterpret_cast<Bf16*>(state.incoming.get())}, 2, state.size});
 }
 
-// Each lane runs two all-reduces with different values, so that the test fails if the second reads the first one's data
-// from host memory.
+// There are two sets of buffers ("lanes"), and each is tested with two all-reduces of different values. So the test
+// fails if the second one reads stale data that the first left in host memory.
 bool CopyAllReduce::passes_self_test() {
   std::vector<Bf16> values(std::min<int64_t>(buffers_->capacity, 1 << 16));
   const size_t bytes = values.size() * sizeof(Bf16);

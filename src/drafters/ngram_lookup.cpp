@@ -99,7 +99,8 @@ NgramDraft NgramLookup::search(const Reader& reader, std::span<const TokenId> te
   NgramDraft ngram{.matched = match.length};
   for (TokenId& token : ngram.tokens) {
     const TokenId next = rest[ngram.count % rest.size()];
-    if (next < 0 || (ngram.count == std::ssize(rest) && !wraps)) break;  // negative ids are kBreak or image tokens
+    // A negative id cannot be drafted: it is an image's token, or kBreak, which separates parts of the indexed text.
+    if (next < 0 || (ngram.count == std::ssize(rest) && !wraps)) break;
     token = next;
     ++ngram.count;
   }

@@ -17,8 +17,8 @@ struct CallRule {
 // Constrains each tool call by a grammar, from the token after its opener up to a closer.
 class CallGrammar final : public Grammar {
  public:
-  // `text` is the grammar for the reply outside the calls, and may be null. It is advanced by every token, including
-  // those of calls. Inside a call, its mask applies only when the tokens so far are a complete match of `rule.body`.
+  // `text` is the grammar for the reply outside the calls, such as a thinking budget, and may be null. Every token
+  // advances it, even in a call. But in a call, `text` restricts the next token only where `rule.body` may end.
   CallGrammar(CallRule rule, std::unique_ptr<Grammar> text);
 
   void write_mask(std::span<uint32_t> mask) override;

@@ -24,8 +24,8 @@ class DeltaNetSource {
     return stacked(parts, source_.decoder.float_codec);
   }
 
-  // A and B as one matrix, padded to `width` outputs. Quantized checkpoints usually keep them in 16 bits, so merging
-  // them into the input projection would force that whole matrix into 16 bits.
+  // The gates A and B as one matrix of `width` outputs; any after this rank's B are unused padding. The gates are not
+  // in the input projection because checkpoints rarely quantize them, so they would force all of it into 16 bits.
   [[nodiscard]] Matrix gate_projection(int width) const {
     const Range heads = own_value_heads();
     return stacked({{linear("in_proj_a", spec_.value_heads), heads},

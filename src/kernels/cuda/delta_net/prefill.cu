@@ -105,9 +105,9 @@ struct Sums {
 };
 
 struct PrepareMemory {
-  // q and k are fp16 rather than bf16 to make q.k more precise. They are normalized, so they cannot overflow. In a head
-  // whose state decays fast, a token's output is proportional to its own q.k. If q.k is nearly zero, the output's
-  // RMSNorm magnifies the rounding error.
+  // q and k are fp16 rather than bf16, because q.k must be precise: in a head whose state decays fast, a token's output
+  // is proportional to its own q.k, and if that is nearly zero, the output's RMSNorm magnifies its rounding error. Both
+  // vectors are normalized, so they cannot overflow fp16.
   struct alignas(16) Keys {
     Fp16 q[kChunk][kDim + kPadding];
     Fp16 k[kChunk][kDim + kPadding];
@@ -282,7 +282,7 @@ class ScanBlock {
     fetch_record(stage.mixing, chunks_.mixing(chunk)[head()]);
     const int column = thread() % kVectors * kVector;
     const int first = chunks_.first(chunk) - kDeltaHistory;
-    // A short chunk is padded with copies of its last token. They change nothing, because their beta is zero.
+    // A short chunk is padded with copies of its last token. Their update gate (beta) is 0, so they leave S unchanged.
     const int last = chunks_.end(chunk) - 1;
     constexpr int kTokensAtOnce = kScanThreads / kVectors;
     if (first >= 0) {  // the usual case: no token comes from the log, whose addresses are slow to compute

@@ -84,9 +84,9 @@ struct Stage : StageShape<kArithmeticOf, kRowsOf, kFusedOf> {
   static constexpr int kTileBytes = MatrixFormat{kCodec, kGroupSize, kMayHaveZeros}.tile_bytes();
 
   // Whether one set of accumulators is rescaled at each quantization group, instead of summing each group in a second
-  // set (see TileMatmul). In bf16, blocks of more than 64 rows (kTall) have no registers for a second set. For weights
-  // with no groups or with groups of 128, rescaling is rare and so cheap. Smaller blocks then rescale too, so that
-  // their results equal those of the tall blocks, bit for bit.
+  // set (see TileMatmul). In bf16, blocks of more than 64 rows (kTall) must rescale: they have no registers for a
+  // second set. Smaller blocks rescale only where that is cheap (no groups, or groups of 128), so that their results
+  // equal those of the tall blocks, bit for bit.
   static constexpr bool kRescalesTotal =
       kArithmetic == Arithmetic::kBf16 && (kTall || kGroups == 0 || kGroupSize == 128);
 
