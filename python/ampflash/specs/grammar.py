@@ -12,7 +12,7 @@ class ReasoningRule:
     opener: int
     closer: int
     gap: int | None  # a token, such as a blank line, that may come between `closer` and the answer
-    exits: tuple[int, ...]  # tokens forbidden during reasoning, because they would end it without `closer`
+    exits: tuple[int, ...]  # tokens that end the reasoning without `closer`; forbidden if the answer has a grammar
     already_open: bool
     budget: int | None  # the most reasoning tokens; after that, the token `closer` is forced
 

@@ -24,7 +24,7 @@ struct LevelBytes {
 };
 
 // The scales and minimums of a thread's four outputs, for one of the tile's quantization groups. Four neighbouring
-// threads have the same outputs, and the one with Lane::quarter = q decodes group q.
+// threads have the same outputs. The one with Lane::quarter = q decodes group q, or group q / 2 with 8-bit codes.
 struct OwnGroups {
   float scales[4];
   float minimums[4];
