@@ -43,7 +43,8 @@ def round_times(runner: Runner, prompt: tuple[int, ...], rounds: int, writes: bo
     With `writes`, only the rounds before the disk cache finishes writing count.
     """
     stamps, written = [], []
-    request = Request(id=0, prompt=prompt, max_tokens=runner.plan.max_model_len)
+    # With drafts, the rounds of one run would verify more rows than another's, and their times could not be compared.
+    request = Request(id=0, prompt=prompt, max_tokens=runner.plan.max_model_len, max_drafts=0)
     with closing(events_of(runner, request)) as reply:
         for _ in reply:
             disk = runner.stats().disk
@@ -57,7 +58,7 @@ def round_times(runner: Runner, prompt: tuple[int, ...], rounds: int, writes: bo
 def time_writes(run: Run, runner: Runner, history: tuple[int, ...]) -> None:
     """Compares a short stream's rounds while the long prefix is written with its rounds before and after."""
     client, rounds = Client(runner), run.scaled(100) + 4
-    short = client.text(run.scaled(CONTEXT))[::-1]
+    short = client.text(run.scaled(CONTEXT))
     round_times(runner, short, rounds, writes=False)  # a warm-up
     wait_for_writes(runner)
     before, _ = round_times(runner, short, rounds, writes=False)

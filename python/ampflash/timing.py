@@ -70,6 +70,7 @@ def time_requests(
             f"Use at most {limit - rows - 1}."
         )
     prompts = random.Random(0)
+    runner.forget_prefixes()  # an earlier call drew the same prompts, and a cached one would not be prefilled
 
     def timed(context: int, rounds: int) -> Timing:
         prompt = prompts.choices(range(runner.spec.target.vocab_size), k=context)

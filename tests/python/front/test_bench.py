@@ -2,8 +2,14 @@
 
 import json
 import shutil
+from contextlib import closing
 
 import pytest
+from ampflash.checkpoints.generation import GenerationDefaults
+from ampflash.engine.runner import Runner
+from ampflash.options import EngineOptions
+from ampflash.startup.prepare import prepare
+from ampflash.timing import time_requests
 from harness import TARGET, ZLAB, device_flags, run
 
 
@@ -63,3 +69,10 @@ def test_a_context_that_leaves_no_room():
     result = run("bench", TARGET, *device_flags("cpu"), "--context", "4K")
     assert (result.returncode, result.stdout) == (1, "")
     assert "--context 4096 leaves no room" in result.stderr
+
+
+def test_timing_twice_prefills_the_prompts_twice():
+    with closing(Runner(prepare(EngineOptions(model=str(TARGET), device="cpu")).spec)) as runner:
+        for call in (1, 2):
+            time_requests(runner, [64], 2, None, GenerationDefaults())
+            assert runner.stats().prefill_tokens == call * 2 * 64  # each call also warms up with a prompt
