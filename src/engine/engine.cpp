@@ -103,9 +103,11 @@ void Engine::close() {
 }
 
 // Waits until a message is queued or a step is due. Then applies the queued messages: submissions, cancellations and
-// tasks. Returns false once close() has been called.
+// tasks. Returns false once close() has been called, but applies them even then, so that a reset of the disk cache is
+// not lost.
 bool Engine::take_messages() {
   std::vector<Message> messages;
+  bool is_open = true;
   {
     std::unique_lock lock(mutex_);
     const auto has_news = [&] { return closing_ || !messages_.empty(); };
@@ -123,7 +125,7 @@ bool Engine::take_messages() {
       for (int gap = 0; gap < kMostGaps && std::exchange(seen, messages_.size()) < messages_.size(); ++gap)
         messages_arrived_.wait_for(lock, kGap, [&] { return closing_; });
     }
-    if (closing_) return false;
+    is_open = !closing_;
     messages.swap(messages_);
   }
   for (Message& message : messages) {
@@ -135,7 +137,7 @@ bool Engine::take_messages() {
       std::get<Task>(message)();
     }
   }
-  return true;
+  return is_open;
 }
 
 void Engine::run() {

@@ -10,7 +10,7 @@ from dataclasses import replace
 import pytest
 from ampflash.specs import DiskCacheSpec
 from ampflash.startup.disk_cache import with_identity
-from driver import generate, running, spec_of
+from driver import generate, request, running, spec_of
 from random_models import random_prompt
 from test_recurrent_state import MTP, VOCABULARY, target  # noqa: F401  (`target` is a fixture)
 
@@ -89,6 +89,20 @@ def test_only_the_same_weights_and_arithmetic_reuse_a_prefix(miniature, tmp_path
         weights.write_bytes(content)
         os.utime(weights, ns=(before.st_atime_ns, before.st_mtime_ns))
         assert cached() == 0
+
+
+def test_a_reset_just_before_closing_still_deletes_the_files(miniature, tmp_path):
+    with running(with_disk(gemma(miniature, "cpu"), tmp_path)) as engine:
+        generate(engine, range(300, 350), 1)
+        while engine.stats().disk.busy:
+            time.sleep(0.001)
+        assert any(tmp_path.glob("*/*.prefix"))
+        # A prefill step keeps the engine's thread busy, so that it finds the reset and the closing together.
+        engine.submit(request(range(300, 900), 1, cache_salt="other"))
+        time.sleep(0.02)
+        engine.cancel(0)
+        engine.forget_prefixes()
+    assert not any(tmp_path.glob("*/*"))
 
 
 @pytest.mark.heavy
