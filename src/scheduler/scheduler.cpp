@@ -291,8 +291,9 @@ void Scheduler::admit(Queue::iterator newcomer) {
   } else {
     sequence.cached_tokens = match.length;
     if (disk_ != nullptr) {
-      match.known = std::max(match.known, disk_->store().find(sequence.reusable_text()).known);
-      disk_->store().note_use(sequence.reusable_text(), sequence.resume_points());
+      const DiskMatch on_disk = disk_->store().find(sequence.reusable_text());
+      match.known = std::max(match.known, on_disk.known);
+      disk_->store().note_use(sequence.reusable_text(), on_disk.length, sequence.resume_points());
     }
     if (match.known >= match.length + kShortestPrefix) sequence.note_fork(match.known);
     prefixes.note_use(sequence.reusable_text(), match.length, sequence.resume_points());

@@ -67,8 +67,7 @@ bool DiskStore::covers(const Text& text, const SequencePages& pages) const {
                              [&](const EntryRef& entry) { return includes(entry->text(), entry->pages, text, pages); });
 }
 
-void DiskStore::note_use(const Text& text, const ResumePoints& points) {
-  const int length = find(text).length;
+void DiskStore::note_use(const Text& text, int length, const ResumePoints& points) {
   std::vector<int> unserved{length};
   std::ranges::copy(points | std::views::keys, std::back_inserter(unserved));
   Entries passed;

@@ -36,7 +36,8 @@ class DiskStore : NoCopy {
   // Updates the eviction order when a request with the prompt `text` starts. Worth keeping are the prompt's first
   // find(text).length tokens, and its first n tokens for each length n in `points`. Prefixes on disk that supply those
   // will be evicted last. Other prefixes from earlier turns of the same conversation will be evicted first.
-  void note_use(const Text& text, const ResumePoints& points);
+  // `length` is that of the match which `find` returns for `text`.
+  void note_use(const Text& text, int length, const ResumePoints& points);
 
   // The entry's pages must be on disk already.
   void add(EntryRef entry);
