@@ -65,6 +65,11 @@ class Reply:
         return [(token.id, token.logprob) for token in self.tokens]
 
     @property
+    def outcome(self):
+        """`exact`, with the cached tokens and any traced drafts, for checking that a reused prefix changed nothing."""
+        return self.events[0].cached_tokens, self.exact, [draft.top for event in self.events for draft in event.drafts]
+
+    @property
     def rounds(self):
         return self.events[1:]
 

@@ -23,11 +23,6 @@ def with_disk(spec, folder, limit_bytes=1 << 30):
     return with_identity(replace(spec, disk_cache=disk))
 
 
-def everything(reply):
-    drafts = [draft.top for event in reply.rounds for draft in event.drafts]
-    return reply.events[0].cached_tokens, reply.exact, drafts
-
-
 def gemma(miniature, device, **options):
     drafter = {"model": str(miniature / "drafter-zlab"), "embedding_scale": 16, "num_speculative_tokens": 7}
     return spec_of(miniature / "target-autoround", device, **{"drafter": drafter} | SMALL | options)
@@ -37,12 +32,12 @@ def assert_a_restart_changes_nothing(spec, prompt, folder):
     with running(spec) as engine:
         whole = prompt + generate(engine, prompt, 40, **SAMPLED).ids
         turns = [[*whole, 3, 4], [*prompt[:-4], (prompt[-4] + 1) % VOCABULARY, 5]]
-        uninterrupted = [everything(generate(engine, turn, 8, **SAMPLED)) for turn in turns]
+        uninterrupted = [generate(engine, turn, 8, **SAMPLED).outcome for turn in turns]
     with running(with_disk(spec, folder)) as engine:
         generate(engine, prompt, 40, **SAMPLED)
     for number, (turn, expected) in enumerate(zip(turns, uninterrupted, strict=True)):
         with running(with_disk(spec, shutil.copytree(folder, f"{folder}-{number}"))) as engine:
-            assert everything(generate(engine, turn, 8, **SAMPLED)) == expected
+            assert generate(engine, turn, 8, **SAMPLED).outcome == expected
             assert engine.stats().disk.loaded_tokens == expected[0] >= len(prompt) - 4
 
 

@@ -44,15 +44,10 @@ def text(length, seed=0):
     return [10 + (7 * seed + index * index) % 50 for index in range(length)]
 
 
-def outcome(reply):
-    drafts = [draft.top for event in reply.events for draft in event.drafts]
-    return reply.events[0].cached_tokens, reply.exact, drafts
-
-
 def second_turn(engine, between, salt):
     generate(engine, text(70), 4, cache_salt=salt)
     between()
-    return outcome(generate(engine, text(80), 6, cache_salt=salt, trace_drafts=True))
+    return generate(engine, text(80), 6, cache_salt=salt, trace_drafts=True).outcome
 
 
 def between_naps(engine, asked):
@@ -108,7 +103,7 @@ def test_a_small_host_loses_the_weights_first_and_then_prefixes(device):
     with running(sleepy(GEMMA, device, max_model_len=1024)) as engine:
         bare = nap(engine, 2).host_bytes
         generate(engine, text(70), 1)
-        wanted = outcome(generate(engine, text(70), 4))
+        wanted = generate(engine, text(70), 4).outcome
         whole = nap(engine, 1)
         assert (whole.level, whole.evicted_bytes) == (1, 0)
         assert whole.freed_bytes >= engine.plan.weight_bytes + engine.plan.cache_bytes
@@ -118,7 +113,7 @@ def test_a_small_host_loses_the_weights_first_and_then_prefixes(device):
         assert bare < dropped.host_bytes <= whole.host_bytes - engine.plan.weight_bytes
         with pytest.raises(_native.SleepError, match="of host memory"):
             engine.sleep(1, bare - 1)
-        assert outcome(generate(engine, text(70), 4)) == wanted
+        assert generate(engine, text(70), 4).outcome == wanted
 
         evicting = nap(engine, 1, bare)
         assert evicting.host_bytes == bare
@@ -176,7 +171,7 @@ def test_sleep_writes_the_disk_cache_and_then_leaves_it_alone(tmp_path, device):
         engine.cancel(0)  # this caches a prefix that closing must not try to write
         engine.sleep(2, PLENTY)
     with running(spec) as engine:
-        assert outcome(generate(engine, text(80), 6, trace_drafts=True)) == wanted
+        assert generate(engine, text(80), 6, trace_drafts=True).outcome == wanted
 
 
 def test_sleep_needs_its_mode_and_an_open_engine():

@@ -1,6 +1,5 @@
 """Sleep and wake as a user meets them: vLLM's routes, the idle timer, and `LLM.sleep`."""
 
-import re
 import resource
 import signal
 import threading
@@ -8,7 +7,6 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from itertools import product
-from pathlib import Path
 
 import pytest
 from ampflash import LLM, RequestError, SamplingParams, SleepError, StartupError, _native
@@ -105,19 +103,15 @@ def test_an_idle_server_sleeps_and_the_next_request_wakes_it_if_it_can(device):
 
         if device == "cpu":
             # Leave room for only one of the two ranks' 256 MiB caches.
-            before, limits = data_bytes(server), resource.prlimit(server.process.pid, resource.RLIMIT_DATA)
-            resource.prlimit(server.process.pid, resource.RLIMIT_DATA, (before + 400 * 2**20, limits[1]))
+            before, limits = server.mebibytes("VmData"), resource.prlimit(server.process.pid, resource.RLIMIT_DATA)
+            resource.prlimit(server.process.pid, resource.RLIMIT_DATA, (int((before + 400) * 2**20), limits[1]))
             for path, body in GENERATING.items():
                 refusal = server.http.post(path, json=body)
                 assert (refusal.status_code, "another program holds" in refusal.text) == (503, True)
             assert sleeps_despite_other_requests()
-            assert data_bytes(server) < before + 200 * 2**20
+            assert server.mebibytes("VmData") < before + 200
             resource.prlimit(server.process.pid, resource.RLIMIT_DATA, limits)
         assert complete(server) == (text, 99)
-
-
-def data_bytes(server):
-    return 1024 * int(re.search(r"VmData:\s+(\d+)", Path(f"/proc/{server.process.pid}/status").read_text())[1])
 
 
 @pytest.fixture
