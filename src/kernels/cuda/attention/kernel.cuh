@@ -172,7 +172,11 @@ __device__ __forceinline__ void attend_split(const Launch& launch, const QueryTi
   auto& shared = *reinterpret_cast<SharedStorage<C>*>(attention_memory);
   const TileKeys keys = survey_masks(launch, tile);
   const Step first_step = Step::from(launch, keys.any.begin);
-  if (skip_if_idle(launch, tile, first_step, keys)) return;
+  // Keep this test inline: inside a helper function, it made ptxas spill in the main loop on sm_90, which cost 6%.
+  if (launch.splits > 1 && first_step.first_key >= keys.any.end) {
+    record_empty_split(launch, tile);
+    return;
+  }
 
   // An SM completes loads in order. So the small loads (page numbers, masks, queries) are issued before the large key
   // tiles, and their results are used only after the key copies have started.

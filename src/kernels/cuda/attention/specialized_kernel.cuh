@@ -302,8 +302,9 @@ __global__ void __launch_bounds__(C::kBlockThreads, 1) attention_kernel(const __
   if (tile.pairs <= 0) return;
   const TileKeys keys = survey_masks(launch, tile);
   const Step first = Step::from(launch, keys.any.begin);
-  if (skip_if_idle(launch, tile, first, keys)) return;
-  if (Seat<C>{}.warp < C::kWarps) {
+  if (launch.splits > 1 && first.first_key >= keys.any.end) {
+    record_empty_split(launch, tile);
+  } else if (Seat<C>{}.warp < C::kWarps) {
     run_value_warp(launch, tile, keys, first, shared);
   } else {
     run_score_warp(launch, tile, keys, first, shared);

@@ -167,12 +167,10 @@ struct Step {
   }
 };
 
-// If this block's key split has no keys, records a zero weight for the merge and returns true.
-__device__ __forceinline__ bool skip_if_idle(const Launch& launch, const QueryTile& tile, Step first, TileKeys keys) {
-  if (launch.splits == 1 || first.first_key < keys.any.end) return false;
+// For a block whose key split has no keys: gives that split the weight zero in the merge.
+__device__ __forceinline__ void record_empty_split(const Launch& launch, const QueryTile& tile) {
   const auto pair = static_cast<int>(threadIdx.x);
   if (pair < tile.pairs) store_log_weight(launch, tile, pair, kMinusInfinity);
-  return true;
 }
 
 }  // namespace ampflash::cuda::flash
