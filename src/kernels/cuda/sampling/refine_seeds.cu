@@ -132,7 +132,9 @@ __device__ void set_floor(const RefineArgs& args, int row, Batch& batch) {
   if (better == args.top_k(row) - 1) batch.floors[place] = args.floor_under(own);
 }
 
-__global__ void __launch_bounds__(kSeedThreads) seeds_kernel(const __grid_constant__ RefineArgs args, Batch* batches) {
+// Without the 1, ptxas spills registers on sm_80 in order to fit a second block on an SM.
+__global__ void __launch_bounds__(kSeedThreads, 1)
+    seeds_kernel(const __grid_constant__ RefineArgs args, Batch* batches) {
   __shared__ uint4 x[kMaxHiddenSize / 8];
   __shared__ float offsets[kMaxGroups];
   __shared__ int classes[kBlockClasses];  // this block's token classes with a logit to correct
