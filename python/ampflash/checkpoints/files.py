@@ -28,6 +28,12 @@ def exists(path: Path) -> bool:
     return True
 
 
+def file_version(path: str) -> tuple[int, ...]:
+    """A cheap substitute for a hash of the file. It includes the ctime, which tools cannot set, unlike the mtime."""
+    status = Path(path).stat()
+    return status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
 def refuse_lfs_pointer(path: Path, start: bytes) -> None:
     if start.startswith(b"version https://git-lfs"):
         raise StartupError(f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull` in {path.parent}.")

@@ -10,7 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from ampflash import _native
-from ampflash.checkpoints.files import user_path
+from ampflash.checkpoints.files import file_version, user_path
 from ampflash.specs import EngineSpec
 from ampflash.startup.devices import CPU
 
@@ -19,9 +19,8 @@ logger = logging.getLogger(__name__)
 
 def measurements_path(spec: EngineSpec) -> Path:
     paths = {_native.__file__, *(tensor.path for tensor in spec.target.checkpoint.tensors or ())}
-    files = {path: Path(path).stat() for path in sorted(paths)}
     setting = (
-        [(path, status.st_size, status.st_mtime_ns) for path, status in files.items()],
+        [(path, file_version(path)) for path in sorted(paths)],
         [_native.cards()[card].name if card != CPU else os.cpu_count() for card in spec.devices],
         replace(spec.target, checkpoint=replace(spec.target.checkpoint, tensors=None), max_positions=0),
         (spec.cache_precision, spec.unquantized_cache_layers),

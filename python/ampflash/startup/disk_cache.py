@@ -8,10 +8,9 @@ import hashlib
 import json
 import os
 from dataclasses import replace
-from pathlib import Path
 
 from ampflash import _native
-from ampflash.checkpoints.files import user_path
+from ampflash.checkpoints.files import file_version, user_path
 from ampflash.errors import StartupError
 from ampflash.options import EngineOptions
 from ampflash.specs import Checkpoint, DiskCacheSpec, EngineSpec
@@ -46,7 +45,7 @@ def with_identity(spec: EngineSpec) -> EngineSpec:
         return spec
     settings = {name: value for name, value in vars(spec).items() if name not in _IRRELEVANT}
     cards = [_native.cards()[card].name if card != CPU else "cpu" for card in spec.devices]
-    described = json.dumps([_file_version(_native.__file__), cards, settings], default=_describe)
+    described = json.dumps([file_version(_native.__file__), cards, settings], default=_describe)
     identity = hashlib.sha256(described.encode()).hexdigest()
     return replace(spec, disk_cache=replace(spec.disk_cache, identity=identity))
 
@@ -54,10 +53,4 @@ def with_identity(spec: EngineSpec) -> EngineSpec:
 def _describe(part: object) -> object:
     """Turns one of the spec's dataclasses into JSON's types."""
     paths = {tensor.path for tensor in part.tensors or ()} if isinstance(part, Checkpoint) else set()
-    return type(part).__name__, vars(part), [_file_version(path) for path in sorted(paths)]
-
-
-def _file_version(path: str) -> tuple[int, ...]:
-    """A cheap substitute for a hash of the file. It includes the ctime, which tools cannot set, unlike the mtime."""
-    status = Path(path).stat()
-    return status.st_size, status.st_mtime_ns, status.st_ctime_ns
+    return type(part).__name__, vars(part), [file_version(path) for path in sorted(paths)]
