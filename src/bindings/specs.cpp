@@ -86,6 +86,7 @@ void read_disk_cache(Fields& fields, DiskCacheSpec& spec) {
   fields.read("min_tokens", spec.min_tokens);
   fields.read("urgent_tokens", spec.urgent_tokens);
   fields.read("bytes_per_hour", spec.bytes_per_hour);
+  fields.read("urgent_bytes_per_hour", spec.urgent_bytes_per_hour);
 }
 
 void read_engine(Fields& fields, EngineSpec& spec) {

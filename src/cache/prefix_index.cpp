@@ -16,10 +16,11 @@ constexpr int kForkUses = 2;
 // move takes about as long as prefilling 30 tokens, and most cached states are never reused.
 constexpr int kLeastGainToSpill = 128;
 
-bool has_unused_page(const SequencePages& pages) {
-  const auto has_unused = [](const auto& part) {
-    return std::ranges::any_of(part.pages, [](const PageRef& page) { return page->users == 0; });
+bool has_unused_page(const SequencePages& pages, bool only_on_card) {
+  const auto is_unused = [&](const PageRef& page) {
+    return page->users == 0 && !(only_on_card && page->place.on_host);
   };
+  const auto has_unused = [&](const auto& part) { return std::ranges::any_of(part.pages, is_unused); };
   return has_unused(pages.state) || std::ranges::any_of(pages.groups, has_unused);
 }
 
@@ -126,10 +127,11 @@ void PrefixIndex::unpark(int64_t request) {
   prefixes_.remove_if([&](const Prefix& prefix) { return prefix.parked_request == request; });
 }
 
-bool PrefixIndex::evict_some() {
+bool PrefixIndex::evict_some(bool only_on_card) {
   auto least = prefixes_.end();
   for (auto prefix = prefixes_.begin(); prefix != prefixes_.end(); ++prefix) {
-    if ((least == prefixes_.end() || prefix->priority < least->priority) && has_unused_page(prefix->pages))
+    if ((least == prefixes_.end() || prefix->priority < least->priority) &&
+        has_unused_page(prefix->pages, only_on_card))
       least = prefix;
   }
   if (least == prefixes_.end()) return false;

@@ -70,6 +70,7 @@ class PrefixIndex {
     struct {
       bool is_done = false;       // the prefix is in the disk cache, or is too short or too large for it
       int64_t waiting_bytes = 0;  // the size of a write that the disk cache's rate limit is delaying, or 0
+      bool is_urgent = false;     // that write would add at least DiskCacheSpec::urgent_tokens tokens to the disk
     } disk;
 
     [[nodiscard]] int length() const { return static_cast<int>(tokens.size()); }
@@ -96,8 +97,9 @@ class PrefixIndex {
   void unpark(int64_t request);
 
   // Frees some KV cache memory by shortening or evicting the lowest-priority prefix. Returns false if nothing can be
-  // freed, because running sequences use all cached pages.
-  bool evict_some();
+  // freed, because running sequences use all cached pages. `only_on_card` spares the prefixes that would free nothing
+  // but host memory.
+  bool evict_some(bool only_on_card = false);
   // Evicts the oldest prefix whose recurrent state is on the card and is not worth moving to the host, because reusing
   // the prefix would save too few tokens. Returns false if there is no such prefix.
   bool evict_cheap_state();

@@ -129,7 +129,8 @@ void Sleep::release_memory() {
 void Sleep::evict_down_to(int64_t blocks) {
   PageCache& cache = stepper_.cache();
   while (taken_blocks(cache.pool()) > blocks) {
-    if (!cache.prefixes().evict_some()) throw SleepError("the host has too little memory for the KV cache's contents");
+    if (!cache.prefixes().evict_some(/*only_on_card=*/true))
+      throw SleepError("the host has too little memory for the KV cache's contents");
   }
 }
 

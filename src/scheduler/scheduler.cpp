@@ -88,18 +88,11 @@ void Scheduler::forget_prefixes() {
 void Scheduler::poll_disk() {
   if (disk_ == nullptr) return;
   disk_->poll_writes();
-  if (is_loading()) {
-    const PrefixReader::Outcome outcome = disk_->reader().poll();
-    if (outcome == PrefixReader::Outcome::kReading) return;
-    loading_->skips_disk = outcome != PrefixReader::Outcome::kDamaged;
-    loading_ = nullptr;
-  }
-  if (waiting_.empty()) return;
-  slide_windows();
-  if (const auto newcomer = choose_newcomer(); newcomer != waiting_.end() && should_load(*newcomer)) {
-    loading_ = &*newcomer;
-    disk_->reader().start(newcomer->reusable_text());
-  }
+  if (!is_loading()) return;
+  const PrefixReader::Outcome outcome = disk_->reader().poll();
+  if (outcome == PrefixReader::Outcome::kReading) return;
+  loading_->skips_disk = outcome != PrefixReader::Outcome::kDamaged;
+  loading_ = nullptr;
 }
 
 bool Scheduler::cancel_load() {
@@ -109,9 +102,14 @@ bool Scheduler::cancel_load() {
 
 std::optional<Step> Scheduler::next() {
   slide_windows();
-  for (auto newcomer = choose_newcomer(); newcomer != waiting_.end() && !should_load(*newcomer);
-       newcomer = choose_newcomer())
-    admit(newcomer);
+  for (auto newcomer = choose_newcomer(); newcomer != waiting_.end(); newcomer = choose_newcomer()) {
+    if (should_load(*newcomer)) {
+      loading_ = &*newcomer;
+      disk_->reader().start(newcomer->reusable_text());
+    } else {
+      admit(newcomer);
+    }
+  }
   while (!running_.empty()) {
     const int before = running();
     std::optional<Step> step = prefilled_last_ ? plan_round() : plan_prefill();

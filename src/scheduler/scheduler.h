@@ -67,15 +67,16 @@ class Scheduler {
 
   // Adds a disk tier to the prefix cache. `disk` must have been made for `cache()`.
   void use_disk(DiskCache& disk) { disk_ = &disk; }
-  // Starts the disk cache's next reads and writes, and takes in the finished ones. Call it before planning each step.
+  // Takes in the disk cache's finished reads and writes, and starts its next write. Call it before planning each step.
   void poll_disk();
   // Whether a waiting request's prefix is being read from disk.
   [[nodiscard]] bool is_loading() const { return loading_ != nullptr; }
   // Stops reading a prefix from disk and frees its pages. The read starts over later. Returns false if there is none.
   bool cancel_load();
 
-  // Plans the next step, or returns nothing if no request can run. The caller must run the step, since the KV cache's
-  // bookkeeping already assumes that the page copies in `Step::moves` are done.
+  // Admits waiting requests, or starts to read their prefixes from disk. Then plans the next step, or returns nothing
+  // if no request can run. The caller must run the step, since the KV cache's bookkeeping already assumes that the page
+  // copies in `Step::moves` are done.
   std::optional<Step> next();
   // Plans the next decoding round while `round` is still running, so that the device need not wait for the host.
   // Returns nothing if a prefill step is due, or if a sequence is short of KV cache or near its length limit. The

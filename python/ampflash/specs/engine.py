@@ -43,10 +43,11 @@ class DiskCacheSpec:
     limit_bytes: int  # for the files of all models in the folder together
     identity: str = ""  # a hash of the weights, settings and build; files written under another one are not read
     min_tokens: int = 256  # a prefix is written only if it is this long, and read only if that saves this many tokens
-    # To spare the SSD, writes average at most `bytes_per_hour`. Two kinds ignore that limit: the write of a prefix that
-    # has at least `urgent_tokens` tokens not yet on disk, and the writes before the engine sleeps or stops.
+    # To spare the SSD, writes average at most `bytes_per_hour`. A prefix with at least `urgent_tokens` tokens not yet
+    # on disk may also use `urgent_bytes_per_hour`. The writes before the engine sleeps or stops have no limit.
     bytes_per_hour: int = 4 << 30
     urgent_tokens: int = 8192
+    urgent_bytes_per_hour: int = 32 << 30
 
 
 @dataclass(frozen=True, kw_only=True)

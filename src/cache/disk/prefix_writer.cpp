@@ -8,8 +8,6 @@
 namespace ampflash {
 namespace {
 
-// Unused write allowance accumulates for up to this many hours.
-constexpr double kBurstHours = 2;
 constexpr std::chrono::seconds kPauseAfterFailure{30};
 
 }  // namespace
@@ -40,7 +38,8 @@ PrefixWriter::PrefixWriter(DiskStore& store, PageCache& cache, const CacheMemory
       cache_(cache),
       memory_(memory),
       buffer_(std::make_shared<Buffer>(memory.allocate_buffer())),
-      allowance_(kBurstHours * static_cast<double>(store.spec().bytes_per_hour)) {}
+      usual_limit_(store.spec().bytes_per_hour),
+      urgent_limit_(store.spec().urgent_bytes_per_hour) {}
 
 PrefixWriter::~PrefixWriter() { cancel(); }
 
@@ -48,9 +47,8 @@ void PrefixWriter::poll(bool flushes) {
   if (job_) check_job();
   const Clock::time_point now = Clock::now();
   if (job_ || now < paused_until_) return;
-  const auto rate = static_cast<double>(store_.spec().bytes_per_hour);
-  const std::chrono::duration<double, std::ratio<3600>> hours = now - std::exchange(refilled_, now);
-  allowance_ = std::min(allowance_ + hours.count() * rate, kBurstHours * rate);
+  usual_limit_.refill(now);
+  urgent_limit_.refill(now);
   // Only one prefix is considered in each call, since comparing it with all those on disk can take a millisecond.
   if (Prefix* prefix = choose(flushes)) consider(*prefix, flushes);
 }
@@ -66,15 +64,17 @@ PrefixWriter::Prefix* PrefixWriter::choose(bool flushes) const {
   Prefix* best = nullptr;
   for (Prefix& prefix : cache_.prefixes().all()) {
     if (prefix.parked_request || prefix.standing == Standing::kObsolete || prefix.disk.is_done) continue;
-    if (prefix.disk.waiting_bytes > 0 && !flushes && !may_write(prefix, prefix.disk.waiting_bytes)) continue;
+    if (prefix.disk.waiting_bytes > 0 && !flushes && !may_write(prefix)) continue;
     if (best == nullptr || rank(prefix) > rank(*best)) best = &prefix;
   }
   return best;
 }
 
-// Whether the rate limit allows the write. It never does for a prefix that its conversation has already grown past.
-bool PrefixWriter::may_write(const Prefix& prefix, int64_t bytes) const {
-  return prefix.standing == Standing::kCurrent && static_cast<double>(bytes) <= allowance_;
+// Whether a rate limit allows the write. Only an urgent write is allowed for a prefix that its conversation has already
+// grown past.
+bool PrefixWriter::may_write(const Prefix& prefix) const {
+  return (prefix.standing == Standing::kCurrent && usual_limit_.allows(prefix.disk.waiting_bytes)) ||
+         (prefix.disk.is_urgent && urgent_limit_.allows(prefix.disk.waiting_bytes));
 }
 
 void PrefixWriter::consider(Prefix& prefix, bool flushes) {
@@ -95,12 +95,13 @@ void PrefixWriter::consider(Prefix& prefix, bool flushes) {
     prefix.disk.is_done = true;
     return;
   }
-  if (flushes || may_write(prefix, new_bytes) || prefix.length() - store_.find(text).length >= spec.urgent_tokens) {
-    allowance_ = std::max(0.0, allowance_ - static_cast<double>(new_bytes));
-    start(prefix);
-  } else {
-    prefix.disk.waiting_bytes = std::max<int64_t>(1, new_bytes);
-  }
+  prefix.disk.waiting_bytes = std::max<int64_t>(1, new_bytes);
+  prefix.disk.is_urgent = prefix.length() - store_.find(text).length >= spec.urgent_tokens;
+  if (!flushes && !may_write(prefix)) return;
+  usual_limit_.take(new_bytes);
+  if (prefix.disk.is_urgent) urgent_limit_.take(new_bytes);
+  prefix.disk = {};  // so that it is considered again when the write has ended
+  start(prefix);
 }
 
 void PrefixWriter::start(const Prefix& prefix) {

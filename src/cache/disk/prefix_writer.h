@@ -3,6 +3,7 @@
 #include <chrono>
 
 #include "cache/disk/store.h"
+#include "cache/disk/token_bucket.h"
 #include "cache/disk/transfer.h"
 #include "cache/page_cache.h"
 
@@ -18,7 +19,7 @@ class PrefixWriter : NoCopy {
   PrefixWriter(DiskStore& store, PageCache& cache, const CacheMemory& memory);
   ~PrefixWriter();
 
-  // Checks on the running write, or starts the next. `flushes` lifts the limit on the rate of writing.
+  // Checks on the running write, or starts the next. `flushes` lifts the limits on the rate of writing.
   void poll(bool flushes);
   // Whether a write is running, or `poll(flushes)` may start one.
   [[nodiscard]] bool is_busy(bool flushes) const {
@@ -35,7 +36,7 @@ class PrefixWriter : NoCopy {
   struct Job;
 
   [[nodiscard]] Prefix* choose(bool flushes) const;
-  [[nodiscard]] bool may_write(const Prefix& prefix, int64_t bytes) const;
+  [[nodiscard]] bool may_write(const Prefix& prefix) const;
   void consider(Prefix& prefix, bool flushes);
   void start(const Prefix& prefix);
   void check_job();
@@ -46,9 +47,8 @@ class PrefixWriter : NoCopy {
   const CacheMemory& memory_;
   std::shared_ptr<Buffer> buffer_;
   std::shared_ptr<Job> job_;
-  // A token bucket, which limits the SSD's wear: the bytes that may be written now.
-  double allowance_;
-  Clock::time_point refilled_ = Clock::now();
+  TokenBucket usual_limit_;
+  TokenBucket urgent_limit_;
   Clock::time_point paused_until_;  // set when a write fails
 };
 

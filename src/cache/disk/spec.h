@@ -13,6 +13,7 @@ struct DiskCacheSpec {
   int min_tokens = 0;
   int urgent_tokens = 0;
   int64_t bytes_per_hour = 0;
+  int64_t urgent_bytes_per_hour = 0;
 };
 
 struct DiskStats {

@@ -19,7 +19,7 @@ class DiskCacheTest : public ::testing::Test {
   ~DiskCacheTest() override { fs::remove_all(root); }
 
   [[nodiscard]] DiskCacheSpec spec(const std::string& identity = "model") const {
-    return {root, int64_t{1} << 30, identity, kShortestPrefix, 8192, int64_t{1} << 40};
+    return {root, int64_t{1} << 30, identity, kShortestPrefix, 8192, int64_t{1} << 40, int64_t{1} << 40};
   }
   [[nodiscard]] static SimulatedSetup gemma(const DiskCacheSpec& disk) {
     SimulatedSetup setup = rtx_3090(20'000);
@@ -240,6 +240,21 @@ TEST_F(DiskCacheTest, TheRateLimitHoldsBackOnlySmallGainsAndNotAFlush) {
   EXPECT_EQ(run_once(disk, text(10'001, 0)), 10'000);
 }
 
+TEST_F(DiskCacheTest, LongPromptsThatNeverRecurHaveARateLimitToo) {
+  run_once(spec("other weights"), text(9000, 0));
+  DiskCacheSpec disk = spec();
+  disk.bytes_per_hour = 1;
+  disk.urgent_bytes_per_hour = used_bytes() * 5 / 4;  // a burst of two and a half prompts
+  SimulatedEngine engine(gemma(disk));
+  for (const uint32_t seed : {0, 1, 2, 3}) {
+    engine.complete(ask(text(9000, seed), 1));
+    engine.settle();
+  }
+  EXPECT_EQ(files(".prefix").size(), 1 + 2);
+  engine.disk().flush();
+  EXPECT_EQ(run_once(disk, text(9001, 3)), 9000);
+}
+
 TEST_F(DiskCacheTest, FailedWritesCostOnlyTheCache) {
   rlimit usual{};
   getrlimit(RLIMIT_FSIZE, &usual);
@@ -288,9 +303,10 @@ TEST_F(DiskCacheTest, PrefixesReadForWaitingRequestsDoNotEvictEachOther) {
   engine.step();
   const std::array turns{engine.submit(ask(text(13'000, 0), 1)), engine.submit(ask(text(13'000, 1), 1))};
   // Neither turn may start beside the first prompt, so time passes in which both prefixes could be read.
-  do {
-    engine.scheduler().poll_disk();
-  } while (engine.scheduler().is_loading());
+  for (int step = 0; step < 2; ++step) {
+    engine.step();
+    while (engine.scheduler().is_loading()) engine.scheduler().poll_disk();
+  }
   engine.finish_all();
   for (const RequestId turn : turns) EXPECT_EQ(engine.record(turn).cached_tokens, 8000);
 }

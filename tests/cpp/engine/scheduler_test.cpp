@@ -254,6 +254,16 @@ TEST(PrefixReuse, AConversationOutlastsSideRequestsThatFillTheCardAndTheHost) {
   EXPECT_GT(engine.loads, 500);
 }
 
+TEST(PrefixReuse, EmptyingTheCardSparesPrefixesThatAreOnTheHost) {
+  SimulatedEngine engine(
+      {.layers = {hashing_layer(2, 0)}, .limits = {2, 64, 1, 16}, .max_length = 3000, .host_blocks = 1000});
+  engine.complete(ask(text(500, 0), 1));
+  for (const uint32_t seed : {1, 2}) engine.complete(ask(text(2990, seed), 1));
+  PageCache& cache = engine.scheduler().cache();
+  while (cache.pool().idle_blocks() > 0) ASSERT_TRUE(cache.prefixes().evict_some(/*only_on_card=*/true));
+  EXPECT_EQ(engine.complete(ask(text(501, 0), 1)).cached_tokens, 500);
+}
+
 TEST(PrefixReuse, ALargeSideRequestCostsAConversationOnlyItsEarlierTurn) {
   SimulatedEngine engine(rtx_3090(58'000, 70));
   const Tokens history = engine.complete(ask(text(44'000, 0), 1)).tokens + text(4000, 1);
