@@ -30,8 +30,9 @@ __device__ void await(const HostAllReduceArgs& args, int peer, uint32_t epoch) {
 }
 
 // Even and odd calls (epochs) use separate buffers, and two are enough: a rank that starts call e + 2 has seen every
-// peer's data for call e + 1, so all peers have finished reading the data of call e.
-__global__ void __launch_bounds__(kThreads) host_all_reduce_kernel(const __grid_constant__ HostAllReduceArgs args) {
+// peer's data for call e + 1, so all peers have finished reading the data of call e. The 1 in the launch
+// bounds keeps ptxas from spilling registers on sm_80 in order to fit more blocks on an SM.
+__global__ void __launch_bounds__(kThreads, 1) host_all_reduce_kernel(const __grid_constant__ HostAllReduceArgs args) {
   const uint32_t epoch = args.epochs[blockIdx.x] + 1;
   const int64_t rank_chunks = args.capacity / kChunkValues;
   uint4* parts = reinterpret_cast<uint4*>(args.parts) + int64_t{epoch % 2} * args.ranks * rank_chunks;
