@@ -102,7 +102,7 @@ def measure(given: argparse.Namespace, base: Run) -> bool:
     checks, done = "not run", []
     for name in (name for name in SECTIONS if {name, "all"} & set(given.sections)):
         print(f"== {name}", flush=True)
-        record = {"source": "measure.py", "date": time.strftime("%Y-%m-%d", time.gmtime()), "commit": commit}
+        record = {"date": time.strftime("%Y-%m-%d", time.gmtime()), "commit": commit}
         record |= {"quick": given.quick, "rows": {}, "skipped": {}, "failed": {}}
         section = in_own_process(name, replace(base, section=record).with_default_model(*OWN_MODELS.get(name, ())))
         if name == "checks":

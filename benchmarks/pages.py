@@ -45,8 +45,7 @@ def caption(section: Json) -> str:
     settings = (f"`{name}={value}`" for name, value in section.get("settings", {}).items())
     peers = (f"{name} {it}" for name, it in section["versions"].items() if name not in ("python", "ampflash", "cuda"))
     facts = filter(None, (section.get("model"), *settings, *peers, f"{section['date']}, commit {section['commit']}"))
-    notes = ["Transcribed from a run before `measure.py`."] * (section["source"] == "transcribed")
-    notes += section.get("notes", [])
+    notes = list(section.get("notes", []))
     if missing := [*section["skipped"], *section["failed"]]:
         notes.append(f"Not measured: {'; '.join(missing)}.")
     return " ".join([f"**{section['card']}**{power}; {'; '.join(facts)}.", *notes])

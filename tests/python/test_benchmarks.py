@@ -31,7 +31,7 @@ def test_a_quick_run_replaces_only_the_sections_that_it_measured(tmp_path, minia
     assert result.returncode == 0, result.stdout + result.stderr
     after = json.loads(output.read_bytes())
     for name in chosen:
-        assert (after[name]["source"], after[name]["checks"], after[name]["failed"]) == ("measure.py", "passed", {})
+        assert (after[name]["checks"], after[name]["failed"]) == ("passed", {})
         assert (after[name]["card"] == "CPU") == (device == "cpu")
         assert after[name]["model"] == "target-autoround with drafter-zlab"
         assert after[name]["rows"]
