@@ -1,3 +1,5 @@
+#include <gmock/gmock.h>
+
 #include <bit>
 #include <random>
 
@@ -8,6 +10,9 @@ namespace {
 
 using enum CacheCodec;
 using enum HalfType;
+using testing::AllOf;
+using testing::HasSubstr;
+using testing::ThrowsMessage;
 
 class ProblemGenerator {
  public:
@@ -68,7 +73,8 @@ TEST_P(OnEveryDevice, RandomMixturesOfFeaturesMatchTheReference) {
   }
 }
 
-// The problems are small enough for compute-sanitizer, yet have enough key tiles to reuse every pipeline stage.
+// scripts/sanitize.sh runs the tests named EveryKernel*. Their problems are small enough for compute-sanitizer, yet
+// have enough key tiles to reuse every pipeline stage.
 TEST_P(OnEveryDevice, EveryKernelMatchesTheReference) {
   for (const auto& [type, codec] :
        {std::pair{kBf16, kHalf}, {kFp16, kHalf}, {kBf16, kInt8}, {kFp16, kFp8}, {kBf16, kInt4}}) {
@@ -199,14 +205,9 @@ TEST_P(OnEveryDevice, AnUnsupportedCallListsEveryReason) {
   args.head_dim = 1024;
   args.kv_heads = 3;
   args.cache.table.page_tokens = 24;
-  try {
-    device.attention(args);
-    FAIL() << "the call was accepted";
-  } catch (const InvalidRequest& error) {
-    for (const char* reason : {"head size is 1024", "among 3 key heads", "holds 24 tokens"}) {
-      EXPECT_TRUE(std::string_view(error.what()).find(reason) != std::string_view::npos) << error.what();
-    }
-  }
+  EXPECT_THAT([&] { device.attention(args); },
+              ThrowsMessage<InvalidRequest>(
+                  AllOf(HasSubstr("head size is 1024"), HasSubstr("among 3 key heads"), HasSubstr("holds 24 tokens"))));
 }
 
 }  // namespace

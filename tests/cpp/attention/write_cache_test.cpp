@@ -30,7 +30,10 @@ TEST_P(OnEveryDevice, EveryKernelThatWritesStaysInItsSlot) {
                       .head_dim = kDims});
   EXPECT_EQ(device.download<int8_t>(cache.k.data, wanted.size()), wanted);
   EXPECT_EQ(device.download<int8_t>(cache.v.data, wanted.size()), wanted);
-  EXPECT_EQ(device.download<float>(cache.v_scales.data, kSlots).back(), 2);
+  std::vector<float> wanted_scales(kSlots);
+  wanted_scales.back() = 2;
+  EXPECT_EQ(device.download<float>(cache.k_scales.data, kSlots), wanted_scales);
+  EXPECT_EQ(device.download<float>(cache.v_scales.data, kSlots), wanted_scales);
 }
 
 }  // namespace

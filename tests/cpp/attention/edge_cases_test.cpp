@@ -1,4 +1,4 @@
-// Regression tests for attention bugs that other engines have had, each with the smallest input that shows it.
+// Shapes, masks and splits at which attention kernels tend to go wrong. Other engines have had bugs at most of them.
 #include <algorithm>
 
 #include "staging.h"
