@@ -7,6 +7,7 @@
 #include <random>
 
 #include "scheduler/round_planner.h"
+#include "simulated_drafts.h"
 
 namespace ampflash {
 namespace {
@@ -47,7 +48,7 @@ int distinct_experts(int sequences, int rows, double stickiness, std::mt19937& r
   return static_cast<int>(read.count());
 }
 
-struct Scene {
+struct Scenario {
   SimulatedDrafter drafter;
   double accuracy = 0;  // the chance that a draft is right if those before it were
   double stickiness = 0.6;
@@ -97,10 +98,7 @@ struct Scene {
     const int depth = drafter.limits.is_autoregressive() ? draft.passes : drafter.limits.depth;
     for (int index = 0; const auto& [sequence, lookahead] : round.step.entries) {
       const int rows = ceil_div(round.shape.rows - index++, count);
-      Acceptance acceptance{1};
-      for (; acceptance.count < std::min(rows, 1 + depth) && std::bernoulli_distribution(accuracy)(random);
-           ++acceptance.count)
-        acceptance.rows[acceptance.count] = acceptance.count;
+      const Acceptance acceptance = accept_chain(std::min(rows, 1 + depth), accuracy, random);
       planner.note_acceptance(sequence->request().id, rows, acceptance);
       sequence->computed += acceptance.count;
       tokens += acceptance.count;
@@ -117,10 +115,10 @@ struct Scene {
 TEST(ExpertBudget, APoorDrafterCostsNextToNothing) {
   for (const int streams : {1, 4}) {
     for (const double stickiness : {0.0, 0.6}) {
-      const double plain = Scene{{}, 0, stickiness, streams}.tokens_per_second();
+      const double plain = Scenario{{}, 0, stickiness, streams}.tokens_per_second();
       for (const SimulatedDrafter& drafter : {kMtp, kMtpChains, kDFlash}) {
         for (const double accuracy : {0.0, 0.2, 0.4}) {
-          EXPECT_GT((Scene{drafter, accuracy, stickiness, streams}.tokens_per_second()), 0.975 * plain)
+          EXPECT_GT((Scenario{drafter, accuracy, stickiness, streams}.tokens_per_second()), 0.975 * plain)
               << streams << " streams, " << stickiness << " sticky, depth " << drafter.limits.depth << ", " << accuracy;
         }
       }
@@ -132,7 +130,7 @@ TEST(ExpertBudget, APoorDrafterCostsNextToNothing) {
 TEST(ExpertBudget, GoodDraftsAreLeftOutIfAllReducesMakeThemTooSlow) {
   SimulatedDrafter slow = kMtpChains;
   slow.overhead = 4e-3;
-  EXPECT_GT((Scene{slow, 0.81}.tokens_per_second()), 0.975 * Scene{}.tokens_per_second());
+  EXPECT_GT((Scenario{slow, 0.81}.tokens_per_second()), 0.975 * Scenario{}.tokens_per_second());
 }
 
 TEST(ExpertBudget, ComesCloseToTheBestFixedTreeWhateverTheRouting) {
@@ -141,8 +139,8 @@ TEST(ExpertBudget, ComesCloseToTheBestFixedTreeWhateverTheRouting) {
       for (const double accuracy : {0.6, 0.9}) {
         double best = 0;
         for (const int rows : {2, 4, 8, 16, 32})
-          best = std::max(best, Scene{drafter, accuracy, stickiness, 1, rows}.tokens_per_second());
-        EXPECT_GT((Scene{drafter, accuracy, stickiness}.tokens_per_second()), 0.9 * best)
+          best = std::max(best, Scenario{drafter, accuracy, stickiness, 1, rows}.tokens_per_second());
+        EXPECT_GT((Scenario{drafter, accuracy, stickiness}.tokens_per_second()), 0.9 * best)
             << stickiness << " sticky, depth " << drafter.limits.depth << ", " << accuracy;
       }
     }

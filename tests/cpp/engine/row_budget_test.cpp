@@ -6,6 +6,8 @@
 #include <algorithm>
 #include <random>
 
+#include "simulated_drafts.h"
+
 namespace ampflash {
 namespace {
 
@@ -35,10 +37,7 @@ struct Simulated {
     for (; rounds > 0; --rounds) {
       const int taken =
           rows > 0 ? rows : choose_rows(std::array{RowDemand{&record, 0, context}}, kDrafter, rtx_3090()).rows;
-      Acceptance acceptance{1};
-      for (; acceptance.count < taken && std::bernoulli_distribution(accuracy)(random); ++acceptance.count) {
-        acceptance.rows[acceptance.count] = acceptance.count;
-      }
+      const Acceptance acceptance = accept_chain(taken, accuracy, random);
       record.note_queued(taken > 1);
       record.note_acceptance(taken, acceptance);
       tokens += acceptance.count;

@@ -9,6 +9,7 @@
 #include <utility>
 
 #include "scheduler/round_planner.h"
+#include "simulated_drafts.h"
 
 namespace ampflash {
 namespace {
@@ -54,7 +55,6 @@ double tokens_per_second(int streams, Drafts drafts, const RoundCosts& costs) {
   std::list<Sequence> running;
   for (int id = 0; id < streams; ++id) running.emplace_back(Request{id, {1}, kReplyTokens}, kVocabSize, 1024);
   std::mt19937 random(1);
-  std::bernoulli_distribution is_right(drafts.accuracy);
   std::vector<std::tuple<RequestId, int, Acceptance>> unread;
   double seconds = 0;
   while (!running.empty()) {
@@ -67,9 +67,7 @@ double tokens_per_second(int streams, Drafts drafts, const RoundCosts& costs) {
     int64_t context = 0;
     for (const auto& [sequence, lookahead] : round.step.entries) {
       const int rows = rows_of(round, *sequence);
-      Acceptance acceptance{1};
-      for (; acceptance.count < std::min(rows, 1 + drafts.right_drafts) && is_right(random); ++acceptance.count)
-        acceptance.rows[acceptance.count] = acceptance.count;
+      const Acceptance acceptance = accept_chain(std::min(rows, 1 + drafts.right_drafts), drafts.accuracy, random);
       unread.emplace_back(sequence->request().id, rows, acceptance);
       context += sequence->computed;
       sequence->computed += acceptance.count;
