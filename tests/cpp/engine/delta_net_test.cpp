@@ -5,6 +5,7 @@
 #include <numeric>
 
 #include "every_backend.h"
+#include "references.h"
 
 namespace ampflash::testing {
 namespace {
@@ -26,8 +27,6 @@ struct Weights {
   std::vector<float> biases;
   std::vector<float> norm;
 };
-
-double silu(double x) { return x / (1 + std::exp(-x)); }
 
 struct Expected {
   std::vector<double> values = std::vector<double>(kShape.value_width());

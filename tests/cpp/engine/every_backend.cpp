@@ -42,6 +42,12 @@ std::vector<Bf16> EveryBackend::random_bf16(size_t count, float deviation) {
   return values;
 }
 
+std::vector<Bf16> identity_matrix(size_t size) {
+  std::vector<Bf16> matrix(size * size);
+  for (size_t i = 0; i < size; ++i) matrix[i * (size + 1)] = to_bf16(1);
+  return matrix;
+}
+
 std::string target_name(const ::testing::TestParamInfo<Target>& test) {
   return std::array{"Cpu", "Cuda", "CudaAs3090"}.at(static_cast<size_t>(test.param));
 }

@@ -82,6 +82,9 @@ class EveryBackend : public ::testing::TestWithParam<Target> {
   std::unique_ptr<Backend> backend_;
 };
 
+// Activations that make a matmul read out its weights.
+std::vector<Bf16> identity_matrix(size_t size);
+
 inline constexpr Bf16 kBf16Nan{0x7fff};
 
 // The largest relative error of rounding to bf16.

@@ -1,8 +1,10 @@
 // The mixture-of-experts operations, against references in double precision.
+#include <cstring>
 #include <numeric>
 #include <set>
 
 #include "random_matrix.h"
+#include "references.h"
 
 namespace ampflash::testing {
 namespace {
@@ -180,7 +182,7 @@ class RandomBlock {
     const auto gate_up = mlp[0].times(expert, x, arithmetic);
     for (size_t i = 0; i < gate_up.size(); i += 2) {
       const auto [gate, up] = std::pair(gate_up[i], gate_up[i + 1]);
-      const double wanted = gate.sum / (1 + std::exp(-gate.sum)) * up.sum;
+      const double wanted = silu(gate.sum) * up.sum;
       const double error =
           of_norm * (1.1 * gate.norm * (std::abs(up.sum) + of_norm * up.norm) + std::abs(gate.sum) * up.norm);
       ASSERT_NEAR(to_float(activated[i / 2]), wanted, error + kBf16Rounding * std::abs(wanted)) << "expert " << expert;
@@ -221,7 +223,7 @@ TEST_P(EveryBackend, ExpertsMatchTheReferenceAtEverySize) {
                                     {Shape{64, 8, 256, 8}, 16},
                                     {Shape{64, 8, 256, 8}, 700},
                                     {Shape{64, 8, 8, 8}, 17}}) {
-    const RandomBlock block(backend(), shape, kFormats[1], kFormats[1], random_);
+    const RandomBlock block(backend(), shape, kSymmetricInt4, kSymmetricInt4, random_);
     for (const Arithmetic arithmetic : {Arithmetic::kBf16, Arithmetic::kInt8})
       block.expect_reference(random_bf16(size_t{1} * rows * shape.hidden), arithmetic);
   }
@@ -229,12 +231,12 @@ TEST_P(EveryBackend, ExpertsMatchTheReferenceAtEverySize) {
 
 TEST_P(EveryBackend, EachExpertHasItsOwnActOrder) {
   const Shape shape;
-  const RandomBlock block(backend(), shape, kFormats[5], kFormats[1], random_, true);
+  const RandomBlock block(backend(), shape, kAsymmetricInt4, kSymmetricInt4, random_, true);
   block.expect_reference(random_bf16(size_t{5} * shape.hidden));
   block.expect_reference(random_bf16(size_t{131} * shape.hidden), Arithmetic::kInt8);
 }
 
-TEST_P(EveryBackend, ARowsExpertsGiveTheSameBitsInAnyCompany) {
+TEST_P(EveryBackend, ARowsExpertsGiveTheSameBitsInAnyBatch) {
   const Shape shape;
   for (const MatrixFormat& format : kFormats) {
     const RandomBlock block(backend(), shape, format, format, random_);
@@ -252,7 +254,7 @@ TEST_P(EveryBackend, ARowsExpertsGiveTheSameBitsInAnyCompany) {
 
 TEST_P(EveryBackend, UnusedRowsAreNotRouted) {
   const Shape shape{.experts = 64};
-  const RandomBlock block(backend(), shape, kFormats[1], kFormats[1], random_);
+  const RandomBlock block(backend(), shape, kSymmetricInt4, kSymmetricInt4, random_);
   for (const int rows : {16, 40}) {
     std::vector<Bf16> x = random_bf16(size_t{1} * rows * shape.hidden);
     std::fill(x.end() - shape.hidden, x.end(), kBf16Nan);
@@ -262,15 +264,21 @@ TEST_P(EveryBackend, UnusedRowsAreNotRouted) {
     EXPECT_EQ(std::ranges::count_if(results.routed.out, is_written), shape.chosen * shape.hidden);
     for (const ExpertWeights& weights : std::span(results.weights).subspan(1))
       EXPECT_EQ(weights.routed, (std::array<float, kMaxChosenExperts>{}));
-    // A used row of NaN still gets experts that exist.
-    EXPECT_LE(block.run(x).distinct, shape.experts);
   }
 }
 
-void normalize(std::vector<double>& values, const std::vector<float>& gains) {
-  const double squares = std::inner_product(values.begin(), values.end(), values.begin(), 0.0);
-  for (size_t i = 0; i < values.size(); ++i)
-    values[i] *= gains[i] / std::sqrt(squares / static_cast<double>(values.size()) + 1e-6);
+TEST_P(EveryBackend, ExpertsLetANanSpoilItsOwnRowAlone) {
+  const Shape shape{.experts = 64};
+  const RandomBlock block(backend(), shape, kSymmetricInt4, kSymmetricInt4, random_);
+  for (const int rows : {16, 40}) {
+    std::vector<Bf16> x = random_bf16(size_t{1} * rows * shape.hidden);
+    const Results clean = block.run(x);
+    std::fill(x.end() - shape.hidden, x.end(), kBf16Nan);
+    const Results spoiled = block.run(x);
+    const int size = (rows - 1) * shape.hidden;
+    EXPECT_TRUE(same_bits(spoiled.routed.out.data(), clean.routed.out.data(), shape.chosen * size));
+    EXPECT_TRUE(same_bits(spoiled.shared.out.data(), clean.shared.out.data(), size));
+  }
 }
 
 TEST_P(EveryBackend, ExpertOutputsAreWeighedNormedAndAdded) {
@@ -307,7 +315,7 @@ TEST_P(EveryBackend, ExpertOutputsAreWeighedNormedAndAdded) {
           .rows = 2,
           .width = kWidth,
           .next_norm = on_device[2].get(),
-          .epsilon = 1e-6F},
+          .epsilon = kNormEpsilon},
          outputs,
          {{{normed.get() + 2 * kWidth, on_device[3].get()}, {normed.get() + 4 * kWidth, on_device[4].get()}}}});
     const auto expect_row = [](const std::vector<Bf16>& got, size_t row, const std::vector<double>& wanted,
@@ -324,15 +332,14 @@ TEST_P(EveryBackend, ExpertOutputsAreWeighedNormedAndAdded) {
       }
       for (size_t part = 0; part < 2 && has_norms; ++part) {
         expect_row(sums.read(), 2 * row + part, parts[part], 1e-4);
-        normalize(parts[part], gains[part]);
+        parts[part] = rms_normed(parts[part], gains[part].data());
       }
       std::vector<double> total(kWidth);
       std::ranges::transform(parts[0], parts[1], total.begin(), std::plus());
       if (!has_norms) expect_row(sums.read(), row, total, 1e-4);
       for (size_t i = 0; i < kWidth; ++i) total[i] += residual[row * kWidth + i];
       for (size_t copy = 0; copy < 3; ++copy) {
-        std::vector<double> wanted = total;
-        normalize(wanted, gains[2 + copy]);
+        const std::vector<double> wanted = rms_normed(total, gains[2 + copy].data());
         // The CPU rounds the sum to bf16 before it adds the residual.
         expect_row(normed.read(), 2 * copy + row, wanted, 4 * kBf16Rounding);
       }

@@ -90,7 +90,7 @@ TEST_P(EveryBackend, FusedRopeEqualsItsOwnKernel) {
   for (const int dim : {128, 256, 512}) {
     const bool compact = dim == 512;
     const int outputs = (kHeads + 2 * kKvHeads) * dim;
-    const RandomMatrix matrix(outputs, kInputs, kFormats[1], random_);
+    const RandomMatrix matrix(outputs, kInputs, kSymmetricInt4, random_);
     const auto tiles = put(matrix.tiles);
     const auto x = put(random_bf16(size_t{32} * kInputs));
     const auto gains = put(random_floats(2L * dim, 1, 0.3F));

@@ -7,6 +7,7 @@
 
 #include "every_backend.h"
 #include "format_fixtures.h"
+#include "references.h"
 #include "weights/loader.h"
 
 namespace ampflash::testing {
@@ -128,8 +129,7 @@ struct Loaded {
   // The weights as the matmul sees them, by output.
   [[nodiscard]] Rows weights(Arithmetic arithmetic = Arithmetic::kBf16) const {
     const size_t inputs = matrix.inputs;
-    std::vector<Bf16> identity(inputs * inputs);
-    for (size_t input = 0; input < inputs; ++input) identity[input * (inputs + 1)] = to_bf16(1);
+    const std::vector<Bf16> identity = identity_matrix(inputs);
     // As in a round, because int4's kernels for prefill rescale their totals, which rounds them.
     const std::vector<float> out = times(identity, matrix.inputs, arithmetic, arithmetic == Arithmetic::kBf16);
     Rows rows(matrix.outputs, std::vector<float>(inputs));
@@ -165,8 +165,8 @@ double dot(const std::vector<float>& weights, const Bf16* x, size_t group_size =
 
 constexpr double kTolerance = 3e-5;  // outputs are of order 1
 
-void expect_products(const Loaded& loaded, const Rows& weights, const std::vector<Bf16>& x, int rows,
-                     Arithmetic arithmetic) {
+void expect_matmul(const Loaded& loaded, const Rows& weights, const std::vector<Bf16>& x, int rows,
+                   Arithmetic arithmetic) {
   const int outputs = loaded.matrix.outputs;
   const size_t inputs = loaded.matrix.inputs;
   const size_t group_size = arithmetic == Arithmetic::kBf16 ? 0 : arithmetic == Arithmetic::kInt8 ? 32 : inputs;
@@ -205,7 +205,7 @@ TEST_P(EveryBackend, GgmlWeightsAreExactInMatmulsLookupsAndCopies) {
 
 TEST(Ggml, TilesAreAtMostThreePercentLargerThanTheFile) {
   for (const std::string type : kTypes) {
-    if (type == "Q3_K" || type == "IQ3_S") continue;
+    if (type == "Q3_K" || type == "IQ3_S") continue;  // these are widened at load
     const Modules modules({{type, 128, 256}});
     const int64_t in_file = 128 * modules.parts[0].stored.ggml()->row_bytes;
     EXPECT_LE(MatrixRecipe(modules.parts, Join::kStacked, {0, 256}).shape().bytes(), in_file * 103 / 100) << type;
@@ -252,7 +252,7 @@ TEST_P(EveryBackend, GgmlMatmulsMatchTheReferenceAndIgnoreOtherRows) {
     const Loaded loaded(backend(), modules.parts);
     const std::vector<Bf16> x = random_bf16(size_t{200} * loaded.matrix.inputs);
     for (const Arithmetic arithmetic : {Arithmetic::kBf16, Arithmetic::kInt8}) {
-      for (const int rows : {3, 16, 200}) expect_products(loaded, modules.values[0], x, rows, arithmetic);
+      for (const int rows : {3, 16, 200}) expect_matmul(loaded, modules.values[0], x, rows, arithmetic);
       const std::vector<float> alone = loaded.times(x, 1, arithmetic, true);
       for (const int rows : {9, 17, 25, 33, 49, 65, 128}) {
         const std::vector<float> out = loaded.times(x, rows, arithmetic, true);
@@ -276,7 +276,7 @@ TEST_P(EveryBackend, GgmlPerTokenInt8RoundsWeightsToStepsOfTheirPeak) {
       for (size_t input = 0; input < exact.size(); ++input)
         ASSERT_NEAR(rounded[output][input], exact[input], peak / 127) << output << ", " << input;
     }
-    expect_products(loaded, rounded, random_bf16(size_t{150} * loaded.matrix.inputs), 150, Arithmetic::kInt8PerToken);
+    expect_matmul(loaded, rounded, random_bf16(size_t{150} * loaded.matrix.inputs), 150, Arithmetic::kInt8PerToken);
   }
 }
 
@@ -287,7 +287,7 @@ TEST_P(EveryBackend, GgmlPrefillFillsWholeWavesOfBlocks) {
     const Loaded loaded(backend(), modules.parts);
     const std::vector<Bf16> x = random_bf16(size_t{640} * 256);
     for (const Arithmetic arithmetic : {Arithmetic::kBf16, Arithmetic::kInt8})
-      expect_products(loaded, modules.values[0], x, 640, arithmetic);
+      expect_matmul(loaded, modules.values[0], x, 640, arithmetic);
   }
 }
 
@@ -329,7 +329,7 @@ TEST_P(EveryBackend, GgmlPartsOfAFusedMatrixKeepTheirTypes) {
   Rows weights;
   for (const Rows& part : modules.values) weights.insert(weights.end(), part.begin(), part.end());
   const std::vector<Bf16> x = random_bf16(size_t{kRows} * kInputs);
-  expect_products(loaded, weights, x, kRows, Arithmetic::kBf16);
+  expect_matmul(loaded, weights, x, kRows, Arithmetic::kBf16);
 
   const auto device_x = put(x);
   for (const int outputs : {152, loaded.matrix.outputs}) {
@@ -369,8 +369,7 @@ TEST_P(EveryBackend, GgmlGateAndUpMayDifferInType) {
       const std::vector<Bf16> out = device_out.read();
       for (int i = 0; i < rows * kOutputs; i += 7) {
         const double gated = dot(modules.values[0][i % kOutputs], &x[i / kOutputs * kInputs]);
-        const double wanted =
-            gated / (1 + std::exp(-gated)) * dot(modules.values[1][i % kOutputs], &x[i / kOutputs * kInputs]);
+        const double wanted = silu(gated) * dot(modules.values[1][i % kOutputs], &x[i / kOutputs * kInputs]);
         // One projection passes through bf16. SiLU at most doubles that error, for gates as small as these.
         ASSERT_NEAR(to_float(out[i]), wanted, kTolerance + 3 * kBf16Rounding * std::abs(wanted))
             << gate << " " << up << ", element " << i;

@@ -4,6 +4,7 @@
 #include <span>
 
 #include "random_matrix.h"
+#include "references.h"
 #include "weights/rounding.h"
 
 namespace ampflash::testing {
@@ -86,9 +87,8 @@ TEST_P(EveryBackend, PerTokenInt8RoundsEachWeightToItsOutputsSteps) {
   constexpr int kOutputs = 264;
   constexpr int kInputs = 392;
   backend().allocate_workspace({.max_rows = kInputs, .max_inputs = kInputs});
-  std::vector<Bf16> identity(size_t{kInputs} * kInputs);
-  for (size_t input = 0; input < kInputs; ++input) identity[input * (kInputs + 1)] = to_bf16(1);
-  for (const MatrixFormat& format : std::span(kFormats).subspan(1, 5)) {
+  const std::vector<Bf16> identity = identity_matrix(kInputs);
+  for (const MatrixFormat& format : kInt4Formats) {
     const RandomMatrix matrix(kOutputs, kInputs, format, random_);
     RandomMatrix lowest = matrix;
     RandomMatrix highest = matrix;
@@ -110,9 +110,10 @@ TEST_P(EveryBackend, PerTokenInt8RoundsEachWeightToItsOutputsSteps) {
   }
 }
 
-TEST_P(EveryBackend, PerTokenInt8MultipliesThoseWeightsByRowsRoundedWithOneScale) {
+// The identity follows the random rows, so the same call also reads out the requantized weights.
+TEST_P(EveryBackend, PerTokenInt8RoundsEachRowWithOneScale) {
   backend().allocate_workspace({.max_rows = 128, .max_inputs = 1288});
-  for (const MatrixFormat& format : std::span(kFormats).subspan(1, 5)) {
+  for (const MatrixFormat& format : kInt4Formats) {
     for (const auto [rows, outputs, inputs] : {Shape{65, 136, 1288}, Shape{530, 10240, 136}}) {
       const RandomMatrix matrix(outputs, inputs, format, random_);
       std::vector<Bf16> x = random_bf16(size_t{1} * (rows + inputs) * inputs);
@@ -136,10 +137,9 @@ TEST_P(EveryBackend, PerTokenInt8MultipliesThoseWeightsByRowsRoundedWithOneScale
 
 TEST_P(EveryBackend, LinearDequantizesEveryByteExactly) {
   constexpr int kInputs = 64;
-  std::vector<Bf16> identity(size_t{kInputs} * kInputs);
-  for (size_t input = 0; input < kInputs; ++input) identity[input * (kInputs + 1)] = to_bf16(1);
-  for (const MatrixFormat& format :
-       {kFormats[6], kFormats[7], kFormats[8], MatrixFormat{Codec::kInt8, 32}, MatrixFormat{Codec::kFp8, 64}}) {
+  const std::vector<Bf16> identity = identity_matrix(kInputs);
+  for (const MatrixFormat& format : {rounded_format(Codec::kInt8), kAsymmetricInt8, kFp8Format,
+                                     MatrixFormat{Codec::kInt8, 32}, MatrixFormat{Codec::kFp8, 64}}) {
     RandomMatrix matrix(kStripOutputs, kInputs, format, random_);
     for (int i = 0; i < 512; ++i) matrix.tiles[i] = i / 2 * 0x101;
     const std::vector<float> out = multiply(backend(), matrix, identity, kInputs, Arithmetic::kBf16);
@@ -160,12 +160,12 @@ TEST_P(EveryBackend, LinearTakesInputsInTheMatrixsOrder) {
   std::vector<int32_t> order(kOrdered, kNoInput);
   std::iota(order.begin(), order.begin() + kInputs, 0);
   std::ranges::shuffle(order, random_);
-  const RandomMatrix matrix(kOutputs, kOrdered, kFormats[5], random_);
+  const RandomMatrix matrix(kOutputs, kOrdered, kAsymmetricInt4, random_);
   const std::vector<Bf16> x = random_bf16(size_t{kRows} * kInputs);
   const auto device_tiles = put(matrix.tiles);
   const auto device_order = put(order);
   const auto device_x = put(x);
-  const Matrix weights{device_tiles.buffer.get(), kOutputs, kInputs, kFormats[5], kOrdered, device_order.get()};
+  const Matrix weights{device_tiles.buffer.get(), kOutputs, kInputs, kAsymmetricInt4, kOrdered, device_order.get()};
   for (const Arithmetic arithmetic : {Arithmetic::kBf16, Arithmetic::kInt8}) {
     const auto device_out = put(std::vector<float>(size_t{kRows} * kOutputs, NAN));
     backend().linear(
@@ -202,7 +202,7 @@ TEST_P(EveryBackend, LinearKeepsTheRangeOfBf16) {
   constexpr int kOutputs = 24;
   constexpr int kInputs = 640;
   backend().allocate_workspace({.max_rows = 128, .max_inputs = kInputs});
-  for (const MatrixFormat& format : std::span(kFormats).subspan(1, 5)) {
+  for (const MatrixFormat& format : kInt4Formats) {
     std::vector<RandomMatrix> matrices(3, {kOutputs, kInputs, format, random_});
     matrices[1].fill(0, kTileCodeBytes, 0xffff);
     matrices[1].fill(format.zeros_offset(), format.tile_bytes(), 0);
@@ -228,7 +228,7 @@ TEST_P(EveryBackend, LinearKeepsTheRangeOfBf16) {
 
 TEST_P(EveryBackend, LinearKeepsSmallInputsBesideAnOutlierInFp16) {
   constexpr int kInputs = 128;
-  RandomMatrix matrix(8, kInputs, kFormats[1], random_);
+  RandomMatrix matrix(8, kInputs, kSymmetricInt4, random_);
   matrix.fill(0, kStripOutputs * 4, 0x8888);  // the first eight weights are zero
   std::vector<Bf16> x = random_bf16(kInputs);
   x[3] = to_bf16(1e5F);
@@ -240,7 +240,7 @@ TEST_P(EveryBackend, LinearLetsANanSpoilItsOwnRowAlone) {
   constexpr int kInputs = 256;
   constexpr std::ptrdiff_t kSpoiled = 5;
   backend().allocate_workspace({.max_rows = 128, .max_inputs = kInputs});
-  const RandomMatrix matrix(kOutputs, kInputs, kFormats[1], random_);
+  const RandomMatrix matrix(kOutputs, kInputs, kSymmetricInt4, random_);
   for (const int rows : {9, 70}) {
     std::vector<Bf16> x = random_bf16(size_t{kInputs} * rows);
     x[kSpoiled * kInputs + 200] = kBf16Nan;
@@ -259,7 +259,7 @@ TEST_P(EveryBackend, LinearEpiloguesMatchTheirDefinitions) {
   constexpr int kRows = 139;  // needs one large and one small block of rows
   constexpr int kOutputs = 528;
   constexpr int kInputs = 384;
-  const RandomMatrix matrix(kOutputs, kInputs, kFormats[1], random_);
+  const RandomMatrix matrix(kOutputs, kInputs, kSymmetricInt4, random_);
   const std::vector<Bf16> x = random_bf16(size_t{kRows} * kInputs);
   const auto device_tiles = put(matrix.tiles);
   const auto device_x = put(x);
@@ -274,7 +274,7 @@ TEST_P(EveryBackend, LinearEpiloguesMatchTheirDefinitions) {
       if (epilogue == Epilogue::kGatedGelu) {
         wanted *= 0.5 * (1 + std::tanh(0.7978845608 * (wanted + 0.044715 * std::pow(wanted, 3))));
       } else if (epilogue == Epilogue::kGatedSilu) {
-        wanted /= 1 + std::exp(-wanted);
+        wanted = silu(wanted);
       }
       if (epilogue != Epilogue::kBf16) wanted *= matrix.dot(i % width * 2 + 1, row).sum;
       ASSERT_NEAR(to_float(out[i]), wanted, 2e-4 + std::abs(wanted) * kBf16Rounding) << "element " << i;
@@ -310,7 +310,7 @@ TEST_P(EveryBackend, LinearRowDoesNotDependOnTheOtherRows) {
 
 TEST_P(EveryBackend, LinearLeavesPartialSumsThatAddUpAlikeForAnyRowCount) {
   constexpr int kMostRows = 100;
-  for (const MatrixFormat& format : {kFormats[0], kFormats[1], kFormats[5], kFormats[8]}) {
+  for (const MatrixFormat& format : {MatrixFormat{Codec::kBf16}, kSymmetricInt4, kAsymmetricInt4, kFp8Format}) {
     for (const auto& [outputs, inputs] : {std::pair{8, 8}, {136, 5376}, {96, 6152}, {5376, 1288}, {34'000, 264}}) {
       SCOPED_TRACE(concat("group ", format.group_size, ", ", outputs, " x ", inputs));
       const RandomMatrix matrix(outputs, inputs, format, random_);

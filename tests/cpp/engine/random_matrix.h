@@ -8,15 +8,20 @@
 
 namespace ampflash::testing {
 
+inline constexpr MatrixFormat kSymmetricInt4{Codec::kInt4, 128, false, false};
+inline constexpr MatrixFormat kAsymmetricInt4{Codec::kInt4, 32, true, false};
+inline constexpr MatrixFormat kAsymmetricInt8{Codec::kInt8, 32, true, false};
+inline constexpr MatrixFormat kFp8Format{Codec::kFp8, 64, false, true};
 inline constexpr auto kFormats = std::to_array<MatrixFormat>({{Codec::kBf16},
-                                                              {Codec::kInt4, 128, false, false},
+                                                              kSymmetricInt4,
                                                               {Codec::kInt4, 128, true, true},
                                                               {Codec::kInt4, 64, true, false},
                                                               {Codec::kInt4, 32, false, true},
-                                                              {Codec::kInt4, 32, true, false},
+                                                              kAsymmetricInt4,
                                                               rounded_format(Codec::kInt8),
-                                                              {Codec::kInt8, 32, true, false},
-                                                              {Codec::kFp8, 64, false, true}});
+                                                              kAsymmetricInt8,
+                                                              kFp8Format});
+inline constexpr auto kInt4Formats = std::span(kFormats).subspan(1, 5);
 
 inline double e4m3_value(int8_t code) {
   const int exponent = code >> 3 & 15;
@@ -29,9 +34,8 @@ class RandomMatrix {
  public:
   RandomMatrix(int outputs, int inputs, const MatrixFormat& format, std::mt19937& random)
       : shape{nullptr, outputs, inputs, format}, tiles(shape.strips() * shape.strip_bytes() / 2) {
-    const float largest =
-        // Int8 values are 16 times as large as int4's, so smaller scales keep the weights similar in size.
-        format.codec == Codec::kInt8 && format.group_size == 32 ? 0.003F : 0.05F;
+    // Int8 values are 16 times as large as int4's, so smaller scales keep the weights similar in size.
+    const float largest = format.codec == Codec::kInt8 && format.group_size == 32 ? 0.003F : 0.05F;
     std::uniform_real_distribution value(-largest, largest);
     const size_t tile_size = format.tile_bytes() / 2;
     for (size_t i = 0; i < tiles.size(); ++i) {

@@ -1,3 +1,4 @@
+// The kernels that work row by row between the matmuls: norms, RoPE with its cache writes, gates and copies.
 #include <algorithm>
 #include <bit>
 #include <cmath>
@@ -6,27 +7,18 @@
 #include "every_backend.h"
 #include "kernels/cpu/attention_codecs.h"
 #include "models/pass.h"
+#include "references.h"
 
 namespace ampflash::testing {
 namespace {
 
 using Row = std::vector<double>;
 
-constexpr float kEpsilon = 1e-6F;
-
 // Adds up the split-K partial sums of the `size` elements from `first` on.
 Row added_up(const std::vector<Bf16>& terms, const PartialSums& partial_sums, size_t first, int size) {
   Row row(size);
   for (int i = 0; i < partial_sums.count * size; ++i)
     row[i % size] += to_float(terms[first + i / size * partial_sums.stride + i % size]);
-  return row;
-}
-
-Row rms_normed(Row row, const float* weights) {
-  double squares = 0;
-  for (const double value : row) squares += value * value;
-  const double factor = 1 / std::sqrt(squares / static_cast<double>(row.size()) + kEpsilon);
-  for (size_t i = 0; i < row.size(); ++i) row[i] *= factor * (weights != nullptr ? weights[i] : 1);
   return row;
 }
 
@@ -74,7 +66,7 @@ TEST_P(EveryBackend, AddNormMatchesReference) {
       const auto device_normed = put(std::vector<Bf16>(size, kBf16Nan));
       const auto device_taps = put(std::vector<Bf16>(2 * size, kBf16Nan));
       backend().add_norm({device_normed.get(), device_residual.get(), device_branch.get(), kRows, width, starts_stream,
-                          starts_stream ? nullptr : device_gains.get(), 0.75F, device_gains.get() + width, kEpsilon,
+                          starts_stream ? nullptr : device_gains.get(), 0.75F, device_gains.get() + width, kNormEpsilon,
                           device_taps.get() + width, 2L * width, partial_sums});
 
       const std::vector<float> new_residual = device_residual.read();
@@ -105,7 +97,7 @@ TEST_P(EveryBackend, AddNormKeepsItsAccuracyWhereTheBranchCancelsAnOutlier) {
   const auto device_gains = put(gains);
   const auto device_normed = put(std::vector<Bf16>(kWidth, kBf16Nan));
   backend().add_norm({device_normed.get(), device_residual.get(), device_branch.get(), 1, kWidth, false, nullptr, 1,
-                      device_gains.get(), kEpsilon});
+                      device_gains.get(), kNormEpsilon});
   Row stream = added_up(branch, {}, 0, kWidth);
   for (int i = 0; i < kWidth; ++i) stream[i] += residual[i];
   const Row wanted = rms_normed(stream, nullptr);
@@ -186,7 +178,7 @@ constexpr auto kRopeCases =
                              {256, true, false, 1, CacheCodec::kInt4, 1, Numbering::kOnThreeAxes},
                              {256, true, false, 1, CacheCodec::kInt8, 3, Numbering::kWithOffsets}});
 
-// Multimodal RoPE: pair j turns by the position on axis j % 3.
+// Multimodal RoPE: pair j is rotated by the position on axis j % 3.
 Row rotated_on_axes(Row row, const std::vector<float>& frequencies, const int32_t* positions) {
   for (int axis = 0; axis < kRopeAxes; ++axis) {
     std::vector<float> own(frequencies.size());
@@ -272,7 +264,7 @@ TEST_P(EveryBackend, RopeMatchesReferenceAcrossPageEdgesAndAtFullDepth) {
                     normalised ? device_gains.get() : nullptr,
                     normalised ? device_gains.get() + dim : nullptr,
                     normalised,
-                    kEpsilon,
+                    kNormEpsilon,
                     device_frequencies.get(),
                     magnitude,
                     layout.view(0, device_cache.buffer.get(), device_tables.get()),
