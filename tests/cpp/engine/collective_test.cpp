@@ -101,7 +101,7 @@ struct HostAllReduceRanks {
   std::vector<std::unique_ptr<HostAllReduce>> collectives;
 };
 
-TEST(CudaHostAllReduce, AddMessagesOfChangingSizesFromAGraph) {
+TEST(CudaHostAllReduce, AddsMessagesOfChangingSizesFromAGraph) {
   if (!has_card()) END_FOR_LACK_OF_A_CARD();
   for (const int count : {2, 4}) {
     HostAllReduceRanks ranks(count);
@@ -138,7 +138,7 @@ TEST(CudaHostAllReduce, AddMessagesOfChangingSizesFromAGraph) {
   }
 }
 
-TEST(CudaHostAllReduce, GiveUpOnARankThatNeverComes) {
+TEST(CudaHostAllReduce, GivesUpOnARankThatNeverComes) {
   if (!has_card()) END_FOR_LACK_OF_A_CARD();
   const HostAllReduceRanks ranks(2);
   const auto data = upload(*ranks.backends[0], std::vector<Bf16>(kSize));
@@ -147,8 +147,7 @@ TEST(CudaHostAllReduce, GiveUpOnARankThatNeverComes) {
   EXPECT_THROW(ranks.collectives[0]->check(), Error);
 }
 
-// Keeps two all-reduces in flight with no wait on the host, as prefill does. Each one's input depends on an earlier
-// sum.
+// Keeps two all-reduces in flight with no wait on the host, as prefill does. Each one's input is an earlier sum.
 TEST(CudaCopyAllReduce, AddsMessagesInFlightOnBothLanes) {
   if (!has_card()) END_FOR_LACK_OF_A_CARD();
   constexpr int kSums = 6;

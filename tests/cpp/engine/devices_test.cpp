@@ -25,9 +25,9 @@ TEST(Devices, UnequalCardsPlanTheirLaunchesAlike) {
 TEST(Devices, OnlyASharedCardKeepsSpareMemory) {
   EXPECT_EQ(spare_bytes(300 * kMiB, false, false), 0);
   EXPECT_EQ(spare_bytes(530 * kMiB, false, false), 0);
-  EXPECT_EQ(spare_bytes(400 * kMiB, true, false), 1024 * kMiB);
+  EXPECT_EQ(spare_bytes(400 * kMiB, /*drives_display=*/true, false), 1024 * kMiB);
   EXPECT_EQ(spare_bytes(1300 * kMiB, false, false), 1024 * kMiB);
-  EXPECT_EQ(spare_bytes(300 * kMiB, false, true), 1536 * kMiB);
+  EXPECT_EQ(spare_bytes(300 * kMiB, false, /*under_wsl=*/true), 1536 * kMiB);
 }
 
 TEST(Devices, AnEmulated3090IsNeverLargerThanItsCard) {

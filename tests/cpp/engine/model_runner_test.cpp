@@ -75,7 +75,7 @@ TEST(ModelRunner, PromptsInOneStepGetTheLogitsThatTheyGetAlone) {
 }
 
 TEST(ModelRunner, PromptsInOneStepKeepTheirOwnMasks) {
-  // Mask m allows only token 10 + m. The third prompt has no mask.
+  // Mask m allows only token 10 + m. The second prompt's early mask overrides its other one, and the third has none.
   RuleLists lists{.masks = std::vector<uint32_t>(size_t{4} * mask_words(kVocabSize))};
   for (int64_t mask = 0; mask < 4; ++mask) lists.masks[mask * mask_words(kVocabSize)] = 1U << (10 + mask);
   const std::vector<RoundInput> inputs{{.settings = {.mask = 0}},
@@ -85,6 +85,7 @@ TEST(ModelRunner, PromptsInOneStepKeepTheirOwnMasks) {
   const std::vector<Sampled> choices = prefill_together(small_model(), {5, 6, 7, 8}, inputs, lists);
   EXPECT_EQ(choices[0].token, 10);
   EXPECT_EQ(choices[1].token, 12);
+  EXPECT_EQ(choices[2].token, prefill_together(small_model(), {7})[0].token);
   EXPECT_EQ(choices[3].token, 13);
 }
 

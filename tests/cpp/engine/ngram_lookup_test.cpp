@@ -178,15 +178,19 @@ TEST(NgramLookup, DraftsOnlyRealTokensFromAnyText) {
                                        "2", "\n3", ":",    ": ", "\t", "a",   "+a",   "a\n", "\xe2", {"\0\0", 2}};
   std::mt19937 random(7);
   NgramLookup lookup({1, 8, kKeptLookupTokens}, texts);
+  int drafted = 0;
   for (int request = 0; request < 100; ++request) {
     Tokens tokens(400);
     std::ranges::generate(tokens, [&] { return static_cast<TokenId>(random() % (texts.size() + 1)) - 1; });
     for (size_t length = 300; length < tokens.size(); ++length) {
-      for (const TokenId token : tokens_of(lookup.draft({request, "", std::span(tokens).first(length), 300})))
+      for (const TokenId token : tokens_of(lookup.draft({request, "", std::span(tokens).first(length), 300}))) {
         ASSERT_TRUE(token >= 0 && token < std::ssize(texts)) << request;
+        ++drafted;
+      }
     }
     lookup.end(request);
   }
+  EXPECT_GT(drafted, 10'000);
 }
 
 }  // namespace

@@ -1,3 +1,4 @@
+// An LM head in two halves: int4 weights give rough logits, and their remainders refine the logits that matter.
 #include <algorithm>
 #include <cmath>
 #include <cstring>
@@ -66,8 +67,8 @@ TEST_P(EveryBackend, EmbedAddsTheRemainders) {
   for (size_t i = 0; i < out.size(); ++i) {
     squares += std::pow(to_float(out[i]) - to_float(weights[size_t{kWidth} * tokens[i / kWidth] + i % kWidth]), 2);
   }
-  // A group's largest weight is about 2.8, so an 8-bit step is 2.8 / 128, and the RMS rounding error is step /
-  // sqrt(12).
+  // A group's largest weight is about 2.8, so an 8-bit step is 2.8 / 128.
+  // Rounding to it has an RMS error of step / sqrt(12).
   EXPECT_LT(std::sqrt(squares / static_cast<double>(out.size())), 1.5 * 2.8 / 128 / std::sqrt(12));
 }
 

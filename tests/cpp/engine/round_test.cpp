@@ -1,3 +1,4 @@
+// The kernels of a speculative round that grow draft trees, and then keep the path that the target accepts.
 #include <algorithm>
 #include <cmath>
 #include <map>
@@ -6,17 +7,17 @@
 #include <utility>
 
 #include "every_backend.h"
+#include "tokens.h"
 
 namespace ampflash::testing {
 namespace {
-
-using Tokens = std::vector<TokenId>;
 
 constexpr int kHeadSize = 12;  // two vocabulary shards; the second has fewer than kProposedTokens tokens
 constexpr int kShardSize = 8;
 constexpr int kDepth = 3;
 constexpr TokenId kFirstId = 100;
 
+// What grow_trees writes.
 struct Grown {
   Tokens tokens;
   std::vector<uint32_t> ancestors;
@@ -35,6 +36,7 @@ struct Grown {
   }
 };
 
+// The inputs from which a batch's trees grow, with a reference that finds the likeliest drafts by listing them all.
 struct Forest {
   std::vector<RoundInput> inputs;
   std::vector<Acceptance> acceptances;
@@ -43,6 +45,7 @@ struct Forest {
   std::set<std::pair<int, Tokens>> expanded;  // the paths that the beam should expand
 
   [[nodiscard]] int sequences() const { return static_cast<int>(inputs.size()); }
+  // The tokens that the previous round accepted, if the host had not read them when it queued this one.
   [[nodiscard]] Tokens unread(int sequence) const {
     const Acceptance& acceptance = acceptances[sequence];
     return {acceptance.tokens.begin(), acceptance.tokens.begin() + (inputs[sequence].behind ? acceptance.count : 0)};
@@ -95,8 +98,7 @@ struct Forest {
     }
     std::ranges::sort(weights, std::greater{});
     weights.resize(std::min<size_t>(weights.size(), proposed));
-    Tokens known = unread(sequence);
-    known.insert(known.end(), path.begin(), path.end());
+    const Tokens known = unread(sequence) + path;
     const bool on_ngram =
         std::ssize(known) < input.ngram.count && std::equal(known.begin(), known.end(), input.ngram.tokens.begin());
     const double share = on_ngram ? ngram_chance(input.ngram.matched + static_cast<int>(known.size())) : 0;
@@ -248,10 +250,8 @@ TEST_P(EveryBackend, TreesHoldTheLikeliestDraftsOfAllSequences) {
         found.emplace(sequence, path);
         EXPECT_EQ(grown.settings[row].position, forest.position(sequence, path));
         EXPECT_EQ(grown.settings[row].mask, grown.settings[row].position < input.early_end ? 1 : kNoMask);
-        Tokens recent = forest.unread(sequence);
-        recent.insert(recent.end(), path.begin(), path.end());
         EXPECT_EQ(Tokens(grown.recent[row].tokens.begin(), grown.recent[row].tokens.begin() + grown.recent[row].count),
-                  recent);
+                  forest.unread(sequence) + path);
       }
     }
     ASSERT_EQ(found, wanted) << "trial " << trial;

@@ -21,7 +21,7 @@ struct Problem {
 
   [[nodiscard]] int vocab_size() const { return static_cast<int>(logits.size()); }
   [[nodiscard]] double capped(TokenId token) const {
-    return cap > 0 ? cap * std::tanh(logits[token] / 1.0 / cap) : logits[token];
+    return cap > 0 ? cap * std::tanh(double{logits[token]} / cap) : logits[token];
   }
 
   [[nodiscard]] std::vector<TokenId> by_likelihood() const {

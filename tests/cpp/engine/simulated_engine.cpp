@@ -116,7 +116,7 @@ void SimulatedEngine::cancel(RequestId id) {
 Step SimulatedEngine::step() {
   scheduler_.poll_disk();
   // These steps take microseconds. Now and then, let the disk cache's threads catch up.
-  if (disk_ && (scheduler_.running() == 0 || std::random_device()() % 16 == 0))
+  if (disk_ && (scheduler_.running() == 0 || ++steps_ % 16 == 0))
     std::this_thread::sleep_for(std::chrono::microseconds(20));
   std::optional<Round> round = std::exchange(queued_, std::nullopt);
   if (!round) {

@@ -106,6 +106,7 @@ class SimulatedEngine {
   Scheduler scheduler_;
   std::unique_ptr<DiskCache> disk_;
   std::optional<Round> queued_;
+  int64_t steps_ = 0;
   std::deque<Record> records_;
   std::map<RequestId, std::vector<uint64_t>> hashes_;  // for each unfinished request, the hash at each position
 };

@@ -105,6 +105,8 @@ TokenId favourite(uint64_t seed, int position, uint32_t mask) {
   return std::ranges::max(std::views::iota(0, kVocabSize), {}, score);
 }
 
+// The reference. The first token is sampled under the grammar's mask. Each later one is sampled without it, and again
+// under the mask if the grammar refuses it.
 std::vector<TokenId> reply_token_by_token(const Request& request, uint32_t allowed) {
   std::vector<TokenId> reply;
   while (reply.empty() || reply.back() != kStop) {
@@ -112,8 +114,8 @@ std::vector<TokenId> reply_token_by_token(const Request& request, uint32_t allow
     const uint32_t free = position <= request.min_tokens ? allowed & ~1U : allowed;
     const uint32_t masked = free & Leaping::after(reply.empty() ? 4 : reply.back());
     const TokenId token = favourite(request.seed, position, free);
-    const bool stands = !reply.empty() && (token == kStop || (masked >> token & 1U) != 0);
-    reply.push_back(stands ? token : favourite(request.seed, position, masked));
+    const bool is_kept = !reply.empty() && (token == kStop || (masked >> token & 1U) != 0);
+    reply.push_back(is_kept ? token : favourite(request.seed, position, masked));
   }
   return reply;
 }
