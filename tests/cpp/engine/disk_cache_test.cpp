@@ -2,6 +2,7 @@
 #include <sys/resource.h>
 #include <sys/stat.h>
 #include <sys/wait.h>
+#include <unistd.h>
 
 #include <csignal>
 #include <fstream>
@@ -19,7 +20,13 @@ class DiskCacheTest : public ::testing::Test {
   ~DiskCacheTest() override { fs::remove_all(root); }
 
   [[nodiscard]] DiskCacheSpec spec(const std::string& identity = "model") const {
-    return {root, int64_t{1} << 30, identity, kShortestPrefix, 8192, int64_t{1} << 40, int64_t{1} << 40};
+    return {.folder = root,
+            .limit_bytes = int64_t{1} << 30,
+            .identity = identity,
+            .min_tokens = kShortestPrefix,
+            .urgent_tokens = 8192,
+            .bytes_per_hour = int64_t{1} << 40,
+            .urgent_bytes_per_hour = int64_t{1} << 40};
   }
   [[nodiscard]] static SimulatedSetup gemma(const DiskCacheSpec& disk) {
     SimulatedSetup setup = rtx_3090(20'000);
@@ -333,31 +340,48 @@ TEST_F(DiskCacheTest, ACancelledLoadFreesItsPages) {
   EXPECT_EQ(engine.complete(ask(text(19'000, 1), 20)).cached_tokens, 0);
 }
 
-// Each process reads what the killed ones before it left, and exits early if it meets a wrong key.
+// Each process reads what the killed ones before it left, and exits early if it meets a wrong key. On a busy machine, a
+// delay from the fork would end before any write, so half of the delays start only once the process has written.
 TEST_F(DiskCacheTest, SurvivesTwoHundredKills) {
   std::mt19937 random(0);
   int64_t loaded = 0;
-  const auto serve = [&](int kill, int requests) {
+  const auto start = [&](int kill) {
     DiskCacheSpec disk = spec(concat(kill % 2));
     disk.limit_bytes = 4 << 20;
-    RandomTraffic traffic(1 + kill % 2, kill % 2 == 1, disk);
-    traffic.reseed(kill / 6);
-    traffic.run(requests);
-    loaded += traffic.engine.disk().stats().loaded_tokens;
+    auto traffic = std::make_unique<RandomTraffic>(1 + kill % 2, kill % 2 == 1, disk);
+    traffic->reseed(kill / 6);
+    return traffic;
   };
   for (int kill = 0; kill < 200 && !HasFailure(); ++kill) {
+    std::array<int, 2> has_written{};  // a pipe, which the child closes
+    ASSERT_EQ(pipe(has_written.data()), 0);
     const pid_t child = fork();
     ASSERT_GE(child, 0);
     if (child == 0) {
-      serve(kill, INT_MAX);
+      alarm(60);
+      const auto traffic = start(kill);
+      for (int requests = 1; traffic->engine.disk().stats().written_bytes == 0; ++requests) {
+        traffic->run(requests);
+        if (HasFailure()) _exit(1);
+      }
+      close(has_written[1]);
+      traffic->run(INT_MAX);
       _exit(1);
     }
-    std::this_thread::sleep_for(std::chrono::microseconds(random() % 20'000));
+    close(has_written[1]);
+    if (char byte = 0; kill % 4 < 2) {
+      EXPECT_EQ(read(has_written[0], &byte, 1), 0);
+    }
+    close(has_written[0]);
+    std::this_thread::sleep_for(std::chrono::microseconds(random() % 10'000));
     ::kill(child, SIGKILL);
     int status = 0;
     waitpid(child, &status, 0);
     ASSERT_TRUE(WIFSIGNALED(status) && WTERMSIG(status) == SIGKILL) << "kill " << kill << ", status " << status;
-    if (kill % 3 == 0) serve(kill, 3);
+    if (kill % 3 != 0) continue;
+    const auto traffic = start(kill);
+    traffic->run(3);
+    loaded += traffic->engine.disk().stats().loaded_tokens;
   }
   EXPECT_GT(loaded, 0);
 }
