@@ -50,6 +50,7 @@ TEST(Scheduler, ShortRequestsWaitRatherThanPreemptEachOther) {
   int most_running = 0;
   while (engine.open() > 0) most_running = std::max(most_running, static_cast<int>(engine.step().entries.size()));
   EXPECT_EQ(engine.scheduler().preemptions(), 0);
+  // Each request's 520 tokens take 17, 2 and 1 pages in the three groups of layers.
   EXPECT_EQ(most_running, engine.scheduler().pool().total_blocks() / (17 + 2 + 1));
 }
 
@@ -177,7 +178,7 @@ TEST(Scheduler, OnlyAChunksLastWindowTakesPages) {
   EXPECT_EQ(pool.total_blocks() - pool.available_blocks(), 2 * 32 + 9 + 3);
 }
 
-TEST(PrefixReuse, GoesOnFromTheVeryTokenAtHintsAndEnds) {
+TEST(PrefixReuse, IsExactAtResumePointsAndAtTheEndsOfPromptsAndReplies) {
   SimulatedEngine engine(rtx_3090());
   const Tokens start = text(2501, 0);
   const Tokens prompt = start + text(1499, 1);
@@ -188,7 +189,7 @@ TEST(PrefixReuse, GoesOnFromTheVeryTokenAtHintsAndEnds) {
   EXPECT_EQ(engine.complete(ask(start + text(50, 4), 1)).cached_tokens, 2501);
 }
 
-TEST(PrefixReuse, LearnsWherePromptsPart) {
+TEST(PrefixReuse, LearnsWherePromptsDiverge) {
   SimulatedEngine engine(rtx_3090());
   const Tokens tools = text(3003, 0);
   for (int user = 1; user <= 4; ++user)
@@ -328,7 +329,7 @@ TEST(SavedStates, ResumeAtTheEndOfAReplyThatStopsOrIsCancelledWhileARoundIsQueue
   EXPECT_GT(engine.discarded_rounds, 10);
 }
 
-TEST(SavedStates, ResumeAtHintsAndInAPromptsLastTokens) {
+TEST(SavedStates, WorkAtResumePointsAndInAPromptsLastTokens) {
   SimulatedEngine engine(hybrid(3000, 20));
   const Tokens start = text(501, 0);
   const Tokens prompt = start + text(499, 1);
@@ -342,7 +343,7 @@ TEST(SavedStates, ResumeAtHintsAndInAPromptsLastTokens) {
   EXPECT_EQ(engine.complete(ask(start + text(50, 4), 1)).cached_tokens, 501);
 }
 
-TEST(SavedStates, LearnWherePromptsPart) {
+TEST(SavedStates, LearnWherePromptsDiverge) {
   SimulatedEngine engine(hybrid(3000, 20));
   for (int user = 1; user <= 4; ++user)
     EXPECT_EQ(engine.complete(ask(text(603, 0) + text(20, user), 1)).cached_tokens, user <= 2 ? 0 : 603);
