@@ -9,6 +9,11 @@ from hypothesis import settings
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
+# pytest shows the values in a failed `assert` only in test modules, and in the helpers that are named here.
+pytest.register_assert_rewrite(
+    "draft_checks", "expert_models", "llama_cpp_tools", "miniature_cases", "random_models", "seeing_model"
+)
+
 DEFERRED_CPU = "AMPFLASH_TEST_DEFERRED_CPU"
 DEFERRED_CPU_AT_START = os.environ.get(DEFERRED_CPU)
 

@@ -70,6 +70,10 @@ class Reply:
         return self.events[0].cached_tokens, self.exact, [draft.top for event in self.events for draft in event.drafts]
 
     @property
+    def prompt_logprobs(self):
+        return [token for event in self.events for token in event.prompt_logprobs]
+
+    @property
     def rounds(self):
         return self.events[1:]
 
@@ -94,3 +98,7 @@ def generate_together(engine, requests):
 
 def generate(engine, prompt, max_tokens, **settings):
     return generate_together(engine, [request(prompt, max_tokens, **settings)])[0]
+
+
+def one_by_one(engine, requests):
+    return [generate_together(engine, [each])[0] for each in requests]

@@ -11,6 +11,7 @@ import torch
 from qwen3_5_models import FULL, randomised_qwen3_5
 from random_models import with_weights_in
 from safetensors.torch import load_file, save_file
+from seeing_model import reference_inputs
 
 
 class MtpLayer(torch.nn.Module):
@@ -69,3 +70,18 @@ class Mtp:
             embeddings, states, positions = self.read(target, tokens)
             embeddings, states, positions = embeddings[:, 1:], states[:, :-1], positions[..., :-1]
         return embeddings, states, positions, self.in_type(target.dtype)(embeddings, states, positions)[:, -1:]
+
+
+class SeeingMtp(Mtp):
+    """The reference for a target whose prompts hold these pictures."""
+
+    def __init__(self, model, pictures):
+        super().__init__(model.model.language_model)
+        self.pictures = pictures
+
+    def read(self, target, tokens):
+        given = {}
+        text_model = target.model.language_model
+        with text_model.register_forward_pre_hook(lambda _, __, kwargs: given.update(kwargs), with_kwargs=True):
+            states = target.model(**reference_inputs(target, tokens, self.pictures)).last_hidden_state
+        return given["inputs_embeds"], states, given["position_ids"][-3:]

@@ -89,29 +89,3 @@ def test_a_head_that_is_a_copy_of_the_embedding_is_loaded_once(tmp_path):
     untied = _native.plan(spec_of(save(model, tmp_path), "cpu")).weight_bytes
     model.lm_head.weight.data = model.model.embed_tokens.weight.data.clone()
     assert untied - _native.plan(spec_of(save(model, tmp_path), "cpu")).weight_bytes == 1024 * 192 * 2
-
-
-def assert_a_long_prompt_matches(model, folder, device):
-    save(model, folder)
-    prompt = random_prompt(1500, model.config.vocab_size)
-    for ranks in (1, 2):
-        with started(folder, device, ranks=ranks, max_num_seqs=1, max_num_batched_tokens=1100) as engine:
-            reply = generate(engine, prompt, 40, top_logprobs=20)
-        assert_as_close_as_bf16(model, prompt, reply)
-
-
-def test_the_31b_s_full_width_matches_transformers_past_the_window(tmp_path, device):
-    if device == "cpu" or _native.free_bytes(0) < 35e9:
-        pytest.skip("3 billion parameters in fp32, and a copy of them, need a large card")
-    with torch.device("cuda"):
-        model = gemma(
-            vocab_size=16384,
-            hidden_size=5376,
-            intermediate_size=21504,
-            num_attention_heads=32,
-            num_key_value_heads=16,
-            num_global_key_value_heads=4,
-            layer_types=["sliding_attention"] * 5 + ["full_attention"],
-            sliding_window=1024,
-        )
-    assert_a_long_prompt_matches(model, tmp_path, device)

@@ -16,6 +16,9 @@ from ampflash.startup.autotune import start_engine, with_autotune_prompts
 from ampflash.startup.autotune_cache import keep_measurements, measurements_path, read_measurements
 from ampflash.startup.prepare import prepare
 from driver import MINIATURE_STOPS, generate, running, spec_of
+from quantized_models import save_quantized
+from qwen3_5_models import FULL, LINEAR, qwen3_5
+from random_models import random_prompt
 from safetensors.torch import load_file, save_file
 
 PLAIN_ATTENTION = "bf16 scores and fp32 value sums"
@@ -151,8 +154,7 @@ def test_the_divergence_is_that_of_the_logprobs_of_the_models_own_reply(checked,
     with running(replace(spec, autotune=AutotuneSpec())) as engine:
         reply = generate(engine, prompt, 96, temperature=1.0, top_k=64, top_p=0.95, seed=0, top_logprobs=20)
     with running(replace(spec, autotune=AutotuneSpec(prefill="int8"))) as engine:
-        events = generate(engine, (*prompt, *reply.ids), 1, prompt_logprobs=20).events
-    scored = [token for event in events for token in event.prompt_logprobs][-96:]
+        scored = generate(engine, (*prompt, *reply.ids), 1, prompt_logprobs=20).prompt_logprobs[-96:]
     bound = 0
     for exact, rough in zip(reply.tokens, scored, strict=True):
         tops = dict(exact.top), dict(rough.top)
@@ -171,9 +173,8 @@ def test_the_divergence_on_a_certain_reply_is_that_of_its_tokens(checked, plante
         reply = generate(engine, prompt, 96, top_logprobs=1)
     assert sum(token.logprob for token in reply.tokens) > -1
     with running(replace(spec, autotune=AutotuneSpec(prefill="int8"))) as engine:
-        events = generate(engine, (*prompt, *reply.ids), 1, prompt_logprobs=0).events
-    scored = [token.logprob for event in events for token in event.prompt_logprobs][-96:]
-    assert found == pytest.approx(-sum(scored) / 96, rel=0.1)
+        scored = generate(engine, (*prompt, *reply.ids), 1, prompt_logprobs=0).prompt_logprobs[-96:]
+    assert found == pytest.approx(-sum(token.logprob for token in scored) / 96, rel=0.1)
 
 
 def test_matmuls_that_fail_at_length_are_dropped(checked):
@@ -195,6 +196,17 @@ def test_replies_do_not_depend_on_how_many_fit_at_once(checked, expected):
         with running(spec) as engine:
             found.append(engine.measurements[divergence("rounds", "int8")])
     assert found[0] == found[1] > 0
+
+
+def test_replies_are_replayed_from_the_right_recurrent_state(tmp_path, device):
+    """A state that was left at a reply's end would make int8 look far worse than it is."""
+    model = qwen3_5(layer_types=[LINEAR, FULL], linear_num_value_heads=8)
+    save_quantized(model, tmp_path, "auto_round:auto_gptq", 128, symmetric=True)
+    prompts = (tuple(random_prompt(40, vocab_size=8)), tuple(random_prompt(5, vocab_size=8, seed=1)))
+    autotune = AutotuneSpec(rounds="auto", prefill="auto", prompts=prompts, known=timings(int8=0.4))
+    with running(replace(spec_of(tmp_path, device, max_model_len=256), autotune=autotune)) as engine:
+        found = [engine.measurements[divergence(name, "int8")] for name in PASSES]
+    assert max(found) < 0.002
 
 
 def test_a_shortcut_in_attention_is_approved_only_on_the_long_prompt(checked):

@@ -4,11 +4,10 @@ import pytest
 from ampflash import _native
 from ampflash.errors import StartupError
 from driver import MINIATURE_STOPS, generate, running, spec_of, started
+from miniature_cases import ALWAYS_DRAFTS, TEXT_CASES, answers, full_chains
+from random_drafters import MANY, assistant, set_up
 from random_models import plain, random_prompt, save
-from seeing_model import seeing_gemma
-from test_chained_drafters import MANY, assistant, set_up
-from test_images import picture, prompt_with
-from test_precision import ALWAYS_DRAFTS, TEXT_CASES, answers, drafter_of
+from seeing_model import picture, prompt_with, seeing_gemma
 
 INT4 = "int4_per_token_head"
 
@@ -57,7 +56,7 @@ def test_the_assistant_reads_the_target_s_rotated_cache(tmp_path, device):
 @pytest.mark.parametrize("name", ["drafter-zlab", "drafter-speculators"])
 def test_a_drafter_with_a_4_bit_cache_keeps_its_acceptance(miniature, expected, device, name):
     """An int4 drafter gets a 4-bit KV cache when the target's cache is 8-bit."""
-    options = {"drafter": drafter_of(miniature, name), "kv_cache_dtype": "int8_per_token_head"} | ALWAYS_DRAFTS
+    options = {"drafter": full_chains(miniature, name), "kv_cache_dtype": "int8_per_token_head"} | ALWAYS_DRAFTS
     rounds, token_bytes = [], []
     for precision in ("stored", "int4"):
         with started(miniature / "target-autoround", device, drafter_precision=precision, **options) as engine:

@@ -8,8 +8,9 @@ from dataclasses import replace
 import pytest
 from ampflash import _native
 from ampflash.specs.grammar import CallRule, GrammarSpec, ReasoningRule
-from driver import generate, generate_together, request, started
+from driver import generate, generate_together, one_by_one, request, started
 from llguidance import _lib
+from miniature_cases import drafter_of
 
 VOCABULARY, STOP, UNUSED = range(4096), 1, (4094, 4095)
 SAMPLED = {"temperature": 1.0, "top_k": 8, "seed": 4}
@@ -48,7 +49,7 @@ class Calls:
 
 
 def short_chains(miniature):
-    return {"model": str(miniature / "drafter-zlab"), "num_speculative_tokens": 4, "embedding_scale": 16}
+    return drafter_of(miniature, num_speculative_tokens=4)
 
 
 @pytest.fixture(scope="module")
@@ -81,7 +82,7 @@ def requests(prompt, calls):
 
 @pytest.fixture(scope="module")
 def stepwise(plain, requests):
-    return [generate_together(plain, [replace(each, queue_ahead=False)])[0] for each in requests]
+    return one_by_one(plain, [replace(each, queue_ahead=False) for each in requests])
 
 
 def test_a_greedy_token_is_the_likeliest_that_is_allowed(chains, prompt, calls):
@@ -146,8 +147,7 @@ def test_a_rule_that_refuses_nothing_changes_nothing(chains, prompt):
 @pytest.mark.parametrize("drafting", [{"max_drafts": 31}, {"tree_rows": 16}], ids=["chains", "trees"])
 def test_drafts_and_later_turns_see_nothing_of_dropped_tokens(miniature, device, prompt, calls, drafting):
     """A token that the grammar rejected must leave no trace in the target's or the drafter's KV cache."""
-    drafter = {"model": str(miniature / "drafter-zlab"), "embedding_scale": 16}
-    drafter |= {} if "tree_rows" in drafting else {"num_speculative_tokens": 15}
+    drafter = drafter_of(miniature) if "tree_rows" in drafting else drafter_of(miniature, num_speculative_tokens=15)
     with started(miniature / "target-autoround", device, drafter=drafter, enable_prefix_caching=True) as engine:
         reply = generate(engine, prompt, 90, grammar=calls.spec, **drafting)
         assert engine.stats().refused_tokens > 5

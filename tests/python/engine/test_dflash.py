@@ -1,48 +1,13 @@
 """Every round's draft logits, for each kind of DFlash checkpoint, against a reference that keeps no cache."""
 
-import json
-
 import pytest
 import torch
 from ampflash import _native
-from dflash_reference import BLOCK, HEAD_DIM, HEADS, KV_HEADS, MASK, THETA, WIDTH, WINDOW, Reference, random_weights
+from dflash_reference import Reference, random_weights
+from draft_checks import assert_drafts_match, assert_rounds_match
 from driver import Reply, generate, generate_together, request, started
-from random_models import gemma, random_prompt, save, with_weights_in
-from safetensors.torch import save_file
-
-HIDDEN, VOCABULARY, TAPS = 192, 1000, (0, 2)
-SLIDING, FULL = "sliding_attention", "full_attention"
-GEOMETRY = {
-    "hidden_size": HIDDEN,
-    "vocab_size": VOCABULARY,
-    "intermediate_size": WIDTH,
-    "num_hidden_layers": 2,
-    "num_attention_heads": HEADS,
-    "num_key_value_heads": KV_HEADS,
-    "head_dim": HEAD_DIM,
-    "hidden_act": "silu",
-    "rms_norm_eps": 1e-6,
-    "max_position_embeddings": 2048,
-    "rope_parameters": {"rope_type": "default", "rope_theta": THETA},
-}
-WINDOWED = {"sliding_window": WINDOW, "use_sliding_window": True}
-
-
-def zlab(**changes):
-    own = {"mask_token_id": MASK, "target_layer_ids": TAPS}
-    layers = {"model_type": "qwen3", "layer_types": [SLIDING, FULL], "num_target_layers": 4}
-    return GEOMETRY | WINDOWED | layers | {"block_size": BLOCK, "dflash_config": own} | changes
-
-
-def speculators(layers, **changes):
-    return {
-        "speculators_model_type": "dflash",
-        "transformer_layer_config": GEOMETRY | {"model_type": "llama"} | layers,
-        "aux_hidden_state_layer_ids": [layer + 1 for layer in TAPS],
-        "block_size": BLOCK,
-        "mask_token_id": MASK,
-        "draft_vocab_size": VOCABULARY,
-    } | changes
+from random_drafters import FULL, HIDDEN, SLIDING, TAPS, VARIANTS, VOCABULARY, save_drafter, speculators
+from random_models import gemma, random_prompt, save
 
 
 def own_tables():
@@ -53,23 +18,6 @@ def own_tables():
         "d2t": ids - torch.arange(300),
         "t2d": torch.isin(torch.arange(VOCABULARY), ids),
     }
-
-
-TWO_SLIDING = WINDOWED | {"layer_types": [SLIDING, SLIDING]}
-# For each kind of drafter checkpoint: its config, and the reference's settings that should match it.
-VARIANTS = {
-    "z-lab": (
-        zlab(final_logit_softcapping=3.0),
-        {"layers": ((True, True), (False, False)), "embedding_scale": 13.875, "logit_cap": 3.0},
-    ),
-    "z-lab, all causal": (zlab(is_causal=True), {"layers": ((True, True), (False, True)), "embedding_scale": 13.875}),
-    "RedHatAI's first": (speculators({}, draft_vocab_size=300), {"layers": ((False, False),) * 2}),
-    "RedHatAI's later": (speculators(TWO_SLIDING, sliding_window_non_causal=False), {"layers": ((True, True),) * 2}),
-    "bidirectional windows, from the anchor": (
-        speculators(TWO_SLIDING, sliding_window_non_causal=True, sample_from_anchor=True),
-        {"layers": ((True, False),) * 2, "first_row": 0},
-    ),
-}
 
 
 @pytest.fixture(scope="module")
@@ -83,35 +31,9 @@ def seeded():
     torch.manual_seed(1)
 
 
-def save_drafter(folder, config, weights):
-    (folder / "config.json").write_text(json.dumps(config))
-    save_file(weights, folder / "model.safetensors")
-    return folder
-
-
-def assert_drafts_match(reference, model, prompt, reply):
-    assert_rounds_match(reference, model, prompt + reply.ids[:1], reply.rounds)
-
-
-def assert_rounds_match(reference, model, tokens, rounds):
-    """Checks each round's draft logits. The tolerance is twice the reference's own error in bf16."""
-    rough_model = with_weights_in(model, torch.bfloat16)
-    error = allowed = 0
-    for event in rounds:
-        with torch.no_grad():
-            exact, rough = (
-                reference.draft_logits(each, tokens, [draft.id for draft in event.drafts])
-                for each in (model, rough_model)
-            )
-        ids = torch.tensor([[token for token, _ in draft.top] for draft in event.drafts])
-        found = torch.tensor([[logit for _, logit in draft.top] for draft in event.drafts])
-        assert not found.isnan().any()  # max() below would ignore a NaN
-        assert len(found) == reference.block - reference.first_row
-        error = max(error, (found - exact.gather(1, ids)).abs().max(), (found - exact.topk(5).values).abs().max())
-        allowed = max(allowed, 2 * (rough - exact).gather(1, ids).abs().max())
-        tokens += [token.id for token in event.tokens]
-    assert 0 < allowed < 0.25
-    assert error <= allowed
+def assert_whole_blocks_match(reference, model, prompt, reply):
+    assert {len(event.drafts) for event in reply.rounds} == {reference.block - reference.first_row}
+    assert_drafts_match(reference, model, prompt, reply)
 
 
 @pytest.mark.parametrize("name", VARIANTS)
@@ -124,7 +46,7 @@ def test_drafts_match_the_reference_in_every_round(tmp_path, device, target, nam
     for ranks in (1, 2):
         with started(folder, device, drafter=tmp_path, ranks=ranks, max_num_batched_tokens=32) as engine:
             reply = generate(engine, prompt, 6, trace_drafts=True)
-        assert_drafts_match(Reference(weights, TAPS, **meaning), model, prompt, reply)
+        assert_whole_blocks_match(Reference(weights, TAPS, **meaning), model, prompt, reply)
 
 
 def test_many_sequences_draft_from_shorter_blocks(tmp_path, device, target):
@@ -140,8 +62,7 @@ def test_many_sequences_draft_from_shorter_blocks(tmp_path, device, target):
     for prompt, reply in list(zip(prompts, replies, strict=True))[::8]:
         # The first round in which all sequences ran.
         index = [len(event.drafts) for event in reply.events].index(shortened.block - 1)
-        tokens = prompt + Reply(reply.events[:index]).ids
-        assert_rounds_match(shortened, model, tokens, reply.events[index : index + 1])
+        assert_rounds_match(shortened, model, prompt + Reply(reply.events[:index]).ids, [reply.events[index]])
 
 
 def test_accepted_rows_reach_the_drafter_s_context(tmp_path, device, target):
@@ -156,7 +77,7 @@ def test_accepted_rows_reach_the_drafter_s_context(tmp_path, device, target):
     best = max(replies, key=lambda reply: sum(reply.accepted))
     assert sum(best.accepted[:-1]) > 0
     assert 0 in best.accepted
-    assert_drafts_match(Reference(weights, TAPS, ((False, False),) * 2), model, prompt, best)
+    assert_whole_blocks_match(Reference(weights, TAPS, ((False, False),) * 2), model, prompt, best)
 
 
 def test_activations_past_the_range_of_fp16_stay_finite(tmp_path, device, target):
@@ -168,7 +89,7 @@ def test_activations_past_the_range_of_fp16_stay_finite(tmp_path, device, target
     prompt = random_prompt(20)
     with started(folder, device, drafter=save_drafter(tmp_path, config, weights)) as engine:
         reply = generate(engine, prompt, 3, trace_drafts=True)
-    assert_drafts_match(Reference(weights, TAPS, **meaning), model, prompt, reply)
+    assert_whole_blocks_match(Reference(weights, TAPS, **meaning), model, prompt, reply)
 
 
 def test_a_copy_of_the_target_s_embedding_is_loaded_once(tmp_path, target):

@@ -11,9 +11,12 @@ import pytest
 from ampflash.specs import DiskCacheSpec
 from ampflash.startup.disk_cache import with_identity
 from driver import generate, request, running, spec_of
-from random_models import random_prompt
-from test_recurrent_state import MTP, VOCABULARY, target  # noqa: F401  (`target` is a fixture)
+from miniature_cases import drafter_of
+from mtp_reference import Mtp
+from qwen3_5_models import FULL, LINEAR, qwen3_5
+from random_models import random_prompt, save
 
+VOCABULARY = 8  # of the recurrent model: so few tokens that its random drafter is often accepted
 SMALL = {"max_model_len": 1024, "kv_cache_memory_bytes": 64 << 20, "enable_prefix_caching": True}
 SAMPLED = {"temperature": 1.0, "seed": 1, "trace_drafts": True}
 
@@ -24,7 +27,7 @@ def with_disk(spec, folder, limit_bytes=1 << 30):
 
 
 def gemma(miniature, device, **options):
-    drafter = {"model": str(miniature / "drafter-zlab"), "embedding_scale": 16, "num_speculative_tokens": 7}
+    drafter = drafter_of(miniature, num_speculative_tokens=7)
     return spec_of(miniature / "target-autoround", device, **{"drafter": drafter} | SMALL | options)
 
 
@@ -48,8 +51,10 @@ def test_windows_and_a_drafters_pages_outlast_a_restart(miniature, expected, dev
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
-def test_a_recurrent_state_outlasts_a_restart(target, device, ranks, tmp_path):  # noqa: F811
-    spec = spec_of(target[1], device, drafter=MTP, ranks=ranks, **SMALL)
+def test_a_recurrent_state_outlasts_a_restart(device, ranks, tmp_path):
+    model = qwen3_5(layer_types=[LINEAR, FULL], linear_num_value_heads=8, vocab_size=VOCABULARY)
+    folder = Mtp(model.model).add_to(save(model, tmp_path / "target"))
+    spec = spec_of(folder, device, drafter={"method": "mtp", "num_speculative_tokens": 3}, ranks=ranks, **SMALL)
     assert_a_restart_changes_nothing(spec, random_prompt(100, VOCABULARY, seed=0), tmp_path / "cache")
 
 

@@ -7,6 +7,7 @@ from dataclasses import replace
 import pytest
 from ampflash import _native
 from driver import MINIATURE_STOPS, generate, generate_together, request, started
+from miniature_cases import drafter_of
 from random_models import plain, random_prompt, save
 
 
@@ -107,8 +108,8 @@ def test_a_full_cache_preempts_and_every_request_gets_its_answer(miniature, expe
 
 
 def test_the_advertised_context_can_be_filled(miniature, device):
-    options = {"drafter": {"model": str(miniature / "drafter-zlab"), "embedding_scale": 16}}
-    with started(miniature / "target-autoround", device, kv_cache_memory_bytes=12 << 20, **options) as engine:
+    options = {"drafter": drafter_of(miniature), "kv_cache_memory_bytes": 12 << 20}
+    with started(miniature / "target-autoround", device, **options) as engine:
         length = engine.plan.max_model_len
         assert 500 < length < 4096
         assert len(generate(engine, [204] * (length - 40), 100).ids) == 40

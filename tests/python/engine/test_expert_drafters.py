@@ -4,13 +4,12 @@ Where drafts are compared with a reference, every token takes all experts, so th
 """
 
 import pytest
-from driver import generate, generate_together, request, started
+from draft_checks import assert_drafts_match
+from driver import generate, generate_together, one_by_one, request, started
 from expert_models import EXPERTS, gemma_with_experts, qwen_with_experts
 from mtp_reference import Mtp
+from random_drafters import FEW, FULL, HIDDEN, MANY, SAMPLED, SLIDING, assistant, gemma_dflash, plain_dflash
 from random_models import random_prompt, save
-from test_chained_drafters import FEW, MANY, SAMPLED, assert_drafts_match, assistant, successor
-from test_dflash import FULL, HIDDEN, SLIDING, zlab
-from test_qwen_drafters import plain_dflash
 
 
 def qwen_with_mtp(folder, vocabulary, **changes):
@@ -33,17 +32,13 @@ def test_chains_change_no_answer_and_rounds_count_their_experts(tmp_path, device
     _, _, folder = qwen_with_mtp(tmp_path, FEW, num_experts_per_tok=2)
     requests = [request(random_prompt(10, FEW, seed), 12, **SAMPLED) for seed in range(2)]
     with started(folder, device, max_model_len=256) as engine:
-        plain = [generate_together(engine, [each])[0] for each in requests]
+        plain = one_by_one(engine, requests)
         assert engine.stats().distinct_experts == 2 * engine.stats().rounds
     chains = {"method": "mtp", "num_speculative_tokens": 3}
     with started(folder, device, drafter=chains, drafter_precision="int4", max_model_len=256) as engine:
         drafted = generate_together(engine, requests)
         assert 2 < engine.stats().distinct_experts / engine.stats().rounds <= EXPERTS
     assert [reply.exact for reply in drafted] == [reply.exact for reply in plain]
-
-
-def gemma_dflash(folder, vocabulary):
-    return successor(folder, vocabulary, zlab(), {}, layers=((True, True), (False, False)), embedding_scale=13.875)
 
 
 @pytest.mark.parametrize("make_drafter", [assistant, gemma_dflash, plain_dflash])

@@ -1,7 +1,7 @@
 """Models with experts, against transformers."""
 
 import pytest
-from driver import generate, generate_together, request, started
+from driver import generate, generate_together, one_by_one, request, started
 from expert_models import assert_as_close_as_bf16_off_ties, gemma_with_experts, qwen_with_experts
 from random_models import random_prompt, save
 
@@ -32,7 +32,7 @@ def test_a_reply_is_the_same_beside_drafts_and_other_requests(saved, device, ran
         request(prompt, 16, allowed_tokens=tuple(sorted({*prompt[:3]})), cache_salt=str(prompt)) for prompt in prompts
     ]
     with started(folder, device, ranks=ranks) as engine:
-        alone = [generate_together(engine, [each])[0].exact for each in requests]
+        alone = [reply.exact for reply in one_by_one(engine, requests)]
     lookup = {"method": "ngram", "num_speculative_tokens": 7, "prompt_lookup_min": 1}
     with started(folder, device, ranks=ranks, drafter=lookup) as engine:
         replies = generate_together(engine, requests)

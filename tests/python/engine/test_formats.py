@@ -6,12 +6,13 @@ from pathlib import Path
 import pytest
 import torch
 from ampflash import _native
-from dflash_reference import Reference, random_weights
+from dflash_reference import BLOCK, Reference, random_weights
+from draft_checks import assert_drafts_match
 from driver import generate, spec_of, started
+from quantized_models import as_fp8_blocks, as_int4, quantization_config
+from random_drafters import HIDDEN, TAPS, VARIANTS, save_drafter
 from random_models import gemma, random_prompt, save
 from safetensors.torch import load_file, save_file
-from test_dflash import HIDDEN, TAPS, VARIANTS, assert_drafts_match, save_drafter
-from test_int4 import quantization_config, stored
 
 FORMATS = Path(__file__).parents[2] / "formats"
 NAMES = sorted(path.parent.name for path in FORMATS.glob("*/expected.safetensors"))
@@ -68,20 +69,6 @@ def test_what_would_be_misread_is_refused_by_name(tmp_path, name, changes, messa
         _native.plan(spec_of(tmp_path, "cpu"))
 
 
-def as_int4(outputs, inputs):
-    codes, scales = torch.randint(16, (outputs, inputs)), (torch.randn(outputs, inputs // 32) * inputs**-0.5 / 5).half()
-    expanded = scales.float().repeat_interleave(32, 1) * (codes - 8)
-    return stored("compressed-tensors", codes, scales, None, symmetric=True), expanded
-
-
-def as_fp8_blocks(outputs, inputs):
-    """Random FP8 weights with 128 x 128 block scales. Returns the stored tensors and the dequantized matrix."""
-    codes = (torch.randn(outputs, inputs) * 100).clamp(-448, 448).to(torch.float8_e4m3fn)
-    scales = (torch.rand(-(-outputs // 128), -(-inputs // 128)) + 0.5) * inputs**-0.5 / 100
-    expanded = scales.repeat_interleave(128, 0).repeat_interleave(128, 1)[:outputs, :inputs] * codes.float()
-    return {"weight": codes, "weight_scale_inv": scales}, expanded
-
-
 @pytest.mark.parametrize(
     ("quantize", "settings"),
     [
@@ -104,4 +91,5 @@ def test_a_quantized_drafter_drafts_as_its_expanded_values(tmp_path, device, qua
     for ranks in (1, 2):
         with started(target, device, drafter=tmp_path, ranks=ranks) as engine:
             reply = generate(engine, prompt, 3, trace_drafts=True)
+        assert {len(event.drafts) for event in reply.rounds} == {BLOCK - 1}
         assert_drafts_match(Reference(weights, TAPS, **meaning), model, prompt, reply)

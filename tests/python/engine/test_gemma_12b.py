@@ -2,7 +2,9 @@
 
 import pytest
 import transformers
+from draft_checks import assert_drafts_match, chains_in
 from driver import generate, running, spec_of, started
+from random_drafters import FULL, HIDDEN, SLIDING, Assistant
 from random_models import assert_as_close_as_bf16, random_prompt, randomised, save
 from seeing_model import (
     TEXT_ONLY,
@@ -12,8 +14,6 @@ from seeing_model import (
     prompt_with,
     seeing_gemma_12b,
 )
-from test_chained_drafters import Assistant, assert_drafts_match, chains_in
-from test_dflash import FULL, HIDDEN, SLIDING
 
 
 @pytest.fixture(scope="module")

@@ -14,7 +14,7 @@ from ampflash.startup.prepare import prepare
 from driver import MINIATURE_STOPS, generate, running, started
 from gguf_files import EXPECTED, FOLDER, TARGETS, contents_of, edited, write
 from llama_cpp_tools import assert_agrees, needs_llama_cpp
-from test_miniature import LOGPROB_TOLERANCE, acceptance_length
+from miniature_cases import LOGPROB_TOLERANCE, acceptance_length
 
 RANDOM_MODEL_TOLERANCE = 0.1  # twice the noise of bf16
 QUANTIZATIONS = ["Q4_K_M", "Q5_K_S", "IQ4_XS"]

@@ -6,10 +6,10 @@ import pytest
 import torch
 from ampflash import _native
 from dflash_reference import random_weights
-from driver import generate, generate_together, request, running, spec_of
+from driver import generate, generate_together, one_by_one, request, running, spec_of
+from random_drafters import HIDDEN, TAPS, save_drafter, zlab
 from random_models import save
 from seeing_model import BEGIN, TEXT_ONLY, assert_sees_as_well_as_bf16, picture, prompt_with, seeing_gemma
-from test_dflash import HIDDEN, TAPS, save_drafter, zlab
 
 
 @pytest.fixture(scope="module")
@@ -91,7 +91,7 @@ def test_requests_that_crowd_a_small_cache_get_their_solo_answers(seeing, device
     requests = [request(prompt, 60, images=images, logit_bias=((9, 100.0),)) for prompt, images in prompts]
     with running(spec) as engine:
         together = generate_together(engine, requests)
-        alone = [generate_together(engine, [each])[0] for each in requests]
+        alone = one_by_one(engine, requests)
     for crowded, solo in zip(together, alone, strict=True):
         assert crowded.tokens[-1].logprob == pytest.approx(solo.tokens[-1].logprob, abs=0.03)
 

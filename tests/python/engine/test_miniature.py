@@ -4,29 +4,9 @@ from dataclasses import replace
 
 import pytest
 from driver import MINIATURE_STOPS, generate, running, spec_of, started
+from miniature_cases import DRAFT_LOGIT_TOLERANCE, acceptance_length, assert_target_matches, assert_top_matches
 
-LOGPROB_TOLERANCE = 0.25
-DRAFT_LOGIT_TOLERANCE = 0.52
 CLEAR_MARGIN = 1.0
-
-
-def assert_top_matches(found, ids, values, tolerance):
-    """Compares two lists of top logprobs, allowing tokens with nearly equal values to swap places."""
-    by_token = dict(found)
-    for place, (token, value) in enumerate(zip(ids, values, strict=True)):
-        assert found[place][1] == pytest.approx(value, abs=tolerance)
-        if token in by_token:
-            assert by_token[token] == pytest.approx(value, abs=tolerance)
-        else:
-            assert value <= found[-1][1] + tolerance
-
-
-def assert_target_matches(reply, wanted, name):
-    assert reply.ids == wanted["token_ids"], name
-    assert reply.finish == ("length" if wanted["finish_reason"] == "length" else "stop")
-    for token, top in zip(reply.tokens, wanted["top_logprobs"], strict=False):
-        assert token.logprob == pytest.approx(top["logprobs"][0], abs=LOGPROB_TOLERANCE)
-        assert_top_matches(token.top, top["ids"], top["logprobs"], LOGPROB_TOLERANCE)
 
 
 def run_cases(engine, expected):
@@ -35,10 +15,6 @@ def run_cases(engine, expected):
         name: generate(engine, case["prompt_token_ids"], case["max_tokens"], **settings)
         for name, case in expected.items()
     }
-
-
-def acceptance_length(replies):
-    return sum(len(reply.ids) - 1 for reply in replies) / sum(len(reply.rounds) for reply in replies)
 
 
 @pytest.mark.parametrize("target", ["target-autoround", "target-compressed"])

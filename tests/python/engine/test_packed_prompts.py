@@ -1,7 +1,7 @@
 """Tests several prompts in one prefill step, and tensor-parallel sampling, against the reference outputs."""
 
 import pytest
-from driver import MINIATURE_STOPS, generate_together, request, started
+from driver import MINIATURE_STOPS, generate_together, one_by_one, request, started
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
@@ -23,6 +23,6 @@ def test_a_request_that_needs_all_logits_changes_no_bit_of_the_others(miniature,
     requests = [request(prompt, 24, seed=3, **sampler) for sampler in samplers]
     requests.append(request(prompt, 12, seed=3, temperature=1.5, top_p=0.9))
     with started(miniature / "target-autoround", device, ranks=2) as engine:
-        alone = [generate_together(engine, [each])[0] for each in requests]
+        alone = one_by_one(engine, requests)
         together = generate_together(engine, requests)
     assert [reply.exact for reply in together] == [reply.exact for reply in alone]

@@ -8,25 +8,12 @@ from ampflash import _native
 from ampflash.options import EngineOptions
 from ampflash.startup.configure import configure
 from ampflash.startup.precision import with_precisions
-from driver import MINIATURE_STOPS, generate_together, request, spec_of, started
+from driver import spec_of, started
+from miniature_cases import ALWAYS_DRAFTS, TEXT_CASES, answers, full_chains
 
 ROUNDED_DRAFTER = {"drafter_precision": "int4", "drafter_head_precision": "int4"}
 CACHES = ["int8_per_token_head", "fp8", "int4_per_token_head"]
-TEXT_CASES = ["count-short", "repeat-multibyte", "recall-500", "add-thinking", "tool-call"]
-# With at most two requests, the engine always drafts full chains. With more, that depends on timings taken at start-up.
-ALWAYS_DRAFTS = {"max_num_seqs": 2}
 LARGE_TABLE = {"text_config": {"vocab_size": 262144, "hidden_size": 5376}}  # Gemma-4-31B's sizes
-
-
-def drafter_of(miniature, name="drafter-zlab"):
-    chains = {"model": str(miniature / name), "num_speculative_tokens": 31}
-    return chains | ({"embedding_scale": 16} if name == "drafter-zlab" else {})
-
-
-def answers(engine, expected, names, **sampler):
-    cases = (expected[name] for name in names)
-    requests = [request(case["prompt_token_ids"], 40, stop_tokens=MINIATURE_STOPS, **sampler) for case in cases]
-    return generate_together(engine, requests)
 
 
 def precisions(spec):
@@ -68,7 +55,7 @@ def test_auto_rounds_only_a_large_int4_model(miniature, tmp_path):
     assert not named.autotune.checks_tables
     assert precisions(configured(unquantized)) == ("stored",) * 3
     assert precisions(configured(int4, card=-1)) == ("stored", "int4", "int4")  # a CPU checks nothing
-    assert precisions(spec_of(int4, "cpu", drafter=drafter_of(miniature))) == ("stored",) * 3
+    assert precisions(spec_of(int4, "cpu", drafter=full_chains(miniature))) == ("stored",) * 3
     for place, flag in enumerate(("embedding_precision", "drafter_precision", "drafter_head_precision")):
         wanted = ["stored" if index == place else each for index, each in enumerate(precisions(rounded))]
         assert list(precisions(configured(int4, **{flag: "stored"}))) == wanted
@@ -86,7 +73,7 @@ def test_auto_rounds_only_a_large_int4_model(miniature, tmp_path):
 )
 def test_each_option_keeps_the_text(miniature, expected, device, option, ranks):
     target = miniature / "target-autoround"
-    with started(target, device, ranks=ranks, drafter=drafter_of(miniature), **option, **ALWAYS_DRAFTS) as engine:
+    with started(target, device, ranks=ranks, drafter=full_chains(miniature), **option, **ALWAYS_DRAFTS) as engine:
         replies = answers(engine, expected, TEXT_CASES)
     for name, reply in zip(TEXT_CASES, replies, strict=True):
         assert reply.ids == expected[name]["targets"]["target-autoround"]["token_ids"][:40], name
@@ -97,7 +84,7 @@ def test_each_option_keeps_the_text(miniature, expected, device, option, ranks):
 def test_a_rounded_drafter_changes_no_answer_and_little_acceptance(miniature, expected, device, name):
     runs = []
     for option in (ALWAYS_DRAFTS, ALWAYS_DRAFTS | ROUNDED_DRAFTER):
-        with started(miniature / "target-autoround", device, drafter=drafter_of(miniature, name), **option) as engine:
+        with started(miniature / "target-autoround", device, drafter=full_chains(miniature, name), **option) as engine:
             runs.append(answers(engine, expected, TEXT_CASES, trace_drafts=True))
     stored, rounded = runs
     assert [reply.exact for reply in rounded] == [reply.exact for reply in stored]
@@ -118,7 +105,7 @@ def stored_answer(miniature, expected, device):
 )
 def test_speculation_stays_exact_on_a_rounded_target(miniature, expected, device, stored_answer, option):
     runs = []
-    for drafter in (None, drafter_of(miniature)):
+    for drafter in (None, full_chains(miniature)):
         with started(miniature / "target-autoround", device, drafter=drafter, **option) as engine:
             replies = answers(engine, expected, ["code"])
             replies += answers(engine, expected, ["repeat-past-window"], temperature=1.0, seed=5)
@@ -143,7 +130,7 @@ def test_capacity_follows_the_bytes_of_a_token(miniature, cache):
 @pytest.mark.parametrize("sampler", [{}, {"temperature": 1.0, "top_k": 64, "seed": 3}, {"temperature": 1.0, "seed": 3}])
 def test_a_head_in_halves_samples_as_if_every_logit_were_refined(miniature, expected, device, sampler):
     options = {"embedding_precision": "int4x2", "enable_prefix_caching": False}
-    with started(miniature / "target-autoround", device, drafter=drafter_of(miniature), **options) as engine:
+    with started(miniature / "target-autoround", device, drafter=full_chains(miniature), **options) as engine:
         in_full = answers(engine, expected, TEXT_CASES, top_logprobs=1, **sampler)
         drafted = answers(engine, expected, TEXT_CASES, top_logprobs=0, **sampler)
         undrafted = answers(engine, expected, TEXT_CASES, top_logprobs=0, max_drafts=0, **sampler)

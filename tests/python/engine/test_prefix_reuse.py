@@ -2,10 +2,9 @@
 
 import pytest
 from driver import MINIATURE_STOPS, generate, generate_together, request, started
+from miniature_cases import DRAFT_LOGIT_TOLERANCE, LOGPROB_TOLERANCE
 
 MIB = 1 << 20
-# bf16 rounding alone moves a logprob by this much; see tests/miniature/README.md.
-LOGPROB_NOISE = 0.25
 ZLAB = {"model": "drafter-zlab", "embedding_scale": 16, "num_speculative_tokens": 15}
 SPECULATORS = {"model": "drafter-speculators", "num_speculative_tokens": 7}
 SETUPS = {
@@ -41,10 +40,10 @@ def logprobs(reply):
 
 def assert_same(reply, cold):
     assert (reply.ids, reply.accepted) == (cold.ids, cold.accepted)
-    assert logprobs(reply) == pytest.approx(logprobs(cold), abs=LOGPROB_NOISE)
+    assert logprobs(reply) == pytest.approx(logprobs(cold), abs=LOGPROB_TOLERANCE)
     # Acceptance alone can miss a fault in the drafter's cache.
     drafted, cold_drafted = ([draft.top[0][1] for draft in each.rounds[0].drafts[:4]] for each in (reply, cold))
-    assert drafted == pytest.approx(cold_drafted, abs=0.52)
+    assert drafted == pytest.approx(cold_drafted, abs=DRAFT_LOGIT_TOLERANCE)
 
 
 @pytest.mark.parametrize("options", SETUPS.values(), ids=SETUPS)
@@ -84,7 +83,7 @@ def test_a_reply_drafted_by_trees_is_reused_as_if_it_had_been_prefilled(start, e
         warm, cold = (generate(engine, prompt, 1, top_logprobs=3, cache_salt=salt) for salt in ("", "cold"))
     assert cached(warm) == len(prompt) - 1
     warm_top, cold_top = ([logprob for _, logprob in reply.tokens[0].top] for reply in (warm, cold))
-    assert warm_top == pytest.approx(cold_top, abs=LOGPROB_NOISE)
+    assert warm_top == pytest.approx(cold_top, abs=LOGPROB_TOLERANCE)
 
 
 def test_a_turn_that_drops_long_reasoning_restarts_at_the_first_changed_token(start, expected):

@@ -2,28 +2,22 @@
 
 import pytest
 import torch
-import transformers
 from driver import generate, generate_together, request, running, spec_of, started
 from random_models import gemma, plain, random_prompt, save, small_gemma, with_weights_in
-from seeing_model import BUDGET, IMAGE, seeing_gemma
-from test_images import picture, prompt_with
-
-
-def scores(reply):
-    return [token for event in reply.events for token in event.prompt_logprobs]
+from seeing_model import picture, prompt_with, reference_inputs, seeing_gemma
 
 
 def exact(reply):
-    return [(token.id, token.logprob, token.rank, token.top) for token in scores(reply)]
+    return [(token.id, token.logprob, token.rank, token.top) for token in reply.prompt_logprobs]
 
 
 def assert_matches(model, prompt, reply, top_count, **inputs):
     """Checks the prompt logprobs. The tolerance is twice the error of transformers running in bf16."""
-    found = scores(reply)
+    found = reply.prompt_logprobs
     assert [token.id for token in found] == prompt[1:]
     with torch.no_grad():
         wanted, rough = (
-            each(torch.tensor([prompt]), **inputs).logits[0, :-1].float().log_softmax(-1)
+            each(**inputs or {"input_ids": torch.tensor([prompt])}).logits[0, :-1].float().log_softmax(-1)
             for each in (model, with_weights_in(model, torch.bfloat16))
         )
     allowed = 2 * (rough - wanted).abs().max().item()
@@ -51,7 +45,7 @@ def test_chunks_and_ranks(tmp_path, device, make, ranks, chunk):
         scored = generate(engine, prompt, 4, prompt_logprobs=20, temperature=1.0, seed=1, repetition_penalty=1.5)
         unscored = generate(engine, prompt, 4, temperature=1.0, seed=1, repetition_penalty=1.5)
     assert_matches(model, prompt, scored, 20)
-    assert (scored.exact, scores(unscored)) == (unscored.exact, [])
+    assert (scored.exact, unscored.prompt_logprobs) == (unscored.exact, [])
 
 
 def test_packed_prompts_of_which_some_are_scored(tiny, device):
@@ -62,7 +56,7 @@ def test_packed_prompts_of_which_some_are_scored(tiny, device):
         replies = generate_together(engine, requests)
     for prompt, (length, top), reply in zip(prompts, cases, replies, strict=True):
         if top is None or length == 1:
-            assert scores(reply) == []
+            assert reply.prompt_logprobs == []
         else:
             assert_matches(tiny[0], prompt, reply, top)
 
@@ -73,7 +67,7 @@ def test_a_scored_prompt_reuses_no_prefix_but_leaves_one(tiny, device):
         first, later, again = (generate(engine, prompt, 1, prompt_logprobs=top) for top in (2, None, 2))
         end = generate(engine, prompt, 1, prompt_logprobs=2, first_scored=90)
     assert [reply.events[-1].cached_tokens for reply in (first, later, again, end)] == [0, 99, 0, 89]
-    assert [token.id for token in scores(end)] == prompt[90:]
+    assert [token.id for token in end.prompt_logprobs] == prompt[90:]
     assert exact(again) == exact(first) != []
 
 
@@ -93,7 +87,7 @@ def test_no_drafter_changes_a_bit(miniature, expected, device):
 def test_a_head_in_halves_refines_every_logit_even_with_no_alternatives(tiny, device):
     prompt = random_prompt(40)
     with started(tiny[1], device, embedding_precision="int4x2") as engine:
-        bare, listed = (scores(generate(engine, prompt, 1, prompt_logprobs=top)) for top in (0, 20))
+        bare, listed = (generate(engine, prompt, 1, prompt_logprobs=top).prompt_logprobs for top in (0, 20))
     assert max(token.rank for token in bare) > 500
     assert [(token.logprob, token.rank) for token in bare] == [(token.logprob, token.rank) for token in listed]
 
@@ -104,6 +98,4 @@ def test_an_image_s_positions_score_its_placeholder(tmp_path, device):
     prompt, images = prompt_with(spec, 60, pictures[0], 9)
     with running(spec) as engine:
         reply = generate(engine, prompt, 1, images=images, prompt_logprobs=2)
-    inputs = transformers.Gemma4ImageProcessorPil(max_soft_tokens=BUDGET)(pictures, return_tensors="pt")
-    inputs = {name: inputs[name] for name in ("pixel_values", "image_position_ids")}
-    assert_matches(model, prompt, reply, 2, **inputs, mm_token_type_ids=(torch.tensor([prompt]) == IMAGE).long())
+    assert_matches(model, prompt, reply, 2, **reference_inputs(model, prompt, pictures))

@@ -5,17 +5,14 @@ from dataclasses import replace
 
 import pytest
 import torch
-from ampflash import _native
 from ampflash.specs import AutotuneSpec
 from dflash_reference import random_weights
-from driver import generate, generate_together, request, running, spec_of, started
+from driver import generate, generate_together, one_by_one, request, running, spec_of, started
+from quantized_models import as_fp8_blocks, save_quantized
 from qwen3_5_models import FULL, LINEAR, qwen3_5
+from random_drafters import TAPS, save_drafter, zlab
 from random_models import assert_as_close_as_bf16, logprobs_of, random_prompt, save
 from safetensors.torch import save_file
-from test_architectures import assert_a_long_prompt_matches
-from test_dflash import TAPS, save_drafter, zlab
-from test_formats import as_fp8_blocks
-from test_int4 import save_quantized
 
 FEW_TOKENS = 8  # with so small a vocabulary, a random drafter's trees are often partly right
 YARN = {"rope_type": "yarn", "rope_theta": 100.0, "factor": 4.0, "original_max_position_embeddings": 512}
@@ -97,7 +94,7 @@ def test_chains_equal_no_drafter_bit_for_bit(drafted, device):
     _, folder, drafter = drafted
     requests = [request(random_prompt(11, FEW_TOKENS), 40, temperature=1.0, seed=seed) for seed in range(2)]
     with started(folder, device) as engine:
-        wanted = [generate_together(engine, [each])[0].exact for each in requests]
+        wanted = [reply.exact for reply in one_by_one(engine, requests)]
     for chains in (drafter, {"method": "ngram", "prompt_lookup_min": 1, "prompt_lookup_max": 3}):
         with started(folder, device, drafter=chains) as engine:
             replies = generate_together(engine, requests)
@@ -160,21 +157,3 @@ def test_fp8_blocks_with_a_quantized_head_under_the_released_names(tmp_path, dev
     prompt = random_prompt(40)
     with started(tmp_path, device, ranks=2) as engine:
         assert_as_close_as_bf16(model, prompt, generate(engine, prompt, 8, top_logprobs=20))
-
-
-def test_the_27b_s_full_width_matches_transformers(tmp_path, device):
-    if device == "cpu" or _native.free_bytes(0) < 25e9:
-        pytest.skip("1.7 billion parameters in fp32, and copies of them, need a large card")
-    with torch.device("cuda"):
-        model = qwen3_5(
-            vocab_size=16384,
-            hidden_size=5120,
-            intermediate_size=17408,
-            layer_types=[LINEAR, LINEAR, LINEAR, FULL],
-            num_attention_heads=24,
-            num_key_value_heads=4,
-            linear_num_key_heads=16,
-            linear_num_value_heads=48,
-            rope_parameters={"rope_type": "default", "rope_theta": 1e7, "partial_rotary_factor": 0.25},
-        )
-    assert_a_long_prompt_matches(model, tmp_path, device)

@@ -8,15 +8,15 @@ from functools import cache
 import pytest
 import torch
 from ampflash import StartupError
-from driver import generate, generate_together, request, running, spec_of, started
-from mtp_reference import Mtp
+from draft_checks import assert_drafts_match, chains_in
+from driver import generate, generate_together, one_by_one, request, running, spec_of, started
+from mtp_reference import Mtp, SeeingMtp
+from quantized_models import quantization_config, save_quantized, stored
 from qwen3_5_models import FULL, LINEAR, qwen3_5
+from random_drafters import FEW, HIDDEN, MANY, SAMPLED, dspine, plain_dflash, zlab_dflash2
 from random_models import random_prompt, save
 from safetensors.torch import save_file
-from seeing_model import TEXT_ONLY, picture, prompt_with, reference_inputs, save_seeing, seeing_qwen
-from test_chained_drafters import FEW, MANY, SAMPLED, assert_drafts_match, chains_in, dspine, successor, zlab_dflash2
-from test_dflash import HIDDEN, zlab
-from test_int4 import quantization_config, save_quantized, stored
+from seeing_model import TEXT_ONLY, picture, prompt_with, save_seeing, seeing_qwen
 
 TREES = {"method": "mtp"}
 CHAINS = TREES | {"num_speculative_tokens": 3}
@@ -129,19 +129,6 @@ def test_preemption_changes_no_bit_of_the_drafts(with_mtp, device):
     assert traced(replies[0]) == traced(replies[1])
 
 
-class SeeingMtp(Mtp):
-    def __init__(self, model, pictures):
-        super().__init__(model.model.language_model)
-        self.pictures = pictures
-
-    def read(self, target, tokens):
-        given = {}
-        text_model = target.model.language_model
-        with text_model.register_forward_pre_hook(lambda _, __, kwargs: given.update(kwargs), with_kwargs=True):
-            states = target.model(**reference_inputs(target, tokens, self.pictures)).last_hidden_state
-        return given["inputs_embeds"], states, given["position_ids"][-3:]
-
-
 @pytest.mark.parametrize("chunk", [2048, 14])
 def test_the_layer_reads_an_image_s_features_at_the_image_s_positions(tmp_path, device, chunk):
     model, pictures = seeing_qwen(layer_types=[LINEAR, FULL]), [picture(100, 200)]
@@ -223,7 +210,7 @@ def test_fused_matmuls_change_no_bit_of_the_answers_or_drafts(tmp_path, device, 
         known = {f"{name} fused": fused_seconds, f"{name} apart": 1.0}
         with running(replace(spec, autotune=replace(spec.autotune, known=known))) as engine:
             assert {key for key in engine.measurements if key.endswith(("fused", "apart"))} == known.keys()
-            return [generate_together(engine, [each])[0] for each in requests]
+            return one_by_one(engine, requests)
 
     for plain, apart, fused in zip(replies(None, 2.0), replies(CHAINS, 2.0), replies(CHAINS, 0.5), strict=True):
         assert any(fused.accepted)
@@ -246,10 +233,6 @@ def test_the_head_skips_rare_tokens_unless_the_text_has_them(with_mtp, device, r
             return mtp.draft_logits(*arguments).index_fill(1, torch.tensor(rare), -1000)
 
     assert_drafts_match(WithoutRareTokens(), model, english, without)
-
-
-def plain_dflash(folder, vocabulary):
-    return successor(folder, vocabulary, zlab(), {}, layers=((True, True), (False, False)))
 
 
 @pytest.mark.parametrize(("make_drafter", "ranks"), [(plain_dflash, 1), (zlab_dflash2, 2), (dspine, 2)])

@@ -4,8 +4,11 @@ from dataclasses import replace
 
 import pytest
 import torch
+from draft_checks import assert_drafts_match, chains_in
 from driver import generate, generate_together, request, running, spec_of
+from mtp_reference import SeeingMtp
 from qwen3_5_models import FULL, LINEAR
+from random_drafters import HIDDEN, plain_dflash
 from seeing_model import (
     TEXT_ONLY,
     assert_sees_as_well_as_bf16,
@@ -15,9 +18,6 @@ from seeing_model import (
     save_seeing,
     seeing_qwen,
 )
-from test_chained_drafters import assert_drafts_match, chains_in
-from test_dflash import HIDDEN
-from test_qwen_drafters import TREES, SeeingMtp, plain_dflash
 
 WIDE, TALL, TINY = picture(330, 200), picture(60, 300, seed=1), picture(20, 30, seed=2)
 
@@ -102,7 +102,9 @@ def test_a_preempted_request_reads_its_image_again(tmp_path, device):
 def test_trees_from_the_mtp_layer_follow_an_image_on_two_ranks(seeing, tmp_path, device):
     model = seeing[0]
     mtp = SeeingMtp(model, [TALL])
-    spec = spec_of(mtp.add_to(save_seeing(model, tmp_path)), device, ranks=2, drafter=TREES, max_model_len=256)
+    spec = spec_of(
+        mtp.add_to(save_seeing(model, tmp_path)), device, ranks=2, drafter={"method": "mtp"}, max_model_len=256
+    )
     prompt, images = prompt_with(spec, 3, TALL, 1)
     with running(spec) as engine:
         reply = generate(engine, prompt, 3, images=images, tree_rows=6, trace_drafts=True, **TEXT_ONLY)

@@ -3,14 +3,11 @@
 from dataclasses import replace
 
 import pytest
-from ampflash.specs import AutotuneSpec
-from driver import generate, generate_together, request, running, spec_of, started
+from draft_checks import assert_drafts_match
+from driver import generate, generate_together, one_by_one, request, started
 from mtp_reference import Mtp
 from qwen3_5_models import FULL, LINEAR, qwen3_5
 from random_models import assert_as_close_as_bf16, random_prompt, save
-from test_autotuning import PASSES, divergence, timings
-from test_chained_drafters import assert_drafts_match
-from test_int4 import save_quantized
 
 # So few tokens repeat by chance, so prompt lookup's drafts are often partly right.
 VOCABULARY = 8
@@ -103,7 +100,7 @@ def test_a_graph_that_served_another_sequence_gives_the_same_bits(target, device
     """As the replies end one by one, each graph is replayed for other states, in other blocks and batch positions."""
     requests = [request(text(3 + seed, seed), 10 + 7 * (seed % 3), **SAMPLED) for seed in range(6)]
     with started(target[1], device, drafter=LOOKUP, max_num_seqs=3) as engine:
-        alone = [generate_together(engine, [each])[0].exact for each in requests]
+        alone = [reply.exact for reply in one_by_one(engine, requests)]
         assert [reply.exact for reply in generate_together(engine, requests)] == alone
 
 
@@ -118,14 +115,3 @@ def test_prefill_needs_no_more_scratch_at_a_long_context(target, device):
             assert engine.plan.activation_bytes - short <= 4096  # the page table
             tops.append(dict(generate(engine, prompt, 1, **SAMPLED).tokens[0].top))
     assert tops[0] == pytest.approx(tops[1], abs=0.05)
-
-
-def test_autotuning_replays_its_replies_from_the_right_state(tmp_path, device):
-    """A state that was left at a reply's end would make int8 look far worse than it is."""
-    model = qwen3_5(layer_types=[LINEAR, FULL], linear_num_value_heads=8)
-    save_quantized(model, tmp_path, "auto_round:auto_gptq", 128, symmetric=True)
-    prompts = (tuple(text(40, 0)), tuple(text(5, 1)))
-    autotune = AutotuneSpec(rounds="auto", prefill="auto", prompts=prompts, known=timings(int8=0.4))
-    with running(replace(spec_of(tmp_path, device, max_model_len=256), autotune=autotune)) as engine:
-        found = [engine.measurements[divergence(name, "int8")] for name in PASSES]
-    assert max(found) < 0.002

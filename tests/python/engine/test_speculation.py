@@ -4,7 +4,7 @@ import os
 from dataclasses import replace
 
 import pytest
-from driver import MINIATURE_STOPS, generate, generate_together, request, running, spec_of, started
+from driver import MINIATURE_STOPS, generate, generate_together, one_by_one, request, running, spec_of, started
 
 SAMPLERS = ({}, {"temperature": 1.0, "top_k": 64, "top_p": 0.95, "seed": 11}, {"temperature": 1.8, "seed": 2**63})
 
@@ -12,10 +12,6 @@ SAMPLERS = ({}, {"temperature": 1.0, "top_k": 64, "top_p": 0.95, "seed": 11}, {"
 def requests_of(expected):
     prompts = (expected[name]["prompt_token_ids"] for name in ("code", "repeat-past-window"))
     return [request(prompt, 48, **sampler) for prompt in prompts for sampler in SAMPLERS]
-
-
-def one_by_one(engine, requests):
-    return [generate_together(engine, [each])[0] for each in requests]
 
 
 @pytest.fixture(scope="module")

@@ -7,8 +7,8 @@ from expert_models import gemma_with_experts
 from harness import TARGET, ZLAB
 from mtp_reference import Mtp
 from qwen3_5_models import qwen3_5
+from random_drafters import assistant
 from random_models import save
-from test_chained_drafters import assistant
 from vocabularies import QWEN_XML_TEMPLATE, with_qwen_like_tokenizer
 
 CONTEXT = 4096
