@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 from ampflash import _native
 from driver import MINIATURE_STOPS, generate, generate_together, request, started
-from miniature_cases import drafter_of
+from miniature_cases import LOGPROB_TOLERANCE, drafter_of
 from random_models import plain, random_prompt, save
 
 
@@ -71,6 +71,9 @@ def test_requests_in_one_round_keep_their_own_masks(engine, counting):
         ({"max_tokens": 0}, "max_tokens"),
         ({"temperature": math.nan}, "temperature"),
         ({"top_logprobs": 21}, "top_logprobs"),
+        ({"logit_bias": ((4096, 1.0),)}, "logit_bias"),
+        ({"presence_penalty": 2.5}, "presence_penalty"),
+        ({"repetition_penalty": 0.0}, "repetition_penalty"),
     ],
 )
 def test_a_bad_request_fails_alone(engine, counting, changes, message):
@@ -92,18 +95,19 @@ def test_cancelling_frees_everything(engine, counting):
     assert not any(event.finish for event in engine.drain(0))
 
 
-def test_a_full_cache_preempts_and_every_request_gets_its_answer(miniature, expected, device):
-    # Allowing only one token prevents an early stop. The logprobs show whether the KV cache survived preemption.
+def test_without_host_memory_a_preempted_request_is_computed_again(miniature, expected, device):
+    """Every token is forced, so only the logprobs show whether the KV cache was rebuilt correctly."""
     counting = request(expected["count-short"]["prompt_token_ids"], 1000, allowed_tokens=(204,))
-    options = {"max_model_len": 1024, "kv_cache_memory_bytes": 13 << 20}
+    options = {"max_model_len": 1024, "kv_cache_memory_bytes": 13 << 20, "swap_space": 0}
     with started(miniature / "target-autoround", device, **options) as engine:
         assert engine.plan.concurrency < 2
         first, second = generate_together(engine, [counting] * 2)
         stats = engine.stats()
     assert [token.logprob for token in second.tokens] == pytest.approx(
-        [token.logprob for token in first.tokens], abs=0.25
+        [token.logprob for token in first.tokens], abs=LOGPROB_TOLERANCE
     )
     assert stats.preemptions > 0
+    assert stats.prefill_tokens > 2 * len(counting.prompt)
     assert stats.cache_usage == 0
 
 

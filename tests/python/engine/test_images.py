@@ -90,6 +90,7 @@ def test_requests_that_crowd_a_small_cache_get_their_solo_answers(seeing, device
     prompts = [prompt_with(spec, 20 + 9 * seed, picture(150, 100, seed), 30) for seed in range(5)]
     requests = [request(prompt, 60, images=images, logit_bias=((9, 100.0),)) for prompt, images in prompts]
     with running(spec) as engine:
+        assert engine.plan.cache_tokens < sum(len(each.prompt) + each.max_tokens for each in requests)
         together = generate_together(engine, requests)
         alone = one_by_one(engine, requests)
     for crowded, solo in zip(together, alone, strict=True):

@@ -3,7 +3,6 @@
 from collections import Counter
 
 import pytest
-from ampflash import _native
 from driver import generate, generate_together, request, started
 
 RULES = (
@@ -44,6 +43,3 @@ def test_a_bias_can_force_a_token_and_repetition_counts_the_prompt(miniature, ex
         assert generate(engine, prompt, 3, logit_bias=((1234, 100.0),)).ids == [1234] * 3
         assert set(generate(engine, prompt, 12).ids[1:]) <= set(prompt)
         assert set(generate(engine, prompt, 12, repetition_penalty=100.0).ids).isdisjoint(prompt)
-        for bad in ({"logit_bias": ((4096, 1.0),)}, {"presence_penalty": 2.5}, {"repetition_penalty": 0.0}):
-            with pytest.raises(_native.InvalidRequest, match=next(iter(bad))):
-                generate(engine, prompt, 1, **bad)

@@ -65,7 +65,7 @@ def test_fused_matmuls_change_no_bit(miniature, expected, device, plain_answers,
     assert [reply.exact for reply in replies] == plain_answers
 
 
-def test_seeds_matter(plain_answers):
+def test_the_samplers_give_different_answers(plain_answers):
     assert len({tuple(token for token, _ in answer) for answer in plain_answers[:3]}) == 3
 
 
@@ -77,6 +77,7 @@ def test_more_requests_than_whole_blocks_fit_give_their_own_answers(miniature, e
         together = generate_together(engine, requests)
         alone = one_by_one(engine, requests[-3:])
     assert [reply.exact for reply in together[-3:]] == [reply.exact for reply in alone]
+    assert len({tuple(reply.ids[:30]) for reply in together}) > 1, "the seed changes nothing"
     drafted = {event.drafted for reply in together for event in reply.rounds}
     assert min(drafted) < max(drafted) == 7
 

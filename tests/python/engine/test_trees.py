@@ -145,7 +145,7 @@ def test_the_probe_judges_the_drafter_alone(miniature, device):
     for drafter in (miniature / "drafter-zlab", {"model": str(miniature / "drafter-zlab")}):
         with started(miniature / "target-autoround", device, drafter=drafter) as engine:
             found.append([(probe.embedding_scale, probe.acceptance_length) for probe in engine.probes])
-    assert found[0] == found[1]
+    assert found[0] == found[1] != []
 
 
 def test_drafting_what_is_easy_pays_even_where_rows_are_dear(miniature, expected, device):
