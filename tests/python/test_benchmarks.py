@@ -76,9 +76,8 @@ def test_the_pages_show_the_measurements(tmp_path):
 
 
 def test_the_readme_quotes_the_projection():
-    row = re.search(r"\| One card, stock power .*", (CHECKOUT / "docs" / "projection.md").read_text(encoding="utf-8"))[
-        0
-    ]
+    projection = (CHECKOUT / "docs" / "projection.md").read_text(encoding="utf-8")
+    row = re.search(r"\| One card, stock power .*", projection)[0]
     _, prose, code, *_ = row.strip("| ").split(" | ")
     readme = " ".join((CHECKOUT / "README.md").read_text(encoding="utf-8").split())
     assert prose in readme

@@ -48,7 +48,7 @@ def test_the_entry_point_registers_the_back_end(backend):
 
 @pytest.mark.parametrize("cache_type", ["auto", "fp8", "int8_per_token_head"])
 @pytest.mark.parametrize("layer", [{"use_non_causal": True}, {"has_sliding_window": True}, {"head_size": 512}])
-def test_the_reported_case_is_valid_on_an_rtx_3090(backend, layer, cache_type):
+def test_the_layers_of_gemma_and_dflash_are_valid_on_an_rtx_3090(backend, layer, cache_type):
     assert reasons(backend, kv_cache_dtype=cache_type, **layer) == []
 
 

@@ -1,3 +1,5 @@
+"""vLLM generates the miniature's reference replies through the back end."""
+
 import json
 import os
 import subprocess
@@ -55,7 +57,7 @@ def test_gemma_gives_the_expected_tokens(generate, cache_type):
     generate(kv_cache_dtype=cache_type)
 
 
-def test_the_reported_drafter_drafts(generate, miniature):
+def test_a_dflash_drafter_is_accepted_through_the_non_causal_path(generate, miniature):
     drafter = str(miniature / "drafter-speculators")
     result = generate(
         speculative_config={

@@ -51,10 +51,10 @@ def dspark_weights(hidden, vocabulary, head_size):
 
 
 def dflash2_weights(hidden, vocabulary, layers):
-    filters = [f"layers.{layer}.{branch}_conv" for layer in range(layers) for branch in ("attention", "mlp")]
-    weights = random_modules({f"{name}.kernel_projection": (4 * hidden // GROUP, hidden) for name in filters})
+    convolutions = [f"layers.{layer}.{branch}_conv" for layer in range(layers) for branch in ("attention", "mlp")]
+    weights = random_modules({f"{name}.kernel_projection": (4 * hidden // GROUP, hidden) for name in convolutions})
     weights = {name: tensor / 8 for name, tensor in weights.items()}
-    weights |= {f"{name}.base_kernel": (torch.rand(2, 2, hidden) * 0.7).bfloat16() for name in filters}
+    weights |= {f"{name}.base_kernel": (torch.rand(2, 2, hidden) * 0.7).bfloat16() for name in convolutions}
     for side in ("predecessor", "successor"):
         weights[f"candidate_selector.{side}_codebook"] = (torch.randn(vocabulary, RANK) * 0.4).bfloat16()
     return weights | random_modules({"candidate_selector.hidden_projection": (RANK, hidden)})
@@ -73,7 +73,7 @@ def dspine_weights(hidden, vocabulary, layers):
     return named | {"draft_block_causal_version": torch.tensor(1)}
 
 
-def rotated(heads, positions):
+def with_rope(heads, positions):
     angles = positions[:, None, None] * THETA ** (-torch.arange(HEAD_DIM // 2) / (HEAD_DIM // 2))
     low, high = heads.chunk(2, -1)
     cos, sin = angles.cos().to(heads.dtype), angles.sin().to(heads.dtype)
@@ -129,9 +129,11 @@ class Reference:
                 if name.startswith(prefix)
             }
             attention = partial(attend, own, context, sliding=sliding, causal=causal)
-            stream = stream + filtered(own, "attention_conv", attention, normed(stream, own["input_layernorm"]))
+            stream = stream + between_convolutions(
+                own, "attention_conv", attention, normed(stream, own["input_layernorm"])
+            )
             rows = normed(stream, own["post_attention_layernorm"])
-            stream = stream + filtered(own, "mlp_conv", partial(feed_forward, own), rows)
+            stream = stream + between_convolutions(own, "mlp_conv", partial(feed_forward, own), rows)
             if BRIDGE + "codebook" in weights:
                 unbridged = stream[1:]
                 codes = torch.cat([weights[BRIDGE + "codebook"][tokens[-1:]], codes_of(weights, index, stream[1:-1])])
@@ -163,7 +165,7 @@ def feed_forward(weights, rows):
     return linear(silu(linear(rows, weights["gate_proj"])) * linear(rows, weights["up_proj"]), weights["down_proj"])
 
 
-def filtered(weights, module, branch, rows):
+def between_convolutions(weights, module, branch, rows):
     if f"{module}.base_kernel" not in weights:
         return branch(rows)
     offsets = linear(rows, weights[f"{module}.kernel_projection"]).view(len(rows), 2, 2, -1)
@@ -186,8 +188,8 @@ def attend(weights, context, block, sliding, causal):
     def heads(rows, name):
         return linear(rows, weights[name]).unflatten(-1, (-1, HEAD_DIM))
 
-    q = rotated(normed(heads(block, "q_proj"), weights["q_norm"]), positions[-len(block) :])
-    k = rotated(normed(heads(sources, "k_proj"), weights["k_norm"]), positions)
+    q = with_rope(normed(heads(block, "q_proj"), weights["q_norm"]), positions[-len(block) :])
+    k = with_rope(normed(heads(sources, "k_proj"), weights["k_norm"]), positions)
     k, v = (tensor.repeat_interleave(HEADS // KV_HEADS, 1) for tensor in (k, heads(sources, "v_proj")))
     behind = positions[-len(block) :, None] - positions
     hidden = (sliding & (behind >= WINDOW)) | (causal & (behind < 0))

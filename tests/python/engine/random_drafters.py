@@ -1,6 +1,6 @@
 """Small random drafters: Gemma's assistant, DFlash and its variants.
 
-A function named after a drafter saves one in a folder and returns its reference, which has `draft_logits`.
+Each function of (folder, vocabulary) saves a drafter and returns its reference, which has `draft_logits`.
 """
 
 import json

@@ -177,7 +177,7 @@ def test_the_divergence_on_a_certain_reply_is_that_of_its_tokens(checked, plante
     assert found == pytest.approx(-sum(token.logprob for token in scored) / 96, rel=0.1)
 
 
-def test_matmuls_that_fail_at_length_are_dropped(checked):
+def test_matmuls_that_fail_on_the_long_prompt_are_dropped(checked):
     known = timings(fp16=0.6, int8=0.4, fp16_sums=0.5) | {divergence("rounds", each): 0 for each in ("fp16", "int8")}
     known |= {f"rounds: KL at length of bf16 against bf16{part}": 0 for part in ("", ", standard error")}
     known[f"rounds: KL at length with int8 matmuls, {FP16_SUMS}"] = 5
@@ -223,7 +223,7 @@ def test_a_shortcut_in_attention_is_approved_only_on_the_long_prompt(checked):
         assert engine.measurements["rounds: KL at length of bf16 against bf16"] < 0.002
 
 
-def test_a_short_context_approves_nothing_and_spoils_no_later_start(checked):
+def test_a_short_context_approves_nothing_and_records_no_divergence(checked):
     known = timings(int8=0.1)
     with running(tuned(checked(max_model_len=64), known=known)) as engine:
         assert engine.shortcuts == (None, None)
@@ -262,7 +262,7 @@ def test_rounded_tables_that_pass_are_kept(checked, ranks):
         assert 0 < engine.measurements[TABLES] < 0.002
 
 
-def test_the_cache_type_and_the_context_change_no_short_check(checked, monkeypatch, tmp_path, caplog):
+def test_the_cache_type_and_the_context_do_not_change_the_check_of_the_tables(checked, monkeypatch, tmp_path, caplog):
     found = []
     for index, options in enumerate(({}, {"kv_cache_dtype": "int4_per_token_head"}, {"max_model_len": 64})):
         monkeypatch.setenv("AMPFLASH_CACHE_ROOT", str(tmp_path / str(index)))

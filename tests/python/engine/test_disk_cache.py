@@ -58,7 +58,7 @@ def test_a_recurrent_state_outlasts_a_restart(device, ranks, tmp_path):
     assert_a_restart_changes_nothing(spec, random_prompt(100, VOCABULARY, seed=0), tmp_path / "cache")
 
 
-def test_an_empty_folder_is_not_read_even_if_any_saving_would_do(miniature, tmp_path):
+def test_an_empty_folder_gives_no_prefix_even_with_no_minimum_length(miniature, tmp_path):
     spec = with_disk(gemma(miniature, "cpu"), tmp_path)
     with running(replace(spec, disk_cache=replace(spec.disk_cache, min_tokens=0))) as engine:
         assert generate(engine, range(300, 305), 1).events[0].cached_tokens == 0

@@ -26,11 +26,11 @@ def test_what_is_in_use_counts_against_a_3090s_memory(card, monkeypatch):
     assert _native.free_bytes(0) == pytest.approx(24126 * MIB - used, abs=1024 * MIB)
 
 
-def test_the_engine_runs_within_it_and_keeps_its_findings_apart(card, miniature, monkeypatch):
+def test_the_engine_keeps_to_a_3090s_memory_and_caches_its_autotuning_apart(card, miniature, monkeypatch):
     model, prompt = miniature / "target-autoround", [2, 105, 204]
-    own_findings = measurements_path(spec_of(model, "cuda"))
+    own_path = measurements_path(spec_of(model, "cuda"))
     monkeypatch.setenv(SWITCH, "1")
-    assert measurements_path(spec_of(model, "cuda")) != own_findings
+    assert measurements_path(spec_of(model, "cuda")) != own_path
     with started(model, "cuda") as engine:
         assert engine.plan.budget_bytes < 0.92 * 24126 * MIB
         assert len(generate(engine, prompt, 8).ids) == 8

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import pytest
 from ampflash import _native
-from driver import MINIATURE_STOPS, generate, generate_together, request, started
+from driver import MINIATURE_STOPS, generate, generate_together, one_by_one, request, started
 from miniature_cases import LOGPROB_TOLERANCE, drafter_of
 from random_models import plain, random_prompt, save
 
@@ -58,6 +58,17 @@ def test_requests_in_one_round_keep_their_own_masks(engine, counting):
     assert replies[2].ids == [0] * 20
 
 
+def test_on_two_ranks_a_request_that_needs_all_logits_changes_no_bit_of_the_others(miniature, expected, device):
+    prompt = expected["code"]["prompt_token_ids"]
+    samplers = [{}, {"temperature": 1.5}, {"temperature": 1.5, "top_k": 64, "top_p": 0.95, "presence_penalty": 0.5}]
+    requests = [request(prompt, 24, seed=3, **sampler) for sampler in samplers]
+    requests.append(request(prompt, 12, seed=3, temperature=1.5, top_p=0.9))
+    with started(miniature / "target-autoround", device, ranks=2) as engine:
+        alone = one_by_one(engine, requests)
+        together = generate_together(engine, requests)
+    assert [reply.exact for reply in together] == [reply.exact for reply in alone]
+
+
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
@@ -97,8 +108,8 @@ def test_cancelling_frees_everything(engine, counting):
 
 def test_without_host_memory_a_preempted_request_is_computed_again(miniature, expected, device):
     """Every token is forced, so only the logprobs show whether the KV cache was rebuilt correctly."""
-    counting = request(expected["count-short"]["prompt_token_ids"], 1000, allowed_tokens=(204,))
-    options = {"max_model_len": 1024, "kv_cache_memory_bytes": 13 << 20, "swap_space": 0}
+    counting = request(expected["count-short"]["prompt_token_ids"], 860, allowed_tokens=(204,), top_logprobs=3)
+    options = {"max_model_len": 1024, "kv_cache_memory_bytes": 11 << 20, "swap_space": 0}
     with started(miniature / "target-autoround", device, **options) as engine:
         assert engine.plan.concurrency < 2
         first, second = generate_together(engine, [counting] * 2)
@@ -106,8 +117,11 @@ def test_without_host_memory_a_preempted_request_is_computed_again(miniature, ex
     assert [token.logprob for token in second.tokens] == pytest.approx(
         [token.logprob for token in first.tokens], abs=LOGPROB_TOLERANCE
     )
+    # The forced token is nearly certain, so its rivals show a fault sooner.
+    first_top, second_top = ([logprob for _, logprob in reply.tokens[-1].top] for reply in (first, second))
+    assert second_top == pytest.approx(first_top, abs=LOGPROB_TOLERANCE)
     assert stats.preemptions > 0
-    assert stats.prefill_tokens > 2 * len(counting.prompt)
+    assert stats.prefill_tokens > 500
     assert stats.cache_usage == 0
 
 

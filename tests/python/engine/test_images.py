@@ -9,7 +9,16 @@ from dflash_reference import random_weights
 from driver import generate, generate_together, one_by_one, request, running, spec_of
 from random_drafters import HIDDEN, TAPS, save_drafter, zlab
 from random_models import save
-from seeing_model import BEGIN, TEXT_ONLY, assert_sees_as_well_as_bf16, picture, prompt_with, seeing_gemma
+from seeing_model import (
+    BEGIN,
+    TEXT_ONLY,
+    assert_sees_as_well_as_bf16,
+    picture,
+    prompt_with,
+    save_seeing,
+    seeing_gemma,
+    seeing_qwen,
+)
 
 
 @pytest.fixture(scope="module")
@@ -45,11 +54,12 @@ def test_a_dflash_drafter_reads_the_image_s_rows_and_changes_nothing(seeing, tmp
     assert drafted.rounds[0].drafts[0].top != other.rounds[0].drafts[0].top
 
 
-def test_a_tower_that_waits_on_the_host_gives_the_same_answer(seeing, device):
-    spec = spec_of(seeing[1], device)
+@pytest.mark.parametrize(("make", "cache_bytes"), [(seeing_gemma, 2**21), (seeing_qwen, 2**22)])
+def test_a_tower_that_waits_on_the_host_gives_the_same_answer(tmp_path, device, make, cache_bytes):
+    spec = spec_of(save_seeing(make(), tmp_path), device)
     prompt, images = prompt_with(spec, 10, picture(200, 200), 4)
     replies, on_host = [], []
-    for each in (spec, replace(spec, kv_cache_bytes=2**21)):  # a small cache moves the vision encoder to the host
+    for each in (spec, replace(spec, kv_cache_bytes=cache_bytes)):  # a small cache moves the tower to the host
         with running(each) as engine:
             replies.append(generate(engine, prompt, 4, images=images).exact)
             on_host.append(engine.plan.host_weight_bytes > 0)
@@ -90,7 +100,7 @@ def test_requests_that_crowd_a_small_cache_get_their_solo_answers(seeing, device
     prompts = [prompt_with(spec, 20 + 9 * seed, picture(150, 100, seed), 30) for seed in range(5)]
     requests = [request(prompt, 60, images=images, logit_bias=((9, 100.0),)) for prompt, images in prompts]
     with running(spec) as engine:
-        assert engine.plan.cache_tokens < sum(len(each.prompt) + each.max_tokens for each in requests)
+        assert engine.plan.concurrency < 2
         together = generate_together(engine, requests)
         alone = one_by_one(engine, requests)
     for crowded, solo in zip(together, alone, strict=True):

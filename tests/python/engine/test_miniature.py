@@ -3,8 +3,14 @@
 from dataclasses import replace
 
 import pytest
-from driver import MINIATURE_STOPS, generate, running, spec_of, started
-from miniature_cases import DRAFT_LOGIT_TOLERANCE, acceptance_length, assert_target_matches, assert_top_matches
+from driver import MINIATURE_STOPS, generate, generate_together, request, running, spec_of, started
+from miniature_cases import (
+    DRAFT_LOGIT_TOLERANCE,
+    LOGPROB_TOLERANCE,
+    acceptance_length,
+    assert_target_matches,
+    assert_top_matches,
+)
 
 CLEAR_MARGIN = 1.0
 
@@ -51,6 +57,19 @@ def test_targets_with_drafters(miniature, expected, device, target, drafter, ran
             assert_top_matches(draft.top, ids, logits, DRAFT_LOGIT_TOLERANCE)
         if wanted["min_margin"] > CLEAR_MARGIN:
             assert reply.accepted == wanted["accepted"], name
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_prompts_that_share_a_prefill_step_get_the_reference_answers(miniature, expected, device, ranks):
+    cases = [case for case in expected.values() if len(case["prompt_token_ids"]) < 200]
+    requests = [request(case["prompt_token_ids"], 6, stop_tokens=MINIATURE_STOPS, top_logprobs=1) for case in cases]
+    with started(miniature / "target-autoround", device, ranks=ranks, enable_prefix_caching=True) as engine:
+        replies = generate_together(engine, requests)
+    assert len(cases) > 4
+    for case, reply in zip(cases, replies, strict=True):
+        wanted = case["targets"]["target-autoround"]
+        assert reply.ids == wanted["token_ids"][:6]
+        assert reply.tokens[0].logprob == pytest.approx(wanted["top_logprobs"][0]["logprobs"][0], abs=LOGPROB_TOLERANCE)
 
 
 def test_four_ranks_share_two_kv_heads(miniature, expected, device):

@@ -28,7 +28,7 @@ def test_additive_penalties_pick_the_best_of_what_they_leave(miniature, expected
         counts[token.id] += 1
 
 
-def test_drafts_and_unread_rounds_count_as_plain_tokens_do(miniature, expected, device):
+def test_drafts_and_rounds_queued_ahead_are_penalised_as_plain_tokens_are(miniature, expected, device):
     prompt = expected["code"]["prompt_token_ids"]
     with started(miniature / "target-autoround", device, drafter=miniature / "drafter-zlab") as engine:
         stepwise = [generate(engine, prompt, 70, max_drafts=0, queue_ahead=False, **rules) for rules in RULES]

@@ -26,7 +26,7 @@ def config_copy(source, folder, **changes):
     return folder
 
 
-def test_auto_rounds_a_large_table_of_layer_inputs_configured(miniature):
+def test_auto_rounds_a_large_table_of_layer_inputs_only_on_a_card(miniature):
     spec = spec_of(miniature / "target-autoround", "cpu")
     spec = replace(spec, target=replace(spec.target, decoder=replace(spec.target.decoder, layer_input_size=2**15)))
     cases = (((0,), "auto"), ((0,), "stored"), ((-1,), "auto"))
@@ -129,8 +129,8 @@ def test_capacity_follows_the_bytes_of_a_token(miniature, cache):
 
 @pytest.mark.parametrize("sampler", [{}, {"temperature": 1.0, "top_k": 64, "seed": 3}, {"temperature": 1.0, "seed": 3}])
 def test_a_head_in_halves_samples_as_if_every_logit_were_refined(miniature, expected, device, sampler):
-    options = {"embedding_precision": "int4x2", "enable_prefix_caching": False}
-    with started(miniature / "target-autoround", device, drafter=full_chains(miniature), **options) as engine:
+    options = {"drafter": full_chains(miniature), "embedding_precision": "int4x2"}
+    with started(miniature / "target-autoround", device, **options) as engine:
         in_full = answers(engine, expected, TEXT_CASES, top_logprobs=1, **sampler)
         drafted = answers(engine, expected, TEXT_CASES, top_logprobs=0, **sampler)
         undrafted = answers(engine, expected, TEXT_CASES, top_logprobs=0, max_drafts=0, **sampler)

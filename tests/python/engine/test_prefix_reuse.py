@@ -87,8 +87,7 @@ def test_a_reply_drafted_by_trees_is_reused_as_if_it_had_been_prefilled(start, e
 
 
 def test_a_turn_that_drops_long_reasoning_restarts_at_the_first_changed_token(start, expected):
-    # The second prompt diverges from the first request more than a sliding window (128 tokens) before that request's
-    # end.
+    """The second prompt parts from the first request more than a sliding window (128 tokens) before its end."""
     prompt = expected["recall-500"]["prompt_token_ids"]
     with start(drafter=SPECULATORS) as engine:
         generate(engine, [*prompt[:-4], 204, 204, 204, 204], 300, allowed_tokens=(204,))

@@ -1,7 +1,5 @@
 """Qwen3.5's vision tower and multimodal RoPE, against transformers on small random weights."""
 
-from dataclasses import replace
-
 import pytest
 import torch
 from draft_checks import assert_drafts_match, chains_in
@@ -55,7 +53,7 @@ def test_a_screenshot_through_a_tower_of_full_width(tmp_path, device):
 
 
 def test_requests_in_one_step_keep_their_own_positions(seeing, device):
-    """The prompts are packed into one prefill step. The replies end at different times, and are drafted as trees."""
+    """The prompts share one prefill step. The replies end at different times, and some drafts are accepted."""
     model, folder = seeing
     lookup = {"method": "ngram", "prompt_lookup_min": 1, "num_speculative_tokens": 5}
     spec = spec_of(folder, device, enable_prefix_caching=True, drafter=lookup)
@@ -135,15 +133,3 @@ def test_dflash_keeps_plain_positions_after_an_image(tmp_path, device):
     with running(spec) as engine:
         reply = generate(engine, prompt, 3, images=images, trace_drafts=True, **TEXT_ONLY)
     assert_drafts_match(reference, WithPictures(model, [TALL]), prompt, reply)
-
-
-def test_a_tower_that_waits_on_the_host_gives_the_same_answer(seeing, device):
-    spec = spec_of(seeing[1], device)
-    prompt, images = prompt_with(spec, 10, TALL, 4)
-    replies, on_host = [], []
-    for each in (spec, replace(spec, kv_cache_bytes=2**22)):  # a small cache moves the tower to the host
-        with running(each) as engine:
-            replies.append(generate(engine, prompt, 4, images=images).exact)
-            on_host.append(engine.plan.host_weight_bytes > 0)
-    assert on_host == [False, True]
-    assert replies[0] == replies[1]

@@ -42,7 +42,9 @@ def test_any_drafter_gives_the_plain_answer_alone_or_in_company(miniature, expec
 
 
 @pytest.mark.parametrize("arithmetic", ["fp16", "int8"])
-def test_faster_arithmetic_keeps_that_in_a_crowd(miniature, expected, device, arithmetic):
+def test_faster_arithmetic_gives_the_same_bits_alone_and_in_a_large_drafted_batch(
+    miniature, expected, device, arithmetic
+):
     requests = [request(expected["count-short"]["prompt_token_ids"], 6, temperature=1.5, seed=n) for n in range(70)]
     options = {"model": miniature / "target-autoround", "device": device, "decode_arithmetic": arithmetic}
     with started(**options) as engine:
@@ -69,7 +71,7 @@ def test_the_samplers_give_different_answers(plain_answers):
     assert len({tuple(token for token, _ in answer) for answer in plain_answers[:3]}) == 3
 
 
-def test_more_requests_than_whole_blocks_fit_give_their_own_answers(miniature, expected, device):
+def test_a_batch_too_large_for_whole_chains_changes_no_answer(miniature, expected, device):
     requests = [
         request(expected["code"]["prompt_token_ids"], 30 + seed, temperature=1.0, seed=seed) for seed in range(20)
     ]

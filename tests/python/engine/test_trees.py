@@ -140,7 +140,7 @@ def test_synthetic_acceptance_sets_the_tokens_a_round(miniature, expected, devic
     assert len(reply.rounds) == 20
 
 
-def test_the_probe_judges_the_drafter_alone(miniature, device):
+def test_start_up_measures_the_same_acceptance_for_chains_and_trees(miniature, device):
     found = []
     for drafter in (miniature / "drafter-zlab", {"model": str(miniature / "drafter-zlab")}):
         with started(miniature / "target-autoround", device, drafter=drafter) as engine:
@@ -148,7 +148,7 @@ def test_the_probe_judges_the_drafter_alone(miniature, device):
     assert found[0] == found[1] != []
 
 
-def test_drafting_what_is_easy_pays_even_where_rows_are_dear(miniature, expected, device):
+def test_predictable_text_is_drafted_even_where_each_verified_row_is_costly(miniature, expected, device):
     spec = spec_of(miniature / "target-autoround", device, drafter=drafter_of(miniature))
     with running(replace(spec, autotune=timed_as(lambda rows: 0.7 + 0.3 * rows))) as engine:
         replies = [generate(engine, expected["count-past-window"]["prompt_token_ids"], 100) for _ in range(3)]
