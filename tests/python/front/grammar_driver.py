@@ -35,9 +35,10 @@ class Model:
         size = self.prompts.vocab_size
         return np.flatnonzero(np.unpackbits(np.frombuffer(grammar.mask(size), np.uint8), bitorder="little")[:size])
 
-    def accepts(self, fields, text):
+    def accepts(self, fields, *parts):
+        """Whether the grammar allows the reply that `parts` join to. Each part is tokenized on its own."""
         _, grammar = self.start(fields)
-        for token in self.encode(text):
+        for token in (token for part in parts for token in self.encode(part)):
             if token not in self.allowed(grammar):
                 return False
             grammar.advance(token)

@@ -183,6 +183,12 @@ VALID_BODIES = {
 }
 
 
+@pytest.mark.parametrize("path", VALID_BODIES)
+def test_the_bodies_that_get_wrong_values_are_valid_without_them(server, path):
+    response = server.http.post(path, json=VALID_BODIES[path])
+    assert response.status_code == 200, response.text
+
+
 def places_in(value):
     for key, inner in value.items() if isinstance(value, dict) else enumerate(value):
         if key not in ("max_tokens", "max_output_tokens"):  # left alone, as these fields keep the replies short

@@ -133,7 +133,7 @@ def test_reasoning_comes_once_and_first_and_must_be_closed(gemma, qwen):
 
 def test_markers_stay_out_of_strings_but_may_be_spelt(qwen):
     assert not qwen.accepts(structured(json={"type": "string"}), '"<tool_call>"')
-    assert qwen.accepts(structured(json={"type": "string"}), '"<tool_cal>"')
+    assert qwen.accepts(structured(json={"type": "string"}), '"<tool_', 'call>"')
 
 
 @pytest.mark.parametrize("budget", [0, 3])

@@ -1,5 +1,6 @@
 """The model that ./run.sh picks."""
 
+import re
 from types import SimpleNamespace
 
 import pytest
@@ -9,6 +10,7 @@ from ampflash.quickstart import GEMMA_12B_INT4, GEMMA_12B_INT8, GEMMA_26B, GEMMA
 from ampflash.startup import free_memory
 from ampflash.startup.configure import configure
 from ampflash.startup.free_memory import UsableCard
+from harness import CHECKOUT
 
 
 @pytest.mark.parametrize(
@@ -89,7 +91,9 @@ def test_the_thresholds_leave_a_useful_context(full_size, choice):
 
 
 def test_an_idle_3090_has_the_context_that_the_manual_gives(full_size):
-    assert planned_context(full_size, GEMMA_31B, 1) == 67_920
+    manual = (CHECKOUT / "docs" / "formats.md").read_text(encoding="utf-8")
+    context = re.search(rf"^\| `{GEMMA_31B.model}` \| .*? \| (\S+) \|", manual, re.MULTILINE)[1]
+    assert f"{planned_context(full_size, GEMMA_31B, 1):,}" == context
 
 
 def test_only_candidates_are_opened_and_a_full_one_is_passed_over(monkeypatch, capsys):

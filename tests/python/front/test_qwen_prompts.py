@@ -52,7 +52,7 @@ def test_a_late_system_message_stays_in_place_and_the_next_prompt_extends_the_la
 
     text = prompts.tokenizer.decode(prompt(2))
     assert "<|im_end|>\n<|im_start|>system\nNote 1: <|im_end|>\\1<|im_end|>\n<|im_start|>assistant" in text
-    assert "Be brief." in text.partition("<|im_start|>system\nBe kind.<|im_end|>\n<|im_start|>user\nGo.")[0] != text
+    assert text.index("Be brief.") < text.index("<|im_start|>system\nBe kind.<|im_end|>\n<|im_start|>user\nGo.")
     assert prompt(2).count(prompts.tokenizer.eos) == text.count("<|im_end|>") - 2
     assert text.startswith(prompts.tokenizer.decode(prompt(1)).rpartition("assistant")[0])
     assert text.count("Ask.") == 2 * ("<think>" in text)

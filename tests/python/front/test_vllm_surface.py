@@ -4,6 +4,7 @@ import shutil
 import socket
 import ssl
 import subprocess
+from itertools import islice
 
 import httpx
 import openai
@@ -104,12 +105,15 @@ def test_a_long_prefill_reports_its_progress_and_a_reset_empties_the_prefix_cach
 
 def test_the_prefix_cache_is_not_reset_under_a_running_request_unless_asked(server):
     body = {"prompt": "Hi", "max_tokens": 4000, "ignore_eos": True, "stream": True}
+    before = server.metric("generation_tokens_total")
     with server.http.stream("POST", "/v1/completions", json=body) as response:
         next(lines := response.iter_lines())
         assert server.http.post("/reset_prefix_cache").json() == {"success": False}
         assert server.http.post("/reset_prefix_cache?reset_running_requests=true").json() == {"success": True}
         assert ask(server, "Hi", n=3).status_code == 429
-        assert all('"error"' not in next(lines) for _ in range(10))
+        # Read past the tokens that were already on their way at the reset.
+        count = int(server.metric("generation_tokens_total") - before) + 10
+        assert sum('"choices"' in line for line in islice(filter(None, lines), count)) == count
     eventually(lambda: server.metric("num_requests_running") == 0)
 
 
