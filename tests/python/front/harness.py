@@ -124,6 +124,11 @@ class Server:
     def metric(self, name, **labels):
         return metric_in(self.http.get("/metrics").text, name, **labels)
 
+    def cpu_seconds(self):
+        """The process's user and system time. Unlike the time on the clock, other programs do not add to it."""
+        ticks = Path(f"/proc/{self.process.pid}/stat").read_text().split()[13:15]
+        return sum(map(int, ticks)) / os.sysconf("SC_CLK_TCK")
+
     def mebibytes(self, kind):
         """The process's memory: `kind` is "VmRSS" for what it holds now, or "VmHWM" for the most that it has held."""
         return int(re.search(rf"{kind}:\s*(\d+) kB", Path(f"/proc/{self.process.pid}/status").read_text())[1]) / 1024

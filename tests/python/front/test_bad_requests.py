@@ -136,9 +136,9 @@ def test_the_body_limit(server, announced):
     ],
 )
 def test_a_million_bad_items_are_refused_at_the_first(server, path, body):
-    response = server.http.post(path, json=body([None] * 1_000_000))
-    assert response.status_code == 400
-    assert response.elapsed.total_seconds() < 1
+    before = server.cpu_seconds()
+    assert server.http.post(path, json=body([None] * 1_000_000)).status_code == 400
+    assert server.cpu_seconds() - before < 1  # an error for each item would take several seconds
 
 
 def test_other_routes(server):

@@ -160,15 +160,14 @@ def test_ten_times_the_request_costs_about_ten_times_as_much(tmp_path, body_of):
     model = copy_of(TARGET, tmp_path, text_config__max_position_embeddings=2**18)
     costs = []
     with Server(model, "--device", "cpu", "--max-model-len", 2**18, "--kv-cache-memory-bytes", "2GiB") as server:
-        stat = Path(f"/proc/{server.process.pid}/stat")
 
         def seconds_for(body):
-            before = sum(map(int, stat.read_text().split()[13:15]))
+            before = server.cpu_seconds()
             response = server.http.post(
                 "/v1/chat/completions", json=body | {"max_tokens": 1, "truncate_prompt_tokens": 8}
             )
             assert response.status_code == 200, response.text
-            return (sum(map(int, stat.read_text().split()[13:15])) - before) / 100
+            return server.cpu_seconds() - before
 
         seconds_for({"messages": user("Hi"), "structured_outputs": {"regex": "a"}})
         idle = server.mebibytes("VmRSS")

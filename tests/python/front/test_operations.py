@@ -162,7 +162,8 @@ class FailingEngine(_native.Engine):
         threading.Event().wait()
 
 _native.Engine = FailingEngine
-runner.STALL_SECONDS["cpu"] = 0.5
+if not {reported}:
+    runner.STALL_SECONDS["cpu"] = 0.5
 sys.exit(cli.main())
 """
 

@@ -147,10 +147,14 @@ def test_a_renewed_certificate_is_used_once_it_is_whole(server, folder):
         return httpx.get(f"{server.url}/health", verify=context, trust_env=False).status_code
 
     earlier = trust(folder)
+    files = {path: path.read_bytes() for path in folder.glob("server.*")}
     (folder / "server.pem").write_text("half written")
     assert health(earlier) == 200
     certify(folder, "server")
     assert health(trust(folder)) == 200
+    for path, content in files.items():  # the other tests' client trusts only the first certificate
+        path.write_bytes(content)
+    assert health(earlier) == 200
 
 
 def test_tls_that_cannot_be_had_stops_the_start(tmp_path):
