@@ -1,5 +1,6 @@
 """Drives a request's grammar token by token, as the engine does."""
 
+import json
 import random
 
 import numpy as np
@@ -12,6 +13,10 @@ from ampflash.generation.reply import Reply
 from ampflash.schema import parse_request
 from harness import user
 from vocabularies import text_of
+
+
+def calls_of(reply):
+    return [(call.name, json.loads(call.arguments)) for call in reply.tool_calls]
 
 
 class Model:

@@ -19,6 +19,7 @@ from prometheus_client.parser import text_string_to_metric_families
 CHECKOUT = Path(__file__).parents[3]
 MINIATURE = CHECKOUT / "tests" / "miniature"
 TARGET = MINIATURE / "target-autoround"
+COMPRESSED = MINIATURE / "target-compressed"
 ZLAB = MINIATURE / "drafter-zlab"
 SPECULATORS = MINIATURE / "drafter-speculators"
 CASES = {case["name"]: case for case in json.loads((MINIATURE / "expected.json").read_bytes())["cases"]}
@@ -60,7 +61,7 @@ def device_flags(device):
     return ["--device", device, "--kv-cache-memory-bytes", "256MiB"]
 
 
-def _environment(variables):
+def environment(variables):
     inherited = {name: value for name, value in os.environ.items() if not name.startswith("VLLM_")}
     paths = [str(Path(path).absolute()) for path in inherited.get("PYTHONPATH", "").split(os.pathsep) if path]
     inherited |= {"PYTHONPYCACHEPREFIX": _BYTECODE.name, "PYTHONDONTWRITEBYTECODE": ""}
@@ -69,7 +70,7 @@ def _environment(variables):
 
 def run(*arguments, env=None):
     command = [sys.executable, "-m", "ampflash", *map(str, arguments)]
-    return subprocess.run(command, capture_output=True, text=True, timeout=60, env=_environment(env))
+    return subprocess.run(command, capture_output=True, text=True, timeout=60, env=environment(env))
 
 
 class Server:
@@ -80,7 +81,7 @@ class Server:
         self._log = Path(self._folder.name) / "log"
         command = [sys.executable, "-m", *module, "--port", "0", *map(str, arguments)]
         with self._log.open("w") as log:
-            self.process = subprocess.Popen(command, stdout=log, stderr=log, env=_environment(env), cwd=cwd)
+            self.process = subprocess.Popen(command, stdout=log, stderr=log, env=environment(env), cwd=cwd)
 
     def __enter__(self):
         try:

@@ -19,11 +19,15 @@ QWEN_TEMPLATES = sorted(QWEN_FILES.glob("**/*.jinja"))
 QWEN_TOKENIZER = QWEN_FILES / "tokenizer.json"
 
 
+def released_tokenizer_json():
+    return lzma.decompress((FILES / "tokenizer.json.xz").read_bytes())
+
+
 def with_released_tokenizer(folder, template=INTEL_TEMPLATE):
     """The tiny test model with the released tokenizer and template, and no weights. It needs `--load-format dummy`."""
     copy = copy_of(TARGET, folder, text_config__vocab_size=262144, text_config__eos_token_id=1, eos_token_id=[1, 106])
     (copy / "model.safetensors").unlink()
-    (copy / "tokenizer.json").write_bytes(lzma.decompress((FILES / "tokenizer.json.xz").read_bytes()))
+    (copy / "tokenizer.json").write_bytes(released_tokenizer_json())
     (copy / "chat_template.jinja").write_bytes(template.read_bytes())
     generation = json.loads((copy / "generation_config.json").read_bytes())
     (copy / "generation_config.json").write_text(json.dumps(generation | {"eos_token_id": [1, 106, 50]}))

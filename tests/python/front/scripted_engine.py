@@ -1,11 +1,15 @@
 """A fake engine that replays the tokens that a test gives it."""
 
 import threading
+from contextlib import closing, contextmanager
 from itertools import cycle
 from queue import Empty, SimpleQueue
 from types import SimpleNamespace
+from unittest import mock
 
 from ampflash import _native
+from ampflash.generation.generator import Generator
+from ampflash.options import EngineOptions
 
 
 class ScriptedEngine(_native.Engine):
@@ -36,3 +40,12 @@ class ScriptedEngine(_native.Engine):
             return self.events.get(timeout=timeout_seconds)
         except Empty:
             return []
+
+
+@contextmanager
+def scripted_generator(**options):
+    """Yields a Generator with these engine options, and the ScriptedEngine under it."""
+    with mock.patch.object(_native, "Engine", ScriptedEngine):
+        generator = Generator(EngineOptions(**options))
+    with closing(generator.runner) as runner:
+        yield generator, runner._engine

@@ -12,7 +12,7 @@ import pytest
 from ampflash import StartupError
 from ampflash.options import EngineOptions
 from ampflash.startup.prepare import prepare
-from harness import MINIATURE, TARGET, ZLAB, Server, copy_of, run
+from harness import COMPRESSED, TARGET, ZLAB, Server, copy_of, run
 
 
 def message_of(*arguments, device="cpu"):
@@ -24,7 +24,7 @@ def message_of(*arguments, device="cpu"):
 
 
 def test_a_missing_shard(tmp_path):
-    model = copy_of(MINIATURE / "target-compressed", tmp_path)
+    model = copy_of(COMPRESSED, tmp_path)
     (model / "model-00002-of-00002.safetensors").unlink()
     assert re.search(r"lacks model-00002-of-00002\.safetensors.* Finish the download", message_of(model))
 

@@ -1,11 +1,10 @@
 """Tool-call grammars: all calls must follow the model's syntax, and strict or forced ones their schema too."""
 
-import json
 import re
 
 import pytest
 from ampflash import RequestError
-from grammar_driver import Model
+from grammar_driver import Model, calls_of
 from harness import TARGET
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -60,10 +59,6 @@ def let_through(model, fields, text):
 
 def passes(model, fields, text):
     return let_through(model, fields, text)[1] == model.encode(text)
-
-
-def calls_of(reply):
-    return [(call.name, json.loads(call.arguments)) for call in reply.tool_calls]
 
 
 @pytest.mark.parametrize(

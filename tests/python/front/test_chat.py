@@ -12,7 +12,7 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
-from harness import TARGET, _environment, counting, device_flags, eventually
+from harness import TARGET, counting, device_flags, environment, eventually
 
 COMMAND = [sys.executable, "-m", "ampflash", "chat"]
 HOSTILE = "a\x1b]0;title\x07b\x9b2J\rc\u202e\u2028d\x08\n\te"
@@ -21,7 +21,7 @@ SHOWN = "a\\x1b]0;title\\x07b\\x9b2Jc\\u202e\u2028d\\x08\n\te"
 
 def chat(*arguments, piped=b"", env=None):
     result = subprocess.run(
-        [*COMMAND, *map(str, arguments)], input=piped, capture_output=True, timeout=60, env=_environment(env)
+        [*COMMAND, *map(str, arguments)], input=piped, capture_output=True, timeout=60, env=environment(env)
     )
     return result.returncode, result.stdout.decode(), result.stderr.decode()
 
@@ -34,7 +34,7 @@ class Terminal:
         self.process = subprocess.Popen(
             ["setsid", "--ctty", "--wait", *COMMAND, *map(str, arguments)],
             **dict.fromkeys(("stdin", "stdout", "stderr"), inside),
-            env=_environment({"TERM": "xterm", "NO_COLOR": "", "INPUTRC": os.devnull}),
+            env=environment({"TERM": "xterm", "NO_COLOR": "", "INPUTRC": os.devnull}),
         )
         os.close(inside)
         self._unread = b""

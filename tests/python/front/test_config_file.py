@@ -53,7 +53,7 @@ def test_values_are_as_typed(stored, text, wanted):
     assert stored(text) == wanted
 
 
-@settings(max_examples=60, derandomize=True, deadline=None)
+@settings(max_examples=60)
 @given(st.from_regex(r"[0-9a-fxo+.-][0-9a-fxo_:.+=#-]{0,6}[0-9]", fullmatch=True))
 def test_a_key_that_looks_like_a_number_is_kept(stored, key):
     assert stored(f"api-key: {key}\nserved-model-name:\n  - {key}\n") == {"api_key": [key], "served_model_name": [key]}

@@ -87,7 +87,7 @@ def test_open_webui(guarded, capsys):
     assert variables["CONTEXT_COMPACTION_TOKEN_THRESHOLD"] == "1536"
 
 
-@settings(max_examples=40, derandomize=True, deadline=None)
+@settings(max_examples=40)
 @given(st.text(min_size=1).filter(str.isprintable))
 @example("`id` $(id) '; id #")
 @example('{env:HOME} {file:notes} "apiKey": "{env:HOME}')

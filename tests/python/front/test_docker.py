@@ -10,12 +10,11 @@ import sys
 
 import pytest
 import yaml
-from harness import CASES, CHECKOUT, MINIATURE, SPECULATORS, TARGET, ZLAB, Server
+from harness import CASES, CHECKOUT, COMPRESSED, MINIATURE, SPECULATORS, TARGET, ZLAB, Server
 
 DOCKERFILE = (CHECKOUT / "Dockerfile").read_text()
 ENTRY_POINT = json.loads(re.search(r"^ENTRYPOINT (.*)", DOCKERFILE, re.M)[1])
 COUNT = CASES["count-short"]
-COMPRESSED = MINIATURE / "target-compressed"
 
 # The entry point and variables from the community project club-3090's compose files for vLLM.
 BASH_ENTRY_POINT = ["/bin/bash", "-c", 'exec vllm serve --disable-custom-all-reduce "$@"', "--"]

@@ -1,7 +1,6 @@
 """Each kind of structured output at its documented limit, through a whole reply on Gemma-4's released vocabulary."""
 
 import json
-import lzma
 import random
 import re
 import sys
@@ -18,7 +17,7 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 from jsonschema import Draft202012Validator
 from llguidance import _lib
-from released import FILES, needs_released_files
+from released import needs_released_files, released_tokenizer_json
 from tokenizers import Tokenizer
 
 STOP = 1
@@ -47,7 +46,7 @@ class Judge:
 
 @pytest.fixture(scope="module")
 def gemma():
-    tokenizer = Tokenizer.from_buffer(lzma.decompress((FILES / "tokenizer.json.xz").read_bytes()))
+    tokenizer = Tokenizer.from_buffer(released_tokenizer_json())
     special = {token for token, added in tokenizer.get_added_tokens_decoder().items() if added.special}
     texts = []
     for token in range(tokenizer.get_vocab_size()):

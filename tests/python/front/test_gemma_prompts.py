@@ -3,7 +3,6 @@
 import enum
 import json
 import logging
-import lzma
 import sys
 from types import SimpleNamespace
 from typing import Annotated, Literal
@@ -22,7 +21,7 @@ from harness import CHECKOUT, TARGET, user
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from pydantic import BaseModel, Field
-from released import FILES, TEMPLATES, needs_released_files
+from released import TEMPLATES, needs_released_files, released_tokenizer_json
 from vocabularies import text_of
 
 BUILDER = PromptBuilder({}, skips_thought=True)
@@ -99,7 +98,7 @@ def conversations(draw):
 @pytest.fixture(scope="module")
 def released(tmp_path_factory):
     folder = tmp_path_factory.mktemp("released")
-    (folder / "tokenizer.json").write_bytes(lzma.decompress((FILES / "tokenizer.json.xz").read_bytes()))
+    (folder / "tokenizer.json").write_bytes(released_tokenizer_json())
     return Tokenizer(open_model(str(folder)), needs_bos=True)
 
 

@@ -1,7 +1,6 @@
 """A tokenizer that is built from a GGUF file's vocabulary equals the model's own."""
 
 import json
-import lzma
 import random
 import sysconfig
 import unicodedata
@@ -17,7 +16,7 @@ from ampflash.checkpoints.gguf.tokenizer import build_tokenizer
 from gguf_files import write
 from harness import CHECKOUT, TARGET
 from llama_cpp_tools import SOURCE
-from released import FILES, needs_released_files
+from released import needs_released_files, released_tokenizer_json
 
 needs_vocabularies = pytest.mark.skipif(not SOURCE.is_dir(), reason="AMPFLASH_TEST_LLAMA_CPP names no folder")
 SPECIAL = ["<bos>", "<|turn>", "<|channel>", '<|"|>', "<|image|>", "<unused7>", "<|im_end|>", "<think>", "<0x41>"]
@@ -81,7 +80,7 @@ def test_the_miniatures_in_ollamas_dialect(tmp_path):
 @needs_vocabularies
 @needs_released_files
 def test_gemma_4s():
-    theirs = tokenizers.Tokenizer.from_str(lzma.decompress((FILES / "tokenizer.json.xz").read_bytes()).decode())
+    theirs = tokenizers.Tokenizer.from_buffer(released_tokenizer_json())
     ours = tokenizer_in(SOURCE / "models/ggml-vocab-gemma-4.gguf")
     assert_equal(ours, theirs, 1_000_000)
     assert ours.special_spellings and set(ours.special_spellings) == {

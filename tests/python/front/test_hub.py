@@ -15,21 +15,20 @@ from ampflash import StartupError, _native
 from ampflash.options import EngineOptions
 from ampflash.startup.configure import configure_here
 from ampflash.startup.prepare import prepare
-from harness import CASES, DELETE, MINIATURE, SPECULATORS, TARGET, ZLAB, Server, copy_of, run
+from harness import CASES, COMPRESSED, DELETE, SPECULATORS, TARGET, ZLAB, Server, copy_of, run
 from huggingface_hub import constants, hf_hub_download, snapshot_download
 from mock_hub import MockHub
 
 pytestmark = pytest.mark.latest
 
-SHARDED = MINIATURE / "target-compressed"
-FIRST_SHARD, LAST_SHARD = sorted(file.name for file in SHARDED.glob("*.safetensors"))
+FIRST_SHARD, LAST_SHARD = sorted(file.name for file in COMPRESSED.glob("*.safetensors"))
 GGUF_PARTS = sorted(gguf_files.FOLDER.glob("llama-*"))
 
 
 @pytest.fixture
 def hub(monkeypatch, tmp_path):
     """A mock hub. huggingface_hub reads its settings at import, so they are patched here and also exported."""
-    with MockHub({"a/target": TARGET, "a/zlab": ZLAB, "a/sharded": SHARDED}) as hub:
+    with MockHub({"a/target": TARGET, "a/zlab": ZLAB, "a/sharded": COMPRESSED}) as hub:
         hub.cache = tmp_path / "hub"
         hub.env = {"HF_ENDPOINT": hub.url, "HF_HOME": str(tmp_path), "HF_HUB_CACHE": str(hub.cache), "HF_TOKEN": ""}
         hub.env |= {"HF_HUB_OFFLINE": "0", "HF_HUB_DISABLE_XET": "0", "HF_HUB_DISABLE_TELEMETRY": "1"}
@@ -100,7 +99,7 @@ def test_a_first_start_downloads_and_chats_and_a_second_needs_no_hub(hub, cut_of
     with Server("a/sharded", "-sc.model", "a/zlab", "--device", "cpu", env=hub.env) as server:
         request = {"messages": case["messages"], "temperature": 0}
         reply = server.http.post("/v1/chat/completions", json=request | {"return_token_ids": True}).json()
-        assert reply["choices"][0]["token_ids"] == case["targets"][SHARDED.name]["token_ids"]
+        assert reply["choices"][0]["token_ids"] == case["targets"][COMPRESSED.name]["token_ids"]
         assert "warning" not in server.log.lower()
     cut_off("offline")
     assert weight_files("a/sharded", speculative_config={"model": "a/zlab"}) == {FIRST_SHARD, LAST_SHARD}
@@ -250,13 +249,13 @@ def test_a_drafter_whose_target_is_too_large_names_the_int4_one(hub, full_size, 
 @pytest.mark.parametrize("on_hub", [False, True])
 def test_a_whole_file_wins_over_a_stale_index(hub, tmp_path, on_hub):
     hub.models["a/stale"] = copy_of(TARGET, tmp_path)
-    shutil.copy(MINIATURE / "target-compressed" / "model.safetensors.index.json", hub.models["a/stale"])
+    shutil.copy(COMPRESSED / "model.safetensors.index.json", hub.models["a/stale"])
     spec = prepare(EngineOptions(model="a/stale" if on_hub else str(hub.models["a/stale"]), device="cpu")).spec
     assert all(tensor.path.endswith("/model.safetensors") for tensor in spec.target.checkpoint.tensors)
 
 
 def test_shards_are_downloaded_once(hub):
-    hub.models |= {"a/sharded": MINIATURE / "target-compressed", "a/drafter": SPECULATORS}
+    hub.models["a/drafter"] = SPECULATORS
     for _ in range(2):
         prepare(EngineOptions(model="a/sharded", device="cpu", speculative_config={"model": "a/drafter"}))
     assert len(hub.weights) == 3

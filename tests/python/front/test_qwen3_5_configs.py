@@ -5,7 +5,7 @@ import transformers
 from ampflash import StartupError, _native
 from ampflash.specs import Scheme
 from ampflash.specs.models import DeltaNetLayerSpec
-from test_target_configs import from_config, prepared
+from preparing import from_config, prepared
 from transformers.models.qwen3_5.modeling_qwen3_5 import Qwen3_5TextRotaryEmbedding
 
 TEXT = {

@@ -2,19 +2,18 @@
 
 import json
 import threading
+from contextlib import contextmanager
 from types import SimpleNamespace
 
 import anthropic
 import openai
 import pytest
 import uvicorn
-from ampflash import LLM, SamplingParams, _native
+from ampflash import LLM, SamplingParams
 from ampflash.api.app import build_app
 from ampflash.api.options import ServerOptions
-from ampflash.generation.generator import Generator
-from ampflash.options import EngineOptions
 from harness import eventually, user
-from scripted_engine import ScriptedEngine
+from scripted_engine import scripted_generator
 from tokenizers import Tokenizer
 from vocabularies import QWEN_XML_TEMPLATE, with_qwen_like_tokenizer
 
@@ -39,31 +38,34 @@ def options(tmp_path_factory):
     return {"model": str(folder), "device": "cpu", **parsers, **settings}
 
 
-@pytest.fixture(scope="module")
-def front(options):
-    engines = []
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(_native, "Engine", lambda spec: engines.append(ScriptedEngine(spec)) or engines[0])
-        generator = Generator(EngineOptions(**options))
+@contextmanager
+def serving(generator):
     app = build_app(generator, ServerOptions(served_model_name=["m"]))
     server = uvicorn.Server(uvicorn.Config(app, port=0, log_config=None, lifespan="off"))
     (thread := threading.Thread(target=server.run)).start()
-    eventually(lambda: server.started)
-    url = f"http://127.0.0.1:{server.servers[0].sockets[0].getsockname()[1]}"
-    tokenizer = generator.prompts.tokenizer
+    try:
+        eventually(lambda: server.started)
+        yield f"http://127.0.0.1:{server.servers[0].sockets[0].getsockname()[1]}"
+    finally:
+        server.should_exit = True
+        thread.join()
+
+
+@pytest.fixture(scope="module")
+def front(options):
     with (
+        scripted_generator(**options) as (generator, engine),
+        serving(generator) as url,
         openai.OpenAI(base_url=f"{url}/v1", api_key="none", max_retries=0) as openais,
         anthropic.Anthropic(base_url=url, api_key="none", max_retries=0) as anthropics,
     ):
+        tokenizer = generator.prompts.tokenizer
         yield SimpleNamespace(
             openai=openais,
             anthropic=anthropics,
-            play=lambda text: engines[0].play(tokenizer.encode(text), [1, 7, 3]),
-            prompt=lambda: tokenizer.decode(engines[0].request.prompt),
+            play=lambda text: engine.play(tokenizer.encode(text), [1, 7, 3]),
+            prompt=lambda: tokenizer.decode(engine.request.prompt),
         )
-    server.should_exit = True
-    thread.join()
-    generator.runner.close()
 
 
 def chat(front, history, streamed):

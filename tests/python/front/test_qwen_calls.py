@@ -10,7 +10,7 @@ import pytest
 from ampflash import RequestError
 from ampflash.generation.outputs import join_deltas
 from ampflash.generation.reply import Reply
-from grammar_driver import Model
+from grammar_driver import Model, calls_of
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from jsonschema import Draft202012Validator
@@ -69,7 +69,7 @@ def deltas_of(model, text, finish="stop", **fields):
 def read(model, text, finish="stop", **fields):
     reply = join_deltas(deltas_of(model, text, finish, **fields))
     assert (reply.finish_reason == "tool_calls") == bool(reply.tool_calls)
-    return reply.reasoning, reply.text, [(each.name, json.loads(each.arguments)) for each in reply.tool_calls]
+    return reply.reasoning, reply.text, calls_of(reply)
 
 
 def test_a_reply_begins_inside_its_reasoning(qwen):

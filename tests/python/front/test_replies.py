@@ -15,6 +15,7 @@ from ampflash.generation.params import Sampling
 from ampflash.generation.reply import Reply
 from ampflash.options import EngineOptions
 from ampflash.startup.prepare import prepare
+from grammar_driver import calls_of
 from harness import CASES, TARGET, user
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -43,10 +44,6 @@ def reply_to(tokens, finish="length", *, sampling=None, **job):
         if deltas[-1].finish_reason:
             break
     return join_deltas(deltas)
-
-
-def calls_of(reply):
-    return [(call.name, json.loads(call.arguments)) for call in reply.tool_calls]
 
 
 def pieces_of(text, size):

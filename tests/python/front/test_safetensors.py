@@ -8,12 +8,12 @@ import pytest
 from ampflash import StartupError
 from ampflash.checkpoints.locate import open_model
 from ampflash.checkpoints.safetensors import read_header
-from harness import MINIATURE, TARGET
+from harness import COMPRESSED, TARGET
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 
-@pytest.mark.parametrize("folder", [TARGET, MINIATURE / "target-compressed"], ids=lambda folder: folder.name)
+@pytest.mark.parametrize("folder", [TARGET, COMPRESSED], ids=lambda folder: folder.name)
 def test_tensors_lie_where_safetensors_finds_them(folder):
     safetensors = pytest.importorskip("safetensors")
     files = {str(path): path.read_bytes() for path in folder.glob("*.safetensors")}

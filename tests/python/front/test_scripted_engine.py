@@ -4,18 +4,15 @@ import json
 from types import SimpleNamespace
 
 import pytest
-from ampflash import _native
 from ampflash.api import sending
 from ampflash.api.app import build_app
 from ampflash.api.options import ServerOptions
-from ampflash.generation.generator import Generator
-from ampflash.options import EngineOptions
 from harness import TARGET, metric_in, user
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from openai.types.responses import ResponseStreamEvent
 from pydantic import TypeAdapter
-from scripted_engine import ScriptedEngine
+from scripted_engine import scripted_generator
 from starlette.testclient import TestClient
 
 CHAT, MESSAGES, RESPONSES = "/v1/chat/completions", "/v1/messages", "/v1/responses"
@@ -35,16 +32,14 @@ REPLY = (
 
 @pytest.fixture(scope="module")
 def front():
-    engines = []
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(_native, "Engine", lambda spec: engines.append(ScriptedEngine(spec)) or engines[0])
-        penalties = {"repetition_penalty": 1.25, "presence_penalty": 1.5}
-        options = {"override_generation_config": penalties, "kv_cache_memory_bytes": 2**26}
-        generator = Generator(EngineOptions(model=str(TARGET), device="cpu", **options))
-    encode = generator.prompts.tokenizer.encode
-    with TestClient(build_app(generator, ServerOptions(served_model_name=["m"]))) as http:
-        yield SimpleNamespace(http=http, engine=engines[0], tokens=encode(REPLY), encode=encode)
-    generator.runner.close()
+    penalties = {"repetition_penalty": 1.25, "presence_penalty": 1.5}
+    options = {"override_generation_config": penalties, "kv_cache_memory_bytes": 2**26}
+    with (
+        scripted_generator(model=str(TARGET), device="cpu", **options) as (generator, engine),
+        TestClient(build_app(generator, ServerOptions(served_model_name=["m"]))) as http,
+    ):
+        encode = generator.prompts.tokenizer.encode
+        yield SimpleNamespace(http=http, engine=engine, tokens=encode(REPLY), encode=encode)
 
 
 def post(front, path, **fields):

@@ -7,18 +7,13 @@ import shlex
 import pytest
 from ampflash import LLM, SamplingParams, StartupError, _native
 from ampflash.cli import plan, serve
-from ampflash.options import EngineOptions
-from ampflash.startup.prepare import prepare
-from harness import CASES, DELETE, MINIATURE, TARGET, ZLAB, copy_of
+from harness import CASES, COMPRESSED, DELETE, TARGET, ZLAB, copy_of
+from preparing import prepared
 from released import needs_released_files, with_released_tokenizer
 from tokenizers import Tokenizer, models
 
 GEMMA_ENDS = (1, 50, 106)  # as in Google's generation_config.json
 VLLM_TEMPLATE = "/vllm-workspace/examples/tool_chat_template_gemma4.jinja"
-
-
-def prepared(model=TARGET, **options):
-    return prepare(EngineOptions(model=str(model), **{"device": "cpu"} | options))
 
 
 @pytest.mark.parametrize("content", [None, {}, {"eos_token_id": 1}])
@@ -118,7 +113,7 @@ def test_plan_refuses_the_flags_that_serve_refuses(flags, named):
 
 @pytest.mark.parametrize("file", ["tokenizer.json", "model-00002-of-00002.safetensors"])
 def test_plan_refuses_the_checkpoints_that_serve_refuses(tmp_path, file):
-    model = copy_of(MINIATURE / "target-compressed", tmp_path)
+    model = copy_of(COMPRESSED, tmp_path)
     (model / file).unlink()
     assert file in refusal(plan, model) == refusal(serve, model)
 

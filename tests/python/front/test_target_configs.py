@@ -5,12 +5,10 @@ import math
 
 import pytest
 from ampflash import StartupError, _native
-from ampflash.options import EngineOptions
 from ampflash.specs import Quantization, Scheme
-from ampflash.startup.prepare import prepare
-from harness import DELETE, MINIATURE, SPECULATORS, TARGET, ZLAB, copy_of, run
+from harness import COMPRESSED, DELETE, SPECULATORS, TARGET, ZLAB, copy_of, run
+from preparing import from_config, prepared
 
-COMPRESSED = MINIATURE / "target-compressed"
 PLAIN = {
     "vocab_size": 512,
     "hidden_size": 256,
@@ -24,15 +22,6 @@ PLAIN = {
 GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 128}
 AWQ = GPTQ | {"quant_method": "awq"}
 WEIGHTS = "quantization_config__config_groups__group_0__weights__"
-
-
-def prepared(model, **options):
-    return prepare(EngineOptions(model=str(model), device="cpu", **options))
-
-
-def from_config(folder, config, **options):
-    (folder / "config.json").write_text(json.dumps(config))
-    return prepared(folder, load_format="dummy", **options).spec.target
 
 
 def test_the_miniature_has_the_geometry_of_its_readme():

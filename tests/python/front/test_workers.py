@@ -14,7 +14,7 @@ from ampflash.api.workers import Workers
 from ampflash.chat.tokenizer import Tokenizer
 from ampflash.checkpoints.locate import open_model
 from harness import TARGET, eventually
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 
@@ -52,7 +52,6 @@ BUFFERS = st.integers(0, 2)
 SIZES = st.sampled_from([0, 1, 2**14 - 1, 2**14, 9000, 700_000])
 
 
-@settings(max_examples=100, derandomize=True)
 @given(st.lists(st.tuples(st.sampled_from(["write", "write", "read", "take"]), BUFFERS, SIZES), max_size=30))
 def test_buffers_that_share_a_spool_are_queues_of_bytes(steps):
     with closing(Spool()) as spool:
