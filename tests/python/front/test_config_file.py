@@ -82,6 +82,21 @@ def test_dotted_keys_are_laid_over_the_json_that_wins(stored, text, line):
     assert stored(text, line) == {"speculative_config": {"model": "d", "k": 2}}
 
 
+def test_a_config_file_gives_way_to_the_command_line(tmp_path):
+    path = tmp_path / "serve.yaml"
+    path.write_text(
+        "model: m\nport: 1\nmax_model_len: 32K\nenforce-eager: true\ndisable-log-stats: false\nrevision:\n"
+        "served-model-name: [a, b]\ndevices: [0, 0]\nspeculative-config:\n  method: ngram\n",
+        encoding="utf-8-sig",
+        newline="\r\n",
+    )
+    flags = """--max-model-len 32768 --enforce-eager --served-model-name a b --devices 0,0 -sc '{"method":"ngram"}'"""
+    assert typed(f"other --config {path} --port 2") == typed(f"other --port 2 {flags}")
+    path.write_text("port: [")
+    with pytest.raises(StartupError, match=r"serve\.yaml is not valid YAML on line 1"):
+        typed(f"--config {path}")
+
+
 def test_a_dotted_key_does_not_take_the_next_flag(capsys):
     with pytest.raises(SystemExit):
         typed("--default-chat-template-kwargs.enable_thinking --enforce-eager")

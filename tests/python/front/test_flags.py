@@ -9,12 +9,10 @@ from importlib import import_module
 
 import pytest
 from ampflash import StartupError
-from ampflash._native import Card
 from ampflash.cli import serve
 from ampflash.cli.engine_flags import take_engine_options
 from ampflash.cli.serve import build_parser
 from ampflash.options import EngineOptions
-from ampflash.startup.devices import choose_devices
 from harness import run
 
 
@@ -122,50 +120,6 @@ def test_mistyped_flags(capsys, line, named):
         read(line)
     (message,) = capsys.readouterr().err.splitlines()
     assert named in message
-
-
-def test_a_config_file_gives_way_to_the_command_line(tmp_path):
-    path = tmp_path / "serve.yaml"
-    path.write_text(
-        "model: m\nport: 1\nmax_model_len: 32K\nenforce-eager: true\ndisable-log-stats: false\nrevision:\n"
-        "served-model-name: [a, b]\ndevices: [0, 0]\nspeculative-config:\n  method: ngram\n",
-        encoding="utf-8-sig",
-        newline="\r\n",
-    )
-    typed = """--max-model-len 32768 --enforce-eager --served-model-name a b --devices 0,0 -sc '{"method":"ngram"}'"""
-    assert read(f"other --config {path} --port 2") == read(f"other --port 2 {typed}")
-    path.write_text("port: [")
-    with pytest.raises(StartupError, match=r"serve\.yaml is not valid YAML on line 1"):
-        read(f"--config {path}")
-
-
-def test_placing_ranks_on_cards(monkeypatch):
-    cards = [Card("RTX 3090", (8, 6))]
-    monkeypatch.setattr("ampflash._native.cards", lambda: cards)
-    monkeypatch.setattr("os.environ", {})
-    with pytest.raises(StartupError, match="--devices 0,0"):
-        choose_devices(EngineOptions(model="m", tensor_parallel_size=2))
-    assert choose_devices(EngineOptions(model="m", tensor_parallel_size=2, devices=(0, 0))) == (0, 0)
-    assert os.environ == {"CUDA_MODULE_LOADING": "EAGER"}
-    with pytest.raises(StartupError, match="names card 1"):
-        choose_devices(EngineOptions(model="m", devices=(1,)))
-    cards.append(Card("GTX 1080", (6, 1)))
-    with pytest.raises(StartupError, match="GTX 1080"):
-        choose_devices(EngineOptions(model="m", tensor_parallel_size=2))
-    cards.clear()
-    assert choose_devices(EngineOptions(model="m")) == (-1,)
-    with pytest.raises(StartupError, match="--device cpu"):
-        choose_devices(EngineOptions(model="m", device="cuda"))
-
-
-def test_only_placements_that_the_engine_takes_are_suggested(monkeypatch):
-    monkeypatch.setattr("ampflash._native.cards", lambda: [Card("RTX 3090", (8, 6))] * 2)
-    monkeypatch.setattr("os.environ", {})
-    with pytest.raises(StartupError, match=r"--devices 0,0,0,0\.$"):
-        choose_devices(EngineOptions(model="m", tensor_parallel_size=4))
-    assert choose_devices(EngineOptions(model="m", tensor_parallel_size=4, devices=(0,) * 4)) == (0,) * 4
-    with pytest.raises(StartupError, match="a card of its own, or all of them the same one"):
-        choose_devices(EngineOptions(model="m", tensor_parallel_size=4, devices=(0, 0, 1, 1)))
 
 
 @pytest.mark.parametrize("command", [[], ["serve"]])

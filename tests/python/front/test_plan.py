@@ -2,13 +2,14 @@
 
 import json
 import logging
+import shlex
 
 import pytest
-from ampflash import _native
-from ampflash.cli import plan
+from ampflash import StartupError, _native
+from ampflash.cli import plan, serve
 from ampflash.options import EngineOptions
 from ampflash.startup.prepare import prepare
-from harness import TARGET, ZLAB, run
+from harness import COMPRESSED, TARGET, ZLAB, copy_of, run
 
 NO_CARDS = {"CUDA_VISIBLE_DEVICES": ""}
 
@@ -96,3 +97,44 @@ def test_plans_that_cannot_be_made(full_size, flags, named):
     result = run("plan", full_size.target, *flags, env=NO_CARDS)
     assert (result.returncode, result.stdout) == (1, "")
     assert named in result.stderr.splitlines()[-1]
+
+
+def refusal(command, *arguments):
+    with pytest.raises(StartupError) as refusal:
+        command.main([*map(str, arguments), "--device", "cpu", "--port", "0"])
+    return str(refusal.value)
+
+
+@pytest.mark.parametrize(
+    ("flags", "named"),
+    [
+        ("--chat-template absent.jinja", "absent.jinja"),
+        ("--chat-template /vllm-workspace/examples/other.jinja", "other.jinja"),
+        ("--chat-template '{% if %}'", "mistake on line 1"),
+        ("--tool-call-parser gemma", "--tool-call-parser gemma"),
+        ("--reasoning-parser qwen3", "--reasoning-parser qwen3"),
+        ("--override-generation-config.temprature 1", "temprature"),
+        ("--generation-config ./absent", "absent"),
+        (f"--tokenizer {ZLAB}", "no tokenizer.json"),
+        ("--hf-overrides.text_config.intermediate_size 2048", "mlp"),
+    ],
+)
+def test_plan_refuses_the_flags_that_serve_refuses(flags, named):
+    message = refusal(serve, TARGET, *shlex.split(flags))
+    assert named in message
+    assert refusal(plan, TARGET, *shlex.split(flags)).endswith(message)
+
+
+@pytest.mark.parametrize("file", ["tokenizer.json", "model-00002-of-00002.safetensors"])
+def test_plan_refuses_the_checkpoints_that_serve_refuses(tmp_path, file):
+    model = copy_of(COMPRESSED, tmp_path)
+    (model / file).unlink()
+    assert file in refusal(plan, model) == refusal(serve, model)
+
+
+def test_a_lone_config_is_planned_and_what_it_lacks_is_named(tmp_path, capsys, caplog):
+    (tmp_path / "config.json").write_bytes((TARGET / "config.json").read_bytes())
+    plan.main([str(tmp_path), "--card-memory", "24GiB"])
+    assert "Context: 4,096" in capsys.readouterr().out
+    assert "no tokenizer" in caplog.text
+    assert "no weights" in caplog.text

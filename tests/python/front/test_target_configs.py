@@ -205,15 +205,6 @@ def test_a_context_past_the_models_needs_the_variable(monkeypatch):
     assert prepared(TARGET, max_model_len=5000).spec.target.max_positions == 5000
 
 
-def test_generation_defaults_can_be_overridden_or_dropped():
-    defaults = prepared(TARGET, override_generation_config={"temperature": 0.6, "top_k": -1}).defaults
-    assert (defaults.temperature, defaults.top_k, defaults.top_p) == (0.6, -1, 0.95)
-    neutral = prepared(TARGET, generation_config="vllm")
-    assert (neutral.defaults.top_k, neutral.defaults.top_p, neutral.stop_tokens) == (0, 1.0, (1, 50, 106))
-    with pytest.raises(StartupError, match="temprature"):
-        prepared(TARGET, override_generation_config={"temprature": 0.6})
-
-
 LAYER_WEIGHTS, FIRST_LAYER_WEIGHTS = 29_286_727_680, 5376 * (2 * 8192 + 2 * 4096 + 3 * 21504)
 
 

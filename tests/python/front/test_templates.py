@@ -1,5 +1,7 @@
 """A custom chat template renders as in transformers, in a sandbox, and content never becomes special tokens."""
 
+import logging
+
 import jinja2
 import pytest
 from ampflash import RequestError, StartupError
@@ -7,7 +9,8 @@ from ampflash.chat.conversation import Conversation
 from ampflash.chat.template import ChatTemplate
 from ampflash.checkpoints.source import TemplateFile
 from ampflash.schema import parse_request
-from harness import user
+from harness import TARGET, user
+from preparing import prepared
 from vocabularies import qwen_like, text_of
 
 
@@ -83,3 +86,31 @@ def test_a_broken_template_stops_the_start(template):
         template("\n{% if %}")
     with pytest.raises(StartupError, match="is empty"):
         template("")
+
+
+VLLM_TEMPLATE = "/vllm-workspace/examples/tool_chat_template_gemma4.jinja"
+
+
+@pytest.mark.parametrize("path", [VLLM_TEMPLATE, "examples/tool_chat_template_gemma4.jinja"])
+def test_vllm_s_own_gemma_template_need_not_be_there(tmp_path, monkeypatch, caplog, path):
+    monkeypatch.chdir(tmp_path)
+    with caplog.at_level(logging.INFO):
+        assert prepared(chat_template=path).prompt("Hello") == prepared().prompt("Hello")
+    assert f"--chat-template is left out: {path}" in caplog.text
+
+
+def test_a_file_of_that_name_is_used_where_it_exists(tmp_path):
+    path = tmp_path / "examples" / "tool_chat_template_gemma4.jinja"
+    path.parent.mkdir()
+    path.write_text("Mine")
+    model = prepared(chat_template=str(path))
+    assert model.tokenizer.decode(model.prompt("Hello"), skip_special_tokens=True) == "Mine"
+
+
+def test_a_quoted_switch_in_the_default_template_variables_is_read_as_one():
+    def prompt(switch):
+        return prepared(TARGET, default_chat_template_kwargs={"enable_thinking": switch}).prompt("Hi")
+
+    assert prompt("false") == prompt(False) != prompt("true")
+    with pytest.raises(StartupError, match="`enable_thinking` must be true or false"):
+        prompt("maybe")

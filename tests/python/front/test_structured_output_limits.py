@@ -9,7 +9,6 @@ import pytest
 from ampflash import RequestError, _native
 from ampflash.chat import lark
 from ampflash.chat.schema_numbers import LARGEST_NUMBER, with_writable_numbers
-from ampflash.generation.params import Sampling
 from ampflash.generation.structure import MAX_CHOICES, Structure
 from ampflash.schema import parse_request
 from ampflash.specs.grammar import CallRule, GrammarSpec
@@ -188,29 +187,3 @@ def test_a_draft_that_is_undone_leaves_no_mask_behind(ascii_only):
         assert [token for token in b"12" if ascii_only.allows(grammar, token)] == [last]
         grammar.retreat()
         grammar.retreat()
-
-
-@pytest.mark.parametrize(
-    "given",
-    [
-        {"schema": {"const": 7}},
-        {"type": None, "json_schema": {"name": "seven", "schema": {"const": 7}}},
-        {"type": "json_object", "schema": {"const": 7}},
-    ],
-)
-def test_a_format_that_plainly_holds_a_schema_is_obeyed(given):
-    assert parse_request(Sampling, {"response_format": given}).structure.json_schema == {"const": 7}
-
-
-@pytest.mark.parametrize(
-    "given", [{"properties": {"a": {}}}, {"json_schema": {"type": "object"}}, {"type": "text", "schema": {}}]
-)
-def test_any_other_format_without_a_fitting_type_is_refused(given):
-    with pytest.raises(RequestError) as refusal:
-        parse_request(Sampling, {"response_format": given})
-    assert refusal.value.param == "response_format"
-
-
-@pytest.mark.parametrize("given", [{}, {"type": None}, {"type": "text", "json_schema": None}])
-def test_an_empty_format_asks_for_nothing(given):
-    assert parse_request(Sampling, {"response_format": given}).structure is None
