@@ -28,9 +28,8 @@ def warnings_in(caplog):
 def test_a_short_context_that_nobody_asked_for(caplog, options, warned):
     with LLM(TARGET, device="cpu", max_num_seqs=2, **options) as llm:
         wanted = f"Only {llm.max_model_len:,} tokens of context fit"
-    assert [wanted in line and "raise --kv-cache-memory-bytes" in line for line in warnings_in(caplog)] == [
-        True
-    ] * warned
+    matches = [wanted in line and "raise --kv-cache-memory-bytes" in line for line in warnings_in(caplog)]
+    assert matches == [True] * warned
 
 
 def test_a_cap_on_running_requests_is_logged(caplog):

@@ -65,7 +65,7 @@ class Scripted(BaseHTTPRequestHandler):
     """A fake server that chooses its answer by the last message's text, and records the requests."""
 
     def do_GET(self):
-        self.send(200, b'{"data": [{"id": "played"}]}' if self.path == "/v1/models" else b"<html>")
+        self.send(200, b'{"data": [{"id": "fake"}]}' if self.path == "/v1/models" else b"<html>")
 
     def do_POST(self):
         request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
@@ -98,12 +98,12 @@ class Scripted(BaseHTTPRequestHandler):
 
 @pytest.fixture
 def scripted():
-    with ThreadingHTTPServer(("127.0.0.1", 0), Scripted) as played:
-        played.requests, played.client_left = [], threading.Event()
-        played.url = f"http://127.0.0.1:{played.server_port}"
-        threading.Thread(target=played.serve_forever, args=[0.01], daemon=True).start()
-        yield played
-        played.shutdown()
+    with ThreadingHTTPServer(("127.0.0.1", 0), Scripted) as server:
+        server.requests, server.client_left = [], threading.Event()
+        server.url = f"http://127.0.0.1:{server.server_port}"
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        yield server
+        server.shutdown()
 
 
 def test_piped_input_gets_the_answer_alone_on_standard_output(server):
@@ -129,7 +129,7 @@ def test_a_model_needs_no_server_and_outlives_ctrl_c(device):
 
 def test_a_conversation_in_a_terminal(scripted):
     with Terminal("--url", scripted.url, "--system-prompt", "Be brief.", "--api-key", "k") as terminal:
-        assert "Talking to played." in terminal.type("")
+        assert "Talking to fake." in terminal.type("")
         shown = terminal.type("endless\n", until="content.")
         assert "".join(re.findall(r"\x1b\[2m(.*?)\x1b\[0m", shown, re.DOTALL)) == "Reasoning: reasoning.\n\n"
         terminal.type("\x03")

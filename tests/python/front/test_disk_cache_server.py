@@ -1,3 +1,5 @@
+"""`ampflash serve --disk-cache`: what outlasts a kill, and which flags are refused."""
+
 import pytest
 from harness import TARGET, Server, counting, eventually, run
 
@@ -38,7 +40,7 @@ def test_prefixes_outlast_a_kill_and_stay_with_their_key_when_the_keys_change(tm
         (["--disk-cache", "cache", "--no-enable-prefix-caching"], "needs prefix caching"),
     ],
 )
-def test_a_bad_folder_is_refused(flags, message):
+def test_flags_that_cannot_work_are_refused(flags, message):
     result = run("serve", TARGET, "--device", "cpu", "--port", 0, *flags)
     assert result.returncode != 0
     assert message in result.stderr

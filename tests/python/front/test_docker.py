@@ -103,7 +103,7 @@ def assert_counts(server, model, drafts):
     assert (server.metric("spec_decode_num_drafts_total") > 0) == drafts
 
 
-def test_the_reported_arguments_serve_on_all_interfaces_until_docker_stop(container):
+def test_vllm_s_arguments_serve_on_all_interfaces_until_docker_stop(container):
     arguments = """--model autoround --tensor-parallel-size 2 --disable-custom-all-reduce --attention-backend FLASHINFER
         --speculative-config '{"method":"dflash","model":"redhat","num_speculative_tokens":8}'"""
     with container(shlex.split(arguments)) as server:

@@ -65,7 +65,7 @@ def test_a_sound_machine_and_model_with_serve_s_own_flags(device):
 
 # A script that fakes two cards. Copies from card 0 lose their last 4 KiB, and copies from card 1 run the code that a
 # test substitutes for FAULT.
-PLAYED_MACHINE = """
+FAKE_MACHINE = """
 import os, sys, threading, types
 from ampflash import _native, cli
 from ampflash.doctor import examination, findings, nvml, speed
@@ -87,8 +87,8 @@ sys.exit(cli.main(["doctor"]))
 """
 
 
-def played(fault, timeout=60, before=""):
-    program = before + PLAYED_MACHINE.replace("FAULT", fault).replace("= TIMEOUT", f"= {timeout}")
+def run_on_fake_cards(fault, timeout=60, before=""):
+    program = before + FAKE_MACHINE.replace("FAULT", fault).replace("= TIMEOUT", f"= {timeout}")
     return subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, timeout=120)
 
 
@@ -100,7 +100,7 @@ def played(fault, timeout=60, before=""):
     ],
 )
 def test_a_link_that_does_not_deliver_hides_no_other_check(fault, timeout, said):
-    result = played(fault, timeout)
+    result = run_on_fake_cards(fault, timeout)
     assert (result.returncode, result.stderr) == (1, "")
     assert [about(f"card {card}", result.stdout)[0][0] for card in range(3)] == ["ok", "warn", "warn"]
     ((status, text),) = about("copy 0 > 1", result.stdout)
@@ -113,7 +113,7 @@ def test_a_link_that_does_not_deliver_hides_no_other_check(fault, timeout, said)
 
 
 def test_a_broken_link_that_nccl_is_told_to_avoid_fails_nothing():
-    result = played("raise _native.Error('no')", before="import os; os.environ['NCCL_P2P_DISABLE'] = '1'")
+    result = run_on_fake_cards("raise _native.Error('no')", before="import os; os.environ['NCCL_P2P_DISABLE'] = '1'")
     assert [about(f"copy {way}", result.stdout)[0][0] for way in ("0 > 1", "1 > 0")] == ["warn", "warn"]
 
 

@@ -33,7 +33,7 @@ CAPPED = STOCK | {"EnforcedPowerLimit": 230_000, "PowerUsage": 229_700, "ClockIn
 NOT_SUPPORTED, DRIVER_NOT_LOADED = 3, 9
 
 
-class PlayedNvml:
+class FakeNvml:
     """A fake NVML library. It has only getters, so changing a setting fails. Card N is on PCI bus N + 1."""
 
     def __init__(self, cards, start):
@@ -61,19 +61,19 @@ class PlayedNvml:
 
 
 @pytest.fixture
-def play(monkeypatch):
+def examine(monkeypatch):
     """Returns a function that runs the doctor's speed checks on fake cards, giving each finding's status and text."""
     monkeypatch.setattr(examination, "isolated", lambda _, check, *__: check)
     monkeypatch.setattr(_native, "pci_address", lambda card: f"0000:{card + 1:02X}:00.0")
     monkeypatch.setattr(speed, "read_under_load", lambda _, sensors: sensors.read())
 
-    def examine(*cards, name="NVIDIA GeForce RTX 3090", start=0):
+    def run(*cards, name="NVIDIA GeForce RTX 3090", start=0):
         monkeypatch.setattr(_native, "cards", lambda: [_native.Card(name, (8, 6))] * len(cards))
         if start is not None:
-            monkeypatch.setattr(ctypes, "CDLL", lambda _: PlayedNvml(cards, start))
+            monkeypatch.setattr(ctypes, "CDLL", lambda _: FakeNvml(cards, start))
         return {each.subject: (each.status, each.text) for each in examination._examine_speed(tuple(range(len(cards))))}
 
-    return examine
+    return run
 
 
 def projected(row):
@@ -81,8 +81,8 @@ def projected(row):
     return re.search(rf"\| {row} \| (.*?) \|", (CHECKOUT / "docs" / "projection.md").read_text(encoding="utf-8"))[1]
 
 
-def test_a_capped_card_gets_its_cost_and_the_command_that_lifts_the_cap(play):
-    report = play(CAPPED, STOCK)
+def test_a_capped_card_gets_its_cost_and_the_command_that_lifts_the_cap(examine):
+    report = examine(CAPPED, STOCK)
     status, text = report["power 0"]
     assert status == Status.WARNING
     assert f"against {projected('One card, stock power')} at" in text
@@ -102,8 +102,8 @@ def test_a_capped_card_gets_its_cost_and_the_command_that_lifts_the_cap(play):
         ({"ClockInfo": 900}, Status.WARNING, "only a higher limit"),
     ],
 )
-def test_the_advice_follows_the_cause(play, changes, status, said):
-    found, text = play(STOCK | changes)["power 0"]
+def test_the_advice_follows_the_cause(examine, changes, status, said):
+    found, text = examine(STOCK | changes)["power 0"]
     assert (found, said in text, " -pl " in text) == (status, True, False)
 
 
@@ -111,8 +111,8 @@ def test_the_advice_follows_the_cause(play, changes, status, said):
     ("generation", "width", "row", "status"),
     [(3, 4, "x4", Status.WARNING), (4, 2, "x4", Status.WARNING), (4, 8, "x16", Status.OK)],
 )
-def test_the_slower_link_sets_the_pace_of_two_cards(play, generation, width, row, status):
-    report = play(STOCK, STOCK | {"CurrPcieLinkGeneration": generation, "CurrPcieLinkWidth": width})
+def test_the_slower_link_sets_the_pace_of_two_cards(examine, generation, width, row, status):
+    report = examine(STOCK, STOCK | {"CurrPcieLinkGeneration": generation, "CurrPcieLinkWidth": width})
     assert report["link 1"][1].startswith(f"PCIe {generation}.0 x{width} under load, of at most PCIe 4.0 x16.")
     found, text = report["two cards"]
     assert f"at {projected(f'Two cards, {row}, stock power')} tokens a second" in text
@@ -120,33 +120,33 @@ def test_the_slower_link_sets_the_pace_of_two_cards(play, generation, width, row
 
 
 @pytest.mark.parametrize("name", ["NVIDIA GeForce RTX 3090 Ti", "NVIDIA H100 limited to an RTX 3090"])
-def test_another_card_gets_the_facts_and_no_cost(play, name):
-    report = play(CAPPED, CAPPED, name=name)
+def test_another_card_gets_the_facts_and_no_cost(examine, name):
+    report = examine(CAPPED, CAPPED, name=name)
     assert list(report) == ["power 0", "link 0", "power 1", "link 1"]
     assert re.fullmatch(r"The limit is 230 W, .* 350 W\. .* 825 MHz .* only for an RTX 3090\.", report["power 0"][1])
 
 
-def test_figures_that_the_driver_withholds_fail_nothing(play):
+def test_figures_that_the_driver_withholds_fail_nothing(examine):
     chance = random.Random(0)
     cards = [{}, *({name: value for name, value in CAPPED.items() if chance.random() < 0.6} for _ in range(11))]
-    report = play(*cards)
+    report = examine(*cards)
     assert not [text for status, text in report.values() if status == Status.FAILED or "None" in text]
     assert report["link 0"] == (Status.INFO, "The driver does not report the PCIe link.")
 
 
 @pytest.mark.parametrize(("start", "said"), [(None, "libabsent.so did not load"), (DRIVER_NOT_LOADED, "Not Loaded")])
-def test_a_machine_without_nvml_gets_one_clear_line(play, monkeypatch, start, said):
+def test_a_machine_without_nvml_gets_one_clear_line(examine, monkeypatch, start, said):
     monkeypatch.setattr(nvml, "LIBRARY", "libabsent.so")
-    ((status, text),) = play(STOCK, start=start).values()
+    ((status, text),) = examine(STOCK, start=start).values()
     assert (status, said in text, "container" in text, "WSL2" in text) == (Status.INFO, True, True, True)
 
 
-def test_a_card_too_full_for_the_load_still_shows_its_limit(play, monkeypatch):
+def test_a_card_too_full_for_the_load_still_shows_its_limit(examine, monkeypatch):
     def refuse(*_):
         raise StartupError("It does not fit.")
 
     monkeypatch.setattr(speed, "read_under_load", refuse)
-    ((status, text),) = play(CAPPED).values()
+    ((status, text),) = examine(CAPPED).values()
     assert (status, "230 W" in text, text.endswith("It does not fit.")) == (Status.WARNING, True, True)
 
 

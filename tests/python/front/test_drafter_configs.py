@@ -94,7 +94,7 @@ def test_depth(tmp_path):
     assert (drafter_of(shallow).depth, drafter_of(shallow, num_speculative_tokens=7).depth) == (3, 7)
 
 
-def test_there_is_no_probe_without_a_tokenizer_or_weights_or_doubt(tmp_path):
+def test_the_embedding_scale_is_probed_only_with_a_tokenizer_and_weights_and_if_not_given(tmp_path):
     bare = copy_of(TARGET, tmp_path)
     (bare / "tokenizer.json").unlink()
     for drafter in (drafter_of(ZLAB, target=bare), drafter_of(ZLAB, load_format="dummy")):

@@ -71,7 +71,7 @@ def as_ollama_writes(definition, path):
     return write(path, {"general.architecture": "gemma4"} | metadata, {})
 
 
-def test_the_miniatures_in_ollamas_dialect(tmp_path):
+def test_a_vocabulary_in_ollama_s_dialect_gives_the_original_tokenizer(tmp_path):
     definition = (TARGET / "tokenizer.json").read_text()
     ours = tokenizer_in(as_ollama_writes(definition, tmp_path / "blob"))
     assert_equal(ours, tokenizers.Tokenizer.from_str(definition), 30_000)
@@ -79,7 +79,7 @@ def test_the_miniatures_in_ollamas_dialect(tmp_path):
 
 @needs_vocabularies
 @needs_released_files
-def test_gemma_4s():
+def test_gemma_4_s_vocabulary_gives_its_released_tokenizer():
     theirs = tokenizers.Tokenizer.from_buffer(released_tokenizer_json())
     ours = tokenizer_in(SOURCE / "models/ggml-vocab-gemma-4.gguf")
     assert_equal(ours, theirs, 1_000_000)

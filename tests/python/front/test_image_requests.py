@@ -98,28 +98,14 @@ def test_the_three_apis_see_the_same_picture(server):
 
 def test_a_tool_may_return_a_screenshot(server):
     image = {"type": "image", "source": {"type": "url", "url": data_url("green")}}
-    counts = [
-        server.anthropic()
-        .messages.count_tokens(
-            model="m",
-            messages=[
-                *user("Look."),
-                {"role": "assistant", "content": [{"type": "tool_use", "id": "1", "name": "look", "input": {}}]},
-                *user(
-                    [
-                        {
-                            "type": "tool_result",
-                            "tool_use_id": "1",
-                            "content": [{"type": "text", "text": "Done"}, *images],
-                        }
-                    ]
-                ),
-            ],
-        )
-        .input_tokens
-        for images in ([], [image])
-    ]
-    assert counts[1] - counts[0] == 66
+    call = {"role": "assistant", "content": [{"type": "tool_use", "id": "1", "name": "look", "input": {}}]}
+
+    def count(*images):
+        result = {"type": "tool_result", "tool_use_id": "1", "content": [{"type": "text", "text": "Done"}, *images]}
+        messages = [*user("Look."), call, *user([result])]
+        return server.anthropic().messages.count_tokens(model="m", messages=messages).input_tokens
+
+    assert count(image) - count() == 64 + 2  # the image's tokens, and the markers around them
 
 
 def test_urls_are_fetched_only_from_the_named_hosts(server, host):

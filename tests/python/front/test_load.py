@@ -55,6 +55,7 @@ def test_preparation_that_never_ends_holds_up_neither_small_requests_nor_ctrl_c(
     ]
     with strained() as server, ExitStack() as stack:
         waiting = [stack.enter_context(closing(send(server, CHAT, body))) for body in heavy * 12]
+        # Every thread of three pools is held: two for large texts, four for images and four for grammars.
         eventually(lambda: server.log.count("Holding a request") == 2 + 4 + 4)
         assert server.http.post(CHAT, json=SMALL).status_code == 200
         server.process.send_signal(signal.SIGINT)

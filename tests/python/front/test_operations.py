@@ -20,7 +20,7 @@ LONG = {"prompt": "Hi", "max_tokens": 4000, "temperature": 100, "ignore_eos": Tr
 
 
 @pytest.mark.parametrize("back_end", BACK_ENDS)
-def test_the_reported_command(tmp_path, device, back_end):
+def test_a_two_card_vllm_command_runs_whatever_attention_back_end_it_names(tmp_path, device, back_end):
     model, drafter = "models/gemma-4-31B-it-int4-AutoRound", "models/gemma-4-31B-it-speculator-dflash"
     (tmp_path / "models").mkdir()
     (tmp_path / model).symlink_to(TARGET)
@@ -77,6 +77,7 @@ def test_metrics_and_status_lines_count_what_the_reference_does(device):
         assert server.metric("inter_token_latency_seconds_count") == len(accepted)
         assert server.metric("e2e_request_latency_seconds_count", engine="0") == 1
 
+        # Going idle logs the line. The periodic one would come only after ten seconds.
         line = server.wait_for_log(r"SpecDecoding metrics: (.*)", seconds=3)[1]
         assert line.startswith(f"Mean acceptance length: {1 + sum(accepted) / len(accepted):.2f}, Accepted throughput")
         assert f"Per-position acceptance rate: {', '.join(f'{n / len(accepted):.3f}' for n in reached)}, Avg" in line

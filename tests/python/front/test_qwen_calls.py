@@ -268,17 +268,8 @@ def test_a_call_drafted_in_the_reasoning_stays_reasoning(qwen, draft):
 
 FRAGMENTS = [
     *("<tool_call>", "</tool_call>", "<think>", "</think>", "<function=f>", "</function>", "<parameter=a>"),
-    *(
-        "<parameter=n>",
-        "</parameter>",
-        "\n",
-        "\n",
-        "x",
-        "`",
-        "1",
-        EXAMPLE,
-        "<tool_call>\n<function=f>\n<parameter=a>\n",
-    ),
+    *("<parameter=n>", "</parameter>", "\n", "\n", "x", "`", "1", EXAMPLE),
+    "<tool_call>\n<function=f>\n<parameter=a>\n",
 ]
 
 

@@ -254,7 +254,7 @@ def test_all_that_was_sent_is_read_as_text_in_balanced_turns(miniature_prompts, 
 
 @needs_released_files
 @pytest.mark.parametrize("api", EXCHANGES)
-def test_the_same_under_every_published_template(released_prompts, api):
+def test_all_is_read_as_text_with_the_released_tokenizer_and_every_published_template(released_prompts, api):
     decoder = SimpleNamespace(family="gemma4", layer_input_size=0)
     for first_seed, file in enumerate(sorted(TEMPLATES.iterdir())):
         writer = choose_writer(TemplateFile(file.read_text(), file.name), decoder, released_prompts.tokenizer, {})
