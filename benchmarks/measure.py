@@ -47,6 +47,7 @@ SECTIONS = {
     "drafting": "drafting.drafting",
     "lookup": "lookup.replayed",
     "lookup-time": "lookup.host_time",
+    "masks": "masks.masks",
     "qwen": "qwen.rounds",
     "qwen-memory": "qwen.memory",
     "qwen-llama.cpp": "qwen.beside_llama_cpp",

@@ -24,6 +24,7 @@ FIRST_HEADINGS = dict.fromkeys(("rounds", "long-context", "qwen", "26b", "35b"),
 FIRST_HEADINGS |= dict.fromkeys(("memory", "qwen-memory", "26b-memory", "35b-memory"), "Cache")
 FIRST_HEADINGS |= {"drafting": "16 rows as a", "attention": "Microseconds", "attention-variants": "Microseconds"}
 FIRST_HEADINGS |= dict.fromkeys(("matmul", "gguf-matmul", "marlin", "humming"), "Microseconds, by rows")
+FIRST_HEADINGS |= {"masks": "Milliseconds"}
 FIRST_HEADINGS |= dict.fromkeys(("expert-matmul", "expert-humming"), "Microseconds, by model and rows")
 
 

@@ -21,7 +21,7 @@ def test_a_quick_run_replaces_only_the_sections_that_it_measured(tmp_path, minia
     output = Path(shutil.copy(MEASUREMENTS, tmp_path))
     before = json.loads(output.read_bytes())
     chosen = ["checks", "rounds", "answers", "streams", "tool-calls", "serving", "http", "drafting"]
-    chosen += ["lookup", "lookup-time", "sleep"]
+    chosen += ["lookup", "lookup-time", "masks", "sleep"]
     drafter = {"model": str(miniature / "drafter-zlab"), "embedding_scale": 16}
     model = [miniature / "target-autoround", "-sc", json.dumps(drafter)]
     result = script(

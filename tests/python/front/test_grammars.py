@@ -2,11 +2,8 @@
 
 import json
 import re
-import time
-import timeit
 
 import jsonschema
-import numpy as np
 import pytest
 from ampflash import RequestError
 from grammar_driver import Model
@@ -220,27 +217,3 @@ def test_a_vocabulary_of_gemmas_size(tmp_path):
     assert names["<|image|>"] - 1 in allowed
     assert not allowed & {names[name] for name in ("<|image|>", "<bos>", '<|"|>', "<turn|>", "<0x80>", "<0xFF>")}
     jsonschema.validate(json.loads(model.random_reply(structured(json=SCHEMA), 0).text), SCHEMA)
-
-
-@pytest.mark.heavy
-def test_the_cost_at_gemmas_size(tmp_path):
-    model = Model(gemma_sized(tmp_path), "<turn|>")
-    arguments = {"path": "a", "mode": "r", "limit": "The quick brown fox jumps over the lazy dog. " * 5}
-
-    def milliseconds(work, *given):
-        return 1000 * timeit.timeit(lambda: work(*given), timer=time.process_time, number=1)
-
-    print(f"first grammar {milliseconds(model.start, structured(json_object=True)):.0f} ms")
-    call = model.written({"name": "edit", "arguments": arguments})
-    for fields, text in (
-        (structured(json=SCHEMA), json.dumps(arguments)),
-        ({"tools": TOOLS, "tool_choice": "required"}, call),
-    ):
-        compiling, (_, grammar), masks = milliseconds(model.start, fields), model.start(fields), []
-        for token in model.encode(text):
-            grammar.advance(token)
-            grammar.retreat()  # as after a rejected draft, which makes llguidance forget its last mask
-            masks.append(milliseconds(grammar.mask, 262_144))
-            grammar.advance(token)
-        print(f"compiling {compiling:.1f} ms; masks {np.mean(masks):.2f} ms on average, {max(masks):.1f} at most")
-        assert np.mean(masks) < 2
