@@ -8,6 +8,7 @@ import signal
 import socket
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from types import FrameType
 
 import uvicorn
@@ -63,6 +64,7 @@ class _Server(uvicorn.Server):
         self.workers: Workers = app.state.workers
         self._listener = listener
         self._tls = Tls(options)
+        self._has_tls = bool(options.ssl_certfile)
         _leave_out_of_access_log(options.disable_access_log_for_endpoints)
         self._connections: Connections = Connections(self.server_state.connections)
         self._runner = generator.runner
@@ -82,6 +84,16 @@ class _Server(uvicorn.Server):
         # A server that is stopping accepts no /wake_up, so the requests that sleep has paused could never finish.
         return time.monotonic() >= self._deadline or (self.should_exit and self._runner.sleeper.awaits_wake_up)
 
+    def _waits_only_for_tls(self) -> bool:
+        """Whether the server is stopping, has answered every request, and still has TLS connections that it closed.
+
+        asyncio keeps those for 30 seconds or more, waiting for a close_notify that an idle client never sends.
+        """
+        if not (self.should_exit and self._has_tls) or self.server_state.tasks:
+            return False
+        connections = self.server_state.connections
+        return bool(connections) and all(connection.transport.is_closing() for connection in connections)
+
     async def main_loop(self) -> None:
         """Accepts connections here, not in uvicorn, so that accepting can pause when file descriptors run short."""
         protocol: Callable[..., asyncio.Protocol] = self.config.http_protocol_class
@@ -98,7 +110,7 @@ class _Server(uvicorn.Server):
             await asyncio.sleep(0.01)
         if self.started:
             on_ready()
-        while not serving.done() and not self._runner.failure and not self._must_abort():
+        while not (serving.done() or self._runner.failure or self._must_abort() or self._waits_only_for_tls()):
             self._status.tick()
             await asyncio.wait([serving], timeout=0.1)
         failure = self._runner.failure
@@ -107,7 +119,10 @@ class _Server(uvicorn.Server):
         await asyncio.to_thread(self._runner.close)
         await asyncio.wait([serving], timeout=_GRACE_SECONDS)
         for connection in list(self.server_state.connections):  # drop clients that neither read nor disconnect
-            connection.transport.abort()
+            # A TLS transport that was closed twice cannot be aborted. It does nothing then, or raises in Python 3.11.2.
+            with suppress(AttributeError):
+                connection.transport.abort()
+        self.server_state.connections.clear()
         await serving
         if failure:
             raise failure
