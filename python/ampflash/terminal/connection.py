@@ -54,17 +54,19 @@ class Connection:
         self, method: str, path: str, body: Json | None, *, read_seconds: float | None
     ) -> Iterator[httpx.Response]:
         timeout = httpx.Timeout(read_seconds, connect=_CONNECT_SECONDS)
+        response = None
         try:
             with self._client.stream(method, path, json=body, timeout=timeout) as response:
                 if not response.is_success:
                     raise self._refusal(response)
                 yield response
         except (httpx.ConnectError, httpx.ConnectTimeout) as error:
-            raise Error(
-                f"{self.name} cannot be reached ({error}). Start `ampflash serve` and let it load, or pass its --url."
-            ) from None
+            raise Error(f"{self.name} cannot be reached ({error}). {_advice_on(error)}") from None
         except httpx.HTTPError as error:
-            raise Error(f"{self.name} broke off ({error}).") from None
+            # A server that expects TLS hangs up on plain HTTP without an answer.
+            may_expect_tls = response is None and self.url.scheme == "http"
+            advice = " If it was started with --ssl-certfile, --url must start with https://." if may_expect_tls else ""
+            raise Error(f"{self.name} broke off ({error}).{advice}") from None
 
     def _refusal(self, response: httpx.Response) -> Error:
         if response.status_code == httpx.codes.UNAUTHORIZED:
@@ -75,6 +77,14 @@ class Connection:
             answer = Answer()
         reason = answer.error or "Check --url."
         return RequestError(f"{self.name} answered with status {response.status_code}. {reason}", answer.param)
+
+
+def _advice_on(error: httpx.HTTPError) -> str:
+    if "CERTIFICATE_VERIFY_FAILED" in str(error):
+        return "Set SSL_CERT_FILE to its certificate's file, and use one of that certificate's host names in --url."
+    if "[SSL" in str(error):
+        return "If it was started without --ssl-certfile, --url must start with http://."
+    return "Start `ampflash serve` and let it load, or pass its --url."
 
 
 def _parse_url(url: str) -> httpx.URL:
