@@ -11,8 +11,8 @@ from ampflash import StartupError
 from ampflash.cli.server_options import server_options
 from ampflash.errors import Error
 from ampflash.terminal.connection import Answer, Connection
+from certificates import certify
 from harness import TARGET, Server, device_flags, events_of
-from test_vllm_surface import certify
 
 pytestmark = pytest.mark.skipif(not shutil.which("openssl"), reason="openssl makes the certificates")
 
@@ -65,6 +65,21 @@ def test_a_wrong_file_is_named(tmp_path, monkeypatch):
         (good | {"ssl_ca_certs": "~/none"}, "--ssl-ca-certs .*/none: No such file"),
         ({"ssl_certfile": key, "ssl_keyfile": certificate}, r"a\.key must hold a certificate"),
         ({"ssl_certfile": certificate}, r"a\.pem its private key"),
+    ):
+        with pytest.raises(StartupError, match=named):
+            server_options(flags, "m")
+
+
+def test_tls_that_cannot_be_had_stops_the_start(tmp_path):
+    (certificate, key), locked = certify(tmp_path, "a"), certify(tmp_path, "b", "-passout", "pass:word")
+    good = {"ssl_certfile": certificate, "ssl_keyfile": key}
+    for flags, named in (
+        ({"ssl_keyfile": key}, "needs a certificate"),
+        ({"ssl_certfile": ""}, "needs a certificate"),
+        (good | {"ssl_keyfile": certificate}, "Check --ssl-certfile and --ssl-keyfile"),
+        (dict(zip(good, locked, strict=True)), "encrypted"),
+        (good | {"ssl_cert_reqs": 2}, "--ssl-ca-certs"),
+        (good | {"ssl_ciphers": "none such"}, "Check --ssl-ciphers"),
     ):
         with pytest.raises(StartupError, match=named):
             server_options(flags, "m")

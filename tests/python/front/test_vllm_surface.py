@@ -3,14 +3,12 @@
 import shutil
 import socket
 import ssl
-import subprocess
 from itertools import islice
 
 import httpx
 import openai
 import pytest
-from ampflash import StartupError
-from ampflash.cli.server_options import server_options
+from certificates import certify
 from harness import TARGET, Server, device_flags, events_of, eventually, user
 
 pytestmark = pytest.mark.skipif(not shutil.which("openssl"), reason="openssl makes the certificates")
@@ -24,15 +22,6 @@ DASHBOARD = (
     *("request_generation_tokens_bucket", "request_max_num_generation_tokens_sum", "request_queue_time_seconds_sum"),
     *("request_prefill_time_seconds_sum", "request_decode_time_seconds_sum"),
 )
-
-
-def certify(folder, name, *encryption):
-    """Writes a self-signed certificate for 127.0.0.1 and its key, and returns their paths."""
-    certificate, key = str(folder / f"{name}.pem"), str(folder / f"{name}.key")
-    request = ["openssl", "req", "-x509", "-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:P-256", "-days", "1"]
-    request += ["-subj", f"/CN={name}", "-addext", "subjectAltName=IP:127.0.0.1", *(encryption or ["-nodes"])]
-    subprocess.run([*request, "-out", certificate, "-keyout", key], check=True, capture_output=True)
-    return certificate, key
 
 
 @pytest.fixture(scope="module")
@@ -155,18 +144,3 @@ def test_a_renewed_certificate_is_used_once_it_is_whole(server, folder):
     for path, content in files.items():  # the other tests' client trusts only the first certificate
         path.write_bytes(content)
     assert health(earlier) == 200
-
-
-def test_tls_that_cannot_be_had_stops_the_start(tmp_path):
-    (certificate, key), locked = certify(tmp_path, "a"), certify(tmp_path, "b", "-passout", "pass:word")
-    good = {"ssl_certfile": certificate, "ssl_keyfile": key}
-    for flags, named in (
-        ({"ssl_keyfile": key}, "needs a certificate"),
-        ({"ssl_certfile": ""}, "needs a certificate"),
-        (good | {"ssl_keyfile": certificate}, "Check --ssl-certfile and --ssl-keyfile"),
-        (dict(zip(good, locked, strict=True)), "encrypted"),
-        (good | {"ssl_cert_reqs": 2}, "--ssl-ca-certs"),
-        (good | {"ssl_ciphers": "none such"}, "Check --ssl-ciphers"),
-    ):
-        with pytest.raises(StartupError, match=named):
-            server_options(flags, "m")
