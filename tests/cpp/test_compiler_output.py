@@ -55,6 +55,15 @@ def test_no_file_has_a_warning_or_a_register_spill():
     assert not warnings, "\n".join(warnings)
 
 
+@pytest.mark.parametrize("cache", ["bf16", "int8"])
+def test_attention_does_not_spill_on_an_h100(tmp_path, cache):
+    """An H100's driver compiles the PTX, so the build's own messages do not show this."""
+    (kernels,) = (file for file in OBJECTS if file.match(f"attention/kernels_{cache}.cu.o"))
+    ptxas = Path(os.environ["NVCC"]).with_name("ptxas")
+    command = [ptxas, "--gpu-name=sm_90", "--warn-on-spills", f"{kernels}.ptx", "-o", tmp_path / "kernels.cubin"]
+    assert "spilled" not in subprocess.run(command, capture_output=True, text=True, check=True).stderr
+
+
 def test_no_kernel_has_both_static_and_dynamic_shared_memory():
     """A static_assert limits dynamic shared memory and ptxas limits static, but nothing limits their sum."""
     kernels = {}
