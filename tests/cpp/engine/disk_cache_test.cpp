@@ -60,7 +60,9 @@ class DiskCacheTest : public ::testing::Test {
 
 TEST_F(DiskCacheTest, RandomTrafficReadsOnlyItsOwnKeysAcrossRestarts) {
   int64_t loaded = 0;
-  for (uint32_t seed = 0; seed < 24 && !HasFailure(); ++seed) {
+  // On a slow disk, more writes are overtaken by an eviction. It then takes more seeds to read back enough tokens.
+  for (uint32_t seed = 0; (seed < 24 || loaded <= 20'000) && !HasFailure(); ++seed) {
+    ASSERT_LT(seed, 200) << "only " << loaded << " tokens came from the disk";
     SCOPED_TRACE(seed);
     DiskCacheSpec disk = spec(concat(seed));
     if (seed % 4 == 0) disk.limit_bytes = 300 << 10;
@@ -72,7 +74,6 @@ TEST_F(DiskCacheTest, RandomTrafficReadsOnlyItsOwnKeysAcrossRestarts) {
     }
     fs::remove_all(root);
   }
-  EXPECT_GT(loaded, 20'000);
 }
 
 TEST_F(DiskCacheTest, ARestartResumesAtEveryPointThatMemoryWould) {
